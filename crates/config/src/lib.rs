@@ -1,0 +1,1 @@
+//! The config file, validated once into types that the rest can trust.

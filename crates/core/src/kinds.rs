@@ -1,0 +1,117 @@
+//! Closed sets of names. Their spellings are stored in journals and typed in config files, so
+//! they never change.
+
+macro_rules! named_enum {
+    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $text:literal,)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub enum $name {
+            $($(#[$variant_doc])* $variant,)+
+        }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant,)+];
+
+            pub fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $text,)+
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                match text {
+                    $($text => Ok(Self::$variant),)+
+                    _ => Err(format!("{text:?} is not one of: {}", [$($text,)+].join(", "))),
+                }
+            }
+        }
+    };
+}
+
+named_enum! {
+    /// A routed API call.
+    Endpoint {
+        Chat = "chat",
+        Completions = "completions",
+        Embeddings = "embeddings",
+    }
+}
+
+impl Endpoint {
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Chat => "/v1/chat/completions",
+            Self::Completions => "/v1/completions",
+            Self::Embeddings => "/v1/embeddings",
+        }
+    }
+}
+
+named_enum! {
+    /// The server software behind a backend.
+    EngineKind {
+        Vllm = "vllm",
+        LlamaCpp = "llamacpp",
+        Ollama = "ollama",
+        Generic = "generic",
+    }
+}
+
+named_enum! {
+    /// How a model's requests are shared among its backends.
+    Policy {
+        Slo = "slo",
+        Prefix = "prefix",
+        LeastRequests = "least-requests",
+        RoundRobin = "round-robin",
+    }
+}
+
+named_enum! {
+    /// How a request ended.
+    Outcome {
+        /// The client got a whole reply.
+        Ok = "ok",
+        /// The request was at fault: a 4xx from the gateway or from an engine.
+        ClientError = "client_error",
+        /// The fleet was at fault: a failed, silent or missing backend, or a broken stream.
+        Error = "error",
+        /// Shed because the fleet was full.
+        Rejected = "rejected",
+        /// The client left before the end.
+        Cancelled = "cancelled",
+    }
+}
+
+named_enum! {
+    /// What a request counts as in SLO attainment, which is met / (met + missed).
+    Verdict {
+        Met = "met",
+        Missed = "missed",
+        /// A success for which no target could be observed.
+        Unjudged = "unjudged",
+        /// Says nothing about the fleet: a client's fault, or a cancel before the deadline.
+        Excluded = "excluded",
+    }
+}
+
+named_enum! {
+    /// Why generation stopped. An engine's own words become `Other`, so none is ever stored.
+    FinishReason {
+        Stop = "stop",
+        Length = "length",
+        ToolCalls = "tool_calls",
+        ContentFilter = "content_filter",
+        Other = "other",
+    }
+}

@@ -1,0 +1,17 @@
+//! The shared words: ids, the SLO, the request record.
+
+mod duration;
+mod gaps;
+mod kinds;
+mod moment;
+mod record;
+mod regression;
+mod slo;
+
+pub use duration::parse_duration;
+pub use gaps::Gaps;
+pub use kinds::{Endpoint, EngineKind, FinishReason, Outcome, Policy, Verdict};
+pub use moment::Moment;
+pub use record::{Prediction, Record, TokenCount};
+pub use regression::Regression;
+pub use slo::Slo;

@@ -1,0 +1,114 @@
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use crate::{Endpoint, EngineKind, FinishReason, Gaps, Outcome, Slo, Verdict};
+
+/// Everything that is kept about one request. It holds no prompt, reply or key, and what was not
+/// observed is `None`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    /// The `x-request-id`. A client may choose it, so it need not be unique.
+    pub id: Arc<str>,
+    pub arrived_at: SystemTime,
+    /// A hash of `x-session-id`, or else of the messages up to the first user message.
+    pub conversation: Option<u64>,
+    pub tenant: Option<Arc<str>>,
+    /// The public name. `None` if the request named no model that is served.
+    pub model: Option<Arc<str>>,
+    /// Where the last attempt went.
+    pub backend: Option<Arc<str>>,
+    pub engine: Option<EngineKind>,
+    pub arm: Option<Arc<str>>,
+    pub endpoint: Endpoint,
+    pub streamed: bool,
+
+    pub outcome: Outcome,
+    /// The HTTP status, if the reply's headers were sent.
+    pub status: Option<u16>,
+    /// The gateway's own error code.
+    pub error_code: Option<Arc<str>>,
+    pub finish_reason: Option<FinishReason>,
+    /// How many times it was sent to a backend.
+    pub attempts: u32,
+
+    /// Time spent waiting in the gateway's queue.
+    pub queued: Duration,
+    /// From arrival to the last attempt's start; the rest of `e2e` is time on `backend`.
+    pub dispatched_after: Option<Duration>,
+    /// From arrival to the first chunk with text, reasoning or a tool call.
+    pub ttft: Option<Duration>,
+    pub tpot: Option<Duration>,
+    pub gaps: Gaps,
+    /// From arrival to the end, whatever the outcome.
+    pub e2e: Duration,
+
+    pub prompt_tokens: Option<TokenCount>,
+    pub cached_tokens: Option<u32>,
+    pub output_tokens: Option<TokenCount>,
+    pub prediction: Option<Prediction>,
+    /// Requests on the backend at dispatch, this one included.
+    pub concurrency: Option<u32>,
+
+    /// The targets that applied.
+    pub slo: Slo,
+    pub verdict: Verdict,
+    /// One chained hash for each [`Record::PREFIX_BLOCK_BYTES`] of the canonical prompt; the last
+    /// block may be shorter. The journal keys these, and `conversation`, before it stores them.
+    pub prefix_hashes: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TokenCount {
+    pub tokens: u32,
+    /// The gateway's own count, because the engine reported none.
+    pub estimated: bool,
+}
+
+/// What the scheduler expected of the backend that it chose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Prediction {
+    pub prompt_tokens: u32,
+    pub cached_tokens: u32,
+    /// From arrival, like [`Record::ttft`].
+    pub ttft: Duration,
+}
+
+impl Record {
+    /// About 512 tokens of English.
+    pub const PREFIX_BLOCK_BYTES: usize = 2048;
+
+    /// A request that has just arrived. Until something else is known, its client has left.
+    pub fn new(id: Arc<str>, arrived_at: SystemTime, endpoint: Endpoint, slo: Slo) -> Self {
+        Self {
+            id,
+            arrived_at,
+            conversation: None,
+            tenant: None,
+            model: None,
+            backend: None,
+            engine: None,
+            arm: None,
+            endpoint,
+            streamed: false,
+            outcome: Outcome::Cancelled,
+            status: None,
+            error_code: None,
+            finish_reason: None,
+            attempts: 0,
+            queued: Duration::ZERO,
+            dispatched_after: None,
+            ttft: None,
+            tpot: None,
+            gaps: Gaps::default(),
+            e2e: Duration::ZERO,
+            prompt_tokens: None,
+            cached_tokens: None,
+            output_tokens: None,
+            prediction: None,
+            concurrency: None,
+            slo,
+            verdict: Verdict::Excluded,
+            prefix_hashes: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Emulated engines: a step model, and an HTTP face for each engine.

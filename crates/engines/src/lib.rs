@@ -1,0 +1,1 @@
+//! How to recognise each engine, and its facts, signals and quirks.

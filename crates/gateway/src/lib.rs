@@ -1,0 +1,1 @@
+//! The request's path: listener, forwarding, relay and probes.

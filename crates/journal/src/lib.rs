@@ -1,0 +1,1 @@
+//! Stores and reads request records.

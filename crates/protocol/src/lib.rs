@@ -1,0 +1,1 @@
+//! The OpenAI wire: request views, byte splices, stream scanning and errors.

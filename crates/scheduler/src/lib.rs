@@ -1,0 +1,1 @@
+//! Ledger, cache belief, speeds, queues and health, with no I/O.

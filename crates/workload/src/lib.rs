@@ -1,0 +1,1 @@
+//! Traffic generators and the load driver.
