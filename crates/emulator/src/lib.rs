@@ -1,1 +1,17 @@
 //! Emulated engines: a step model, and an HTTP face for each engine.
+//!
+//! [`model::Engine`] runs in whatever time its caller supplies. [`Emulator`] runs one against the
+//! real clock, behind the wire manners of vLLM, llama.cpp or Ollama.
+
+mod call;
+mod face;
+mod fault;
+mod job;
+pub mod model;
+mod pacer;
+mod profile;
+mod server;
+mod tokens;
+
+pub use profile::{InvalidProfile, Profile, UnknownName};
+pub use server::{Emulator, Options, StartError};

@@ -1,0 +1,202 @@
+//! Ollama 0.24.0, with its one model loaded for good.
+
+use http::StatusCode;
+use http::request::Parts;
+use serde_json::{Value, json};
+use tailwise_core::Endpoint;
+
+use super::{
+    Face, Identity, Manners, Page, chat_prompt, chunk, completion, json_page, lenient_limit, page,
+    usage, usage_chunk, usual_status, with,
+};
+use crate::call::{Call, Text, Texts};
+use crate::fault::Fault;
+use crate::job::{Job, Order};
+use crate::model::Load;
+use crate::pacer::Progress;
+use crate::tokens::{self, Passage, Token};
+
+const VERSION: &str = "0.24.0";
+/// Of a 7B model at 4 bits.
+const MODEL_BYTES: u64 = 4_700_000_000;
+
+pub(super) struct Ollama(pub Identity);
+
+fn tagged(name: &str) -> String {
+    if name.contains(':') { name.into() } else { format!("{name}:latest") }
+}
+
+fn details() -> Value {
+    json!({
+        "parent_model": "", "format": "gguf", "family": "qwen2", "families": ["qwen2"],
+        "parameter_size": "7.6B", "quantization_level": "Q4_K_M",
+    })
+}
+
+fn signed(reply: Value) -> Value {
+    with(reply, "system_fingerprint", "fp_ollama")
+}
+
+fn choice_chunk(job: &Job, text: &str, finish_reason: Option<&str>) -> Value {
+    let chunk = signed(chunk(job, json!({"role": "assistant", "content": text}), finish_reason));
+    if job.include_usage && !job.is_chat { with(chunk, "usage", usage(0, 0)) } else { chunk }
+}
+
+impl Ollama {
+    fn serves(&self, name: &str) -> bool {
+        tagged(name).eq_ignore_ascii_case(&tagged(&self.0.model))
+    }
+
+    fn openai_entry(&self, id: &str) -> Value {
+        json!({"id": id, "object": "model", "created": self.0.created, "owned_by": "library"})
+    }
+
+    fn native_entry(&self) -> Value {
+        let name = tagged(&self.0.model);
+        let digest = format!("{:016x}", tokens::word(&name)).repeat(4);
+        json!({
+            "name": name, "model": name, "size": MODEL_BYTES, "digest": digest,
+            "details": details(),
+        })
+    }
+
+    /// Drops the oldest turns until the rest fit, sparing system messages and the last turn.
+    fn forget_old_turns(&self, conversation: &mut Vec<Passage>) {
+        let length: usize = conversation.iter().map(|passage| passage.tokens.len()).sum();
+        let mut excess = (length + tokens::reply_opening().len())
+            .saturating_sub(self.0.profile.context as usize);
+        let last = conversation.pop();
+        conversation.retain(|passage| {
+            let keep = passage.is_system || excess == 0;
+            if !keep {
+                excess = excess.saturating_sub(passage.tokens.len());
+            }
+            keep
+        });
+        conversation.extend(last);
+    }
+}
+
+impl Face for Ollama {
+    fn manners(&self) -> Manners {
+        Manners {
+            idle_close: None,
+            early_headers: false,
+            closes_after_stream: false,
+            stream_type: "text/event-stream",
+        }
+    }
+
+    fn describe(&self, path: &str, _load: Load) -> Option<Page> {
+        let body = match path {
+            "/" => {
+                return Some(page(
+                    StatusCode::OK,
+                    "text/plain; charset=utf-8",
+                    "Ollama is running",
+                ));
+            }
+            "/api/version" => json!({"version": VERSION}),
+            "/api/tags" => {
+                json!({"models": [with(self.native_entry(), "modified_at", "2026-01-01T00:00:00Z")]})
+            }
+            "/api/ps" => {
+                let loaded = with(self.native_entry(), "expires_at", "2300-01-01T00:00:00Z");
+                let loaded = with(loaded, "size_vram", MODEL_BYTES);
+                json!({"models": [with(loaded, "context_length", self.0.profile.context)]})
+            }
+            "/v1/models" => {
+                json!({"object": "list", "data": [self.openai_entry(&tagged(&self.0.model))]})
+            }
+            _ => self.openai_entry(path.strip_prefix("/v1/models/").filter(|id| self.serves(id))?),
+        };
+        Some(json_page(StatusCode::OK, &body))
+    }
+
+    fn post_native(&self, path: &str, body: &[u8]) -> Result<Page, Fault> {
+        if path != "/api/show" {
+            return Err(Fault::UnknownPath);
+        }
+        self.resolve_model(&Call::parse(body)?)?;
+        let info = json!({
+            "general.architecture": "qwen2", "qwen2.context_length": self.0.profile.context,
+        });
+        let body = json!({
+            "details": details(), "model_info": info, "capabilities": ["completion", "tools"],
+        });
+        Ok(json_page(StatusCode::OK, &body))
+    }
+
+    fn refuse(&self, fault: Fault) -> Page {
+        let status = usual_status(&fault);
+        let (kind, message) = match fault {
+            Fault::UnknownPath => return page(status, "text/plain", "404 page not found"),
+            Fault::UnknownModel(message) => ("not_found_error", message),
+            Fault::QueueFull => {
+                let message = "server busy, please try again.  maximum pending requests exceeded";
+                ("api_error", message.into())
+            }
+            other => ("invalid_request_error", other.to_string()),
+        };
+        let error = json!({"message": message, "type": kind, "param": null, "code": null});
+        json_page(status, &json!({"error": error}))
+    }
+
+    fn resolve_model(&self, call: &Call) -> Result<String, Fault> {
+        match call.model.as_deref().unwrap_or_default() {
+            "" => Err(Fault::invalid("model", "model is required")),
+            asked if self.serves(asked) => Ok(asked.into()),
+            asked => Err(Fault::UnknownModel(format!("model '{asked}' not found"))),
+        }
+    }
+
+    fn order(&self, endpoint: Endpoint, _head: &Parts, call: &Call) -> Result<Order, Fault> {
+        let (prefix, mut conversation) = match (endpoint, &call.prompt) {
+            (Endpoint::Chat, _) => ("chatcmpl", call.conversation()?),
+            (_, None | Some(Texts::One(Text::Words(_)))) => {
+                ("cmpl", vec![tokens::message("user", call.single_prompt()?.tokens())])
+            }
+            _ => {
+                let message = "json: cannot unmarshal array into Go struct field \
+                               CompletionRequest.prompt of type string";
+                return Err(Fault::invalid("prompt", message));
+            }
+        };
+        self.forget_old_turns(&mut conversation);
+        Ok(Order {
+            reply_id: format!("{prefix}-{}", fastrand::u32(..999)),
+            model: self.resolve_model(call)?,
+            prompt: self.fit(chat_prompt(conversation))?,
+            max_tokens: lenient_limit(call.max_tokens),
+            cache_salt: 0,
+            shifts_context: true,
+        })
+    }
+
+    /// Cuts the start off without a word.
+    fn fit(&self, mut prompt: Vec<Token>) -> Result<Vec<Token>, Fault> {
+        prompt.drain(..prompt.len().saturating_sub(self.0.profile.context as usize));
+        Ok(prompt)
+    }
+
+    fn whole_reply(&self, job: &Job, _done: &Progress) -> Value {
+        signed(completion(job, usage(job.prompt_tokens, job.output_tokens)))
+    }
+
+    fn role_chunk(&self, _job: &Job) -> Option<Value> {
+        None
+    }
+
+    fn text_chunk(&self, job: &Job, text: &str) -> Value {
+        choice_chunk(job, text, None)
+    }
+
+    fn closing_chunks(&self, job: &Job, last_text: &str, _done: &Progress) -> Vec<Value> {
+        let mut chunks =
+            vec![self.text_chunk(job, last_text), choice_chunk(job, "", Some(job.finish_reason))];
+        if job.include_usage {
+            chunks.push(signed(usage_chunk(job, usage(job.prompt_tokens, job.output_tokens))));
+        }
+        chunks
+    }
+}

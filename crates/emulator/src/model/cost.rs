@@ -1,0 +1,41 @@
+//! How long a step takes.
+
+use std::time::Duration;
+
+use crate::Profile;
+
+/// Attention makes a prefill token this deep cost twice the first.
+const DOUBLING_DEPTH: f64 = 32_000.0;
+
+/// The work in one step.
+#[derive(Default)]
+pub(super) struct Batch {
+    pub tokens: u32,
+    decoding: u32,
+    decoding_context: u64,
+    weighted_prefill: f64,
+}
+
+impl Batch {
+    pub fn add_decode(&mut self, context: u32) {
+        self.tokens += 1;
+        self.decoding += 1;
+        self.decoding_context += u64::from(context);
+    }
+
+    pub fn add_prefill(&mut self, depth: u32, tokens: u32) {
+        self.tokens += tokens;
+        let mean_depth = f64::from(depth) + f64::from(tokens) / 2.0;
+        self.weighted_prefill += f64::from(tokens) * (1.0 + mean_depth / DOUBLING_DEPTH);
+    }
+
+    pub fn duration(&self, profile: &Profile, rng: &mut fastrand::Rng) -> Duration {
+        let ms = profile.base_ms
+            + profile.per_sequence_ms * f64::from(self.decoding)
+            + profile.per_1k_context_ms * self.decoding_context as f64 / 1e3
+            + self.weighted_prefill / profile.prefill_tokens_per_s * 1e3;
+        // Triangular: bell-like and bounded, and the same on every platform's maths library.
+        let stretch = 1.0 + profile.noise * (rng.f64() - rng.f64());
+        Duration::from_nanos((ms * stretch * 1e6) as u64)
+    }
+}

@@ -1,0 +1,96 @@
+//! From a request to its reply. A client that leaves drops the future or the body, and with it
+//! the ticket, which stops the generation.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::request::Parts;
+use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::body::Incoming;
+use tailwise_core::Endpoint;
+use tokio::sync::Notify;
+
+use super::{Site, embeddings, stream};
+use crate::call::Call;
+use crate::face::{Page, json_page};
+use crate::fault::Fault;
+use crate::job::Job;
+
+const MAX_BODY_BYTES: usize = 16 << 20;
+
+pub(super) type Body = UnsyncBoxBody<Bytes, Infallible>;
+
+pub(super) async fn answer(
+    site: &Arc<Site>,
+    request: Request<Incoming>,
+    stream_began: &Arc<Notify>,
+) -> Response<Body> {
+    let reply = route(site, request, stream_began).await;
+    reply.unwrap_or_else(|fault| boxed(site.face.refuse(fault)))
+}
+
+async fn route(
+    site: &Arc<Site>,
+    request: Request<Incoming>,
+    stream_began: &Arc<Notify>,
+) -> Result<Response<Body>, Fault> {
+    let (head, body) = request.into_parts();
+    let path = head.uri.path();
+    if head.method == Method::GET || head.method == Method::HEAD {
+        return site.face.describe(path, site.pacer.load()).map(boxed).ok_or(Fault::UnknownPath);
+    }
+    if head.method != Method::POST {
+        return Err(Fault::UnknownPath);
+    }
+    let body = read(body).await?;
+    let Some(&endpoint) = Endpoint::ALL.iter().find(|endpoint| endpoint.path() == path) else {
+        return site.face.post_native(path, &body).map(boxed);
+    };
+    let call = Call::parse(&body)?;
+    drop(body);
+    match endpoint {
+        Endpoint::Embeddings => embeddings::answer(site, &call).await.map(boxed),
+        _ => generate(site, endpoint, &head, &call, stream_began).await,
+    }
+}
+
+async fn read(body: Incoming) -> Result<Bytes, Fault> {
+    match Limited::new(body, MAX_BODY_BYTES).collect().await {
+        Ok(body) => Ok(body.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Err(Fault::BodyTooLarge(MAX_BODY_BYTES)),
+        Err(error) => Err(Fault::unreadable(error)),
+    }
+}
+
+async fn generate(
+    site: &Arc<Site>,
+    endpoint: Endpoint,
+    head: &Parts,
+    call: &Call,
+    stream_began: &Arc<Notify>,
+) -> Result<Response<Body>, Fault> {
+    let order = site.face.order(endpoint, head, call)?;
+    let is_chat = endpoint == Endpoint::Chat;
+    let (job, request) = Job::plan(site.next_request_id(), call, order, is_chat, site.context)?;
+    let mut ticket = site.pacer.submit(request)?;
+    if !call.is_stream() {
+        let done = ticket.reach(job.output_tokens).await;
+        return Ok(boxed(json_page(StatusCode::OK, &site.face.whole_reply(&job, &done))));
+    }
+    let manners = site.face.manners();
+    if !manners.early_headers {
+        ticket.reach(1).await;
+    }
+    let body = stream::body(Arc::clone(site), job, ticket, Arc::clone(stream_began));
+    let mut reply = Response::new(body);
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(manners.stream_type));
+    Ok(reply)
+}
+
+fn boxed(page: Page) -> Response<Body> {
+    page.map(|body| Full::new(body).boxed_unsync())
+}

@@ -1,0 +1,8 @@
+//! The HTTP faces, over loopback sockets.
+#![cfg(test)]
+
+mod client;
+mod connections;
+mod discovery;
+mod refusals;
+mod replies;
