@@ -1,1 +1,20 @@
 //! Stores and reads request records.
+
+mod blob;
+mod budget;
+mod cells;
+mod error;
+mod journal;
+mod loss_log;
+mod pending;
+mod reader;
+mod retention;
+mod row;
+mod schema;
+mod secret;
+mod store;
+mod writer;
+
+pub use error::Error;
+pub use journal::{Journal, Options, Stats};
+pub use reader::{Query, Reader, Records};

@@ -1,0 +1,145 @@
+//! A record as a row of `requests`, and back.
+
+use std::sync::LazyLock;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use rusqlite::{Result, Row, Statement, params};
+use tailwise_core::{Record, Slo};
+
+use crate::blob;
+use crate::budget::ROW_BYTES;
+use crate::cells::{Cells, Micros, Name};
+use crate::secret::Secret;
+
+/// In the order in which they are bound and read, up to the last one, `prefix_hashes`. That can
+/// spill over many pages, which a reader that skips it never loads.
+const COLUMNS: &str = "arrived_at_us, id, conversation, tenant, model, backend, engine, arm, \
+    endpoint, streamed, outcome, status, error_code, finish_reason, attempts, queued_us, \
+    dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, prompt_tokens_estimated, \
+    cached_tokens, output_tokens, output_tokens_estimated, predicted_prompt_tokens, \
+    predicted_cached_tokens, predicted_ttft_us, concurrency, slo_ttft_us, \
+    slo_ttft_per_1k_tokens_us, slo_tpot_us, slo_e2e_us, slo_percentile, verdict, gaps_total_us, \
+    gaps";
+
+pub static INSERT: LazyLock<String> = LazyLock::new(|| {
+    let values = "?, ".repeat(COLUMNS.split(',').count());
+    format!("INSERT INTO requests ({COLUMNS}, prefix_hashes) VALUES ({values}?)")
+});
+
+/// The start of a query whose rows [`decode`] reads. Column 0 is `seq`.
+pub fn select(prefix_hashes: bool) -> String {
+    let hashes = if prefix_hashes { "prefix_hashes" } else { "x''" };
+    format!("SELECT seq, {COLUMNS}, {hashes} FROM requests")
+}
+
+pub fn micros(duration: Duration) -> i64 {
+    duration.as_micros().try_into().unwrap_or(i64::MAX)
+}
+
+pub fn unix_micros(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, micros)
+}
+
+pub struct Encoder {
+    secret: Secret,
+    gaps: Vec<u8>,
+    hashes: Vec<u8>,
+}
+
+impl Encoder {
+    pub fn new(secret: Secret) -> Self {
+        Self { secret, gaps: Vec::new(), hashes: Vec::new() }
+    }
+
+    /// Runs [`INSERT`], and returns roughly how many bytes the row takes.
+    pub fn insert(&mut self, statement: &mut Statement, record: &Record) -> Result<u64> {
+        let keyed = |hash| self.secret.key(hash);
+        blob::encode_gaps(&record.gaps, &mut self.gaps);
+        blob::encode_hashes(record.prefix_hashes.iter().copied().map(keyed), &mut self.hashes);
+        statement.execute(params![
+            unix_micros(record.arrived_at),
+            record.id,
+            record.conversation.map(|hash| keyed(hash).cast_signed()),
+            record.tenant,
+            record.model,
+            record.backend,
+            record.engine.map(|engine| engine.as_str()),
+            record.arm,
+            record.endpoint.as_str(),
+            record.streamed,
+            record.outcome.as_str(),
+            record.status,
+            record.error_code,
+            record.finish_reason.map(|reason| reason.as_str()),
+            record.attempts,
+            micros(record.queued),
+            record.dispatched_after.map(micros),
+            record.ttft.map(micros),
+            record.tpot.map(micros),
+            micros(record.e2e),
+            record.prompt_tokens.map(|count| count.tokens),
+            record.prompt_tokens.map(|count| count.estimated),
+            record.cached_tokens,
+            record.output_tokens.map(|count| count.tokens),
+            record.output_tokens.map(|count| count.estimated),
+            record.prediction.map(|predicted| predicted.prompt_tokens),
+            record.prediction.map(|predicted| predicted.cached_tokens),
+            record.prediction.map(|predicted| micros(predicted.ttft)),
+            record.concurrency,
+            record.slo.ttft.map(micros),
+            micros(record.slo.ttft_per_1k_tokens),
+            record.slo.tpot.map(micros),
+            record.slo.e2e.map(micros),
+            record.slo.percentile,
+            record.verdict.as_str(),
+            micros(record.gaps.total()),
+            self.gaps,
+            self.hashes,
+        ])?;
+        Ok(ROW_BYTES + (record.id.len() + self.gaps.len() + self.hashes.len()) as u64)
+    }
+}
+
+pub fn decode(row: &Row) -> Result<Record> {
+    let mut cells = Cells::after_first(row);
+    Ok(Record {
+        arrived_at: UNIX_EPOCH + cells.next::<Micros>()?.0,
+        id: cells.next()?,
+        conversation: cells.next::<Option<i64>>()?.map(i64::cast_unsigned),
+        tenant: cells.next()?,
+        model: cells.next()?,
+        backend: cells.next()?,
+        engine: cells.optional_name()?,
+        arm: cells.next()?,
+        endpoint: cells.next::<Name<_>>()?.0,
+        streamed: cells.next()?,
+        outcome: cells.next::<Name<_>>()?.0,
+        status: cells.next()?,
+        error_code: cells.next()?,
+        finish_reason: cells.optional_name()?,
+        attempts: cells.next()?,
+        queued: cells.next::<Micros>()?.0,
+        dispatched_after: cells.optional_duration()?,
+        ttft: cells.optional_duration()?,
+        tpot: cells.optional_duration()?,
+        e2e: cells.next::<Micros>()?.0,
+        prompt_tokens: cells.token_count()?,
+        cached_tokens: cells.next()?,
+        output_tokens: cells.token_count()?,
+        prediction: cells.prediction()?,
+        concurrency: cells.next()?,
+        slo: Slo {
+            ttft: cells.optional_duration()?,
+            ttft_per_1k_tokens: cells.next::<Micros>()?.0,
+            tpot: cells.optional_duration()?,
+            e2e: cells.optional_duration()?,
+            percentile: cells.next()?,
+        },
+        verdict: cells.next::<Name<_>>()?.0,
+        gaps: {
+            let Micros(total) = cells.next()?;
+            cells.blob(|bytes| blob::decode_gaps(bytes, total))?
+        },
+        prefix_hashes: cells.blob(blob::decode_hashes)?,
+    })
+}

@@ -1,0 +1,150 @@
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
+use rusqlite::{Connection, TransactionBehavior};
+use tailwise_core::Record;
+
+use crate::budget::{Budget, PAGE_BYTES};
+use crate::retention::Retention;
+use crate::row::{self, Encoder};
+use crate::schema::{self, DATABASE_FILE, WAL_FILE};
+use crate::secret::Secret;
+use crate::{Error, Options};
+
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+/// Pruning a large backlog pauses after this long, so that new records are not kept waiting.
+const PRUNE_SLICE: Duration = Duration::from_millis(50);
+
+/// The writer's open database.
+pub struct Store {
+    connection: Connection,
+    path: PathBuf,
+    wal_path: PathBuf,
+    file_id: Option<(u64, u64)>,
+    budget: Budget,
+    encoder: Encoder,
+    retention: Retention,
+}
+
+impl Store {
+    pub fn open(data_dir: &Path, options: Options) -> Result<Self, Error> {
+        fs::create_dir_all(data_dir).map_err(|cause| match cause.kind() {
+            ErrorKind::AlreadyExists => Error::io(data_dir, ErrorKind::NotADirectory.into()),
+            _ => Error::io(data_dir, cause),
+        })?;
+        // First, because its errors tell a forbidden folder from a full one and SQLite's do not.
+        let secret = Secret::load_or_create(data_dir)?;
+        let path = data_dir.join(DATABASE_FILE);
+        if path.is_dir() {
+            return Err(Error::Foreign { path });
+        }
+        let budget = Budget::new(options.max_bytes);
+        Ok(Self {
+            connection: connect(&path, budget)?,
+            wal_path: data_dir.join(WAL_FILE),
+            file_id: file_id(&path),
+            path,
+            budget,
+            encoder: Encoder::new(secret),
+            retention: Retention::new(options.max_age, budget),
+        })
+    }
+
+    /// Whether the file was deleted or replaced, so that nobody would see further rows.
+    pub fn was_moved(&self) -> bool {
+        file_id(&self.path) != self.file_id
+    }
+
+    /// Commits as many of the first records as suit one transaction, and returns how many.
+    pub fn insert_some(&mut self, records: &[Record]) -> Result<usize, Error> {
+        if records.is_empty() {
+            return Ok(0);
+        }
+        self.make_room_in_wal()?;
+        self.retention.note_growth();
+        self.insert(records).map_err(|cause| Error::sqlite(&self.path, cause))
+    }
+
+    fn insert(&mut self, records: &[Record]) -> rusqlite::Result<usize> {
+        let transaction =
+            self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let mut statement = transaction.prepare_cached(&row::INSERT)?;
+        let (mut inserted, mut bytes) = (0, 0);
+        for record in records {
+            bytes += self.encoder.insert(&mut statement, record)?;
+            inserted += 1;
+            if bytes >= self.budget.insert {
+                break;
+            }
+        }
+        drop(statement);
+        transaction.commit()?;
+        Ok(inserted)
+    }
+
+    pub fn prune(&mut self) -> Result<(), Error> {
+        if !self.retention.has_work() {
+            return Ok(());
+        }
+        let failed = |cause| Error::sqlite(&self.path, cause);
+        let started = Instant::now();
+        loop {
+            self.make_room_in_wal()?;
+            self.retention.step(&mut self.connection).map_err(failed)?;
+            if !self.retention.has_work() {
+                break;
+            }
+            if started.elapsed() >= PRUNE_SLICE {
+                return Ok(());
+            }
+        }
+        // Only a checkpoint cuts the file, and an idle gateway would never reach one.
+        if file_bytes(&self.path) > self.budget.file {
+            self.connection.execute_batch("PRAGMA wal_checkpoint(PASSIVE)").map_err(failed)?;
+        }
+        Ok(())
+    }
+
+    /// SQLite cannot reuse the log while a reader is in it, and would let it fill the disk.
+    fn make_room_in_wal(&self) -> Result<(), Error> {
+        if file_bytes(&self.wal_path) < self.budget.pinned_wal {
+            return Ok(());
+        }
+        match self.connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0)) {
+            Ok(false) => Ok(()),
+            Ok(true) => Err(Error::Busy { path: self.path.clone() }),
+            Err(cause) => Err(Error::sqlite(&self.path, cause)),
+        }
+    }
+}
+
+fn connect(path: &Path, budget: Budget) -> Result<Connection, Error> {
+    let failed = |cause| Error::sqlite(path, cause);
+    let mut connection = Connection::open(path).map_err(failed)?;
+    connection.busy_timeout(LOCK_PATIENCE).map_err(failed)?;
+    // Even a checkpoint must not touch a file that turns out not to be ours.
+    connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true).map_err(failed)?;
+    schema::prepare_for_writing(&mut connection, path)?;
+    connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false).map_err(failed)?;
+    // With NORMAL a commit outlives the process at once, and only checkpoints wait for the disk.
+    let settings = format!(
+        "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = {}; \
+         PRAGMA journal_size_limit = {};",
+        budget.wal / PAGE_BYTES,
+        2 * budget.wal,
+    );
+    connection.execute_batch(&settings).map_err(failed)?;
+    Ok(connection)
+}
+
+fn file_id(path: &Path) -> Option<(u64, u64)> {
+    fs::metadata(path).ok().map(|file| (file.dev(), file.ino()))
+}
+
+fn file_bytes(path: &Path) -> u64 {
+    fs::metadata(path).map_or(0, |file| file.len())
+}

@@ -1,0 +1,72 @@
+use std::fs;
+
+use tailwise_journal::{Journal, Options, Stats};
+use tempfile::tempdir;
+
+use crate::support::{numbered, numbers, open, sql, wait_until};
+
+#[test]
+fn a_write_error_costs_records_until_it_passes() {
+    let dir = tempdir().unwrap();
+    let journal = open(dir.path());
+    let refuse = "CREATE TRIGGER refuse BEFORE INSERT ON requests \
+                  BEGIN SELECT raise(FAIL, 'no room'); END";
+    sql(dir.path()).execute_batch(refuse).unwrap();
+    (0..5).for_each(|number| journal.append(numbered(number)));
+    wait_until(|| journal.stats().dropped == 5);
+
+    sql(dir.path()).execute_batch("DROP TRIGGER refuse").unwrap();
+    journal.append(numbered(5));
+    journal.close();
+    assert_eq!(journal.stats(), Stats { written: 1, dropped: 5 });
+    assert_eq!(numbers(dir.path()), [5]);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_disk_that_is_full_at_the_start_is_waited_out() {
+    let dir = tempdir().unwrap();
+    let key = dir.path().join("journal.key");
+    std::os::unix::fs::symlink("/dev/full", &key).unwrap();
+    let journal = open(dir.path());
+    journal.append(numbered(0));
+    wait_until(|| journal.stats().dropped == 1);
+
+    fs::remove_file(key).unwrap();
+    journal.append(numbered(1));
+    journal.close();
+    assert_eq!(numbers(dir.path()), [1]);
+}
+
+#[test]
+fn records_wait_out_a_lock_up_to_max_pending() {
+    let dir = tempdir().unwrap();
+    let options = Options { max_pending: 4, ..Options::default() };
+    let journal = Journal::open(dir.path(), options).unwrap();
+    let holder = sql(dir.path());
+    holder.execute_batch("BEGIN IMMEDIATE").unwrap();
+    (0..3).for_each(|number| journal.append(numbered(number)));
+    // Long enough for the writer to take these three and to time out on the lock once.
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    (3..10).for_each(|number| journal.append(numbered(number)));
+    assert_eq!(journal.stats(), Stats { written: 0, dropped: 6 });
+
+    drop(holder);
+    wait_until(|| journal.stats().written == 4);
+    journal.append(numbered(10));
+    journal.close();
+    assert_eq!(numbers(dir.path()), [0, 1, 2, 3, 10]);
+}
+
+#[test]
+fn a_deleted_folder_is_made_again() {
+    let parent = tempdir().unwrap();
+    let dir = parent.path().join("data");
+    let journal = open(&dir);
+    journal.append(numbered(0));
+    wait_until(|| journal.stats().written == 1);
+    fs::remove_dir_all(&dir).unwrap();
+    journal.append(numbered(1));
+    journal.close();
+    assert_eq!(numbers(&dir), [1]);
+}

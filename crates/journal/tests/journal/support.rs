@@ -1,0 +1,116 @@
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use fastrand::Rng;
+use rusqlite::Connection;
+use tailwise_core::{
+    Endpoint, EngineKind, FinishReason, Gaps, Outcome, Prediction, Record, Slo, TokenCount, Verdict,
+};
+use tailwise_journal::{Journal, Options, Query, Reader};
+
+pub fn numbered(number: usize) -> Record {
+    Record::new(number.to_string().into(), SystemTime::now(), Endpoint::Chat, Slo::default())
+}
+
+/// About 1 KiB on disk.
+pub fn bulky(number: usize) -> Record {
+    Record { prefix_hashes: vec![7; 110], ..numbered(number) }
+}
+
+pub fn open(dir: &Path) -> Journal {
+    Journal::open(dir, Options::default()).unwrap()
+}
+
+pub fn write(dir: &Path, options: Options, records: impl IntoIterator<Item = Record>) {
+    let journal = Journal::open(dir, options).unwrap();
+    records.into_iter().for_each(|record| journal.append(record));
+    journal.close();
+    assert_eq!(journal.stats().dropped, 0);
+}
+
+pub fn read(dir: &Path) -> Vec<Record> {
+    let reader = Reader::open(dir).unwrap();
+    let records = reader.records(Query { since: None, prefix_hashes: true }).unwrap();
+    records.map(Result::unwrap).collect()
+}
+
+pub fn numbers(dir: &Path) -> Vec<usize> {
+    read(dir).iter().map(|record| record.id.parse().unwrap()).collect()
+}
+
+pub fn sql(dir: &Path) -> Connection {
+    Connection::open(dir.join("journal.db")).unwrap()
+}
+
+pub fn bytes_in(dir: &Path) -> u64 {
+    let files = fs::read_dir(dir).unwrap();
+    files.filter_map(|file| file.ok()?.metadata().ok()).map(|file| file.len()).sum()
+}
+
+#[track_caller]
+pub fn wait_until(mut done: impl FnMut() -> bool) {
+    let give_up = Instant::now() + Duration::from_secs(60);
+    while !done() {
+        assert!(Instant::now() < give_up, "it never happened");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+fn maybe<T>(rng: &mut Rng, make: impl FnOnce(&mut Rng) -> T) -> Option<T> {
+    rng.bool().then(|| make(rng))
+}
+
+/// Every field varies, in whole microseconds.
+pub fn random(rng: &mut Rng) -> Record {
+    let name = |rng: &mut Rng| -> Arc<str> {
+        (0..rng.usize(..12)).map(|_| rng.char(..)).collect::<String>().into()
+    };
+    let span = |rng: &mut Rng| Duration::from_micros(rng.u64(..1 << 40) >> rng.u32(..40));
+    let count = |rng: &mut Rng| TokenCount { tokens: rng.u32(..), estimated: rng.bool() };
+    let mut gaps = Gaps::default();
+    (0..rng.usize(..50)).for_each(|_| gaps.record(span(rng)));
+    Record {
+        id: name(rng),
+        // Far ahead, where no retention reaches.
+        arrived_at: UNIX_EPOCH + Duration::from_secs(1 << 36) + span(rng),
+        conversation: maybe(rng, |rng| rng.u64(..)),
+        tenant: maybe(rng, name),
+        model: maybe(rng, name),
+        backend: maybe(rng, name),
+        engine: maybe(rng, |rng| *rng.choice(EngineKind::ALL).unwrap()),
+        arm: maybe(rng, name),
+        endpoint: *rng.choice(Endpoint::ALL).unwrap(),
+        streamed: rng.bool(),
+        outcome: *rng.choice(Outcome::ALL).unwrap(),
+        status: maybe(rng, |rng| rng.u16(..)),
+        error_code: maybe(rng, name),
+        finish_reason: maybe(rng, |rng| *rng.choice(FinishReason::ALL).unwrap()),
+        attempts: rng.u32(..),
+        queued: span(rng),
+        dispatched_after: maybe(rng, span),
+        ttft: maybe(rng, span),
+        tpot: maybe(rng, span),
+        gaps,
+        e2e: span(rng),
+        prompt_tokens: maybe(rng, count),
+        cached_tokens: maybe(rng, |rng| rng.u32(..)),
+        output_tokens: maybe(rng, count),
+        prediction: maybe(rng, |rng| Prediction {
+            prompt_tokens: rng.u32(..),
+            cached_tokens: rng.u32(..),
+            ttft: span(rng),
+        }),
+        concurrency: maybe(rng, |rng| rng.u32(..)),
+        slo: Slo {
+            ttft: maybe(rng, span),
+            ttft_per_1k_tokens: span(rng),
+            tpot: maybe(rng, span),
+            e2e: maybe(rng, span),
+            percentile: rng.f64() * 100.0,
+        },
+        verdict: *rng.choice(Verdict::ALL).unwrap(),
+        prefix_hashes: (0..rng.usize(..1000) >> rng.u32(..10)).map(|_| rng.u64(..)).collect(),
+    }
+}
