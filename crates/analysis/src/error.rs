@@ -1,0 +1,12 @@
+use crate::Report;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Journal(#[from] tailwise_journal::Error),
+    #[error(
+        "the report would have over {} groups; use fewer --by keys or a shorter --since",
+        Report::MAX_GROUPS
+    )]
+    TooManyGroups,
+}

@@ -1,0 +1,111 @@
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use jiff::Timestamp;
+use tailwise_core::{EngineKind, Record};
+
+/// Something to group requests by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Key {
+    Model,
+    Backend,
+    Engine,
+    Tenant,
+    Arm,
+    PromptLength,
+    Hour,
+    Day,
+}
+
+/// Where each band of prompt lengths starts, in tokens.
+const BANDS: [u32; 6] = [0, 256, 1024, 4096, 16_384, 65_536];
+
+impl Key {
+    pub const ALL: [Self; 8] = [
+        Self::Model,
+        Self::Backend,
+        Self::Engine,
+        Self::Tenant,
+        Self::Arm,
+        Self::PromptLength,
+        Self::Hour,
+        Self::Day,
+    ];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Model => "model",
+            Self::Backend => "backend",
+            Self::Engine => "engine",
+            Self::Tenant => "tenant",
+            Self::Arm => "arm",
+            Self::PromptLength => "prompt_length",
+            Self::Hour => "hour",
+            Self::Day => "day",
+        }
+    }
+
+    pub(crate) fn value_of(self, record: &Record) -> Value {
+        let period_start = |seconds: u64| {
+            let arrival = record.arrived_at.duration_since(UNIX_EPOCH).ok()?.as_secs();
+            Timestamp::from_second((arrival - arrival % seconds).try_into().ok()?).ok()
+        };
+        let value = match self {
+            Self::Model => record.model.clone().map(Value::Name),
+            Self::Backend => record.backend.clone().map(Value::Name),
+            Self::Engine => record.engine.map(Value::Engine),
+            Self::Tenant => record.tenant.clone().map(Value::Name),
+            Self::Arm => record.arm.clone().map(Value::Name),
+            Self::PromptLength => record.prompt_tokens.map(|count| {
+                Value::Band(BANDS.partition_point(|&start| start <= count.tokens) - 1)
+            }),
+            Self::Hour => period_start(3600).map(Value::Hour),
+            Self::Day => period_start(86_400).map(Value::Day),
+        };
+        value.unwrap_or(Value::Absent)
+    }
+}
+
+impl FromStr for Key {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        Self::ALL.into_iter().find(|key| key.as_str() == text).ok_or_else(|| {
+            let problem = match text {
+                "concurrency" => "grouping by concurrency is not supported yet".into(),
+                _ => format!("{text:?} is not a key"),
+            };
+            format!("{problem}; use any of: {}", Self::ALL.map(Self::as_str).join(", "))
+        })
+    }
+}
+
+/// A record's value for a key. Groups are listed in this type's order.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Value {
+    Name(Arc<str>),
+    Engine(EngineKind),
+    /// An index into [`BANDS`].
+    Band(usize),
+    Hour(Timestamp),
+    Day(Timestamp),
+    Absent,
+}
+
+impl Value {
+    pub fn label(&self) -> Option<String> {
+        Some(match self {
+            Self::Name(name) => name.to_string(),
+            Self::Engine(engine) => engine.to_string(),
+            Self::Band(band) => match BANDS.get(band + 1) {
+                Some(next) => format!("{}-{}", BANDS[*band], next - 1),
+                None => format!("{}+", BANDS[*band]),
+            },
+            Self::Hour(start) => start.to_string(),
+            Self::Day(start) => start.strftime("%Y-%m-%d").to_string(),
+            Self::Absent => return None,
+        })
+    }
+}

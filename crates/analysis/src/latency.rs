@@ -1,0 +1,114 @@
+use std::time::Duration;
+
+use serde::Serialize;
+use tailwise_core::Gaps;
+
+/// In milliseconds; all `None` if nothing was observed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Latency {
+    pub mean: Option<f64>,
+    pub p50: Option<f64>,
+    pub p95: Option<f64>,
+    pub p99: Option<f64>,
+}
+
+impl Latency {
+    /// `micros_at` gives the value of each rank, counted from 0 in rising order.
+    fn of(count: u64, total_micros: u128, mut micros_at: impl FnMut(u64) -> f64) -> Self {
+        let Some(last) = count.checked_sub(1) else { return Self::default() };
+        let mut percentile = |percent: u64| {
+            // NumPy's default, with the rank in whole hundredths so that it is exact.
+            let (rank, hundredths) = (last * percent / 100, last * percent % 100);
+            let (below, above) = (micros_at(rank), micros_at(last.min(rank + 1)));
+            Some((below * 100.0 + (above - below) * hundredths as f64) / 100_000.0)
+        };
+        Self {
+            mean: Some(total_micros as f64 / (count as f64 * 1000.0)),
+            p50: percentile(50),
+            p95: percentile(95),
+            p99: percentile(99),
+        }
+    }
+}
+
+/// Every value of one latency, for exact percentiles.
+#[derive(Default)]
+pub(crate) struct Samples {
+    /// Microseconds. Four bytes reach 71 minutes, and halve a large report's memory.
+    usual: Vec<u32>,
+    longer: Vec<Duration>,
+    total_micros: u128,
+}
+
+impl Samples {
+    pub fn add(&mut self, sample: Option<Duration>) {
+        let Some(sample) = sample else { return };
+        self.total_micros += sample.as_micros();
+        match sample.as_micros().try_into() {
+            Ok(micros) => self.usual.push(micros),
+            Err(_) => self.longer.push(sample),
+        }
+    }
+
+    pub fn absorb(&mut self, mut other: Self) {
+        // Copying the smaller into the larger keeps the peak of memory low.
+        if other.usual.len() > self.usual.len() {
+            std::mem::swap(self, &mut other);
+        }
+        self.usual.append(&mut other.usual);
+        self.longer.append(&mut other.longer);
+        self.total_micros += other.total_micros;
+    }
+
+    pub fn summary(&mut self) -> Latency {
+        let count = self.usual.len() + self.longer.len();
+        Latency::of(count as u64, self.total_micros, |rank| {
+            match (rank as usize).checked_sub(self.usual.len()) {
+                None => f64::from(*self.usual.select_nth_unstable(rank as usize).1),
+                Some(rank) => self.longer.select_nth_unstable(rank).1.as_micros() as f64,
+            }
+        })
+    }
+}
+
+/// The gaps of many streams in one histogram.
+#[derive(Default)]
+pub(crate) struct PooledGaps {
+    /// By bucket, up to the highest one seen.
+    counts: Vec<u64>,
+    total_micros: u128,
+}
+
+impl PooledGaps {
+    pub fn add(&mut self, gaps: &Gaps) {
+        for &(bucket, count) in gaps.buckets().iter().rev() {
+            self.count(bucket.into(), count.into());
+        }
+        self.total_micros += gaps.total().as_micros();
+    }
+
+    pub fn absorb(&mut self, other: Self) {
+        for (bucket, count) in other.counts.into_iter().enumerate().rev() {
+            self.count(bucket, count);
+        }
+        self.total_micros += other.total_micros;
+    }
+
+    fn count(&mut self, bucket: usize, count: u64) {
+        if bucket >= self.counts.len() {
+            self.counts.resize(bucket + 1, 0);
+        }
+        self.counts[bucket] += count;
+    }
+
+    pub fn summary(&self) -> Latency {
+        Latency::of(self.counts.iter().sum(), self.total_micros, |rank| {
+            let mut passed = 0;
+            let buckets_below = self.counts.iter().take_while(|&count| {
+                passed += count;
+                passed <= rank
+            });
+            Gaps::value_of(buckets_below.count() as u16).as_micros() as f64
+        })
+    }
+}

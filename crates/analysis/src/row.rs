@@ -1,0 +1,60 @@
+use serde::{Serialize, Serializer};
+
+use crate::{Key, Latency};
+
+/// The figures of one group of requests, or of all. `docs/reports.md` defines each of them.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Row {
+    /// The group's value for each key, `None` where its requests have none. Empty in the total.
+    #[serde(flatten, serialize_with = "keys_as_fields")]
+    pub keys: Vec<(Key, Option<String>)>,
+
+    /// The sum of the five outcomes below.
+    pub requests: u64,
+    pub ok: u64,
+    /// The fleet's failures only.
+    pub errors: u64,
+    pub client_errors: u64,
+    pub rejected: u64,
+    pub cancelled: u64,
+
+    pub prompt_tokens: u64,
+    pub cached_tokens: Option<u64>,
+    pub output_tokens: u64,
+    /// Requests that added an estimate to `prompt_tokens` or `output_tokens`.
+    pub estimated_requests: u64,
+
+    pub output_tokens_per_s: Option<f64>,
+    /// `output_tokens_per_s` divided by `mean_concurrency`.
+    pub per_user_tokens_per_s: Option<f64>,
+    pub mean_concurrency: Option<f64>,
+
+    /// From 0 to 1.
+    pub slo_attainment: Option<f64>,
+    pub slo_met: u64,
+    pub slo_missed: u64,
+    pub slo_unjudged: u64,
+    /// The highest that applied to a judged request, in percent.
+    pub slo_percentile: Option<f64>,
+    /// Whether `slo_attainment` reaches `slo_percentile`.
+    pub slo_held: Option<bool>,
+
+    pub ttft_ms: Latency,
+    pub tpot_ms: Latency,
+    pub itl_ms: Latency,
+    pub e2e_ms: Latency,
+}
+
+impl Row {
+    /// This group's value for a key, such as a backend's name.
+    pub fn key(&self, key: Key) -> Option<&str> {
+        self.keys.iter().find(|(candidate, _)| *candidate == key)?.1.as_deref()
+    }
+}
+
+fn keys_as_fields<S: Serializer>(
+    keys: &[(Key, Option<String>)],
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(keys.iter().map(|(key, value)| (key.as_str(), value)))
+}

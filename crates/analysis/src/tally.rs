@@ -1,0 +1,131 @@
+use std::time::{Duration, UNIX_EPOCH};
+
+use tailwise_core::{Outcome, Record, Verdict};
+
+use crate::latency::{PooledGaps, Samples};
+use crate::{Key, Row};
+
+/// The running sums behind a [`Row`].
+#[derive(Default)]
+pub struct Tally {
+    outcomes: [u64; Outcome::ALL.len()],
+    verdicts: [u64; Verdict::ALL.len()],
+    slo_percentile: Option<f64>,
+    prompt_tokens: u64,
+    cached_tokens: Option<u64>,
+    output_tokens: u64,
+    estimated_requests: u64,
+    /// The first arrival and the last finish, from the Unix epoch.
+    window: Option<(Duration, Duration)>,
+    on_backends: Duration,
+    ttft: Samples,
+    tpot: Samples,
+    itl: PooledGaps,
+    e2e: Samples,
+}
+
+impl Tally {
+    pub fn add(&mut self, record: &Record) {
+        self.outcomes[record.outcome as usize] += 1;
+        self.verdicts[record.verdict as usize] += 1;
+        if matches!(record.verdict, Verdict::Met | Verdict::Missed) {
+            combine(&mut self.slo_percentile, Some(record.slo.percentile), f64::max);
+        }
+
+        let arrival = record.arrived_at.duration_since(UNIX_EPOCH).unwrap_or_default();
+        combine(&mut self.window, Some((arrival, arrival.saturating_add(record.e2e))), spanning);
+        if let Some(waited) = record.dispatched_after {
+            self.on_backends = self.on_backends.saturating_add(record.e2e.saturating_sub(waited));
+        }
+
+        let succeeded = record.outcome == Outcome::Ok;
+        // A refused request's prompt was measured too, but no engine is known to have read it.
+        if succeeded || record.output_tokens.is_some_and(|count| count.tokens > 0) {
+            self.add_tokens(record);
+        }
+        if succeeded {
+            self.ttft.add(record.ttft);
+            self.tpot.add(record.tpot);
+            self.itl.add(&record.gaps);
+            self.e2e.add(Some(record.e2e));
+        }
+    }
+
+    fn add_tokens(&mut self, record: &Record) {
+        let counts = [record.prompt_tokens, record.output_tokens];
+        let [prompt, output] = counts.map(|count| count.map_or(0, |count| count.tokens));
+        self.prompt_tokens += u64::from(prompt);
+        self.output_tokens += u64::from(output);
+        combine(&mut self.cached_tokens, record.cached_tokens.map(u64::from), u64::saturating_add);
+        self.estimated_requests += u64::from(counts.iter().flatten().any(|count| count.estimated));
+    }
+
+    pub fn absorb(&mut self, other: Self) {
+        let counters = self.outcomes.iter_mut().chain(&mut self.verdicts);
+        for (counter, more) in counters.zip(other.outcomes.into_iter().chain(other.verdicts)) {
+            *counter += more;
+        }
+        combine(&mut self.slo_percentile, other.slo_percentile, f64::max);
+        self.prompt_tokens += other.prompt_tokens;
+        combine(&mut self.cached_tokens, other.cached_tokens, u64::saturating_add);
+        self.output_tokens += other.output_tokens;
+        self.estimated_requests += other.estimated_requests;
+        combine(&mut self.window, other.window, spanning);
+        self.on_backends = self.on_backends.saturating_add(other.on_backends);
+        self.ttft.absorb(other.ttft);
+        self.tpot.absorb(other.tpot);
+        self.itl.absorb(other.itl);
+        self.e2e.absorb(other.e2e);
+    }
+
+    pub fn row(&mut self, keys: Vec<(Key, Option<String>)>) -> Row {
+        let ended = |outcome: Outcome| self.outcomes[outcome as usize];
+        let judged = |verdict: Verdict| self.verdicts[verdict as usize];
+        let (met, missed) = (judged(Verdict::Met), judged(Verdict::Missed));
+        let attainment = ratio(met as f64, (met + missed) as f64);
+        let window = self.window.map_or(0.0, |(first, last)| (last - first).as_secs_f64());
+        let on_backends = self.on_backends.as_secs_f64();
+        Row {
+            keys,
+            requests: self.outcomes.iter().sum(),
+            ok: ended(Outcome::Ok),
+            errors: ended(Outcome::Error),
+            client_errors: ended(Outcome::ClientError),
+            rejected: ended(Outcome::Rejected),
+            cancelled: ended(Outcome::Cancelled),
+            prompt_tokens: self.prompt_tokens,
+            cached_tokens: self.cached_tokens,
+            output_tokens: self.output_tokens,
+            estimated_requests: self.estimated_requests,
+            output_tokens_per_s: ratio(self.output_tokens as f64, window),
+            per_user_tokens_per_s: ratio(self.output_tokens as f64, on_backends),
+            mean_concurrency: ratio(on_backends, window),
+            slo_attainment: attainment,
+            slo_met: met,
+            slo_missed: missed,
+            slo_unjudged: judged(Verdict::Unjudged),
+            slo_percentile: self.slo_percentile,
+            // The margin lets 999 of 1,000 hold a percentile of 99.9, which no float equals.
+            slo_held: attainment
+                .zip(self.slo_percentile)
+                .map(|(share, percentile)| share * 100.0 >= percentile - 1e-10),
+            ttft_ms: self.ttft.summary(),
+            tpot_ms: self.tpot.summary(),
+            itl_ms: self.itl.summary(),
+            e2e_ms: self.e2e.summary(),
+        }
+    }
+}
+
+/// `None` stands for nothing observed, so it stays only until something is.
+fn combine<T: Copy>(so_far: &mut Option<T>, more: Option<T>, both: impl Fn(T, T) -> T) {
+    *so_far = so_far.iter().copied().chain(more).reduce(both);
+}
+
+fn spanning(a: (Duration, Duration), b: (Duration, Duration)) -> (Duration, Duration) {
+    (a.0.min(b.0), a.1.max(b.1))
+}
+
+fn ratio(amount: f64, per: f64) -> Option<f64> {
+    (per > 0.0).then(|| amount / per)
+}

@@ -1,0 +1,7 @@
+#![cfg(test)]
+
+mod figures;
+mod grouping;
+mod percentiles;
+mod support;
+mod table;
