@@ -1,0 +1,123 @@
+//! Errors that give the line, the key and the fix. None quotes the file, which may hold secrets.
+
+use std::path::{Path, PathBuf};
+
+use toml::de::{DeTable, DeValue};
+
+/// Tables of the config format that this version cannot enforce.
+const UNSUPPORTED_TABLES: [&str; 3] = ["tenants", "experiments", "cluster"];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {}: {reason}", path.display())]
+    Unreadable { path: PathBuf, reason: String },
+    #[error("{}, line {line}: {key}: {fix}", path.display())]
+    Invalid { path: PathBuf, line: usize, key: String, fix: String },
+    #[error("{0}")]
+    Flags(String),
+}
+
+/// A fault at a key, before its line is known.
+pub(crate) struct Problem {
+    key: Vec<String>,
+    pub fix: String,
+}
+
+impl Problem {
+    pub fn new(key: &[&str], fix: impl Into<String>) -> Self {
+        Self { key: key.iter().map(|part| (*part).to_owned()).collect(), fix: fix.into() }
+    }
+
+    pub fn locate(self, path: &Path, text: &str) -> Error {
+        let (root, _) = DeTable::parse_recoverable(text);
+        let mut table = Some(root.get_ref());
+        let mut offset = 0;
+        for part in &self.key {
+            let Some((key, value)) = table.and_then(|table| table.get_key_value(part.as_str()))
+            else {
+                break;
+            };
+            offset = key.span().start;
+            table = value.get_ref().as_table();
+        }
+        Error::at(path, text, offset, &self.key, self.fix)
+    }
+}
+
+impl Error {
+    pub(crate) fn from_toml(path: &Path, text: &str, error: &toml::de::Error) -> Self {
+        let mut offset = error.span().map_or(0, |span| span.start);
+        // A table's fault is placed at its header's bracket, which is before its keys.
+        if let Some(header) = text.get(offset..).filter(|rest| rest.starts_with('[')) {
+            offset += header.find([']', '\n']).unwrap_or(0);
+        }
+        let (root, syntax_errors) = DeTable::parse_recoverable(text);
+        let key = key_before(root.get_ref(), offset).map(|(_, key)| key).unwrap_or_default();
+        let fix = if syntax_errors.is_empty() {
+            explain(error.message(), &key)
+        } else {
+            format!("not valid TOML: {}", error.message())
+        };
+        Self::at(path, text, offset, &key, fix)
+    }
+
+    fn at(path: &Path, text: &str, offset: usize, key: &[String], fix: String) -> Self {
+        let line = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
+        let is_bare = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+        let spell = |part: &String| match part.chars().all(is_bare) && !part.is_empty() {
+            true => part.clone(),
+            false => format!("{part:?}"),
+        };
+        let key = match key {
+            [] => "the file".to_owned(),
+            parts => parts.iter().map(spell).collect::<Vec<_>>().join("."),
+        };
+        Self::Invalid { path: path.into(), line, key, fix }
+    }
+}
+
+/// The path of the last key that starts at or before `offset`, with where it starts.
+fn key_before(table: &DeTable<'_>, offset: usize) -> Option<(usize, Vec<String>)> {
+    let candidates = table.iter().filter_map(|(key, value)| {
+        let inner = match value.get_ref() {
+            DeValue::Table(inner) => key_before(inner, offset),
+            _ => None,
+        };
+        let own = (key.span().start <= offset).then(|| (key.span().start, Vec::new()));
+        let (start, mut path) = inner.or(own)?;
+        path.insert(0, key.get_ref().to_string());
+        Some((start, path))
+    });
+    candidates.max()
+}
+
+/// Puts serde's messages in the user's terms.
+fn explain(message: &str, key: &[String]) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    if message.starts_with("unknown field") {
+        let unknown = quoted.next().unwrap_or_default();
+        if key.len() == 1 && UNSUPPORTED_TABLES.contains(&unknown) {
+            return format!("this version does not support {unknown}; remove the table");
+        }
+        let hint = match key {
+            [table, _, _] if table == "models" => ". A model name with a dot needs quotes",
+            _ => "",
+        };
+        format!("unknown key; {}{hint}", suggest(unknown, &quoted.collect::<Vec<_>>()))
+    } else if message.starts_with("missing field") {
+        format!("add the missing key {}", quoted.next().unwrap_or_default())
+    } else {
+        message
+            .replace("expected a map", "expected a table of NAME = VALUE")
+            .replace("sequence", "list")
+    }
+}
+
+pub(crate) fn suggest(wrong: &str, known: &[&str]) -> String {
+    let wrong = wrong.to_lowercase();
+    let nearest = known.iter().map(|name| (strsim::damerau_levenshtein(&wrong, name), name)).min();
+    match nearest {
+        Some((distance, name)) if distance <= wrong.len().div_ceil(3) => format!("write {name}"),
+        _ => format!("use one of: {}", known.join(", ")),
+    }
+}

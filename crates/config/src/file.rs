@@ -1,0 +1,130 @@
+//! The file as it is written.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{Error, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use tailwise_core::{EngineKind, Policy};
+
+use crate::values::{OnOverload, count, spelt};
+use crate::{Auth, BackendUrl, JournalLimits, Limits, SloPatch};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct File {
+    #[serde(deserialize_with = "spelt")]
+    pub listen: Option<SocketAddr>,
+    pub data_dir: Option<PathBuf>,
+    #[serde(deserialize_with = "spelt")]
+    pub auth: Option<Auth>,
+    pub allowed_hosts: Vec<String>,
+    pub allowed_origins: Vec<String>,
+    pub discover_models: Option<bool>,
+    pub slo: SloPatch,
+    pub limits: Limits,
+    pub journal: JournalLimits,
+    pub admin: Admin,
+    pub backends: BTreeMap<String, Backend>,
+    pub models: BTreeMap<String, Model>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "an [admin] table")]
+pub(crate) struct Admin {
+    #[serde(deserialize_with = "spelt")]
+    pub listen: Option<SocketAddr>,
+    #[serde(deserialize_with = "secret")]
+    pub token: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [backends.NAME] table with a url")]
+pub(crate) struct Backend {
+    #[serde(deserialize_with = "spelt")]
+    pub url: BackendUrl,
+    #[serde(default, deserialize_with = "secret")]
+    pub api_key: Option<String>,
+    #[serde(default, deserialize_with = "spelt")]
+    pub engine: Option<EngineKind>,
+    #[serde(default, deserialize_with = "count::<1, _, _>")]
+    pub slots: Option<u32>,
+    #[serde(default, deserialize_with = "count::<1, _, _>")]
+    pub context: Option<u32>,
+    #[serde(default, deserialize_with = "count::<1, _, _>")]
+    pub kv_tokens: Option<u32>,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Backend {
+    pub fn at(url: BackendUrl) -> Self {
+        Self {
+            url,
+            api_key: None,
+            engine: None,
+            slots: None,
+            context: None,
+            kv_tokens: None,
+            labels: BTreeMap::new(),
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a [models.\"NAME\"] table")]
+pub(crate) struct Model {
+    pub backends: Option<BTreeMap<String, NameOrMember>>,
+    pub tokenizer: Option<String>,
+    pub slo: SloPatch,
+    #[serde(deserialize_with = "spelt")]
+    pub policy: Option<Policy>,
+    /// Deferring is what the queue does, so the one valid value needs no further handling.
+    #[serde(rename = "on_overload", deserialize_with = "spelt")]
+    _on_overload: Option<OnOverload>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Member {
+    pub model: Option<String>,
+    #[serde(deserialize_with = "count::<1, _, _>")]
+    pub context: Option<u32>,
+}
+
+pub(crate) struct NameOrMember(pub Member);
+
+// By hand, because an untagged enum would hide which key of the table is wrong.
+impl<'de> Deserialize<'de> for NameOrMember {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        struct Reader;
+
+        impl<'de> Visitor<'de> for Reader {
+            type Value = Member;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("the backend's name for the model, or { model = \"...\", context = N }")
+            }
+
+            fn visit_str<E: Error>(self, name: &str) -> Result<Member, E> {
+                Ok(Member { model: Some(name.to_owned()), context: None })
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Member, A::Error> {
+                Member::deserialize(MapAccessDeserializer::new(table))
+            }
+        }
+
+        input.deserialize_any(Reader).map(Self)
+    }
+}
+
+/// Serde's own error would quote the value.
+fn secret<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    String::deserialize(input).map(Some).map_err(|_| {
+        D::Error::custom("write \"env:NAME\", \"file:PATH\" or the secret itself, in quotes")
+    })
+}

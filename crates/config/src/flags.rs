@@ -1,0 +1,20 @@
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use tailwise_core::Policy;
+
+use crate::{Auth, SloPatch, TokenizerSource};
+
+/// What the command line says. It beats the file, for every model.
+#[derive(Clone, Debug, Default)]
+pub struct Flags {
+    pub listen: Option<SocketAddr>,
+    pub admin_listen: Option<SocketAddr>,
+    pub data_dir: Option<PathBuf>,
+    pub threads: Option<NonZeroUsize>,
+    pub auth: Option<Auth>,
+    pub slo: SloPatch,
+    pub policy: Option<Policy>,
+    pub tokenizer: Option<TokenizerSource>,
+}

@@ -1,0 +1,84 @@
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::values::{count, size, spelt, timeout};
+
+const MIB: u64 = 1 << 20;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a [limits] table")]
+pub struct Limits {
+    #[serde(deserialize_with = "size")]
+    pub max_body: u64,
+    /// A reply that does not stream, or one event of a stream.
+    #[serde(deserialize_with = "size")]
+    pub max_reply: u64,
+    #[serde(deserialize_with = "count::<0, _, _>")]
+    pub max_queue: u32,
+    #[serde(deserialize_with = "count::<1, _, _>")]
+    pub max_attempts: u32,
+    #[serde(deserialize_with = "count::<1, _, _>")]
+    pub max_models: u32,
+    /// For each model on each backend.
+    #[serde(deserialize_with = "count::<1, _, _>")]
+    pub max_prefix_blocks: u32,
+    /// For a request's headers, and again for its body.
+    #[serde(deserialize_with = "timeout")]
+    pub client_timeout: Duration,
+    #[serde(deserialize_with = "timeout")]
+    pub queue_timeout: Duration,
+    #[serde(deserialize_with = "timeout")]
+    pub connect_timeout: Duration,
+    /// How long after dispatch a stream's headers are held back for its first token.
+    #[serde(deserialize_with = "timeout")]
+    pub keep_alive: Duration,
+    #[serde(deserialize_with = "timeout")]
+    pub first_token_timeout: Duration,
+    #[serde(deserialize_with = "timeout")]
+    pub stream_idle_timeout: Duration,
+    #[serde(deserialize_with = "spelt")]
+    pub drain_timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_body: 64 * MIB,
+            max_reply: 256 * MIB,
+            max_queue: 16_384,
+            max_attempts: 3,
+            max_models: 1024,
+            max_prefix_blocks: 65_536,
+            client_timeout: Duration::from_secs(75),
+            queue_timeout: Duration::from_secs(60),
+            connect_timeout: Duration::from_secs(3),
+            // Half the 60 s of silence that nginx and most cloud balancers allow.
+            keep_alive: Duration::from_secs(30),
+            first_token_timeout: Duration::from_secs(600),
+            stream_idle_timeout: Duration::from_secs(120),
+            drain_timeout: Duration::from_secs(300),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a [journal] table")]
+pub struct JournalLimits {
+    #[serde(deserialize_with = "timeout")]
+    pub max_age: Duration,
+    #[serde(deserialize_with = "size")]
+    pub max_size: u64,
+    #[serde(deserialize_with = "count::<1, _, _>")]
+    pub max_pending: u32,
+}
+
+impl Default for JournalLimits {
+    fn default() -> Self {
+        Self {
+            max_age: Duration::from_secs(30 * 86_400),
+            max_size: 1024 * MIB,
+            max_pending: 65_536,
+        }
+    }
+}

@@ -1,0 +1,40 @@
+use std::fmt;
+use std::path::Path;
+
+/// A key or token. It is fit for an HTTP header, and never printed.
+#[derive(Clone)]
+pub struct Secret(String);
+
+impl Secret {
+    /// Reads `env:NAME`, `file:PATH` or the value itself.
+    pub(crate) fn resolve(spelling: &str, folder: &Path) -> Result<Self, String> {
+        let value = if let Some(name) = spelling.strip_prefix("env:") {
+            std::env::var(name)
+                .map_err(|_| format!("the environment variable {name:?} is not set; set it"))?
+        } else if let Some(path) = spelling.strip_prefix("file:") {
+            let path = folder.join(path);
+            std::fs::read_to_string(&path)
+                .map_err(|error| format!("cannot read the secret in {path:?}: {error}"))?
+        } else {
+            spelling.to_owned()
+        };
+        let value = value.trim_start_matches('\u{feff}').trim();
+        if value.is_empty() {
+            Err("the secret is empty; fill it in, or remove the key".into())
+        } else if value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
+            Ok(Self(value.to_owned()))
+        } else {
+            Err("the secret must be one line of printable ASCII".into())
+        }
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}

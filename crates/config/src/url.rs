@@ -1,0 +1,71 @@
+use std::fmt;
+use std::str::FromStr;
+
+use http::Uri;
+
+use crate::values::Spelt;
+
+/// Where a backend listens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BackendUrl {
+    pub tls: bool,
+    /// A name or an IP address, without brackets.
+    pub host: String,
+    pub port: u16,
+    /// The value of the `Host` header.
+    pub authority: String,
+    /// What comes before `/v1`: empty, or a path that does not end in `/`.
+    pub base_path: String,
+}
+
+impl BackendUrl {
+    pub(crate) fn short_name(&self) -> String {
+        format!("{}{}", self.authority, self.base_path)
+    }
+}
+
+impl FromStr for BackendUrl {
+    type Err = String;
+
+    // No message repeats the URL, which may hold a password.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let malformed = || "write a URL such as \"http://gpu1:8000\", with http:// or https://";
+        let uri: Uri = text.trim().parse().map_err(|_| malformed())?;
+        let tls = match uri.scheme_str() {
+            Some("http") => false,
+            Some("https") => true,
+            _ => return Err(malformed().into()),
+        };
+        let authority = uri.authority().filter(|it| !it.host().is_empty()).ok_or_else(malformed)?;
+        if authority.as_str().contains('@') || uri.query().is_some() {
+            return Err("a URL takes no password or query; give a key as api_key".into());
+        }
+        let port = match authority.port_u16() {
+            None if authority.as_str() == authority.host() => [80, 443][usize::from(tls)],
+            None | Some(0) => return Err("the URL's port must be from 1 to 65535".into()),
+            Some(port) => port,
+        };
+        let path = uri.path().trim_end_matches('/');
+        Ok(Self {
+            tls,
+            host: authority.host().trim_matches(['[', ']']).to_ascii_lowercase(),
+            port,
+            authority: authority.as_str().to_ascii_lowercase(),
+            base_path: path.strip_suffix("/v1").unwrap_or(path).to_owned(),
+        })
+    }
+}
+
+impl Spelt for BackendUrl {
+    const EXPECTED: &str = "a URL in quotes, such as \"http://gpu1:8000\"";
+
+    fn read(text: &str) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for BackendUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", if self.tls { "https" } else { "http" }, self.short_name())
+    }
+}

@@ -1,0 +1,154 @@
+#![allow(clippy::unwrap_used)]
+
+use std::path::Path;
+use std::time::Duration;
+
+use tailwise_config::{BackendUrl, Config, Error, Flags, TokenizerSource};
+use tailwise_core::Policy;
+
+const BACKEND: &str = "[backends.a]\nurl = \"http://a:1\"\n";
+
+const FULL: &str = r#"data_dir = "data"
+[slo]
+ttft = "12.5ms"
+e2e = "9s"
+[limits]
+max_body = "1MiB"
+[backends.big]
+url = "https://gpu1/llm/v1/"
+api_key = "file:key"
+[backends.desk]
+url = "http://gpu2:11434"
+slots = 1
+[models."qwen2.5"]
+backends = { big = "Qwen/Qwen2.5", desk = { model = "qwen2.5:7b", context = 8192 } }
+tokenizer = "Qwen/Qwen2.5"
+slo = { tpot = "50ms", e2e = "off" }
+policy = "prefix"
+on_overload = "defer"
+"#;
+
+fn load_with(text: impl AsRef<[u8]>, flags: &Flags) -> Result<Config, Error> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("key"), "\u{feff}sk-secret\r\n").unwrap();
+    std::fs::write(folder.path().join("t.toml"), text).unwrap();
+    Config::load(&folder.path().join("t.toml"), flags)
+}
+
+fn load(text: impl AsRef<[u8]>) -> Result<Config, Error> {
+    load_with(text, &Flags::default())
+}
+
+#[test]
+fn a_full_file_loads_as_typed_on_unix_or_windows() {
+    for text in [FULL.to_owned(), format!("\u{feff}{}", FULL.replace('\n', "\r\n"))] {
+        let config = load(text).unwrap();
+        assert!(config.data_dir.is_absolute() && config.data_dir.ends_with("data"));
+        assert_eq!(config.limits.max_body, 1 << 20);
+        let big = &config.backends[0];
+        assert_eq!((big.url.tls, big.url.port, big.url.base_path.as_str()), (true, 443, "/llm"));
+        assert_eq!(big.api_key.as_ref().unwrap().expose(), "sk-secret");
+        assert!(!format!("{config:?}").contains("sk-secret"));
+        let model = &config.models[0];
+        assert_eq!((model.members[1].backend, model.members[1].context), (1, Some(8192)));
+        assert_eq!(model.routing.policy, Policy::Prefix);
+        assert_eq!(model.routing.tokenizer, Some(TokenizerSource::Hub("Qwen/Qwen2.5".into())));
+        assert_eq!(model.routing.slo.ttft, Some(Duration::from_micros(12_500)));
+        assert_eq!(model.routing.slo.tpot, Some(Duration::from_millis(50)));
+        assert_eq!(model.routing.slo.e2e, None);
+        assert_eq!(config.routing.slo.e2e, Some(Duration::from_secs(9)));
+    }
+}
+
+#[test]
+fn flags_beat_the_file_key_by_key() {
+    let flags = Flags {
+        slo: "tpot=1s, percentile=95".parse().unwrap(),
+        data_dir: Some("elsewhere".into()),
+        ..Flags::default()
+    };
+    let config = load_with(FULL, &flags).unwrap();
+    let slo = config.models[0].routing.slo;
+    assert_eq!(slo.ttft, Some(Duration::from_micros(12_500)));
+    assert_eq!((slo.tpot, slo.percentile), (Some(Duration::from_secs(1)), 95.0));
+    assert_eq!(config.data_dir, Path::new("elsewhere"));
+}
+
+#[test]
+fn a_bad_file_gets_the_line_the_key_and_the_fix() {
+    for (tail, expected) in [
+        ("slot = 1", "line 3: backends.a.slot: unknown key; write slots"),
+        ("slots = 0", "line 3: backends.a.slots: write a whole number from 1"),
+        ("slots = \"2\"", "line 3: backends.a.slots: write a whole number"),
+        ("engine = \"tgi\"", "line 3: backends.a.engine: \"tgi\" is not one of: vllm"),
+        (
+            "api_key = \"env:TAILWISE_UNSET\"",
+            "line 3: backends.a.api_key: the environment variable",
+        ),
+        ("url = \"http://b:1\"", "line 3: backends.a.url: not valid TOML: duplicate key"),
+        ("[backends.b]\nslots = 1", "line 3: backends.b: add the missing key url"),
+        ("[backends.b]\nurl = \"b:8000\"", "line 4: backends.b.url: write a URL such as"),
+        ("[backends.b]\nurl = \"http://A:1/v1\"", "line 4: backends.b.url: \"a\" has the same URL"),
+        ("[slo]\nttft = 2", "line 4: slo.ttft: invalid type: integer `2`, expected a duration in"),
+        ("[slo]\nttft = 2s", "line 4: slo.ttft: not valid TOML"),
+        ("[slo]\npercentile = 0.99", "line 4: slo.percentile: write the percentile as a number"),
+        ("[limits]\nmax_body = \"big\"", "line 4: limits.max_body: write a size"),
+        ("[limits]\nqueue_timeout = \"0s\"", "line 4: limits.queue_timeout: must be longer than"),
+        ("[admin]\nlisten = \"0.0.0.0:1\"", "line 4: admin.listen: 0.0.0.0:1 is not loopback; set"),
+        ("[tenants.t]\nweight = 2", "line 3: tenants: this version does not support tenants"),
+        ("[models.m]\nbackends = { b = \"m\" }", "line 4: models.m.backends.b: no such backend"),
+        ("[models.m]\nbackends.a = { contxt = 1 }", "line 4: models.m.backends.a.contxt: unknown"),
+        ("[models.m]\ntokenizer = \"./nope\"", "line 4: models.m.tokenizer: there is no tokenizer"),
+        ("[models.qwen2.5]", "A model name with a dot needs quotes"),
+    ] {
+        let error = load(format!("{BACKEND}{tail}\n")).unwrap_err().to_string();
+        assert!(error.contains(expected), "{tail}\n{error}");
+    }
+}
+
+#[test]
+fn an_open_listener_must_be_asked_for() {
+    let error = load(format!("listen = \"0.0.0.0:1\"\n{BACKEND}")).unwrap_err().to_string();
+    assert!(error.contains("line 1: listen:") && error.contains("auth = \"none\""), "{error}");
+    assert!(load(format!("listen = \"0.0.0.0:1\"\nauth = \"none\"\n{BACKEND}")).is_ok());
+}
+
+#[test]
+fn errors_never_repeat_a_secret() {
+    for tail in [
+        "api_key = 31337",
+        "api_key = sk-31337",
+        "api_key = \"31337\\n1\"",
+        "apikey = \"31337\"",
+        "[backends.b]\nurl = \"http://u:31337@b\"",
+    ] {
+        let error = load(format!("{BACKEND}{tail}\n")).unwrap_err().to_string();
+        assert!(!error.contains("31337"), "{error}");
+    }
+}
+
+#[test]
+fn every_spelling_of_a_url_means_the_same_backend() {
+    let plain: BackendUrl = "http://gpu1:8000".parse().unwrap();
+    for text in ["http://gpu1:8000/", "http://gpu1:8000/v1", "HTTP://GPU1:8000/v1/"] {
+        assert_eq!(text.parse(), Ok(plain.clone()));
+    }
+    assert_eq!("http://[::1]:80".parse::<BackendUrl>().unwrap().host, "::1");
+    for text in ["ftp://a", "http://", "http://a:99999", "http://a:x", "http://a?key=1"] {
+        assert!(text.parse::<BackendUrl>().is_err(), "{text}");
+    }
+}
+
+#[test]
+fn a_damaged_file_loads_or_points_at_one_of_its_lines() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    for _ in 0..500 {
+        let mut bytes = FULL.as_bytes().to_vec();
+        let at = rng.usize(..bytes.len());
+        bytes[at] = *rng.choice(b"\"'=[]{}.,#0x \\").unwrap();
+        match load(&bytes) {
+            Ok(config) => assert!(!config.backends.is_empty()),
+            Err(error) => assert!(matches!(error, Error::Invalid { line: 1..=19, .. }), "{error}"),
+        }
+    }
+}
