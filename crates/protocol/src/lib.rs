@@ -1,1 +1,18 @@
 //! The OpenAI wire: request views, byte splices, stream scanning and errors.
+//!
+//! Nothing here does I/O or reads a clock.
+
+mod conversation;
+mod error;
+mod json;
+mod reply;
+mod request;
+mod splice;
+mod sse;
+mod stream;
+
+pub use conversation::{Piece, walk_prompt};
+pub use error::{ApiError, ErrorCode};
+pub use reply::{EngineError, Usage, WholeReply};
+pub use request::{RequestView, Rewrite};
+pub use stream::{StreamEnd, StreamObserver, StreamOptions};

@@ -1,0 +1,102 @@
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderValue, Response, StatusCode};
+
+/// The errors that the gateway itself gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorCode {
+    InvalidRequest,
+    ContextLengthExceeded,
+    InvalidApiKey,
+    Forbidden,
+    ModelNotFound,
+    NotFound,
+    RequestTimeout,
+    RequestTooLarge,
+    BackendError,
+    Overloaded,
+    NoBackend,
+    BackendTimeout,
+}
+
+impl ErrorCode {
+    fn wire(self) -> (StatusCode, &'static str) {
+        match self {
+            Self::InvalidRequest => (StatusCode::BAD_REQUEST, "invalid_request"),
+            Self::ContextLengthExceeded => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            Self::InvalidApiKey => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Self::Forbidden => (StatusCode::FORBIDDEN, "forbidden"),
+            Self::ModelNotFound => (StatusCode::NOT_FOUND, "model_not_found"),
+            Self::NotFound => (StatusCode::NOT_FOUND, "not_found"),
+            Self::RequestTimeout => (StatusCode::REQUEST_TIMEOUT, "request_timeout"),
+            Self::RequestTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
+            Self::BackendError => (StatusCode::BAD_GATEWAY, "backend_error"),
+            Self::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
+            Self::NoBackend => (StatusCode::SERVICE_UNAVAILABLE, "no_backend"),
+            Self::BackendTimeout => (StatusCode::GATEWAY_TIMEOUT, "backend_timeout"),
+        }
+    }
+
+    pub fn status(self) -> StatusCode {
+        self.wire().0
+    }
+
+    pub fn as_str(self) -> &'static str {
+        self.wire().1
+    }
+
+    pub fn because(self, message: impl Into<String>) -> ApiError {
+        ApiError { code: self, message: message.into(), retry_after: Duration::ZERO }
+    }
+}
+
+/// An error in OpenAI's shape. The message may quote the request, so it is for the client alone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ApiError {
+    pub code: ErrorCode,
+    pub message: String,
+    /// Sent with a 503, rounded up to whole seconds.
+    pub retry_after: Duration,
+}
+
+impl ApiError {
+    fn json(&self) -> serde_json::Value {
+        let kind = match self.code.status() {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            status if status.is_client_error() => "invalid_request_error",
+            _ => "server_error",
+        };
+        serde_json::json!({"error": {
+            "message": self.message,
+            "type": kind,
+            "param": null,
+            "code": self.code.as_str(),
+        }})
+    }
+
+    pub fn to_response(&self) -> Response<Bytes> {
+        let mut response = Response::new(Bytes::from(self.json().to_string()));
+        *response.status_mut() = self.code.status();
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        match self.code.status() {
+            StatusCode::SERVICE_UNAVAILABLE => {
+                let seconds = self.retry_after.as_secs_f64().ceil().max(1.0) as u64;
+                headers.insert(RETRY_AFTER, seconds.into());
+            }
+            StatusCode::UNAUTHORIZED => {
+                headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+            }
+            _ => {}
+        }
+        response
+    }
+
+    /// The last event of a stream whose headers have been sent.
+    pub fn to_event(&self) -> Bytes {
+        format!("data: {}\n\n", self.json()).into()
+    }
+}

@@ -1,0 +1,164 @@
+//! Watches a streamed reply go by, and makes the only two changes that the client should see.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tailwise_core::{FinishReason, Gaps, Moment};
+
+use crate::reply::Object;
+use crate::splice::Splices;
+use crate::{EngineError, Usage, json, sse};
+
+pub struct StreamOptions<'a> {
+    pub public_model: &'a str,
+    /// The client asked for the usage chunk.
+    pub keep_usage: bool,
+    /// How many choices must finish for the reply to be whole.
+    pub choices: u32,
+    pub max_event_bytes: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StreamEnd {
+    Complete,
+    /// The engine sent an error. It has not been passed on, nor anything after it.
+    Failed(EngineError),
+    /// The bytes stopped before the reply did.
+    Truncated,
+    EventTooLarge,
+}
+
+/// What it observes does not depend on how the bytes were split.
+#[derive(Debug)]
+pub struct StreamObserver {
+    framer: sse::Framer,
+    quoted_model: String,
+    keep_usage: bool,
+    max_event_bytes: usize,
+    unfinished_choices: u32,
+    pub first_token: Option<Moment>,
+    last_token: Moment,
+    /// When the last event with data came; a comment is not progress.
+    pub last_event: Moment,
+    /// Chunks with text, reasoning or a tool call.
+    pub chunks: u32,
+    pub gaps: Gaps,
+    pub usage: Usage,
+    pub finish_reason: Option<FinishReason>,
+    pub end: Option<StreamEnd>,
+}
+
+impl StreamObserver {
+    pub fn new(options: &StreamOptions<'_>) -> Self {
+        Self {
+            framer: sse::Framer::default(),
+            quoted_model: json::quote(options.public_model),
+            keep_usage: options.keep_usage,
+            max_event_bytes: options.max_event_bytes,
+            unfinished_choices: options.choices,
+            first_token: None,
+            last_token: Moment::ORIGIN,
+            last_event: Moment::ORIGIN,
+            chunks: 0,
+            gaps: Gaps::default(),
+            usage: Usage::default(),
+            finish_reason: None,
+            end: None,
+        }
+    }
+
+    /// Takes bytes from the engine and returns those for the client: whole events only, so that
+    /// an error event can always follow.
+    pub fn feed(&mut self, now: Moment, chunk: Bytes) -> Bytes {
+        if self.end.is_some() {
+            return Bytes::new();
+        }
+        let whole = self.framer.push(chunk);
+        let out = self.pass(now, whole);
+        if self.framer.held_bytes() > self.max_event_bytes {
+            self.end.get_or_insert(StreamEnd::EventTooLarge);
+        }
+        out
+    }
+
+    /// The engine's body has ended cleanly. Returns the last bytes for the client.
+    pub fn close(&mut self, now: Moment) -> Bytes {
+        let rest = self.framer.take_rest();
+        if self.end.is_some() {
+            return Bytes::new();
+        }
+        // Some servers leave out the last blank line, or `[DONE]` itself.
+        let is_whole = |data: Cow<'_, [u8]>| *data == *b"[DONE]" || Object::read(&data).is_some();
+        let cut_short = sse::data(&rest).is_some_and(|data| !is_whole(data));
+        let out = if cut_short { Bytes::new() } else { self.pass(now, rest) };
+        let complete = self.unfinished_choices == 0 && !cut_short;
+        self.end.get_or_insert(if complete { StreamEnd::Complete } else { StreamEnd::Truncated });
+        if self.end == Some(StreamEnd::Complete) { out } else { Bytes::new() }
+    }
+
+    /// There is a token or a finish: the reply can no longer come from another backend.
+    pub fn has_begun(&self) -> bool {
+        self.first_token.is_some() || self.finish_reason.is_some()
+    }
+
+    /// From the first token to the last; `None` for a single chunk.
+    pub fn decode_time(&self) -> Option<Duration> {
+        self.first_token.filter(|_| self.chunks > 1).map(|first| self.last_token.since(first))
+    }
+
+    fn pass(&mut self, now: Moment, events: Bytes) -> Bytes {
+        let quoted_model = std::mem::take(&mut self.quoted_model);
+        let mut splices = Splices::default();
+        let mut end = events.len();
+        for span in sse::events(&events) {
+            let Some(data) = sse::data(&events[span.clone()]) else { continue };
+            self.last_event = now;
+            if *data == *b"[DONE]" {
+                self.end = Some(StreamEnd::Complete);
+                end = span.end;
+                break;
+            }
+            let Some(object) = Object::read(&data) else { continue };
+            if object.is_error() {
+                self.end = Some(StreamEnd::Failed(EngineError::read(&data)));
+                end = span.start;
+                break;
+            }
+            self.observe(now, &object);
+            if object.is_usage_only() && !self.keep_usage {
+                splices.replace(span, "");
+            } else if let Some(model) = object.model_other_than(&quoted_model) {
+                match data {
+                    Cow::Borrowed(_) => splices.replace(model.span_in(&events), &quoted_model),
+                    // Joined data has no place in `events`, but the value is on one of its lines.
+                    Cow::Owned(_) => {
+                        let event = &events[span.clone()];
+                        if let Some(at) = memchr::memmem::find(event, model.raw().as_bytes()) {
+                            let start = span.start + at;
+                            splices.replace(start..start + model.raw().len(), &quoted_model);
+                        }
+                    }
+                }
+            }
+        }
+        let out = splices.apply(events.slice(..end));
+        self.quoted_model = quoted_model;
+        out
+    }
+
+    fn observe(&mut self, now: Moment, chunk: &Object<'_>) {
+        self.usage = chunk.usage().or(self.usage);
+        let choices = chunk.choices();
+        self.unfinished_choices = self.unfinished_choices.saturating_sub(choices.finished);
+        self.finish_reason = choices.finish_reason.or(self.finish_reason);
+        if choices.has_output {
+            match self.first_token {
+                Some(_) => self.gaps.record(now.since(self.last_token)),
+                None => self.first_token = Some(now),
+            }
+            self.last_token = now;
+            self.chunks = self.chunks.saturating_add(1);
+        }
+    }
+}

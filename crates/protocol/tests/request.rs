@@ -1,0 +1,141 @@
+#![allow(clippy::unwrap_used)]
+
+use bytes::Bytes;
+use serde_json::{Value, json};
+use tailwise_core::Endpoint;
+use tailwise_protocol::{RequestView, walk_prompt};
+
+fn forwarded(body: &str, model: Option<&str>, needs_max_tokens: bool) -> String {
+    let view = RequestView::scan(Endpoint::Chat, body.as_bytes()).unwrap();
+    let out = view.rewrite.apply(&Bytes::from(body.to_owned()), model, needs_max_tokens);
+    String::from_utf8(out.to_vec()).unwrap()
+}
+
+fn pieces(endpoint: Endpoint, body: &Value) -> String {
+    let body = body.to_string();
+    let mut seen = Vec::new();
+    let view = RequestView::scan(endpoint, body.as_bytes()).unwrap();
+    walk_prompt(&view, &mut |piece| seen.push(format!("{piece:?}").replace(['\\', '"'], "")));
+    seen.join(" ")
+}
+
+#[test]
+fn only_the_spliced_bytes_change() {
+    let body =
+        r#" { "z":{"model":"m","b":1.0e2} , "mod\u0065l" : "m", "messages":[ ], "a":"\u00e9" } "#;
+    assert_eq!(forwarded(body, None, true), body);
+    assert_eq!(forwarded(body, Some("o\"wn"), false), body.replace(": \"m\"", r#": "o\"wn""#));
+}
+
+#[test]
+fn usage_is_asked_for_whatever_the_options_were() {
+    let on = r#","stream_options":{"include_usage":true}"#;
+    for (before, after) in [
+        ("", on),
+        (on, on),
+        (r#","stream_options":null"#, on),
+        (r#","stream_options":{ }"#, on),
+        (r#","stream_options":{"include_usage":false}"#, on),
+        (r#","stream_options":{"x":1}"#, r#","stream_options":{"include_usage":true,"x":1}"#),
+    ] {
+        let body = |options| format!(r#"{{"stream":true,"messages":[],"model":"m"{options}}}"#);
+        assert_eq!(forwarded(&body(before), Some("m"), false), body(after));
+        let asked = RequestView::scan(Endpoint::Chat, body(before).as_bytes()).unwrap().wants_usage;
+        assert_eq!(asked, before == on);
+    }
+}
+
+#[test]
+fn the_output_limit_is_copied_only_for_engines_that_need_it() {
+    let body = r#"{"model":"m","messages":[],"max_completion_tokens":7}"#;
+    assert_eq!(forwarded(body, None, false), body);
+    assert_eq!(forwarded(body, None, true), body.replace("\"m\",", "\"m\",\"max_tokens\":7,"));
+    let both = r#"{"model":"m","messages":[],"max_tokens":null,"max_completion_tokens":7}"#;
+    assert_eq!(forwarded(both, None, true), both.replace("null", "7"));
+}
+
+#[test]
+fn bad_requests_name_their_fault() {
+    for (body, cause) in [
+        (&b"{\"model\":"[..], "not valid JSON"),
+        (b"{} {}", "not valid JSON"),
+        (b"[]", "must be a JSON object"),
+        (b"{\"model\":\"\xff\"}", "not UTF-8"),
+        (br#"{"model":1,"messages":[]}"#, "\"model\" is required"),
+        (br#"{"model":"m"}"#, "\"messages\" is required"),
+        (br#"{"model":"m","messages":"hi"}"#, "must be an array"),
+        (br#"{"model":"m","messages":[],"stream":"yes"}"#, "true or false"),
+        (br#"{"model":"m","messages":[],"m\u006fdel":"n"}"#, "more than once"),
+    ] {
+        let error = RequestView::scan(Endpoint::Chat, body).unwrap_err();
+        assert!(error.message.contains(cause), "{error:?}");
+    }
+}
+
+#[test]
+fn a_conversation_is_walked_whole() {
+    let body = json!({"model": "m", "messages": [
+        {"content": "be brief", "role": "system"},
+        {"role": "user", "content": [{"type": "text", "text": "look"}, {"image_url": {"url": "u"}}]},
+        {"role": "assistant", "content": null, "reasoning": "hm",
+         "tool_calls": [{"id": "1", "function": {"arguments": "{}", "name": "f"}}]},
+        {"role": "tool", "content": {"ok": true}},
+    ], "tools": [{"name": "f"}], "cache_salt": "s"});
+    assert_eq!(
+        pieces(Endpoint::Chat, &body),
+        "Salt(s) Tools([{name: f}]) Message(system) Text(be brief) Message(user) Text(look) \
+         Media({image_url: {url: u}}) Message(assistant) Reasoning(hm) ToolCall Text(f) Text({}) \
+         Message(tool) Text({ok: true})"
+    );
+}
+
+#[test]
+fn bare_prompts_are_text_token_ids_or_batches() {
+    for (prompt, expected) in [
+        (json!("a"), "Input Text(a)"),
+        (json!(["a", "b"]), "Input Text(a) Input Text(b)"),
+        (json!([1, 2]), "Input TokenId(1) TokenId(2)"),
+        (json!([[1], [2]]), "Input TokenId(1) Input TokenId(2)"),
+    ] {
+        assert_eq!(
+            pieces(Endpoint::Completions, &json!({"model": "m", "prompt": prompt})),
+            expected
+        );
+    }
+}
+
+#[test]
+fn deep_nesting_and_half_surrogates_are_harmless() {
+    let deep = format!("{}{}", "[".repeat(100_000), "]".repeat(100_000));
+    let body = format!(r#"{{"model":"m","tools":{deep},"messages":[{{"content":"a\ud83d"}}]}}"#);
+    let mut last = String::new();
+    let view = RequestView::scan(Endpoint::Chat, body.as_bytes()).unwrap();
+    walk_prompt(&view, &mut |piece| last = format!("{piece:?}"));
+    assert!(last.starts_with("Text(\"a\u{fffd}"), "{last}");
+}
+
+#[test]
+fn damaged_bodies_are_refused_or_spliced_as_a_full_parser_would() {
+    let seed = r#"{"model":"m","stream":true,"stream_options":{"a":[1]},"messages":[{"content":"é\n\"x"}],"tools":[{"a":"\\"}]}"#;
+    let mut rng = fastrand::Rng::with_seed(5);
+    let mut accepted = 0;
+    for _ in 0..5000 {
+        let mut body = seed.as_bytes().to_vec();
+        let at = rng.usize(..body.len());
+        match rng.bool() {
+            true => body.insert(at, *rng.choice(b"\"\\{}[],: 1a").unwrap()),
+            false => drop(body.remove(at)),
+        }
+        let Ok(view) = RequestView::scan(Endpoint::Chat, &body) else { continue };
+        accepted += 1;
+        walk_prompt(&view, &mut |_| {});
+        let mut expected: Value = serde_json::from_slice(&body).unwrap();
+        expected["model"] = json!("own");
+        if view.stream {
+            expected["stream_options"]["include_usage"] = json!(true);
+        }
+        let out = view.rewrite.apply(&body.clone().into(), Some("own"), false);
+        assert_eq!(serde_json::from_slice::<Value>(&out).unwrap(), expected);
+    }
+    assert!(accepted > 500);
+}

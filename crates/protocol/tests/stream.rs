@@ -1,0 +1,184 @@
+#![allow(clippy::unwrap_used)]
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use tailwise_core::{FinishReason, Moment};
+use tailwise_protocol::{StreamEnd, StreamObserver, StreamOptions, Usage, WholeReply};
+
+fn capture(name: &str) -> String {
+    std::fs::read_to_string(format!("{}/../../tests/captures/{name}", env!("CARGO_MANIFEST_DIR")))
+        .unwrap()
+}
+
+fn observer(keep_usage: bool) -> StreamObserver {
+    let options =
+        StreamOptions { public_model: "pub", keep_usage, choices: 1, max_event_bytes: 4096 };
+    StreamObserver::new(&options)
+}
+
+/// Feeds each piece a millisecond after the last.
+fn watch(pieces: &[&[u8]], keep_usage: bool) -> (String, StreamObserver) {
+    let mut observer = observer(keep_usage);
+    let mut now = Moment::ORIGIN;
+    let mut out = Vec::new();
+    for piece in pieces {
+        now = now + Duration::from_millis(1);
+        out.extend(observer.feed(now, Bytes::copy_from_slice(piece)));
+    }
+    out.extend(observer.close(now));
+    (String::from_utf8(out).unwrap(), observer)
+}
+
+fn usage(prompt: u32, cached: Option<u32>, output: u32) -> Usage {
+    Usage { prompt: Some(prompt), cached, output: Some(output) }
+}
+
+#[test]
+fn real_streams_read_the_same_at_every_split() {
+    for (name, chunks, expected) in [
+        ("llamacpp/chat.sse", 3, usage(33, Some(32), 3)),
+        ("llamacpp/completions.sse", 3, usage(5, Some(4), 3)),
+        ("ollama/chat.sse", 3, usage(12, None, 3)),
+        ("ollama/completions.sse", 3, usage(14, None, 3)),
+        ("ollama/tool-call.sse", 1, usage(201, None, 30)),
+        ("vllm/chat.sse", 3, usage(33, None, 3)),
+        ("vllm/completions.sse", 3, usage(5, None, 3)),
+        ("vllm-rust/chat.sse", 3, usage(33, None, 3)),
+    ] {
+        for text in [capture(name), capture(name).replace('\n', "\r\n")] {
+            let renamed =
+                text.replace("\"smollm2-tools\"", "\"pub\"").replace("\"smollm2\"", "\"pub\"");
+            let bytes = text.as_bytes();
+            let halves = (0..bytes.len()).map(|at| vec![&bytes[..at], &bytes[at..]]);
+            for pieces in halves.chain([bytes.chunks(1).collect()]) {
+                let (out, seen) = watch(&pieces, true);
+                assert_eq!(out, renamed, "{name}");
+                assert_eq!((seen.chunks, seen.usage), (chunks, expected), "{name}");
+                assert_eq!(seen.end, Some(StreamEnd::Complete), "{name}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_usage_chunk_is_dropped_unless_asked_for() {
+    let text = capture("vllm/chat.sse").replace("smollm2", "pub");
+    let (out, seen) = watch(&[text.as_bytes()], false);
+    let kept: String =
+        text.split_inclusive("\n\n").filter(|event| !event.contains("usage")).collect();
+    assert_eq!(out, kept);
+    assert_eq!(seen.usage, usage(33, None, 3));
+
+    // Here usage rides on the finish chunk, which must stay.
+    let (out, _) = watch(&[capture("llamacpp/completions.sse").as_bytes()], false);
+    assert!(out.contains("\"finish_reason\":\"length\""));
+}
+
+#[test]
+fn a_failed_stream_never_passes_as_finished() {
+    for (name, status) in [("vllm/killed.sse", 500), ("llamacpp/kv-full.sse", 500)] {
+        let (out, seen) = watch(&[capture(name).as_bytes()], true);
+        assert!(!out.contains("[DONE]") && !out.contains("error"), "{out}");
+        assert!(matches!(seen.end, Some(StreamEnd::Failed(error)) if error.status == Some(status)));
+    }
+    let (_, seen) = watch(&[capture("ollama/killed.sse").as_bytes()], true);
+    assert_eq!(seen.end, Some(StreamEnd::Truncated));
+
+    let text = capture("ollama/chat.sse");
+    for cut in 0..text.find("\"length\"").unwrap() {
+        let (out, seen) = watch(&[&text.as_bytes()[..cut]], true);
+        assert_eq!(seen.end, Some(StreamEnd::Truncated));
+        assert!(out.is_empty() || out.ends_with("\n\n"), "half an event was passed on: {out}");
+    }
+}
+
+#[test]
+fn an_error_in_the_flat_shape_becomes_one_that_sdks_raise() {
+    let (_, seen) =
+        watch(&[b"data: {\"object\":\"error\",\"message\":\"full\",\"code\":503}\n\n"], true);
+    let Some(StreamEnd::Failed(error)) = seen.end else { panic!() };
+    assert_eq!(error.status, Some(503));
+    assert!(error.to_event().starts_with(b"data: {\"error\":{\"message\":\"full\""));
+}
+
+#[test]
+fn the_first_token_is_text_reasoning_or_a_tool_call() {
+    let role =
+        br#"data: {"choices":[{"delta":{"role":"assistant","content":"","tool_calls":[ ]}}]}"#;
+    for delta in [
+        r#""content":" ""#,
+        r#""reasoning":"a""#,
+        r#""reasoning_content":"a""#,
+        r#""tool_calls":[{"index":0}]"#,
+    ] {
+        let token = format!("data:{{\"choices\":[{{\"delta\":{{{delta}}}}}]}}\n\n");
+        let token = token.as_bytes();
+        let (_, seen) = watch(&[role, b"\n\n: ping\n\n", token, b": ping\n\n", token], true);
+        assert_eq!(seen.first_token, Some(Moment::ORIGIN + Duration::from_millis(3)), "{delta}");
+        assert_eq!(seen.decode_time(), Some(Duration::from_millis(2)));
+        assert_eq!(seen.gaps.total(), Duration::from_millis(2));
+    }
+}
+
+#[test]
+fn a_finish_without_done_or_a_last_blank_line_is_whole() {
+    let finish = r#"data: {"choices":[{"delta":{"content":"a"},"finish_reason":"eos"}]}"#;
+    for text in [finish.to_owned(), format!("{finish}\n\n"), format!("{finish}\n\ndata: [DONE]\n")]
+    {
+        let (out, seen) = watch(&[text.as_bytes()], true);
+        assert_eq!(out, text);
+        assert_eq!(
+            (seen.end, seen.finish_reason),
+            (Some(StreamEnd::Complete), Some(FinishReason::Other))
+        );
+    }
+}
+
+#[test]
+fn data_on_several_lines_is_read_and_renamed() {
+    let text =
+        "data: {\"model\":\"own\",\ndata: \"choices\":[{\"text\":\"a\"}]}\n\ndata: [DONE]\n\n";
+    let (out, seen) = watch(&[text.as_bytes()], true);
+    assert_eq!((out, seen.chunks), (text.replace("own", "pub"), 1));
+}
+
+#[test]
+fn an_endless_event_is_cut_off() {
+    let (_, seen) = watch(&[b"data: ", &[b'x'; 5000]], true);
+    assert_eq!(seen.end, Some(StreamEnd::EventTooLarge));
+}
+
+#[test]
+fn damaged_streams_give_one_result_however_they_are_split() {
+    let mut rng = fastrand::Rng::with_seed(4);
+    for _ in 0..1000 {
+        let mut bytes = capture("ollama/chat.sse").into_bytes();
+        for _ in 0..rng.usize(1..6) {
+            let at = rng.usize(..bytes.len());
+            bytes.insert(at, *rng.choice(b"\n\n\n\r\":{} ").unwrap());
+        }
+        let (whole_out, whole) = watch(&[&bytes], false);
+        let (out, seen) = watch(&bytes.chunks(rng.usize(1..40)).collect::<Vec<_>>(), false);
+        assert_eq!(
+            (out, seen.chunks, seen.usage, seen.end),
+            (whole_out, whole.chunks, whole.usage, whole.end)
+        );
+    }
+}
+
+#[test]
+fn whole_replies_change_only_in_the_model_name() {
+    for (name, expected) in [
+        ("llamacpp/chat.json", usage(33, Some(0), 8)),
+        ("ollama/chat.json", usage(12, None, 8)),
+        ("vllm/chat.json", usage(33, None, 8)),
+    ] {
+        let reply = WholeReply::read(capture(name).into(), "p\"b").unwrap();
+        assert_eq!(reply.body, capture(name).replace("\"smollm2\"", r#""p\"b""#));
+        assert_eq!((reply.usage, reply.finish_reason), (expected, Some(FinishReason::Length)));
+    }
+    for failure in [r#"{"error":"full"}"#, "<html>full</html>"] {
+        assert!(WholeReply::read(failure.into(), "pub").unwrap_err().message.contains("full"));
+    }
+}
