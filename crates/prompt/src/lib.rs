@@ -1,1 +1,14 @@
 //! Token counts and chained prefix hashes.
+//!
+//! Only loading a tokenizer does I/O.
+
+mod calibration;
+mod hub;
+mod measure;
+mod shape;
+mod tokenizer;
+
+pub use calibration::{Calibration, Count};
+pub use hub::Hub;
+pub use measure::{Block, Prompt};
+pub use tokenizer::{LoadError, Tokenizer};

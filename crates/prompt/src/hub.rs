@@ -1,0 +1,117 @@
+//! Finds a Hub model's `tokenizer.json` on this machine, or downloads it.
+
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+
+use crate::{LoadError, Tokenizer};
+
+const MAX_DOWNLOAD_BYTES: u64 = 256 << 20;
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Hub {
+    endpoint: String,
+    token: Option<String>,
+    offline: bool,
+    /// The cache that Hugging Face's own clients keep. It is only read.
+    shared_cache: Option<PathBuf>,
+    downloads: PathBuf,
+}
+
+impl Hub {
+    /// Obeys the same variables as Hugging Face's clients. Downloads are kept in `downloads`.
+    pub fn from_env(downloads: PathBuf) -> Self {
+        let var = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let path = |name| var(name).map(PathBuf::from);
+        let cache_home =
+            path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        let home = path("HF_HOME").or_else(|| Some(cache_home?.join("huggingface")));
+        let saved_token = || std::fs::read_to_string(home.as_ref()?.join("token")).ok();
+        Self {
+            endpoint: var("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
+            token: var("HF_TOKEN").or_else(saved_token),
+            offline: var("HF_HUB_OFFLINE")
+                .is_some_and(|value| matches!(&*value.to_lowercase(), "1" | "on" | "yes" | "true")),
+            shared_cache: path("HF_HUB_CACHE").or_else(|| Some(home?.join("hub"))),
+            downloads,
+        }
+    }
+
+    /// The tokenizer file of a model that an engine names by its folder or its Hub id, if it is
+    /// on this machine.
+    pub fn find(&self, model: &str) -> Option<PathBuf> {
+        let path = Path::new(model);
+        if path.is_absolute() {
+            return Some(path.join("tokenizer.json")).filter(|file| file.is_file());
+        }
+        if !path.components().all(|part| matches!(part, Component::Normal(_))) {
+            return None;
+        }
+        let shared = || {
+            let folder = format!("models--{}", model.replace('/', "--"));
+            let repo = self.shared_cache.as_ref()?.join(folder);
+            let revision = std::fs::read_to_string(repo.join("refs/main")).ok()?;
+            Some(repo.join("snapshots").join(revision.trim()).join("tokenizer.json"))
+        };
+        shared().into_iter().chain([self.download_path(model)]).find(|file| file.is_file())
+    }
+
+    /// Downloads only if this machine lacks it.
+    pub fn load(&self, id: &str) -> Result<Tokenizer, LoadError> {
+        if let Some(file) = self.find(id) {
+            return Tokenizer::load(&file);
+        }
+        let failed = |reason: String| LoadError::Download { id: id.to_owned(), reason };
+        let text = self.download(id).map_err(failed)?;
+        let tokenizer = Tokenizer::parse(&text).map_err(|error| failed(error.to_string()))?;
+        // Without the copy, the next start downloads it again.
+        let _ = save(&self.download_path(id), &text);
+        Ok(tokenizer)
+    }
+
+    fn download_path(&self, id: &str) -> PathBuf {
+        self.downloads.join(format!("{}.json", id.replace('/', "--")))
+    }
+
+    fn download(&self, id: &str) -> Result<String, String> {
+        if self.offline {
+            return Err("it is not on this machine, and HF_HUB_OFFLINE is set".into());
+        }
+        let roots = rustls_native_certs::load_native_certs().certs;
+        let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned());
+        #[expect(deprecated, reason = "ring builds with a C compiler alone")]
+        let crypto = tokio_rustls::rustls::crypto::ring::default_provider();
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(Arc::new(crypto))
+            .root_certs(RootCerts::from(roots));
+        let agent = ureq::Agent::config_builder()
+            .tls_config(tls.build())
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_global(Some(DOWNLOAD_TIMEOUT));
+        let url =
+            format!("{}/{id}/resolve/main/tokenizer.json", self.endpoint.trim_end_matches('/'));
+        let mut request = agent.build().new_agent().get(url);
+        if let Some(token) = &self.token {
+            request = request.header("authorization", format!("Bearer {}", token.trim()));
+        }
+        let read = |mut reply: ureq::http::Response<ureq::Body>| {
+            reply.body_mut().with_config().limit(MAX_DOWNLOAD_BYTES).read_to_string()
+        };
+        request.call().and_then(read).map_err(|error| match error {
+            ureq::Error::StatusCode(status @ 401..=404) => format!(
+                "status {status}; check that the model has a tokenizer.json, and set HF_TOKEN if it is gated"
+            ),
+            error => error.to_string(),
+        })
+    }
+}
+
+fn save(path: &Path, text: &str) -> std::io::Result<()> {
+    path.parent().map(std::fs::create_dir_all).transpose()?;
+    let unfinished = path.with_extension(format!("{}.part", std::process::id()));
+    std::fs::write(&unfinished, text)?;
+    std::fs::rename(unfinished, path)
+}

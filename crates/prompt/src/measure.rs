@@ -1,0 +1,201 @@
+//! One walk over a prompt gives its size and its chain of block hashes.
+
+use tailwise_core::{Endpoint, Record};
+use tailwise_protocol::{Piece, RequestView, walk_prompt};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::Tokenizer;
+use crate::shape::{Feature, Shape};
+
+/// About 64 tokens of English, which is vLLM's block.
+const BLOCK_BYTES: usize = 256;
+/// About a million tokens. Anything further in is counted and not hashed.
+const MAX_BLOCKS: usize = 16_384;
+
+/// A stretch of the prompt. Blocks also end where a message does, so a later turn extends the
+/// chain of the turn before.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Block {
+    /// Covers this block and all before it.
+    pub hash: u64,
+    /// The share of the prompt's tokens that lie before this block's end.
+    pub end: f32,
+}
+
+/// What routing knows of a prompt. It holds no text.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Prompt {
+    pub blocks: Vec<Block>,
+    /// How many blocks come before the first message that is not a system prompt.
+    pub preamble_blocks: usize,
+    /// The chain's hash at the end of the first user message, which every turn shares.
+    pub opening: Option<u64>,
+    /// The chain in the coarser blocks that the journal keeps.
+    pub replay_hashes: Vec<u64>,
+    /// More than one in a batch of prompts or of embedding inputs.
+    pub inputs: u32,
+    /// The longest input's share of the tokens: the part that must fit the context.
+    pub longest_input: f32,
+    /// Zero unless the prompt came as token ids.
+    pub token_ids: u32,
+    pub(crate) shape: Shape,
+}
+
+impl Prompt {
+    pub fn measure(request: &RequestView<'_>, tokenizer: Option<&Tokenizer>) -> Self {
+        let mut walk = Walk { tokenizer, ..Walk::default() };
+        walk.prompt.shape[Feature::IsChat] = f64::from(request.endpoint == Endpoint::Chat);
+        walk_prompt(request, &mut |piece| walk.take(piece));
+        walk.finish()
+    }
+}
+
+#[derive(Default)]
+struct Walk<'a> {
+    tokenizer: Option<&'a Tokenizer>,
+    prompt: Prompt,
+    chain: u64,
+    hashed_bytes: usize,
+    pending_ids: Vec<u8>,
+    in_user_message: bool,
+    past_preamble: bool,
+    /// In tokens, like each block's `end` until the total is known.
+    input_start: f64,
+    longest_input: f64,
+}
+
+impl Walk<'_> {
+    fn take(&mut self, piece: Piece<'_>) {
+        match piece {
+            Piece::Salt(salt) => self.mark(1, salt),
+            Piece::Tools(tools) => {
+                let before = self.tokens();
+                let mut own = Shape::default();
+                count_text(self.tokenizer, tools, &mut own);
+                self.prompt.shape[Feature::ToolTokens] += own.rough_tokens();
+                self.prompt.shape[Feature::HasTools] = 1.0;
+                self.mark(2, "");
+                self.hash_blocks(tools.as_bytes(), before);
+            }
+            Piece::Message(role) => self.start_message(role),
+            Piece::Input => {
+                self.end_input();
+                self.prompt.inputs = self.prompt.inputs.saturating_add(1);
+                self.prompt.shape[Feature::Inputs] += 1.0;
+                self.mark(4, "");
+            }
+            Piece::Text(text) => {
+                let before = self.tokens();
+                count_text(self.tokenizer, text, &mut self.prompt.shape);
+                self.hash_blocks(text.as_bytes(), before);
+            }
+            Piece::ToolCall => {
+                self.prompt.shape[Feature::ToolCalls] += 1.0;
+                self.mark(5, "");
+            }
+            Piece::Reasoning(text) => {
+                self.prompt.shape[Feature::ReasoningTokens] += text.len() as f64 / 4.0;
+            }
+            Piece::Media(identity) => {
+                self.prompt.shape[Feature::Media] += 1.0;
+                self.mark(6, identity);
+                self.end_block(Record::PREFIX_BLOCK_BYTES, self.tokens());
+            }
+            Piece::TokenId(id) => {
+                self.prompt.token_ids = self.prompt.token_ids.saturating_add(1);
+                self.prompt.shape[Feature::Tokens] += 1.0;
+                self.pending_ids.extend(id.to_le_bytes());
+                if self.pending_ids.len() == BLOCK_BYTES {
+                    self.hash_ids();
+                }
+            }
+        }
+    }
+
+    fn tokens(&self) -> f64 {
+        self.prompt.shape.rough_tokens()
+    }
+
+    fn start_message(&mut self, role: &str) {
+        self.end_message();
+        let is_system = matches!(role, "system" | "developer");
+        if self.prompt.shape[Feature::Messages] == 0.0 && !is_system {
+            self.prompt.shape[Feature::LacksSystem] = 1.0;
+        }
+        if !is_system && !std::mem::replace(&mut self.past_preamble, true) {
+            self.prompt.preamble_blocks = self.prompt.blocks.len();
+        }
+        self.prompt.shape[Feature::Messages] += 1.0;
+        self.in_user_message = role == "user";
+        self.mark(3, role);
+    }
+
+    fn end_message(&mut self) {
+        if self.in_user_message {
+            self.prompt.opening.get_or_insert(self.chain);
+        }
+    }
+
+    fn end_input(&mut self) {
+        self.hash_ids();
+        let end = self.tokens();
+        self.longest_input = self.longest_input.max(end - self.input_start);
+        self.input_start = end;
+    }
+
+    /// Folds structure into the chain. `kind` keeps it apart from text of the same spelling.
+    fn mark(&mut self, kind: u64, name: &str) {
+        self.chain = xxh3_64_with_seed(name.as_bytes(), self.chain ^ kind);
+    }
+
+    fn hash_ids(&mut self) {
+        if !self.pending_ids.is_empty() {
+            self.chain = xxh3_64_with_seed(&self.pending_ids, self.chain ^ 7);
+            self.end_block(self.pending_ids.len(), self.tokens());
+            self.pending_ids.clear();
+        }
+    }
+
+    /// Spreads the tokens that were counted since `before` evenly over `bytes`.
+    fn hash_blocks(&mut self, bytes: &[u8], before: f64) {
+        let per_byte = (self.tokens() - before) / bytes.len() as f64;
+        let mut end = before;
+        for block in bytes.chunks(BLOCK_BYTES) {
+            end += per_byte * block.len() as f64;
+            self.chain = xxh3_64_with_seed(block, self.chain);
+            self.end_block(block.len(), end);
+        }
+    }
+
+    fn end_block(&mut self, bytes: usize, end: f64) {
+        if self.prompt.blocks.len() < MAX_BLOCKS {
+            self.prompt.blocks.push(Block { hash: self.chain, end: end as f32 });
+            self.hashed_bytes += bytes;
+            if self.hashed_bytes / Record::PREFIX_BLOCK_BYTES > self.prompt.replay_hashes.len() {
+                self.prompt.replay_hashes.push(self.chain);
+            }
+        }
+    }
+
+    fn finish(mut self) -> Prompt {
+        self.end_message();
+        self.end_input();
+        let total = self.tokens().max(f64::MIN_POSITIVE);
+        let mut prompt = self.prompt;
+        prompt.inputs = prompt.inputs.max(1);
+        prompt.longest_input = (self.longest_input / total) as f32;
+        for block in &mut prompt.blocks {
+            block.end = (f64::from(block.end) / total).min(1.0) as f32;
+        }
+        let last = prompt.blocks.last().map(|block| block.hash);
+        prompt.replay_hashes.extend(last.filter(|last| prompt.replay_hashes.last() != Some(last)));
+        prompt
+    }
+}
+
+fn count_text(tokenizer: Option<&Tokenizer>, text: &str, shape: &mut Shape) {
+    match tokenizer.and_then(|tokenizer| tokenizer.count(text)) {
+        Some(tokens) => shape[Feature::Tokens] += tokens as f64,
+        None => shape.add_characters(text),
+    }
+}
