@@ -1,1 +1,65 @@
-//! How to recognise each engine, and its facts, signals and quirks.
+//! How to recognise each engine, and its facts, signals and quirks. One file an engine.
+//!
+//! The caller supplies the I/O, as a [`Fetch`].
+
+mod facts;
+mod fetch;
+mod generic;
+mod llamacpp;
+mod ollama;
+mod prometheus;
+mod vllm;
+
+use tailwise_core::EngineKind;
+
+pub use facts::{Cache, Facts, Load, ModelFacts, Quirks};
+pub use fetch::{Fetch, Page, ProbeError};
+pub use llamacpp::is_shared_pool_overflow;
+pub use ollama::{SAFE_UNKNOWN_CONTEXT, load_model};
+
+/// Finds out what a backend is and what it serves. `configured` skips the recognition.
+pub async fn survey(
+    server: &impl Fetch,
+    configured: Option<EngineKind>,
+) -> Result<Facts, ProbeError> {
+    let listing = generic::listing(server).await?;
+    let engine = match configured {
+        Some(engine) => engine,
+        None if vllm::recognise(&listing) => EngineKind::Vllm,
+        None if llamacpp::recognise(&listing) => EngineKind::LlamaCpp,
+        None if ollama::recognise(&listing, server).await? => EngineKind::Ollama,
+        None => EngineKind::Generic,
+    };
+    match engine {
+        EngineKind::Vllm => Ok(vllm::facts(&listing, server).await),
+        EngineKind::LlamaCpp => llamacpp::facts(&listing, server).await,
+        EngineKind::Ollama => ollama::facts(&listing, server).await,
+        EngineKind::Generic => Ok(generic::facts(&listing)),
+    }
+}
+
+/// The cheapest proof that the engine is ready. It neither wakes nor loads a model.
+pub async fn check_health(server: &impl Fetch, engine: EngineKind) -> Result<(), ProbeError> {
+    fetch::answer(server, quirks(engine).health_path).await.map(drop)
+}
+
+/// The engine's own view of its load, if it has one and asking would not wake it.
+pub async fn read_load(
+    server: &impl Fetch,
+    engine: EngineKind,
+) -> Result<Option<Load>, ProbeError> {
+    match engine {
+        EngineKind::Vllm => vllm::load(server).await.map(Some),
+        EngineKind::LlamaCpp => llamacpp::load(server).await,
+        EngineKind::Ollama | EngineKind::Generic => Ok(None),
+    }
+}
+
+pub fn quirks(engine: EngineKind) -> &'static Quirks {
+    match engine {
+        EngineKind::Vllm => &vllm::QUIRKS,
+        EngineKind::LlamaCpp => &llamacpp::QUIRKS,
+        EngineKind::Ollama => &ollama::QUIRKS,
+        EngineKind::Generic => &generic::QUIRKS,
+    }
+}

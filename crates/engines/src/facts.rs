@@ -1,0 +1,115 @@
+use tailwise_core::EngineKind;
+
+/// What a backend says of itself. What it does not say is `None`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Facts {
+    pub engine: EngineKind,
+    pub version: Option<String>,
+    pub models: Vec<ModelFacts>,
+    /// The most requests that it runs at once.
+    pub slots: Option<u32>,
+    pub kv_tokens: Option<u32>,
+    /// Overfilling `kv_tokens` fails every running request.
+    pub kv_overflow_is_fatal: bool,
+    pub cache: Cache,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ModelFacts {
+    pub id: String,
+    /// Where the weights came from: a folder or a Hub id.
+    pub origin: Option<String>,
+    pub context: Option<u32>,
+    /// A request would first have to load it, or wake it.
+    pub unloaded: bool,
+    /// The share of the model that is in GPU memory.
+    pub on_gpu: Option<f64>,
+}
+
+/// What an engine's prefix cache keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cache {
+    Off,
+    /// Whatever was used last and fits in the KV memory.
+    Recent,
+    /// Only the last prompt of each slot.
+    PerSlot,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Load {
+    pub running: u32,
+    pub waiting: u32,
+    /// From 0 to 1.
+    pub kv_usage: Option<f64>,
+}
+
+/// How an engine departs from what the OpenAI API leads one to expect.
+#[derive(Debug)]
+pub struct Quirks {
+    pub(crate) health_path: &'static str,
+    /// It cuts a prompt that is too long, and says nothing.
+    pub truncates: bool,
+    /// The context to assume until it tells.
+    pub default_context: Option<u32>,
+    /// How many requests it runs at once by default, if it never tells.
+    pub default_slots: Option<u32>,
+    /// It refuses token ids and batches as a completion's prompt.
+    pub text_prompts_only: bool,
+    pub ignores_max_completion_tokens: bool,
+    /// It closes the connection after a stream, whatever its headers said.
+    pub closes_after_stream: bool,
+    /// A model that it does not list cannot be asked for.
+    pub lists_every_model: bool,
+}
+
+impl Facts {
+    pub fn unknown(engine: EngineKind) -> Self {
+        Self {
+            engine,
+            version: None,
+            models: Vec::new(),
+            slots: None,
+            kv_tokens: None,
+            kv_overflow_is_fatal: false,
+            cache: Cache::Recent,
+        }
+    }
+
+    /// Keeps what the same process said earlier and leaves out now: the context of a model that
+    /// has been unloaded, or figures from a page that timed out.
+    pub fn fill_from(&mut self, older: &Self) {
+        if self.engine != older.engine {
+            return;
+        }
+        if self.kv_tokens.is_none() {
+            (self.kv_tokens, self.cache) = (older.kv_tokens, older.cache);
+        }
+        self.version = self.version.take().or_else(|| older.version.clone());
+        for model in self.models.iter_mut().filter(|model| model.context.is_none()) {
+            model.context =
+                older.models.iter().find(|old| old.id == model.id).and_then(|old| old.context);
+        }
+    }
+
+    pub fn model(&self, name: &str) -> Option<&ModelFacts> {
+        let same = |model: &&ModelFacts| match self.engine {
+            EngineKind::Ollama => {
+                ModelFacts::plain(&model.id).eq_ignore_ascii_case(ModelFacts::plain(name))
+            }
+            _ => model.id == name,
+        };
+        self.models.iter().find(same).or(match (self.engine, &self.models[..]) {
+            // With one model loaded, llama.cpp answers to any name.
+            (EngineKind::LlamaCpp, [only]) => Some(only),
+            _ => None,
+        })
+    }
+}
+
+impl ModelFacts {
+    /// A name without Ollama's default tag.
+    pub fn plain(name: &str) -> &str {
+        name.strip_suffix(":latest").unwrap_or(name)
+    }
+}

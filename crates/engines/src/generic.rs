@@ -1,0 +1,65 @@
+//! Any server that speaks the OpenAI API.
+
+use serde_json::Value;
+use tailwise_core::EngineKind;
+
+use crate::fetch::{answer, name, positive};
+use crate::{Facts, Fetch, ModelFacts, ProbeError, Quirks};
+
+pub(crate) const QUIRKS: Quirks = Quirks {
+    // `/health` is missing on some servers, and runs a generation on others.
+    health_path: "/v1/models",
+    truncates: false,
+    default_context: None,
+    default_slots: None,
+    text_prompts_only: false,
+    ignores_max_completion_tokens: false,
+    closes_after_stream: false,
+    lists_every_model: false,
+};
+
+/// The entries of `/v1/models`.
+pub(crate) struct Listing(Vec<Value>);
+
+pub(crate) async fn listing(server: &impl Fetch) -> Result<Listing, ProbeError> {
+    let page = answer(server, "/v1/models").await?;
+    match (page.status, page.json()) {
+        (200, Value::Object(mut list)) => match list.remove("data") {
+            Some(Value::Array(entries)) => Ok(Listing(entries)),
+            _ => Ok(Listing(Vec::new())),
+        },
+        (200, _) => Err(ProbeError::Unexpected("/v1/models")),
+        (404 | 405 | 501, _) => Ok(Listing(Vec::new())),
+        (status, _) => Err(ProbeError::Status("/v1/models", status)),
+    }
+}
+
+impl Listing {
+    pub fn owner(&self) -> &str {
+        self.0.first().and_then(|entry| entry["owned_by"].as_str()).unwrap_or_default()
+    }
+
+    pub fn models(&self) -> Vec<ModelFacts> {
+        let context = |entry: &Value| {
+            let keys = ["/max_model_len", "/meta/n_ctx", "/context_length", "/context_window"];
+            keys.iter().find_map(|key| positive(entry.pointer(key)?))
+        };
+        let model = |entry: &Value| {
+            // An adapter has its parent's context and tokenizer.
+            let parent = entry["parent"].as_str();
+            let base = parent.and_then(|parent| self.0.iter().find(|other| other["id"] == parent));
+            let base = base.unwrap_or(entry);
+            Some(ModelFacts {
+                id: name(&entry["id"])?,
+                origin: name(&base["root"]),
+                context: context(entry).or(context(base)),
+                ..ModelFacts::default()
+            })
+        };
+        self.0.iter().filter_map(model).collect()
+    }
+}
+
+pub(crate) fn facts(listing: &Listing) -> Facts {
+    Facts { models: listing.models(), ..Facts::unknown(EngineKind::Generic) }
+}

@@ -1,0 +1,68 @@
+use tailwise_core::EngineKind;
+
+use crate::fetch::{answer, name, positive};
+use crate::generic::{self, Listing};
+use crate::prometheus::Metrics;
+use crate::{Facts, Fetch, Load, ProbeError, Quirks};
+
+pub(crate) const QUIRKS: Quirks = Quirks {
+    health_path: "/health",
+    closes_after_stream: true,
+    lists_every_model: true,
+    ..generic::QUIRKS
+};
+
+/// Started without `-np`, it runs this many slots in one KV pool and reports the whole pool as
+/// each slot's context. `-np 4` reports the same, so four slots are taken to share.
+const SLOTS_THAT_SHARE: u32 = 4;
+
+pub(crate) fn recognise(listing: &Listing) -> bool {
+    listing.owner() == "llamacpp"
+}
+
+pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Facts, ProbeError> {
+    let props = answer(server, "/props").await?.json();
+    let slots = positive(&props["total_slots"]);
+    let mut models = listing.models();
+    let mut context = None;
+    if let [model] = &mut models[..] {
+        model.context = positive(&props["default_generation_settings"]["n_ctx"]).or(model.context);
+        model.unloaded = props["is_sleeping"] == true;
+        model.origin = name(&props["model_path"])
+            .and_then(|path| Some(path.rsplit_once('/')?.0.to_owned()))
+            .filter(|folder| folder.starts_with('/'));
+        context = model.context;
+    }
+    let shared = slots == Some(SLOTS_THAT_SHARE);
+    Ok(Facts {
+        version: name(&props["build_info"]),
+        models,
+        slots,
+        kv_tokens: if shared {
+            context
+        } else {
+            context.zip(slots).map(|(c, s)| c.saturating_mul(s))
+        },
+        kv_overflow_is_fatal: shared,
+        ..Facts::unknown(EngineKind::LlamaCpp)
+    })
+}
+
+/// On older builds a scrape wakes a sleeping model, so `/props` is asked first.
+pub(crate) async fn load(server: &impl Fetch) -> Result<Option<Load>, ProbeError> {
+    let props = answer(server, "/props").await?.json();
+    if props["is_sleeping"] == true || props["endpoint_metrics"] == false {
+        return Ok(None);
+    }
+    let metrics = Metrics::fetch(server).await?;
+    Ok(Some(Load {
+        running: metrics.total("llamacpp:requests_processing")?,
+        waiting: metrics.total("llamacpp:requests_deferred")?,
+        kv_usage: None,
+    }))
+}
+
+/// Whether an error's message proves that the slots share one KV pool, as with `--kv-unified`.
+pub fn is_shared_pool_overflow(engine: EngineKind, message: &str) -> bool {
+    engine == EngineKind::LlamaCpp && message.starts_with("Context size has been exceeded")
+}

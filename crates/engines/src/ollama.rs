@@ -1,0 +1,61 @@
+use tailwise_core::EngineKind;
+
+use crate::fetch::{answer, name, positive};
+use crate::generic::Listing;
+use crate::{Cache, Facts, Fetch, ProbeError, Quirks};
+
+pub(crate) const QUIRKS: Quirks = Quirks {
+    health_path: "/api/version",
+    truncates: true,
+    default_context: Some(4096),
+    default_slots: Some(1),
+    text_prompts_only: true,
+    ignores_max_completion_tokens: true,
+    closes_after_stream: false,
+    lists_every_model: true,
+};
+
+/// Ollama tells a model's context only while it is loaded. A request of up to this many tokens
+/// is sent without knowing; a longer one waits for [`load_model`].
+pub const SAFE_UNKNOWN_CONTEXT: u32 = 512;
+
+/// SGLang imitates some of Ollama's routes.
+pub(crate) async fn recognise(listing: &Listing, server: &impl Fetch) -> Result<bool, ProbeError> {
+    if listing.owner() == "sglang" {
+        return Ok(false);
+    }
+    match server.fetch("/api/version", None).await {
+        Ok(page) => Ok(page.json()["version"].is_string()),
+        // Taking an Ollama for a generic server would let it truncate prompts.
+        Err(error) if listing.owner() == "library" => Err(error),
+        Err(_) => Ok(false),
+    }
+}
+
+pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Facts, ProbeError> {
+    let version = name(&answer(server, "/api/version").await?.json()["version"]);
+    let running = answer(server, "/api/ps").await?.json();
+    let mut models = listing.models();
+    for model in &mut models {
+        let mut entries = running["models"].as_array().into_iter().flatten();
+        let entry = entries.find(|entry| entry["name"] == *model.id || entry["model"] == *model.id);
+        model.unloaded = entry.is_none() && !running.is_null();
+        if let Some(entry) = entry {
+            model.context = positive(&entry["context_length"]);
+            let sizes = entry["size_vram"].as_f64().zip(entry["size"].as_f64());
+            model.on_gpu = sizes.filter(|(_, size)| *size > 0.0).map(|(vram, size)| vram / size);
+        }
+    }
+    Ok(Facts { version, models, cache: Cache::PerSlot, ..Facts::unknown(EngineKind::Ollama) })
+}
+
+/// Has Ollama load a model without running it. Call it only for a request that would load the
+/// model anyway, since loading may evict another.
+pub async fn load_model(server: &impl Fetch, model: &str, embeds: bool) -> Result<(), ProbeError> {
+    let path = if embeds { "/api/embed" } else { "/api/generate" };
+    let request = serde_json::json!({"model": model, "stream": false});
+    match server.fetch(path, Some(request.to_string().into())).await?.status {
+        status @ (500 | 502..) => Err(ProbeError::Status(path, status)),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,47 @@
+//! Picks a few gauges out of a Prometheus page.
+
+use crate::{Fetch, ProbeError};
+
+const PATH: &str = "/metrics";
+
+#[derive(Default)]
+pub(crate) struct Metrics(String);
+
+impl Metrics {
+    pub async fn fetch(server: &impl Fetch) -> Result<Self, ProbeError> {
+        let page = server.fetch(PATH, None).await?;
+        match page.status {
+            200 => Ok(Self(String::from_utf8_lossy(&page.body).into_owned())),
+            status => Err(ProbeError::Status(PATH, status)),
+        }
+    }
+
+    /// The labels and the value of each series of a metric.
+    fn series<'a>(&'a self, metric: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
+        self.0.lines().filter_map(move |line| {
+            let rest = line.strip_prefix(metric)?;
+            match rest.strip_prefix('{') {
+                Some(labelled) => labelled.rsplit_once('}'),
+                None => rest.starts_with(' ').then_some(("", rest)),
+            }
+        })
+    }
+
+    pub fn values<'a>(&'a self, metric: &'a str) -> impl Iterator<Item = f64> {
+        let values = self.series(metric).filter_map(|(_, rest)| rest.split_whitespace().next());
+        values.filter_map(|value| value.parse().ok()).filter(|value: &f64| value.is_finite())
+    }
+
+    /// The sum over all series, one for each data-parallel rank.
+    pub fn total(&self, metric: &str) -> Result<u32, ProbeError> {
+        let sum = self.values(metric).reduce(|a, b| a + b);
+        sum.map(|sum| sum as u32).ok_or(ProbeError::Unexpected(PATH))
+    }
+
+    pub fn label<'a>(&'a self, metric: &'a str, label: &str) -> Option<&'a str> {
+        let (labels, _) = self.series(metric).next()?;
+        let value =
+            |pair: &'a str| pair.trim().strip_prefix(label)?.strip_prefix("=\"")?.strip_suffix('"');
+        labels.split(',').find_map(value)
+    }
+}
