@@ -1,0 +1,113 @@
+//! Which backends may take a request at all.
+
+use tailwise_core::{Endpoint, Moment};
+use tailwise_prompt::Count;
+
+use crate::backend::Backend;
+use crate::pool::Pool;
+use crate::{BackendId, Context, Health, Offer, Refusal, Request};
+
+pub(crate) struct Eligible {
+    pub replica: usize,
+    pub count: Count,
+}
+
+/// Reasons to use a backend only if no other will do, worst first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Doubts {
+    refused_endpoint: bool,
+    ejected: bool,
+    may_not_fit: bool,
+}
+
+enum Fit {
+    Sure,
+    Doubtful,
+    TooLong { context: u32 },
+}
+
+/// The least doubtful backends, whether or not they have room now.
+pub(crate) fn eligible(
+    now: Moment,
+    pool: &Pool,
+    backends: &[Backend],
+    request: &Request,
+    tried: &[BackendId],
+) -> Result<Vec<Eligible>, Refusal> {
+    let is_text = request.endpoint != Endpoint::Completions
+        || (request.prompt.token_ids == 0 && request.prompt.inputs == 1);
+    let mut best = None;
+    let mut chosen = Vec::with_capacity(pool.replicas.len());
+    let mut unsuitable = None;
+    let mut some_would_fit = false;
+    for (index, replica) in pool.replicas.iter().enumerate().filter(|(_, it)| !it.withdrawn) {
+        if replica.offer.text_prompts_only && !is_text {
+            unsuitable.get_or_insert(Refusal::PromptForm);
+            continue;
+        }
+        let count =
+            replica.calibration.as_deref().unwrap_or(&pool.calibration).count(&request.prompt);
+        let fit = fit(&replica.offer, request, count);
+        if let Fit::TooLong { context } = fit {
+            if !matches!(unsuitable, Some(Refusal::Context { context: other, .. }) if other >= context)
+            {
+                let Count { tokens, margin } = longest_input(request, count);
+                let output_tokens = request.max_output.unwrap_or(0);
+                unsuitable = Some(Refusal::Context {
+                    prompt_tokens: tokens,
+                    margin,
+                    output_tokens,
+                    context,
+                });
+            }
+            continue;
+        }
+        some_would_fit = true;
+        let breaker = &backends[replica.backend.0].breaker;
+        if breaker.health() == Health::Down || tried.contains(&replica.backend) {
+            continue;
+        }
+        let doubts = Doubts {
+            refused_endpoint: replica.lately_refused(now, request.endpoint),
+            ejected: breaker.health() == Health::Ejected && !breaker.allows_trial(now),
+            may_not_fit: matches!(fit, Fit::Doubtful),
+        };
+        if best.is_none_or(|best| doubts < best) {
+            best = Some(doubts);
+            chosen.clear();
+        }
+        if best == Some(doubts) {
+            chosen.push(Eligible { replica: index, count });
+        }
+    }
+    match unsuitable {
+        _ if !chosen.is_empty() => Ok(chosen),
+        Some(refusal) if !some_would_fit => Err(refusal),
+        _ => Err(Refusal::NoBackend),
+    }
+}
+
+/// The most context that the request is likely to take.
+pub(crate) fn most_context(request: &Request, count: Count) -> u32 {
+    let Count { tokens, margin } = longest_input(request, count);
+    tokens.saturating_add(margin).saturating_add(request.max_output.unwrap_or(0))
+}
+
+fn longest_input(request: &Request, count: Count) -> Count {
+    let share =
+        |tokens: u32| (f64::from(tokens) * f64::from(request.prompt.longest_input)).round() as u32;
+    Count { tokens: share(count.tokens), margin: share(count.margin) }
+}
+
+/// Doubt about the count goes against an engine that would truncate, and for one that would
+/// refuse: there the engine has the last word.
+fn fit(offer: &Offer, request: &Request, count: Count) -> Fit {
+    let most = most_context(request, count);
+    let least = most.saturating_sub(longest_input(request, count).margin.saturating_mul(2));
+    match offer.context {
+        Context::Unknown => Fit::Sure,
+        Context::Known(context) | Context::Presumed(context) if most <= context => Fit::Sure,
+        Context::Known(context) if offer.truncates || least > context => Fit::TooLong { context },
+        Context::Known(_) | Context::Presumed(_) => Fit::Doubtful,
+    }
+}

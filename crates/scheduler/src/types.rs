@@ -1,0 +1,190 @@
+//! What goes into the scheduler and what comes out.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use tailwise_core::{Endpoint, Prediction};
+use tailwise_prompt::Prompt;
+
+use crate::Health;
+
+/// A server, numbered from zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BackendId(pub usize);
+
+/// The backends behind one public model name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PoolId(pub(crate) usize);
+
+/// One request. Older tickets are smaller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Ticket(pub(crate) u64);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub queue_timeout: Duration,
+    pub max_queue: usize,
+    pub max_attempts: u32,
+    pub max_prefix_blocks: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Capacity {
+    pub slots: Slots,
+    /// Running requests must never hold more tokens than this between them.
+    pub kv_limit: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Slots {
+    #[default]
+    Unknown,
+    /// Configured or discovered: a hard cap.
+    Known(u32),
+    /// The engine's default, raised when it is seen to run more at once.
+    Presumed(u32),
+}
+
+/// A model as one backend serves it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Offer {
+    /// The backend's name for it.
+    pub model: Arc<str>,
+    pub context: Context,
+    pub cache: CacheSize,
+    /// The engine cuts a prompt that is too long instead of refusing it.
+    pub truncates: bool,
+    /// It takes neither token ids nor a batch as a completion's prompt.
+    pub text_prompts_only: bool,
+    pub unloaded: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Context {
+    Unknown,
+    Known(u32),
+    /// The engine's default, which may be wrong either way.
+    Presumed(u32),
+}
+
+impl Context {
+    pub fn known(self) -> Option<u32> {
+        match self {
+            Self::Known(tokens) => Some(tokens),
+            Self::Unknown | Self::Presumed(_) => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheSize {
+    Tokens(u32),
+    /// The last prompt of each slot.
+    PerSlot,
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub pool: PoolId,
+    pub endpoint: Endpoint,
+    pub prompt: Arc<Prompt>,
+    pub max_output: Option<u32>,
+    /// Replies for each input.
+    pub choices: u32,
+    pub streams: bool,
+    /// A hash of the name that the client gave its conversation.
+    pub session: Option<u64>,
+    pub progress: Progress,
+}
+
+/// The chunks that a stream has produced. The relay writes it without the scheduler's lock.
+#[derive(Clone, Debug, Default)]
+pub struct Progress(Arc<AtomicU32>);
+
+impl Progress {
+    pub fn set(&self, chunks: u32) {
+        self.0.store(chunks, Ordering::Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> u32 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+pub type Decision = Result<Placement, Refusal>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub backend: BackendId,
+    pub model: Arc<str>,
+    /// Its TTFT counts from now.
+    pub prediction: Prediction,
+    /// Requests on the backend, this one included.
+    pub concurrency: u32,
+    /// The most context that the request may need, if the backend's is only presumed.
+    pub unverified_need: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// No backend that could serve it is up, or each has been tried.
+    NoBackend,
+    /// No backend of the pool takes token ids or batches.
+    PromptForm,
+    /// `margin` is the doubt that counts against a backend that would truncate.
+    Context {
+        prompt_tokens: u32,
+        margin: u32,
+        output_tokens: u32,
+        context: u32,
+    },
+    QueueFull {
+        retry_after: Duration,
+    },
+    QueueTimeout {
+        retry_after: Duration,
+    },
+    /// Out of attempts or of retry budget.
+    NoRetry,
+}
+
+/// Why an attempt failed, or a stream broke.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// No connection could be made, so nothing was sent.
+    Unreachable,
+    /// An error, a broken connection or a timeout.
+    Fault,
+    /// The engine is alive and has no room.
+    Busy,
+    /// The engine does not serve this endpoint for this model.
+    Unsupported,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Served(Served),
+    Broken(Failure),
+    /// It ended in a way that says nothing about the backend: cancelled, refused or invalid.
+    Abandoned,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Served {
+    pub prompt_tokens: Option<u32>,
+    pub cached_tokens: Option<u32>,
+    pub output_tokens: Option<u32>,
+    /// From the first token to the last, unless a slow client stretched it.
+    pub decode_time: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BackendStatus {
+    pub health: Health,
+    pub in_flight: u32,
+    /// Requests that the engine reports and the gateway did not send.
+    pub outside: u32,
+    pub slots: Option<u32>,
+    pub prefix_blocks: usize,
+}
