@@ -1,1 +1,52 @@
-fn main() {}
+//! The `tailwise` binary: commands, and nothing else.
+
+mod check;
+mod demo;
+mod emulate;
+mod report;
+mod serve;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// An OpenAI-compatible gateway for self-hosted LLM engines
+#[derive(Parser)]
+#[command(name = "tailwise", version)]
+enum Command {
+    /// Run an emulated fleet, live traffic and the gateway, in one process
+    Demo(demo::Args),
+    /// Run the gateway
+    Serve(Box<serve::Args>),
+    /// Validate a config, and say what its backends are and what will hurt
+    Check(check::Args),
+    /// Print throughput, latency and SLO attainment from the journal
+    Report(report::Args),
+    /// Run emulated engines
+    Emulate(emulate::Args),
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    // The subscriber's complaint about a closed stderr would itself panic.
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    let result = match command {
+        Command::Demo(args) => demo::run(args),
+        Command::Serve(args) => serve::run(*args),
+        Command::Check(args) => check::run(args),
+        Command::Report(args) => report::run(args),
+        Command::Emulate(args) => emulate::run(args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(std::io::stderr(), "error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! `tailwise demo`
+
+use std::io::Write;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use tailwise_analysis::{Key, Report};
+use tailwise_config::{Config, Flags};
+use tailwise_emulator::{Emulator, Options, Profile};
+use tailwise_workload::ChatLoad;
+
+use crate::serve::{ProcessArgs, Server, Signals, runtime};
+
+const MODEL: &str = Options::DEFAULT_MODEL;
+const CONVERSATIONS_PER_SECOND: f64 = 2.0;
+const MAX_CONVERSATIONS: usize = 200;
+const REFRESH: Duration = Duration::from_secs(5);
+const WINDOW: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    process: ProcessArgs,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let flags = args.process.into_flags();
+    runtime(flags.threads)?.block_on(async {
+        let mut signals = Signals::install()?;
+        let (_engines, config) = start_fleet(&flags).await?;
+        let data_dir = config.data_dir.clone();
+        let server = Server::start(config).await?;
+        introduce(&server, &data_dir);
+        let load = ChatLoad {
+            target: reachable(server.address),
+            model: MODEL.into(),
+            conversations_per_second: CONVERSATIONS_PER_SECOND,
+            max_conversations: MAX_CONVERSATIONS,
+            seed: 0,
+        };
+        let tasks = [
+            tokio::spawn(load.run()).abort_handle(),
+            tokio::spawn(show_figures(data_dir)).abort_handle(),
+        ];
+        let stop = async || {
+            signals.stop().await;
+            tasks.iter().for_each(|task| task.abort());
+        };
+        server.run(stop).await;
+        Ok(())
+    })
+}
+
+/// The gateway is told the engines' addresses and nothing else about them.
+async fn start_fleet(flags: &Flags) -> anyhow::Result<(Vec<Emulator>, Config)> {
+    let profiles = Profile::fleet("mixed")?;
+    let (mut engines, mut urls) = (Vec::new(), Vec::new());
+    for profile in &profiles {
+        let engine =
+            Emulator::start((Ipv4Addr::LOCALHOST, 0).into(), Options::new(*profile)).await?;
+        urls.push(format!("http://{}", engine.address()).parse().map_err(anyhow::Error::msg)?);
+        engines.push(engine);
+    }
+    let mut config = Config::from_urls(&urls, flags)?;
+    for backend in &mut config.backends {
+        // The journal outlives the demo, and must not pass these figures off as real.
+        if let Some((_, profile)) = urls.iter().zip(&profiles).find(|(url, _)| **url == backend.url)
+        {
+            backend.name = format!("emulated-{}", profile.name);
+        }
+    }
+    Ok((engines, config))
+}
+
+fn reachable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    address
+}
+
+fn introduce(server: &Server, data_dir: &std::path::Path) {
+    let _ = writeln!(
+        std::io::stdout(),
+        "\nTailwise is routing chat traffic over six unlike engines. The engines are emulated:\n\
+         their timing is modelled and their text is filler. Send a request of your own:\n\n  \
+         curl -N http://{}/v1/chat/completions -H 'content-type: application/json' \
+         -d '{{\"model\":\"{MODEL}\",\"stream\":true,\"max_tokens\":20,\
+         \"messages\":[{{\"role\":\"user\",\"content\":\"Hello\"}}]}}'\n\n\
+         Metrics:  http://{}/metrics\n\
+         Report:   tailwise report --by backend --data-dir {data_dir:?}\n\
+         Ctrl-C stops it.",
+        reachable(server.address),
+        server.admin_address,
+    );
+}
+
+/// One line at a time, so that the introduction stays on the screen.
+async fn show_figures(data_dir: PathBuf) {
+    let started = SystemTime::now();
+    let mut wait = REFRESH / 2;
+    loop {
+        tokio::time::sleep(std::mem::replace(&mut wait, REFRESH)).await;
+        let (data_dirs, since) = ([data_dir.clone()], started.max(SystemTime::now() - WINDOW));
+        let report = tokio::task::spawn_blocking(move || {
+            Report::build(&data_dirs, &[Key::Backend], Some(since))
+        });
+        match report.await {
+            Ok(Ok(report)) => drop(writeln!(std::io::stdout(), "{}", summarise(&report))),
+            Ok(Err(error)) => tracing::warn!(%error, "no figures"),
+            Err(_) => return,
+        }
+    }
+}
+
+fn summarise(report: &Report) -> String {
+    let total = &report.total;
+    let whole = |value: Option<f64>| value.map_or("-".into(), |value| format!("{value:.0}"));
+    let cached =
+        total.cached_tokens.map(|cached| cached as f64 / total.prompt_tokens.max(1) as f64);
+    let share = |row: &tailwise_analysis::Row| {
+        Some(format!("{} {}", row.key(Key::Backend)?.trim_start_matches("emulated-"), row.requests))
+    };
+    format!(
+        "\nemulated, last minute: {} requests, {}% in SLO, TTFT p99 {} ms, {} tok/s at concurrency {}, {}% cached\n  {}",
+        total.requests,
+        whole(total.slo_attainment.map(|share| (share * 100.0).floor())),
+        whole(total.ttft_ms.p99),
+        whole(total.output_tokens_per_s),
+        whole(total.mean_concurrency),
+        whole(cached.map(|share| share * 100.0)),
+        report.groups.iter().filter_map(share).collect::<Vec<_>>().join(", "),
+    )
+}

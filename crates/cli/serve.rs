@@ -1,0 +1,173 @@
+//! `tailwise serve`, and the running of a gateway that `tailwise demo` shares.
+
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Context;
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use tailwise_config::{Auth, BackendUrl, Config, Flags, SloPatch, TokenizerSource, parse_address};
+use tailwise_core::Policy;
+use tailwise_gateway::{Gateway, bind};
+use tokio::net::TcpListener;
+use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{self, SignalKind, signal};
+
+/// A few threads carry any fleet; more would only take cores from an engine on the same machine.
+const MOST_DEFAULT_THREADS: usize = 4;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    source: Source,
+    /// Latency targets, such as ttft=2s,tpot=50ms
+    #[arg(long, value_name = "KEY=VALUE,...")]
+    slo: Option<SloPatch>,
+    /// A tokenizer.json, its folder, or a Hub id
+    #[arg(long, value_name = "PATH_OR_HUB_ID", value_parser = parse_tokenizer)]
+    tokenizer: Option<TokenizerSource>,
+    /// slo (the default), prefix, least-requests or round-robin
+    #[arg(long, value_name = "NAME")]
+    policy: Option<Policy>,
+    #[command(flatten)]
+    process: ProcessArgs,
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct Source {
+    /// The config file
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// An engine's address; repeat it for several
+    #[arg(long, value_name = "URL")]
+    backend: Vec<BackendUrl>,
+}
+
+#[derive(clap::Args)]
+pub struct ProcessArgs {
+    /// The API's address [default: 127.0.0.1:8099]
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    listen: Option<SocketAddr>,
+    /// The address of /metrics [default: 127.0.0.1:8098]
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    admin_listen: Option<SocketAddr>,
+    /// Where the journal is kept [default: ./tailwise-data]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Threads that serve requests [default: one a core, up to 4]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// "none" confirms that the API is open to all who can reach a --listen off loopback
+    #[arg(long, value_name = "KIND")]
+    auth: Option<Auth>,
+}
+
+impl Source {
+    pub fn load(&self, flags: &Flags) -> Result<Config, tailwise_config::Error> {
+        match &self.config {
+            Some(path) => Config::load(path, flags),
+            None => Config::from_urls(&self.backend, flags),
+        }
+    }
+}
+
+impl ProcessArgs {
+    pub fn into_flags(self) -> Flags {
+        let Self { listen, admin_listen, data_dir, threads, auth } = self;
+        Flags { listen, admin_listen, data_dir, threads, auth, ..Flags::default() }
+    }
+}
+
+fn parse_tokenizer(text: &str) -> Result<TokenizerSource, String> {
+    TokenizerSource::resolve(text, Path::new(""))
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let Args { source, slo, tokenizer, policy, process } = args;
+    let config = source.load(&Flags {
+        slo: slo.unwrap_or_default(),
+        tokenizer,
+        policy,
+        ..process.into_flags()
+    })?;
+    let runtime = runtime(config.threads)?;
+    let result = runtime.block_on(async {
+        let mut signals = Signals::install()?;
+        tokio::select! {
+            server = Server::start(config) => server?.run(async || signals.stop().await).await,
+            () = signals.stop() => {}
+        }
+        Ok(())
+    });
+    // A download or a DNS lookup that is still blocked must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+pub fn runtime(threads: Option<NonZeroUsize>) -> anyhow::Result<Runtime> {
+    // Each request takes two descriptors, and the usual soft limit is 1,024.
+    let most_files = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files });
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut builder = match threads.map_or(cores.min(MOST_DEFAULT_THREADS), usize::from) {
+        1 => Builder::new_current_thread(),
+        threads => {
+            let mut builder = Builder::new_multi_thread();
+            builder.worker_threads(threads);
+            builder
+        }
+    };
+    builder.enable_all().build().context("cannot start the runtime")
+}
+
+pub struct Server {
+    pub address: SocketAddr,
+    pub admin_address: SocketAddr,
+    gateway: Arc<Gateway>,
+    listener: TcpListener,
+}
+
+impl Server {
+    pub async fn start(config: Config) -> anyhow::Result<Self> {
+        let (listener, admin) = (bind(config.listen)?, bind(config.admin.listen)?);
+        let (address, admin_address) = (listener.local_addr()?, admin.local_addr()?);
+        let gateway = Gateway::start(config.clone()).await?;
+        tokio::spawn(tailwise_admin::serve(admin, gateway.clone(), &config));
+        tracing::info!(api = %format_args!("http://{address}"), admin = %format_args!("http://{admin_address}"), "listening");
+        Ok(Self { address, admin_address, gateway, listener })
+    }
+
+    pub async fn run(self, stop: impl AsyncFnMut()) {
+        self.gateway.run(self.listener, stop).await;
+    }
+}
+
+pub struct Signals {
+    terminate: unix::Signal,
+    interrupt: unix::Signal,
+    hangup: unix::Signal,
+}
+
+impl Signals {
+    pub fn install() -> std::io::Result<Self> {
+        // With a handler, passing a file size limit is a failed write and not the process's end.
+        drop(signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?);
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            hangup: signal(SignalKind::hangup())?,
+        })
+    }
+
+    pub async fn stop(&mut self) {
+        loop {
+            tokio::select! {
+                _ = self.terminate.recv() => return,
+                _ = self.interrupt.recv() => return,
+                _ = self.hangup.recv() => tracing::warn!("SIGHUP ignored: restart to load a changed config"),
+            }
+        }
+    }
+}

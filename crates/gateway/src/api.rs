@@ -1,0 +1,120 @@
+//! The API's routes.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+use http::header::{
+    ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
+    ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_REQUEST_HEADERS, CONTENT_TYPE, VARY,
+};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode};
+use hyper::body::Incoming;
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+use tailwise_core::Endpoint;
+use tailwise_protocol::{ApiError, ErrorCode};
+
+use crate::body::ReplyBody;
+use crate::catalog::Route;
+use crate::{Gateway, RequestId, exchange, headers};
+
+pub(crate) async fn handle(
+    gateway: Arc<Gateway>,
+    request: Request<Incoming>,
+) -> Result<Response<ReplyBody>, Infallible> {
+    let id = RequestId::of(request.headers());
+    let origin = gateway.access.check(&request);
+    let path = request.uri().path();
+    let endpoint = Endpoint::ALL.iter().find(|endpoint| endpoint.path() == path);
+    let mut response = match (&origin, endpoint) {
+        (Err(error), _) => error.to_response().map(ReplyBody::whole),
+        (Ok(_), Some(endpoint)) if request.method() == Method::POST => {
+            exchange::serve(gateway, &id, *endpoint, request).await
+        }
+        (Ok(Some(_)), _) if request.method() == Method::OPTIONS => preflight(request.headers()),
+        (Ok(_), _) => {
+            let page = page(&gateway, request.method(), path);
+            page.map_or_else(|error| error.to_response(), json_response).map(ReplyBody::whole)
+        }
+    };
+    id.stamp(response.headers_mut());
+    if let Ok(Some(origin)) = origin {
+        let headers = response.headers_mut();
+        headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        headers.insert(ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
+        headers.append(VARY, HeaderValue::from_static("origin"));
+    }
+    Ok(response)
+}
+
+fn page(gateway: &Gateway, method: &Method, path: &str) -> Result<Value, ApiError> {
+    let unknown = || {
+        ErrorCode::NotFound.because(
+            "no such route; the gateway serves POST /v1/chat/completions, /v1/completions and \
+             /v1/embeddings, and GET /v1/models, /health and /ready",
+        )
+    };
+    if method != Method::GET && method != Method::HEAD {
+        return Err(unknown());
+    }
+    match path {
+        "/health" => Ok(json!({"status": "ok"})),
+        "/ready" => {
+            accepting(gateway)?;
+            match gateway.dispatcher.with(|scheduler, _| scheduler.can_serve()) {
+                true => Ok(json!({"status": "ready"})),
+                false => Err(ErrorCode::NoBackend.because("no backend with a model is up")),
+            }
+        }
+        "/v1/models" => {
+            let models: Vec<_> =
+                gateway.catalog.listed().iter().map(|route| describe(route)).collect();
+            Ok(json!({"object": "list", "data": models}))
+        }
+        _ => {
+            let name = percent_decode_str(path.strip_prefix("/v1/models/").ok_or_else(unknown)?);
+            let name = name.decode_utf8_lossy();
+            let route =
+                gateway.catalog.find(&name).ok_or_else(|| gateway.catalog.not_found(&name))?;
+            Ok(describe(&route))
+        }
+    }
+}
+
+pub(crate) fn accepting(gateway: &Gateway) -> Result<(), ApiError> {
+    match gateway.draining.load(Ordering::Relaxed) {
+        true => Err(ErrorCode::NoBackend.because("the gateway is shutting down")),
+        false => Ok(()),
+    }
+}
+
+/// Clients look for the context under vLLM's key or under OpenRouter's.
+fn describe(route: &Route) -> Value {
+    json!({
+        "id": &*route.name,
+        "object": "model",
+        "created": route.created,
+        "owned_by": "tailwise",
+        "max_model_len": route.context(),
+        "context_length": route.context(),
+    })
+}
+
+fn json_response(page: Value) -> Response<Bytes> {
+    let mut response = Response::new(page.to_string().into());
+    response.headers_mut().insert(CONTENT_TYPE, headers::JSON);
+    response
+}
+
+fn preflight(asked: &HeaderMap) -> Response<ReplyBody> {
+    let mut response = Response::new(ReplyBody::whole(Bytes::new()));
+    *response.status_mut() = StatusCode::NO_CONTENT;
+    let headers = response.headers_mut();
+    headers.insert(ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
+    if let Some(names) = asked.get(ACCESS_CONTROL_REQUEST_HEADERS) {
+        headers.insert(ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
+    }
+    response
+}

@@ -1,0 +1,116 @@
+//! Reading a body whole, and the body of the gateway's replies.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http_body::{Body, Frame, SizeHint};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tokio::time::{Interval, MissedTickBehavior};
+
+use crate::guard::Guard;
+use crate::relay::Relay;
+
+/// A stated length is trusted this far before the bytes come.
+const MAX_PREALLOCATION: u64 = 1 << 20;
+
+pub(crate) enum ReadError {
+    TooLarge,
+    Broken(hyper::Error),
+}
+
+pub(crate) async fn read_whole(body: &mut Incoming, limit: u64) -> Result<Bytes, ReadError> {
+    let stated = body.size_hint().lower();
+    if stated > limit {
+        return Err(ReadError::TooLarge);
+    }
+    let mut whole = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let Ok(data) = frame.map_err(ReadError::Broken)?.into_data() else { continue };
+        if (whole.len() + data.len()) as u64 > limit {
+            return Err(ReadError::TooLarge);
+        }
+        if whole.is_empty() {
+            if body.is_end_stream() {
+                return Ok(data);
+            }
+            whole.reserve(stated.min(MAX_PREALLOCATION) as usize);
+        }
+        whole.extend_from_slice(&data);
+    }
+    Ok(whole.into())
+}
+
+/// It owns the request's guard, so the request ends when hyper drops the body.
+pub(crate) enum ReplyBody {
+    Whole {
+        bytes: Bytes,
+        _guard: Option<Box<Guard>>,
+    },
+    Stream(Box<Relay>),
+    /// The headers went out before the first token. Comments keep the connection alive meanwhile.
+    Awaited {
+        body: BoxFuture<'static, ReplyBody>,
+        comments: Interval,
+    },
+}
+
+impl ReplyBody {
+    pub fn whole(bytes: Bytes) -> Self {
+        Self::Whole { bytes, _guard: None }
+    }
+
+    pub fn guarded(bytes: Bytes, guard: Box<Guard>) -> Self {
+        Self::Whole { bytes, _guard: Some(guard) }
+    }
+
+    pub fn awaited(body: BoxFuture<'static, Self>, keep_alive: Duration) -> Self {
+        let mut comments = tokio::time::interval(keep_alive);
+        comments.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self::Awaited { body, comments }
+    }
+
+    fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        match self {
+            Self::Whole { bytes, .. } => {
+                Poll::Ready(Some(std::mem::take(bytes)).filter(|it| !it.is_empty()))
+            }
+            Self::Stream(relay) => relay.poll_bytes(cx),
+            Self::Awaited { body, comments } => {
+                if let Poll::Ready(body) = body.as_mut().poll(cx) {
+                    *self = body;
+                    return self.poll_bytes(cx);
+                }
+                ready!(comments.poll_tick(cx));
+                Poll::Ready(Some(Bytes::from_static(b": keep-alive\n\n")))
+            }
+        }
+    }
+}
+
+impl Body for ReplyBody {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        self.get_mut().poll_bytes(cx).map(|bytes| bytes.map(|bytes| Ok(Frame::data(bytes))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        matches!(self, Self::Whole { bytes, .. } if bytes.is_empty())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self {
+            Self::Whole { bytes, .. } => SizeHint::with_exact(bytes.len() as u64),
+            _ => SizeHint::default(),
+        }
+    }
+}

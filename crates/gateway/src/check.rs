@@ -1,0 +1,193 @@
+//! What `tailwise check` finds: each backend's facts, each model's pool, and what will hurt.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::join_all;
+use tailwise_config::{Config, Routing};
+use tailwise_core::{EngineKind, Policy};
+use tailwise_engines::{Cache, Facts, Load, ProbeError, check_health, read_load, survey};
+use tailwise_scheduler::{Context, Slots};
+
+use crate::backend::Backend;
+use crate::offers::{self, NamedOffer};
+use crate::tokenizers::Tokenizers;
+
+#[derive(Debug, Default)]
+pub struct Findings {
+    /// In the config's order.
+    pub backends: Vec<BackendFindings>,
+    pub models: Vec<ModelFindings>,
+    /// Each says what will hurt, and the fix.
+    pub warnings: Vec<String>,
+    /// Each means that something in the config cannot be used.
+    pub errors: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct BackendFindings {
+    /// With the config's `slots` and `kv_tokens` in place of the engine's.
+    pub facts: Result<Facts, ProbeError>,
+    pub load: Option<Load>,
+}
+
+#[derive(Debug)]
+pub struct ModelFindings {
+    pub name: String,
+    pub policy: Policy,
+    /// `None` means that counts are estimates.
+    pub tokenizer: Option<String>,
+    /// Each backend, its own name for the model, and the context if that is known.
+    pub members: Vec<(String, String, Option<u32>)>,
+}
+
+pub async fn check(config: &Config) -> Findings {
+    let mut findings = Findings::default();
+    let mut pools: BTreeMap<String, Vec<(usize, NamedOffer)>> =
+        config.models.iter().map(|model| (model.name.clone(), Vec::new())).collect();
+    let backends = Backend::all(config);
+    let inspections =
+        backends.iter().map(|backend| inspect(backend, config.backends[backend.id.0].engine));
+    for (index, mut found) in join_all(inspections).await.into_iter().enumerate() {
+        let backend = &config.backends[index];
+        match &mut found.facts {
+            Err(error) => findings.errors.push(format!("backend {}: {error}", backend.name)),
+            Ok(facts) => {
+                let offers = offers::offers(config, index, facts);
+                findings.judge_backend(config, index, facts, &offers);
+                for named in offers {
+                    pools.entry(named.public_name.clone()).or_default().push((index, named));
+                }
+                facts.slots = backend.slots.or(facts.slots);
+                facts.kv_tokens = backend.kv_tokens.or(facts.kv_tokens);
+            }
+        }
+        findings.backends.push(found);
+    }
+    if pools.is_empty() && findings.errors.is_empty() {
+        findings
+            .errors
+            .push("no backend lists a model; load one, or map one under [models]".into());
+    }
+    let tokenizers = Tokenizers::new(config);
+    for (name, members) in pools {
+        let configured = config.models.iter().find(|model| model.name == name);
+        let routing = configured.map_or(&config.routing, |model| &model.routing);
+        findings.judge_model(config, &tokenizers, name, routing, members).await;
+    }
+    findings
+}
+
+async fn inspect(backend: &Backend, engine: Option<EngineKind>) -> BackendFindings {
+    let prober = backend.prober();
+    let mut load = None;
+    let facts = async {
+        let facts = survey(&prober, engine).await?;
+        check_health(&prober, facts.engine).await?;
+        load = read_load(&prober, facts.engine).await.ok().flatten();
+        Ok(facts)
+    };
+    BackendFindings { facts: facts.await, load }
+}
+
+impl Findings {
+    fn judge_backend(
+        &mut self,
+        config: &Config,
+        index: usize,
+        facts: &Facts,
+        offers: &[NamedOffer],
+    ) {
+        let backend = &config.backends[index];
+        let name = &backend.name;
+        let mut warn = |text: String| self.warnings.push(format!("backend {name}: {text}"));
+        let capacity = offers::capacity(backend, facts);
+        if facts.engine == EngineKind::Ollama
+            && matches!(capacity.slots, Slots::Presumed(1) | Slots::Known(1))
+        {
+            warn("Ollama serves one request at a time (one slot) unless OLLAMA_NUM_PARALLEL is set; raise it, and set slots to match".into());
+        }
+        if let (Some(tokens), None) = (capacity.kv_limit, backend.kv_tokens) {
+            warn(format!(
+                "its slots are taken to share {tokens} KV tokens, so long requests run one at a time; \
+                 if it was started with -np, set kv_tokens to its -c"
+            ));
+        }
+        if facts.cache == Cache::Off {
+            warn("its prefix cache is off, so every turn is computed anew; start it with --enable-prefix-caching".into());
+        }
+        if offers.is_empty() {
+            warn("it serves no model, so it will get no traffic".into());
+        }
+        for offer in offers.iter().map(|named| &named.offer) {
+            let model = &offer.model;
+            match facts.model(model).and_then(|listed| listed.on_gpu) {
+                Some(0.0) => warn(format!("{model} is wholly in RAM, not on a GPU")),
+                Some(share) if share < 1.0 => warn(format!(
+                    "{model} has spilled to RAM ({:.0}% is on the GPU), which is several times slower; \
+                     lower its context or OLLAMA_NUM_PARALLEL",
+                    (share * 100.0).floor()
+                )),
+                _ => {}
+            }
+            if !matches!(offer.context, Context::Known(_)) {
+                let until = if offer.unloaded { " until it is loaded" } else { "" };
+                warn(format!("the context of {model} is unknown{until}; set context"));
+            }
+        }
+        for model in &config.models {
+            let member = model.members.iter().find(|member| member.backend == index);
+            if let Some(member) =
+                member.filter(|_| offers.iter().all(|it| it.public_name != model.name))
+            {
+                let listed: Vec<_> = facts.models.iter().map(|listed| listed.id.as_str()).collect();
+                self.errors.push(format!(
+                    "model {}: backend {name} does not have {:?}; it lists: {}",
+                    model.name,
+                    member.model,
+                    listed.join(", ")
+                ));
+            }
+        }
+    }
+
+    async fn judge_model(
+        &mut self,
+        config: &Config,
+        tokenizers: &Tokenizers,
+        name: String,
+        routing: &Routing,
+        members: Vec<(usize, NamedOffer)>,
+    ) {
+        if members.is_empty() {
+            self.errors.push(format!("model {name}: no backend that is up serves it"));
+        }
+        let local = || members.iter().find_map(|(_, named)| tokenizers.find_local(named));
+        let mut tokenizer = routing.tokenizer.clone().or_else(local);
+        match &tokenizer {
+            None => self.warnings.push(format!(
+                "model {name}: no tokenizer, so token counts are estimates and prompts near the \
+                 context limit may be refused; set tokenizer"
+            )),
+            Some(source) => {
+                if let Err(error) = tokenizers.load(source).await {
+                    let list = if routing.tokenizer.is_some() {
+                        &mut self.errors
+                    } else {
+                        &mut self.warnings
+                    };
+                    list.push(format!("model {name}: {error}"));
+                    tokenizer = None;
+                }
+            }
+        }
+        let member = |(index, NamedOffer { offer, .. }): (usize, NamedOffer)| {
+            (config.backends[index].name.clone(), offer.model.to_string(), offer.context.known())
+        };
+        self.models.push(ModelFindings {
+            name,
+            policy: routing.policy,
+            tokenizer: tokenizer.map(|source| source.to_string()),
+            members: members.into_iter().map(member).collect(),
+        });
+    }
+}

@@ -1,0 +1,202 @@
+//! One routed request: read it, try backends until one answers, and commit to that answer.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+
+use http::{HeaderMap, HeaderValue, Request, Response};
+use hyper::body::Incoming;
+use tailwise_core::{Endpoint, Outcome};
+use tailwise_engines::SAFE_UNKNOWN_CONTEXT;
+use tailwise_protocol::{ApiError, EngineError, ErrorCode};
+use tailwise_scheduler::Refusal;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::attempt::{Answer, Attempt};
+use crate::body::ReplyBody;
+use crate::guard::Guard;
+use crate::intake::{self, Call};
+use crate::relay::Relay;
+use crate::{Gateway, RequestId, api, headers, survey};
+
+pub(crate) async fn serve(
+    gateway: Arc<Gateway>,
+    id: &RequestId,
+    endpoint: Endpoint,
+    request: Request<Incoming>,
+) -> Response<ReplyBody> {
+    let accepting = api::accepting(&gateway);
+    let guard = Guard::new(gateway, id, endpoint);
+    let Some(read) = intake::read(&guard.gateway, request).await else {
+        let error = ErrorCode::InvalidRequest.because("the body ended early or was badly framed");
+        return error.to_response().map(ReplyBody::whole);
+    };
+    let understood = match accepting.and(read) {
+        Ok((sent, body)) => {
+            intake::understand(&guard.gateway, endpoint, body).await.map(|call| (sent, call))
+        }
+        Err(error) => Err(error),
+    };
+    let (sent, call) = match understood {
+        Ok(understood) => understood,
+        Err(error) => return respond(guard, None, Answer::Refused(error)),
+    };
+
+    let session = sent.get(headers::SESSION_ID).filter(|name| !name.is_empty());
+    let session = session.map(|name| xxh3_64(name.as_bytes()));
+    let (early_commit, keep_alive) =
+        (guard.early_commit.clone(), guard.gateway.config.limits.keep_alive);
+    let mut routing = Box::pin(route(guard, call, headers::for_backend(&sent, id), session));
+    // `early_commit` is only set while `routing` is being polled, so it needs no waker.
+    let routed = poll_fn(|cx| match (routing.as_mut().poll(cx), early_commit.get()) {
+        (Poll::Ready(routed), _) => Poll::Ready(Ok(routed)),
+        (Poll::Pending, Some(backend)) => Poll::Ready(Err(backend.clone())),
+        (Poll::Pending, None) => Poll::Pending,
+    });
+    match routed.await {
+        Ok((guard, backend, answer)) => respond(guard, backend, answer),
+        Err(backend) => {
+            let body = async move {
+                let (guard, _, answer) = routing.await;
+                continue_stream(guard, answer)
+            };
+            let mut response = Response::new(ReplyBody::awaited(Box::pin(body), keep_alive));
+            headers::mark_as_stream(response.headers_mut());
+            response.headers_mut().insert(headers::BACKEND, backend);
+            response
+        }
+    }
+}
+
+/// Returns the name of the last backend that was tried, with the answer for the client.
+async fn route(
+    mut guard: Box<Guard>,
+    call: Call,
+    headers: HeaderMap,
+    session: Option<u64>,
+) -> (Box<Guard>, Option<HeaderValue>, Answer) {
+    let gateway = guard.gateway.clone();
+    let (mut last_backend, mut last_answer) = (None, None);
+    let mut decision = guard.submit(&call, session).await;
+    let answer = loop {
+        let placement = match decision {
+            Ok(placement) => placement,
+            Err(refusal @ (Refusal::NoBackend | Refusal::NoRetry)) => {
+                break last_answer
+                    .unwrap_or_else(|| Answer::Refused(explain(&gateway, &call, refusal)));
+            }
+            Err(refusal) => break Answer::Refused(explain(&gateway, &call, refusal)),
+        };
+        let backend = gateway.backend(placement.backend);
+        let attempt = Attempt { gateway: &gateway, backend, call: &call, headers: &headers };
+        let mut verified = Ok(());
+        if placement.unverified_need.is_some_and(|tokens| tokens > SAFE_UNKNOWN_CONTEXT) {
+            verified = Box::pin(survey::verify_context(&gateway, &placement, call.endpoint)).await;
+            if verified.is_ok() {
+                decision = guard.resubmit(None).await;
+                continue;
+            }
+        }
+        guard.sending(&placement);
+        last_backend = Some(backend.name_header.clone());
+        let tried = match verified {
+            Ok(()) => attempt.run(&placement, &guard.early_commit).await,
+            Err(error) => Err(attempt.fault(format!("could not load the model: {error}"))),
+        };
+        match tried {
+            Ok(answer) => break answer,
+            Err(setback) => {
+                setback.report(&guard, backend);
+                last_answer = Some(setback.answer);
+                decision = guard.resubmit(Some(setback.failure)).await;
+            }
+        }
+    };
+    (guard, last_backend, answer)
+}
+
+fn respond(
+    mut guard: Box<Guard>,
+    backend: Option<HeaderValue>,
+    answer: Answer,
+) -> Response<ReplyBody> {
+    let mut response = match answer {
+        Answer::Refused(error) => {
+            guard.fail(error.code);
+            guard.record.status = Some(error.code.status().as_u16());
+            error.to_response().map(|bytes| ReplyBody::guarded(bytes, guard))
+        }
+        Answer::Whole { response, usage, finish_reason } => {
+            guard.end(if response.status().is_success() {
+                Outcome::Ok
+            } else {
+                Outcome::ClientError
+            });
+            guard.usage = usage;
+            guard.record.finish_reason = finish_reason;
+            guard.record.status = Some(response.status().as_u16());
+            response.map(|bytes| ReplyBody::guarded(bytes, guard))
+        }
+        Answer::Stream(response) => {
+            guard.record.status = Some(response.status().as_u16());
+            let mut response = response.map(|begun| ReplyBody::Stream(Relay::new(begun, guard)));
+            headers::mark_as_stream(response.headers_mut());
+            response
+        }
+    };
+    if let Some(backend) = backend {
+        response.headers_mut().insert(headers::BACKEND, backend);
+    }
+    response
+}
+
+/// The headers of a stream have gone out, so anything but a stream is now an error event.
+fn continue_stream(mut guard: Box<Guard>, answer: Answer) -> ReplyBody {
+    let error = match answer {
+        Answer::Stream(response) => {
+            return ReplyBody::Stream(Relay::new(response.into_body(), guard));
+        }
+        Answer::Whole { response, .. } if !response.status().is_success() => {
+            guard.end(Outcome::ClientError);
+            return ReplyBody::guarded(EngineError::read(response.body()).to_event(), guard);
+        }
+        Answer::Whole { .. } => {
+            ErrorCode::BackendError.because("the backend did not stream its reply")
+        }
+        Answer::Refused(error) => error,
+    };
+    guard.fail(error.code);
+    ReplyBody::guarded(error.to_event(), guard)
+}
+
+fn explain(gateway: &Gateway, call: &Call, refusal: Refusal) -> ApiError {
+    let (model, limits) = (&call.route.name, &gateway.config.limits);
+    let overloaded =
+        |retry_after, message| ApiError { code: ErrorCode::Overloaded, message, retry_after };
+    match refusal {
+        Refusal::NoBackend | Refusal::NoRetry => ErrorCode::NoBackend
+            .because(format!("no backend that can serve this request for {model} is up")),
+        Refusal::PromptForm => ErrorCode::InvalidRequest
+            .because(format!("the backends of {model} take a prompt only as one string")),
+        Refusal::Context { prompt_tokens, margin, output_tokens, context } => {
+            let doubt =
+                if margin > 0 { format!(" (give or take {margin})") } else { String::new() };
+            ErrorCode::ContextLengthExceeded.because(format!(
+                "the maximum context length of {model} is {context} tokens, and this request needs \
+                 {prompt_tokens}{doubt} for its prompt and {output_tokens} for its output; \
+                 shorten the prompt or lower max_tokens"
+            ))
+        }
+        Refusal::QueueFull { retry_after } => overloaded(
+            retry_after,
+            format!(
+                "every backend is busy and {} requests wait (limits.max_queue)",
+                limits.max_queue
+            ),
+        ),
+        Refusal::QueueTimeout { retry_after } => overloaded(
+            retry_after,
+            format!("no backend had room within {:?} (limits.queue_timeout)", limits.queue_timeout),
+        ),
+    }
+}

@@ -1,0 +1,219 @@
+//! The one owner of a request's place in the scheduler and of its record.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
+
+use http::HeaderValue;
+use tailwise_core::{Endpoint, Moment, Outcome, Prediction, Record, TokenCount};
+use tailwise_prompt::Calibration;
+use tailwise_protocol::{ErrorCode, StreamObserver, Usage};
+use tailwise_scheduler::{
+    Decision, Ending, Failure, Placement, Progress, Refusal, Request, Scheduler, Served, Ticket,
+};
+
+use crate::dispatcher::Asked;
+use crate::intake::Call;
+use crate::{Gateway, RequestId};
+
+/// It holds the ticket from before the request is queued, so a cancel cannot race a grant.
+/// Dropping it, on any path, frees whatever the ticket holds and writes the record.
+pub(crate) struct Guard {
+    pub gateway: Arc<Gateway>,
+    pub record: Record,
+    pub usage: Usage,
+    pub progress: Progress,
+    /// Set, to the backend's name, when a stream's headers must go out without its first token.
+    pub early_commit: Arc<OnceLock<HeaderValue>>,
+    /// The stream that the client is getting.
+    pub stream: Option<StreamObserver>,
+    /// A client that was slow to read has stretched the stream's times.
+    pub held_back: bool,
+    arrived: Moment,
+    ended: Option<Moment>,
+    queued_since: Option<Moment>,
+    ticket: Option<Ticket>,
+    broke: bool,
+    has_one_reply: bool,
+}
+
+impl Guard {
+    pub fn new(gateway: Arc<Gateway>, id: &RequestId, endpoint: Endpoint) -> Box<Self> {
+        gateway.active.fetch_add(1, Ordering::Relaxed);
+        Box::new(Self {
+            record: Record::new(
+                id.0.clone(),
+                SystemTime::now(),
+                endpoint,
+                gateway.config.routing.slo,
+            ),
+            usage: Usage::default(),
+            progress: Progress::default(),
+            early_commit: Arc::default(),
+            stream: None,
+            held_back: false,
+            arrived: gateway.dispatcher.now(),
+            ended: None,
+            queued_since: None,
+            ticket: None,
+            broke: false,
+            has_one_reply: true,
+            gateway,
+        })
+    }
+
+    pub async fn submit(&mut self, call: &Call, session: Option<u64>) -> Decision {
+        let record = &mut self.record;
+        record.model = Some(call.route.name.clone());
+        record.slo = call.route.slo;
+        record.streamed = call.stream;
+        record.conversation = session.or(call.prompt.opening);
+        record.prefix_hashes.clone_from(&call.prompt.replay_hashes);
+        record.prompt_tokens = Some(estimate(Calibration::rough_count(&call.prompt)));
+        self.has_one_reply = call.choices == 1 && call.prompt.inputs == 1;
+        let request = Request {
+            pool: call.route.pool,
+            endpoint: call.endpoint,
+            prompt: call.prompt.clone(),
+            max_output: call.max_output,
+            choices: call.choices,
+            streams: call.stream,
+            session,
+            progress: self.progress.clone(),
+        };
+        self.decide(|scheduler, now| scheduler.submit(now, request)).await
+    }
+
+    /// Gives the backend up, with a failure or just to be placed anew.
+    pub async fn resubmit(&mut self, failure: Option<Failure>) -> Decision {
+        let ticket = self.ticket.ok_or(Refusal::NoBackend)?;
+        self.decide(|scheduler, now| {
+            match failure {
+                Some(failure) => scheduler.retry(now, ticket, failure),
+                None => scheduler.reconsider(now, ticket),
+            }
+            ticket
+        })
+        .await
+    }
+
+    pub fn sending(&mut self, placement: &Placement) {
+        let backend = self.gateway.backend(placement.backend);
+        let waited = self.gateway.dispatcher.now().since(self.arrived);
+        let record = &mut self.record;
+        record.backend = Some(backend.name.clone());
+        record.engine = Some(backend.engine());
+        record.attempts += 1;
+        record.dispatched_after = Some(waited);
+        record.concurrency = Some(placement.concurrency);
+        record.prompt_tokens = Some(estimate(placement.prediction.prompt_tokens));
+        let ttft = waited.saturating_add(placement.prediction.ttft);
+        record.prediction = Some(Prediction { ttft, ..placement.prediction });
+    }
+
+    pub fn first_token(&self) {
+        if let Some(ticket) = self.ticket {
+            self.gateway.dispatcher.with(|scheduler, now| scheduler.first_token(now, ticket));
+        }
+    }
+
+    pub fn end(&mut self, outcome: Outcome) {
+        self.record.outcome = outcome;
+        self.ended = Some(self.gateway.dispatcher.now());
+    }
+
+    pub fn fail(&mut self, code: ErrorCode) {
+        self.record.error_code = Some(code.as_str().into());
+        self.end(match code {
+            ErrorCode::Overloaded => Outcome::Rejected,
+            _ if code.status().is_client_error() => Outcome::ClientError,
+            _ => Outcome::Error,
+        });
+    }
+
+    /// The stream broke after its first token.
+    pub fn break_off(&mut self, code: ErrorCode) {
+        self.broke = true;
+        self.fail(code);
+    }
+
+    async fn decide(&mut self, event: impl FnOnce(&mut Scheduler, Moment) -> Ticket) -> Decision {
+        let (ticket, asked) = self.gateway.dispatcher.ask(event);
+        self.ticket = Some(ticket);
+        match asked {
+            Asked::Decided(decision) => decision,
+            Asked::Queued(decision) => {
+                self.queued_since = Some(self.gateway.dispatcher.now());
+                let decision = decision.await.unwrap_or(Err(Refusal::NoBackend));
+                self.leave_queue();
+                decision
+            }
+        }
+    }
+
+    fn leave_queue(&mut self) {
+        if let Some(since) = self.queued_since.take() {
+            self.record.queued += self.gateway.dispatcher.now().since(since);
+        }
+    }
+
+    /// Moves what was observed into the record, and returns what the scheduler may learn from.
+    fn complete_record(&mut self) -> Served {
+        self.leave_queue();
+        if self.ended.is_none() && self.gateway.cutting_off.load(Ordering::Relaxed) {
+            self.fail(ErrorCode::NoBackend);
+        }
+        let record = &mut self.record;
+        record.e2e =
+            self.ended.unwrap_or_else(|| self.gateway.dispatcher.now()).since(self.arrived);
+        if self.early_commit.get().is_some() {
+            record.status = Some(200);
+        }
+        let usage = self.stream.as_ref().map_or(self.usage, |stream| stream.usage);
+        let reported = |tokens| TokenCount { tokens, estimated: false };
+        record.prompt_tokens = usage.prompt.map(reported).or(record.prompt_tokens);
+        record.cached_tokens = usage.cached;
+        record.output_tokens = usage.output.map(reported);
+        let mut decode_time = None;
+        if let Some(stream) = self.stream.take() {
+            let output = *record.output_tokens.get_or_insert(estimate(stream.chunks));
+            decode_time = stream.decode_time().filter(|_| self.has_one_reply);
+            record.tpot =
+                decode_time.and_then(|time| time.checked_div(output.tokens.saturating_sub(1)));
+            record.ttft = stream.first_token.map(|at| at.since(self.arrived));
+            record.finish_reason = stream.finish_reason;
+            record.gaps = stream.gaps;
+        }
+        record.verdict = record.slo.judge(record);
+        Served {
+            prompt_tokens: usage.prompt,
+            cached_tokens: usage.cached,
+            output_tokens: record.output_tokens.map(|count| count.tokens),
+            decode_time: decode_time.filter(|_| !self.held_back),
+        }
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        let served = self.complete_record();
+        let ending = match self.record.outcome {
+            _ if self.broke => Ending::Broken(Failure::Fault),
+            Outcome::Ok => Ending::Served(served),
+            _ => Ending::Abandoned,
+        };
+        if let Some(ticket) = self.ticket {
+            self.gateway.dispatcher.finish(ticket, ending);
+        }
+        let Record { id, arrived_at, endpoint, slo, .. } = &self.record;
+        let spent = Record::new(id.clone(), *arrived_at, *endpoint, *slo);
+        let record = std::mem::replace(&mut self.record, spent);
+        self.gateway.metrics.observe(&record);
+        self.gateway.journal.append(record);
+        self.gateway.active.fetch_sub(1, Ordering::Release);
+    }
+}
+
+fn estimate(tokens: u32) -> TokenCount {
+    TokenCount { tokens, estimated: true }
+}

@@ -1,0 +1,96 @@
+//! Which headers cross the gateway, and those that it adds.
+
+use std::sync::Arc;
+
+use http::header::{CONNECTION, CONTENT_TYPE};
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+pub(crate) const SESSION_ID: HeaderName = HeaderName::from_static("x-session-id");
+pub(crate) const BACKEND: HeaderName = HeaderName::from_static("x-tailwise-backend");
+pub(crate) const JSON: HeaderValue = HeaderValue::from_static("application/json");
+
+const MAX_REQUEST_ID_BYTES: usize = 128;
+
+/// The client's `x-request-id` if that is a plain token, so that logs join up; else a new one.
+#[derive(Clone, Debug)]
+pub struct RequestId(pub(crate) Arc<str>);
+
+impl RequestId {
+    pub fn of(headers: &HeaderMap) -> Self {
+        let is_plain = |id: &&str| {
+            id.len() <= MAX_REQUEST_ID_BYTES
+                && id.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte))
+        };
+        let given = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(is_plain);
+        Self(given.map_or_else(|| format!("req_{:032x}", fastrand::u128(..)).into(), Arc::from))
+    }
+
+    pub fn stamp(&self, headers: &mut HeaderMap) {
+        if let Ok(value) = HeaderValue::from_str(&self.0) {
+            headers.insert(REQUEST_ID, value);
+        }
+    }
+}
+
+pub(crate) fn for_backend(client: &HeaderMap, id: &RequestId) -> HeaderMap {
+    let mut headers = end_to_end(client, |name| {
+        // The client's credentials stay here, Ollama refuses a foreign origin, and replies must
+        // come uncompressed to be observed.
+        matches!(
+            name,
+            "authorization"
+                | "x-api-key"
+                | "api-key"
+                | "cookie"
+                | "host"
+                | "origin"
+                | "referer"
+                | "accept-encoding"
+                | "content-encoding"
+                | "expect"
+        )
+    });
+    headers.insert(CONTENT_TYPE, JSON);
+    id.stamp(&mut headers);
+    headers
+}
+
+pub(crate) fn for_client(backend: &HeaderMap) -> HeaderMap {
+    end_to_end(backend, |name| name.starts_with("access-control-") || name == "alt-svc")
+}
+
+/// Asks proxies in front not to hold a stream back.
+pub(crate) fn mark_as_stream(headers: &mut HeaderMap) {
+    headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("text/event-stream"));
+    headers.entry("cache-control").or_insert(HeaderValue::from_static("no-cache"));
+    headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
+}
+
+fn end_to_end(from: &HeaderMap, also_drop: impl Fn(&str) -> bool) -> HeaderMap {
+    let named_by_connection = |name: &str| {
+        let lists = from.get_all(CONNECTION).into_iter().filter_map(|list| list.to_str().ok());
+        lists.flat_map(|list| list.split(',')).any(|named| named.trim().eq_ignore_ascii_case(name))
+    };
+    let mut kept = HeaderMap::with_capacity(from.len() + 4);
+    for (name, value) in from {
+        let name_text = name.as_str();
+        let is_per_hop = name_text.starts_with("proxy-")
+            || matches!(
+                name_text,
+                "connection"
+                    | "keep-alive"
+                    | "te"
+                    | "trailer"
+                    | "transfer-encoding"
+                    | "upgrade"
+                    | "http2-settings"
+                    | "content-length"
+            );
+        if !is_per_hop && !also_drop(name_text) && !named_by_connection(name_text) {
+            kept.append(name, value.clone());
+        }
+    }
+    kept
+}

@@ -1,0 +1,111 @@
+//! Joins the config with a backend's facts: what it serves, under which names and limits.
+
+use tailwise_config::{Backend, Config};
+use tailwise_core::EngineKind;
+use tailwise_engines::{Cache, Facts, ModelFacts, quirks};
+use tailwise_scheduler::{CacheSize, Capacity, Context, Offer, Slots};
+
+/// For a server that does not tell: about what a 24 GB card holds beside a small model.
+const PRESUMED_CACHE_TOKENS: u32 = 262_144;
+
+pub(crate) struct NamedOffer {
+    pub public_name: String,
+    pub offer: Offer,
+    /// Where a tokenizer for it might be found.
+    pub origin: Option<String>,
+}
+
+pub(crate) fn capacity(backend: &Backend, facts: &Facts) -> Capacity {
+    let slots = match (backend.slots.or(facts.slots), quirks(facts.engine).default_slots) {
+        (Some(slots), _) => Slots::Known(slots),
+        (None, Some(slots)) => Slots::Presumed(slots),
+        (None, None) => Slots::Unknown,
+    };
+    let context = facts.models.first().and_then(|model| model.context);
+    let kv_limit = match backend.kv_tokens {
+        _ if facts.engine != EngineKind::LlamaCpp => None,
+        // Slots that each have their own context cannot overflow together.
+        Some(tokens) => {
+            let split =
+                context.zip(facts.slots).map(|(context, slots)| context.saturating_mul(slots));
+            Some(tokens).filter(|tokens| split.is_none_or(|split| *tokens < split))
+        }
+        None => context.filter(|_| facts.kv_overflow_is_fatal),
+    };
+    Capacity { slots, kv_limit }
+}
+
+pub(crate) fn offers(config: &Config, index: usize, facts: &Facts) -> Vec<NamedOffer> {
+    let backend = &config.backends[index];
+    let mut offers = Vec::new();
+    let mut mapped: Vec<&str> = Vec::new();
+    for model in &config.models {
+        let (name, context, listed) =
+            match model.members.iter().find(|member| member.backend == index) {
+                Some(member) => (&member.model, member.context, facts.model(&member.model)),
+                None if model.members.is_empty() => {
+                    let same = |listed: &&ModelFacts| {
+                        ModelFacts::plain(&listed.id) == ModelFacts::plain(&model.name)
+                    };
+                    let Some(listed) = facts.models.iter().find(same) else { continue };
+                    (&listed.id, None, Some(listed))
+                }
+                None => continue,
+            };
+        if listed.is_some() || !quirks(facts.engine).lists_every_model {
+            mapped.extend(listed.map(|listed| listed.id.as_str()));
+            offers.push(offer(
+                &model.name,
+                name,
+                context.or(backend.context),
+                listed,
+                backend,
+                facts,
+            ));
+        }
+    }
+    let discovered = facts.models.iter().filter(|_| config.discover_models);
+    for listed in discovered.filter(|listed| !mapped.contains(&listed.id.as_str())) {
+        let name = ModelFacts::plain(&listed.id);
+        if config.models.iter().all(|model| ModelFacts::plain(&model.name) != name) {
+            offers.push(offer(name, &listed.id, backend.context, Some(listed), backend, facts));
+        }
+    }
+    offers
+}
+
+fn offer(
+    public_name: &str,
+    own_name: &str,
+    configured_context: Option<u32>,
+    listed: Option<&ModelFacts>,
+    backend: &Backend,
+    facts: &Facts,
+) -> NamedOffer {
+    let quirks = quirks(facts.engine);
+    let context = match (configured_context, listed.and_then(|listed| listed.context)) {
+        (Some(configured), Some(real)) if quirks.truncates => Context::Known(configured.min(real)),
+        (Some(context), _) | (None, Some(context)) => Context::Known(context),
+        (None, None) => quirks.default_context.map_or(Context::Unknown, Context::Presumed),
+    };
+    let cache = match (facts.cache, backend.kv_tokens) {
+        (Cache::Off, _) => CacheSize::Tokens(0),
+        (_, Some(tokens)) => CacheSize::Tokens(tokens),
+        (Cache::PerSlot, None) => CacheSize::PerSlot,
+        (Cache::Recent, None) => {
+            CacheSize::Tokens(facts.kv_tokens.unwrap_or(PRESUMED_CACHE_TOKENS))
+        }
+    };
+    NamedOffer {
+        public_name: public_name.to_owned(),
+        origin: listed.and_then(|listed| listed.origin.clone()),
+        offer: Offer {
+            model: own_name.into(),
+            context,
+            cache,
+            truncates: quirks.truncates,
+            text_prompts_only: quirks.text_prompts_only,
+            unloaded: listed.is_some_and(|listed| listed.unloaded),
+        },
+    }
+}

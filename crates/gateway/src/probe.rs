@@ -1,0 +1,151 @@
+//! The background work: health checks, surveys, load reports and the scheduler's tick.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tailwise_engines::{ProbeError, check_health, read_load};
+use tailwise_scheduler::{BackendId, Health};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use crate::Gateway;
+use crate::survey::survey;
+
+const TICK: Duration = Duration::from_millis(50);
+const HOUSEKEEPING_PERIOD: Duration = Duration::from_millis(500);
+const HEALTH_PERIOD: Duration = Duration::from_secs(1);
+/// While a backend is down, and the least time between two probes.
+const RETRY_PERIOD: Duration = Duration::from_millis(250);
+const SURVEY_PERIOD: Duration = Duration::from_secs(5);
+const LOAD_PERIOD: Duration = Duration::from_secs(2);
+/// Without traffic the engines' load is of no use, and scraping could keep them from sleeping.
+const IDLE_AFTER: Duration = Duration::from_secs(60);
+/// Start-up waits this long for the first backend to answer, and then this long for the rest.
+const FIRST_ANSWER: Duration = Duration::from_secs(3);
+const LATER_ANSWERS: Duration = Duration::from_millis(500);
+
+/// Returns when the backends that are up have had time to say so.
+pub(crate) async fn start(gateway: &Arc<Gateway>) {
+    let (first_result, mut first_results) = mpsc::channel(gateway.backends.len());
+    for backend in &gateway.backends {
+        tokio::spawn(watch_health(gateway.clone(), backend.id, first_result.clone()));
+        tokio::spawn(watch_load(gateway.clone(), backend.id));
+    }
+    drop(first_result);
+    tokio::spawn(tick(gateway.clone()));
+    tokio::spawn(keep_house(gateway.clone()));
+    let mut deadline = Instant::now() + FIRST_ANSWER;
+    while let Ok(Some(is_up)) = timeout_at(deadline, first_results.recv()).await {
+        if is_up {
+            deadline = deadline.min(Instant::now() + LATER_ANSWERS);
+        }
+    }
+}
+
+async fn watch_health(gateway: Arc<Gateway>, id: BackendId, first_result: mpsc::Sender<bool>) {
+    let backend = gateway.backend(id);
+    let health = || gateway.dispatcher.with(|scheduler, _| scheduler.health(id));
+    let mut first_result = Some(first_result);
+    let mut next_survey = Instant::now();
+    let mut last_error = None;
+    loop {
+        let was_down = health() == Health::Down;
+        let mut result = Ok(());
+        if was_down || Instant::now() >= next_survey {
+            result = survey(&gateway, backend, was_down).await;
+            let has_models =
+                backend.facts.read().as_ref().is_some_and(|facts| !facts.models.is_empty());
+            next_survey = Instant::now() + if has_models { SURVEY_PERIOD } else { Duration::ZERO };
+        }
+        if result.is_ok() {
+            result = check_health(&backend.prober(), backend.engine()).await;
+        }
+        gateway.dispatcher.with(|scheduler, now| match &result {
+            Ok(()) => scheduler.probe_passed(now, id),
+            Err(ProbeError::Timeout(_)) => scheduler.probe_timed_out(now, id),
+            Err(_) => scheduler.probe_failed(now, id),
+        });
+        let is_down = health() == Health::Down;
+        match &result {
+            Ok(()) if was_down => {
+                tracing::info!(backend = &*backend.name, engine = %backend.engine(), "backend is up")
+            }
+            Err(error) if is_down && last_error.as_ref() != Some(error) => {
+                tracing::warn!(backend = &*backend.name, cause = %error, "backend is down");
+            }
+            _ => {}
+        }
+        last_error = result.err().filter(|_| is_down);
+        if let Some(first_result) = first_result.take() {
+            let _ = first_result.try_send(!is_down);
+        }
+        sleep(RETRY_PERIOD).await;
+        if !is_down
+            && timeout(HEALTH_PERIOD - RETRY_PERIOD, backend.resurvey.notified()).await.is_ok()
+        {
+            next_survey = Instant::now();
+        }
+    }
+}
+
+/// Apart from health, because llama.cpp's metrics block for as long as a prefill takes.
+async fn watch_load(gateway: Arc<Gateway>, id: BackendId) {
+    let backend = gateway.backend(id);
+    let (mut requests_seen, mut busy_at) = (0, Instant::now());
+    let mut warned = false;
+    loop {
+        sleep(LOAD_PERIOD).await;
+        let journal = gateway.journal.stats();
+        let requests = journal.written + journal.dropped;
+        if std::mem::replace(&mut requests_seen, requests) != requests
+            || gateway.active.load(Ordering::Relaxed) > 0
+        {
+            busy_at = Instant::now();
+        }
+        let is_down = gateway.dispatcher.with(|scheduler, _| scheduler.health(id)) == Health::Down;
+        let load = match is_down || busy_at.elapsed() > IDLE_AFTER {
+            true => None,
+            false => read_load(&backend.prober(), backend.engine()).await.unwrap_or_else(|error| {
+                if !std::mem::replace(&mut warned, true) {
+                    tracing::warn!(backend = &*backend.name, cause = %error, "no load report; routing by the gateway's own count");
+                }
+                None
+            }),
+        };
+        if let Some(load) = load {
+            let requests = load.running.saturating_add(load.waiting);
+            gateway.dispatcher.with(|scheduler, now| scheduler.load_reported(now, id, requests));
+        }
+        *backend.load.lock() = load;
+    }
+}
+
+async fn tick(gateway: Arc<Gateway>) {
+    loop {
+        sleep(TICK).await;
+        gateway.dispatcher.with(|scheduler, now| scheduler.tick(now));
+    }
+}
+
+async fn keep_house(gateway: Arc<Gateway>) {
+    let mut ejected = vec![false; gateway.backends.len()];
+    loop {
+        sleep(HOUSEKEEPING_PERIOD).await;
+        gateway.metrics.fold_samples();
+        for (backend, was_ejected) in gateway.backends.iter().zip(&mut ejected) {
+            backend.upstream.close_stale();
+            let health = gateway.dispatcher.with(|scheduler, _| scheduler.health(backend.id));
+            match (std::mem::replace(was_ejected, health == Health::Ejected), health) {
+                (false, Health::Ejected) => tracing::warn!(
+                    backend = &*backend.name,
+                    "backend ejected: its requests keep failing"
+                ),
+                (true, Health::Up) => {
+                    tracing::info!(backend = &*backend.name, "backend serves again")
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Passes a stream on after its first token, and makes sure that a broken one ends in an error.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body::Body;
+use tailwise_core::{Moment, Outcome};
+use tailwise_protocol::{ErrorCode, StreamEnd, StreamObserver};
+use tailwise_scheduler::BackendId;
+use tokio::time::{Instant, Sleep, sleep};
+
+use crate::guard::Guard;
+use crate::upstream::Reply;
+
+/// How long after `[DONE]` the engine's body gets to end, so that its connection can be reused.
+const LINGER: Duration = Duration::from_millis(250);
+/// A longer pause between two polls is the client's doing.
+const SLOW_CLIENT: Duration = Duration::from_millis(100);
+
+/// A stream that has shown a token or a finish.
+pub(crate) struct Begun {
+    pub reply: Reply,
+    pub observer: StreamObserver,
+    /// The bytes that were held back until then.
+    pub opening: Bytes,
+    pub backend: BackendId,
+}
+
+pub(crate) struct Relay {
+    /// `None` once there is nothing more to send. It is dropped before the guard frees the slot.
+    reply: Option<Reply>,
+    guard: Box<Guard>,
+    backend: BackendId,
+    opening: Bytes,
+    /// Moved only when it rings, so a chunk costs no timer work.
+    alarm: Pin<Box<Sleep>>,
+    yielded_at: Option<Moment>,
+}
+
+impl Relay {
+    pub fn new(begun: Box<Begun>, mut guard: Box<Guard>) -> Box<Self> {
+        let Begun { reply, observer, opening, backend } = *begun;
+        guard.first_token();
+        guard.stream = Some(observer);
+        let alarm = Box::pin(sleep(guard.gateway.config.limits.stream_idle_timeout));
+        let mut relay =
+            Box::new(Self { reply: Some(reply), guard, backend, opening, alarm, yielded_at: None });
+        relay.note_progress();
+        relay
+    }
+
+    pub fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        if !self.opening.is_empty() {
+            return Poll::Ready(Some(std::mem::take(&mut self.opening)));
+        }
+        let now = self.guard.gateway.dispatcher.now();
+        self.guard.held_back |=
+            self.yielded_at.take().is_some_and(|at| now.since(at) > SLOW_CLIENT);
+        loop {
+            let (Some(reply), Some(observer)) = (&mut self.reply, &mut self.guard.stream) else {
+                return Poll::Ready(None);
+            };
+            if let Some(end) = observer.end.take_if(|end| *end != StreamEnd::Complete) {
+                return Poll::Ready(Some(self.end_badly(&end)));
+            }
+            let is_complete = observer.end.is_some();
+            let bytes = match Pin::new(&mut reply.body).poll_frame(cx) {
+                Poll::Ready(Some(Ok(frame))) => {
+                    observer.feed(now, frame.into_data().unwrap_or_default())
+                }
+                Poll::Ready(None) if is_complete => {
+                    self.reply.take().into_iter().for_each(Reply::release);
+                    return Poll::Ready(None);
+                }
+                Poll::Ready(None) => observer.close(now),
+                Poll::Ready(Some(Err(_))) if is_complete => return Poll::Ready(None),
+                Poll::Ready(Some(Err(error))) => {
+                    let cause = format!("broke off its stream ({error})");
+                    return Poll::Ready(Some(self.break_off(ErrorCode::BackendError, &cause)));
+                }
+                Poll::Pending => {
+                    let silence = now.since(observer.last_event);
+                    return self.poll_alarm(cx, silence, is_complete);
+                }
+            };
+            if !is_complete {
+                self.note_progress();
+            }
+            if !bytes.is_empty() {
+                self.yielded_at = Some(now);
+                return Poll::Ready(Some(bytes));
+            }
+        }
+    }
+
+    /// SDKs hang up as soon as they see `[DONE]`, so the request is a success from that moment.
+    fn note_progress(&mut self) {
+        let Some(observer) = &self.guard.stream else { return };
+        self.guard.progress.set(observer.chunks);
+        if observer.end == Some(StreamEnd::Complete) {
+            self.guard.end(Outcome::Ok);
+            self.alarm.as_mut().reset(Instant::now() + LINGER);
+        }
+    }
+
+    fn poll_alarm(
+        &mut self,
+        cx: &mut Context<'_>,
+        silence: Duration,
+        is_complete: bool,
+    ) -> Poll<Option<Bytes>> {
+        let limit = self.guard.gateway.config.limits.stream_idle_timeout;
+        loop {
+            ready!(self.alarm.as_mut().poll(cx));
+            if is_complete {
+                return Poll::Ready(None);
+            }
+            if silence >= limit {
+                let cause = format!("was silent for {limit:?} (limits.stream_idle_timeout)");
+                return Poll::Ready(Some(self.break_off(ErrorCode::BackendTimeout, &cause)));
+            }
+            self.alarm.as_mut().reset(Instant::now() + (limit - silence));
+        }
+    }
+
+    fn end_badly(&mut self, end: &StreamEnd) -> Bytes {
+        let cause = match end {
+            StreamEnd::Failed(_) => "sent an error in its stream",
+            StreamEnd::EventTooLarge => "sent an event over limits.max_reply",
+            StreamEnd::Truncated | StreamEnd::Complete => {
+                "ended its stream before the reply was finished"
+            }
+        };
+        let own_event = self.break_off(ErrorCode::BackendError, cause);
+        let StreamEnd::Failed(error) = end else { return own_event };
+        self.guard.gateway.backend(self.backend).heed(error);
+        error.to_event()
+    }
+
+    fn break_off(&mut self, code: ErrorCode, cause: &str) -> Bytes {
+        self.reply = None;
+        self.guard.break_off(code);
+        let backend = &*self.guard.gateway.backend(self.backend).name;
+        tracing::warn!(request = &*self.guard.record.id, backend, cause, "stream failed");
+        code.because(format!("backend {backend} {cause}")).to_event()
+    }
+}

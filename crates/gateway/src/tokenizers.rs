@@ -1,0 +1,75 @@
+//! The tokenizers in use. Models that name the same one share it, and its memo.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use tailwise_config::{Config, TokenizerSource};
+use tailwise_prompt::{Hub, LoadError, Tokenizer};
+
+use crate::offers::NamedOffer;
+
+#[derive(Clone)]
+pub(crate) struct Tokenizers(Arc<Shelf>);
+
+struct Shelf {
+    hub: Hub,
+    loaded: Mutex<HashMap<TokenizerSource, Arc<Tokenizer>>>,
+    any_loaded: AtomicBool,
+}
+
+impl Tokenizers {
+    pub fn new(config: &Config) -> Self {
+        Self(Arc::new(Shelf {
+            hub: Hub::from_env(config.data_dir.join("tokenizers")),
+            loaded: Mutex::default(),
+            any_loaded: AtomicBool::new(false),
+        }))
+    }
+
+    pub async fn load_configured(config: &Config) -> Result<Self, LoadError> {
+        let tokenizers = Self::new(config);
+        let routings = config.models.iter().map(|model| &model.routing).chain([&config.routing]);
+        for source in routings.filter_map(|routing| routing.tokenizer.as_ref()) {
+            tokenizers.load(source).await?;
+        }
+        Ok(tokenizers)
+    }
+
+    pub fn get(&self, source: &TokenizerSource) -> Option<Arc<Tokenizer>> {
+        self.0.loaded.lock().get(source).cloned()
+    }
+
+    pub fn any_loaded(&self) -> bool {
+        self.0.any_loaded.load(Ordering::Relaxed)
+    }
+
+    pub fn tokenized_bytes(&self) -> u64 {
+        self.0.loaded.lock().values().map(|tokenizer| tokenizer.tokenized_bytes()).sum()
+    }
+
+    /// The tokenizer of the backend's own model, if it is on this machine. Nothing is downloaded.
+    pub fn find_local(&self, named: &NamedOffer) -> Option<TokenizerSource> {
+        let mut names = named.origin.as_deref().into_iter().chain([&*named.offer.model]);
+        names.find_map(|name| self.0.hub.find(name)).map(TokenizerSource::Path)
+    }
+
+    pub async fn load(&self, source: &TokenizerSource) -> Result<Arc<Tokenizer>, LoadError> {
+        if let Some(tokenizer) = self.get(source) {
+            return Ok(tokenizer);
+        }
+        let (shelf, owned) = (self.0.clone(), source.clone());
+        let loading = tokio::task::spawn_blocking(move || match &owned {
+            TokenizerSource::Path(path) => Tokenizer::load(path),
+            TokenizerSource::Hub(id) => shelf.hub.load(id),
+        });
+        let crashed = |error: tokio::task::JoinError| LoadError::Invalid {
+            path: source.to_string().into(),
+            reason: error.to_string(),
+        };
+        let tokenizer = Arc::new(loading.await.map_err(crashed)??);
+        self.0.any_loaded.store(true, Ordering::Relaxed);
+        Ok(self.0.loaded.lock().entry(source.clone()).or_insert(tokenizer).clone())
+    }
+}

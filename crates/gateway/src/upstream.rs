@@ -1,0 +1,145 @@
+//! Requests to one backend, over a pool of connections.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, HOST};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use parking_lot::Mutex;
+use tailwise_config::BackendUrl;
+
+use crate::body::{ReadError, read_whole};
+use crate::connect::{Connection, connect};
+
+/// vLLM and llama.cpp close an idle connection after 5 s.
+const IDLE_LIMIT: Duration = Duration::from_secs(3);
+const MAX_IDLE_CONNECTIONS: usize = 256;
+
+/// Oldest first.
+type Idle = Arc<Mutex<VecDeque<(Connection, Instant)>>>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum SendError {
+    #[error("cannot connect: {0}")]
+    Connect(std::io::Error),
+    #[error("no connection within {0:?} (limits.connect_timeout)")]
+    ConnectTimeout(Duration),
+    #[error("no reply: {0}")]
+    Broken(hyper::Error),
+}
+
+pub(crate) struct Upstream {
+    url: BackendUrl,
+    own_headers: HeaderMap,
+    connect_timeout: Duration,
+    idle: Idle,
+}
+
+/// A reply's body. Dropping it closes the connection.
+pub(crate) struct Reply {
+    pub body: Incoming,
+    reusable: Option<(Connection, Idle)>,
+}
+
+impl Upstream {
+    pub fn new(backend: &tailwise_config::Backend, connect_timeout: Duration) -> Self {
+        let mut own_headers = HeaderMap::new();
+        own_headers.extend(HeaderValue::from_str(&backend.url.authority).map(|host| (HOST, host)));
+        let bearer = backend.api_key.as_ref().map(|key| format!("Bearer {}", key.expose()));
+        if let Some(Ok(mut bearer)) = bearer.map(HeaderValue::try_from) {
+            bearer.set_sensitive(true);
+            own_headers.insert(AUTHORIZATION, bearer);
+        }
+        Self { url: backend.url.clone(), own_headers, connect_timeout, idle: Idle::default() }
+    }
+
+    pub async fn send(
+        &self,
+        method: Method,
+        path: &'static str,
+        headers: &HeaderMap,
+        body: Bytes,
+    ) -> Result<Response<Reply>, SendError> {
+        let request = || {
+            let mut request = Request::new(Full::new(body.clone()));
+            *request.method_mut() = method.clone();
+            *request.uri_mut() = self.uri(path);
+            request.headers_mut().clone_from(headers);
+            for (name, value) in &self.own_headers {
+                request.headers_mut().insert(name, value.clone());
+            }
+            request
+        };
+        // A pooled connection may have been closed just now, which is no fault of the backend's.
+        if let Some(connection) = self.take_idle()
+            && let Ok(response) = self.exchange(connection, request()).await
+        {
+            return Ok(response);
+        }
+        let connection = tokio::time::timeout(self.connect_timeout, Box::pin(connect(&self.url)))
+            .await
+            .map_err(|_| SendError::ConnectTimeout(self.connect_timeout))?
+            .map_err(SendError::Connect)?;
+        self.exchange(connection, request()).await.map_err(SendError::Broken)
+    }
+
+    pub fn close_stale(&self) {
+        let mut idle = self.idle.lock();
+        while idle.pop_front_if(|(_, since)| since.elapsed() >= IDLE_LIMIT).is_some() {}
+    }
+
+    async fn exchange(
+        &self,
+        mut connection: Connection,
+        request: Request<Full<Bytes>>,
+    ) -> hyper::Result<Response<Reply>> {
+        let response = connection.send_request(request).await?;
+        Ok(response.map(|body| Reply { body, reusable: Some((connection, self.idle.clone())) }))
+    }
+
+    /// The most recently used, so that the surplus ages out.
+    fn take_idle(&self) -> Option<Connection> {
+        let mut idle = self.idle.lock();
+        let usable = |(connection, since): &(Connection, Instant)| {
+            connection.is_ready() && since.elapsed() < IDLE_LIMIT
+        };
+        let newest = idle.iter().rposition(usable)?;
+        idle.remove(newest).map(|(connection, _)| connection)
+    }
+
+    fn uri(&self, path: &'static str) -> Uri {
+        match self.url.base_path.as_str() {
+            "" => Uri::from_static(path),
+            base => format!("{base}{path}").try_into().unwrap_or_default(),
+        }
+    }
+}
+
+impl Reply {
+    pub fn forbid_reuse(&mut self) {
+        self.reusable = None;
+    }
+
+    pub async fn read_whole(mut self, limit: u64) -> Result<Bytes, ReadError> {
+        let bytes = read_whole(&mut self.body, limit).await?;
+        self.release();
+        Ok(bytes)
+    }
+
+    /// Pools the connection. The body must have been read to its end.
+    pub fn release(self) {
+        if let Some((connection, idle)) =
+            self.reusable.filter(|(connection, _)| !connection.is_closed())
+        {
+            let mut idle = idle.lock();
+            if idle.len() == MAX_IDLE_CONNECTIONS {
+                idle.pop_front();
+            }
+            idle.push_back((connection, Instant::now()));
+        }
+    }
+}
