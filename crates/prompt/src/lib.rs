@@ -3,6 +3,7 @@
 //! Only loading a tokenizer does I/O.
 
 mod calibration;
+mod characters;
 mod hub;
 mod measure;
 mod shape;

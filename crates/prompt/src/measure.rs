@@ -5,6 +5,7 @@ use tailwise_protocol::{Piece, RequestView, walk_prompt};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::Tokenizer;
+use crate::characters::add_characters;
 use crate::shape::{Feature, Shape};
 
 /// About 64 tokens of English, which is vLLM's block.
@@ -196,6 +197,6 @@ impl Walk<'_> {
 fn count_text(tokenizer: Option<&Tokenizer>, text: &str, shape: &mut Shape) {
     match tokenizer.and_then(|tokenizer| tokenizer.count(text)) {
         Some(tokens) => shape[Feature::Tokens] += tokens as f64,
-        None => shape.add_characters(text),
+        None => add_characters(text, shape),
     }
 }

@@ -4,17 +4,33 @@ use std::ops::{Index, IndexMut};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Feature {
-    /// Tokens counted by a tokenizer. Without one, the seven classes below stand in.
+    /// Tokens counted by a tokenizer. Without one, the kinds of character below stand in.
     Tokens,
     Lowercase,
     Uppercase,
+    /// j, k, q, x and z again. Where they are common the text is not English, and costs more.
+    RareLetters,
+    /// Where case or digits split a word, as in identifiers, hashes and base64.
+    Joints,
     Spaces,
+    /// Spaces before a space. Some vocabularies merge them and some do not.
+    Indentation,
     Digits,
     Symbols,
-    /// Characters of two bytes: accented Latin, Greek, Cyrillic, Arabic.
-    Narrow,
-    /// Characters of three or four bytes: CJK, Indic scripts, emoji.
-    Wide,
+    AccentedLatin,
+    Greek,
+    Cyrillic,
+    Arabic,
+    OtherTwoBytes,
+    Devanagari,
+    /// Quotes, dashes, arrows, mathematics and box drawing.
+    Typography,
+    KanaAndWidePunctuation,
+    Han,
+    Hangul,
+    OtherThreeBytes,
+    /// Mostly emoji.
+    FourBytes,
     /// Apart from the rest, because a template may rewrite the definitions or drop them.
     ToolTokens,
     HasTools,
@@ -32,26 +48,42 @@ pub(crate) enum Feature {
 
 pub(crate) const FEATURES: usize = Feature::Inputs as usize + 1;
 
-/// Tokens for one of each feature, and the standard deviation of that across models.
-pub(crate) const PRIOR: [(f64, f64); FEATURES] = [
-    (1.0, 0.02),
-    (0.12, 0.03),
-    (0.4, 0.2),
-    (0.45, 0.12),
-    (0.7, 0.3),
-    (0.7, 0.25),
-    (0.6, 0.4),
-    (1.2, 0.8),
-    (1.1, 0.5),
-    (40.0, 60.0),
-    (12.0, 12.0),
-    (0.3, 0.5),
-    (700.0, 600.0),
-    (5.0, 2.0),
-    (3.0, 12.0),
-    (0.0, 15.0),
-    (1.0, 8.0),
-];
+/// Tokens for one of each feature, and the standard deviation of that across models. For a script
+/// that small vocabularies spell out byte by byte, two deviations reach a token a byte.
+pub(crate) const PRIOR: [(f64, f64); FEATURES] = {
+    let mut prior = [(0.0, 0.0); FEATURES];
+    prior[Feature::Tokens as usize] = (1.0, 0.02);
+    prior[Feature::Lowercase as usize] = (0.12, 0.03);
+    prior[Feature::Uppercase as usize] = (0.4, 0.2);
+    prior[Feature::RareLetters as usize] = (0.4, 0.4);
+    prior[Feature::Joints as usize] = (0.8, 0.4);
+    prior[Feature::Spaces as usize] = (0.45, 0.12);
+    prior[Feature::Indentation as usize] = (0.2, 0.4);
+    prior[Feature::Digits as usize] = (0.7, 0.3);
+    prior[Feature::Symbols as usize] = (0.7, 0.25);
+    prior[Feature::AccentedLatin as usize] = (1.5, 0.7);
+    prior[Feature::Greek as usize] = (0.9, 0.55);
+    prior[Feature::Cyrillic as usize] = (0.7, 0.5);
+    prior[Feature::Arabic as usize] = (0.9, 0.55);
+    prior[Feature::OtherTwoBytes as usize] = (1.0, 0.5);
+    prior[Feature::Devanagari as usize] = (1.3, 0.85);
+    prior[Feature::Typography as usize] = (1.4, 0.8);
+    prior[Feature::KanaAndWidePunctuation as usize] = (1.0, 0.6);
+    prior[Feature::Han as usize] = (1.4, 0.8);
+    prior[Feature::Hangul as usize] = (1.5, 0.8);
+    prior[Feature::OtherThreeBytes as usize] = (1.5, 0.8);
+    prior[Feature::FourBytes as usize] = (2.5, 0.8);
+    prior[Feature::ToolTokens as usize] = (1.1, 0.5);
+    prior[Feature::HasTools as usize] = (40.0, 60.0);
+    prior[Feature::ToolCalls as usize] = (12.0, 12.0);
+    prior[Feature::ReasoningTokens as usize] = (0.3, 0.5);
+    prior[Feature::Media as usize] = (700.0, 600.0);
+    prior[Feature::Messages as usize] = (5.0, 2.0);
+    prior[Feature::IsChat as usize] = (3.0, 12.0);
+    prior[Feature::LacksSystem as usize] = (0.0, 15.0);
+    prior[Feature::Inputs as usize] = (1.0, 8.0);
+    prior
+};
 
 /// How much of each feature a prompt has.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -64,45 +96,8 @@ impl Shape {
     }
 
     pub fn is_estimate(&self) -> bool {
-        self.0[Feature::Lowercase as usize..=Feature::Wide as usize].iter().any(|n| *n > 0.0)
+        self.0[Feature::Lowercase as usize..=Feature::FourBytes as usize].iter().any(|n| *n > 0.0)
     }
-
-    pub fn add_characters(&mut self, text: &str) {
-        // Byte-wide sums over short runs compile to vector instructions.
-        for run in text.as_bytes().chunks(240) {
-            let [mut lower, mut upper, mut spaces, mut digits, mut ascii] = [0u8; 5];
-            for byte in run {
-                lower = lower.wrapping_add(u8::from(byte.wrapping_sub(b'a') < 26));
-                upper = upper.wrapping_add(u8::from(byte.wrapping_sub(b'A') < 26));
-                spaces = spaces.wrapping_add(u8::from(*byte == b' '));
-                digits = digits.wrapping_add(u8::from(byte.wrapping_sub(b'0') < 10));
-                ascii = ascii.wrapping_add(u8::from(byte.is_ascii()));
-            }
-            self[Feature::Lowercase] += f64::from(lower);
-            self[Feature::Uppercase] += f64::from(upper);
-            self[Feature::Spaces] += f64::from(spaces);
-            self[Feature::Digits] += f64::from(digits);
-            self[Feature::Symbols] += f64::from(ascii - lower - upper - spaces - digits);
-            if usize::from(ascii) < run.len() {
-                let leads = |range: std::ops::RangeInclusive<u8>| {
-                    run.iter().filter(|byte| range.contains(byte)).count() as f64
-                };
-                self[Feature::Narrow] += leads(0xc0..=0xdf);
-                self[Feature::Wide] += leads(0xe0..=0xff);
-            }
-        }
-        // A run of spaces, such as code's indentation, costs about what one does.
-        self[Feature::Spaces] -= doubled_spaces(text.as_bytes()) as f64;
-    }
-}
-
-fn doubled_spaces(bytes: &[u8]) -> usize {
-    let following = bytes.get(1..).unwrap_or_default();
-    let count = |(run, next): (&[u8], &[u8])| {
-        let pairs = run.iter().zip(next).map(|(a, b)| u8::from((*a == b' ') & (*b == b' ')));
-        usize::from(pairs.fold(0, u8::wrapping_add))
-    };
-    bytes.chunks(240).zip(following.chunks(240)).map(count).sum()
 }
 
 impl Index<Feature> for Shape {

@@ -163,3 +163,16 @@ fn fifty_requests_teach_the_template_and_the_estimate() {
         assert!(tokenized < 0.05 && estimated < 0.15, "seed {seed}: {tokenized} {estimated}");
     }
 }
+
+#[test]
+fn learning_one_script_leaves_the_margin_of_another_wide_enough() {
+    let mut calibration = Calibration::default();
+    for length in 100..150 {
+        calibration.learn(&chat(&[("user", &"語".repeat(length))], None), length as u32 + 8);
+    }
+    for unseen in ["ภ", "한", "🦀", "ש"] {
+        let text = unseen.repeat(1000);
+        let count = calibration.count(&chat(&[("user", &text)], None));
+        assert!((count.tokens + count.margin) as usize >= text.len(), "{unseen}: {count:?}");
+    }
+}
