@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# install.sh DIR [vllm]: puts llama.cpp, Ollama and a 135M chat model in DIR (1.6 GB).
+# With `vllm`, also the official vLLM wheel (9 GB). It installs only what is missing.
+set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+mkdir -p "${1:?usage: install.sh DIR [vllm]}"
+cd "$1"
+
+conda_install() {
+  local folder=$1 program=$2 package=$3
+  [ -x "$folder/bin/$program" ] && return
+  if ! command -v micromamba >/dev/null; then
+    echo "micromamba is needed to install $folder from conda-forge: put it on PATH and run again" >&2
+    exit 1
+  fi
+  micromamba create --quiet --yes --prefix "$PWD/$folder" --channel conda-forge "$package"
+}
+
+conda_install llamacpp llama-server 'llama.cpp=9222=cpu*'
+conda_install ollama ollama 'ollama=0.24.0=cpu*'
+
+if [ ! -x tools/bin/uv ]; then
+  python3 -m venv tools
+  tools/bin/pip install --quiet huggingface_hub==2.8.0 gguf==0.19.0 uv==0.13.15
+fi
+
+# The Modelfile is written last, so an interrupted download or conversion is repeated.
+if [ ! -f models/Modelfile ]; then
+  tools/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct --local-dir models/SmolLM2-135M-Instruct \
+    config.json generation_config.json model.safetensors \
+    tokenizer.json tokenizer_config.json special_tokens_map.json
+  tools/bin/python "$here/to_gguf.py" models/SmolLM2-135M-Instruct models/smollm2-135m-q8_0.gguf
+  printf 'FROM ./smollm2-135m-q8_0.gguf\nPARAMETER num_thread 1\n' >models/Modelfile
+fi
+
+if [ ! -f models/gpt2/tokenizer.json ]; then
+  tools/bin/hf download openai-community/gpt2 tokenizer.json --local-dir models/gpt2
+fi
+
+if [ "${2:-}" = vllm ] && [ ! -x vllm/bin/vllm ]; then
+  python3 -m venv vllm
+  tools/bin/uv pip install --quiet --python vllm/bin/python 'vllm[bench]==0.35.0'
+fi

@@ -1,0 +1,1 @@
+"""Starts and observes the engines and the gateway."""

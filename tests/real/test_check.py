@@ -1,0 +1,50 @@
+import re
+
+from harness.engine import CONTEXT, MODEL, SMOLLM2
+from harness.gateway import tailwise, write_config
+
+FACTS = {
+    "llamacpp": [r"engine +llamacpp \(version b\d", r"slots +2\n", r"KV tokens +4096\n"],
+    "ollama": [r"engine +ollama \(version 0\.24\.0\)", r"slots +unknown"],
+    "vllm": [r"engine +vllm \(version 0\.35\.0\)", r"KV tokens +\d+\n", r"load +0 running"],
+}
+
+
+def check(folder, names, **model_keys):
+    return tailwise("check", "--config", write_config(folder, names, **model_keys), cwd=folder)
+
+
+def warnings(result):
+    return "\n".join(re.findall(r"^warning: .*", result.stdout, re.MULTILINE))
+
+
+def test_check_finds_an_engines_facts(engine, tmp_path):
+    result = check(tmp_path, {engine: MODEL})
+    assert result.returncode == 0, result.stdout
+    for fact in [*FACTS[engine.kind], rf"model +smollm2\S* \(context {CONTEXT}\)"]:
+        assert re.search(fact, result.stdout), result.stdout
+
+
+def test_check_warns_of_one_slot_ram_and_no_tokenizer(pool, tmp_path):
+    found = warnings(check(tmp_path, {pool["ollama"]: MODEL}))
+    assert "one slot" in found
+    assert "in RAM" in found
+    assert "no tokenizer" in found
+
+
+def test_check_warns_of_a_shared_kv_pool_only_where_there_is_one(pool, start_engine, tmp_path):
+    shared = start_engine("llamacpp", SLOTS="default")
+    assert f"share {CONTEXT} KV tokens" in warnings(check(tmp_path, {shared: MODEL}))
+    assert warnings(check(tmp_path, {pool["llamacpp"]: MODEL}, tokenizer=SMOLLM2)) == ""
+
+
+def test_check_does_not_load_a_model(start_engine, tmp_path):
+    engine = start_engine("ollama")
+    assert "unknown until it is loaded" in warnings(check(tmp_path, {engine: MODEL}))
+    assert engine.get("/api/ps")["models"] == []
+
+
+def test_check_fails_on_a_model_that_the_engine_lacks(pool, tmp_path):
+    result = check(tmp_path, {pool["ollama"]: "smollm3"})
+    assert result.returncode != 0
+    assert "it lists: smollm2:latest" in result.stdout
