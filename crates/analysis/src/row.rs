@@ -1,4 +1,5 @@
 use serde::{Serialize, Serializer};
+use tailwise_core::Labels;
 
 use crate::{Key, Latency};
 
@@ -8,6 +9,9 @@ pub struct Row {
     /// The group's value for each key, `None` where its requests have none. Empty in the total.
     #[serde(flatten, serialize_with = "keys_as_fields")]
     pub keys: Vec<(Key, Option<String>)>,
+    /// The backend's labels. Only a group by backend has the field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub labels: Option<Labels>,
 
     /// The sum of the five outcomes below.
     pub requests: u64,

@@ -1,8 +1,10 @@
 //! The report as three narrow tables, since one row of every figure would fit no terminal.
 
+use std::collections::BTreeSet;
+
 use comfy_table::{CellAlignment, Table, presets};
 
-use crate::{Latency, Report, Row};
+use crate::{Key, Latency, Report, Row};
 
 const UNOBSERVED: &str = "-";
 
@@ -41,6 +43,7 @@ pub fn render(report: &Report) -> String {
         return "No requests were recorded in this period.\n".into();
     }
     let mut text = [REQUESTS, THROUGHPUT, LATENCIES].map(|part| table(report, part)).join("\n");
+    text += &labels(report);
     if estimated_requests > 0 {
         text += &format!(
             "\n~ Includes estimates: the engine gave no token count for {estimated_requests} of \
@@ -48,6 +51,17 @@ pub fn render(report: &Report) -> String {
         );
     }
     text
+}
+
+/// A line for each backend, which may have many rows.
+fn labels(report: &Report) -> String {
+    let line = |row: &Row| {
+        let labels = row.labels.as_ref().filter(|labels| !labels.is_empty())?;
+        let pairs: Vec<_> = labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        Some(printable(Some(&format!("{}: {}", row.key(Key::Backend)?, pairs.join(", ")))) + "\n")
+    };
+    let lines: BTreeSet<String> = report.groups.iter().filter_map(line).collect();
+    if lines.is_empty() { String::new() } else { format!("\nlabels\n{}", String::from_iter(lines)) }
 }
 
 fn table(report: &Report, columns: &[Column]) -> String {

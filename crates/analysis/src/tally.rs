@@ -1,6 +1,8 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use tailwise_core::{Outcome, Record, Verdict};
+use tailwise_core::{Labels, Outcome, Record, Verdict};
 
 use crate::latency::{PooledGaps, Samples};
 use crate::{Key, Row};
@@ -8,6 +10,7 @@ use crate::{Key, Row};
 /// The running sums behind a [`Row`].
 #[derive(Default)]
 pub struct Tally {
+    labels: BTreeSet<Arc<Labels>>,
     outcomes: [u64; Outcome::ALL.len()],
     verdicts: [u64; Verdict::ALL.len()],
     slo_percentile: Option<f64>,
@@ -26,6 +29,7 @@ pub struct Tally {
 
 impl Tally {
     pub fn add(&mut self, record: &Record) {
+        self.labels.extend(record.labels.clone());
         self.outcomes[record.outcome as usize] += 1;
         self.verdicts[record.verdict as usize] += 1;
         if matches!(record.verdict, Verdict::Met | Verdict::Missed) {
@@ -78,6 +82,18 @@ impl Tally {
         self.e2e.absorb(other.e2e);
     }
 
+    /// A label that changed shows every value, since the figures mix them.
+    fn merged_labels(&self) -> Labels {
+        let mut values = BTreeMap::<&str, BTreeSet<&str>>::new();
+        for (name, value) in self.labels.iter().flat_map(|labels| labels.iter()) {
+            values.entry(name).or_default().insert(value);
+        }
+        values
+            .into_iter()
+            .map(|(name, all)| (name.into(), Vec::from_iter(all).join(" | ")))
+            .collect()
+    }
+
     pub fn row(&mut self, keys: Vec<(Key, Option<String>)>) -> Row {
         let ended = |outcome: Outcome| self.outcomes[outcome as usize];
         let judged = |verdict: Verdict| self.verdicts[verdict as usize];
@@ -86,6 +102,7 @@ impl Tally {
         let window = self.window.map_or(0.0, |(first, last)| (last - first).as_secs_f64());
         let on_backends = self.on_backends.as_secs_f64();
         Row {
+            labels: keys.iter().any(|(key, _)| *key == Key::Backend).then(|| self.merged_labels()),
             keys,
             requests: self.outcomes.iter().sum(),
             ok: ended(Outcome::Ok),

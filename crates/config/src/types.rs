@@ -1,10 +1,9 @@
-use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use tailwise_core::{EngineKind, Policy, Slo};
+use tailwise_core::{EngineKind, Labels, Policy, Slo};
 
 use crate::{BackendUrl, JournalLimits, Limits, Secret};
 
@@ -47,7 +46,7 @@ pub struct Backend {
     pub slots: Option<u32>,
     pub context: Option<u32>,
     pub kv_tokens: Option<u32>,
-    pub labels: BTreeMap<String, String>,
+    pub labels: Labels,
 }
 
 #[derive(Clone, Debug)]

@@ -15,6 +15,7 @@ const API_PORT: u16 = 8099;
 const ADMIN_PORT: u16 = 8098;
 const LEAST_JOURNAL_BYTES: u64 = 1 << 20;
 const MAX_NAME_BYTES: usize = 256;
+const MAX_LABEL_BYTES: usize = 1024;
 
 pub(crate) fn validate(file: File, folder: &Path, flags: &Flags) -> Result<Config, Problem> {
     let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
@@ -100,6 +101,12 @@ fn backend(name: String, written: file::Backend, folder: &Path) -> Result<Backen
         return Err(Problem::new(&["backends", &name], fix));
     }
     let file::Backend { url, api_key, engine, slots, context, kv_tokens, labels } = written;
+    if labels.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_LABEL_BYTES
+    {
+        let fix =
+            format!("every record stores them; shorten them to {MAX_LABEL_BYTES} bytes in all");
+        return Err(Problem::new(&["backends", &name, "labels"], fix));
+    }
     let api_key = secret(api_key, folder, &["backends", &name, "api_key"])?;
     Ok(Backend { name, url, api_key, engine, slots, context, kv_tokens, labels })
 }

@@ -12,6 +12,6 @@ pub use duration::parse_duration;
 pub use gaps::Gaps;
 pub use kinds::{Endpoint, EngineKind, FinishReason, Outcome, Policy, Verdict};
 pub use moment::Moment;
-pub use record::{Prediction, Record, TokenCount};
+pub use record::{Labels, Prediction, Record, TokenCount};
 pub use regression::Regression;
 pub use slo::Slo;

@@ -1,7 +1,11 @@
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use crate::{Endpoint, EngineKind, FinishReason, Gaps, Outcome, Slo, Verdict};
+
+/// What the operator says of a backend, such as its GPU.
+pub type Labels = BTreeMap<String, String>;
 
 /// Everything that is kept about one request. It holds no prompt, reply or key, and what was not
 /// observed is `None`.
@@ -18,6 +22,8 @@ pub struct Record {
     /// Where the last attempt went.
     pub backend: Option<Arc<str>>,
     pub engine: Option<EngineKind>,
+    /// That backend's labels at the time, if it had any.
+    pub labels: Option<Arc<Labels>>,
     pub arm: Option<Arc<str>>,
     pub endpoint: Endpoint,
     pub streamed: bool,
@@ -87,6 +93,7 @@ impl Record {
             model: None,
             backend: None,
             engine: None,
+            labels: None,
             arm: None,
             endpoint,
             streamed: false,

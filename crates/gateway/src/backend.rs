@@ -9,7 +9,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method};
 use parking_lot::{Mutex, RwLock};
 use tailwise_config::Config;
-use tailwise_core::EngineKind;
+use tailwise_core::{EngineKind, Labels};
 use tailwise_engines::{Facts, Fetch, Load, Page, ProbeError};
 use tailwise_protocol::EngineError;
 use tailwise_scheduler::BackendId;
@@ -25,6 +25,7 @@ pub(crate) struct Backend {
     pub id: BackendId,
     pub name: Arc<str>,
     pub name_header: HeaderValue,
+    pub labels: Option<Arc<Labels>>,
     pub upstream: Upstream,
     /// `None` until it has first answered.
     pub facts: RwLock<Option<Facts>>,
@@ -43,6 +44,7 @@ impl Backend {
             id: BackendId(index),
             name: backend.name.as_str().into(),
             name_header: HeaderValue::from_str(&backend.name).unwrap_or(HeaderValue::from(index)),
+            labels: (!backend.labels.is_empty()).then(|| backend.labels.clone().into()),
             upstream: Upstream::new(backend, config.limits.connect_timeout),
             facts: RwLock::default(),
             load: Mutex::default(),

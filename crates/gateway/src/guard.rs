@@ -103,6 +103,7 @@ impl Guard {
         let record = &mut self.record;
         record.backend = Some(backend.name.clone());
         record.engine = Some(backend.engine());
+        record.labels.clone_from(&backend.labels);
         record.attempts += 1;
         record.dispatched_after = Some(waited);
         record.concurrency = Some(placement.concurrency);

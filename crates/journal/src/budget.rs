@@ -1,6 +1,6 @@
 /// SQLite's default, and so the page size of every journal that this crate creates.
 pub const PAGE_BYTES: u64 = 4096;
-/// Roughly what a row takes besides its id and blobs.
+/// Roughly what a row takes besides its id, labels and blobs.
 pub const ROW_BYTES: u64 = 128;
 const SHARED_MEMORY_FILE_BYTES: u64 = 32 << 10;
 const LARGEST_USUAL_WAL: u64 = 4 << 20;

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, Type, ValueRef};
 use rusqlite::{Error, Result, Row};
-use tailwise_core::{Prediction, TokenCount};
+use tailwise_core::{Labels, Prediction, TokenCount};
 
 /// Reads a row's columns from left to right, as the types of a record.
 pub struct Cells<'a> {
@@ -58,6 +58,14 @@ impl FromSql for Micros {
         let micros = value.as_i64()?;
         let micros = micros.try_into().map_err(|_| FromSqlError::OutOfRange(micros))?;
         Ok(Self(Duration::from_micros(micros)))
+    }
+}
+
+pub struct JsonLabels(pub Labels);
+
+impl FromSql for JsonLabels {
+    fn column_result(value: ValueRef) -> FromSqlResult<Self> {
+        serde_json::from_str(value.as_str()?).map(Self).map_err(FromSqlError::other)
     }
 }
 

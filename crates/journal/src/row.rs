@@ -8,16 +8,16 @@ use tailwise_core::{Record, Slo};
 
 use crate::blob;
 use crate::budget::ROW_BYTES;
-use crate::cells::{Cells, Micros, Name};
+use crate::cells::{Cells, JsonLabels, Micros, Name};
 use crate::secret::Secret;
 
 /// In the order in which they are bound and read, up to the last one, `prefix_hashes`. That can
 /// spill over many pages, which a reader that skips it never loads.
-const COLUMNS: &str = "arrived_at_us, id, conversation, tenant, model, backend, engine, arm, \
-    endpoint, streamed, outcome, status, error_code, finish_reason, attempts, queued_us, \
-    dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, prompt_tokens_estimated, \
-    cached_tokens, output_tokens, output_tokens_estimated, predicted_prompt_tokens, \
-    predicted_cached_tokens, predicted_ttft_us, concurrency, slo_ttft_us, \
+const COLUMNS: &str = "arrived_at_us, id, conversation, tenant, model, backend, engine, \
+    labels, arm, endpoint, streamed, outcome, status, error_code, finish_reason, attempts, \
+    queued_us, dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
+    prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, \
+    predicted_prompt_tokens, predicted_cached_tokens, predicted_ttft_us, concurrency, slo_ttft_us, \
     slo_ttft_per_1k_tokens_us, slo_tpot_us, slo_e2e_us, slo_percentile, verdict, gaps_total_us, \
     gaps";
 
@@ -56,6 +56,7 @@ impl Encoder {
         let keyed = |hash| self.secret.key(hash);
         blob::encode_gaps(&record.gaps, &mut self.gaps);
         blob::encode_hashes(record.prefix_hashes.iter().copied().map(keyed), &mut self.hashes);
+        let labels = record.labels.as_deref().and_then(|labels| serde_json::to_string(labels).ok());
         statement.execute(params![
             unix_micros(record.arrived_at),
             record.id,
@@ -64,6 +65,7 @@ impl Encoder {
             record.model,
             record.backend,
             record.engine.map(|engine| engine.as_str()),
+            labels,
             record.arm,
             record.endpoint.as_str(),
             record.streamed,
@@ -96,7 +98,8 @@ impl Encoder {
             self.gaps,
             self.hashes,
         ])?;
-        Ok(ROW_BYTES + (record.id.len() + self.gaps.len() + self.hashes.len()) as u64)
+        let text = record.id.len() + labels.map_or(0, |json| json.len());
+        Ok(ROW_BYTES + (text + self.gaps.len() + self.hashes.len()) as u64)
     }
 }
 
@@ -110,6 +113,7 @@ pub fn decode(row: &Row) -> Result<Record> {
         model: cells.next()?,
         backend: cells.next()?,
         engine: cells.optional_name()?,
+        labels: cells.next::<Option<JsonLabels>>()?.map(|labels| labels.0.into()),
         arm: cells.next()?,
         endpoint: cells.next::<Name<_>>()?.0,
         streamed: cells.next()?,

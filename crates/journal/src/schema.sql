@@ -7,6 +7,7 @@ CREATE TABLE requests (
     model                     TEXT,
     backend                   TEXT,
     engine                    TEXT,
+    labels                    TEXT,
     arm                       TEXT,
     endpoint                  TEXT NOT NULL,
     streamed                  INTEGER NOT NULL,

@@ -6,7 +6,7 @@ use tailwise_core::{Outcome, Record, Verdict};
 use tailwise_journal::{Journal, Options};
 use tempfile::tempdir;
 
-use crate::support::{reported, request, success, total, traffic};
+use crate::support::{gpu, reported, request, success, total, traffic};
 
 /// Each group as "its values=its requests".
 fn groups(records: impl IntoIterator<Item = Record>, by: &[Key]) -> Vec<String> {
@@ -29,6 +29,16 @@ fn names_group_in_the_order_given_and_a_repeated_key_counts_once() {
     let by = [Key::Tenant, Key::Arm, Key::Tenant, Key::Model];
     assert_eq!(groups([success(), named.clone(), named], &by), ["t a m=2", "? ? ?=1"]);
     assert_eq!(groups(traffic(), &[Key::Engine]), ["vllm=3", "ollama=2", "?=2"]);
+}
+
+#[test]
+fn a_backend_shows_every_value_that_a_label_had() {
+    let on = |name| Record { backend: Some("big".into()), labels: gpu(name), ..success() };
+    let records = [on("H100"), on("A100"), on("H100")];
+    let report = |key| Report::from_records(&records, &[key]).unwrap();
+    let by_backend = report(Key::Backend);
+    assert_eq!(by_backend.groups[0].labels.as_ref(), gpu("A100 | H100").as_deref());
+    assert_eq!((&by_backend.total.labels, &report(Key::Model).groups[0].labels), (&None, &None));
 }
 
 #[test]

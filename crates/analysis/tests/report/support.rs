@@ -1,7 +1,10 @@
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use tailwise_analysis::{Report, Row};
-use tailwise_core::{Endpoint, EngineKind, Gaps, Outcome, Record, Slo, TokenCount, Verdict};
+use tailwise_core::{
+    Endpoint, EngineKind, Gaps, Labels, Outcome, Record, Slo, TokenCount, Verdict,
+};
 
 pub const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
@@ -13,6 +16,10 @@ pub fn reported(tokens: u32) -> Option<TokenCount> {
 
 pub fn estimated(tokens: u32) -> Option<TokenCount> {
     Some(TokenCount { tokens, estimated: true })
+}
+
+pub fn gpu(name: &str) -> Option<Arc<Labels>> {
+    Some(Arc::new([("gpu".into(), name.into())].into()))
 }
 
 /// Gaps under 128 microseconds are kept exactly.
@@ -45,6 +52,7 @@ pub fn traffic() -> Vec<Record> {
     let on = |backend: &str, waited, e2e, record| Record {
         backend: Some(backend.into()),
         engine: Some(if backend == "big" { EngineKind::Vllm } else { EngineKind::Ollama }),
+        labels: gpu("A100 40GB").filter(|_| backend == "big"),
         dispatched_after: Some(ms(waited)),
         e2e: ms(e2e),
         ..record

@@ -20,6 +20,7 @@ fn version_1_records() -> [Record; 2] {
         model: Some("qwen3-8b".into()),
         backend: Some("big".into()),
         engine: Some(EngineKind::Vllm),
+        labels: Some(std::sync::Arc::new([("gpu".into(), "A100 40GB".into())].into())),
         arm: Some("control".into()),
         endpoint: Endpoint::Chat,
         streamed: true,

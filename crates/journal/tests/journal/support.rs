@@ -80,6 +80,7 @@ pub fn random(rng: &mut Rng) -> Record {
         model: maybe(rng, name),
         backend: maybe(rng, name),
         engine: maybe(rng, |rng| *rng.choice(EngineKind::ALL).unwrap()),
+        labels: maybe(rng, |rng| Arc::new([(name(rng).to_string(), name(rng).to_string())].into())),
         arm: maybe(rng, name),
         endpoint: *rng.choice(Endpoint::ALL).unwrap(),
         streamed: rng.bool(),
