@@ -23,7 +23,7 @@ pub struct Limits {
     /// For each model on each backend.
     #[serde(deserialize_with = "count::<1, _, _>")]
     pub max_prefix_blocks: u32,
-    /// For a request's headers, and again for its body.
+    /// For a request's headers, again for its body, and for any pause in reading the reply.
     #[serde(deserialize_with = "timeout")]
     pub client_timeout: Duration,
     #[serde(deserialize_with = "timeout")]

@@ -31,7 +31,8 @@ pub(crate) async fn handle(
     let mut response = match (&origin, endpoint) {
         (Err(error), _) => error.to_response().map(ReplyBody::whole),
         (Ok(_), Some(endpoint)) if request.method() == Method::POST => {
-            exchange::serve(gateway, &id, *endpoint, request).await
+            let response = exchange::serve(gateway.clone(), &id, *endpoint, request).await;
+            response.map(|body| gateway.unread.over(body))
         }
         (Ok(Some(_)), _) if request.method() == Method::OPTIONS => preflight(request.headers()),
         (Ok(_), _) => {

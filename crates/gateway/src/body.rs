@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -10,10 +11,12 @@ use futures_util::future::BoxFuture;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use parking_lot::Mutex;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use crate::guard::Guard;
 use crate::relay::Relay;
+use crate::unread::Watched;
 
 /// A stated length is trusted this far before the bytes come.
 const MAX_PREALLOCATION: u64 = 1 << 20;
@@ -57,6 +60,7 @@ pub(crate) enum ReplyBody {
         body: BoxFuture<'static, ReplyBody>,
         comments: Interval,
     },
+    Watched(Arc<Mutex<Watched>>),
 }
 
 impl ReplyBody {
@@ -74,12 +78,13 @@ impl ReplyBody {
         Self::Awaited { body, comments }
     }
 
-    fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+    pub fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
         match self {
             Self::Whole { bytes, .. } => {
                 Poll::Ready(Some(std::mem::take(bytes)).filter(|it| !it.is_empty()))
             }
             Self::Stream(relay) => relay.poll_bytes(cx),
+            Self::Watched(watched) => watched.lock().poll_bytes(cx),
             Self::Awaited { body, comments } => {
                 if let Poll::Ready(body) = body.as_mut().poll(cx) {
                     *self = body;
@@ -104,12 +109,13 @@ impl Body for ReplyBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        matches!(self, Self::Whole { bytes, .. } if bytes.is_empty())
+        self.size_hint().exact() == Some(0)
     }
 
     fn size_hint(&self) -> SizeHint {
         match self {
             Self::Whole { bytes, .. } => SizeHint::with_exact(bytes.len() as u64),
+            Self::Watched(watched) => watched.lock().body.size_hint(),
             _ => SizeHint::default(),
         }
     }

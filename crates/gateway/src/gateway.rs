@@ -17,6 +17,7 @@ use crate::catalog::Catalog;
 use crate::dispatcher::Dispatcher;
 use crate::metrics::Metrics;
 use crate::tokenizers::Tokenizers;
+use crate::unread::Watch;
 use crate::{Access, api, listener, probe};
 
 const DRAIN_POLL: Duration = Duration::from_millis(10);
@@ -42,6 +43,7 @@ pub struct Gateway {
     pub(crate) dispatcher: Dispatcher,
     pub(crate) journal: Journal,
     pub(crate) metrics: Metrics,
+    pub(crate) unread: Watch,
     /// Bounds the threads that work on large prompts.
     pub(crate) measuring: Arc<Semaphore>,
     /// Requests that have arrived and are not yet recorded.
@@ -70,6 +72,7 @@ impl Gateway {
             dispatcher,
             journal: Journal::open(&config.data_dir, journal)?,
             metrics: Metrics::new(),
+            unread: Watch::default(),
             measuring: Arc::new(Semaphore::new(cores.map_or(1, usize::from))),
             active: AtomicUsize::new(0),
             draining: AtomicBool::new(false),

@@ -21,6 +21,7 @@ mod probe;
 mod relay;
 mod survey;
 mod tokenizers;
+mod unread;
 mod upstream;
 
 pub use access::Access;

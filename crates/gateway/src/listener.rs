@@ -48,6 +48,8 @@ pub async fn serve<S, B>(
     let mut http = auto::Builder::new(TokioExecutor::new());
     http.http1().timer(TokioTimer::new()).header_read_timeout(header_timeout);
     http.http2().timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS_PER_CONNECTION);
+    // HTTP/2 has no header timeout, so pings find the peers that have gone silent.
+    http.http2().keep_alive_interval(header_timeout).keep_alive_timeout(header_timeout);
     let graceful = GracefulShutdown::new();
     let mut connections = JoinSet::new();
     let mut shutdown = pin!(shutdown);

@@ -133,6 +133,7 @@ async fn keep_house(gateway: Arc<Gateway>) {
     loop {
         sleep(HOUSEKEEPING_PERIOD).await;
         gateway.metrics.fold_samples();
+        gateway.unread.cut_off_after(gateway.config.limits.client_timeout);
         for (backend, was_ejected) in gateway.backends.iter().zip(&mut ejected) {
             backend.upstream.close_stale();
             let health = gateway.dispatcher.with(|scheduler, _| scheduler.health(backend.id));
