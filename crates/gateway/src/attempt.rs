@@ -62,19 +62,28 @@ pub(crate) struct Attempt<'a> {
     pub backend: &'a Backend,
     pub call: &'a Call,
     pub headers: &'a HeaderMap,
+    /// When the request's first attempt began. The client has heard nothing since.
+    pub first_dispatch: Instant,
 }
 
 type Tried = Result<Answer, Box<Setback>>;
 
 impl Attempt<'_> {
     pub async fn run(&self, placement: &Placement, early_commit: &OnceLock<HeaderValue>) -> Tried {
+        self.timed(pin!(self.exchange(placement)), early_commit).await
+    }
+
+    /// Waits for the backend, under the keep-alive and first-token deadlines.
+    pub async fn timed<T>(
+        &self,
+        mut exchange: impl Future<Output = Result<T, Box<Setback>>> + Unpin,
+        early_commit: &OnceLock<HeaderValue>,
+    ) -> Result<T, Box<Setback>> {
         let limits = &self.gateway.config.limits;
-        let started = Instant::now();
-        let deadline = started + limits.first_token_timeout;
-        let first_alarm =
-            if self.call.stream { deadline.min(started + limits.keep_alive) } else { deadline };
+        let deadline = Instant::now() + limits.first_token_timeout;
+        let commit_by = self.first_dispatch + limits.keep_alive;
+        let first_alarm = if self.call.stream { deadline.min(commit_by) } else { deadline };
         let mut alarm = pin!(sleep_until(first_alarm));
-        let mut exchange = pin!(self.exchange(placement));
         loop {
             tokio::select! {
                 biased;

@@ -4,12 +4,14 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
 
+use futures_util::TryFutureExt;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use hyper::body::Incoming;
 use tailwise_core::{Endpoint, Outcome};
 use tailwise_engines::SAFE_UNKNOWN_CONTEXT;
 use tailwise_protocol::{ApiError, EngineError, ErrorCode};
-use tailwise_scheduler::Refusal;
+use tailwise_scheduler::{Failure, Refusal};
+use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::attempt::{Answer, Attempt};
@@ -76,7 +78,7 @@ async fn route(
     session: Option<u64>,
 ) -> (Box<Guard>, Option<HeaderValue>, Answer) {
     let gateway = guard.gateway.clone();
-    let (mut last_backend, mut last_answer) = (None, None);
+    let (mut last_backend, mut last_answer, mut first_dispatch) = (None, None, None);
     let mut decision = guard.submit(&call, session).await;
     let answer = loop {
         let placement = match decision {
@@ -88,10 +90,14 @@ async fn route(
             Err(refusal) => break Answer::Refused(explain(&gateway, &call, refusal)),
         };
         let backend = gateway.backend(placement.backend);
-        let attempt = Attempt { gateway: &gateway, backend, call: &call, headers: &headers };
+        let first_dispatch = *first_dispatch.get_or_insert_with(Instant::now);
+        let attempt =
+            Attempt { gateway: &gateway, backend, call: &call, headers: &headers, first_dispatch };
         let mut verified = Ok(());
         if placement.unverified_need.is_some_and(|tokens| tokens > SAFE_UNKNOWN_CONTEXT) {
-            verified = Box::pin(survey::verify_context(&gateway, &placement, call.endpoint)).await;
+            let loading = survey::verify_context(&gateway, &placement, call.endpoint)
+                .map_err(|error| attempt.fault(format!("could not load the model: {error}")));
+            verified = attempt.timed(Box::pin(loading), &guard.early_commit).await;
             if verified.is_ok() {
                 decision = guard.resubmit(None).await;
                 continue;
@@ -101,13 +107,16 @@ async fn route(
         last_backend = Some(backend.name_header.clone());
         let tried = match verified {
             Ok(()) => attempt.run(&placement, &guard.early_commit).await,
-            Err(error) => Err(attempt.fault(format!("could not load the model: {error}"))),
+            Err(setback) => Err(setback),
         };
         match tried {
             Ok(answer) => break answer,
             Err(setback) => {
                 setback.report(&guard, backend);
-                last_answer = Some(setback.answer);
+                // "Not served here" would blame the client for another backend's failure.
+                if setback.failure != Failure::Unsupported || last_answer.is_none() {
+                    last_answer = Some(setback.answer);
+                }
                 decision = guard.resubmit(Some(setback.failure)).await;
             }
         }
