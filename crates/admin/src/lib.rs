@@ -33,7 +33,8 @@ pub fn serve(
     };
     let routes = Router::new()
         .route("/metrics", get(metrics))
-        .fallback(async || refuse(&ErrorCode::NotFound.because("no such route; see GET /metrics")))
+        .method_not_allowed_fallback(not_found)
+        .fallback(not_found)
         .layer(from_fn_with_state(Arc::new(door), admit))
         .with_state(gateway);
     let service = TowerToHyperService::new(routes);
@@ -43,6 +44,10 @@ pub fn serve(
 async fn metrics(State(gateway): State<Arc<Gateway>>) -> Response {
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], gateway.render_metrics())
         .into_response()
+}
+
+async fn not_found() -> Response {
+    refuse(&ErrorCode::NotFound.because("no such route; see GET /metrics"))
 }
 
 async fn admit(State(door): State<Arc<Door>>, request: Request, next: Next) -> Response {

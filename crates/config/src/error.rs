@@ -55,6 +55,11 @@ impl Error {
         let key = key_before(root.get_ref(), offset).map(|(_, key)| key).unwrap_or_default();
         let fix = if syntax_errors.is_empty() {
             explain(error.message(), &key)
+        } else if let Some(character) = lookalike_near(text, offset) {
+            format!(
+                "not valid TOML: the line has {}; retype its spaces and quotes",
+                character.escape_unicode()
+            )
         } else {
             format!("not valid TOML: {}", error.message())
         };
@@ -74,6 +79,13 @@ impl Error {
         };
         Self::Invalid { path: path.into(), line, key, fix }
     }
+}
+
+/// Text pasted from a web page has spaces and quotes that only look like TOML's.
+fn lookalike_near(text: &str, offset: usize) -> Option<char> {
+    let start = text.get(..offset)?.rfind('\n').map_or(0, |at| at + 1);
+    let code = text[start..].split(['\n', '#']).next()?;
+    code.chars().find(|c| (c.is_whitespace() && !c.is_ascii()) || "\u{200b}‘’“”".contains(*c))
 }
 
 /// The path of the last key that starts at or before `offset`, with where it starts.

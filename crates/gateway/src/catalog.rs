@@ -78,7 +78,8 @@ impl Catalog {
 
     pub fn find(&self, name: &str) -> Option<Arc<Route>> {
         let routes = self.0.read();
-        let route = routes.get(name).or_else(|| routes.get(ModelFacts::plain(name)))?;
+        let route = routes.get(name).or_else(|| routes.get(ModelFacts::plain(name)));
+        let route = route.or_else(|| routes.get(&format!("{name}:latest")))?;
         route.is_listed().then(|| route.clone())
     }
 
