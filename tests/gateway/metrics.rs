@@ -1,0 +1,65 @@
+use crate::support::*;
+
+#[test]
+fn a_request_shows_in_every_counter_and_histogram() {
+    let mocks = [Mock::new("a", Face::LlamaCpp)];
+    let gateway =
+        Gateway::over(&mocks, "slo = { ttft = \"10m\", tpot = \"10m\", percentile = 95 }");
+    mocks[0].answer(|call| call.replay(&capture("llamacpp/chat.sse")));
+    gateway.call(&stream(&words(0, 30))).served_by();
+    gateway.wait_for_metric("journal_records_total", 1);
+    for (selector, value) in [
+        ("requests_total model=smollm2 backend=a outcome=ok", 1.0),
+        ("slo_requests_total verdict=met", 1.0),
+        ("slo_target_ratio", 0.95),
+        ("tokens_total kind=prompt", 33.0),
+        ("tokens_total kind=cached", 32.0),
+        ("tokens_total kind=output", 3.0),
+        ("queue_seconds_count", 1.0),
+        ("ttft_seconds_bucket le=600", 1.0),
+        ("tpot_seconds_count", 1.0),
+        ("itl_seconds_count", 2.0),
+        ("e2e_seconds_count", 1.0),
+        ("backend_slots", 2.0),
+    ] {
+        assert_eq!(gateway.metric(selector), value, "{selector}");
+    }
+
+    let page = gateway.metrics();
+    let buckets = page.lines().filter(|line| line.starts_with("tailwise_ttft_seconds_bucket"));
+    let edges: Vec<f64> = buckets
+        .filter_map(|it| it.split("le=\"").nth(1)?.split('"').next()?.parse().ok())
+        .filter(|it: &f64| it.is_finite())
+        .collect();
+    assert!(edges.len() > 50 && edges.windows(2).all(|pair| pair[1] / pair[0] < 1.34), "{edges:?}");
+    for name in page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
+        assert_has(include_str!("../../docs/metrics.md"), &format!("`{name}`"));
+    }
+}
+
+#[test]
+fn junk_model_names_add_no_series() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, "");
+    let mut client = Client::connect(gateway.api);
+    let mut series = Vec::new();
+    for count in 1..=1000 {
+        client = client.send(&chat("Hi").with("model", format!("junk-{count}")));
+        assert_eq!(client.finish().status, 404);
+        if count == 1 || count == 1000 {
+            gateway.wait_for_metric("requests_total", count);
+            series.push(gateway.metrics().lines().count());
+        }
+    }
+    assert_eq!(series[0], series[1]);
+}
+
+#[test]
+fn the_prefix_index_is_bounded() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, "limits.max_prefix_blocks = 50");
+    for topic in 0..40 {
+        gateway.call(&chat(&words(topic, 500))).served_by();
+    }
+    assert!((1.0..=50.0).contains(&gateway.metric("backend_prefix_blocks")));
+}

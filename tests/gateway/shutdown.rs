@@ -1,0 +1,52 @@
+use rustix::process::Signal;
+
+use crate::support::*;
+
+#[test]
+fn sigterm_finishes_running_and_queued_requests_and_exits_0() {
+    let mocks = Mock::fleet(["a"]);
+    let (mut gateway, gate) = (Gateway::over(&mocks, "backends.a.slots = 1"), Gate::on(&mocks));
+    let mut running = gateway.open(&stream("Hi"));
+    let mut call = gate.next();
+    call.begin(&token("one"));
+    let mut queued = gateway.open(&chat("Hi"));
+    gateway.wait_for_metric("queued_requests", 1);
+
+    gateway.process.signal(Signal::TERM);
+    gateway.process.wait_for("draining");
+    for request in [Request::get("/ready"), chat("Hi")] {
+        gateway.call(&request).assert_error(503, "no_backend");
+    }
+    call.finish();
+    gate.next().ok();
+    assert_eq!([running.finish().served_by(), queued.finish().served_by()], ["a", "a"]);
+    assert_eq!(gateway.process.exit_code(), Some(0));
+    assert_eq!(gateway.column("outcome", 3), json!(["ok", "ok", "error"]));
+}
+
+#[test]
+fn a_stream_that_outlasts_the_drain_is_cut_and_recorded() {
+    for (config, signals) in [("limits.drain_timeout = \"50ms\"", &[][..]), ("", &[Signal::INT])] {
+        let mocks = Mock::fleet(["a"]);
+        let (mut gateway, gate) = (Gateway::over(&mocks, config), Gate::on(&mocks));
+        let mut client = gateway.open(&stream("Hi"));
+        let mut call = gate.next();
+        call.begin(&token("one"));
+        client.read_until("one");
+        gateway.process.signal(Signal::TERM);
+        gateway.process.wait_for("draining");
+        signals.iter().for_each(|signal| gateway.process.signal(*signal));
+        assert!(client.try_finish().is_err());
+        assert_eq!(gateway.process.exit_code(), Some(0));
+        assert_eq!(gateway.column("outcome", 1), json!(["error"]));
+    }
+}
+
+#[test]
+fn sighup_does_not_stop_it() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, "");
+    gateway.process.signal(Signal::HUP);
+    gateway.process.wait_for("SIGHUP");
+    assert_eq!(gateway.call(&chat("Hi")).served_by(), "a");
+}

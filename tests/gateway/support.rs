@@ -1,0 +1,65 @@
+mod call;
+mod client;
+mod emulated;
+mod face;
+mod gateway;
+mod mock;
+mod process;
+mod wire;
+
+use std::time::{Duration, Instant};
+
+pub use call::{Call, DONE, FINISH, ROLE, USAGE, delta, token};
+pub use client::{Client, Reply, Request};
+pub use emulated::Emulated;
+pub use face::{Face, capture};
+pub use gateway::{Gateway, Setup, config_for};
+pub use mock::{Gate, Mock};
+pub use process::{Process, Sandbox};
+pub use serde_json::{Value, json};
+
+/// What every face calls its model.
+pub const MODEL: &str = "smollm2";
+pub const CHAT: &str = "/v1/chat/completions";
+/// Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+#[track_caller]
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !is_so() {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        pause(10);
+    }
+}
+
+/// For time that must pass. Nothing may rely on it being short.
+pub fn pause(millis: u64) {
+    std::thread::sleep(Duration::from_millis(millis));
+}
+
+pub fn chat(text: &str) -> Request {
+    Request::post(CHAT, json!({"model": MODEL, "messages": [{"role": "user", "content": text}]}))
+}
+
+pub fn stream(text: &str) -> Request {
+    chat(text).with("stream", true)
+}
+
+pub fn completion(prompt: Value) -> Request {
+    Request::post("/v1/completions", json!({"model": MODEL, "prompt": prompt}))
+}
+
+pub fn embedding(input: Value) -> Request {
+    Request::post("/v1/embeddings", json!({"model": MODEL, "input": input}))
+}
+
+/// About one token a word, by the gateway's estimate and by the emulator's count.
+pub fn words(topic: usize, count: usize) -> String {
+    format!("topic{topic}{}", " word".repeat(count))
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}

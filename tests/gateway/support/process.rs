@@ -1,0 +1,116 @@
+//! Runs the binary in a folder of its own, with none of this machine's environment.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::{NamedTempFile, TempDir};
+
+use super::wait_until;
+
+pub struct Sandbox {
+    folder: TempDir,
+    env: Vec<(String, String)>,
+    shell_prelude: Option<&'static str>,
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        let sandbox =
+            Self { folder: TempDir::new().unwrap(), env: Vec::new(), shell_prelude: None };
+        let home = sandbox.path("");
+        sandbox.env("HOME", home.display()).env("HF_HUB_OFFLINE", 1)
+    }
+
+    pub fn env(mut self, name: &str, value: impl ToString) -> Self {
+        self.env.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Runs a shell command, such as `ulimit`, in the process first.
+    pub fn after(self, shell_prelude: &'static str) -> Self {
+        Self { shell_prelude: Some(shell_prelude), ..self }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, text: &str) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), text).unwrap();
+    }
+
+    /// `args` are split at spaces.
+    pub fn spawn(&self, args: &str) -> Process {
+        let binary = env!("CARGO_BIN_EXE_tailwise");
+        let mut command = Command::new(self.shell_prelude.map_or(binary, |_| "/bin/sh"));
+        if let Some(prelude) = self.shell_prelude {
+            command.args(["-c", &format!("{prelude} && exec \"$0\" \"$@\""), binary]);
+        }
+        let output = NamedTempFile::new().unwrap();
+        let append = || File::options().append(true).open(output.path()).unwrap();
+        command.args(args.split_whitespace()).current_dir(&self.folder);
+        command.env_clear().envs(self.env.iter().cloned());
+        command.stdin(Stdio::null()).stdout(append()).stderr(append());
+        Process { child: command.spawn().unwrap(), output }
+    }
+
+    /// Checks the exit code, and returns the output.
+    #[track_caller]
+    pub fn run(&self, args: &str, code: i32) -> String {
+        let mut process = self.spawn(args);
+        assert_eq!(process.exit_code(), Some(code), "{args}\n{}", process.output());
+        process.output()
+    }
+}
+
+/// Dropping it kills it.
+pub struct Process {
+    child: Child,
+    output: NamedTempFile,
+}
+
+impl Process {
+    /// Stdout and stderr together.
+    pub fn output(&self) -> String {
+        fs::read_to_string(self.output.path()).unwrap()
+    }
+
+    /// Waits for a whole line with `part`, and returns what follows that.
+    #[track_caller]
+    pub fn wait_for(&self, part: &str) -> String {
+        let rest = || Some(self.output().split_once(part)?.1.split_once('\n')?.0.to_owned());
+        wait_until(&format!("it prints {part:?}"), || rest().is_some());
+        rest().unwrap()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    #[track_caller]
+    pub fn exit_code(&mut self) -> Option<i32> {
+        wait_until("it exits", || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap().code()
+    }
+
+    #[track_caller]
+    pub fn terminate(&mut self) {
+        self.signal(Signal::TERM);
+        assert_eq!(self.exit_code(), Some(0));
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("tailwise printed:\n{}", self.output());
+        } else {
+            assert!(!self.output().contains("panicked"), "{}", self.output());
+        }
+    }
+}
