@@ -4,13 +4,26 @@
 use tailwise_core::Regression;
 
 use crate::Prompt;
-use crate::shape::{FEATURES, PRIOR};
+use crate::shape::{FEATURES, Feature, PRIOR};
 
 /// What the features cannot explain, as a share of the count.
 const TOKENIZED_NOISE: f64 = 0.005;
 const ESTIMATED_NOISE: f64 = 0.06;
+/// More of it for what a template rewrites or an encoder sizes, as a share of that part's tokens.
+const UNEVEN_PARTS: [(Feature, f64); 2] = [(Feature::ToolTokens, 0.05), (Feature::Media, 0.25)];
 /// How far a weight may move between two samples, as a share of its prior spread.
 const DRIFT: f64 = 0.02;
+/// The regression cuts its weights off at zero, and is then sure of a sum that is wrong. What a
+/// template adds is often zero, so those weights are stored this much higher, clear of the cut.
+const LIFT: [f64; FEATURES] = {
+    let mut lift = [0.0; FEATURES];
+    let mut feature = Feature::ToolTokens as usize;
+    while feature < FEATURES {
+        lift[feature] = 3.0 * PRIOR[feature].1;
+        feature += 1;
+    }
+    lift
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Count {
@@ -22,19 +35,20 @@ pub struct Count {
 #[derive(Clone, Debug)]
 pub struct Calibration {
     model: Regression<FEATURES>,
-    /// The last sample fitted, so one that does not is taken for a fluke.
-    settled: bool,
+    /// The features whose last sample did not fit. A misfit with none of them is taken for a fluke.
+    suspects: [bool; FEATURES],
 }
 
 impl Default for Calibration {
     fn default() -> Self {
-        Self::starting_at(PRIOR.map(|(weight, _)| weight))
+        Self::starting_at(std::array::from_fn(|i| PRIOR[i].0 + LIFT[i]))
     }
 }
 
 impl Calibration {
     fn starting_at(weights: [f64; FEATURES]) -> Self {
-        Self { model: Regression::new(weights, PRIOR.map(|(_, spread)| spread)), settled: false }
+        let model = Regression::new(weights, PRIOR.map(|(_, spread)| spread));
+        Self { model, suspects: [true; FEATURES] }
     }
 
     /// The same counts with none of the confidence, for an engine whose template may differ.
@@ -51,8 +65,8 @@ impl Calibration {
         if prompt.token_ids > 0 {
             return Count { tokens: prompt.token_ids, margin: 0 };
         }
-        let tokens = self.model.predict(&prompt.shape.0);
-        let variance = self.model.variance(&prompt.shape.0) + noise(prompt, tokens).powi(2);
+        let tokens = (self.model.predict(&prompt.shape.0) - lift(prompt)).max(0.0);
+        let variance = self.model.variance(&prompt.shape.0) + self.noise(prompt, tokens).powi(2);
         Count { tokens: tokens.round() as u32, margin: (2.0 * variance.sqrt()).ceil() as u32 }
     }
 
@@ -61,21 +75,36 @@ impl Calibration {
             return;
         }
         let (features, reported) = (&prompt.shape.0, f64::from(reported_tokens));
-        let noise = noise(prompt, reported);
-        let surprise = (reported - self.model.predict(features)).abs();
+        let noise = self.noise(prompt, reported);
+        let lifted = reported + lift(prompt);
+        let surprise = (lifted - self.model.predict(features)).abs();
         let fits = surprise <= 3.0 * (self.model.variance(features) + noise * noise).sqrt();
-        if std::mem::replace(&mut self.settled, fits) && !fits {
+        let mut loose = features.map(|amount| amount > 0.0);
+        for (loose, suspect) in loose.iter_mut().zip(&mut self.suspects).filter(|(it, _)| **it) {
+            *loose = std::mem::replace(suspect, !fits) || fits;
+        }
+        let spreads: [f64; FEATURES] = std::array::from_fn(|i| PRIOR[i].1 * f64::from(loose[i]));
+        let reach =
+            features.iter().zip(spreads).map(|(x, it)| (x * it).powi(2)).sum::<f64>().sqrt();
+        if reach == 0.0 {
             return;
         }
-        // Two misfits running mean that the weights are wrong: loosen them enough to explain it.
-        let prior_spread = features.iter().zip(PRIOR).map(|(x, (_, spread))| (x * spread).powi(2));
-        let drift = if fits { DRIFT } else { surprise / prior_spread.sum::<f64>().sqrt().max(1.0) };
-        self.model
-            .drift(std::array::from_fn(|i| PRIOR[i].1 * drift * f64::from(features[i] > 0.0)));
-        self.model.observe(features, reported, noise);
+        // A second misfit means that the suspects' weights are wrong: loosen them to explain it.
+        let drift = if fits { DRIFT } else { surprise / reach.max(1.0) };
+        self.model.drift(spreads.map(|spread| spread * drift));
+        self.model.observe(features, lifted, noise);
+    }
+
+    fn noise(&self, prompt: &Prompt, tokens: f64) -> f64 {
+        let share = if prompt.shape.is_estimate() { ESTIMATED_NOISE } else { TOKENIZED_NOISE };
+        let uneven = UNEVEN_PARTS.iter().map(|&(feature, share)| {
+            let weight = self.model.weights()[feature as usize] - LIFT[feature as usize];
+            share * prompt.shape[feature] * weight.abs()
+        });
+        1.0 + tokens * share + uneven.sum::<f64>()
     }
 }
 
-fn noise(prompt: &Prompt, tokens: f64) -> f64 {
-    1.0 + tokens * if prompt.shape.is_estimate() { ESTIMATED_NOISE } else { TOKENIZED_NOISE }
+fn lift(prompt: &Prompt) -> f64 {
+    prompt.shape.0.iter().zip(LIFT).map(|(amount, lift)| amount * lift).sum()
 }

@@ -31,7 +31,8 @@ pub(crate) enum Feature {
     OtherThreeBytes,
     /// Mostly emoji.
     FourBytes,
-    /// Apart from the rest, because a template may rewrite the definitions or drop them.
+    /// Apart from the text, because a template may rewrite the definitions or drop them. This and
+    /// all that follow depend on the template.
     ToolTokens,
     HasTools,
     ToolCalls,
