@@ -32,6 +32,7 @@ def test_fifty_requests_teach_an_engines_count(engine, start_gateway):
         print(
             f"{engine.kind} {counter}: p50 {median:.1%}, p90 {ninetieth:.1%}, max {max(each):.1%}"
         )
-    assert estimating.metric("tailwise_tokenized_bytes_total") == 0
+    # vLLM names its model's folder, so the gateway finds the tokenizer there by itself.
+    assert (estimating.metric("tailwise_tokenized_bytes_total") > 0) == (engine.kind == "vllm")
     assert max(found["tokenizer"]) <= 0.05
     assert max(found["estimate"]) <= 0.15

@@ -14,7 +14,7 @@ from typing import Self, TypeVar
 T = TypeVar("T")
 
 # Only a failing test waits this long. vLLM takes minutes to start on a busy machine.
-PATIENCE_S = 300
+PATIENCE_S = 600
 
 
 def wait_for(what: str, probe: Callable[[], T | None], patience_s: float = PATIENCE_S) -> T:
