@@ -1,0 +1,38 @@
+"""Reads the CPU time and memory of a process and its descendants, on Linux."""
+
+import contextlib
+import ctypes
+import os
+import re
+import time
+from pathlib import Path
+
+LIBC = ctypes.CDLL(None)
+
+
+def family(root: int) -> list[int]:
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
+    members = [root]
+    for member in members:
+        members.extend(pid for pid, parent in parents.items() if parent == member)
+    return members
+
+
+def cpu_seconds(root: int) -> float:
+    """User and system time. A process's clock, unlike /proc, is finer than a 10 ms tick."""
+    total = 0.0
+    for pid in family(root):
+        clock = ctypes.c_int()
+        if error := LIBC.clock_getcpuclockid(pid, ctypes.byref(clock)):
+            raise OSError(error, os.strerror(error))
+        total += time.clock_gettime(clock.value)
+    return total
+
+
+def peak_megabytes(root: int) -> float:
+    """The sum of each process's peak resident memory."""
+    statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in family(root))
+    return sum(map(int, re.findall(r"VmHWM:\s+(\d+) kB", statuses))) * 1024 / 1e6
