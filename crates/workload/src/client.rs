@@ -1,26 +1,28 @@
-//! One streamed chat request, on a connection of its own.
+//! One streamed request, on a connection of its own.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HOST};
+use http::request::Builder;
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use tokio::net::TcpStream;
 
-const MAX_REPLY_BYTES: usize = 1 << 20;
+pub(crate) const MAX_REPLY_BYTES: usize = 1 << 20;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Failure {
+pub enum Failure {
     #[error(transparent)]
     Transport(#[from] Box<dyn std::error::Error + Send + Sync>),
-    #[error("no whole reply within {REPLY_TIMEOUT:?}")]
-    Timeout,
+    #[error("no whole reply within {0:?}")]
+    Timeout(Duration),
     #[error("status {0}: {1:.200}")]
     Refused(StatusCode, String),
     #[error("the stream broke: {0:.200}")]
@@ -33,34 +35,47 @@ pub(crate) async fn chat(
     session: u64,
     body: String,
 ) -> Result<String, Failure> {
-    let exchange = tokio::time::timeout(REPLY_TIMEOUT, post(target, session, body));
-    let (status, reply) = exchange.await.map_err(|_| Failure::Timeout)??;
-    let reply = String::from_utf8_lossy(&reply);
-    if !status.is_success() {
-        return Err(Failure::Refused(status, reply.into()));
-    }
-    streamed_text(&reply)
+    let head =
+        Request::post("/v1/chat/completions").header("x-session-id", format!("{session:016x}"));
+    let read = async |reply| streamed_text(&whole(reply).await?);
+    post(target, head, body, REPLY_TIMEOUT, read).await
 }
 
-async fn post(
+/// Gives a successful reply's body to `read`.
+pub(crate) async fn post<T, F: Future<Output = Result<T, Failure>>>(
     target: SocketAddr,
-    session: u64,
+    head: Builder,
     body: String,
-) -> Result<(StatusCode, Bytes), Box<dyn std::error::Error + Send + Sync>> {
-    let request = Request::post("/v1/chat/completions")
-        .header(HOST, target.to_string())
-        .header(CONTENT_TYPE, "application/json")
-        .header("x-session-id", format!("{session:016x}"))
-        .body(Full::new(Bytes::from(body)))?;
-    let socket = TcpStream::connect(target).await?;
-    socket.set_nodelay(true)?;
-    let (mut sender, connection) = http1::handshake(TokioIo::new(socket)).await?;
-    let exchange = async move {
-        let (head, body) = sender.send_request(request).await?.into_parts();
-        Ok((head.status, Limited::new(body, MAX_REPLY_BYTES).collect().await?.to_bytes()))
+    timeout: Duration,
+    read: impl FnOnce(Incoming) -> F,
+) -> Result<T, Failure> {
+    let head = head.header(HOST, target.to_string()).header(CONTENT_TYPE, "application/json");
+    let request = head.body(Full::new(Bytes::from(body))).map_err(transport)?;
+    let whole_exchange = async {
+        let socket = TcpStream::connect(target).await.map_err(transport)?;
+        socket.set_nodelay(true).map_err(transport)?;
+        let (mut sender, connection) =
+            http1::handshake(TokioIo::new(socket)).await.map_err(transport)?;
+        let exchange = async move {
+            let (head, body) = sender.send_request(request).await.map_err(transport)?.into_parts();
+            match head.status.is_success() {
+                true => read(body).await,
+                false => Err(Failure::Refused(head.status, whole(body).await?)),
+            }
+        };
+        // Not spawned, so that dropping this future closes the socket. The exchange sees its errors.
+        tokio::join!(exchange, connection).0
     };
-    // Not spawned, so that dropping this future closes the socket. The exchange sees its errors.
-    tokio::join!(exchange, connection).0
+    tokio::time::timeout(timeout, whole_exchange).await.map_err(|_| Failure::Timeout(timeout))?
+}
+
+pub(crate) fn transport(error: impl std::error::Error + Send + Sync + 'static) -> Failure {
+    Failure::Transport(error.into())
+}
+
+async fn whole(body: Incoming) -> Result<String, Failure> {
+    let bytes = Limited::new(body, MAX_REPLY_BYTES).collect().await?.to_bytes();
+    Ok(String::from_utf8_lossy(&bytes).into())
 }
 
 fn streamed_text(events: &str) -> Result<String, Failure> {

@@ -4,5 +4,10 @@ mod chat;
 mod client;
 mod driver;
 mod prose;
+mod replay;
+mod trace;
 
+pub use client::Failure;
 pub use driver::{ChatLoad, InvalidLoad};
+pub use replay::{Api, Lag, Lateness, Replay, Timing};
+pub use trace::{Call, Pattern, Trace, TraceError};

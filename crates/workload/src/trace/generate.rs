@@ -1,0 +1,132 @@
+//! Seeded traces of the common kinds of traffic.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::{Call, Trace};
+
+const BLOCK_TOKENS: u32 = 128;
+const LONGEST_INPUT: u32 = 14_000;
+const LONGEST_OUTPUT: u32 = 2000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pattern {
+    /// Conversations of a few turns under a handful of system prompts.
+    Chat,
+    /// Single questions after one long system prompt.
+    SharedPrefix,
+    /// Long sessions that add a little to a large context at each turn.
+    Agent,
+    /// Single requests with nothing in common.
+    NoReuse,
+}
+
+/// Lengths are medians, in tokens.
+struct Habits {
+    system_prompts: u64,
+    system_tokens: u32,
+    first_message: f64,
+    later_messages: f64,
+    reply: f64,
+    mean_turns: f64,
+    /// How many other calls arrive between two turns, on average.
+    turn_gap: f64,
+}
+
+impl Pattern {
+    pub const ALL: [Self; 4] = [Self::Chat, Self::SharedPrefix, Self::Agent, Self::NoReuse];
+
+    pub fn name(self) -> &'static str {
+        ["chat", "shared-prefix", "agent", "no-reuse"][self as usize]
+    }
+
+    fn habits(self) -> Habits {
+        let single = Habits {
+            system_prompts: 1,
+            system_tokens: 0,
+            first_message: 1500.0,
+            later_messages: 0.0,
+            reply: 120.0,
+            mean_turns: 1.0,
+            turn_gap: 0.0,
+        };
+        match self {
+            Self::NoReuse => single,
+            Self::SharedPrefix => Habits { system_tokens: 6144, first_message: 200.0, ..single },
+            Self::Chat => Habits {
+                system_prompts: 5,
+                system_tokens: 512,
+                later_messages: 300.0,
+                reply: 200.0,
+                mean_turns: 4.0,
+                turn_gap: 120.0,
+                ..single
+            },
+            Self::Agent => Habits {
+                system_prompts: 2,
+                system_tokens: 2048,
+                later_messages: 250.0,
+                reply: 150.0,
+                mean_turns: 25.0,
+                turn_gap: 80.0,
+                ..single
+            },
+        }
+    }
+}
+
+impl Trace {
+    /// About one call a second; conversations start as a Poisson process.
+    pub fn generate(pattern: Pattern, count: usize, seed: u64) -> Self {
+        let (habits, mut rng) = (pattern.habits(), Rng::with_seed(seed));
+        let mut calls = Vec::new();
+        let mut start = 0.0;
+        // Past this, conversations would only start after the last call that is kept.
+        while calls.len() < count || start < 2.0 * count as f64 {
+            start += exponential(&mut rng, habits.mean_turns);
+            converse(&habits, &mut rng, start, &mut calls);
+        }
+        calls.sort_by_key(|call| call.at);
+        // The opening stretch has first turns only, and less load than the rest.
+        let settled = calls.len().saturating_sub(count) / 2;
+        Self {
+            block_tokens: BLOCK_TOKENS,
+            calls: calls.into_iter().skip(settled).take(count).collect(),
+        }
+    }
+}
+
+fn converse(habits: &Habits, rng: &mut Rng, mut at: f64, calls: &mut Vec<Call>) {
+    let system = rng.u64(..habits.system_prompts) << 32;
+    let mut block_ids: Vec<u64> =
+        (0..habits.system_tokens / BLOCK_TOKENS).map(|n| system + u64::from(n)).collect();
+    let mut input_tokens =
+        (habits.system_tokens + length(rng, habits.first_message)).min(LONGEST_INPUT);
+    while input_tokens <= LONGEST_INPUT {
+        block_ids.resize_with(input_tokens.div_ceil(BLOCK_TOKENS) as usize, || rng.u64(..));
+        let output_tokens = length(rng, habits.reply).min(LONGEST_OUTPUT);
+        calls.push(Call {
+            at: Duration::from_secs_f64(at),
+            input_tokens,
+            output_tokens,
+            block_ids: block_ids.clone(),
+        });
+        if rng.f64() * habits.mean_turns < 1.0 {
+            return;
+        }
+        block_ids.truncate((input_tokens / BLOCK_TOKENS) as usize);
+        input_tokens += output_tokens + length(rng, habits.later_messages);
+        at += exponential(rng, habits.turn_gap);
+    }
+}
+
+fn exponential(rng: &mut Rng, mean: f64) -> f64 {
+    -mean * (1.0 - rng.f64()).ln()
+}
+
+/// Log-normal: one in a hundred is ten times the median, and one a tenth.
+fn length(rng: &mut Rng, median: f64) -> u32 {
+    let normal = exponential(rng, 2.0).sqrt() * (std::f64::consts::TAU * rng.f64()).cos();
+    (median * normal.exp()).clamp(1.0, f64::from(LONGEST_INPUT)) as u32
+}
