@@ -20,5 +20,6 @@ mod metrics;
 mod models;
 mod routing;
 mod shutdown;
+mod steering;
 mod support;
 mod tokenizers;

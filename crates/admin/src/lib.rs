@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::body::Body;
-use axum::extract::{Request, State};
+use axum::extract::{Path, Request, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
@@ -33,6 +33,7 @@ pub fn serve(
     };
     let routes = Router::new()
         .route("/metrics", get(metrics))
+        .route("/api/requests/{id}", get(explain))
         .method_not_allowed_fallback(not_found)
         .fallback(not_found)
         .layer(from_fn_with_state(Arc::new(door), admit))
@@ -46,8 +47,19 @@ async fn metrics(State(gateway): State<Arc<Gateway>>) -> Response {
         .into_response()
 }
 
+async fn explain(State(gateway): State<Arc<Gateway>>, Path(id): Path<String>) -> Response {
+    match gateway.explain(&id) {
+        Some(explanation) => {
+            ([(CONTENT_TYPE, "application/json")], explanation.to_string()).into_response()
+        }
+        None => refuse(
+            &ErrorCode::NotFound.because("no recent request has this id, or it is still queued"),
+        ),
+    }
+}
+
 async fn not_found() -> Response {
-    refuse(&ErrorCode::NotFound.because("no such route; see GET /metrics"))
+    refuse(&ErrorCode::NotFound.because("no such route; see GET /metrics and /api/requests/{id}"))
 }
 
 async fn admit(State(door): State<Arc<Door>>, request: Request, next: Next) -> Response {

@@ -8,9 +8,9 @@ use std::path::PathBuf;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use tailwise_core::{EngineKind, Policy};
+use tailwise_core::{EngineKind, OnOverload, Policy};
 
-use crate::values::{OnOverload, count, spelt};
+use crate::values::{count, spelt};
 use crate::{Auth, BackendUrl, JournalLimits, Limits, SloPatch};
 
 #[derive(Default, Deserialize)]
@@ -82,9 +82,8 @@ pub(crate) struct Model {
     pub slo: SloPatch,
     #[serde(deserialize_with = "spelt")]
     pub policy: Option<Policy>,
-    /// Deferring is what the queue does, so the one valid value needs no further handling.
-    #[serde(rename = "on_overload", deserialize_with = "spelt")]
-    _on_overload: Option<OnOverload>,
+    #[serde(deserialize_with = "spelt")]
+    pub on_overload: Option<OnOverload>,
 }
 
 #[derive(Default, Deserialize)]

@@ -3,7 +3,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use tailwise_core::{EngineKind, Labels, Policy, Slo};
+use tailwise_core::{EngineKind, Labels, OnOverload, Policy, Slo};
 
 use crate::{BackendUrl, JournalLimits, Limits, Secret};
 
@@ -71,6 +71,7 @@ pub struct Member {
 pub struct Routing {
     pub slo: Slo,
     pub policy: Policy,
+    pub on_overload: OnOverload,
     pub tokenizer: Option<TokenizerSource>,
 }
 

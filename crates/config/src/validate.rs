@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 
-use tailwise_core::{Policy, Slo};
+use tailwise_core::{OnOverload, Policy, Slo};
 
 use crate::error::{Problem, suggest};
 use crate::file::{self, File};
@@ -70,6 +70,7 @@ pub(crate) fn validate(file: File, folder: &Path, flags: &Flags) -> Result<Confi
     let routing = Routing {
         slo: flags.slo.over(file.slo.over(Slo::default())),
         policy: flags.policy.unwrap_or(Policy::Slo),
+        on_overload: OnOverload::Defer,
         tokenizer: flags.tokenizer.clone(),
     };
     let models = file.models.into_iter();
@@ -153,8 +154,16 @@ fn model(
     let routing = Routing {
         slo: flags.slo.over(written.slo.over(base_slo)),
         policy: flags.policy.or(written.policy).unwrap_or(Policy::Slo),
+        on_overload: written.on_overload.unwrap_or(OnOverload::Defer),
         tokenizer,
     };
+    if routing.on_overload == OnOverload::Reject
+        && (routing.policy != Policy::Slo || routing.slo.ttft.or(routing.slo.e2e).is_none())
+    {
+        let fix =
+            "\"reject\" needs the slo policy and a ttft or e2e target; set those, or use \"defer\"";
+        return Err(Problem::new(&["models", &name, "on_overload"], fix));
+    }
     Ok(Model { name, members, routing })
 }
 

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use serde::de::{Deserialize, Deserializer, Error, Visitor};
-use tailwise_core::{EngineKind, Policy, parse_duration};
+use tailwise_core::{EngineKind, OnOverload, Policy, parse_duration};
 
 /// A value that the file spells as a string.
 pub(crate) trait Spelt: Sized {
@@ -100,22 +100,11 @@ impl Spelt for Auth {
     }
 }
 
-/// What happens to a request that no backend has room for.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum OnOverload {
-    Defer,
-}
-
 impl Spelt for OnOverload {
-    const EXPECTED: &str = "\"defer\"";
+    const EXPECTED: &str = "\"defer\" or \"reject\"";
 
     fn read(text: &str) -> Result<Self, String> {
-        match text {
-            "defer" => Ok(Self::Defer),
-            _ => Err(format!(
-                "this version cannot {text:?}; use \"defer\", and limits.max_queue to refuse early"
-            )),
-        }
+        text.parse()
     }
 }
 

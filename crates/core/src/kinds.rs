@@ -78,6 +78,14 @@ named_enum! {
 }
 
 named_enum! {
+    /// What becomes of a request that the fleet cannot serve inside the SLO.
+    OnOverload {
+        Defer = "defer",
+        Reject = "reject",
+    }
+}
+
+named_enum! {
     /// How a request ended.
     Outcome {
         /// The client got a whole reply.

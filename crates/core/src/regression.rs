@@ -35,6 +35,15 @@ impl<const N: usize> Regression<N> {
         }
     }
 
+    /// Admits that all weights may have grown or shrunk together, by about `share` of themselves.
+    pub fn drift_in_scale(&mut self, share: f64) {
+        for (row, weight) in self.covariance.iter_mut().zip(self.weights) {
+            for (cell, other) in row.iter_mut().zip(self.weights) {
+                *cell += share * share * weight * other;
+            }
+        }
+    }
+
     /// Learns from one sample whose own error has the standard deviation `noise`.
     pub fn observe(&mut self, features: &[f64; N], value: f64, noise: f64) {
         let pull: [f64; N] = std::array::from_fn(|i| dot(&self.covariance[i], features));

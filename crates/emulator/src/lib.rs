@@ -13,5 +13,5 @@ mod profile;
 mod server;
 mod tokens;
 
-pub use profile::{InvalidProfile, Profile, UnknownName};
+pub use profile::{Curve, InvalidProfile, Profile, UnknownName};
 pub use server::{Emulator, Options, StartError};

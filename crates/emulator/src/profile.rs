@@ -17,6 +17,7 @@ pub struct Profile {
     pub prefill_tokens_per_s: f64,
     /// The most by which a step strays from the formula, as a fraction. It averages to nothing.
     pub noise: f64,
+    pub curve: Curve,
     /// Prefill and decode tokens in one step.
     pub step_tokens: u32,
     pub slots: u32,
@@ -26,6 +27,16 @@ pub struct Profile {
     pub context: u32,
     /// Requests that may wait; the next is refused.
     pub max_waiting: u32,
+}
+
+/// How the terms of a step add up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Curve {
+    Sum,
+    /// Compute hides behind memory traffic until it is the larger, batches are padded to
+    /// multiples of eight, and now and then a step stalls. It keeps simulations from sharing
+    /// their formula with the scheduler.
+    Roofline,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -52,6 +63,7 @@ const VLLM_4090: Profile = Profile {
     per_1k_context_ms: 0.057,
     prefill_tokens_per_s: 9_000.0,
     noise: 0.1,
+    curve: Curve::Sum,
     step_tokens: 2_048,
     slots: 256,
     kv_tokens: 250_000,

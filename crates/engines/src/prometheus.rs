@@ -38,6 +38,10 @@ impl Metrics {
         sum.map(|sum| sum as u32).ok_or(ProbeError::Unexpected(PATH))
     }
 
+    pub fn count(&self, metric: &str) -> u32 {
+        self.series(metric).count() as u32
+    }
+
     pub fn label<'a>(&'a self, metric: &'a str, label: &str) -> Option<&'a str> {
         let (labels, _) = self.series(metric).next()?;
         let value =

@@ -23,10 +23,14 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Facts {
     let in_blocks = || number("num_gpu_blocks")?.checked_mul(number("block_size")?);
     let caching_off =
         setting("enable_prefix_caching").is_some_and(|on| on.eq_ignore_ascii_case("false"));
+    // Each data-parallel rank has a series, and a memory, of its own.
+    let ranks = metrics.count("vllm:cache_config_info");
     Facts {
         version: version.and_then(|page| name(&page.json()["version"])),
         models: listing.models(),
-        kv_tokens: number("kv_cache_size_tokens").or_else(in_blocks),
+        kv_tokens: number("kv_cache_size_tokens")
+            .or_else(in_blocks)
+            .map(|each| each.saturating_mul(ranks)),
         cache: if caching_off { Cache::Off } else { Cache::Recent },
         ..Facts::unknown(EngineKind::Vllm)
     }

@@ -64,6 +64,14 @@ async fn vllm_under_either_frontend() {
 }
 
 #[tokio::test]
+async fn the_kv_memory_of_data_parallel_ranks_adds_up() {
+    let info = "\nvllm:cache_config_info{";
+    let two_ranks = format!("{info}engine=\"1\",kv_cache_size_tokens=\"8640\"}} 1.0{info}");
+    let server = Recorded::of("vllm").edit("/metrics", info, &two_ranks);
+    assert_eq!(survey(&server, None).await.unwrap().kv_tokens, Some(2 * 8640));
+}
+
+#[tokio::test]
 async fn an_old_vllm_with_its_cache_off() {
     let server = Recorded::of("vllm")
         .edit("/metrics", "kv_cache_size_tokens=\"8640\"", "kv_cache_size_tokens=\"None\"")

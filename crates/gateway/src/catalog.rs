@@ -10,7 +10,7 @@ use tailwise_core::Slo;
 use tailwise_engines::ModelFacts;
 use tailwise_prompt::Tokenizer;
 use tailwise_protocol::{ApiError, ErrorCode};
-use tailwise_scheduler::{BackendId, Capacity, Context, PoolId};
+use tailwise_scheduler::{BackendId, Capacity, Context, PoolId, Rules};
 
 use crate::Gateway;
 use crate::dispatcher::Dispatcher;
@@ -41,9 +41,11 @@ impl Route {
         tokenizers: &Tokenizers,
     ) -> Arc<Self> {
         let tokenizer = routing.tokenizer.as_ref().and_then(|source| tokenizers.get(source));
+        let rules =
+            Rules { policy: routing.policy, slo: routing.slo, on_overload: routing.on_overload };
         Arc::new(Self {
             name: name.into(),
-            pool: dispatcher.with(|scheduler, _| scheduler.add_pool(routing.policy, routing.slo)),
+            pool: dispatcher.with(|scheduler, _| scheduler.add_pool(rules)),
             slo: routing.slo,
             tokenizer: tokenizer.map_or_else(OnceLock::new, OnceLock::from),
             created: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()),

@@ -6,17 +6,21 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tailwise_config::Config;
 use tailwise_core::Moment;
-use tailwise_scheduler::{Decision, Ending, Scheduler, Settings, Ticket};
-use tokio::sync::oneshot;
+use tailwise_scheduler::{Decision, Ending, Scheduler, Settings, Terms, Ticket};
+use tokio::sync::{Notify, oneshot};
 
 pub(crate) struct Dispatcher {
     origin: Instant,
     state: Mutex<State>,
+    /// The next tick has been brought forward.
+    hurry: Notify,
 }
 
 struct State {
     scheduler: Scheduler,
     waiters: HashMap<Ticket, oneshot::Sender<Decision>>,
+    /// When the ticker will next wake by itself.
+    alarm: Moment,
 }
 
 /// A decision made at once, or the way to wait for one.
@@ -32,11 +36,17 @@ impl Dispatcher {
             max_queue: config.limits.max_queue as usize,
             max_attempts: config.limits.max_attempts,
             max_prefix_blocks: config.limits.max_prefix_blocks as usize,
+            terms: Terms::ALL,
         };
         let scheduler = Scheduler::new(settings, config.backends.len());
         Self {
             origin: Instant::now(),
-            state: Mutex::new(State { scheduler, waiters: HashMap::default() }),
+            state: Mutex::new(State {
+                scheduler,
+                waiters: HashMap::default(),
+                alarm: Moment::ORIGIN,
+            }),
+            hurry: Notify::new(),
         }
     }
 
@@ -48,7 +58,7 @@ impl Dispatcher {
     pub fn with<T>(&self, act: impl FnOnce(&mut Scheduler, Moment) -> T) -> T {
         let mut state = self.state.lock();
         let result = act(&mut state.scheduler, self.now());
-        state.deliver();
+        state.deliver(&self.hurry);
         result
     }
 
@@ -58,21 +68,42 @@ impl Dispatcher {
         let mut state = self.state.lock();
         let ticket = act(&mut state.scheduler, self.now());
         state.waiters.insert(ticket, sender);
-        state.deliver();
+        state.deliver(&self.hurry);
         drop(state);
         (ticket, receiver.try_recv().map_or(Asked::Queued(receiver), Asked::Decided))
+    }
+
+    pub async fn keep_ticking(&self) {
+        loop {
+            let alarm = {
+                let mut state = self.state.lock();
+                state.scheduler.tick(self.now());
+                state.alarm = state.scheduler.next_tick();
+                state.deliver(&self.hurry);
+                state.alarm
+            };
+            let wake_at = self.origin + alarm.since(Moment::ORIGIN);
+            let _ = tokio::time::timeout_at(wake_at.into(), self.hurry.notified()).await;
+            // A tick that is due at once must not keep other tasks from running.
+            tokio::task::yield_now().await;
+        }
     }
 
     pub fn finish(&self, ticket: Ticket, ending: Ending) {
         let mut state = self.state.lock();
         state.waiters.remove(&ticket);
         state.scheduler.finish(self.now(), ticket, ending);
-        state.deliver();
+        state.deliver(&self.hurry);
     }
 }
 
 impl State {
-    fn deliver(&mut self) {
+    fn deliver(&mut self, hurry: &Notify) {
+        let next_tick = self.scheduler.next_tick();
+        if next_tick < self.alarm {
+            self.alarm = next_tick;
+            hurry.notify_one();
+        }
         while let Some((ticket, decision)) = self.scheduler.next_decision() {
             if let Some(waiter) = self.waiters.remove(&ticket) {
                 // If the client has just left, its guard is about to give the slot back.

@@ -81,7 +81,7 @@ async fn route(
     let (mut last_backend, mut last_answer, mut first_dispatch) = (None, None, None);
     let mut decision = guard.submit(&call, session).await;
     let answer = loop {
-        let placement = match decision {
+        let mut placement = match decision {
             Ok(placement) => placement,
             Err(refusal @ (Refusal::NoBackend | Refusal::NoRetry)) => {
                 break last_answer
@@ -103,7 +103,7 @@ async fn route(
                 continue;
             }
         }
-        guard.sending(&placement);
+        guard.sending(&mut placement);
         last_backend = Some(backend.name_header.clone());
         let tried = match verified {
             Ok(()) => attempt.run(&placement, &guard.early_commit).await,
@@ -202,6 +202,10 @@ fn explain(gateway: &Gateway, call: &Call, refusal: Refusal) -> ApiError {
                 "every backend is busy and {} requests wait (limits.max_queue)",
                 limits.max_queue
             ),
+        ),
+        Refusal::Shed { retry_after } => overloaded(
+            retry_after,
+            format!("no backend can serve this request inside the SLO of {model} (on_overload)"),
         ),
         Refusal::QueueTimeout { retry_after } => overloaded(
             retry_after,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tailwise_config::Config;
 use tailwise_journal::Journal;
-use tailwise_scheduler::BackendId;
+use tailwise_scheduler::{BackendId, Learnt};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
@@ -15,10 +15,11 @@ use tokio::time::{Instant, sleep};
 use crate::backend::Backend;
 use crate::catalog::Catalog;
 use crate::dispatcher::Dispatcher;
+use crate::explain::Explanations;
 use crate::metrics::Metrics;
 use crate::tokenizers::Tokenizers;
 use crate::unread::Watch;
-use crate::{Access, api, listener, probe};
+use crate::{Access, api, learnt, listener, probe};
 
 const DRAIN_POLL: Duration = Duration::from_millis(10);
 /// How long requests that were cut off get to write their records.
@@ -43,6 +44,8 @@ pub struct Gateway {
     pub(crate) dispatcher: Dispatcher,
     pub(crate) journal: Journal,
     pub(crate) metrics: Metrics,
+    pub(crate) explanations: Explanations,
+    pub(crate) learnt: learnt::Store,
     pub(crate) unread: Watch,
     /// Bounds the threads that work on large prompts.
     pub(crate) measuring: Arc<Semaphore>,
@@ -72,6 +75,8 @@ impl Gateway {
             dispatcher,
             journal: Journal::open(&config.data_dir, journal)?,
             metrics: Metrics::new(),
+            explanations: Explanations::default(),
+            learnt: learnt::Store::open(&config.data_dir),
             unread: Watch::default(),
             measuring: Arc::new(Semaphore::new(cores.map_or(1, usize::from))),
             active: AtomicUsize::new(0),
@@ -102,6 +107,7 @@ impl Gateway {
         listener::serve(listener, service, self.config.limits.client_timeout, drain).await;
         self.idle(SETTLE_TIME).await;
         self.journal.close();
+        self.learnt.save(&self);
     }
 
     /// The Prometheus page.
@@ -111,6 +117,10 @@ impl Gateway {
 
     pub(crate) fn backend(&self, id: BackendId) -> &Backend {
         &self.backends[id.0]
+    }
+
+    pub(crate) fn learnt_about(&self, backend: &Backend) -> Vec<Learnt> {
+        self.dispatcher.with(|scheduler, _| scheduler.learnt_about(backend.id).collect())
     }
 
     async fn idle(&self, longest: Duration) {

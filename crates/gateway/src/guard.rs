@@ -13,6 +13,7 @@ use tailwise_scheduler::{
 };
 
 use crate::dispatcher::Asked;
+use crate::explain::Slot;
 use crate::intake::Call;
 use crate::{Gateway, RequestId};
 
@@ -33,6 +34,7 @@ pub(crate) struct Guard {
     ended: Option<Moment>,
     queued_since: Option<Moment>,
     ticket: Option<Ticket>,
+    explanation: Option<Slot>,
     broke: bool,
     has_one_reply: bool,
 }
@@ -56,6 +58,7 @@ impl Guard {
             ended: None,
             queued_since: None,
             ticket: None,
+            explanation: None,
             broke: false,
             has_one_reply: true,
             gateway,
@@ -73,6 +76,7 @@ impl Guard {
         self.has_one_reply = call.choices == 1 && call.prompt.inputs == 1;
         let request = Request {
             pool: call.route.pool,
+            arrived: self.arrived,
             endpoint: call.endpoint,
             prompt: call.prompt.clone(),
             max_output: call.max_output,
@@ -97,7 +101,7 @@ impl Guard {
         .await
     }
 
-    pub fn sending(&mut self, placement: &Placement) {
+    pub fn sending(&mut self, placement: &mut Placement) {
         let backend = self.gateway.backend(placement.backend);
         let waited = self.gateway.dispatcher.now().since(self.arrived);
         let record = &mut self.record;
@@ -110,6 +114,13 @@ impl Guard {
         record.prompt_tokens = Some(estimate(placement.prediction.prompt_tokens));
         let ttft = waited.saturating_add(placement.prediction.ttft);
         record.prediction = Some(Prediction { ttft, ..placement.prediction });
+        let considered = std::mem::take(&mut placement.considered);
+        self.gateway.explanations.routed(
+            &mut self.explanation,
+            record,
+            placement.reason,
+            considered,
+        );
     }
 
     pub fn first_token(&self) {
@@ -209,6 +220,7 @@ impl Drop for Guard {
         let Record { id, arrived_at, endpoint, slo, .. } = &self.record;
         let spent = Record::new(id.clone(), *arrived_at, *endpoint, *slo);
         let record = std::mem::replace(&mut self.record, spent);
+        self.gateway.explanations.ended(&mut self.explanation, &record);
         self.gateway.metrics.observe(&record);
         self.gateway.journal.append(record);
         self.gateway.active.fetch_sub(1, Ordering::Release);

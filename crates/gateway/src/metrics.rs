@@ -50,6 +50,11 @@ impl Metrics {
             for (kind, tokens) in [
                 ("prompt", record.prompt_tokens.map(|count| count.tokens)),
                 ("cached", record.cached_tokens),
+                // Only where the engine reports its hits, so that the two can be compared.
+                (
+                    "predicted_cached",
+                    record.cached_tokens.and(record.prediction).map(|it| it.cached_tokens),
+                ),
                 ("output", record.output_tokens.map(|count| count.tokens)),
             ] {
                 if let Some(tokens) = tokens {
@@ -59,6 +64,10 @@ impl Metrics {
             for (name, time) in [
                 ("tailwise_queue_seconds", Some(record.queued)),
                 ("tailwise_ttft_seconds", record.ttft),
+                (
+                    "tailwise_ttft_error_seconds",
+                    record.ttft.zip(record.prediction).map(|(ttft, it)| ttft.abs_diff(it.ttft)),
+                ),
                 ("tailwise_tpot_seconds", record.tpot),
                 ("tailwise_e2e_seconds", Some(record.e2e)),
             ] {
@@ -130,6 +139,24 @@ fn report_backend(gateway: &Gateway, backend: &Backend) {
             gauge!(name, "backend" => backend.name.clone()).set(value);
         }
     }
+    for learnt in gateway.learnt_about(backend) {
+        let Some(route) = gateway.catalog.listed().into_iter().find(|it| it.pool == learnt.pool)
+        else {
+            continue;
+        };
+        for (name, value) in [
+            ("tailwise_backend_prefill_tokens_per_second", Some(learnt.prefill_tokens_per_s)),
+            ("tailwise_backend_decode_tokens_per_second", Some(learnt.decode_tokens_per_s)),
+            ("tailwise_backend_cache_tokens", learnt.cache_tokens.map(|tokens| tokens as f64)),
+            ("tailwise_backend_slowdown_ratio", Some(learnt.slowdown)),
+            ("tailwise_backend_slowed", Some(learnt.slowed.into())),
+        ] {
+            if let Some(value) = value {
+                gauge!(name, "model" => route.name.clone(), "backend" => backend.name.clone())
+                    .set(value);
+            }
+        }
+    }
     if let Some(facts) = &*backend.facts.read() {
         let version = facts.version.clone().unwrap_or_default();
         gauge!("tailwise_backend_info", "backend" => backend.name.clone(), "engine" => facts.engine.as_str(), "version" => version).set(1);
@@ -142,7 +169,10 @@ fn describe() {
         "tailwise_slo_requests_total",
         "Requests by SLO verdict: met, missed or unjudged."
     );
-    describe_counter!("tailwise_tokens_total", "Prompt, cached and output tokens of successes.");
+    describe_counter!(
+        "tailwise_tokens_total",
+        "Tokens of successes: prompt, cached, predicted_cached, output."
+    );
     describe_counter!(
         "tailwise_failed_attempts_total",
         "Attempts that failed before the first token."
@@ -175,5 +205,14 @@ fn describe() {
         "tailwise_backend_kv_usage_ratio",
         "KV memory in use, as the engine reports it."
     );
+    describe_histogram!("tailwise_ttft_error_seconds", "How far the predicted TTFT was off.");
+    describe_gauge!("tailwise_backend_prefill_tokens_per_second", "The learnt prefill rate.");
+    describe_gauge!(
+        "tailwise_backend_decode_tokens_per_second",
+        "The learnt speed of one stream alone."
+    );
+    describe_gauge!("tailwise_backend_cache_tokens", "The learnt size of the prefix cache.");
+    describe_gauge!("tailwise_backend_slowdown_ratio", "Recent times over the usual ones.");
+    describe_gauge!("tailwise_backend_slowed", "1 while the backend is much slower than usual.");
     describe_gauge!("tailwise_backend_info", "The backend's engine and version.");
 }

@@ -5,9 +5,6 @@ use tailwise_core::EngineKind;
 use tailwise_engines::{Cache, Facts, ModelFacts, quirks};
 use tailwise_scheduler::{CacheSize, Capacity, Context, Offer, Slots};
 
-/// For a server that does not tell: about what a 24 GB card holds beside a small model.
-const PRESUMED_CACHE_TOKENS: u32 = 262_144;
-
 pub(crate) struct NamedOffer {
     pub public_name: String,
     pub offer: Offer,
@@ -92,9 +89,7 @@ fn offer(
         (Cache::Off, _) => CacheSize::Tokens(0),
         (_, Some(tokens)) => CacheSize::Tokens(tokens),
         (Cache::PerSlot, None) => CacheSize::PerSlot,
-        (Cache::Recent, None) => {
-            CacheSize::Tokens(facts.kv_tokens.unwrap_or(PRESUMED_CACHE_TOKENS))
-        }
+        (Cache::Recent, None) => facts.kv_tokens.map_or(CacheSize::PRESUMED, CacheSize::Tokens),
     };
     NamedOffer {
         public_name: public_name.to_owned(),
@@ -103,6 +98,11 @@ fn offer(
             model: own_name.into(),
             context,
             cache,
+            // On the engines with slots, each slot has its own memory or a hard limit applies.
+            kv_tokens: backend
+                .kv_tokens
+                .or(facts.kv_tokens)
+                .filter(|_| matches!(facts.engine, EngineKind::Vllm | EngineKind::Generic)),
             truncates: quirks.truncates,
             text_prompts_only: quirks.text_prompts_only,
             unloaded: listed.is_some_and(|listed| listed.unloaded),

@@ -1,5 +1,6 @@
 //! The background work: health checks, surveys, load reports and the scheduler's tick.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -9,10 +10,9 @@ use tailwise_scheduler::{BackendId, Health};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::Gateway;
 use crate::survey::survey;
+use crate::{Gateway, learnt};
 
-const TICK: Duration = Duration::from_millis(50);
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_millis(500);
 const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 /// While a backend is down, and the least time between two probes.
@@ -33,7 +33,9 @@ pub(crate) async fn start(gateway: &Arc<Gateway>) {
         tokio::spawn(watch_load(gateway.clone(), backend.id));
     }
     drop(first_result);
-    tokio::spawn(tick(gateway.clone()));
+    let ticking = gateway.clone();
+    tokio::spawn(async move { ticking.dispatcher.keep_ticking().await });
+    tokio::spawn(learnt::keep_saving(gateway.clone()));
     tokio::spawn(keep_house(gateway.clone()));
     let mut deadline = Instant::now() + FIRST_ANSWER;
     while let Ok(Some(is_up)) = timeout_at(deadline, first_results.recv()).await {
@@ -121,21 +123,25 @@ async fn watch_load(gateway: Arc<Gateway>, id: BackendId) {
     }
 }
 
-async fn tick(gateway: Arc<Gateway>) {
-    loop {
-        sleep(TICK).await;
-        gateway.dispatcher.with(|scheduler, now| scheduler.tick(now));
-    }
-}
-
 async fn keep_house(gateway: Arc<Gateway>) {
     let mut ejected = vec![false; gateway.backends.len()];
+    let mut slowed = HashSet::new();
     loop {
         sleep(HOUSEKEEPING_PERIOD).await;
         gateway.metrics.fold_samples();
         gateway.unread.cut_off_after(gateway.config.limits.client_timeout);
         for (backend, was_ejected) in gateway.backends.iter().zip(&mut ejected) {
             backend.upstream.close_stale();
+            for learnt in gateway.learnt_about(backend) {
+                let (key, backend, model) =
+                    ((backend.id, learnt.pool), &*backend.name, &*learnt.model);
+                if learnt.slowed && slowed.insert(key) {
+                    let factor = format_args!("{:.1}", learnt.slowdown);
+                    tracing::warn!(backend, model, %factor, "backend has slowed; shifting traffic away");
+                } else if !learnt.slowed && slowed.remove(&key) {
+                    tracing::info!(backend, model, "backend is back at its usual speed");
+                }
+            }
             let health = gateway.dispatcher.with(|scheduler, _| scheduler.health(backend.id));
             match (std::mem::replace(was_ejected, health == Health::Ejected), health) {
                 (false, Health::Ejected) => tracing::warn!(

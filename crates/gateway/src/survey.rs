@@ -60,6 +60,9 @@ fn adopt(gateway: &Arc<Gateway>, backend: &Backend, mut facts: Facts) {
     let capacity = offers::capacity(&gateway.config.backends[backend.id.0], &facts);
     let offers = offers::offers(&gateway.config, backend.id.0, &facts);
     let mut published = Catalog::publish(gateway, backend.id, capacity, offers);
+    for (route, named) in &published {
+        gateway.learnt.restore(gateway, backend, route.pool, &named.offer.model);
+    }
     published.retain(|(route, _)| route.tokenizer.get().is_none());
     tokio::spawn(find_tokenizers(gateway.clone(), published));
 }

@@ -46,9 +46,14 @@ impl Default for Calibration {
 }
 
 impl Calibration {
-    fn starting_at(weights: [f64; FEATURES]) -> Self {
+    /// `weights` are those that [`Self::weights`] gave.
+    pub fn starting_at(weights: [f64; FEATURES]) -> Self {
         let model = Regression::new(weights, PRIOR.map(|(_, spread)| spread));
         Self { model, suspects: [true; FEATURES] }
+    }
+
+    pub fn weights(&self) -> &[f64] {
+        self.model.weights()
     }
 
     /// The same counts with none of the confidence, for an engine whose template may differ.

@@ -43,6 +43,20 @@ pub struct Prompt {
 }
 
 impl Prompt {
+    /// A prompt known only by its length and a hash for each `block_tokens`, as in a trace.
+    pub fn from_hashes(
+        tokens: u32,
+        block_tokens: u32,
+        hashes: impl IntoIterator<Item = u64>,
+    ) -> Self {
+        let block = |(hash, nth): (u64, u32)| Block {
+            hash,
+            end: (nth as f32 * block_tokens as f32 / tokens as f32).min(1.0),
+        };
+        let blocks = hashes.into_iter().zip(1..).map(block).collect();
+        Self { blocks, inputs: 1, longest_input: 1.0, token_ids: tokens, ..Self::default() }
+    }
+
     pub fn measure(request: &RequestView<'_>, tokenizer: Option<&Tokenizer>) -> Self {
         let mut walk = Walk { tokenizer, ..Walk::default() };
         walk.prompt.shape[Feature::IsChat] = f64::from(request.endpoint == Endpoint::Chat);

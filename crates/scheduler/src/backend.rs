@@ -1,66 +1,33 @@
-//! The ledger: what the gateway has running on one server.
+//! One server: its ledger, its health, and how much room it has.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tailwise_core::Moment;
 
-use crate::belief::Overlap;
 use crate::health::Breaker;
+use crate::ledger::{Ledger, Run};
 use crate::parallelism::{Parallelism, Room};
-use crate::{PoolId, Progress, Ticket};
+use crate::{PoolId, Ticket};
 
 /// How long a backend that said "busy" comes last.
 const BUSY_PAUSE: Duration = Duration::from_millis(500);
 /// A load report older than this is ignored.
 const REPORT_LIFE: Duration = Duration::from_secs(10);
-const SAMPLE_PERIOD: Duration = Duration::from_millis(200);
-
-/// One attempt on a backend.
-#[derive(Debug)]
-pub(crate) struct Run {
-    /// Its index in the pool.
-    pub replica: usize,
-    pub started: Moment,
-    pub prompt_tokens: u32,
-    pub overlap: Overlap,
-    pub reserved_kv: u32,
-    /// How long its prefill should keep the engine busy.
-    pub prefill: Duration,
-    /// Nothing was ahead of it, so its times tell the engine's speed.
-    pub unhindered: bool,
-    pub neighbours: u32,
-    pub streams: bool,
-    pub first_token: Option<Moment>,
-    pub progress: Progress,
-    /// The progress at the last sample, and whether it had moved then.
-    pub sampled: (u32, bool),
-}
+/// Requests sent closer together than this may reach the engine in either order.
+const REORDERING: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Default)]
 pub(crate) struct Backend {
+    pub ledger: Ledger,
     pub breaker: Breaker,
     pub parallelism: Parallelism,
     pub kv_limit: Option<u32>,
     pub pools: Vec<PoolId>,
     pub last_finish: Moment,
-    runs: BTreeMap<Ticket, Run>,
-    backlog: Backlog,
     busy_until: Moment,
     outside: Outside,
-    sampled_at: Moment,
     /// Tokens or replies have come since the last probe.
     flowed: bool,
-}
-
-/// The prefill work that has been sent and not yet seen to end.
-#[derive(Debug, Default)]
-struct Backlog {
-    work: Duration,
-    clears_at: Moment,
-    streams: u32,
-    /// Since when streams have waited without any first token.
-    silent_since: Moment,
 }
 
 #[derive(Debug, Default)]
@@ -73,41 +40,42 @@ struct Outside {
 
 impl Backend {
     pub fn in_flight(&self) -> u32 {
-        self.runs.len() as u32
+        self.ledger.in_flight()
     }
 
     pub fn outside(&self, now: Moment) -> u32 {
-        if now.since(self.outside.reported_at) < REPORT_LIFE { self.outside.requests } else { 0 }
+        if self.outside.requests > 0 && now.since(self.outside.reported_at) < REPORT_LIFE {
+            self.outside.requests
+        } else {
+            0
+        }
     }
 
     pub fn load(&self, now: Moment) -> u32 {
         self.in_flight().saturating_add(self.outside(now))
     }
 
+    pub fn said_busy_lately(&self, now: Moment) -> bool {
+        now < self.busy_until
+    }
+
     pub fn room(&self, now: Moment) -> Room {
         let room = self.parallelism.room(now, self.in_flight());
-        if now < self.busy_until { room.max(Room::Doubtful) } else { room }
+        if self.said_busy_lately(now) { room.max(Room::Doubtful) } else { room }
     }
 
-    /// A request that is alone always fits: only the engine can refuse it.
-    pub fn has_kv_for(&self, tokens: u32) -> bool {
-        let Some(limit) = self.kv_limit.filter(|_| !self.runs.is_empty()) else { return true };
+    /// What is left of a hard KV limit. A request that would be alone always fits: only the
+    /// engine can refuse it.
+    pub fn kv_left(&self) -> u32 {
+        let Some(limit) = self.kv_limit.filter(|_| self.in_flight() > 0) else { return u32::MAX };
         let held =
             |run: &Run| run.reserved_kv.max(run.prompt_tokens.saturating_add(run.progress.get()));
-        self.runs.values().map(held).fold(tokens, u32::saturating_add) <= limit
-    }
-
-    /// How long a new prompt would wait for those ahead. It grows while first tokens are overdue,
-    /// which moves traffic off an engine that hangs or queues unseen.
-    pub fn prefill_wait(&self, now: Moment) -> Duration {
-        let Backlog { work, clears_at, streams, silent_since } = self.backlog;
-        let overdue = if streams > 0 { now.since(silent_since + work) } else { Duration::ZERO };
-        clears_at.since(now).max(overdue)
+        self.ledger.runs().map(held).fold(limit, u32::saturating_sub)
     }
 
     /// How many runs began well before `moment` and still go on.
     pub fn runs_started_before(&self, moment: Moment) -> u32 {
-        self.runs.values().filter(|run| run.started + SAMPLE_PERIOD / 4 < moment).count() as u32
+        self.ledger.runs().filter(|run| run.started + REORDERING < moment).count() as u32
     }
 
     pub fn start(&mut self, now: Moment, ticket: Ticket, run: Run) {
@@ -115,25 +83,25 @@ impl Backend {
             self.parallelism.probed(now);
         }
         self.breaker.dispatched(now);
-        self.backlog.add(now, &run);
-        self.runs.insert(ticket, run);
+        self.ledger.start(now, ticket, run);
         self.outside.peak_in_flight = self.outside.peak_in_flight.max(self.in_flight());
     }
 
+    /// A first token that is very late, and on time if counted from another request's end, was
+    /// queued in the engine.
     pub fn first_token(&mut self, now: Moment, ticket: Ticket) {
-        if let Some(run) = self.runs.get_mut(&ticket).filter(|run| run.first_token.is_none()) {
-            run.first_token = Some(now);
-            self.backlog.remove(now, run);
-            self.backlog.silent_since = now;
+        self.ledger.first_token(now, ticket);
+        let Some(run) = self.ledger.run_mut(ticket) else { return };
+        let waited = self.last_finish.seconds_after(run.started);
+        if waited > 2.0 * run.expected && now.seconds_after(self.last_finish) < 2.0 * run.expected {
+            run.unhindered = false;
+            let started = run.started;
+            let is_running = |other: &&Run| {
+                other.seen.first_token.is_some() || (!other.streams && other.started < started)
+            };
+            self.parallelism
+                .saw_queueing(now, self.ledger.runs().filter(is_running).count() as u32);
         }
-    }
-
-    pub fn end(&mut self, now: Moment, ticket: Ticket) -> Option<Run> {
-        let run = self.runs.remove(&ticket)?;
-        if run.first_token.is_none() {
-            self.backlog.remove(now, &run);
-        }
-        Some(run)
     }
 
     pub fn served(&mut self, now: Moment) {
@@ -162,37 +130,10 @@ impl Backend {
         };
     }
 
-    /// Streams that all moved in two periods running cannot have run one after another.
-    pub fn sample(&mut self, now: Moment) {
-        if now.since(self.sampled_at) < SAMPLE_PERIOD {
-            return;
-        }
-        self.sampled_at = now;
-        let mut overlapping = 0;
-        for run in self.runs.values_mut() {
-            let progress = run.progress.get();
-            let moved = progress > run.sampled.0;
-            overlapping += u32::from(moved && run.sampled.1);
-            run.sampled = (progress, moved);
-            self.flowed |= moved;
-        }
-        self.parallelism.saw_at_once(overlapping);
-    }
-}
-
-impl Backlog {
-    fn add(&mut self, now: Moment, run: &Run) {
-        if self.streams == 0 {
-            self.silent_since = now;
-        }
-        self.streams += u32::from(run.streams);
-        self.work += run.prefill;
-        self.clears_at = self.clears_at.max(now) + run.prefill;
-    }
-
-    fn remove(&mut self, now: Moment, run: &Run) {
-        self.streams -= u32::from(run.streams);
-        self.work -= run.prefill;
-        self.clears_at = self.clears_at.min(now + self.work);
+    /// Streams that had all begun by the last sample, and all moved since, ran side by side.
+    pub fn sample(&mut self, now: Moment, horizon: f64) {
+        let (moving, steady) = self.ledger.sample(now, horizon);
+        self.flowed |= moving > 0;
+        self.parallelism.saw_at_once(steady);
     }
 }

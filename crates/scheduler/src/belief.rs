@@ -15,14 +15,18 @@ pub(crate) struct Bounds {
 pub(crate) struct Overlap {
     pub blocks: usize,
     pub tokens: u32,
+    /// The part that running requests hold, and that therefore takes no more KV memory.
+    pub pinned_tokens: u32,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Entry {
     tokens: u32,
     /// The reply that followed this block, which the engine has cached too.
     reply_tokens: u32,
-    last_prompt: u64,
+    /// Running requests that hold it.
+    pins: u32,
+    last_prompt: u32,
 }
 
 /// An LRU of blocks. A block is always more recent than those after it, so what is held of any
@@ -31,16 +35,16 @@ struct Entry {
 pub(crate) struct Belief {
     entries: LruCache<u64, Entry, FixedState>,
     tokens: u64,
-    prompts: u64,
+    pinned_tokens: u64,
+    prompts: u32,
+    /// Something has been evicted, so the bounds have had a say in what it believes.
+    pub has_evicted: bool,
 }
 
 impl Default for Belief {
     fn default() -> Self {
-        Self {
-            entries: LruCache::unbounded_with_hasher(FixedState::default()),
-            tokens: 0,
-            prompts: 0,
-        }
+        let entries = LruCache::unbounded_with_hasher(FixedState::default());
+        Self { entries, tokens: 0, pinned_tokens: 0, prompts: 0, has_evicted: false }
     }
 }
 
@@ -49,63 +53,126 @@ impl Belief {
         self.entries.len()
     }
 
-    pub fn overlap(&self, blocks: &[Block], prompt_tokens: u32) -> Overlap {
-        if !blocks.first().is_some_and(|first| self.entries.contains(&first.hash)) {
-            return Overlap::default();
-        }
-        let held = blocks.partition_point(|block| self.entries.contains(&block.hash));
-        let Some(last) = blocks[..held].last() else { return Overlap::default() };
-        let reply = self.entries.peek(&last.hash).map_or(0, |entry| entry.reply_tokens);
-        let tokens = tokens_before(last, prompt_tokens).saturating_add(reply);
-        // An engine always computes the last token.
-        Overlap { blocks: held, tokens: tokens.min(prompt_tokens.saturating_sub(1)) }
+    pub fn tokens(&self) -> u64 {
+        self.tokens
     }
 
-    pub fn insert(&mut self, blocks: &[Block], prompt_tokens: u32, bounds: Bounds) {
-        self.prompts += 1;
+    /// The prompt tokens that running requests hold, each shared one counted once.
+    pub fn pinned_tokens(&self) -> u64 {
+        self.pinned_tokens
+    }
+
+    pub fn overlap(&self, blocks: &[Block], prompt_tokens: u32) -> Overlap {
+        let held = leading(blocks, |block| self.entries.contains(&block.hash));
+        let entry = |block: &Block| self.entries.peek(&block.hash).copied().unwrap_or_default();
+        let Some(last) = blocks[..held].last() else { return Overlap::default() };
+        let last_entry = entry(last);
+        let tokens = tokens_before(last, prompt_tokens).saturating_add(last_entry.reply_tokens);
+        let pinned = if last_entry.pins > 0 {
+            held
+        } else {
+            leading(&blocks[..held], |it| entry(it).pins > 0)
+        };
+        Overlap {
+            blocks: held,
+            // An engine always computes the last token.
+            tokens: tokens.min(prompt_tokens.saturating_sub(1)),
+            pinned_tokens: blocks[..pinned].last().map_or(0, |it| tokens_before(it, prompt_tokens)),
+        }
+    }
+
+    /// A request has been sent.
+    pub fn pin(&mut self, blocks: &[Block], prompt_tokens: u32, bounds: Bounds) {
+        self.prompts = self.prompts.wrapping_add(1);
         for (at, block) in blocks.iter().enumerate().rev() {
             let start =
                 blocks[..at].last().map_or(0, |before| tokens_before(before, prompt_tokens));
             let tokens = tokens_before(block, prompt_tokens).saturating_sub(start);
+            let entry = self.entries.get_or_insert_mut(block.hash, Entry::default);
             // A reply that the prompt has taken in is counted by the blocks that now hold it.
-            let entry = Entry { tokens, reply_tokens: 0, last_prompt: self.prompts };
-            self.tokens += entry.weight();
-            self.tokens -= self.entries.put(block.hash, entry).map_or(0, |old| old.weight());
+            let new =
+                Entry { tokens, reply_tokens: 0, pins: entry.pins + 1, last_prompt: self.prompts };
+            let old = std::mem::replace(entry, new);
+            self.account(old, new);
         }
         self.trim(bounds);
     }
 
-    pub fn add_reply(&mut self, blocks: &[Block], reply_tokens: u32, bounds: Bounds) {
-        if let Some(entry) = blocks.last().and_then(|last| self.entries.peek_mut(&last.hash)) {
-            self.tokens -= entry.weight();
-            entry.reply_tokens = reply_tokens;
-            self.tokens += entry.weight();
-            self.trim(bounds);
+    /// A request has ended. Only now does an engine start to age its blocks.
+    pub fn unpin(&mut self, blocks: &[Block], mut reply_tokens: u32, bounds: Bounds) {
+        for block in blocks.iter().rev() {
+            let reply_tokens = std::mem::take(&mut reply_tokens);
+            if let Some(entry) = self.entries.get_mut(&block.hash) {
+                let reply_tokens = reply_tokens.max(entry.reply_tokens);
+                let new = Entry {
+                    pins: entry.pins.saturating_sub(1),
+                    reply_tokens,
+                    last_prompt: self.prompts,
+                    ..*entry
+                };
+                let old = std::mem::replace(entry, new);
+                self.account(old, new);
+            }
         }
+        self.trim(bounds);
     }
 
     /// Takes back blocks that the engine never got to compute.
     pub fn remove(&mut self, blocks: &[Block]) {
         for block in blocks {
-            self.tokens -= self.entries.pop(&block.hash).map_or(0, |old| old.weight());
+            if let Some(old) = self.entries.pop(&block.hash) {
+                self.account(old, Entry::default());
+            }
         }
     }
 
     fn trim(&mut self, bounds: Bounds) {
-        while let Some((_, oldest)) = self.entries.peek_lru() {
-            let displaced = self.prompts - oldest.last_prompt >= bounds.prompts;
-            if !displaced && self.tokens <= bounds.tokens && self.entries.len() <= bounds.blocks {
-                break;
+        let mut spared = 0;
+        while let Some((&hash, &oldest)) = self.entries.peek_lru() {
+            let displaced =
+                u64::from(self.prompts.wrapping_sub(oldest.last_prompt)) >= bounds.prompts;
+            if !displaced && self.entries.len() <= bounds.blocks {
+                if self.tokens <= bounds.tokens.max(self.pinned_tokens)
+                    || spared >= self.entries.len()
+                {
+                    break;
+                }
+                if oldest.pins > 0 {
+                    self.entries.promote(&hash);
+                    spared += 1;
+                    continue;
+                }
             }
-            self.tokens -= self.entries.pop_lru().map_or(0, |(_, old)| old.weight());
+            self.entries.pop_lru();
+            self.account(oldest, Entry::default());
+            self.has_evicted = true;
         }
+    }
+
+    fn account(&mut self, old: Entry, new: Entry) {
+        self.tokens = self.tokens + new.weight() - old.weight();
+        self.pinned_tokens = self.pinned_tokens + new.pinned_weight() - old.pinned_weight();
     }
 }
 
 impl Entry {
-    fn weight(&self) -> u64 {
+    fn weight(self) -> u64 {
         u64::from(self.tokens) + u64::from(self.reply_tokens)
     }
+
+    fn pinned_weight(self) -> u64 {
+        if self.pins > 0 { self.tokens.into() } else { 0 }
+    }
+}
+
+/// How many blocks from the start pass `test`. It gallops, as most backends hold few or none.
+fn leading(blocks: &[Block], test: impl Fn(&Block) -> bool) -> usize {
+    let (mut passed, mut stride) = (0, 1);
+    while blocks.get(passed + stride - 1).is_some_and(&test) {
+        passed += stride;
+        stride *= 8;
+    }
+    passed + blocks[passed..blocks.len().min(passed + stride - 1)].partition_point(test)
 }
 
 fn tokens_before(block: &Block, prompt_tokens: u32) -> u32 {
@@ -131,7 +198,7 @@ mod tests {
     fn after(prompts: &[&str], bounds: Bounds) -> Belief {
         let mut belief = Belief::default();
         for (blocks, tokens) in prompts.iter().map(|letters| prompt(letters)) {
-            belief.insert(&blocks, tokens, bounds);
+            belief.pin(&blocks, tokens, bounds);
         }
         belief
     }
@@ -142,8 +209,11 @@ mod tests {
     }
 
     #[test]
-    fn old_prompts_are_evicted_from_their_ends() {
-        let belief = after(&["abcd", "xyz"], Bounds { tokens: 50, ..ROOMY });
+    fn prompts_are_evicted_from_their_ends_once_they_have_run() {
+        let bounds = Bounds { tokens: 50, ..ROOMY };
+        let mut belief = after(&["abcd", "xyz"], bounds);
+        assert_eq!(cached(&belief, "abcdq"), 40);
+        belief.unpin(&prompt("abcd").0, 0, bounds);
         assert_eq!((cached(&belief, "abcdq"), cached(&belief, "xyzq")), (20, 30));
     }
 
@@ -156,8 +226,18 @@ mod tests {
     #[test]
     fn a_reply_counts_as_cached_for_the_next_turn() {
         let mut belief = after(&["ab"], ROOMY);
-        belief.add_reply(&prompt("ab").0, 10, ROOMY);
+        belief.unpin(&prompt("ab").0, 10, ROOMY);
         assert_eq!(cached(&belief, "abcd"), 30);
+    }
+
+    #[test]
+    fn a_prefix_that_running_requests_share_takes_memory_once() {
+        let mut belief = after(&["abc", "abx"], ROOMY);
+        assert_eq!(belief.pinned_tokens(), 40);
+        belief.unpin(&prompt("abc").0, 0, ROOMY);
+        assert_eq!(belief.pinned_tokens(), 30);
+        let overlap = belief.overlap(&prompt("abcd").0, 40);
+        assert_eq!((overlap.tokens, overlap.pinned_tokens), (30, 20));
     }
 
     #[test]
@@ -171,8 +251,8 @@ mod tests {
             let held: Vec<_> =
                 blocks.iter().map(|block| belief.entries.contains(&block.hash)).collect();
             assert!(held.is_sorted_by(|a, b| a >= b), "{letters}: {held:?}");
-            belief.insert(&blocks, tokens, bounds);
-            belief.add_reply(&blocks, rng.u32(..30), bounds);
+            belief.pin(&blocks, tokens, bounds);
+            belief.unpin(&blocks, rng.u32(..30), bounds);
             assert!(belief.tokens <= 200 && belief.blocks() <= 18);
             assert_eq!(
                 belief.tokens,

@@ -6,16 +6,23 @@
 mod backend;
 mod belief;
 mod budget;
+mod candidate;
 mod eligibility;
 mod health;
+mod lane;
+mod ledger;
+mod lengths;
 mod parallelism;
-mod policy;
+mod plan;
 mod pool;
+mod queue;
 mod replica;
 mod scheduler;
+mod slowdown;
 mod speed;
 mod types;
+mod usage;
 
 pub use health::Health;
-pub use scheduler::Scheduler;
+pub use scheduler::{Knowledge, Learnt, Scheduler};
 pub use types::*;

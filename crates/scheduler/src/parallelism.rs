@@ -1,7 +1,8 @@
 //! How many requests a backend runs at once.
 //!
 //! A presumed count would confirm itself if it were a cap, so under a backlog one more request is
-//! sent now and then, and the count rises when requests are seen to overlap.
+//! sent now and then, and the count rises when requests are seen to overlap. An engine that tells
+//! no count is presumed to have one once requests are seen to queue behind it.
 
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use tailwise_core::Moment;
 use crate::Slots;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Room {
@@ -23,7 +24,10 @@ pub(crate) enum Room {
 #[derive(Debug, Default)]
 pub(crate) struct Parallelism {
     pub declared: Slots,
-    proven: u32,
+    /// Zero until something has been seen.
+    pub learnt: u32,
+    /// How many were running the last two times that a request had to wait in the engine.
+    queued_behind: [u32; 2],
     next_probe: Moment,
     pause: Duration,
 }
@@ -31,14 +35,14 @@ pub(crate) struct Parallelism {
 impl Parallelism {
     pub fn slots(&self) -> Option<u32> {
         match self.declared {
-            Slots::Unknown => None,
+            Slots::Unknown => (self.learnt > 0).then_some(self.learnt),
             Slots::Known(slots) => Some(slots),
-            Slots::Presumed(slots) => Some(slots.max(self.proven)),
+            Slots::Presumed(slots) => Some(slots.max(self.learnt)),
         }
     }
 
     pub fn is_presumed(&self) -> bool {
-        matches!(self.declared, Slots::Presumed(_))
+        self.slots().is_some() && !matches!(self.declared, Slots::Known(_))
     }
 
     pub fn room(&self, now: Moment, in_flight: u32) -> Room {
@@ -58,7 +62,18 @@ impl Parallelism {
 
     pub fn saw_at_once(&mut self, requests: u32) {
         if self.slots().is_some_and(|slots| requests > slots) {
-            *self = Self { declared: self.declared, proven: requests, ..Self::default() };
+            *self = Self { declared: self.declared, learnt: requests, ..Self::default() };
+        }
+    }
+
+    /// A request started only when another ended, and `running` then ran. A full KV memory does
+    /// that too, but not at the same count three times in a row.
+    pub fn saw_queueing(&mut self, now: Moment, running: u32) {
+        let before = self.queued_behind;
+        self.queued_behind = [running, before[0]];
+        if before == [running; 2] && self.slots().is_none() {
+            self.learnt = running;
+            self.probed(now);
         }
     }
 

@@ -1,33 +1,36 @@
 //! The backends behind one public model name, and the requests that wait for them.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::fast::FixedState;
 use lru::LruCache;
-use tailwise_core::{Endpoint, Policy, Slo};
+use tailwise_core::Endpoint;
 use tailwise_prompt::{Calibration, Count, Prompt};
 
+use crate::candidate::Candidate;
+use crate::lengths::Lengths;
+use crate::queue::Queue;
 use crate::replica::Replica;
-use crate::{BackendId, Request, Ticket};
+use crate::speed::{Speed, Work};
+use crate::{Request, Rules};
 
 /// How many dispatches are looked back on to find popular prefixes and even out ties.
 const RECENT_REQUESTS: usize = 32;
+const DEFAULT_PATIENCE: f64 = 2.0;
 const MAX_SESSIONS: usize = 65_536;
 /// The KV room kept for a reply of unstated length, unless longer ones have been seen.
 const LEAST_REPLY_ALLOWANCE: f64 = 1024.0;
 
 #[derive(Debug)]
 pub(crate) struct Pool {
-    pub policy: Policy,
-    pub slo: Slo,
+    pub rules: Rules,
     pub replicas: Vec<Replica>,
     pub calibration: Calibration,
-    pub queue: BTreeSet<Ticket>,
-    /// Backends whose KV room is being saved for a request that waits, so that smaller ones
-    /// cannot overtake it for ever.
-    pub saved: Vec<BackendId>,
+    pub queue: Queue,
+    pub lengths: Lengths,
+    pub mean: MeanRequest,
     pub dispatches: u64,
     /// A moving average of the time that a request spends on a backend.
     pub service_time: Duration,
@@ -36,15 +39,22 @@ pub(crate) struct Pool {
     longest_reply: f64,
 }
 
+/// A moving average of the requests that were dispatched.
+#[derive(Debug)]
+pub(crate) struct MeanRequest {
+    pub prefill: Work,
+    pub prompt_tokens: f64,
+}
+
 impl Pool {
-    pub fn new(policy: Policy, slo: Slo) -> Self {
+    pub fn new(rules: Rules) -> Self {
         Self {
-            policy,
-            slo,
+            rules,
             replicas: Vec::new(),
             calibration: Calibration::default(),
-            queue: BTreeSet::new(),
-            saved: Vec::new(),
+            queue: Queue::default(),
+            lengths: Lengths::default(),
+            mean: MeanRequest { prefill: Work::prefill(0, 1000), prompt_tokens: 1000.0 },
             dispatches: 0,
             service_time: Duration::ZERO,
             recent: VecDeque::new(),
@@ -53,8 +63,43 @@ impl Pool {
         }
     }
 
-    pub fn dispatched(&mut self, request: &Request, replica: usize) {
+    /// The time scale of everything, in seconds: the TTFT target, or what stands in for it.
+    pub fn patience(&self) -> f64 {
+        let slo = &self.rules.slo;
+        let target = slo.ttft.or(slo.e2e.map(|e2e| e2e / 4)).or(slo.tpot.map(|tpot| tpot * 20));
+        target.map_or(DEFAULT_PATIENCE, |target| target.as_secs_f64())
+    }
+
+    pub fn tpot(&self) -> Option<f64> {
+        self.rules.slo.tpot.map(|target| target.as_secs_f64())
+    }
+
+    /// A wait this short is not worth a trip through the queue.
+    pub fn lead(&self) -> f64 {
+        self.patience() * 0.005
+    }
+
+    /// How many seconds count as recent.
+    pub fn memory(&self) -> f64 {
+        self.patience() * 4.0
+    }
+
+    /// An unmeasured backend is taken to be as fast as the best, or it might never be tried.
+    pub fn best_speed(&self) -> Option<&Speed> {
+        let measured =
+            self.replicas.iter().map(|replica| &replica.speed).filter(|speed| speed.is_measured());
+        let work = Work::REQUEST + self.mean.prefill;
+        measured.min_by(|a, b| a.seconds(work).total_cmp(&b.seconds(work)))
+    }
+
+    pub fn dispatched(&mut self, request: &Request, chosen: &Candidate) {
+        let replica = chosen.replica;
         self.dispatches += 1;
+        let weight = 1.0 / self.dispatches.min(100) as f64;
+        self.mean.prefill =
+            self.mean.prefill.scaled(1.0 - weight) + chosen.prefill().scaled(weight);
+        self.mean.prompt_tokens +=
+            (f64::from(chosen.count.tokens) - self.mean.prompt_tokens) * weight;
         self.replicas[replica].last_used = self.dispatches;
         self.recent.push_front((request.prompt.clone(), replica));
         self.recent.truncate(RECENT_REQUESTS);
@@ -69,6 +114,7 @@ impl Pool {
     pub fn served(&mut self, took: Duration, output_tokens: u32) {
         let first = self.service_time.is_zero();
         self.service_time = if first { took } else { (self.service_time * 15 + took) / 16 };
+        self.lengths.learn(output_tokens);
         self.longest_reply = (self.longest_reply * 0.999).max(output_tokens.into());
     }
 

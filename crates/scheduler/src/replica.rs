@@ -5,13 +5,22 @@ use std::time::Duration;
 use tailwise_core::{Endpoint, Moment};
 use tailwise_prompt::Calibration;
 
-use crate::backend::{Backend, Run};
+use crate::backend::Backend;
 use crate::belief::{Belief, Bounds};
+use crate::ledger::{Ledger, Meanwhile, Run};
+use crate::slowdown::Slowdown;
 use crate::speed::{Speed, Work};
+use crate::usage::Usage;
 use crate::{BackendId, CacheSize, Offer, Request, Served};
 
 /// How long an endpoint that was refused is avoided.
 const UNSUPPORTED_PAUSE: Duration = Duration::from_secs(60);
+const SAMPLES_TO_SETTLE: u32 = 200;
+/// How far a cache may turn out to be from its stated size, and by how much one surprise moves it.
+pub(crate) const CACHE_SCALES: (f64, f64) = (0.1, 16.0);
+const CACHE_STEP: f64 = 1.08;
+/// Block sizes and templates explain a smaller difference in cached tokens.
+const CACHE_SURPRISE_TOKENS: u32 = 512;
 
 #[derive(Debug)]
 pub(crate) struct Replica {
@@ -20,12 +29,24 @@ pub(crate) struct Replica {
     /// The backend no longer lists the model. What was learnt is kept for its return.
     pub withdrawn: bool,
     pub belief: Belief,
+    /// The cache's real size over its stated one.
+    pub cache_scale: f64,
     pub speed: Speed,
+    pub slowdown: Slowdown,
+    pub usage: Usage,
     /// `None` until it has reported usage; the pool's stands in.
     pub calibration: Option<Box<Calibration>>,
     /// The pool's dispatch count when it was last chosen.
     pub last_used: u64,
     unsupported_until: [Moment; Endpoint::ALL.len()],
+}
+
+/// A run that has ended well.
+pub(crate) struct Lesson<'a> {
+    pub now: Moment,
+    pub run: &'a Run,
+    pub served: Served,
+    pub meanwhile: Meanwhile,
 }
 
 impl Replica {
@@ -35,7 +56,10 @@ impl Replica {
             offer,
             withdrawn: false,
             belief: Belief::default(),
+            cache_scale: 1.0,
             speed: Speed::default(),
+            slowdown: Slowdown::default(),
+            usage: Usage::default(),
             calibration: None,
             last_used: 0,
             unsupported_until: Default::default(),
@@ -65,50 +89,126 @@ impl Replica {
         now < self.unsupported_until[endpoint as usize]
     }
 
-    pub fn bounds(&self, backend: &Backend, blocks: usize) -> Bounds {
+    pub fn cache_tokens(&self) -> Option<u64> {
         match self.offer.cache {
-            CacheSize::Tokens(0) => Bounds { tokens: 0, prompts: 0, blocks },
-            CacheSize::Tokens(tokens) => {
-                Bounds { tokens: tokens.into(), prompts: u64::MAX, blocks }
-            }
-            CacheSize::PerSlot => {
-                let prompts = backend.parallelism.slots().unwrap_or(1).into();
-                Bounds { tokens: u64::MAX, prompts, blocks }
-            }
+            CacheSize::Tokens(tokens) => Some((f64::from(tokens) * self.cache_scale) as u64),
+            CacheSize::PerSlot => None,
         }
     }
 
-    pub fn learn_speed(&mut self, now: Moment, run: &Run, served: Served, neighbours_now: u32) {
-        let cached = served.cached_tokens.unwrap_or(run.overlap.tokens);
-        let uncached = served.prompt_tokens.unwrap_or(run.prompt_tokens).saturating_sub(cached);
-        let steps = Work {
-            uncached_tokens: None,
-            output_tokens: served.output_tokens.unwrap_or(0).saturating_sub(1),
-            neighbours: f64::from(run.neighbours + neighbours_now) / 2.0,
+    /// What running requests leave of `share` of the KV memory; infinite if its size is unknown.
+    pub fn kv_free(&self, ledger: &Ledger, share: f64) -> f64 {
+        let Some(stated) = self.offer.kv_tokens else { return f64::INFINITY };
+        let used = match self.offer.cache {
+            CacheSize::Tokens(0) => ledger.context(),
+            _ => (self.belief.pinned_tokens() + ledger.output_tokens) as f64,
         };
-        if run.unhindered {
-            let work = match run.first_token {
-                Some(_) => Work::prefill(uncached),
-                None => Work { uncached_tokens: Some(uncached), ..steps },
-            };
-            self.speed.learn(work, run.first_token.unwrap_or(now).since(run.started));
+        // A cache that holds more than was stated proves more memory.
+        f64::from(stated) * self.cache_scale.max(1.0) * share - used
+    }
+
+    pub fn bounds(&self, backend: &Backend, blocks: usize) -> Bounds {
+        match self.cache_tokens() {
+            Some(0) => Bounds { tokens: 0, prompts: 0, blocks },
+            // Replies under way take memory from the cache.
+            Some(tokens) => Bounds {
+                tokens: tokens.saturating_sub(backend.ledger.output_tokens),
+                prompts: u64::MAX,
+                blocks,
+            },
+            None => Bounds {
+                tokens: u64::MAX,
+                prompts: backend.parallelism.slots().unwrap_or(1).into(),
+                blocks,
+            },
         }
-        if let Some(took) =
-            served.decode_time.filter(|_| self.speed.measured && steps.output_tokens > 0)
+    }
+
+    /// A stream teaches at its first token and not at its end, so that a cold start is short.
+    pub fn learn_first_token(&mut self, now: Moment, run: &mut Run) {
+        let cached = self.learn_wait(now, run, None, Work::default());
+        run.seen.likely_cached = Some(cached);
+        if let Some(chunks) = run.seen.steps_in_prefill.filter(|_| run.unhindered) {
+            let steps = f64::from(chunks) * self.speed.tokens_per_chunk;
+            self.speed.learn_step_tokens(run.prompt_tokens.saturating_sub(cached), steps);
+        }
+    }
+
+    /// Until streams have begun to end, those that run are all there is to learn from.
+    pub fn learn_from_running(&mut self, run: &Run, meanwhile: Meanwhile) {
+        if self.speed.is_measured() && self.speed.samples < SAMPLES_TO_SETTLE {
+            let steps = f64::from(run.progress.get() - 1) * self.speed.tokens_per_chunk;
+            self.speed.learn(meanwhile.work(steps), meanwhile.seconds);
+        }
+    }
+
+    pub fn learn(&mut self, lesson: &Lesson<'_>) {
+        let Lesson { now, run, served, meanwhile } = *lesson;
+        let steps = f64::from(served.output_tokens.unwrap_or(0).saturating_sub(1));
+        let decode = meanwhile.work(steps);
+        let likely_cached = run
+            .seen
+            .likely_cached
+            .unwrap_or_else(|| self.learn_wait(now, run, served.cached_tokens, decode));
+        self.learn_cache_size(run, served.cached_tokens.unwrap_or(likely_cached));
+        if let Some(took) = served.decode_time.filter(|_| self.speed.is_measured() && steps >= 4.0)
         {
-            self.speed.learn(steps, took);
+            self.slowdown.observe(&self.speed, decode, took.as_secs_f64());
+            self.speed.learn(decode, took.as_secs_f64());
+            let per_chunk = ((steps + 1.0) / f64::from(run.progress.get().max(1))).clamp(1.0, 16.0);
+            self.speed.tokens_per_chunk += (per_chunk - self.speed.tokens_per_chunk) / 16.0;
         }
+    }
+
+    /// Learns from the time since dispatch, which took in the prompt and then did `decode`.
+    /// Returns the tokens that were cached, as reported or as the time suggests.
+    fn learn_wait(&mut self, now: Moment, run: &Run, reported: Option<u32>, decode: Work) -> u32 {
+        let took = now.seconds_after(run.started);
+        let work_if = |cached: u32| {
+            let (uncached, (streams, context)) =
+                (run.prompt_tokens.saturating_sub(cached), run.seen.batch);
+            let steps =
+                Work::decode(self.speed.steps_to_first_token(uncached), streams.into(), context);
+            Work::REQUEST + run.seen.ahead + Work::prefill(cached, uncached) + steps + decode
+        };
+        let [hit, miss] = [run.overlap.tokens, 0].map(|cached| self.speed.seconds(work_if(cached)));
+        let is_telling = run.unhindered && miss > 2.0 * hit && self.speed.samples > 20;
+        let looks_missed = is_telling && took > (hit + miss) / 2.0 && took < 1.5 * miss;
+        let cached = reported.unwrap_or(if looks_missed { 0 } else { run.overlap.tokens });
+        if run.unhindered {
+            let work = work_if(cached);
+            self.slowdown.observe(&self.speed, work, took);
+            self.speed.learn_first_token(work, took);
+        }
+        cached
+    }
+
+    fn learn_cache_size(&mut self, run: &Run, cached: u32) {
+        let believed = run.overlap.tokens;
+        if cached.abs_diff(believed) < CACHE_SURPRISE_TOKENS.max(run.prompt_tokens / 8) {
+            return;
+        }
+        // Size explains a surprise only if the belief is about full.
+        let is_full = self.cache_tokens().is_some_and(|size| self.belief.tokens() > size / 2);
+        let step = match cached > believed {
+            true if self.belief.has_evicted && is_full => CACHE_STEP,
+            false if cached < believed / 2 => 1.0 / CACHE_STEP,
+            _ => 1.0,
+        };
+        self.cache_scale = (self.cache_scale * step).clamp(CACHE_SCALES.0, CACHE_SCALES.1);
     }
 
     /// Proof of parallelism that needs no stream: this run overtook older ones, or ended too
     /// soon after another to have started only then.
-    pub fn ran_beside(&self, now: Moment, run: &Run, served: Served, backend: &Backend) -> u32 {
-        let alone = Work { output_tokens: served.output_tokens.unwrap_or(0), ..Work::default() };
-        let too_soon = self.speed.measured
+    pub fn ran_beside(&self, lesson: &Lesson<'_>, backend: &Backend) -> u32 {
+        let Lesson { now, run, served, .. } = *lesson;
+        let alone =
+            Work::decode(served.output_tokens.unwrap_or(0).into(), 1.0, run.prompt_tokens.into());
+        let too_soon = self.speed.is_measured()
             && !run.streams
             && run.started < backend.last_finish
-            && now.since(backend.last_finish) < self.speed.time(alone) / 4;
-        backend.runs_started_before(run.started).max(if too_soon { run.neighbours } else { 0 })
+            && now.seconds_after(backend.last_finish) < self.speed.seconds(alone) / 4.0;
+        backend.runs_started_before(run.started).max(if too_soon { run.seen.batch.0 } else { 0 })
     }
 
     pub fn learn_count(&mut self, pool: &mut Calibration, request: &Request, reported: u32) {

@@ -2,16 +2,27 @@
 
 mod dispatch;
 mod fleet;
+mod learnt;
+mod plain;
+mod steer;
+
+pub use learnt::{Knowledge, Learnt};
 
 use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
 
 use foldhash::fast::FixedState;
 use tailwise_core::{Endpoint, Moment};
 
-use crate::backend::{Backend, Run};
+use crate::backend::Backend;
 use crate::budget::RetryBudget;
 use crate::pool::Pool;
-use crate::{BackendId, Decision, Ending, Failure, Refusal, Request, Served, Settings, Ticket};
+use crate::replica::Lesson;
+use crate::{BackendId, Decision, Ending, Failure, Refusal, Request, Settings, Ticket};
+
+/// Streams are sampled this many times in a TTFT target, within these bounds.
+const SAMPLES_PER_TARGET: f64 = 15.0;
+const SAMPLE_SECONDS: (f64, f64) = (0.005, 0.25);
 
 #[derive(Debug)]
 pub struct Scheduler {
@@ -24,6 +35,7 @@ pub struct Scheduler {
     decisions: VecDeque<(Ticket, Decision)>,
     retry_budget: RetryBudget,
     next_ticket: u64,
+    next_sample: Moment,
 }
 
 #[derive(Debug)]
@@ -40,6 +52,8 @@ enum State {
     Idle,
     Queued {
         until: Moment,
+        /// `None` once it waits its turn, with no deadline to meet.
+        latest_start: Option<Moment>,
     },
     Running(BackendId),
 }
@@ -56,6 +70,7 @@ impl Scheduler {
             decisions: VecDeque::new(),
             retry_budget: RetryBudget::default(),
             next_ticket: 0,
+            next_sample: Moment::ORIGIN,
         }
     }
 
@@ -75,9 +90,20 @@ impl Scheduler {
     }
 
     pub fn first_token(&mut self, now: Moment, ticket: Ticket) {
-        if let Some(Flight { state: State::Running(backend), .. }) = self.flights.get(&ticket) {
-            self.backends[backend.0].first_token(now, ticket);
+        let Some(Flight { state: State::Running(id), request, .. }) = self.flights.get(&ticket)
+        else {
+            return;
+        };
+        let (id, backend) = (*id, &mut self.backends[id.0]);
+        backend.first_token(now, ticket);
+        if let Some(run) = backend.ledger.run_mut(ticket).filter(|_| request.has_one_reply()) {
+            self.pools[run.pool.0].replicas[run.replica].learn_first_token(now, run);
+            if let Some((earlier, meanwhile)) = backend.ledger.time_a_stream(ticket) {
+                self.pools[earlier.pool.0].replicas[earlier.replica]
+                    .learn_from_running(earlier, meanwhile);
+            }
         }
+        self.pump_backend(now, id);
     }
 
     /// An attempt failed before its first token. A new decision follows.
@@ -110,23 +136,42 @@ impl Scheduler {
         match freed {
             Some(backend) => self.pump_backend(now, backend),
             // It may have been the one that room was saved for.
-            None if !self.pools[flight.request.pool.0].saved.is_empty() => {
+            None if !self.pools[flight.request.pool.0].queue.saved.is_empty() => {
                 self.pump(now, flight.request.pool)
             }
             None => {}
         }
     }
 
-    /// Call every few tens of milliseconds.
+    /// When [`Self::tick`] is next due. Any other call may bring it forward.
+    pub fn next_tick(&self) -> Moment {
+        let expiry = self.expiries.first().map(|(until, _)| *until);
+        let plans =
+            self.pools.iter().filter(|_| expiry.is_some()).filter_map(|pool| pool.queue.wake_at);
+        plans.chain(expiry).fold(self.next_sample, Moment::min)
+    }
+
     pub fn tick(&mut self, now: Moment) {
         while let Some(&(_, ticket)) = self.expiries.first().filter(|(until, _)| *until <= now) {
             let retry_after = self.retry_after(ticket);
-            self.dequeue(ticket);
-            self.decisions.push_back((ticket, Err(Refusal::QueueTimeout { retry_after })));
+            self.refuse(ticket, Refusal::QueueTimeout { retry_after });
+            if let Some(flight) = self.flights.get(&ticket) {
+                self.pools[flight.request.pool.0].queue.last_timeout = Some(now);
+            }
         }
-        self.backends.iter_mut().for_each(|backend| backend.sample(now));
+        let is_sample_due = now >= self.next_sample;
+        if is_sample_due {
+            let patiences = || self.pools.iter().map(Pool::patience);
+            let period = patiences().fold(f64::INFINITY, f64::min) / SAMPLES_PER_TARGET;
+            self.next_sample =
+                now + Duration::from_secs_f64(period.clamp(SAMPLE_SECONDS.0, SAMPLE_SECONDS.1));
+            let horizon = patiences().fold(0.0, f64::max);
+            self.backends.iter_mut().for_each(|backend| backend.sample(now, horizon));
+        }
         for pool in 0..self.pools.len() {
-            self.pump(now, crate::PoolId(pool));
+            if is_sample_due || self.pools[pool].queue.wake_at.is_some_and(|at| at <= now) {
+                self.pump(now, crate::PoolId(pool));
+            }
         }
     }
 
@@ -138,54 +183,44 @@ impl Scheduler {
             return None;
         };
         let (request, backend) = (&flight.request, &mut self.backends[id.0]);
-        let run = backend.end(now, ticket)?;
+        let (run, meanwhile) = backend.ledger.end(now, ticket)?;
         let pool = &mut self.pools[request.pool.0];
-        match ending {
-            Ending::Served(served) => {
-                learn(now, pool, backend, request, &run, served, self.settings)
-            }
-            Ending::Abandoned => {}
-            Ending::Broken(failure) => {
-                let replica = &mut pool.replicas[run.replica];
-                replica.belief.remove(&request.prompt.blocks[run.overlap.blocks..]);
-                match failure {
-                    Failure::Fault => backend.breaker.faulted(now),
-                    Failure::Busy => backend.said_busy(now),
-                    Failure::Unsupported => replica.refused(now, request.endpoint),
-                    Failure::Unreachable => self.mark_down(id),
-                }
+        let mut reply_tokens = run.progress.get();
+        if let Ending::Served(served) = ending {
+            reply_tokens = served.output_tokens.unwrap_or(0);
+            learn(pool, backend, request, &Lesson { now, run: &run, served, meanwhile });
+        }
+        let replica = &mut pool.replicas[run.replica];
+        if request.endpoint != Endpoint::Embeddings {
+            let bounds = replica.bounds(backend, self.settings.max_prefix_blocks);
+            replica.belief.unpin(&request.prompt.blocks, reply_tokens, bounds);
+        }
+        if let Ending::Broken(failure) = ending {
+            replica.belief.remove(&request.prompt.blocks[run.overlap.blocks..]);
+            match failure {
+                Failure::Fault => backend.breaker.faulted(now),
+                Failure::Busy => backend.said_busy(now),
+                Failure::Unsupported => replica.refused(now, request.endpoint),
+                Failure::Unreachable => self.mark_down(id),
             }
         }
         Some(id)
     }
 }
 
-fn learn(
-    now: Moment,
-    pool: &mut Pool,
-    backend: &mut Backend,
-    request: &Request,
-    run: &Run,
-    served: Served,
-    settings: Settings,
-) {
-    let output_tokens = served.output_tokens.unwrap_or(0);
-    pool.served(now.since(run.started), output_tokens);
-    let replica = &mut pool.replicas[run.replica];
+fn learn(pool: &mut Pool, backend: &mut Backend, request: &Request, lesson: &Lesson<'_>) {
+    pool.served(lesson.now.since(lesson.run.started), lesson.served.output_tokens.unwrap_or(0));
+    let replica = &mut pool.replicas[lesson.run.replica];
     if backend.parallelism.is_presumed() {
-        backend.parallelism.saw_at_once(1 + replica.ran_beside(now, run, served, backend));
+        backend.parallelism.saw_at_once(1 + replica.ran_beside(lesson, backend));
     }
-    backend.served(now);
+    backend.served(lesson.now);
     replica.offer.unloaded = false;
     // Engines differ in how they count and run several replies to one request.
-    if request.choices == 1 {
-        replica.learn_speed(now, run, served, backend.in_flight());
-        if let Some(reported) = served.prompt_tokens {
-            replica.learn_count(&mut pool.calibration, request, reported);
-        }
+    if request.has_one_reply() {
+        replica.learn(lesson);
     }
-    if request.endpoint != Endpoint::Embeddings {
-        let bounds = replica.bounds(backend, settings.max_prefix_blocks);
-        replica.belief.add_reply(&request.prompt.blocks, output_tokens, bounds);
+    if let Some(reported) = lesson.served.prompt_tokens.filter(|_| request.choices == 1) {
+        replica.learn_count(&mut pool.calibration, request, reported);
     }
 }

@@ -1,94 +1,177 @@
 //! How fast one model runs on one backend, learnt from the requests that it serves.
 //!
-//! `seconds = overhead + prefill × uncached tokens + (step + crowding × neighbours) × output`
-//!
-//! A first token is a sample of the first two terms, the rest of a stream of the last two, and a
-//! reply that does not stream of their sum.
+//! Every timing is taken as a sum of the terms of [`Work`], so one regression learns from first
+//! tokens, from the rest of a stream and from replies that do not stream.
 
-use std::time::Duration;
+use std::ops::{Add, Sub};
 
 use tailwise_core::Regression;
 
-/// A mid-range GPU with a model of 8B parameters.
-const PRIOR: [f64; 4] = [0.02, 1.0 / 5000.0, 0.012, 0.0003];
-/// A sample's error, as a share of the prediction.
-const NOISE: f64 = 0.2;
-/// How far a weight may move between samples, as a share of itself.
-const DRIFT: f64 = 0.04;
-/// A sample counts as at most this many times the prediction, or this many times less.
-const OUTLIER: f64 = 4.0;
-const LONGEST: f64 = 86_400.0;
+pub(crate) const TERMS: usize = 6;
+/// Seconds for one of each term, on a mid-range GPU with a model of 8B parameters.
+const PRIOR: [f64; TERMS] = [0.01, 1.5e-4, 4e-9, 0.01, 2e-4, 6e-8];
+/// How far each weight, and their common scale, may move between samples, as shares.
+const DRIFT: f64 = 0.01;
+const SCALE_DRIFT: f64 = 0.01;
+/// Towards the bias, a sample counts as at most this many times off.
+const OUTLIER: f64 = 3.0;
+/// The step size assumed until one is seen: large, since that stalls streams most.
+const PRIOR_STEP_TOKENS: f64 = 4096.0;
+
+/// An amount of work for an engine.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Work([f64; TERMS]);
+
+impl Work {
+    /// What any request costs before the engine works on it.
+    pub const REQUEST: Self = Self([1.0, 0.0, 0.0, 0.0, 0.0, 0.0]);
+
+    /// A token costs more the deeper in the prompt it lies.
+    pub fn prefill(cached: u32, uncached: u32) -> Self {
+        let (cached, uncached) = (f64::from(cached), f64::from(uncached));
+        Self([0.0, uncached, uncached * (cached + uncached / 2.0), 0.0, 0.0, 0.0])
+    }
+
+    /// Steps of a batch of `streams` that hold `context` tokens between them.
+    pub fn decode(steps: f64, streams: f64, context: f64) -> Self {
+        Self([0.0, 0.0, 0.0, steps, steps * streams, steps * context])
+    }
+
+    /// What one stream adds to `steps` steps, and its share of them if `slots` streams fill one.
+    pub fn share_of_decode(steps: f64, context: f64, slots: f64) -> Self {
+        Self([0.0, 0.0, 0.0, steps / slots, steps, steps * context])
+    }
+
+    pub fn scaled(self, factor: f64) -> Self {
+        Self(self.0.map(|amount| amount * factor))
+    }
+}
+
+impl Add for Work {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self(std::array::from_fn(|i| self.0[i] + other.0[i]))
+    }
+}
+
+impl Sub for Work {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(std::array::from_fn(|i| (self.0[i] - other.0[i]).max(0.0)))
+    }
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Speed {
-    model: Regression<4>,
+    model: Regression<TERMS>,
     /// Keeps a weight that has fallen to zero able to rise again.
-    floor: [f64; 4],
-    pub measured: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Work {
-    /// `None` if the sample starts after the first token.
-    pub uncached_tokens: Option<u32>,
-    pub output_tokens: u32,
-    pub neighbours: f64,
-}
-
-impl Work {
-    pub fn prefill(uncached_tokens: u32) -> Self {
-        Self { uncached_tokens: Some(uncached_tokens), ..Self::default() }
-    }
-
-    fn features(self) -> [f64; 4] {
-        let output = f64::from(self.output_tokens);
-        let uncached = self.uncached_tokens.map_or(0.0, f64::from);
-        [f64::from(self.uncached_tokens.is_some()), uncached, output, output * self.neighbours]
-    }
+    floor: [f64; TERMS],
+    pub samples: u32,
+    /// The typical error of a predicted first token, as a share of it.
+    pub error: f64,
+    /// The mean log of observed over predicted, lately. Far from zero, the speed has changed.
+    bias: f64,
+    /// Prompt tokens that the engine takes in between two tokens of its running streams.
+    pub step_tokens: f64,
+    pub tokens_per_chunk: f64,
 }
 
 impl Default for Speed {
     fn default() -> Self {
-        Self::around(PRIOR, false)
+        Self::around(PRIOR, 2.0)
     }
 }
 
 impl Speed {
-    fn around(weights: [f64; 4], measured: bool) -> Self {
-        let model = Regression::new(weights, weights.map(|weight| weight * 2.0));
-        Self { model, floor: weights.map(|weight| weight / 10.0), measured }
-    }
-
-    pub fn time(&self, work: Work) -> Duration {
-        seconds(self.model.predict(&work.features()))
-    }
-
-    /// The part of a prefill that holds up the requests behind it.
-    pub fn busy_time(&self, uncached_tokens: u32) -> Duration {
-        seconds(self.model.weights()[1] * f64::from(uncached_tokens))
-    }
-
-    pub fn learn(&mut self, work: Work, took: Duration) {
-        let (features, took) = (work.features(), took.as_secs_f64().max(1e-5));
-        if !self.measured {
-            // Engines differ a thousandfold, so the first sample sets the scale of everything.
-            let scale = took / self.model.predict(&features).max(1e-6);
-            *self = Self::around(PRIOR.map(|weight| weight * scale), true);
+    /// `doubt` is each weight's standard deviation, as a share of it.
+    pub fn around(weights: [f64; TERMS], doubt: f64) -> Self {
+        let scale = weights[1].max(weights[3] * PRIOR[1] / PRIOR[3]) / PRIOR[1];
+        let floor = PRIOR.map(|weight| weight * scale / 10.0);
+        Self {
+            model: Regression::new(
+                weights,
+                std::array::from_fn(|i| weights[i].max(floor[i]) * doubt),
+            ),
+            floor,
+            samples: 0,
+            error: 0.25,
+            bias: 0.0,
+            step_tokens: PRIOR_STEP_TOKENS,
+            tokens_per_chunk: 1.0,
         }
-        let weights = self.model.weights();
-        let step = |i: usize| DRIFT * weights[i].max(self.floor[i]) * f64::from(features[i] > 0.0);
-        self.model.drift(std::array::from_fn(step));
-        let predicted = self.model.predict(&features).max(1e-5);
-        let took = took.clamp(predicted / OUTLIER, predicted * OUTLIER);
-        self.model.observe(&features, took, predicted * NOISE);
     }
 
-    /// What was learnt is old: the next sample should count for much.
+    pub fn weights(&self) -> &[f64; TERMS] {
+        self.model.weights()
+    }
+
+    pub fn is_measured(&self) -> bool {
+        self.samples > 0
+    }
+
+    pub fn seconds(&self, work: Work) -> f64 {
+        self.model.predict(&work.0)
+    }
+
+    /// The standard deviation that doubt about the weights gives [`Self::seconds`].
+    pub fn doubt_about(&self, work: Work) -> f64 {
+        self.model.variance(&work.0).sqrt()
+    }
+
+    /// The steps from dispatch to a first token: half of the one under way, then its own.
+    pub fn steps_to_first_token(&self, uncached: u32) -> f64 {
+        1.5 + f64::from(uncached) / self.step_tokens
+    }
+
+    pub fn learn_first_token(&mut self, work: Work, took: f64) {
+        if self.is_measured() {
+            let missed_by = (took / self.seconds(work).max(1e-6) - 1.0).abs().min(1.0);
+            self.error +=
+                (missed_by - self.error) * (1.0 / f64::from(self.samples)).clamp(0.03, 0.2);
+        }
+        self.learn(work, took);
+    }
+
+    pub fn learn(&mut self, work: Work, took: f64) {
+        let took = took.max(1e-5);
+        if !self.is_measured() {
+            // Engines differ a thousandfold, so the first sample sets the scale of everything.
+            let scale = took / self.seconds(work).max(1e-6);
+            *self = Self::around(PRIOR.map(|weight| weight * scale), 2.0);
+            // For all that one sample says, the whole of it was a fixed delay.
+            self.model.drift(Work::REQUEST.scaled(took).0);
+        }
+        self.samples = self.samples.saturating_add(1);
+        let predicted = self.seconds(work).max(1e-5);
+        self.bias += ((took / predicted).clamp(1.0 / OUTLIER, OUTLIER).ln() - self.bias) / 8.0;
+        let change = (self.bias.abs() - 0.1).max(0.0);
+
+        let weights = *self.weights();
+        self.model.drift(std::array::from_fn(|i| {
+            (DRIFT + change / 2.0) * weights[i].max(self.floor[i]) * f64::from(work.0[i] > 0.0)
+        }));
+        self.model.drift_in_scale(SCALE_DRIFT + change);
+        // Where in a step a request arrives is chance, which matters most for short timings.
+        let one_step = self.seconds(Work([0.0, 0.0, 0.0, work.0[3], work.0[4], work.0[5]]))
+            / work.0[3].max(1.0);
+        let noise = predicted * self.error.clamp(0.08, 0.3) + one_step / 2.0;
+        // An outlier is given the noise that makes it a two-sigma event, which bounds its pull.
+        let outlying = ((took - predicted) / 2.0).powi(2) - self.model.variance(&work.0);
+        self.model.observe(&work.0, took, noise.max(outlying.max(0.0).sqrt()));
+    }
+
+    /// A running stream got `steps` tokens while `uncached` prompt tokens were computed.
+    pub fn learn_step_tokens(&mut self, uncached: u32, steps: f64) {
+        if f64::from(uncached) >= self.step_tokens.min(PRIOR_STEP_TOKENS) {
+            let seen = (f64::from(uncached) / (steps - 1.5).max(0.5)).max(64.0);
+            self.step_tokens *= (seen / self.step_tokens).powf(0.1);
+        }
+    }
+
+    /// What was learnt is old: the next samples should count for much.
     pub fn doubt(&mut self) {
-        self.model.drift(*self.model.weights());
+        self.model.drift_in_scale(0.5);
     }
-}
-
-fn seconds(seconds: f64) -> Duration {
-    Duration::try_from_secs_f64(seconds.min(LONGEST)).unwrap_or_default()
 }

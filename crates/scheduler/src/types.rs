@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use tailwise_core::{Endpoint, Prediction};
+use tailwise_core::{Endpoint, Moment, OnOverload, Policy, Prediction, Slo};
 use tailwise_prompt::Prompt;
 
 use crate::Health;
@@ -27,6 +27,30 @@ pub struct Settings {
     pub max_queue: usize,
     pub max_attempts: u32,
     pub max_prefix_blocks: usize,
+    pub terms: Terms,
+}
+
+/// The parts of the `slo` rule. They can be left out only to measure what each is worth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    pub late_binding: bool,
+    pub stalls: bool,
+    pub price: bool,
+    pub kv_room: bool,
+    pub yielding: bool,
+}
+
+impl Terms {
+    pub const ALL: Self =
+        Self { late_binding: true, stalls: true, price: true, kv_room: true, yielding: true };
+}
+
+/// How one pool is run.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    pub policy: Policy,
+    pub slo: Slo,
+    pub on_overload: OnOverload,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,6 +77,8 @@ pub struct Offer {
     pub model: Arc<str>,
     pub context: Context,
     pub cache: CacheSize,
+    /// The memory that running requests share, if running out of it makes them wait.
+    pub kv_tokens: Option<u32>,
     /// The engine cuts a prompt that is too long instead of refusing it.
     pub truncates: bool,
     /// It takes neither token ids nor a batch as a completion's prompt.
@@ -84,9 +110,16 @@ pub enum CacheSize {
     PerSlot,
 }
 
+impl CacheSize {
+    /// For a server that does not tell: about what a 24 GB card holds beside a small model.
+    pub const PRESUMED: Self = Self::Tokens(262_144);
+}
+
 #[derive(Clone, Debug)]
 pub struct Request {
     pub pool: PoolId,
+    /// When the gateway first saw it. Its deadlines count from here.
+    pub arrived: Moment,
     pub endpoint: Endpoint,
     pub prompt: Arc<Prompt>,
     pub max_output: Option<u32>,
@@ -98,6 +131,13 @@ pub struct Request {
     pub progress: Progress,
 }
 
+impl Request {
+    /// A batch of embeddings is one piece of prefill; a batch of prompts is several streams.
+    pub(crate) fn has_one_reply(&self) -> bool {
+        self.choices == 1 && (self.prompt.inputs == 1 || self.endpoint == Endpoint::Embeddings)
+    }
+}
+
 /// The chunks that a stream has produced. The relay writes it without the scheduler's lock.
 #[derive(Clone, Debug, Default)]
 pub struct Progress(Arc<AtomicU32>);
@@ -107,14 +147,14 @@ impl Progress {
         self.0.store(chunks, Ordering::Relaxed);
     }
 
-    pub(crate) fn get(&self) -> u32 {
+    pub fn get(&self) -> u32 {
         self.0.load(Ordering::Relaxed)
     }
 }
 
 pub type Decision = Result<Placement, Refusal>;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
     pub backend: BackendId,
     pub model: Arc<str>,
@@ -124,6 +164,55 @@ pub struct Placement {
     pub concurrency: u32,
     /// The most context that the request may need, if the backend's is only presumed.
     pub unverified_need: Option<u32>,
+    pub reason: Reason,
+    /// The chosen backend first, then the next cheapest.
+    pub considered: Vec<Considered>,
+}
+
+/// Why a backend won.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    LowestCost,
+    /// It holds the conversation.
+    Home,
+    /// It cost about the same as the cheapest, and had less load.
+    Tie,
+    /// It had gone unused for so long that its speed was in doubt.
+    Recheck,
+    /// The request had no deadline left to meet, and it was the cheapest with room to spare.
+    Leftover,
+    /// A policy other than `slo` picked it.
+    Policy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Considered {
+    pub backend: BackendId,
+    pub cached_tokens: u32,
+    pub quote: Quote,
+}
+
+/// What a request would cost on one backend. Times are seconds from now; costs are SLO misses.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Quote {
+    /// When its prefill could begin.
+    pub start: f64,
+    pub ttft: f64,
+    /// Its own chance of missing any target.
+    pub risk: f64,
+    /// The misses that it would cause in running streams.
+    pub harm: f64,
+    /// For the backend's time.
+    pub price: f64,
+    /// The three above, and a little for latency.
+    pub cost: f64,
+    pub(crate) starts_now: bool,
+    /// Its chance of a late first token, leaving out delays that are only suspected.
+    pub(crate) late: f64,
+    pub(crate) prefill: f64,
+    pub(crate) occupancy: f64,
+    pub(crate) work: f64,
+    pub(crate) kv_need: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,6 +232,10 @@ pub enum Refusal {
         retry_after: Duration,
     },
     QueueTimeout {
+        retry_after: Duration,
+    },
+    /// It would miss the SLO, and the pool rejects on overload.
+    Shed {
         retry_after: Duration,
     },
     /// Out of attempts or of retry budget.

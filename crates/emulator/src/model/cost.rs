@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use crate::Profile;
+use crate::{Curve, Profile};
 
 /// Attention makes a prefill token this deep cost twice the first.
 const DOUBLING_DEPTH: f64 = 32_000.0;
+const STALL_CHANCE: f64 = 0.002;
+const STALL_STEPS: f64 = 8.0;
 
 /// The work in one step.
 #[derive(Default)]
@@ -30,10 +32,18 @@ impl Batch {
     }
 
     pub fn duration(&self, profile: &Profile, rng: &mut fastrand::Rng) -> Duration {
-        let ms = profile.base_ms
-            + profile.per_sequence_ms * f64::from(self.decoding)
-            + profile.per_1k_context_ms * self.decoding_context as f64 / 1e3
-            + self.weighted_prefill / profile.prefill_tokens_per_s * 1e3;
+        let memory =
+            profile.base_ms + profile.per_1k_context_ms * self.decoding_context as f64 / 1e3;
+        let prefill = self.weighted_prefill / profile.prefill_tokens_per_s * 1e3;
+        let compute = |sequences: u32| profile.per_sequence_ms * f64::from(sequences) + prefill;
+        let ms = match profile.curve {
+            Curve::Sum => memory + compute(self.decoding),
+            Curve::Roofline => {
+                let compute = compute(self.decoding.next_multiple_of(8));
+                let stall = if rng.f64() < STALL_CHANCE { STALL_STEPS * memory } else { 0.0 };
+                memory.max(compute) + memory.min(compute) / 2.0 + stall
+            }
+        };
         // Triangular: bell-like and bounded, and the same on every platform's maths library.
         let stretch = 1.0 + profile.noise * (rng.f64() - rng.f64());
         Duration::from_nanos((ms * stretch * 1e6) as u64)

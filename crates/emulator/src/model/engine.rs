@@ -21,6 +21,7 @@ pub struct Engine {
     in_step: bool,
     /// Until some request ends, nobody more will fit, so the queue's head is not tried again.
     short_of_memory: bool,
+    slowdown: f64,
     totals: Totals,
 }
 
@@ -48,6 +49,7 @@ impl Engine {
             step_end: Moment::ORIGIN,
             in_step: false,
             short_of_memory: false,
+            slowdown: 1.0,
             totals: Totals::default(),
         })
     }
@@ -86,6 +88,11 @@ impl Engine {
         }
         let index = self.waiting.iter().position(|sequence| sequence.id == id);
         index.and_then(|index| self.waiting.remove(index)).is_some()
+    }
+
+    /// From now on each step takes `factor` times what the profile says, as on a throttled card.
+    pub fn set_slowdown(&mut self, factor: f64) {
+        self.slowdown = factor.clamp(1e-3, 1e3);
     }
 
     /// When `advance` next has something to do; `None` until another request comes.
@@ -139,7 +146,7 @@ impl Engine {
         if !self.short_of_memory {
             self.admit(at, &mut batch, events);
         }
-        self.step_end = at + batch.duration(&self.profile, &mut self.rng);
+        self.step_end = at + batch.duration(&self.profile, &mut self.rng).mul_f64(self.slowdown);
     }
 
     fn preempt_newest(&mut self) {

@@ -1,15 +1,15 @@
 //! What the scheduler is told about the fleet, and what it tells.
 
-use tailwise_core::{Moment, Policy, Slo};
+use tailwise_core::Moment;
 
 use super::Scheduler;
 use crate::pool::Pool;
 use crate::replica::Replica;
-use crate::{BackendId, BackendStatus, Capacity, Health, Offer, PoolId};
+use crate::{BackendId, BackendStatus, Capacity, Health, Offer, PoolId, Rules};
 
 impl Scheduler {
-    pub fn add_pool(&mut self, policy: Policy, slo: Slo) -> PoolId {
-        self.pools.push(Pool::new(policy, slo));
+    pub fn add_pool(&mut self, rules: Rules) -> PoolId {
+        self.pools.push(Pool::new(rules));
         PoolId(self.pools.len() - 1)
     }
 

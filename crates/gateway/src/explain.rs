@@ -1,0 +1,159 @@
+//! Why each recent request went where it did.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tailwise_core::{Outcome, Record, Verdict};
+use tailwise_scheduler::{Considered, Reason};
+
+use crate::Gateway;
+
+const MAX_REQUESTS: usize = 2048;
+
+/// The most recent requests, and how many came before them.
+#[derive(Default)]
+pub(crate) struct Explanations(Mutex<(VecDeque<Explanation>, u64)>);
+
+/// A request's place among the explanations.
+#[derive(Clone, Copy)]
+pub(crate) struct Slot(u64);
+
+#[derive(Clone)]
+struct Explanation {
+    id: Arc<str>,
+    model: Option<Arc<str>>,
+    prompt_tokens: Option<u32>,
+    attempts: u32,
+    queued: Duration,
+    /// For the last attempt, and when that began.
+    routing: Option<(Reason, Vec<Considered>, Duration)>,
+    end: Option<End>,
+}
+
+#[derive(Clone)]
+struct End {
+    outcome: Outcome,
+    verdict: Verdict,
+    error_code: Option<Arc<str>>,
+    ttft: Option<Duration>,
+    cached_tokens: Option<u32>,
+}
+
+impl Explanations {
+    pub fn routed(
+        &self,
+        slot: &mut Option<Slot>,
+        record: &Record,
+        reason: Reason,
+        considered: Vec<Considered>,
+    ) {
+        let routing = (reason, considered, record.dispatched_after.unwrap_or_default());
+        self.update(slot, record, |explanation| explanation.routing = Some(routing));
+    }
+
+    pub fn ended(&self, slot: &mut Option<Slot>, record: &Record) {
+        let Record { outcome, verdict, ttft, cached_tokens, .. } = *record;
+        let end =
+            End { outcome, verdict, error_code: record.error_code.clone(), ttft, cached_tokens };
+        self.update(slot, record, |explanation| explanation.end = Some(end));
+    }
+
+    fn update(
+        &self,
+        slot: &mut Option<Slot>,
+        record: &Record,
+        change: impl FnOnce(&mut Explanation),
+    ) {
+        let (recent, forgotten) = &mut *self.0.lock();
+        let Slot(number) = *slot.get_or_insert_with(|| {
+            if recent.len() == MAX_REQUESTS {
+                recent.pop_front();
+                *forgotten += 1;
+            }
+            recent.push_back(Explanation {
+                id: record.id.clone(),
+                model: record.model.clone(),
+                prompt_tokens: None,
+                attempts: 0,
+                queued: Duration::ZERO,
+                routing: None,
+                end: None,
+            });
+            Slot(*forgotten + recent.len() as u64 - 1)
+        });
+        if let Some(explanation) =
+            number.checked_sub(*forgotten).and_then(|at| recent.get_mut(at as usize))
+        {
+            explanation.prompt_tokens = record.prompt_tokens.map(|count| count.tokens);
+            explanation.attempts = record.attempts;
+            explanation.queued = record.queued;
+            change(explanation);
+        }
+    }
+}
+
+impl Gateway {
+    /// `None` unless a request with this id was routed or has ended, and recently.
+    pub fn explain(&self, id: &str) -> Option<Value> {
+        let found = self.explanations.0.lock().0.iter().rfind(|it| *it.id == *id)?.clone();
+        let milliseconds = |seconds: f64| (seconds * 1e6).round() / 1e3;
+        let (reason, considered, waited) = match found.routing {
+            Some((reason, considered, waited)) => (Some(describe(reason)), considered, waited),
+            None => (None, Vec::new(), Duration::ZERO),
+        };
+        let name = |it: &Considered| &*self.backend(it.backend).name;
+        let candidate = |it: &Considered| {
+            json!({
+                "backend": name(it),
+                "predicted_ttft_ms": milliseconds(waited.as_secs_f64() + it.quote.ttft),
+                "wait_ms": milliseconds(it.quote.start),
+                "overlap_tokens": it.cached_tokens,
+                "risk": it.quote.risk,
+                "harm": it.quote.harm,
+                "price": it.quote.price,
+                "cost": it.quote.cost,
+            })
+        };
+        let end = found.end.as_ref();
+        Some(json!({
+            "id": &*found.id,
+            "model": found.model.as_deref(),
+            "prompt_tokens": found.prompt_tokens,
+            "attempts": found.attempts,
+            "queued_ms": milliseconds(found.queued.as_secs_f64()),
+            "backend": considered.first().map(name),
+            "reason": reason.map(|(code, _)| code),
+            "why": reason.map(|(_, sentence)| sentence),
+            "candidates": considered.iter().map(candidate).collect::<Vec<_>>(),
+            "outcome": end.map(|end| end.outcome.as_str()),
+            "verdict": end.map(|end| end.verdict.as_str()),
+            "error_code": end.and_then(|end| end.error_code.as_deref()),
+            "ttft_ms": end.and_then(|end| Some(milliseconds(end.ttft?.as_secs_f64()))),
+            "cached_tokens": end.and_then(|end| end.cached_tokens),
+        }))
+    }
+}
+
+fn describe(reason: Reason) -> (&'static str, &'static str) {
+    match reason {
+        Reason::LowestCost => ("lowest_cost", "It had the lowest cost in expected SLO misses."),
+        Reason::Home => ("home", "It holds this conversation, and had the lowest cost."),
+        Reason::Tie => (
+            "tie",
+            "It cost about the same as the cheapest, and had less load or less recent traffic.",
+        ),
+        Reason::Recheck => {
+            ("recheck", "It had gone unused for so long that its speed had to be measured again.")
+        }
+        Reason::Leftover => (
+            "leftover",
+            "The request could not meet its deadline anywhere, and took room that no other needed.",
+        ),
+        Reason::Policy => {
+            ("policy", "The model's policy picked it; the costs are for information.")
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! One backend as a plan sees it: when it is free, what room it has, and whom a prefill would stall.
+//!
+//! Times are seconds from now.
+
+mod quote;
+
+use tailwise_core::{Moment, Policy};
+
+use crate::backend::Backend;
+use crate::candidate::Candidate;
+use crate::ledger::MAX_WATCHED;
+use crate::parallelism::Room;
+use crate::pool::Pool;
+use crate::speed::{Speed, Work};
+use crate::{Health, Quote, Terms};
+
+pub(crate) use quote::{Demand, LATENCY_WEIGHT};
+
+/// What loading a model is taken to cost.
+const LOAD_SECONDS: f64 = 5.0;
+/// A batch grows until a step takes this share of the TPOT target.
+const FULL_STEP: f64 = 0.8;
+/// Running requests may hold this share of the KV memory.
+const FULL_KV: f64 = 0.95;
+/// Usage counts as at most this, so that prices stay finite.
+const FULL_USAGE: f64 = 0.9;
+/// A prefill time that is in doubt by this share of itself is no reason to hold a request.
+const MOST_DOUBT: f64 = 1.0 / 3.0;
+/// The prefill that may then be queued in the engine, as a share of the TTFT target.
+const DOUBTFUL_LEAD: f64 = 0.5;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lane<'a> {
+    pool: &'a Pool,
+    terms: Terms,
+    speed: &'a Speed,
+    /// When another prefill could begin, and the standard deviation of that.
+    free_at: f64,
+    fuzz: f64,
+    /// A delay that is feared, and that holding a request would not shorten.
+    suspicion: f64,
+    streams: f64,
+    context: f64,
+    step: f64,
+    slots: f64,
+    free_slots: f64,
+    may_probe: bool,
+    /// Running out of this makes requests wait in the engine; running out of `hard_kv` fails them.
+    kv_free: f64,
+    hard_kv: f64,
+    prefill_share: f64,
+    /// The price of one second of its time.
+    price: f64,
+    /// The slack and the tokens of its most pressed streams, as of `free_at`.
+    watched: [(f64, f64); MAX_WATCHED],
+    watching: usize,
+    /// How many pressed streams each watched one stands for.
+    crowd: f64,
+    /// The policy may hold a request that has a slot.
+    holds: bool,
+    /// How far ahead of its start a request is sent. That is far while the prefill rate is in
+    /// doubt, since prompts that overlap are what tells a fixed delay from work.
+    lead: f64,
+    /// A request is planned to start here later, so no other may start now.
+    pub promised: bool,
+    /// It is up and serves the model.
+    pub usable: bool,
+}
+
+impl<'a> Lane<'a> {
+    pub fn new(
+        now: Moment,
+        pool: &'a Pool,
+        index: usize,
+        backend: &Backend,
+        speed: &'a Speed,
+        terms: Terms,
+    ) -> Self {
+        let (replica, ledger) = (&pool.replicas[index], &backend.ledger);
+        let usage = replica.usage.at(now, pool.memory());
+        let (own, outside) = (f64::from(backend.in_flight()), f64::from(backend.outside(now)));
+        let slots = backend.parallelism.slots().map_or(f64::INFINITY, f64::from);
+        let streams = (own + outside).min(slots);
+        let outside_context = outside * pool.mean.prompt_tokens;
+        let context = ledger.context() + outside_context;
+        let free_at = ledger.prefill_ahead(now);
+        let holds = terms.late_binding && pool.rules.policy == Policy::Slo;
+        let lead = if !holds || !replica.speed.is_measured() {
+            f64::INFINITY
+        } else if speed.doubt_about(pool.mean.prefill)
+            >= MOST_DOUBT * speed.seconds(pool.mean.prefill)
+        {
+            pool.patience() * DOUBTFUL_LEAD
+        } else {
+            pool.lead()
+        };
+        let mut lane = Self {
+            pool,
+            terms,
+            speed,
+            free_at,
+            fuzz: free_at * speed.error,
+            suspicion: (ledger.overdue(now) - speed.seconds(Work::REQUEST)).max(0.0),
+            streams,
+            context,
+            step: speed.seconds(Work::decode(1.0, streams, context)),
+            slots,
+            free_slots: slots - own,
+            may_probe: backend.parallelism.room(now, backend.in_flight()) == Room::Doubtful,
+            kv_free: replica.kv_free(ledger, FULL_KV) - outside_context,
+            hard_kv: backend.kv_left().into(),
+            prefill_share: usage.prefill.min(FULL_USAGE),
+            price: 0.0,
+            watched: Default::default(),
+            watching: 0,
+            crowd: (f64::from(ledger.pressed) / MAX_WATCHED as f64).max(1.0),
+            holds,
+            lead,
+            promised: false,
+            usable: !replica.withdrawn && backend.breaker.health() == Health::Up,
+        };
+        lane.suspicion += f64::from(replica.offer.unloaded) * LOAD_SECONDS
+            + f64::from(backend.said_busy_lately(now)) * pool.patience()
+            // Requests from elsewhere can fill the slots, and ours would queue behind them unseen.
+            + (own + outside + 1.0 - slots).clamp(0.0, outside) * lane.turnover();
+
+        // As in a queue, the last of a backend's time is worth most. Counting it in mean requests
+        // leaves each backend the requests that it is comparatively best at.
+        let mean_work =
+            lane.work(speed.seconds(pool.mean.prefill), pool.mean.prompt_tokens, pool.lengths.mean);
+        lane.price = usage.total / (1.0 - usage.total.min(FULL_USAGE)) / mean_work.max(1e-9);
+
+        if ledger.awaiting_first_token > 0 && free_at > 0.0 {
+            lane.watch(0.0, 1.0);
+        }
+        let drained = free_at - lane.earned_in_prefill(free_at);
+        for (slack, chunks) in ledger.watched.iter().map(|watched| watched.slack(now)) {
+            lane.watch(slack - drained, chunks * speed.tokens_per_chunk);
+        }
+        lane
+    }
+
+    /// Seconds until a request might start here; zero if one might now.
+    pub fn opens_in(&self) -> f64 {
+        match self.free_slots >= 1.0 || self.may_probe {
+            true => (self.free_at - self.lead).max(0.0),
+            false => f64::INFINITY,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.streams == 0.0
+    }
+
+    /// Plans the request here, so that the next quotes come after it.
+    pub fn book(&mut self, candidate: &Candidate, quote: &Quote) {
+        self.promised |= !quote.starts_now;
+        self.may_probe = false;
+        self.free_at = quote.start + quote.occupancy;
+        self.fuzz = self.fuzz.hypot(quote.occupancy * self.speed.error);
+        self.streams = (self.streams + 1.0).min(self.slots);
+        self.context += f64::from(candidate.count.tokens);
+        self.step = self.speed.seconds(Work::decode(1.0, self.streams, self.context));
+        self.free_slots -= 1.0;
+        self.kv_free -= quote.kv_need;
+        if candidate.has_kv_limit {
+            // The next round reads what is really left.
+            self.hard_kv = 0.0;
+        }
+        self.watching = 0;
+        self.watch(0.0, 1.0);
+    }
+
+    fn watch(&mut self, slack: f64, tokens: f64) {
+        if let Some(place) = self.watched.get_mut(self.watching) {
+            *place = (slack, tokens);
+            self.watching += 1;
+        }
+    }
+
+    /// How many running requests must end before this one has memory, and keeps the steps short.
+    fn finishes_for_room(&self, candidate: &Candidate, kv_need: f64, step_after: f64) -> f64 {
+        let mut needed = f64::from(f64::from(candidate.reserved_kv) > self.hard_kv);
+        if !self.holds || self.is_idle() {
+            return needed;
+        }
+        if kv_need > self.kv_free && self.terms.kv_room {
+            let each_holds = self.context / self.streams;
+            needed = needed
+                .max(((kv_need - self.kv_free) / each_holds.max(1.0)).ceil().min(self.streams));
+        }
+        if let Some(full) = self
+            .pool
+            .tpot()
+            .map(|target| target * FULL_STEP)
+            .filter(|full| step_after > *full && self.lead.is_finite())
+        {
+            let alone = self.speed.seconds(Work::decode(1.0, 1.0, candidate.count.tokens.into()));
+            // Where one request alone is too slow, a smaller batch saves nobody.
+            if alone < full {
+                needed =
+                    needed.max(((step_after - full) / (step_after - alone) * self.streams).ceil());
+            }
+        }
+        needed
+    }
+
+    /// The misses that a prefill would cause in running streams if it began `after` the lane is
+    /// free, and how much longer it must wait to cause none.
+    fn stall(&self, prefill: f64, steps: f64, after: f64) -> (f64, f64) {
+        let Some(target) = self.pool.tpot().filter(|_| self.terms.stalls) else {
+            return (0.0, 0.0);
+        };
+        let gain_per_token = target - self.step;
+        let drain = prefill - steps * gain_per_token;
+        if gain_per_token < target / 20.0 || drain <= 0.0 {
+            return (0.0, 0.0);
+        }
+        let gain_per_second = gain_per_token / self.step.max(1e-6);
+        // Later prefills will slow a stream's recovery.
+        let recovery = (target - self.step / (1.0 - self.prefill_share)).max(gain_per_token / 4.0);
+        let (mut harm, mut deepest) = (0.0, 0f64);
+        for &(slack, tokens) in &self.watched[..self.watching] {
+            let slack = slack + after * gain_per_second;
+            if slack < drain {
+                let (lost_anyway, exposed) =
+                    ((-slack).max(0.0) / recovery, steps + (drain - slack) / recovery);
+                harm += self.pool.lengths.ends_between(tokens, lost_anyway, exposed);
+                deepest = deepest.max(drain - slack);
+            }
+        }
+        (harm * self.crowd, deepest / gain_per_second)
+    }
+
+    /// The slack that a stream earns from the tokens that it gets during `seconds` of prefill.
+    fn earned_in_prefill(&self, seconds: f64) -> f64 {
+        let one_step =
+            self.speed.seconds(Work::prefill(0, self.speed.step_tokens as u32)) + self.step;
+        self.pool.tpot().unwrap_or(0.0) * seconds / one_step.max(1e-6)
+    }
+
+    /// The time that a request takes from others: its prefill, what it adds to each decode step,
+    /// and its slot's share of the steps themselves.
+    fn work(&self, prefill: f64, tokens: f64, output_tokens: f64) -> f64 {
+        prefill + self.speed.seconds(Work::share_of_decode(output_tokens, tokens, self.slots))
+    }
+
+    /// The mean time between two finishes.
+    fn turnover(&self) -> f64 {
+        self.pool.lengths.mean * self.step / (1.0 - self.prefill_share) / self.streams.max(1.0)
+    }
+}

@@ -1,0 +1,80 @@
+use tailwise_core::{Endpoint, Policy};
+use tailwise_scheduler::*;
+
+use crate::fleet::{Fleet, offer, rules};
+
+fn with_offers(policy: Policy, offers: &[Offer]) -> Fleet {
+    Fleet::of(
+        rules(policy),
+        offers.iter().map(|offer| (Capacity::default(), offer.clone())).collect(),
+    )
+}
+
+fn context(tokens: u32) -> Offer {
+    Offer { context: Context::Known(tokens), ..offer() }
+}
+
+#[test]
+fn the_prompt_and_the_output_must_fit_the_context() {
+    for &policy in Policy::ALL {
+        let mut fleet = with_offers(policy, &[context(1000), context(2000)]);
+        for _ in 0..4 {
+            let request = Request { max_output: Some(101), ..fleet.request(900) };
+            assert_eq!(fleet.serve(request), 1, "{policy}");
+        }
+        let request = Request { max_output: Some(1101), ..fleet.request(900) };
+        let ticket = fleet.submit(request);
+        let too_long =
+            Refusal::Context { prompt_tokens: 900, margin: 0, output_tokens: 1101, context: 2000 };
+        assert_eq!(fleet.refusal(ticket), too_long);
+    }
+}
+
+#[test]
+fn a_doubtful_count_goes_to_an_engine_that_refuses_and_never_to_one_that_truncates() {
+    let text = "word ".repeat(1000);
+    let mut unlimited = with_offers(Policy::Slo, &[offer()]);
+    let ticket = unlimited.submit(unlimited.chat(&[("user", &text)]));
+    let just_enough = unlimited.decision(ticket).unwrap().unwrap().prediction.prompt_tokens + 1;
+
+    let truncating = Offer { truncates: true, ..context(just_enough) };
+    let mut both = with_offers(Policy::RoundRobin, &[truncating.clone(), context(just_enough)]);
+    assert_eq!([0; 3].map(|_| both.serve(both.chat(&[("user", &text)]))), [1; 3]);
+    let mut alone = with_offers(Policy::Slo, &[truncating]);
+    let ticket = alone.submit(alone.chat(&[("user", &text)]));
+    assert!(matches!(alone.refusal(ticket), Refusal::Context { margin: 1.., .. }));
+}
+
+#[test]
+fn a_request_that_only_a_down_backend_fits_is_not_called_too_long() {
+    let mut fleet = with_offers(Policy::Slo, &[context(1000), context(2000)]);
+    fleet.scheduler.probe_failed(fleet.now, BackendId(1));
+    let ticket = fleet.send(1500);
+    assert_eq!(fleet.refusal(ticket), Refusal::NoBackend);
+}
+
+#[test]
+fn token_ids_avoid_engines_that_take_only_text() {
+    let text_only = Offer { text_prompts_only: true, ..offer() };
+    let completion =
+        |fleet: &mut Fleet| Request { endpoint: Endpoint::Completions, ..fleet.request(10) };
+    let mut both = with_offers(Policy::RoundRobin, &[text_only.clone(), offer()]);
+    let request = completion(&mut both);
+    assert_eq!(both.serve(request), 1);
+    let mut alone = with_offers(Policy::RoundRobin, &[text_only]);
+    let request = completion(&mut alone);
+    let ticket = alone.submit(request);
+    assert_eq!(alone.refusal(ticket), Refusal::PromptForm);
+}
+
+#[test]
+fn an_endpoint_that_was_refused_is_avoided_and_the_others_are_not() {
+    let mut fleet = with_offers(Policy::RoundRobin, &[offer(), offer()]);
+    let embedding = Request { endpoint: Endpoint::Embeddings, ..fleet.request(10) };
+    let ticket = fleet.submit(embedding.clone());
+    fleet.fail(ticket, Failure::Unsupported);
+    fleet.finish(ticket);
+    assert_eq!([0; 3].map(|_| fleet.serve(embedding.clone())), [1; 3]);
+    let chat = fleet.request(10);
+    assert_eq!(fleet.serve(chat), 0);
+}

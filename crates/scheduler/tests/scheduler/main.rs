@@ -1,0 +1,10 @@
+//! The scheduler through its public interface, in virtual time.
+
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+mod eligibility;
+mod fleet;
+mod health;
+mod policies;
+mod queueing;
+mod steering;

@@ -1,0 +1,13 @@
+//! The real scheduler, emulated engines and a trace, in virtual time.
+//!
+//! A run does no I/O and reads no clock, so a scenario always gives the same result.
+
+mod capacity;
+mod prompts;
+mod results;
+mod scenario;
+mod world;
+
+pub use capacity::capacity;
+pub use results::{Fate, Results};
+pub use scenario::{Incident, Scenario};

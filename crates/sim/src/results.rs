@@ -1,0 +1,68 @@
+use std::time::Duration;
+
+use tailwise_core::{Outcome, Verdict};
+
+/// What became of one request. Its times are the true ones, whether or not it streamed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fate {
+    pub arrived: Duration,
+    pub prompt_tokens: u32,
+    pub output_tokens: u32,
+    pub cached_tokens: u32,
+    pub backend: Option<usize>,
+    pub outcome: Outcome,
+    pub verdict: Verdict,
+    pub held: Duration,
+    pub predicted_ttft: Option<Duration>,
+    pub ttft: Option<Duration>,
+    pub tpot: Option<Duration>,
+    /// How many times it ended, which must be once.
+    pub endings: u32,
+    /// Its backend counted as slowed when it was sent.
+    pub backend_slowed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Results {
+    /// In order of arrival.
+    pub fates: Vec<Fate>,
+    pub warm_up: usize,
+    /// For each backend, the most of the gateway's requests that it ever had.
+    pub peak_in_flight: Vec<u32>,
+    /// For each backend, how many requests the scheduler thought at the end that it runs at once.
+    pub believed_slots: Vec<Option<u32>>,
+    /// What the scheduler still counted as running or queued after the last request had ended.
+    pub leaked: usize,
+    pub preemptions: u64,
+}
+
+impl Results {
+    pub fn scored(&self) -> &[Fate] {
+        self.fates.get(self.warm_up..).unwrap_or_default()
+    }
+
+    pub fn attainment(&self) -> f64 {
+        let met = self.count(Verdict::Met);
+        met / (met + self.count(Verdict::Missed)).max(1.0)
+    }
+
+    /// Requests inside the SLO for each second of arrivals.
+    pub fn goodput(&self) -> f64 {
+        match self.scored() {
+            [first, .., last] => {
+                self.count(Verdict::Met) / (last.arrived - first.arrived).as_secs_f64()
+            }
+            _ => 0.0,
+        }
+    }
+
+    pub fn cache_hit_rate(&self) -> f64 {
+        let served = || self.scored().iter().filter(|fate| fate.outcome == Outcome::Ok);
+        let cached: f64 = served().map(|fate| f64::from(fate.cached_tokens)).sum();
+        cached / served().map(|fate| f64::from(fate.prompt_tokens)).sum::<f64>().max(1.0)
+    }
+
+    fn count(&self, verdict: Verdict) -> f64 {
+        self.scored().iter().filter(|fate| fate.verdict == verdict).count() as f64
+    }
+}

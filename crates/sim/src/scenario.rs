@@ -1,0 +1,100 @@
+use std::time::Duration;
+
+use tailwise_core::{EngineKind, OnOverload, Policy, Slo};
+use tailwise_emulator::{InvalidProfile, Profile};
+use tailwise_scheduler::{CacheSize, Capacity, Context, Offer, Rules, Settings, Slots, Terms};
+use tailwise_workload::Trace;
+
+use crate::Results;
+use crate::world::World;
+
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub fleet: Vec<Profile>,
+    pub rules: Rules,
+    pub settings: Settings,
+    /// The first requests, which are served and not scored.
+    pub warm_up: usize,
+    /// The share of requests that stream, and the share whose client leaves at a random moment.
+    pub streaming: f64,
+    pub cancelling: f64,
+    /// The engines report their cache hits. vLLM does only with a flag, and Ollama never.
+    pub reports_cached_tokens: bool,
+    /// Each happens when the request with that index arrives.
+    pub incidents: Vec<(usize, Incident)>,
+    pub seed: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Incident {
+    Slowdown {
+        backend: usize,
+        factor: f64,
+    },
+    /// Its requests break and its cache is lost.
+    Crash {
+        backend: usize,
+    },
+    Restart {
+        backend: usize,
+    },
+    /// From now on a copy of this share of the requests goes straight to the engine.
+    OutsideTraffic {
+        backend: usize,
+        share: f64,
+    },
+}
+
+impl Scenario {
+    /// The gateway's default limits, and an SLO of 3 s TTFT and 100 ms TPOT.
+    pub fn new(fleet: Vec<Profile>) -> Self {
+        let slo = Slo { ttft: Some(Duration::from_secs(3)), ..Slo::default() };
+        Self {
+            fleet,
+            rules: Rules { policy: Policy::Slo, slo, on_overload: OnOverload::Defer },
+            settings: Settings {
+                queue_timeout: Duration::from_secs(60),
+                max_queue: 16_384,
+                max_attempts: 3,
+                max_prefix_blocks: 65_536,
+                terms: Terms::ALL,
+            },
+            warm_up: 200,
+            streaming: 1.0,
+            cancelling: 0.0,
+            reports_cached_tokens: true,
+            incidents: Vec::new(),
+            seed: 0,
+        }
+    }
+
+    pub fn run(&self, trace: &Trace) -> Result<Results, InvalidProfile> {
+        Ok(World::new(self, trace)?.run())
+    }
+}
+
+/// What probes would find out about an engine, and no more.
+pub(crate) fn discovered(profile: &Profile) -> (Capacity, Offer) {
+    let (slots, cache, kv_tokens) = match profile.engine {
+        EngineKind::Vllm => {
+            (Slots::Unknown, CacheSize::Tokens(profile.kv_tokens), Some(profile.kv_tokens))
+        }
+        EngineKind::LlamaCpp => (
+            Slots::Known(profile.slots),
+            CacheSize::Tokens(profile.slots.saturating_mul(profile.context)),
+            None,
+        ),
+        EngineKind::Ollama => (Slots::Presumed(1), CacheSize::PerSlot, None),
+        EngineKind::Generic => (Slots::Unknown, CacheSize::PRESUMED, None),
+    };
+    let offer = Offer {
+        model: profile.name.into(),
+        context: Context::Known(profile.context),
+        cache,
+        kv_tokens,
+        truncates: false,
+        text_prompts_only: false,
+        unloaded: false,
+    };
+    (Capacity { slots, kv_limit: None }, offer)
+}

@@ -1,0 +1,359 @@
+//! The event loop: it plays the gateway between the scheduler and the engines.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tailwise_core::{Endpoint, EngineKind, Moment, Outcome, Record, TokenCount, Verdict};
+use tailwise_emulator::InvalidProfile;
+use tailwise_emulator::model::{Engine, Event, EventKind};
+use tailwise_scheduler::{
+    BackendId, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Scheduler, Served,
+    Ticket,
+};
+use tailwise_workload::Trace;
+
+use crate::scenario::discovered;
+use crate::{Fate, Incident, Results, Scenario, prompts};
+
+/// From a decision to the engine, as over a local network.
+const DISPATCH_DELAY: Duration = Duration::from_micros(200);
+const LOAD_REPORT_PERIOD: Duration = Duration::from_secs(2);
+/// Engine ids from here up are outside traffic.
+const OUTSIDE: u64 = 1 << 40;
+
+pub(crate) struct World<'a> {
+    scenario: &'a Scenario,
+    trace: &'a Trace,
+    rng: fastrand::Rng,
+    now: Moment,
+    scheduler: Scheduler,
+    pool: PoolId,
+    machines: Vec<Machine>,
+    fates: Vec<Fate>,
+    live: Vec<Option<Live>>,
+    by_ticket: HashMap<Ticket, usize>,
+    departures: BTreeSet<(Moment, usize)>,
+    next_load_report: Moment,
+}
+
+struct Machine {
+    /// `None` while it is down.
+    engine: Option<Engine>,
+    outside_share: f64,
+    in_flight: u32,
+    peak_in_flight: u32,
+}
+
+struct Live {
+    ticket: Ticket,
+    streams: bool,
+    progress: Progress,
+    running_on: Option<usize>,
+    first_token: Option<Moment>,
+    tokens: u32,
+}
+
+impl<'a> World<'a> {
+    pub fn new(scenario: &'a Scenario, trace: &'a Trace) -> Result<Self, InvalidProfile> {
+        let mut scheduler = Scheduler::new(scenario.settings, scenario.fleet.len());
+        let pool = scheduler.add_pool(scenario.rules);
+        let mut rng = fastrand::Rng::with_seed(scenario.seed);
+        let mut machines = Vec::new();
+        for (index, profile) in scenario.fleet.iter().enumerate() {
+            let engine = Some(Engine::new(*profile, rng.u64(..))?);
+            machines.push(Machine { engine, outside_share: 0.0, in_flight: 0, peak_in_flight: 0 });
+            let (capacity, offer) = discovered(profile);
+            scheduler.describe(Moment::ORIGIN, BackendId(index), capacity, vec![(pool, offer)]);
+            scheduler.probe_passed(Moment::ORIGIN, BackendId(index));
+        }
+        Ok(Self {
+            scenario,
+            trace,
+            rng,
+            now: Moment::ORIGIN,
+            scheduler,
+            pool,
+            machines,
+            fates: Vec::new(),
+            live: Vec::new(),
+            by_ticket: HashMap::new(),
+            departures: BTreeSet::new(),
+            next_load_report: Moment::ORIGIN,
+        })
+    }
+
+    pub fn run(mut self) -> Results {
+        let mut events = Vec::new();
+        while self.fates.len() < self.trace.calls.len() || !self.by_ticket.is_empty() {
+            let arrival =
+                self.trace.calls.get(self.fates.len()).map(|call| Moment::ORIGIN + call.at);
+            let steps = self.machines.iter().filter_map(|it| it.engine.as_ref()?.next_deadline());
+            let departure = self.departures.first().copied();
+            let tick = self.scheduler.next_tick();
+            self.now = steps
+                .chain(arrival)
+                .chain(departure.map(|it| it.0))
+                .fold(tick, Moment::min)
+                .max(self.now);
+
+            for engine in self.machines.iter_mut().filter_map(|it| it.engine.as_mut()) {
+                engine.advance(self.now, &mut events);
+            }
+            events
+                .drain(..)
+                .filter(|event| event.id < OUTSIDE)
+                .for_each(|event| self.observe(event));
+            if arrival.is_some_and(|at| at <= self.now) {
+                self.arrive();
+            }
+            if let Some((_, index)) = departure.filter(|(at, _)| *at <= self.now) {
+                self.departures.pop_first();
+                self.end(index, Outcome::Cancelled, Ending::Abandoned);
+            }
+            if tick <= self.now {
+                self.report_loads();
+                self.scheduler.tick(self.now);
+            }
+            self.obey();
+        }
+        let statuses: Vec<_> = (0..self.machines.len())
+            .map(|at| self.scheduler.status(self.now, BackendId(at)))
+            .collect();
+        Results {
+            fates: self.fates,
+            warm_up: self.scenario.warm_up,
+            peak_in_flight: self.machines.iter().map(|it| it.peak_in_flight).collect(),
+            believed_slots: statuses.iter().map(|status| status.slots).collect(),
+            leaked: statuses.iter().map(|it| it.in_flight as usize).sum::<usize>()
+                + self.scheduler.queued(self.pool),
+            preemptions: self
+                .machines
+                .iter()
+                .filter_map(|it| it.engine.as_ref())
+                .map(|it| it.load().totals.preemptions)
+                .sum(),
+        }
+    }
+
+    fn arrive(&mut self) {
+        let index = self.fates.len();
+        for (_, incident) in self.scenario.incidents.iter().filter(|(at, _)| *at == index) {
+            self.suffer(*incident);
+        }
+        let call = &self.trace.calls[index];
+        for machine in self.machines.iter_mut().filter(|it| it.outside_share > 0.0) {
+            if let Some(engine) =
+                machine.engine.as_mut().filter(|_| self.rng.f64() < machine.outside_share)
+            {
+                let mut stranger =
+                    prompts::for_engine(OUTSIDE + index as u64, call, self.trace.block_tokens);
+                stranger.block_hashes.clear();
+                let _ = engine.submit(self.now, stranger);
+            }
+        }
+        let (streams, progress) = (self.rng.f64() < self.scenario.streaming, Progress::default());
+        let request = Request {
+            pool: self.pool,
+            arrived: self.now,
+            endpoint: Endpoint::Chat,
+            prompt: Arc::new(prompts::for_gateway(call, self.trace.block_tokens)),
+            max_output: None,
+            choices: 1,
+            streams,
+            session: None,
+            progress: progress.clone(),
+        };
+        let ticket = self.scheduler.submit(self.now, request);
+        self.by_ticket.insert(ticket, index);
+        self.live.push(Some(Live {
+            ticket,
+            streams,
+            progress,
+            running_on: None,
+            first_token: None,
+            tokens: 0,
+        }));
+        self.fates.push(Fate {
+            arrived: call.at,
+            prompt_tokens: call.input_tokens,
+            output_tokens: call.output_tokens,
+            cached_tokens: 0,
+            backend: None,
+            outcome: Outcome::Cancelled,
+            verdict: Verdict::Excluded,
+            held: Duration::ZERO,
+            predicted_ttft: None,
+            ttft: None,
+            tpot: None,
+            endings: 0,
+            backend_slowed: false,
+        });
+        if self.rng.f64() < self.scenario.cancelling {
+            let patience = self.scenario.rules.slo.ttft.unwrap_or(LOAD_REPORT_PERIOD);
+            self.departures.insert((self.now + patience.mul_f64(self.rng.f64()), index));
+        }
+    }
+
+    fn obey(&mut self) {
+        while let Some((ticket, decision)) = self.scheduler.next_decision() {
+            let Some(&index) = self.by_ticket.get(&ticket) else { continue };
+            let outcome = match decision {
+                Ok(placement) => {
+                    self.send(index, ticket, &placement);
+                    continue;
+                }
+                Err(Refusal::NoBackend | Refusal::NoRetry) => Outcome::Error,
+                Err(Refusal::Context { .. } | Refusal::PromptForm) => Outcome::ClientError,
+                Err(
+                    Refusal::QueueFull { .. } | Refusal::QueueTimeout { .. } | Refusal::Shed { .. },
+                ) => Outcome::Rejected,
+            };
+            self.end(index, outcome, Ending::Abandoned);
+        }
+    }
+
+    fn send(&mut self, index: usize, ticket: Ticket, placement: &Placement) {
+        let (fate, machine) = (&mut self.fates[index], &mut self.machines[placement.backend.0]);
+        fate.backend = Some(placement.backend.0);
+        fate.held = self.now.since(Moment::ORIGIN + fate.arrived);
+        fate.predicted_ttft = Some(fate.held + placement.prediction.ttft);
+        fate.backend_slowed =
+            self.scheduler.learnt_about(placement.backend).any(|learnt| learnt.slowed);
+        let request =
+            prompts::for_engine(index as u64, &self.trace.calls[index], self.trace.block_tokens);
+        match machine
+            .engine
+            .as_mut()
+            .map(|engine| engine.submit(self.now + DISPATCH_DELAY, request))
+        {
+            None => self.scheduler.retry(self.now, ticket, Failure::Unreachable),
+            Some(Err(tailwise_emulator::model::Refusal::QueueFull)) => {
+                self.scheduler.retry(self.now, ticket, Failure::Busy)
+            }
+            Some(Err(_)) => self.end(index, Outcome::ClientError, Ending::Abandoned),
+            Some(Ok(())) => {
+                machine.in_flight += 1;
+                machine.peak_in_flight = machine.peak_in_flight.max(machine.in_flight);
+                if let Some(live) = &mut self.live[index] {
+                    live.running_on = Some(placement.backend.0);
+                }
+            }
+        }
+    }
+
+    fn observe(&mut self, event: Event) {
+        let index = event.id as usize;
+        let (Some(live), fate) = (&mut self.live[index], &mut self.fates[index]) else { return };
+        match event.kind {
+            EventKind::Started { cached_tokens } => fate.cached_tokens = cached_tokens,
+            EventKind::Token => {
+                live.tokens += 1;
+                live.first_token.get_or_insert(event.at);
+                if live.streams {
+                    live.progress.set(live.tokens);
+                    if live.tokens == 1 {
+                        self.scheduler.first_token(self.now, live.ticket);
+                    }
+                }
+            }
+            EventKind::Finished => {
+                let decode_time = live.first_token.map(|first| event.at.since(first));
+                fate.tpot = decode_time.and_then(|time| time.checked_div(live.tokens - 1));
+                let is_ollama = |at: usize| self.scenario.fleet[at].engine == EngineKind::Ollama;
+                let reports =
+                    self.scenario.reports_cached_tokens && !live.running_on.is_some_and(is_ollama);
+                let served = Served {
+                    prompt_tokens: Some(fate.prompt_tokens),
+                    cached_tokens: reports.then_some(fate.cached_tokens),
+                    output_tokens: Some(live.tokens),
+                    decode_time: decode_time.filter(|_| live.streams),
+                };
+                self.end(index, Outcome::Ok, Ending::Served(served));
+            }
+        }
+    }
+
+    fn end(&mut self, index: usize, outcome: Outcome, ending: Ending) {
+        let Some(live) = self.live[index].take() else { return };
+        if let Some(machine) = live.running_on.map(|at| &mut self.machines[at]) {
+            machine.in_flight -= 1;
+            machine
+                .engine
+                .as_mut()
+                .filter(|_| outcome != Outcome::Ok)
+                .map(|engine| engine.cancel(index as u64));
+        }
+        self.by_ticket.remove(&live.ticket);
+        self.scheduler.finish(self.now, live.ticket, ending);
+        let (fate, slo) = (&mut self.fates[index], self.scenario.rules.slo);
+        let arrived = Moment::ORIGIN + fate.arrived;
+        fate.outcome = outcome;
+        fate.endings += 1;
+        fate.ttft = live.first_token.map(|at| at.since(arrived));
+        fate.verdict = slo.judge(&Record {
+            outcome,
+            streamed: true,
+            ttft: fate.ttft,
+            tpot: fate.tpot,
+            e2e: self.now.since(arrived),
+            prompt_tokens: Some(TokenCount { tokens: fate.prompt_tokens, estimated: false }),
+            ..Record::new("".into(), SystemTime::UNIX_EPOCH, Endpoint::Chat, slo)
+        });
+    }
+
+    fn suffer(&mut self, incident: Incident) {
+        match incident {
+            Incident::Slowdown { backend, factor } => {
+                self.machines[backend]
+                    .engine
+                    .iter_mut()
+                    .for_each(|engine| engine.set_slowdown(factor));
+            }
+            Incident::OutsideTraffic { backend, share } => {
+                self.machines[backend].outside_share = share
+            }
+            Incident::Restart { backend } => {
+                let fresh = Engine::new(self.scenario.fleet[backend], self.rng.u64(..)).ok();
+                self.machines[backend].engine = self.machines[backend].engine.take().or(fresh);
+                self.scheduler.probe_passed(self.now, BackendId(backend));
+            }
+            Incident::Crash { backend } => {
+                self.machines[backend].engine = None;
+                for index in 0..self.live.len() {
+                    let Some(live) =
+                        self.live[index].as_mut().filter(|it| it.running_on == Some(backend))
+                    else {
+                        continue;
+                    };
+                    if live.streams && live.tokens > 0 {
+                        self.end(index, Outcome::Error, Ending::Broken(Failure::Fault));
+                    } else {
+                        (live.running_on, live.first_token, live.tokens) = (None, None, 0);
+                        self.machines[backend].in_flight -= 1;
+                        self.scheduler.retry(self.now, live.ticket, Failure::Fault);
+                    }
+                }
+            }
+        }
+    }
+
+    fn report_loads(&mut self) {
+        if self.now < self.next_load_report {
+            return;
+        }
+        self.next_load_report = self.now + LOAD_REPORT_PERIOD;
+        for (index, (machine, profile)) in
+            self.machines.iter().zip(&self.scenario.fleet).enumerate()
+        {
+            let tells = matches!(profile.engine, EngineKind::Vllm | EngineKind::LlamaCpp);
+            if let Some(load) = machine.engine.as_ref().filter(|_| tells).map(Engine::load) {
+                self.scheduler.load_reported(
+                    self.now,
+                    BackendId(index),
+                    (load.running + load.waiting) as u32,
+                );
+            }
+        }
+    }
+}
