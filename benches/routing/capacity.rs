@@ -1,0 +1,82 @@
+//! SLO capacity in simulation: the whole `slo` rule, the rule without each of its parts, and the
+//! other policies. The arguments are traces; without any, the generated workloads are used.
+
+use std::path::Path;
+
+use tailwise_core::{OnOverload, Outcome, Policy, Verdict};
+use tailwise_emulator::{Curve, Profile};
+use tailwise_sim::{Scenario, capacity};
+use tailwise_workload::{Pattern, Trace};
+
+const REQUESTS: usize = 2000;
+const CONTEXT: u32 = 16_000;
+/// Long enough for deferred requests to reach the queue's time limit.
+const OVERLOAD_REQUESTS: usize = 5000;
+
+type Variant = (&'static str, fn(&mut Scenario));
+
+const VARIANTS: [Variant; 8] = [
+    ("slo", |_| {}),
+    ("no holding", |it| it.settings.terms.late_binding = false),
+    ("no stalls", |it| it.settings.terms.stalls = false),
+    ("no price", |it| it.settings.terms.price = false),
+    ("no KV room", |it| it.settings.terms.kv_room = false),
+    ("no yielding", |it| it.settings.terms.yielding = false),
+    ("prefix", |it| it.rules.policy = Policy::Prefix),
+    ("least-requests", |it| it.rules.policy = Policy::LeastRequests),
+];
+
+fn main() -> anyhow::Result<()> {
+    let mut workloads = Vec::new();
+    for path in std::env::args().skip(1).filter(|argument| argument != "--bench") {
+        let name = Path::new(&path).file_stem().unwrap_or_default().display().to_string();
+        workloads.push((
+            name,
+            Trace::read(path.as_ref())?.first_fitting(OVERLOAD_REQUESTS, CONTEXT).scattered(0),
+        ));
+    }
+    if workloads.is_empty() {
+        workloads.extend(
+            Pattern::ALL.map(|it| (it.name().into(), Trace::generate(it, OVERLOAD_REQUESTS, 0))),
+        );
+    }
+
+    println!("Emulated. Requests a second at 99% attainment; then, at twice that rate, goodput");
+    println!(
+        "under defer and under reject, and the share of reject's admitted that met the SLO.\n"
+    );
+    println!(
+        "| case | {} | defer | reject | admitted |",
+        VARIANTS.map(|(name, _)| name).join(" | ")
+    );
+    println!("{}|", "|---".repeat(VARIANTS.len() + 4));
+    for fleet in ["mixed", "uniform"] {
+        let roofline = |profile| Profile { curve: Curve::Roofline, ..profile };
+        let scenario = Scenario::new(Profile::fleet(fleet)?.into_iter().map(roofline).collect());
+        for (name, trace) in &workloads {
+            println!("| {fleet}, {name} | {} |", measure(&scenario, trace)?.join(" | "));
+        }
+    }
+    Ok(())
+}
+
+fn measure(scenario: &Scenario, long_trace: &Trace) -> anyhow::Result<Vec<String>> {
+    let trace = long_trace.clone().first_fitting(REQUESTS, CONTEXT);
+    let mut rates = Vec::new();
+    for (_, change) in VARIANTS {
+        let mut variant = scenario.clone();
+        change(&mut variant);
+        rates.push(capacity(&variant, &trace, rates.first().copied().unwrap_or(10.0))?);
+    }
+    let mut cells: Vec<_> = rates.iter().map(|rate| format!("{rate:.1}")).collect();
+
+    let (mut overloaded, trace) = (scenario.clone(), long_trace.at_rate(2.0 * rates[0]));
+    cells.push(format!("{:.1}", overloaded.run(&trace)?.goodput()));
+    overloaded.rules.on_overload = OnOverload::Reject;
+    let results = overloaded.run(&trace)?;
+    let admitted = || results.scored().iter().filter(|fate| fate.outcome == Outcome::Ok);
+    let met = admitted().filter(|fate| fate.verdict == Verdict::Met).count() as f64
+        / admitted().count() as f64;
+    cells.extend([format!("{:.1}", results.goodput()), format!("{:.1}%", met * 100.0)]);
+    Ok(cells)
+}

@@ -1,0 +1,144 @@
+//! The time that the scheduler holds its lock for, on a fleet that has been learnt and is busy.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
+use tailwise_core::{Endpoint, Moment};
+use tailwise_prompt::Prompt;
+use tailwise_scheduler::*;
+use tailwise_sim::Scenario;
+
+const PROMPT_TOKENS: u32 = 2048;
+const SHARED_BLOCKS: u64 = 8;
+const STREAMS_EACH: usize = 8;
+
+struct Bench {
+    scheduler: Scheduler,
+    pool: PoolId,
+    now: Moment,
+    /// The time between two arrivals.
+    gap: Duration,
+    running: VecDeque<Ticket>,
+    requests: u64,
+}
+
+impl Bench {
+    fn new(backends: usize, slots: Slots) -> Self {
+        let Scenario { rules, mut settings, .. } = Scenario::new(Vec::new());
+        settings.queue_timeout = Duration::from_secs(1 << 30);
+        let mut scheduler = Scheduler::new(settings, backends);
+        let (pool, now) = (scheduler.add_pool(rules), Moment::ORIGIN);
+        let offer = Offer {
+            model: "m".into(),
+            context: Context::Known(16_384),
+            cache: CacheSize::Tokens(250_000),
+            kv_tokens: Some(250_000),
+            truncates: false,
+            text_prompts_only: false,
+            unloaded: false,
+        };
+        let known = Knowledge {
+            samples: 1000,
+            seconds: vec![0.002, 1.1e-4, 3.5e-9, 0.0056, 1e-4, 6e-8],
+            error: 0.05,
+            step_tokens: 2048.0,
+            cache_scale: 1.0,
+            ..Knowledge::default()
+        };
+        for id in (0..backends).map(BackendId) {
+            scheduler.describe(
+                now,
+                id,
+                Capacity { slots, kv_limit: None },
+                vec![(pool, offer.clone())],
+            );
+            scheduler.probe_passed(now, id);
+            assert!(scheduler.restore(id, pool, &known));
+        }
+        let gap = Duration::from_millis(500) / backends as u32;
+        Self { scheduler, pool, now, gap, running: VecDeque::new(), requests: 0 }
+    }
+
+    /// A quarter of the prompt is common to all.
+    fn request(&mut self) -> Request {
+        self.requests += 1;
+        let hash = |block| if block < SHARED_BLOCKS { block } else { self.requests << 16 | block };
+        Request {
+            pool: self.pool,
+            arrived: self.now,
+            endpoint: Endpoint::Chat,
+            prompt: Arc::new(Prompt::from_hashes(
+                PROMPT_TOKENS,
+                64,
+                (0..u64::from(PROMPT_TOKENS) / 64).map(hash),
+            )),
+            max_output: None,
+            choices: 1,
+            streams: true,
+            session: None,
+            progress: Progress::default(),
+        }
+    }
+
+    /// One request arrives and the oldest past `keep` end. Returns the time for each of the two.
+    fn turn(&mut self, keep: usize) -> (Duration, Duration) {
+        self.now = self.now + self.gap;
+        let request = self.request();
+        request.progress.set(100);
+        let began = Instant::now();
+        self.scheduler.submit(self.now, request);
+        let submitted = Instant::now();
+        if self.running.len() >= keep
+            && let Some(oldest) = self.running.pop_front()
+        {
+            self.scheduler.finish(self.now, oldest, Ending::Abandoned);
+        }
+        while let Some((ticket, decision)) = self.scheduler.next_decision() {
+            assert!(decision.is_ok());
+            self.scheduler.first_token(self.now, ticket);
+            self.running.push_back(ticket);
+        }
+        (submitted - began, submitted.elapsed())
+    }
+}
+
+fn decision(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("decision, by backends");
+    for backends in [2, 16, 256] {
+        let (mut bench, keep) = (Bench::new(backends, Slots::Unknown), backends * STREAMS_EACH);
+        (0..backends * 200).for_each(|_| drop(bench.turn(keep)));
+        group.bench_function(BenchmarkId::from_parameter(backends), |timer| {
+            timer.iter_custom(|turns| (0..turns).map(|_| bench.turn(keep).0).sum());
+        });
+        assert_eq!(bench.scheduler.queued(bench.pool), 0);
+    }
+    group.finish();
+}
+
+/// All that one request costs, from its arrival to its end, with 16 backends whose slots are full.
+fn backlog(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("whole request, by queue length");
+    for queued in [100, 1000, 10_000] {
+        let keep = 16 * STREAMS_EACH;
+        let mut bench = Bench::new(16, Slots::Known(STREAMS_EACH as u32));
+        while bench.scheduler.queued(bench.pool) < queued {
+            bench.turn(usize::MAX);
+        }
+        group.bench_function(BenchmarkId::from_parameter(queued), |timer| {
+            timer.iter_custom(|turns| {
+                (0..turns).map(|_| bench.turn(keep / 2)).map(|(arrival, rest)| arrival + rest).sum()
+            });
+        });
+        assert!(bench.scheduler.queued(bench.pool) >= queued / 2);
+    }
+    group.finish();
+}
+
+criterion_group! {
+    name = benches;
+    config = Criterion::default().warm_up_time(Duration::from_secs(1)).measurement_time(Duration::from_secs(2));
+    targets = decision, backlog
+}
+criterion_main!(benches);
