@@ -72,7 +72,7 @@ fn measure(scenario: &Scenario, long_trace: &Trace) -> anyhow::Result<Vec<String
 
     let (mut overloaded, trace) = (scenario.clone(), long_trace.at_rate(2.0 * rates[0]));
     cells.push(format!("{:.1}", overloaded.run(&trace)?.goodput()));
-    overloaded.rules.on_overload = OnOverload::Reject;
+    overloaded.on_overload = OnOverload::Reject;
     let results = overloaded.run(&trace)?;
     let admitted = || results.scored().iter().filter(|fate| fate.outcome == Outcome::Ok);
     let met = admitted().filter(|fate| fate.verdict == Verdict::Met).count() as f64

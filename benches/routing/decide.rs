@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
-use tailwise_core::{Endpoint, Moment};
+use criterion::measurement::WallTime;
+use criterion::{BenchmarkGroup, BenchmarkId, Criterion, criterion_group, criterion_main};
+use tailwise_core::{Endpoint, Moment, OnOverload, Slo};
 use tailwise_prompt::Prompt;
 use tailwise_scheduler::*;
 use tailwise_sim::Scenario;
@@ -22,10 +23,12 @@ struct Bench {
     gap: Duration,
     running: VecDeque<Ticket>,
     requests: u64,
+    tenants: u64,
+    slo: Slo,
 }
 
 impl Bench {
-    fn new(backends: usize, slots: Slots) -> Self {
+    fn new(backends: usize, slots: Slots, tenants: u64) -> Self {
         let Scenario { rules, mut settings, .. } = Scenario::new(Vec::new());
         settings.queue_timeout = Duration::from_secs(1 << 30);
         let mut scheduler = Scheduler::new(settings, backends);
@@ -57,8 +60,24 @@ impl Bench {
             scheduler.probe_passed(now, id);
             assert!(scheduler.restore(id, pool, &known));
         }
+        let limits = TenantRules {
+            max_concurrency: Some(1 << 20),
+            requests_per_minute: Some(u32::MAX),
+            tokens_per_minute: Some(u32::MAX),
+            ..TenantRules::default()
+        };
+        (1..=tenants).for_each(|id| scheduler.set_tenant(now, TenantId(id), limits));
         let gap = Duration::from_millis(500) / backends as u32;
-        Self { scheduler, pool, now, gap, running: VecDeque::new(), requests: 0 }
+        Self {
+            scheduler,
+            pool,
+            now,
+            gap,
+            running: VecDeque::new(),
+            requests: 0,
+            tenants,
+            slo: rules.slo,
+        }
     }
 
     /// A quarter of the prompt is common to all.
@@ -67,6 +86,9 @@ impl Bench {
         let hash = |block| if block < SHARED_BLOCKS { block } else { self.requests << 16 | block };
         Request {
             pool: self.pool,
+            tenant: TenantId(1 + self.requests * 7919 % self.tenants),
+            slo: self.slo,
+            on_overload: OnOverload::Defer,
             arrived: self.now,
             endpoint: Endpoint::Chat,
             prompt: Arc::new(Prompt::from_hashes(
@@ -107,8 +129,8 @@ impl Bench {
 fn decision(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("decision, by backends");
     for backends in [2, 16, 256] {
-        let (mut bench, keep) = (Bench::new(backends, Slots::Unknown), backends * STREAMS_EACH);
-        (0..backends * 200).for_each(|_| drop(bench.turn(keep)));
+        let (mut bench, keep) = (Bench::new(backends, Slots::Unknown, 1), backends * STREAMS_EACH);
+        (0..backends * 200).for_each(|_| _ = bench.turn(keep));
         group.bench_function(BenchmarkId::from_parameter(backends), |timer| {
             timer.iter_custom(|turns| (0..turns).map(|_| bench.turn(keep).0).sum());
         });
@@ -118,27 +140,40 @@ fn decision(criterion: &mut Criterion) {
 }
 
 /// All that one request costs, from its arrival to its end, with 16 backends whose slots are full.
+fn whole_request(group: &mut BenchmarkGroup<'_, WallTime>, id: u64, queued: usize, tenants: u64) {
+    let mut bench = Bench::new(16, Slots::Known(STREAMS_EACH as u32), tenants);
+    while bench.scheduler.queued(bench.pool) < queued {
+        bench.turn(usize::MAX);
+    }
+    let keep = 8 * STREAMS_EACH;
+    (0..tenants).for_each(|_| _ = bench.turn(keep));
+    group.bench_function(BenchmarkId::from_parameter(id), |timer| {
+        timer.iter_custom(|turns| {
+            (0..turns).map(|_| bench.turn(keep)).map(|(arrival, rest)| arrival + rest).sum()
+        });
+    });
+    assert!(bench.scheduler.queued(bench.pool) >= queued / 2);
+}
+
 fn backlog(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("whole request, by queue length");
     for queued in [100, 1000, 10_000] {
-        let keep = 16 * STREAMS_EACH;
-        let mut bench = Bench::new(16, Slots::Known(STREAMS_EACH as u32));
-        while bench.scheduler.queued(bench.pool) < queued {
-            bench.turn(usize::MAX);
-        }
-        group.bench_function(BenchmarkId::from_parameter(queued), |timer| {
-            timer.iter_custom(|turns| {
-                (0..turns).map(|_| bench.turn(keep / 2)).map(|(arrival, rest)| arrival + rest).sum()
-            });
-        });
-        assert!(bench.scheduler.queued(bench.pool) >= queued / 2);
+        whole_request(&mut group, queued as u64, queued, 1);
     }
-    group.finish();
+}
+
+fn tenants(criterion: &mut Criterion) {
+    for (name, queued) in [("no queue", 0), ("a queue of 10,000", 10_000)] {
+        let mut group = criterion.benchmark_group(format!("whole request with {name}, by tenants"));
+        for tenants in [1, 100, 10_000] {
+            whole_request(&mut group, tenants, queued, tenants);
+        }
+    }
 }
 
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_secs(1)).measurement_time(Duration::from_secs(2));
-    targets = decision, backlog
+    targets = decision, backlog, tenants
 }
 criterion_main!(benches);

@@ -18,7 +18,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let config = args.source.load(&Flags::default())?;
+    let (config, _) = args.source.load(Flags::default())?;
     let mut out = String::new();
     let mut errors = 0;
     if args.offline {
@@ -27,6 +27,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         }
         for model in &config.models {
             writeln!(out, "model {}, policy {}", model.name, model.routing.policy)?;
+        }
+        for tenant in &config.tenants {
+            writeln!(out, "tenant {}, keys: {}", tenant.name, tenant.keys.len())?;
         }
         writeln!(out, "The config is valid. No backend was contacted.")?;
     } else {

@@ -30,7 +30,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let mut signals = Signals::install()?;
         let (_engines, config) = start_fleet(&flags).await?;
         let data_dir = config.data_dir.clone();
-        let server = Server::start(config).await?;
+        let server = Server::start(config, None).await?;
         introduce(&server, &data_dir);
         let load = ChatLoad {
             target: reachable(server.address),

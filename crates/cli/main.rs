@@ -3,6 +3,7 @@
 mod check;
 mod demo;
 mod emulate;
+mod key;
 mod report;
 mod serve;
 
@@ -23,25 +24,25 @@ enum Command {
     Check(check::Args),
     /// Print throughput, latency and SLO attainment from the journal
     Report(report::Args),
+    /// Make tenants' keys
+    #[command(subcommand)]
+    Key(key::Command),
     /// Run emulated engines
     Emulate(emulate::Args),
 }
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    // The subscriber's complaint about a closed stderr would itself panic.
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    let log = tailwise_gateway::log::install();
     let result = match command {
         Command::Demo(args) => demo::run(args),
         Command::Serve(args) => serve::run(*args),
         Command::Check(args) => check::run(args),
         Command::Report(args) => report::run(args),
+        Command::Key(command) => key::run(command),
         Command::Emulate(args) => emulate::run(args),
     };
+    drop(log);
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

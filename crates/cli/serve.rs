@@ -7,9 +7,11 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
-use tailwise_config::{Auth, BackendUrl, Config, Flags, SloPatch, TokenizerSource, parse_address};
+use tailwise_config::{
+    Auth, BackendUrl, Config, Flags, LogFormat, SloPatch, TokenizerSource, parse_address,
+};
 use tailwise_core::Policy;
-use tailwise_gateway::{Gateway, bind};
+use tailwise_gateway::{ConfigFile, Gateway, bind, log};
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{self, SignalKind, signal};
@@ -50,7 +52,7 @@ pub struct ProcessArgs {
     /// The API's address [default: 127.0.0.1:8099]
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     listen: Option<SocketAddr>,
-    /// The address of /metrics [default: 127.0.0.1:8098]
+    /// The address of /metrics and the admin API [default: 127.0.0.1:8098]
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     admin_listen: Option<SocketAddr>,
     /// Where the journal is kept [default: ./tailwise-data]
@@ -59,24 +61,28 @@ pub struct ProcessArgs {
     /// Threads that serve requests [default: one a core, up to 4]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// "none" confirms that the API is open to all who can reach a --listen off loopback
+    /// keys, or none: the API is open to all who can reach it, even off loopback
     #[arg(long, value_name = "KIND")]
     auth: Option<Auth>,
+    /// text (the default) or json
+    #[arg(long, value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
 }
 
 impl Source {
-    pub fn load(&self, flags: &Flags) -> Result<Config, tailwise_config::Error> {
-        match &self.config {
-            Some(path) => Config::load(path, flags),
-            None => Config::from_urls(&self.backend, flags),
-        }
+    pub fn load(self, flags: Flags) -> anyhow::Result<(Config, Option<ConfigFile>)> {
+        let Some(path) = self.config else {
+            return Ok((Config::from_urls(&self.backend, &flags)?, None));
+        };
+        let (config, stamps) = Config::load_stamped(&path, &flags);
+        Ok((config?, Some(ConfigFile { path, flags, stamps })))
     }
 }
 
 impl ProcessArgs {
     pub fn into_flags(self) -> Flags {
-        let Self { listen, admin_listen, data_dir, threads, auth } = self;
-        Flags { listen, admin_listen, data_dir, threads, auth, ..Flags::default() }
+        let Self { listen, admin_listen, data_dir, threads, auth, log_format } = self;
+        Flags { listen, admin_listen, data_dir, threads, auth, log_format, ..Flags::default() }
     }
 }
 
@@ -86,7 +92,7 @@ fn parse_tokenizer(text: &str) -> Result<TokenizerSource, String> {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let Args { source, slo, tokenizer, policy, process } = args;
-    let config = source.load(&Flags {
+    let (config, file) = source.load(Flags {
         slo: slo.unwrap_or_default(),
         tokenizer,
         policy,
@@ -96,7 +102,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let result = runtime.block_on(async {
         let mut signals = Signals::install()?;
         tokio::select! {
-            server = Server::start(config) => server?.run(async || signals.stop().await).await,
+            server = Server::start(config, file) => server?.run(async || signals.stop().await).await,
             () = signals.stop() => {}
         }
         Ok(())
@@ -130,12 +136,20 @@ pub struct Server {
 }
 
 impl Server {
-    pub async fn start(config: Config) -> anyhow::Result<Self> {
+    pub async fn start(config: Config, file: Option<ConfigFile>) -> anyhow::Result<Self> {
+        log::set_format(config.log.format);
+        // From here on a SIGHUP waits for the gateway, instead of ending the process.
+        let hangups = signal(SignalKind::hangup())?;
         let (listener, admin) = (bind(config.listen)?, bind(config.admin.listen)?);
         let (address, admin_address) = (listener.local_addr()?, admin.local_addr()?);
-        let gateway = Gateway::start(config.clone()).await?;
-        tokio::spawn(tailwise_admin::serve(admin, gateway.clone(), &config));
-        tracing::info!(api = %format_args!("http://{address}"), admin = %format_args!("http://{admin_address}"), "listening");
+        let url =
+            |has_tls, address| format!("{}://{address}", if has_tls { "https" } else { "http" });
+        let urls =
+            (url(config.tls.is_some(), address), url(config.admin.tls.is_some(), admin_address));
+        let gateway = Gateway::start(config, file).await?;
+        tokio::spawn(tailwise_admin::serve(admin, gateway.clone()));
+        tokio::spawn(reload_on(hangups, gateway.clone()));
+        tracing::info!(api = %urls.0, admin = %urls.1, "listening");
         Ok(Self { address, admin_address, gateway, listener })
     }
 
@@ -144,10 +158,16 @@ impl Server {
     }
 }
 
+async fn reload_on(mut hangups: unix::Signal, gateway: Arc<Gateway>) {
+    while hangups.recv().await.is_some() {
+        // The gateway logs the outcome.
+        let _ = gateway.reload("SIGHUP").await;
+    }
+}
+
 pub struct Signals {
     terminate: unix::Signal,
     interrupt: unix::Signal,
-    hangup: unix::Signal,
 }
 
 impl Signals {
@@ -157,17 +177,13 @@ impl Signals {
         Ok(Self {
             terminate: signal(SignalKind::terminate())?,
             interrupt: signal(SignalKind::interrupt())?,
-            hangup: signal(SignalKind::hangup())?,
         })
     }
 
     pub async fn stop(&mut self) {
-        loop {
-            tokio::select! {
-                _ = self.terminate.recv() => return,
-                _ = self.interrupt.recv() => return,
-                _ = self.hangup.recv() => tracing::warn!("SIGHUP ignored: restart to load a changed config"),
-            }
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
         }
     }
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer};
 use tailwise_core::{EngineKind, OnOverload, Policy};
 
 use crate::values::{count, spelt};
-use crate::{Auth, BackendUrl, JournalLimits, Limits, SloPatch};
+use crate::{Auth, BackendUrl, JournalLimits, Limits, Log, SloPatch, tenant, tls};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -21,15 +21,18 @@ pub(crate) struct File {
     pub data_dir: Option<PathBuf>,
     #[serde(deserialize_with = "spelt")]
     pub auth: Option<Auth>,
+    pub tls: Option<tls::Listener>,
     pub allowed_hosts: Vec<String>,
     pub allowed_origins: Vec<String>,
     pub discover_models: Option<bool>,
     pub slo: SloPatch,
     pub limits: Limits,
     pub journal: JournalLimits,
+    pub log: Log,
     pub admin: Admin,
     pub backends: BTreeMap<String, Backend>,
     pub models: BTreeMap<String, Model>,
+    pub tenants: BTreeMap<String, tenant::Written>,
 }
 
 #[derive(Default, Deserialize)]
@@ -39,6 +42,7 @@ pub(crate) struct Admin {
     pub listen: Option<SocketAddr>,
     #[serde(deserialize_with = "secret")]
     pub token: Option<String>,
+    pub tls: Option<tls::Listener>,
 }
 
 #[derive(Deserialize)]
@@ -48,6 +52,7 @@ pub(crate) struct Backend {
     pub url: BackendUrl,
     #[serde(default, deserialize_with = "secret")]
     pub api_key: Option<String>,
+    pub tls: Option<tls::Backend>,
     #[serde(default, deserialize_with = "spelt")]
     pub engine: Option<EngineKind>,
     #[serde(default, deserialize_with = "count::<1, _, _>")]
@@ -65,6 +70,7 @@ impl Backend {
         Self {
             url,
             api_key: None,
+            tls: None,
             engine: None,
             slots: None,
             context: None,

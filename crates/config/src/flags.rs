@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use tailwise_core::Policy;
 
-use crate::{Auth, SloPatch, TokenizerSource};
+use crate::{Auth, LogFormat, SloPatch, TokenizerSource};
 
-/// What the command line says. It beats the file, for every model.
+/// What the command line says. It beats the file, for every model and tenant.
 #[derive(Clone, Debug, Default)]
 pub struct Flags {
     pub listen: Option<SocketAddr>,
@@ -14,6 +14,7 @@ pub struct Flags {
     pub data_dir: Option<PathBuf>,
     pub threads: Option<NonZeroUsize>,
     pub auth: Option<Auth>,
+    pub log_format: Option<LogFormat>,
     pub slo: SloPatch,
     pub policy: Option<Policy>,
     pub tokenizer: Option<TokenizerSource>,

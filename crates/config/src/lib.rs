@@ -1,11 +1,16 @@
 //! The config file, validated once into types that the rest can trust.
 
+mod edits;
 mod error;
 mod file;
+mod files;
 mod flags;
+mod key;
 mod limits;
 mod secret;
 mod slo;
+mod tenant;
+mod tls;
 mod types;
 mod url;
 mod validate;
@@ -13,26 +18,61 @@ mod values;
 
 use std::path::Path;
 
+use files::Files;
+
+pub use edits::Edits;
 pub use error::Error;
+pub use files::Stamps;
 pub use flags::Flags;
+pub use key::KeyHash;
 pub use limits::{JournalLimits, Limits};
 pub use secret::Secret;
 pub use slo::SloPatch;
-pub use types::{Admin, Allowed, Backend, Config, Member, Model, Routing, TokenizerSource};
+pub use tenant::Tenant;
+pub use types::{Admin, Allowed, Backend, Config, Log, Member, Model, Routing, TokenizerSource};
 pub use url::BackendUrl;
-pub use values::{Auth, parse_address};
+pub use validate::is_name;
+pub use values::{Auth, LogFormat, parse_address};
 
 impl Config {
     /// Reads a file. Paths in it are relative to its folder, and `flags` beat it.
     pub fn load(path: &Path, flags: &Flags) -> Result<Self, Error> {
+        Self::load_stamped(path, flags).0
+    }
+
+    /// Also tells which files it needed, whether or not it was valid.
+    pub fn load_stamped(path: &Path, flags: &Flags) -> (Result<Self, Error>, Stamps) {
+        let files = Files::in_folder(path.parent().unwrap_or(Path::new("")));
+        (Self::read(path, &files, flags), files.into_stamps())
+    }
+
+    /// What keeps it from taking over from a running config.
+    pub fn obstacle_to_replacing(&self, running: &Self) -> Option<String> {
+        let fixed = [
+            ("listen", self.listen == running.listen),
+            ("admin.listen", self.admin.listen == running.admin.listen),
+            ("data_dir", self.data_dir == running.data_dir),
+        ];
+        if let Some((key, _)) = fixed.iter().find(|(_, is_same)| !is_same) {
+            return Some(format!(
+                "{key} changes only with a restart; put it back to reload the rest"
+            ));
+        }
+        (running.auth == Auth::Keys && self.auth == Auth::None && !self.auth_is_stated).then(|| {
+            "without tenants the API would be open to all; to mean that, set auth = \"none\"; \
+             to revoke a tenant's keys, set keys = []"
+                .into()
+        })
+    }
+
+    fn read(path: &Path, files: &Files, flags: &Flags) -> Result<Self, Error> {
         let unreadable = |reason: String| Error::Unreadable { path: path.into(), reason };
-        let bytes = std::fs::read(path).map_err(|error| unreadable(error.to_string()))?;
+        let bytes = files.read_at(path).map_err(|error| unreadable(error.to_string()))?;
         let text = String::from_utf8(bytes)
             .map_err(|_| unreadable("it is not UTF-8 text; save it as UTF-8".into()))?;
         let text = text.trim_start_matches('\u{feff}');
         let file = toml::from_str(text).map_err(|error| Error::from_toml(path, text, &error))?;
-        validate::validate(file, path.parent().unwrap_or(Path::new("")), flags)
-            .map_err(|problem| problem.locate(path, text))
+        validate::validate(file, files, flags).map_err(|problem| problem.locate(path, text))
     }
 
     /// The config of `tailwise serve --backend URL ...`. Each backend is named `host:port`.
@@ -42,6 +82,7 @@ impl Config {
         if file.backends.len() < urls.len() {
             return Err(Error::Flags("the same --backend is given twice; remove one".into()));
         }
-        validate::validate(file, Path::new(""), flags).map_err(|problem| Error::Flags(problem.fix))
+        validate::validate(file, &Files::in_folder(Path::new("")), flags)
+            .map_err(|problem| Error::Flags(problem.fix))
     }
 }

@@ -1,20 +1,20 @@
 use std::fmt;
 use std::path::Path;
 
+use crate::files::Files;
+
 /// A key or token. It is fit for an HTTP header, and never printed.
 #[derive(Clone)]
 pub struct Secret(String);
 
 impl Secret {
     /// Reads `env:NAME`, `file:PATH` or the value itself.
-    pub(crate) fn resolve(spelling: &str, folder: &Path) -> Result<Self, String> {
+    pub(crate) fn resolve(spelling: &str, files: &Files) -> Result<Self, String> {
         let value = if let Some(name) = spelling.strip_prefix("env:") {
             std::env::var(name)
                 .map_err(|_| format!("the environment variable {name:?} is not set; set it"))?
         } else if let Some(path) = spelling.strip_prefix("file:") {
-            let path = folder.join(path);
-            std::fs::read_to_string(&path)
-                .map_err(|error| format!("cannot read the secret in {path:?}: {error}"))?
+            String::from_utf8_lossy(&files.read(Path::new(path))?).into_owned()
         } else {
             spelling.to_owned()
         };

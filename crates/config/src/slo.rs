@@ -7,7 +7,7 @@ use tailwise_core::{Slo, parse_duration};
 
 use crate::values::{Spelt, spelt};
 
-/// The SLO keys that one place sets: `[slo]`, a model, or `--slo`.
+/// The SLO keys that one place sets: `[slo]`, a model, a tenant or `--slo`.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table such as { ttft = \"2s\" }")]
 pub struct SloPatch {
@@ -30,7 +30,18 @@ struct Target(Option<Duration>);
 struct Allowance(Duration);
 
 impl SloPatch {
-    pub(crate) fn over(self, base: Slo) -> Slo {
+    /// Its own keys, and the rest from `under`.
+    pub(crate) fn or(self, under: Self) -> Self {
+        Self {
+            ttft: self.ttft.or(under.ttft),
+            ttft_per_1k_tokens: self.ttft_per_1k_tokens.or(under.ttft_per_1k_tokens),
+            tpot: self.tpot.or(under.tpot),
+            e2e: self.e2e.or(under.e2e),
+            percentile: self.percentile.or(under.percentile),
+        }
+    }
+
+    pub fn over(self, base: Slo) -> Slo {
         Slo {
             ttft: self.ttft.map_or(base.ttft, |set| set.0),
             ttft_per_1k_tokens: self

@@ -2,14 +2,23 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use serde::Deserialize;
 use tailwise_core::{EngineKind, Labels, OnOverload, Policy, Slo};
+use tokio_rustls::rustls::{ClientConfig, ServerConfig};
 
-use crate::{BackendUrl, JournalLimits, Limits, Secret};
+use crate::values::spelt;
+use crate::{Auth, BackendUrl, JournalLimits, Limits, LogFormat, Secret, Tenant};
 
 #[derive(Clone, Debug)]
 pub struct Config {
     pub listen: SocketAddr,
+    pub tls: Option<Arc<ServerConfig>>,
+    pub auth: Auth,
+    pub(crate) auth_is_stated: bool,
+    pub tenants: Vec<Arc<Tenant>>,
+    pub log: Log,
     pub admin: Admin,
     pub allowed: Allowed,
     pub data_dir: PathBuf,
@@ -27,9 +36,20 @@ pub struct Config {
 pub struct Admin {
     pub listen: SocketAddr,
     pub token: Option<Secret>,
+    pub tls: Option<Arc<ServerConfig>>,
 }
 
-/// What a keyless listener accepts beyond its own names. Lower case; `"*"` is anything.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a [log] table")]
+pub struct Log {
+    #[serde(deserialize_with = "spelt")]
+    pub format: LogFormat,
+    /// A line for each request that ends.
+    pub requests: bool,
+}
+
+/// The web pages that may call the API, and the names that a keyless listener takes beyond its
+/// own. Lower case; `"*"` is anything.
 #[derive(Clone, Debug, Default)]
 pub struct Allowed {
     pub hosts: Vec<String>,
@@ -42,6 +62,8 @@ pub struct Backend {
     pub name: String,
     pub url: BackendUrl,
     pub api_key: Option<Secret>,
+    /// For an `https` URL.
+    pub tls: Option<Arc<ClientConfig>>,
     pub engine: Option<EngineKind>,
     pub slots: Option<u32>,
     pub context: Option<u32>,
@@ -53,15 +75,20 @@ pub struct Backend {
 pub struct Model {
     /// The name that clients use.
     pub name: String,
-    /// Empty means every backend that lists `name`.
-    pub members: Vec<Member>,
+    /// `None` means every backend that lists `name`.
+    pub members: Option<Vec<Member>>,
     pub routing: Routing,
+}
+
+impl Model {
+    pub fn member(&self, backend: &Backend) -> Option<&Member> {
+        self.members.iter().flatten().find(|member| member.backend == backend.name)
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Member {
-    /// An index into [`Config::backends`].
-    pub backend: usize,
+    pub backend: String,
     /// What the backend calls the model.
     pub model: String,
     pub context: Option<u32>,
@@ -73,6 +100,12 @@ pub struct Routing {
     pub policy: Policy,
     pub on_overload: OnOverload,
     pub tokenizer: Option<TokenizerSource>,
+}
+
+impl Routing {
+    pub(crate) fn can_reject(policy: Policy, slo: &Slo) -> bool {
+        policy == Policy::Slo && slo.ttft.or(slo.e2e).is_some()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

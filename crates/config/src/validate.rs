@@ -1,35 +1,35 @@
 //! From the file as written to a [`Config`]: defaults, flags, and the rules that span keys.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::Path;
+use std::sync::Arc;
 
 use tailwise_core::{OnOverload, Policy, Slo};
+use tokio_rustls::rustls::ServerConfig;
 
 use crate::error::{Problem, suggest};
 use crate::file::{self, File};
+use crate::files::Files;
 use crate::{
-    Admin, Allowed, Backend, Config, Flags, Member, Model, Routing, Secret, TokenizerSource,
+    Admin, Allowed, Auth, Backend, Config, Flags, Log, Member, Model, Routing, Secret,
+    TokenizerSource, tenant, tls,
 };
 
 const API_PORT: u16 = 8099;
 const ADMIN_PORT: u16 = 8098;
 const LEAST_JOURNAL_BYTES: u64 = 1 << 20;
-const MAX_NAME_BYTES: usize = 256;
+pub(crate) const MAX_BACKENDS: usize = 4096;
+pub(crate) const MAX_NAME_BYTES: usize = 256;
 const MAX_LABEL_BYTES: usize = 1024;
 
-pub(crate) fn validate(file: File, folder: &Path, flags: &Flags) -> Result<Config, Problem> {
+pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Config, Problem> {
     let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
     let listen = flags.listen.or(file.listen).unwrap_or(loopback(API_PORT));
-    if !listen.ip().is_loopback() && flags.auth.or(file.auth).is_none() {
-        let fix = format!(
-            "anyone who reaches {listen} could use the backends; if that is intended, \
-             set auth = \"none\" or pass --auth none"
-        );
-        return Err(Problem::new(&["listen"], fix));
-    }
+    let stated_auth = flags.auth.or(file.auth);
+    let auth = auth(stated_auth, !file.tenants.is_empty(), listen)?;
     let admin = Admin {
         listen: flags.admin_listen.or(file.admin.listen).unwrap_or(loopback(ADMIN_PORT)),
-        token: secret(file.admin.token, folder, &["admin", "token"])?,
+        token: secret(file.admin.token, files, &["admin", "token"])?,
+        tls: listener_tls(file.admin.tls, files, &["admin", "tls"])?,
     };
     if !admin.listen.ip().is_loopback() && admin.token.is_none() {
         let fix =
@@ -48,11 +48,15 @@ pub(crate) fn validate(file: File, folder: &Path, flags: &Flags) -> Result<Confi
                 format!("{:?} has the same URL, so slots would count twice; keep one", twin.name);
             return Err(Problem::new(&["backends", &name, "url"], fix));
         }
-        backends.push(backend(name, written, folder)?);
+        backends.push(backend(name, written, files)?);
     }
     if backends.is_empty() {
         let fix = "there are no backends; add a [backends.NAME] table with a url";
         return Err(Problem::new(&["backends"], fix));
+    }
+
+    if backends.len() > MAX_BACKENDS {
+        return Err(Problem::new(&["backends"], format!("keep to {MAX_BACKENDS} backends")));
     }
 
     let discover_models = file.discover_models.unwrap_or(true);
@@ -75,12 +79,17 @@ pub(crate) fn validate(file: File, folder: &Path, flags: &Flags) -> Result<Confi
     };
     let models = file.models.into_iter();
     let models = models
-        .map(|(name, written)| model(name, written, &backends, routing.slo, folder, flags))
+        .map(|(name, written)| model(name, written, &backends, routing.slo, files, flags))
         .collect::<Result<_, _>>()?;
 
-    let data_dir = file.data_dir.map_or("tailwise-data".into(), |path| folder.join(path));
-    Ok(Config {
+    let data_dir = file.data_dir.map_or("tailwise-data".into(), |path| files.folder.join(path));
+    let mut config = Config {
         listen,
+        tls: listener_tls(file.tls, files, &["tls"])?,
+        auth,
+        auth_is_stated: stated_auth.is_some(),
+        tenants: Vec::new(),
+        log: Log { format: flags.log_format.unwrap_or(file.log.format), ..file.log },
         admin,
         allowed: allowed(file.allowed_hosts, file.allowed_origins)?,
         data_dir: flags.data_dir.clone().unwrap_or(data_dir),
@@ -91,25 +100,64 @@ pub(crate) fn validate(file: File, folder: &Path, flags: &Flags) -> Result<Confi
         models,
         discover_models,
         routing,
-    })
+    };
+    config.tenants = tenant::validate(file.tenants, &config, files, flags)?;
+    Ok(config)
 }
 
-fn backend(name: String, written: file::Backend, folder: &Path) -> Result<Backend, Problem> {
+fn auth(stated: Option<Auth>, has_tenants: bool, listen: SocketAddr) -> Result<Auth, Problem> {
+    match stated {
+        Some(Auth::Keys) if !has_tenants => {
+            let fix =
+                "nobody has a key; add a [tenants.NAME] table, as `tailwise key new` prints it";
+            Err(Problem::new(&["auth"], fix))
+        }
+        Some(auth) => Ok(auth),
+        None if has_tenants => Ok(Auth::Keys),
+        None if listen.ip().is_loopback() => Ok(Auth::None),
+        None => {
+            let fix = format!(
+                "anyone who reaches {listen} could use the backends; add [tenants] with keys or, \
+                 if that is intended, set auth = \"none\" or pass --auth none"
+            );
+            Err(Problem::new(&["listen"], fix))
+        }
+    }
+}
+
+fn listener_tls(
+    written: Option<tls::Listener>,
+    files: &Files,
+    key: &[&str],
+) -> Result<Option<Arc<ServerConfig>>, Problem> {
+    written.map(|it| it.load(files)).transpose().map_err(|fix| Problem::new(key, fix))
+}
+
+pub(crate) fn backend(
+    name: String,
+    written: file::Backend,
+    files: &Files,
+) -> Result<Backend, Problem> {
     if !is_name(&name) || !name.is_ascii() {
         let fix = format!(
             "the name goes into a header; use 1 to {MAX_NAME_BYTES} printable ASCII characters"
         );
         return Err(Problem::new(&["backends", &name], fix));
     }
-    let file::Backend { url, api_key, engine, slots, context, kv_tokens, labels } = written;
+    let file::Backend { url, api_key, tls, engine, slots, context, kv_tokens, labels } = written;
     if labels.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_LABEL_BYTES
     {
         let fix =
             format!("every record stores them; shorten them to {MAX_LABEL_BYTES} bytes in all");
         return Err(Problem::new(&["backends", &name, "labels"], fix));
     }
-    let api_key = secret(api_key, folder, &["backends", &name, "api_key"])?;
-    Ok(Backend { name, url, api_key, engine, slots, context, kv_tokens, labels })
+    let api_key = secret(api_key, files, &["backends", &name, "api_key"])?;
+    let tls = match tls {
+        Some(_) if !url.tls => Err("the URL is plain http; write https://, or remove this".into()),
+        tls => url.tls.then(|| tls.unwrap_or_default().load(files)).transpose(),
+    };
+    let tls = tls.map_err(|fix| Problem::new(&["backends", &name, "tls"], fix))?;
+    Ok(Backend { name, url, api_key, tls, engine, slots, context, kv_tokens, labels })
 }
 
 fn model(
@@ -117,36 +165,32 @@ fn model(
     written: file::Model,
     backends: &[Backend],
     base_slo: Slo,
-    folder: &Path,
+    files: &Files,
     flags: &Flags,
 ) -> Result<Model, Problem> {
-    let bad_name = format!("use 1 to {MAX_NAME_BYTES} printable characters for a model's name");
     if !is_name(&name) {
-        return Err(Problem::new(&["models", &name], bad_name));
+        return Err(Problem::new(&["models", &name], bad_model_name()));
     }
     if written.backends.as_ref().is_some_and(|members| members.is_empty()) {
         let fix = "name a backend, or remove the key to use every backend that lists this model";
         return Err(Problem::new(&["models", &name, "backends"], fix));
     }
     let mut members = Vec::new();
-    for (backend_name, file::NameOrMember(member)) in written.backends.unwrap_or_default() {
+    for (backend_name, file::NameOrMember(its)) in written.backends.unwrap_or_default() {
         let key = ["models", &name, "backends", &backend_name];
-        let Some(backend) = backends.iter().position(|backend| backend.name == backend_name) else {
+        if backends.iter().all(|backend| backend.name != backend_name) {
             let known: Vec<_> = backends.iter().map(|backend| backend.name.as_str()).collect();
             return Err(Problem::new(
                 &key,
                 format!("no such backend; {}", suggest(&backend_name, &known)),
             ));
-        };
-        let model = member.model.unwrap_or_else(|| name.clone());
-        if !is_name(&model) {
-            return Err(Problem::new(&key, bad_name));
         }
-        members.push(Member { backend, model, context: member.context });
+        members
+            .push(member(backend_name.clone(), its, &name).map_err(|fix| Problem::new(&key, fix))?);
     }
     let tokenizer = match (&flags.tokenizer, written.tokenizer) {
         (None, Some(text)) => Some(
-            TokenizerSource::resolve(&text, folder)
+            TokenizerSource::resolve(&text, &files.folder)
                 .map_err(|fix| Problem::new(&["models", &name, "tokenizer"], fix))?,
         ),
         (flag, _) => flag.clone(),
@@ -158,13 +202,28 @@ fn model(
         tokenizer,
     };
     if routing.on_overload == OnOverload::Reject
-        && (routing.policy != Policy::Slo || routing.slo.ttft.or(routing.slo.e2e).is_none())
+        && !Routing::can_reject(routing.policy, &routing.slo)
     {
         let fix =
             "\"reject\" needs the slo policy and a ttft or e2e target; set those, or use \"defer\"";
         return Err(Problem::new(&["models", &name, "on_overload"], fix));
     }
-    Ok(Model { name, members, routing })
+    Ok(Model { name, members: Some(members).filter(|it| !it.is_empty()), routing })
+}
+
+pub(crate) fn member(
+    backend: String,
+    written: file::Member,
+    public_name: &str,
+) -> Result<Member, String> {
+    let model = written.model.unwrap_or_else(|| public_name.to_owned());
+    is_name(&model)
+        .then_some(Member { backend, model, context: written.context })
+        .ok_or_else(bad_model_name)
+}
+
+fn bad_model_name() -> String {
+    format!("use 1 to {MAX_NAME_BYTES} printable characters for a model's name")
 }
 
 fn allowed(hosts: Vec<String>, origins: Vec<String>) -> Result<Allowed, Problem> {
@@ -191,14 +250,14 @@ fn allowed(hosts: Vec<String>, origins: Vec<String>) -> Result<Allowed, Problem>
 
 fn secret(
     spelling: Option<String>,
-    folder: &Path,
+    files: &Files,
     key: &[&str],
 ) -> Result<Option<Secret>, Problem> {
-    let secret = spelling.map(|spelling| Secret::resolve(&spelling, folder));
+    let secret = spelling.map(|spelling| Secret::resolve(&spelling, files));
     secret.transpose().map_err(|fix| Problem::new(key, fix))
 }
 
-fn is_name(name: &str) -> bool {
+pub fn is_name(name: &str) -> bool {
     (1..=MAX_NAME_BYTES).contains(&name.len())
         && name.trim() == name
         && !name.contains(char::is_control)

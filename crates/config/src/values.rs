@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use serde::de::{Deserialize, Deserializer, Error, Visitor};
-use tailwise_core::{EngineKind, OnOverload, Policy, parse_duration};
+use tailwise_core::{EngineKind, OnOverload, Policy, Priority, parse_duration};
 
 /// A value that the file spells as a string.
 pub(crate) trait Spelt: Sized {
@@ -58,12 +58,24 @@ impl Spelt for SocketAddr {
     }
 }
 
-impl Spelt for Policy {
-    const EXPECTED: &str = "a policy in quotes, such as \"slo\"";
+macro_rules! spelt_by_name {
+    ($($kind:ty = $expected:literal,)+) => {$(
+        impl Spelt for $kind {
+            const EXPECTED: &str = $expected;
 
-    fn read(text: &str) -> Result<Self, String> {
-        text.parse()
-    }
+            fn read(text: &str) -> Result<Self, String> {
+                text.parse()
+            }
+        }
+    )+};
+}
+
+spelt_by_name! {
+    Auth = "\"keys\" or \"none\"",
+    LogFormat = "\"text\" or \"json\"",
+    OnOverload = "\"defer\" or \"reject\"",
+    Policy = "a policy in quotes, such as \"slo\"",
+    Priority = "\"interactive\" or \"batch\"",
 }
 
 impl Spelt for EngineKind {
@@ -77,7 +89,9 @@ impl Spelt for EngineKind {
 /// Who may call the API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Auth {
+    /// Anyone. A tenant's key still names its tenant.
     None,
+    Keys,
 }
 
 impl FromStr for Auth {
@@ -86,25 +100,28 @@ impl FromStr for Auth {
     fn from_str(text: &str) -> Result<Self, String> {
         match text {
             "none" => Ok(Self::None),
-            "keys" => Err("this version has no keys; use \"none\" on a trusted network".into()),
-            _ => Err(format!("{text:?} is not a kind of auth; use \"none\"")),
+            "keys" => Ok(Self::Keys),
+            _ => Err(format!("{text:?} is not a kind of auth; use \"keys\" or \"none\"")),
         }
     }
 }
 
-impl Spelt for Auth {
-    const EXPECTED: &str = "\"none\"";
-
-    fn read(text: &str) -> Result<Self, String> {
-        text.parse()
-    }
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
 }
 
-impl Spelt for OnOverload {
-    const EXPECTED: &str = "\"defer\" or \"reject\"";
+impl FromStr for LogFormat {
+    type Err = String;
 
-    fn read(text: &str) -> Result<Self, String> {
-        text.parse()
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "text" => Ok(Self::Text),
+            "json" => Ok(Self::Json),
+            _ => Err(format!("{text:?} is not a log format; use \"text\" or \"json\"")),
+        }
     }
 }
 

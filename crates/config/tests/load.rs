@@ -50,7 +50,7 @@ fn a_full_file_loads_as_typed_on_unix_or_windows() {
         assert_eq!(big.api_key.as_ref().unwrap().expose(), "sk-secret");
         assert!(!format!("{config:?}").contains("sk-secret"));
         let model = &config.models[0];
-        assert_eq!((model.members[1].backend, model.members[1].context), (1, Some(8192)));
+        assert_eq!(model.member(&config.backends[1]).unwrap().context, Some(8192));
         assert_eq!(model.routing.policy, Policy::Prefix);
         assert_eq!(model.routing.tokenizer, Some(TokenizerSource::Hub("Qwen/Qwen2.5".into())));
         assert_eq!(model.routing.slo.ttft, Some(Duration::from_micros(12_500)));
@@ -95,7 +95,18 @@ fn a_bad_file_gets_the_line_the_key_and_the_fix() {
         ("[limits]\nmax_body = \"big\"", "line 4: limits.max_body: write a size"),
         ("[limits]\nqueue_timeout = \"0s\"", "line 4: limits.queue_timeout: must be longer than"),
         ("[admin]\nlisten = \"0.0.0.0:1\"", "line 4: admin.listen: 0.0.0.0:1 is not loopback; set"),
-        ("[tenants.t]\nweight = 2", "line 3: tenants: this version does not support tenants"),
+        ("[cluster]\nredis = 'x'", "line 3: cluster: this version does not support cluster"),
+        ("[tenants.t]\nweight = 2", "line 3: tenants.t: add the missing key keys"),
+        ("[tenants.t]\nkeys = 'hunter2'", "line 4: tenants.t.keys: write a list"),
+        ("[tenants.t]\nkeys = ['sha256:12']", "line 4: tenants.t.keys: write 64 hex digits"),
+        ("[tenants.t]\nkeys = ['a']\nweight = 0", "line 5: tenants.t.weight: write a number"),
+        ("[tenants.t]\nkeys = ['a']\nweight = nan", "line 5: tenants.t.weight: write a number"),
+        ("[tenants]\nt.keys = ['a']\nu.keys = ['a']", "line 5: tenants.u.keys: \"t\" has one of"),
+        (
+            "[tenants.t]\nkeys = []\non_overload = 'reject'\nslo.ttft = 'off'",
+            "line 5: tenants.t.on_overload: \"reject\" needs",
+        ),
+        ("tls.ca = 'ca.pem'", "line 3: backends.a.tls: the URL is plain http"),
         ("[models.m]\nbackends = { b = \"m\" }", "line 4: models.m.backends.b: no such backend"),
         ("[models.m]\nbackends.a = { contxt = 1 }", "line 4: models.m.backends.a.contxt: unknown"),
         ("[models.m]\ntokenizer = \"./nope\"", "line 4: models.m.tokenizer: there is no tokenizer"),

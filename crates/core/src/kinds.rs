@@ -86,6 +86,14 @@ named_enum! {
 }
 
 named_enum! {
+    /// Whose requests go first when the fleet is full.
+    Priority {
+        Interactive = "interactive",
+        Batch = "batch",
+    }
+}
+
+named_enum! {
     /// How a request ended.
     Outcome {
         /// The client got a whole reply.
@@ -94,7 +102,7 @@ named_enum! {
         ClientError = "client_error",
         /// The fleet was at fault: a failed, silent or missing backend, or a broken stream.
         Error = "error",
-        /// Shed because the fleet was full.
+        /// Turned away, because the fleet was full (503) or its tenant at a limit (429).
         Rejected = "rejected",
         /// The client left before the end.
         Cancelled = "cancelled",
@@ -108,7 +116,7 @@ named_enum! {
         Missed = "missed",
         /// A success for which no target could be observed.
         Unjudged = "unjudged",
-        /// Says nothing about the fleet: a client's fault, or a cancel before the deadline.
+        /// Says nothing about the fleet: a client's fault, a tenant's limit, or a cancel before the deadline.
         Excluded = "excluded",
     }
 }

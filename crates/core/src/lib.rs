@@ -10,7 +10,9 @@ mod slo;
 
 pub use duration::parse_duration;
 pub use gaps::Gaps;
-pub use kinds::{Endpoint, EngineKind, FinishReason, OnOverload, Outcome, Policy, Verdict};
+pub use kinds::{
+    Endpoint, EngineKind, FinishReason, OnOverload, Outcome, Policy, Priority, Verdict,
+};
 pub use moment::Moment;
 pub use record::{Labels, Prediction, Record, TokenCount};
 pub use regression::Regression;

@@ -14,7 +14,7 @@ pub struct Record {
     /// The `x-request-id`. A client may choose it, so it need not be unique.
     pub id: Arc<str>,
     pub arrived_at: SystemTime,
-    /// A hash of `x-session-id`, or else of the messages up to the first user message.
+    /// A hash of `x-session-id`, or else of the tenant and the messages up to the first user message.
     pub conversation: Option<u64>,
     pub tenant: Option<Arc<str>>,
     /// The public name. `None` if the request named no model that is served.
@@ -39,6 +39,8 @@ pub struct Record {
 
     /// Time spent waiting in the gateway's queue.
     pub queued: Duration,
+    /// The part of it in which its own tenant was at its cap.
+    pub tenant_queued: Duration,
     /// From arrival to the last attempt's start; the rest of `e2e` is time on `backend`.
     pub dispatched_after: Option<Duration>,
     /// From arrival to the first chunk with text, reasoning or a tool call.
@@ -103,6 +105,7 @@ impl Record {
             finish_reason: None,
             attempts: 0,
             queued: Duration::ZERO,
+            tenant_queued: Duration::ZERO,
             dispatched_after: None,
             ttft: None,
             tpot: None,

@@ -37,6 +37,7 @@ impl Slo {
         let late = |seen: Option<Duration>, target: Option<Duration>| Some(seen? > target?);
         match record.outcome {
             Outcome::ClientError => Verdict::Excluded,
+            Outcome::Rejected if record.status == Some(429) => Verdict::Excluded,
             Outcome::Error | Outcome::Rejected => Verdict::Missed,
             Outcome::Ok => [
                 late(record.ttft, ttft_target),

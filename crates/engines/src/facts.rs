@@ -57,6 +57,8 @@ pub struct Quirks {
     /// It refuses token ids and batches as a completion's prompt.
     pub text_prompts_only: bool,
     pub ignores_max_completion_tokens: bool,
+    /// A `cache_salt` keeps a prompt's cached blocks from other requests.
+    pub takes_cache_salt: bool,
     /// It closes the connection after a stream, whatever its headers said.
     pub closes_after_stream: bool,
     /// A model that it does not list cannot be asked for.

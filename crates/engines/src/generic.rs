@@ -14,6 +14,7 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     default_slots: None,
     text_prompts_only: false,
     ignores_max_completion_tokens: false,
+    takes_cache_salt: false,
     closes_after_stream: false,
     lists_every_model: false,
 };

@@ -11,6 +11,7 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     default_slots: Some(1),
     text_prompts_only: true,
     ignores_max_completion_tokens: true,
+    takes_cache_salt: false,
     closes_after_stream: false,
     lists_every_model: true,
 };

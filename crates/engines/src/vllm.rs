@@ -5,8 +5,12 @@ use crate::generic::{self, Listing};
 use crate::prometheus::Metrics;
 use crate::{Cache, Facts, Fetch, Load, ProbeError, Quirks};
 
-pub(crate) const QUIRKS: Quirks =
-    Quirks { health_path: "/health", lists_every_model: true, ..generic::QUIRKS };
+pub(crate) const QUIRKS: Quirks = Quirks {
+    health_path: "/health",
+    takes_cache_salt: true,
+    lists_every_model: true,
+    ..generic::QUIRKS
+};
 
 /// The Rust frontend says `vllm-frontend-rs`.
 pub(crate) fn recognise(listing: &Listing) -> bool {

@@ -9,14 +9,16 @@ use tailwise_config::Allowed;
 use tailwise_protocol::{ApiError, ErrorCode};
 
 #[derive(Clone, Debug)]
-pub struct Access {
+pub(crate) struct Access {
+    /// A page that has no key can do nothing, so none need be refused.
+    has_keys: bool,
     on_loopback: bool,
     allowed: Allowed,
 }
 
 impl Access {
-    pub fn new(listen: SocketAddr, allowed: Allowed) -> Self {
-        Self { on_loopback: listen.ip().is_loopback(), allowed }
+    pub fn new(listen: SocketAddr, allowed: Allowed, has_keys: bool) -> Self {
+        Self { has_keys, on_loopback: listen.ip().is_loopback(), allowed }
     }
 
     /// Returns the request's `Origin` if it is one that the config allows.
@@ -26,15 +28,16 @@ impl Access {
             None => request.headers().get(HOST).map(|host| host.to_str().unwrap_or_default()),
         };
         let host_is_ours = host.is_none_or(|host| self.is_ours(host));
-        if self.on_loopback && !host_is_ours {
+        if self.on_loopback && !host_is_ours && !self.has_keys {
             return Err(ErrorCode::Forbidden
                 .because("the Host header is not this machine's; add the name to allowed_hosts"));
         }
         let Some(header) = request.headers().get(ORIGIN) else { return Ok(None) };
         let origin = header.to_str().unwrap_or_default();
+        let origin_host = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
         if lists(&self.allowed.origins, origin) {
             Ok(Some(header.clone()))
-        } else if host_is_ours && host.is_some() && origin.strip_prefix("http://") == host {
+        } else if self.has_keys || (host_is_ours && host.is_some() && origin_host == host) {
             Ok(None)
         } else {
             Err(ErrorCode::Forbidden

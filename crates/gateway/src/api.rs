@@ -1,13 +1,15 @@
 //! The API's routes.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use http::header::{
     ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
-    ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_REQUEST_HEADERS, CONTENT_TYPE, VARY,
+    ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_MAX_AGE, ACCESS_CONTROL_REQUEST_HEADERS,
+    CONTENT_TYPE, VARY,
 };
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
@@ -18,25 +20,29 @@ use tailwise_protocol::{ApiError, ErrorCode};
 
 use crate::body::ReplyBody;
 use crate::catalog::Route;
-use crate::{Gateway, RequestId, exchange, headers};
+use crate::guard::Guard;
+use crate::live::Live;
+use crate::tenants::Tenant;
+use crate::{Gateway, RequestId, exchange, headers, intake};
 
 pub(crate) async fn handle(
     gateway: Arc<Gateway>,
+    peer: IpAddr,
     request: Request<Incoming>,
 ) -> Result<Response<ReplyBody>, Infallible> {
     let id = RequestId::of(request.headers());
-    let origin = gateway.access.check(&request);
+    let live = gateway.live();
+    let origin = live.access.check(&request);
     let path = request.uri().path();
     let endpoint = Endpoint::ALL.iter().find(|endpoint| endpoint.path() == path);
     let mut response = match (&origin, endpoint) {
         (Err(error), _) => error.to_response().map(ReplyBody::whole),
         (Ok(_), Some(endpoint)) if request.method() == Method::POST => {
-            let response = exchange::serve(gateway.clone(), &id, *endpoint, request).await;
-            response.map(|body| gateway.unread.over(body))
+            routed(&gateway, live, peer, &id, *endpoint, request).await
         }
         (Ok(Some(_)), _) if request.method() == Method::OPTIONS => preflight(request.headers()),
         (Ok(_), _) => {
-            let page = page(&gateway, request.method(), path);
+            let page = page(&gateway, &live, peer, &request).await;
             page.map_or_else(|error| error.to_response(), json_response).map(ReplyBody::whole)
         }
     };
@@ -50,7 +56,39 @@ pub(crate) async fn handle(
     Ok(response)
 }
 
-fn page(gateway: &Gateway, method: &Method, path: &str) -> Result<Value, ApiError> {
+async fn routed(
+    gateway: &Arc<Gateway>,
+    live: Arc<Live>,
+    peer: IpAddr,
+    id: &RequestId,
+    endpoint: Endpoint,
+    request: Request<Incoming>,
+) -> Response<ReplyBody> {
+    let tenant = match gateway.identify(&live, request.headers(), peer).await {
+        Ok(tenant) => tenant,
+        Err(error) => {
+            let (head, body) = request.into_parts();
+            intake::discard(&head.headers, body);
+            return error.to_response().map(ReplyBody::whole);
+        }
+    };
+    let limited = tenant.as_ref().filter(|it| it.has_rate_limit()).map(|it| it.id);
+    let guard = Guard::new(gateway.clone(), live, tenant, id, endpoint);
+    let mut response = exchange::serve(guard, id, request).await;
+    if let Some(id) = limited {
+        let status = gateway.dispatcher.with(|scheduler, now| scheduler.tenant_status(now, id));
+        headers::state_rate_limits(response.headers_mut(), &status);
+    }
+    response.map(|body| gateway.unread.over(body))
+}
+
+async fn page(
+    gateway: &Gateway,
+    live: &Live,
+    peer: IpAddr,
+    request: &Request<Incoming>,
+) -> Result<Value, ApiError> {
+    let (method, path) = (request.method(), request.uri().path());
     let unknown = || {
         ErrorCode::NotFound.because(
             "no such route; the gateway serves POST /v1/chat/completions, /v1/completions and \
@@ -70,18 +108,24 @@ fn page(gateway: &Gateway, method: &Method, path: &str) -> Result<Value, ApiErro
             }
         }
         "/v1/models" => {
-            let models: Vec<_> =
-                gateway.catalog.listed().iter().map(|route| describe(route)).collect();
+            let tenant = gateway.identify(live, request.headers(), peer).await?;
+            let listed = gateway.catalog.listed_for(tenant.as_deref());
+            let models: Vec<_> = listed.iter().map(|route| describe(route)).collect();
             Ok(json!({"object": "list", "data": models}))
         }
         _ => {
             let name = percent_decode_str(path.strip_prefix("/v1/models/").ok_or_else(unknown)?);
-            let name = name.decode_utf8_lossy();
-            let route =
-                gateway.catalog.find(&name).ok_or_else(|| gateway.catalog.not_found(&name))?;
-            Ok(describe(&route))
+            let tenant = gateway.identify(live, request.headers(), peer).await?;
+            one_model(gateway, &name.decode_utf8_lossy(), tenant.as_deref())
         }
     }
+}
+
+fn one_model(gateway: &Gateway, name: &str, tenant: Option<&Tenant>) -> Result<Value, ApiError> {
+    let route =
+        gateway.catalog.find(name).filter(|_| tenant.is_none_or(|it| it.spec.may_use(name)));
+    let missing = || gateway.catalog.refuse(ErrorCode::ModelNotFound, name, tenant);
+    route.map(|route| describe(&route)).ok_or_else(missing)
 }
 
 pub(crate) fn accepting(gateway: &Gateway) -> Result<(), ApiError> {
@@ -114,6 +158,7 @@ fn preflight(asked: &HeaderMap) -> Response<ReplyBody> {
     *response.status_mut() = StatusCode::NO_CONTENT;
     let headers = response.headers_mut();
     headers.insert(ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
+    headers.insert(ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("600"));
     if let Some(names) = asked.get(ACCESS_CONTROL_REQUEST_HEADERS) {
         headers.insert(ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
     }

@@ -1,15 +1,17 @@
 //! One try on one backend, up to the point where the reply can be trusted.
 
 use std::pin::pin;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 use http_body_util::BodyExt;
+use tailwise_config::Limits;
 use tailwise_core::FinishReason;
 use tailwise_protocol::{
-    ApiError, EngineError, ErrorCode, StreamEnd, StreamObserver, StreamOptions, Usage, WholeReply,
+    ApiError, Dialect, EngineError, ErrorCode, StreamEnd, StreamObserver, StreamOptions, Usage,
+    WholeReply,
 };
 use tailwise_scheduler::{Failure, Placement};
 use tokio::time::{Instant, sleep_until};
@@ -59,7 +61,8 @@ impl Setback {
 
 pub(crate) struct Attempt<'a> {
     pub gateway: &'a Gateway,
-    pub backend: &'a Backend,
+    pub limits: &'a Limits,
+    pub backend: &'a Arc<Backend>,
     pub call: &'a Call,
     pub headers: &'a HeaderMap,
     /// When the request's first attempt began. The client has heard nothing since.
@@ -79,7 +82,7 @@ impl Attempt<'_> {
         mut exchange: impl Future<Output = Result<T, Box<Setback>>> + Unpin,
         early_commit: &OnceLock<HeaderValue>,
     ) -> Result<T, Box<Setback>> {
-        let limits = &self.gateway.config.limits;
+        let limits = self.limits;
         let deadline = Instant::now() + limits.first_token_timeout;
         let commit_by = self.first_dispatch + limits.keep_alive;
         let first_alarm = if self.call.stream { deadline.min(commit_by) } else { deadline };
@@ -103,8 +106,12 @@ impl Attempt<'_> {
     async fn exchange(&self, placement: &Placement) -> Tried {
         let call = self.call;
         let quirks = tailwise_engines::quirks(self.backend.engine());
-        let own_name = Some(&*placement.model).filter(|name| *name != call.model);
-        let body = call.rewrite.apply(&call.body, own_name, quirks.ignores_max_completion_tokens);
+        let dialect = Dialect {
+            model: Some(&*placement.model).filter(|name| *name != call.model),
+            needs_max_tokens: quirks.ignores_max_completion_tokens,
+            takes_cache_salt: quirks.takes_cache_salt,
+        };
+        let body = call.rewrite.apply(&call.body, dialect);
         let sent = self
             .backend
             .upstream
@@ -125,15 +132,10 @@ impl Attempt<'_> {
             }
             return self.await_first_token(response, reply).await;
         }
-        let body =
-            reply.read_whole(self.gateway.config.limits.max_reply).await.map_err(|error| {
-                match error {
-                    ReadError::TooLarge => self.too_large(),
-                    ReadError::Broken(error) => {
-                        self.fault(format!("broke off its reply ({error})"))
-                    }
-                }
-            })?;
+        let body = reply.read_whole(self.limits.max_reply).await.map_err(|error| match error {
+            ReadError::TooLarge => self.too_large(),
+            ReadError::Broken(error) => self.fault(format!("broke off its reply ({error})")),
+        })?;
         if !head.status.is_success() {
             return self.judge_error(&EngineError::read(&body), response.map(|()| body));
         }
@@ -147,7 +149,7 @@ impl Attempt<'_> {
 
     /// Holds the stream's opening back until a token or a finish shows that it is real.
     async fn await_first_token(&self, response: Response<()>, mut reply: Reply) -> Tried {
-        let max_reply = self.gateway.config.limits.max_reply as usize;
+        let max_reply = self.limits.max_reply as usize;
         let mut observer = StreamObserver::new(&StreamOptions {
             public_model: &self.call.model,
             keep_usage: self.call.wants_usage,
@@ -173,7 +175,8 @@ impl Attempt<'_> {
                 None => observer.close(now),
             });
         }
-        let begun = Begun { reply, observer, opening: opening.into(), backend: self.backend.id };
+        let begun =
+            Begun { reply, observer, opening: opening.into(), backend: self.backend.clone() };
         Ok(Answer::Stream(response.map(|()| Box::new(begun))))
     }
 
@@ -195,7 +198,7 @@ impl Attempt<'_> {
             // The engine's words about the backend's key are not for the client.
             401 | 403 | 407 => self.fault(format!("{cause}; check its api_key")),
             404 | 405 | 501 => {
-                self.backend.resurvey.notify_one();
+                self.backend.seen.resurvey.notify_one();
                 Box::new(Setback { failure: Failure::Unsupported, answer: passed_on, cause })
             }
             429 | 503 => self.setback(Failure::Busy, ErrorCode::Overloaded, cause, &error.message),
@@ -215,10 +218,7 @@ impl Attempt<'_> {
     }
 
     fn too_large(&self) -> Box<Setback> {
-        self.fault(format!(
-            "sent over {} bytes (limits.max_reply)",
-            self.gateway.config.limits.max_reply
-        ))
+        self.fault(format!("sent over {} bytes (limits.max_reply)", self.limits.max_reply))
     }
 
     pub fn fault(&self, cause: String) -> Box<Setback> {

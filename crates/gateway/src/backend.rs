@@ -8,25 +8,36 @@ use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method};
 use parking_lot::{Mutex, RwLock};
-use tailwise_config::Config;
 use tailwise_core::{EngineKind, Labels};
-use tailwise_engines::{Facts, Fetch, Load, Page, ProbeError};
+use tailwise_engines::{Facts, Fetch, Load, Page, ProbeError, check_health};
 use tailwise_protocol::EngineError;
 use tailwise_scheduler::BackendId;
 use tokio::sync::Notify;
+use tokio::task::JoinSet;
 
 use crate::headers;
 use crate::upstream::{SendError, Upstream};
 
-const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+pub(crate) const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_PAGE_BYTES: u64 = 16 << 20;
 
+/// As one config has it.
+#[derive(Clone)]
 pub(crate) struct Backend {
     pub id: BackendId,
     pub name: Arc<str>,
     pub name_header: HeaderValue,
     pub labels: Option<Arc<Labels>>,
+    pub spec: tailwise_config::Backend,
     pub upstream: Upstream,
+    /// It has been removed, and only finishes what it has.
+    pub retired: bool,
+    pub seen: Arc<Seen>,
+}
+
+/// What belongs to the server at a URL, and so outlives a config.
+#[derive(Default)]
+pub(crate) struct Seen {
     /// `None` until it has first answered.
     pub facts: RwLock<Option<Facts>>,
     pub load: Mutex<Option<Load>>,
@@ -34,51 +45,69 @@ pub(crate) struct Backend {
     pub overflowed: AtomicBool,
     /// Traffic suggests that the facts are out of date.
     pub resurvey: Notify,
+    /// For the start, which waits for each backend's first probe.
+    pub probed: Notify,
     /// Keeps surveys in order, so that an old one cannot overwrite a newer.
     pub surveying: tokio::sync::Mutex<()>,
+    /// The tasks that probe it.
+    pub watchers: Mutex<JoinSet<()>>,
 }
 
 impl Backend {
-    pub fn all(config: &Config) -> Vec<Self> {
-        let new = |(index, backend): (usize, &tailwise_config::Backend)| Self {
-            id: BackendId(index),
-            name: backend.name.as_str().into(),
-            name_header: HeaderValue::from_str(&backend.name).unwrap_or(HeaderValue::from(index)),
-            labels: (!backend.labels.is_empty()).then(|| backend.labels.clone().into()),
-            upstream: Upstream::new(backend, config.limits.connect_timeout),
-            facts: RwLock::default(),
-            load: Mutex::default(),
-            overflowed: AtomicBool::new(false),
-            resurvey: Notify::new(),
-            surveying: tokio::sync::Mutex::default(),
-        };
-        config.backends.iter().enumerate().map(new).collect()
+    pub fn new(
+        id: BackendId,
+        spec: &tailwise_config::Backend,
+        connect_timeout: Duration,
+        seen: Arc<Seen>,
+    ) -> Self {
+        Self {
+            id,
+            name: spec.name.as_str().into(),
+            name_header: HeaderValue::from_str(&spec.name).unwrap_or(HeaderValue::from(id.0)),
+            labels: (!spec.labels.is_empty()).then(|| spec.labels.clone().into()),
+            spec: spec.clone(),
+            upstream: Upstream::new(spec, connect_timeout),
+            retired: false,
+            seen,
+        }
     }
 
     pub fn engine(&self) -> EngineKind {
-        self.facts.read().as_ref().map_or(EngineKind::Generic, |facts| facts.engine)
+        self.seen.facts.read().as_ref().map_or(EngineKind::Generic, |facts| facts.engine)
     }
 
     pub fn heed(&self, error: &EngineError) {
         if tailwise_engines::is_shared_pool_overflow(self.engine(), &error.message)
-            && !self.overflowed.swap(true, Ordering::Relaxed)
+            && !self.seen.overflowed.swap(true, Ordering::Relaxed)
         {
             tracing::warn!(
                 backend = &*self.name,
                 "its shared KV pool overflowed; keeping requests within it"
             );
-            self.resurvey.notify_one();
+            self.seen.resurvey.notify_one();
         }
     }
 
     pub fn prober(&self) -> Prober<'_> {
-        Prober { backend: self, timeout: PROBE_TIMEOUT }
+        Prober::of(&self.upstream)
     }
 }
 
 pub(crate) struct Prober<'a> {
-    pub backend: &'a Backend,
+    pub upstream: &'a Upstream,
     pub timeout: Duration,
+}
+
+impl<'a> Prober<'a> {
+    pub fn of(upstream: &'a Upstream) -> Self {
+        Self { upstream, timeout: PROBE_TIMEOUT }
+    }
+
+    /// Its facts, if it is ready.
+    pub async fn meet(&self, configured: Option<EngineKind>) -> Result<Facts, ProbeError> {
+        let facts = tailwise_engines::survey(self, configured).await?;
+        check_health(self, facts.engine).await.map(|()| facts)
+    }
 }
 
 impl Fetch for Prober<'_> {
@@ -86,8 +115,7 @@ impl Fetch for Prober<'_> {
         let method = if json.is_some() { Method::POST } else { Method::GET };
         let headers: HeaderMap = json.iter().map(|_| (CONTENT_TYPE, headers::JSON)).collect();
         let fetch = async {
-            let sent =
-                self.backend.upstream.send(method, path, &headers, json.unwrap_or_default()).await;
+            let sent = self.upstream.send(method, path, &headers, json.unwrap_or_default()).await;
             let response = sent.map_err(|error| match error {
                 SendError::ConnectTimeout(_) => ProbeError::Timeout(path),
                 error => ProbeError::Unreachable(error.to_string()),

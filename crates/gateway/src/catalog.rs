@@ -1,20 +1,20 @@
 //! The public model names, and the pool behind each.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use tailwise_config::{Config, Routing};
-use tailwise_core::Slo;
+use tailwise_core::Moment;
 use tailwise_engines::ModelFacts;
 use tailwise_prompt::Tokenizer;
 use tailwise_protocol::{ApiError, ErrorCode};
-use tailwise_scheduler::{BackendId, Capacity, Context, PoolId, Rules};
+use tailwise_scheduler::{Capacity, Context, PoolId, Rules, Scheduler};
 
-use crate::Gateway;
-use crate::dispatcher::Dispatcher;
-use crate::offers::NamedOffer;
+use crate::backend::Backend;
+use crate::offers::{self, NamedOffer};
+use crate::tenants::Tenant;
 use crate::tokenizers::Tokenizers;
 
 const MAX_NAMES_IN_ERROR: usize = 10;
@@ -23,33 +23,41 @@ const MAX_QUOTED_CHARS: usize = 100;
 pub(crate) struct Route {
     pub name: Arc<str>,
     pub pool: PoolId,
-    pub slo: Slo,
+    pub routing: Routing,
     pub tokenizer: OnceLock<Arc<Tokenizer>>,
     /// In seconds since 1970.
     pub created: u64,
     configured: bool,
-    /// The context on each backend that offers it, by index.
+    /// The context on each backend that offers it, by id.
     contexts: Mutex<BTreeMap<usize, Context>>,
 }
 
 impl Route {
+    /// It takes over the pool of the route that had the name `before`.
     fn new(
         name: &str,
-        routing: &Routing,
-        configured: bool,
-        dispatcher: &Dispatcher,
+        config: &Config,
+        before: Option<&Self>,
+        scheduler: &mut Scheduler,
         tokenizers: &Tokenizers,
     ) -> Arc<Self> {
-        let tokenizer = routing.tokenizer.as_ref().and_then(|source| tokenizers.get(source));
-        let rules =
-            Rules { policy: routing.policy, slo: routing.slo, on_overload: routing.on_overload };
+        let model = config.models.iter().find(|model| model.name == name);
+        let routing = model.map_or(&config.routing, |model| &model.routing).clone();
+        let rules = Rules { policy: routing.policy, slo: routing.slo };
+        let pool = before.map_or_else(|| scheduler.add_pool(rules), |route| route.pool);
+        scheduler.set_rules(pool, rules);
+        let tokenizer = match before.filter(|it| it.routing.tokenizer == routing.tokenizer) {
+            Some(before) => before.tokenizer.get().cloned(),
+            None => routing.tokenizer.as_ref().and_then(|source| tokenizers.get(source)),
+        };
+        let now = || SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
         Arc::new(Self {
             name: name.into(),
-            pool: dispatcher.with(|scheduler, _| scheduler.add_pool(rules)),
-            slo: routing.slo,
+            pool,
+            routing,
             tokenizer: tokenizer.map_or_else(OnceLock::new, OnceLock::from),
-            created: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()),
-            configured,
+            created: before.map_or_else(now, |route| route.created),
+            configured: model.is_some(),
             contexts: Mutex::default(),
         })
     }
@@ -65,73 +73,100 @@ impl Route {
 }
 
 /// A route is never removed, so `limits.max_models` also bounds the metrics' labels.
-pub(crate) struct Catalog(RwLock<BTreeMap<String, Arc<Route>>>);
+#[derive(Default)]
+pub(crate) struct Catalog(RwLock<Routes>);
+
+#[derive(Default)]
+pub(crate) struct Routes(BTreeMap<String, Arc<Route>>);
+
+pub(crate) type Published = Vec<(Arc<Route>, NamedOffer)>;
 
 impl Catalog {
-    pub fn new(config: &Config, dispatcher: &Dispatcher, tokenizers: &Tokenizers) -> Self {
-        let routes = config.models.iter().map(|model| {
-            (
-                model.name.clone(),
-                Route::new(&model.name, &model.routing, true, dispatcher, tokenizers),
-            )
-        });
-        Self(RwLock::new(routes.collect()))
+    /// Take it before the scheduler's lock.
+    pub fn edit(&self) -> RwLockWriteGuard<'_, Routes> {
+        self.0.write()
     }
 
     pub fn find(&self, name: &str) -> Option<Arc<Route>> {
-        let routes = self.0.read();
+        let routes = &self.0.read().0;
         let route = routes.get(name).or_else(|| routes.get(ModelFacts::plain(name)));
         let route = route.or_else(|| routes.get(&format!("{name}:latest")))?;
         route.is_listed().then(|| route.clone())
     }
 
     pub fn listed(&self) -> Vec<Arc<Route>> {
-        self.0.read().values().filter(|route| route.is_listed()).cloned().collect()
+        self.0.read().0.values().filter(|route| route.is_listed()).cloned().collect()
     }
 
-    pub fn not_found(&self, name: &str) -> ApiError {
-        let listed = self.listed();
+    pub fn listed_for(&self, tenant: Option<&Tenant>) -> Vec<Arc<Route>> {
+        let mut listed = self.listed();
+        listed.retain(|route| tenant.is_none_or(|tenant| tenant.spec.may_use(&route.name)));
+        listed
+    }
+
+    /// `code` is `Forbidden` or `ModelNotFound`. It names only models that the tenant may use.
+    pub fn refuse(&self, code: ErrorCode, name: &str, tenant: Option<&Tenant>) -> ApiError {
+        let listed = self.listed_for(tenant);
         let names: Vec<_> =
             listed.iter().take(MAX_NAMES_IN_ERROR).map(|route| &*route.name).collect();
         let name: String = name.chars().take(MAX_QUOTED_CHARS).collect();
         let more = if listed.len() > names.len() { ", and more at /v1/models" } else { "" };
-        ErrorCode::ModelNotFound.because(format!(
-            "the model {name:?} is not served; use one of: {}{more}",
-            names.join(", ")
-        ))
+        let hint = format!("use one of: {}{more}", names.join(", "));
+        match code {
+            ErrorCode::Forbidden => code.because(format!("this key may not use {name:?}; {hint}")),
+            _ => code.because(format!("the model {name:?} is not served; {hint}")),
+        }
+    }
+}
+
+impl Routes {
+    /// Remakes every route for a new config. Each backend must then be published again.
+    pub fn configure(
+        &mut self,
+        config: &Config,
+        scheduler: &mut Scheduler,
+        tokenizers: &Tokenizers,
+    ) {
+        let named = config.models.iter().map(|model| &model.name);
+        let names: BTreeSet<_> = self.0.keys().chain(named).cloned().collect();
+        for name in names {
+            let before = self.0.get(&name).map(Arc::as_ref);
+            let route = Route::new(&name, config, before, scheduler, tokenizers);
+            self.0.insert(name, route);
+        }
     }
 
-    /// Replaces what a backend offers. Returns each offer with its route.
+    /// Replaces what a backend offers, by its facts. Returns each offer with its route.
     pub fn publish(
-        gateway: &Gateway,
-        backend: BackendId,
-        capacity: Capacity,
-        offers: Vec<NamedOffer>,
-    ) -> Vec<(Arc<Route>, NamedOffer)> {
-        let Gateway { config, dispatcher, tokenizers, catalog, .. } = gateway;
-        let mut routes = catalog.0.write();
-        for route in routes.values() {
-            route.contexts.lock().remove(&backend.0);
+        &mut self,
+        config: &Config,
+        backend: &Backend,
+        scheduler: &mut Scheduler,
+        now: Moment,
+        tokenizers: &Tokenizers,
+    ) -> Published {
+        for route in self.0.values() {
+            route.contexts.lock().remove(&backend.id.0);
         }
+        let facts = backend.seen.facts.read().clone().filter(|_| !backend.retired);
+        let offers = facts.iter().flat_map(|facts| offers::offers(config, &backend.spec, facts));
         let (mut published, mut left_out) = (Vec::new(), 0);
         for named in offers {
-            if !routes.contains_key(&named.public_name)
-                && routes.len() >= config.limits.max_models as usize
-            {
+            let name = &named.public_name;
+            if !self.0.contains_key(name) && self.0.len() >= config.limits.max_models as usize {
                 left_out += 1;
                 continue;
             }
-            let new =
-                || Route::new(&named.public_name, &config.routing, false, dispatcher, tokenizers);
-            let route = routes.entry(named.public_name.clone()).or_insert_with(new);
-            route.contexts.lock().insert(backend.0, named.offer.context);
+            let new = || Route::new(name, config, None, scheduler, tokenizers);
+            let route = self.0.entry(name.clone()).or_insert_with(new);
+            route.contexts.lock().insert(backend.id.0, named.offer.context);
             published.push((route.clone(), named));
         }
-        let offers =
-            published.iter().map(|(route, named)| (route.pool, named.offer.clone())).collect();
-        dispatcher.with(|scheduler, now| scheduler.describe(now, backend, capacity, offers));
+        let capacity = facts.map_or(Capacity::default(), |it| offers::capacity(&backend.spec, &it));
+        let offers = published.iter().map(|(route, named)| (route.pool, named.offer.clone()));
+        scheduler.describe(now, backend.id, capacity, offers.collect());
         if left_out > 0 {
-            let backend = &*gateway.backend(backend).name;
+            let backend = &*backend.name;
             tracing::warn!(
                 backend,
                 left_out,

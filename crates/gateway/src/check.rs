@@ -1,16 +1,18 @@
 //! What `tailwise check` finds: each backend's facts, each model's pool, and what will hurt.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use futures_util::future::join_all;
-use tailwise_config::{Config, Routing};
+use tailwise_config::{Backend, Config, Routing, Tenant};
 use tailwise_core::{EngineKind, Policy};
-use tailwise_engines::{Cache, Facts, Load, ProbeError, check_health, read_load, survey};
+use tailwise_engines::{Cache, Facts, Load, ModelFacts, ProbeError, quirks, read_load};
 use tailwise_scheduler::{Context, Slots};
 
-use crate::backend::Backend;
+use crate::backend::Prober;
 use crate::offers::{self, NamedOffer};
 use crate::tokenizers::Tokenizers;
+use crate::upstream::Upstream;
 
 #[derive(Debug, Default)]
 pub struct Findings {
@@ -44,16 +46,14 @@ pub async fn check(config: &Config) -> Findings {
     let mut findings = Findings::default();
     let mut pools: BTreeMap<String, Vec<(usize, NamedOffer)>> =
         config.models.iter().map(|model| (model.name.clone(), Vec::new())).collect();
-    let backends = Backend::all(config);
-    let inspections =
-        backends.iter().map(|backend| inspect(backend, config.backends[backend.id.0].engine));
+    let inspections = config.backends.iter().map(|backend| inspect(backend, config));
     for (index, mut found) in join_all(inspections).await.into_iter().enumerate() {
         let backend = &config.backends[index];
         match &mut found.facts {
             Err(error) => findings.errors.push(format!("backend {}: {error}", backend.name)),
             Ok(facts) => {
-                let offers = offers::offers(config, index, facts);
-                findings.judge_backend(config, index, facts, &offers);
+                let offers = offers::offers(config, backend, facts);
+                findings.judge_backend(config, backend, facts, &offers);
                 for named in offers {
                     pools.entry(named.public_name.clone()).or_default().push((index, named));
                 }
@@ -68,6 +68,16 @@ pub async fn check(config: &Config) -> Findings {
             .errors
             .push("no backend lists a model; load one, or map one under [models]".into());
     }
+    for tenant in &config.tenants {
+        let is_served = |name: &&String| {
+            pools.keys().any(|it| ModelFacts::plain(it) == ModelFacts::plain(name))
+        };
+        for name in tenant.models.iter().flatten().filter(|name| !is_served(name)) {
+            findings
+                .warnings
+                .push(format!("tenant {}: no backend serves its model {name:?}", tenant.name));
+        }
+    }
     let tokenizers = Tokenizers::new(config);
     for (name, members) in pools {
         let configured = config.models.iter().find(|model| model.name == name);
@@ -77,27 +87,25 @@ pub async fn check(config: &Config) -> Findings {
     findings
 }
 
-async fn inspect(backend: &Backend, engine: Option<EngineKind>) -> BackendFindings {
-    let prober = backend.prober();
-    let mut load = None;
-    let facts = async {
-        let facts = survey(&prober, engine).await?;
-        check_health(&prober, facts.engine).await?;
-        load = read_load(&prober, facts.engine).await.ok().flatten();
-        Ok(facts)
+async fn inspect(backend: &Backend, config: &Config) -> BackendFindings {
+    let upstream = Upstream::new(backend, config.limits.connect_timeout);
+    let prober = Prober::of(&upstream);
+    let facts = prober.meet(backend.engine).await;
+    let load = match &facts {
+        Ok(facts) => read_load(&prober, facts.engine).await.ok().flatten(),
+        Err(_) => None,
     };
-    BackendFindings { facts: facts.await, load }
+    BackendFindings { facts, load }
 }
 
 impl Findings {
     fn judge_backend(
         &mut self,
         config: &Config,
-        index: usize,
+        backend: &Backend,
         facts: &Facts,
         offers: &[NamedOffer],
     ) {
-        let backend = &config.backends[index];
         let name = &backend.name;
         let mut warn = |text: String| self.warnings.push(format!("backend {name}: {text}"));
         let capacity = offers::capacity(backend, facts);
@@ -114,6 +122,17 @@ impl Findings {
         }
         if facts.cache == Cache::Off {
             warn("its prefix cache is off, so every turn is computed anew; start it with --enable-prefix-caching".into());
+        }
+        let is_exposed = |tenant: &&Arc<Tenant>| {
+            tenant.private_cache && offers.iter().any(|it| tenant.may_use(&it.public_name))
+        };
+        let exposed = config.tenants.iter().find(is_exposed);
+        if let Some(tenant) = exposed.filter(|_| !quirks(facts.engine).takes_cache_salt) {
+            warn(format!(
+                "it has no cache_salt, so private_cache does not hold there for {}; keep the \
+                 tenant to models that only vLLM serves",
+                tenant.name
+            ));
         }
         if offers.is_empty() {
             warn("it serves no model, so it will get no traffic".into());
@@ -135,7 +154,7 @@ impl Findings {
             }
         }
         for model in &config.models {
-            let member = model.members.iter().find(|member| member.backend == index);
+            let member = model.member(backend);
             if let Some(member) =
                 member.filter(|_| offers.iter().all(|it| it.public_name != model.name))
             {

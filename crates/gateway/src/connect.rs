@@ -1,7 +1,7 @@
 //! Opens an HTTP/1.1 connection to a backend, over TLS or not.
 
 use std::io;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use http_body_util::Full;
@@ -10,38 +10,31 @@ use hyper_util::rt::TokioIo;
 use tailwise_config::BackendUrl;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio::task::JoinHandle;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::ClientConfig;
 use tokio_rustls::rustls::pki_types::ServerName;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 pub(crate) type Connection = http1::SendRequest<Full<Bytes>>;
+/// It ends with the connection.
+pub(crate) type Driver = JoinHandle<hyper::Result<()>>;
 
-/// Trusts the system's roots, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`.
-static TLS: LazyLock<TlsConnector> = LazyLock::new(|| {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    #[expect(deprecated, reason = "its replacement needs aws-lc or the deprecated ring provider")]
-    let mut config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
-    config.alpn_protocols = vec![b"http/1.1".to_vec()];
-    TlsConnector::from(Arc::new(config))
-});
-
-pub(crate) async fn connect(url: &BackendUrl) -> io::Result<Connection> {
+pub(crate) async fn connect(
+    url: &BackendUrl,
+    tls: Option<Arc<ClientConfig>>,
+) -> io::Result<(Connection, Driver)> {
     let socket = TcpStream::connect((url.host.as_str(), url.port)).await?;
     socket.set_nodelay(true)?;
-    if !url.tls {
-        return drive(socket).await;
-    }
+    let Some(tls) = tls else { return drive(socket).await };
     let name = ServerName::try_from(url.host.clone()).map_err(io::Error::other)?;
-    drive(TLS.connect(name, socket).await?).await
+    drive(TlsConnector::from(tls).connect(name, socket).await?).await
 }
 
 /// The task closes the socket as soon as a reply is dropped unread, which stops the engine.
 async fn drive(
     socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-) -> io::Result<Connection> {
+) -> io::Result<(Connection, Driver)> {
     let (connection, task) =
         http1::handshake(TokioIo::new(socket)).await.map_err(io::Error::other)?;
-    tokio::spawn(task);
-    Ok(connection)
+    Ok((connection, tokio::spawn(task)))
 }

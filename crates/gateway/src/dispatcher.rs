@@ -1,10 +1,10 @@
 //! The scheduler behind its lock, with a clock, and the requests that wait for its decisions.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use tailwise_config::Config;
+use tailwise_config::Limits;
 use tailwise_core::Moment;
 use tailwise_scheduler::{Decision, Ending, Scheduler, Settings, Terms, Ticket};
 use tokio::sync::{Notify, oneshot};
@@ -29,16 +29,19 @@ pub(crate) enum Asked {
     Queued(oneshot::Receiver<Decision>),
 }
 
+pub(crate) fn settings(limits: &Limits) -> Settings {
+    Settings {
+        queue_timeout: limits.queue_timeout,
+        max_queue: limits.max_queue as usize,
+        max_attempts: limits.max_attempts,
+        max_prefix_blocks: limits.max_prefix_blocks as usize,
+        terms: Terms::ALL,
+    }
+}
+
 impl Dispatcher {
-    pub fn new(config: &Config) -> Self {
-        let settings = Settings {
-            queue_timeout: config.limits.queue_timeout,
-            max_queue: config.limits.max_queue as usize,
-            max_attempts: config.limits.max_attempts,
-            max_prefix_blocks: config.limits.max_prefix_blocks as usize,
-            terms: Terms::ALL,
-        };
-        let scheduler = Scheduler::new(settings, config.backends.len());
+    pub fn new(limits: &Limits) -> Self {
+        let scheduler = Scheduler::new(settings(limits), 0);
         Self {
             origin: Instant::now(),
             state: Mutex::new(State {
@@ -89,11 +92,15 @@ impl Dispatcher {
         }
     }
 
-    pub fn finish(&self, ticket: Ticket, ending: Ending) {
+    /// Returns how long it waited for its tenant's cap.
+    pub fn finish(&self, ticket: Ticket, ending: Ending) -> Duration {
         let mut state = self.state.lock();
+        let now = self.now();
+        let capped_for = state.scheduler.capped_for(now, ticket);
         state.waiters.remove(&ticket);
-        state.scheduler.finish(self.now(), ticket, ending);
+        state.scheduler.finish(now, ticket, ending);
         state.deliver(&self.hurry);
+        capped_for
     }
 }
 

@@ -1,15 +1,14 @@
 //! One routed request: read it, try backends until one answers, and commit to that answer.
 
 use std::future::poll_fn;
-use std::sync::Arc;
 use std::task::Poll;
 
 use futures_util::TryFutureExt;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use hyper::body::Incoming;
-use tailwise_core::{Endpoint, Outcome};
+use tailwise_core::Outcome;
 use tailwise_engines::SAFE_UNKNOWN_CONTEXT;
-use tailwise_protocol::{ApiError, EngineError, ErrorCode};
+use tailwise_protocol::{EngineError, ErrorCode};
 use tailwise_scheduler::{Failure, Refusal};
 use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64;
@@ -19,24 +18,20 @@ use crate::body::ReplyBody;
 use crate::guard::Guard;
 use crate::intake::{self, Call};
 use crate::relay::Relay;
-use crate::{Gateway, RequestId, api, headers, survey};
+use crate::{RequestId, api, headers, refusal, survey};
 
 pub(crate) async fn serve(
-    gateway: Arc<Gateway>,
+    guard: Box<Guard>,
     id: &RequestId,
-    endpoint: Endpoint,
     request: Request<Incoming>,
 ) -> Response<ReplyBody> {
-    let accepting = api::accepting(&gateway);
-    let guard = Guard::new(gateway, id, endpoint);
-    let Some(read) = intake::read(&guard.gateway, request).await else {
+    let accepting = api::accepting(&guard.gateway);
+    let Some(read) = intake::read(&guard.live.config.limits, request).await else {
         let error = ErrorCode::InvalidRequest.because("the body ended early or was badly framed");
         return error.to_response().map(ReplyBody::whole);
     };
     let understood = match accepting.and(read) {
-        Ok((sent, body)) => {
-            intake::understand(&guard.gateway, endpoint, body).await.map(|call| (sent, call))
-        }
+        Ok((sent, body)) => intake::understand(&guard, body).await.map(|call| (sent, call)),
         Err(error) => Err(error),
     };
     let (sent, call) = match understood {
@@ -47,7 +42,7 @@ pub(crate) async fn serve(
     let session = sent.get(headers::SESSION_ID).filter(|name| !name.is_empty());
     let session = session.map(|name| xxh3_64(name.as_bytes()));
     let (early_commit, keep_alive) =
-        (guard.early_commit.clone(), guard.gateway.config.limits.keep_alive);
+        (guard.early_commit.clone(), guard.live.config.limits.keep_alive);
     let mut routing = Box::pin(route(guard, call, headers::for_backend(&sent, id), session));
     // `early_commit` is only set while `routing` is being polled, so it needs no waker.
     let routed = poll_fn(|cx| match (routing.as_mut().poll(cx), early_commit.get()) {
@@ -77,33 +72,43 @@ async fn route(
     headers: HeaderMap,
     session: Option<u64>,
 ) -> (Box<Guard>, Option<HeaderValue>, Answer) {
-    let gateway = guard.gateway.clone();
+    let (gateway, live) = (guard.gateway.clone(), guard.live.clone());
+    let limits = &live.config.limits;
+    let refused = |refusal| Answer::Refused(refusal::explain(refusal, &call.route.name, limits));
     let (mut last_backend, mut last_answer, mut first_dispatch) = (None, None, None);
     let mut decision = guard.submit(&call, session).await;
     let answer = loop {
         let mut placement = match decision {
             Ok(placement) => placement,
             Err(refusal @ (Refusal::NoBackend | Refusal::NoRetry)) => {
-                break last_answer
-                    .unwrap_or_else(|| Answer::Refused(explain(&gateway, &call, refusal)));
+                break last_answer.unwrap_or_else(|| refused(refusal));
             }
-            Err(refusal) => break Answer::Refused(explain(&gateway, &call, refusal)),
+            Err(refusal) => break refused(refusal),
         };
-        let backend = gateway.backend(placement.backend);
+        // The backend may be newer than the request.
+        let fleet = gateway.live();
+        let backend = fleet.backend(placement.backend);
         let first_dispatch = *first_dispatch.get_or_insert_with(Instant::now);
-        let attempt =
-            Attempt { gateway: &gateway, backend, call: &call, headers: &headers, first_dispatch };
+        let attempt = Attempt {
+            gateway: &gateway,
+            limits,
+            backend,
+            call: &call,
+            headers: &headers,
+            first_dispatch,
+        };
         let mut verified = Ok(());
         if placement.unverified_need.is_some_and(|tokens| tokens > SAFE_UNKNOWN_CONTEXT) {
-            let loading = survey::verify_context(&gateway, &placement, call.endpoint)
-                .map_err(|error| attempt.fault(format!("could not load the model: {error}")));
+            let loading =
+                survey::verify_context(&gateway, backend, &placement.model, call.endpoint)
+                    .map_err(|error| attempt.fault(format!("could not load the model: {error}")));
             verified = attempt.timed(Box::pin(loading), &guard.early_commit).await;
             if verified.is_ok() {
                 decision = guard.resubmit(None).await;
                 continue;
             }
         }
-        guard.sending(&mut placement);
+        guard.sending(&fleet, &mut placement);
         last_backend = Some(backend.name_header.clone());
         let tried = match verified {
             Ok(()) => attempt.run(&placement, &guard.early_commit).await,
@@ -176,40 +181,4 @@ fn continue_stream(mut guard: Box<Guard>, answer: Answer) -> ReplyBody {
     };
     guard.fail(error.code);
     ReplyBody::guarded(error.to_event(), guard)
-}
-
-fn explain(gateway: &Gateway, call: &Call, refusal: Refusal) -> ApiError {
-    let (model, limits) = (&call.route.name, &gateway.config.limits);
-    let overloaded =
-        |retry_after, message| ApiError { code: ErrorCode::Overloaded, message, retry_after };
-    match refusal {
-        Refusal::NoBackend | Refusal::NoRetry => ErrorCode::NoBackend
-            .because(format!("no backend that can serve this request for {model} is up")),
-        Refusal::PromptForm => ErrorCode::InvalidRequest
-            .because(format!("the backends of {model} take a prompt only as one string")),
-        Refusal::Context { prompt_tokens, margin, output_tokens, context } => {
-            let doubt =
-                if margin > 0 { format!(" (give or take {margin})") } else { String::new() };
-            ErrorCode::ContextLengthExceeded.because(format!(
-                "the maximum context length of {model} is {context} tokens, and this request needs \
-                 {prompt_tokens}{doubt} for its prompt and {output_tokens} for its output; \
-                 shorten the prompt or lower max_tokens"
-            ))
-        }
-        Refusal::QueueFull { retry_after } => overloaded(
-            retry_after,
-            format!(
-                "every backend is busy and {} requests wait (limits.max_queue)",
-                limits.max_queue
-            ),
-        ),
-        Refusal::Shed { retry_after } => overloaded(
-            retry_after,
-            format!("no backend can serve this request inside the SLO of {model} (on_overload)"),
-        ),
-        Refusal::QueueTimeout { retry_after } => overloaded(
-            retry_after,
-            format!("no backend had room within {:?} (limits.queue_timeout)", limits.queue_timeout),
-        ),
-    }
 }

@@ -24,13 +24,25 @@ pub(crate) struct Slot(u64);
 #[derive(Clone)]
 struct Explanation {
     id: Arc<str>,
+    tenant: Option<Arc<str>>,
     model: Option<Arc<str>>,
     prompt_tokens: Option<u32>,
     attempts: u32,
     queued: Duration,
-    /// For the last attempt, and when that began.
-    routing: Option<(Reason, Vec<Considered>, Duration)>,
+    routing: Option<Routing>,
     end: Option<End>,
+}
+
+/// The last decision about a request.
+#[derive(Clone, Default)]
+pub(crate) struct Routing {
+    /// `None` if it was turned away.
+    pub reason: Option<Reason>,
+    pub considered: Vec<Considered>,
+    /// From its arrival to the decision.
+    pub waited: Duration,
+    /// The backends' names at the time.
+    pub names: Arc<[Arc<str>]>,
 }
 
 #[derive(Clone)]
@@ -43,14 +55,7 @@ struct End {
 }
 
 impl Explanations {
-    pub fn routed(
-        &self,
-        slot: &mut Option<Slot>,
-        record: &Record,
-        reason: Reason,
-        considered: Vec<Considered>,
-    ) {
-        let routing = (reason, considered, record.dispatched_after.unwrap_or_default());
+    pub fn routed(&self, slot: &mut Option<Slot>, record: &Record, routing: Routing) {
         self.update(slot, record, |explanation| explanation.routing = Some(routing));
     }
 
@@ -75,6 +80,7 @@ impl Explanations {
             }
             recent.push_back(Explanation {
                 id: record.id.clone(),
+                tenant: record.tenant.clone(),
                 model: record.model.clone(),
                 prompt_tokens: None,
                 attempts: 0,
@@ -100,11 +106,11 @@ impl Gateway {
     pub fn explain(&self, id: &str) -> Option<Value> {
         let found = self.explanations.0.lock().0.iter().rfind(|it| *it.id == *id)?.clone();
         let milliseconds = |seconds: f64| (seconds * 1e6).round() / 1e3;
-        let (reason, considered, waited) = match found.routing {
-            Some((reason, considered, waited)) => (Some(describe(reason)), considered, waited),
-            None => (None, Vec::new(), Duration::ZERO),
-        };
-        let name = |it: &Considered| &*self.backend(it.backend).name;
+        let Routing { reason, considered, waited, names } = found.routing.unwrap_or_default();
+        let reason = reason.map(describe);
+        let refused =
+            considered.first().map(|_| "It was turned away: no backend had room in time.");
+        let name = |it: &Considered| names.get(it.backend.0).map(Arc::as_ref);
         let candidate = |it: &Considered| {
             json!({
                 "backend": name(it),
@@ -120,13 +126,14 @@ impl Gateway {
         let end = found.end.as_ref();
         Some(json!({
             "id": &*found.id,
+            "tenant": found.tenant.as_deref(),
             "model": found.model.as_deref(),
             "prompt_tokens": found.prompt_tokens,
             "attempts": found.attempts,
             "queued_ms": milliseconds(found.queued.as_secs_f64()),
-            "backend": considered.first().map(name),
+            "backend": considered.first().filter(|_| reason.is_some()).and_then(name),
             "reason": reason.map(|(code, _)| code),
-            "why": reason.map(|(_, sentence)| sentence),
+            "why": reason.map(|(_, sentence)| sentence).or(refused),
             "candidates": considered.iter().map(candidate).collect::<Vec<_>>(),
             "outcome": end.map(|end| end.outcome.as_str()),
             "verdict": end.map(|end| end.verdict.as_str()),

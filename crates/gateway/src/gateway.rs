@@ -5,21 +5,28 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
+use hyper::service::service_fn;
 use tailwise_config::Config;
 use tailwise_journal::Journal;
-use tailwise_scheduler::{BackendId, Learnt};
+use tailwise_scheduler::Learnt;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
+use crate::apply::{apply, journal_options};
+use crate::auth::Failures;
 use crate::backend::Backend;
 use crate::catalog::Catalog;
 use crate::dispatcher::Dispatcher;
 use crate::explain::Explanations;
+use crate::live::Live;
 use crate::metrics::Metrics;
+use crate::reload::Reloader;
+use crate::tenants::Tenants;
 use crate::tokenizers::Tokenizers;
 use crate::unread::Watch;
-use crate::{Access, api, learnt, listener, probe};
+use crate::{ConfigFile, Entrance, api, learnt, listener, probe, reload};
 
 const DRAIN_POLL: Duration = Duration::from_millis(10);
 /// How long requests that were cut off get to write their records.
@@ -36,9 +43,10 @@ pub enum StartError {
 }
 
 pub struct Gateway {
-    pub(crate) config: Config,
-    pub(crate) access: Access,
-    pub(crate) backends: Vec<Backend>,
+    /// Replaced only under the scheduler's lock, so that it has every backend that is decided on.
+    pub(crate) live: ArcSwap<Live>,
+    pub(crate) reloader: Reloader,
+    pub(crate) failures: Failures,
     pub(crate) catalog: Catalog,
     pub(crate) tokenizers: Tokenizers,
     pub(crate) dispatcher: Dispatcher,
@@ -58,22 +66,18 @@ pub struct Gateway {
 
 impl Gateway {
     /// Loads the tokenizers, opens the journal, and gives the backends a moment to answer.
-    pub async fn start(config: Config) -> Result<Arc<Self>, StartError> {
-        let tokenizers = Tokenizers::load_configured(&config).await?;
-        let journal = tailwise_journal::Options {
-            max_age: config.journal.max_age,
-            max_bytes: config.journal.max_size,
-            max_pending: config.journal.max_pending as usize,
-        };
-        let dispatcher = Dispatcher::new(&config);
+    pub async fn start(config: Config, file: Option<ConfigFile>) -> Result<Arc<Self>, StartError> {
+        let tokenizers = Tokenizers::new(&config);
+        tokenizers.load_configured(&config).await?;
         let cores = config.threads.or(std::thread::available_parallelism().ok());
         let gateway = Arc::new(Self {
-            access: Access::new(config.listen, config.allowed.clone()),
-            backends: Backend::all(&config),
-            catalog: Catalog::new(&config, &dispatcher, &tokenizers),
+            live: ArcSwap::from_pointee(Live::new(config.clone(), Tenants::default(), Vec::new())),
+            reloader: Reloader::new(config.clone(), file),
+            failures: Failures::default(),
+            catalog: Catalog::default(),
             tokenizers,
-            dispatcher,
-            journal: Journal::open(&config.data_dir, journal)?,
+            dispatcher: Dispatcher::new(&config.limits),
+            journal: Journal::open(&config.data_dir, journal_options(&config))?,
             metrics: Metrics::new(),
             explanations: Explanations::default(),
             learnt: learnt::Store::open(&config.data_dir),
@@ -82,9 +86,10 @@ impl Gateway {
             active: AtomicUsize::new(0),
             draining: AtomicBool::new(false),
             cutting_off: AtomicBool::new(false),
-            config,
         });
+        apply(&gateway, config, &[]);
         probe::start(&gateway).await;
+        tokio::spawn(reload::watch_files(gateway.clone()));
         Ok(gateway)
     }
 
@@ -96,15 +101,20 @@ impl Gateway {
             self.draining.store(true, Ordering::Relaxed);
             tracing::info!(requests = self.active.load(Ordering::Relaxed), "draining");
             tokio::select! {
-                () = self.idle(self.config.limits.drain_timeout) => {}
+                () = self.idle(self.live().config.limits.drain_timeout) => {}
                 () = stop() => {}
             }
             self.cutting_off.store(true, Ordering::Relaxed);
         };
-        let gateway = self.clone();
-        let service =
-            hyper::service::service_fn(move |request| api::handle(gateway.clone(), request));
-        listener::serve(listener, service, self.config.limits.client_timeout, drain).await;
+        let service_for = |peer| {
+            let gateway = self.clone();
+            service_fn(move |request| api::handle(gateway.clone(), peer, request))
+        };
+        let entrance = || {
+            let config = &self.live.load().config;
+            Entrance { tls: config.tls.clone(), header_timeout: config.limits.client_timeout }
+        };
+        listener::serve(listener, entrance, service_for, drain).await;
         self.idle(SETTLE_TIME).await;
         self.journal.close();
         self.learnt.save(&self);
@@ -115,8 +125,13 @@ impl Gateway {
         self.metrics.render(self)
     }
 
-    pub(crate) fn backend(&self, id: BackendId) -> &Backend {
-        &self.backends[id.0]
+    pub fn admin_entrance(&self) -> Entrance {
+        let config = &self.live.load().config;
+        Entrance { tls: config.admin.tls.clone(), header_timeout: config.limits.client_timeout }
+    }
+
+    pub(crate) fn live(&self) -> Arc<Live> {
+        self.live.load_full()
     }
 
     pub(crate) fn learnt_about(&self, backend: &Backend) -> Vec<Learnt> {

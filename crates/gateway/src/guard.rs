@@ -1,4 +1,4 @@
-//! The one owner of a request's place in the scheduler and of its record.
+//! The one owner of a request's places, with its tenant and on a backend, and of its record.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
@@ -9,18 +9,23 @@ use tailwise_core::{Endpoint, Moment, Outcome, Prediction, Record, TokenCount};
 use tailwise_prompt::Calibration;
 use tailwise_protocol::{ErrorCode, StreamObserver, Usage};
 use tailwise_scheduler::{
-    Decision, Ending, Failure, Placement, Progress, Refusal, Request, Scheduler, Served, Ticket,
+    Decision, Ending, Failure, Placement, Progress, Refusal, Request, Scheduler, Served, TenantId,
+    Ticket,
 };
 
 use crate::dispatcher::Asked;
-use crate::explain::Slot;
+use crate::explain::{Routing, Slot};
 use crate::intake::Call;
-use crate::{Gateway, RequestId};
+use crate::live::Live;
+use crate::tenants::Tenant;
+use crate::{Gateway, RequestId, log};
 
 /// It holds the ticket from before the request is queued, so a cancel cannot race a grant.
 /// Dropping it, on any path, frees whatever the ticket holds and writes the record.
 pub(crate) struct Guard {
     pub gateway: Arc<Gateway>,
+    pub live: Arc<Live>,
+    pub tenant: Option<Arc<Tenant>>,
     pub record: Record,
     pub usage: Usage,
     pub progress: Progress,
@@ -40,15 +45,20 @@ pub(crate) struct Guard {
 }
 
 impl Guard {
-    pub fn new(gateway: Arc<Gateway>, id: &RequestId, endpoint: Endpoint) -> Box<Self> {
+    pub fn new(
+        gateway: Arc<Gateway>,
+        live: Arc<Live>,
+        tenant: Option<Arc<Tenant>>,
+        id: &RequestId,
+        endpoint: Endpoint,
+    ) -> Box<Self> {
         gateway.active.fetch_add(1, Ordering::Relaxed);
+        let record =
+            Record::new(id.0.clone(), SystemTime::now(), endpoint, live.config.routing.slo);
         Box::new(Self {
-            record: Record::new(
-                id.0.clone(),
-                SystemTime::now(),
-                endpoint,
-                gateway.config.routing.slo,
-            ),
+            record: Record { tenant: tenant.as_ref().map(|it| it.spec.name.clone()), ..record },
+            live,
+            tenant,
             usage: Usage::default(),
             progress: Progress::default(),
             early_commit: Arc::default(),
@@ -66,23 +76,28 @@ impl Guard {
     }
 
     pub async fn submit(&mut self, call: &Call, session: Option<u64>) -> Decision {
-        let record = &mut self.record;
+        let (record, routing) = (&mut self.record, &call.route.routing);
+        let spec = self.tenant.as_ref().map(|tenant| &tenant.spec);
+        let tenant = self.tenant.as_ref().map_or(TenantId::NONE, |tenant| tenant.id);
         record.model = Some(call.route.name.clone());
-        record.slo = call.route.slo;
+        record.slo = spec.map_or(routing.slo, |spec| spec.slo.over(routing.slo));
         record.streamed = call.stream;
-        record.conversation = session.or(call.prompt.opening);
+        record.conversation = session.or(call.prompt.opening.map(|hash| hash ^ tenant.0));
         record.prefix_hashes.clone_from(&call.prompt.replay_hashes);
         record.prompt_tokens = Some(estimate(Calibration::rough_count(&call.prompt)));
         self.has_one_reply = call.choices == 1 && call.prompt.inputs == 1;
         let request = Request {
             pool: call.route.pool,
+            tenant,
+            slo: record.slo,
+            on_overload: spec.and_then(|spec| spec.on_overload).unwrap_or(routing.on_overload),
             arrived: self.arrived,
             endpoint: call.endpoint,
             prompt: call.prompt.clone(),
             max_output: call.max_output,
             choices: call.choices,
             streams: call.stream,
-            session,
+            session: session.map(|hash| hash ^ tenant.0),
             progress: self.progress.clone(),
         };
         self.decide(|scheduler, now| scheduler.submit(now, request)).await
@@ -101,8 +116,8 @@ impl Guard {
         .await
     }
 
-    pub fn sending(&mut self, placement: &mut Placement) {
-        let backend = self.gateway.backend(placement.backend);
+    pub fn sending(&mut self, fleet: &Live, placement: &mut Placement) {
+        let backend = fleet.backend(placement.backend);
         let waited = self.gateway.dispatcher.now().since(self.arrived);
         let record = &mut self.record;
         record.backend = Some(backend.name.clone());
@@ -115,12 +130,21 @@ impl Guard {
         let ttft = waited.saturating_add(placement.prediction.ttft);
         record.prediction = Some(Prediction { ttft, ..placement.prediction });
         let considered = std::mem::take(&mut placement.considered);
-        self.gateway.explanations.routed(
-            &mut self.explanation,
-            record,
-            placement.reason,
+        let routing = Routing {
+            reason: Some(placement.reason),
             considered,
-        );
+            waited,
+            names: fleet.names.clone(),
+        };
+        self.gateway.explanations.routed(&mut self.explanation, record, routing);
+    }
+
+    /// The stream is complete, and its last bytes are about to go out.
+    pub fn closing(&self) {
+        let is_capped = self.tenant.as_ref().is_some_and(|it| it.spec.max_concurrency.is_some());
+        if let Some(ticket) = self.ticket.filter(|_| is_capped) {
+            self.gateway.dispatcher.with(|scheduler, _| scheduler.closing(ticket));
+        }
     }
 
     pub fn first_token(&self) {
@@ -137,7 +161,9 @@ impl Guard {
     pub fn fail(&mut self, code: ErrorCode) {
         self.record.error_code = Some(code.as_str().into());
         self.end(match code {
-            ErrorCode::Overloaded => Outcome::Rejected,
+            ErrorCode::Overloaded
+            | ErrorCode::ConcurrencyLimitExceeded
+            | ErrorCode::RateLimitExceeded => Outcome::Rejected,
             _ if code.status().is_client_error() => Outcome::ClientError,
             _ => Outcome::Error,
         });
@@ -152,7 +178,7 @@ impl Guard {
     async fn decide(&mut self, event: impl FnOnce(&mut Scheduler, Moment) -> Ticket) -> Decision {
         let (ticket, asked) = self.gateway.dispatcher.ask(event);
         self.ticket = Some(ticket);
-        match asked {
+        let decision = match asked {
             Asked::Decided(decision) => decision,
             Asked::Queued(decision) => {
                 self.queued_since = Some(self.gateway.dispatcher.now());
@@ -160,7 +186,21 @@ impl Guard {
                 self.leave_queue();
                 decision
             }
+        };
+        if let Err(Refusal::Shed { .. } | Refusal::QueueTimeout { .. }) = decision {
+            self.explain_refusal(ticket);
         }
+        decision
+    }
+
+    fn explain_refusal(&mut self, ticket: Ticket) {
+        let routing = self.gateway.dispatcher.with(|scheduler, now| Routing {
+            reason: None,
+            considered: scheduler.considered_for(now, ticket),
+            waited: now.since(self.arrived),
+            names: self.gateway.live.load().names.clone(),
+        });
+        self.gateway.explanations.routed(&mut self.explanation, &self.record, routing);
     }
 
     fn leave_queue(&mut self) {
@@ -212,16 +252,24 @@ impl Drop for Guard {
         let ending = match self.record.outcome {
             _ if self.broke => Ending::Broken(Failure::Fault),
             Outcome::Ok => Ending::Served(served),
-            _ => Ending::Abandoned,
+            Outcome::Cancelled => Ending::Abandoned,
+            _ => Ending::Unused,
         };
         if let Some(ticket) = self.ticket {
-            self.gateway.dispatcher.finish(ticket, ending);
+            let capped_for = self.gateway.dispatcher.finish(ticket, ending);
+            self.record.tenant_queued = capped_for.min(self.record.queued);
         }
         let Record { id, arrived_at, endpoint, slo, .. } = &self.record;
         let spent = Record::new(id.clone(), *arrived_at, *endpoint, *slo);
         let record = std::mem::replace(&mut self.record, spent);
         self.gateway.explanations.ended(&mut self.explanation, &record);
         self.gateway.metrics.observe(&record);
+        if let Some(tenant) = &self.tenant {
+            tenant.usage.count(&record);
+        }
+        if self.live.config.log.requests {
+            log::request_ended(&record);
+        }
         self.gateway.journal.append(record);
         self.gateway.active.fetch_sub(1, Ordering::Release);
     }

@@ -1,9 +1,11 @@
 //! Which headers cross the gateway, and those that it adds.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::header::{CONNECTION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue};
+use tailwise_scheduler::TenantStatus;
 
 pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub(crate) const SESSION_ID: HeaderName = HeaderName::from_static("x-session-id");
@@ -66,6 +68,37 @@ pub(crate) fn mark_as_stream(headers: &mut HeaderMap) {
     headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("text/event-stream"));
     headers.entry("cache-control").or_insert(HeaderValue::from_static("no-cache"));
     headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
+}
+
+pub(crate) fn state_rate_limits(headers: &mut HeaderMap, status: &TenantStatus) {
+    let names = [
+        [
+            "x-ratelimit-limit-requests",
+            "x-ratelimit-remaining-requests",
+            "x-ratelimit-reset-requests",
+        ],
+        ["x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"],
+    ];
+    for (allowance, [limit, remaining, reset]) in [status.requests, status.tokens].iter().zip(names)
+    {
+        let Some(allowance) = allowance else { continue };
+        headers.insert(limit, allowance.limit.into());
+        headers.insert(remaining, allowance.remaining.into());
+        if let Ok(time) = as_openai_writes(allowance.reset).try_into() {
+            headers.insert(reset, time);
+        }
+    }
+}
+
+/// Such as `20ms`, `1.5s` or `6m0s`.
+fn as_openai_writes(time: Duration) -> String {
+    let millis = time.as_micros().div_ceil(1000);
+    let seconds = (millis % 60_000) as f64 / 1e3;
+    match millis {
+        1..1000 => format!("{millis}ms"),
+        0..60_000 => format!("{seconds}s"),
+        _ => format!("{}m{seconds}s", millis / 60_000),
+    }
 }
 
 fn end_to_end(from: &HeaderMap, also_drop: impl Fn(&str) -> bool) -> HeaderMap {

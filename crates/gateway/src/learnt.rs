@@ -105,16 +105,20 @@ impl Store {
         }
     }
 
-    /// Blocks on the disk.
-    pub fn save(&self, gateway: &Gateway) {
-        let Some(path) = &self.path else { return };
-        let mut failing = self.failing.lock();
-        for backend in &gateway.backends {
+    pub fn note(&self, gateway: &Gateway) {
+        for backend in gateway.live().backends() {
             for Learnt { model, knowledge, .. } in gateway.learnt_about(backend) {
                 let Some(key) = key(backend, &model) else { continue };
                 self.update(Entry { key, learnt: knowledge });
             }
         }
+    }
+
+    /// Blocks on the disk.
+    pub fn save(&self, gateway: &Gateway) {
+        let Some(path) = &self.path else { return };
+        let mut failing = self.failing.lock();
+        self.note(gateway);
         if self.unsaved.swap(false, Ordering::Relaxed) || *failing {
             let file = File { version: VERSION, entries: self.entries.lock().clone() };
             let written = write(path, &file);
@@ -145,7 +149,7 @@ pub(crate) async fn keep_saving(gateway: Arc<Gateway>) {
 }
 
 fn key(backend: &Backend, model: &str) -> Option<Key> {
-    let facts = backend.facts.read();
+    let facts = backend.seen.facts.read();
     let facts = facts.as_ref()?;
     Some(Key {
         backend: backend.name.to_string(),

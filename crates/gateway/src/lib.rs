@@ -1,8 +1,10 @@
-//! The request's path: listener, forwarding, relay and probes.
+//! The request's path: listeners, keys, forwarding, relay, probes and reload.
 
 mod access;
 mod api;
+mod apply;
 mod attempt;
+mod auth;
 mod backend;
 mod body;
 mod catalog;
@@ -14,20 +16,26 @@ mod explain;
 mod gateway;
 mod guard;
 mod headers;
+mod inspect;
 mod intake;
 mod learnt;
 mod listener;
+mod live;
+pub mod log;
 mod metrics;
 mod offers;
 mod probe;
+mod refusal;
 mod relay;
+mod reload;
 mod survey;
+mod tenants;
 mod tokenizers;
 mod unread;
 mod upstream;
 
-pub use access::Access;
 pub use check::{BackendFindings, Findings, ModelFindings, check};
 pub use gateway::{Gateway, StartError};
 pub use headers::RequestId;
-pub use listener::{bind, serve};
+pub use listener::{Entrance, bind, serve};
+pub use reload::ConfigFile;

@@ -1,8 +1,9 @@
-//! Accepts connections and speaks HTTP/1.1 or HTTP/2 on each.
+//! Accepts connections and speaks HTTP/1.1 or HTTP/2 on each, over TLS or not.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Request, Response};
@@ -13,6 +14,9 @@ use hyper_util::server::conn::auto;
 use hyper_util::server::graceful::GracefulShutdown;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
 
 use crate::StartError;
 
@@ -22,6 +26,13 @@ const MAX_STREAMS_PER_CONNECTION: u32 = 1024;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// How long connections get to send what they have buffered, at shutdown.
 const FLUSH_TIME: Duration = Duration::from_secs(2);
+
+/// How a listener takes connections, as the config in force has it.
+pub struct Entrance {
+    pub tls: Option<Arc<ServerConfig>>,
+    /// For the TLS handshake, and again for each request's headers.
+    pub header_timeout: Duration,
+}
 
 pub fn bind(address: SocketAddr) -> Result<TcpListener, StartError> {
     let listen = || {
@@ -36,20 +47,15 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener, StartError> {
 /// Serves until `shutdown` resolves, then closes every connection.
 pub async fn serve<S, B>(
     listener: TcpListener,
-    service: S,
-    header_timeout: Duration,
+    entrance: impl Fn() -> Entrance,
+    service_for: impl Fn(IpAddr) -> S,
     shutdown: impl Future<Output = ()>,
 ) where
     S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible>,
-    S: Clone + Send + 'static,
+    S: Send + 'static,
     S::Future: Send + 'static,
     B: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static,
 {
-    let mut http = auto::Builder::new(TokioExecutor::new());
-    http.http1().timer(TokioTimer::new()).header_read_timeout(header_timeout);
-    http.http2().timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS_PER_CONNECTION);
-    // HTTP/2 has no header timeout, so pings find the peers that have gone silent.
-    http.http2().keep_alive_interval(header_timeout).keep_alive_timeout(header_timeout);
     let graceful = GracefulShutdown::new();
     let mut connections = JoinSet::new();
     let mut shutdown = pin!(shutdown);
@@ -61,10 +67,26 @@ pub async fn serve<S, B>(
         };
         while connections.try_join_next().is_some() {}
         match accepted {
-            Ok((socket, _)) => {
+            Ok((socket, peer)) => {
                 let _ = socket.set_nodelay(true);
-                let connection = http.serve_connection(TokioIo::new(socket), service.clone());
-                connections.spawn(graceful.watch(connection.into_owned()));
+                let Entrance { tls, header_timeout } = entrance();
+                let (service, watcher) = (service_for(peer.ip()), graceful.watcher());
+                let http = protocols(header_timeout);
+                match tls {
+                    None => connections.spawn(async move {
+                        let _ = watcher
+                            .watch(http.serve_connection(TokioIo::new(socket), service))
+                            .await;
+                    }),
+                    Some(tls) => connections.spawn(async move {
+                        let handshake = TlsAcceptor::from(tls).accept(socket);
+                        if let Ok(Ok(socket)) = timeout(header_timeout, handshake).await {
+                            let _ = watcher
+                                .watch(http.serve_connection(TokioIo::new(socket), service))
+                                .await;
+                        }
+                    }),
+                };
             }
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");
@@ -73,6 +95,15 @@ pub async fn serve<S, B>(
         }
     }
     drop(listener);
-    let _ = tokio::time::timeout(FLUSH_TIME, graceful.shutdown()).await;
+    let _ = timeout(FLUSH_TIME, graceful.shutdown()).await;
     connections.shutdown().await;
+}
+
+fn protocols(header_timeout: Duration) -> auto::Builder<TokioExecutor> {
+    let mut http = auto::Builder::new(TokioExecutor::new());
+    http.http1().timer(TokioTimer::new()).header_read_timeout(header_timeout);
+    http.http2().timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS_PER_CONNECTION);
+    // HTTP/2 has no header timeout, so pings find the peers that have gone silent.
+    http.http2().keep_alive_interval(header_timeout).keep_alive_timeout(header_timeout);
+    http
 }

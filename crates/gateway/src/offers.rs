@@ -32,23 +32,21 @@ pub(crate) fn capacity(backend: &Backend, facts: &Facts) -> Capacity {
     Capacity { slots, kv_limit }
 }
 
-pub(crate) fn offers(config: &Config, index: usize, facts: &Facts) -> Vec<NamedOffer> {
-    let backend = &config.backends[index];
+pub(crate) fn offers(config: &Config, backend: &Backend, facts: &Facts) -> Vec<NamedOffer> {
     let mut offers = Vec::new();
     let mut mapped: Vec<&str> = Vec::new();
     for model in &config.models {
-        let (name, context, listed) =
-            match model.members.iter().find(|member| member.backend == index) {
-                Some(member) => (&member.model, member.context, facts.model(&member.model)),
-                None if model.members.is_empty() => {
-                    let same = |listed: &&ModelFacts| {
-                        ModelFacts::plain(&listed.id) == ModelFacts::plain(&model.name)
-                    };
-                    let Some(listed) = facts.models.iter().find(same) else { continue };
-                    (&listed.id, None, Some(listed))
-                }
-                None => continue,
-            };
+        let (name, context, listed) = match model.member(backend) {
+            Some(member) => (&member.model, member.context, facts.model(&member.model)),
+            None if model.members.is_none() => {
+                let same = |listed: &&ModelFacts| {
+                    ModelFacts::plain(&listed.id) == ModelFacts::plain(&model.name)
+                };
+                let Some(listed) = facts.models.iter().find(same) else { continue };
+                (&listed.id, None, Some(listed))
+            }
+            None => continue,
+        };
         if listed.is_some() || !quirks(facts.engine).lists_every_model {
             mapped.extend(listed.map(|listed| listed.id.as_str()));
             offers.push(offer(

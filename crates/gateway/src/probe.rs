@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use tailwise_engines::{ProbeError, check_health, read_load};
 use tailwise_scheduler::{BackendId, Health};
-use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::survey::survey;
@@ -25,39 +27,40 @@ const IDLE_AFTER: Duration = Duration::from_secs(60);
 const FIRST_ANSWER: Duration = Duration::from_secs(3);
 const LATER_ANSWERS: Duration = Duration::from_millis(500);
 
+pub(crate) fn watch(gateway: &Arc<Gateway>, id: BackendId, watchers: &mut JoinSet<()>) {
+    watchers.spawn(watch_health(gateway.clone(), id));
+    watchers.spawn(watch_load(gateway.clone(), id));
+}
+
 /// Returns when the backends that are up have had time to say so.
 pub(crate) async fn start(gateway: &Arc<Gateway>) {
-    let (first_result, mut first_results) = mpsc::channel(gateway.backends.len());
-    for backend in &gateway.backends {
-        tokio::spawn(watch_health(gateway.clone(), backend.id, first_result.clone()));
-        tokio::spawn(watch_load(gateway.clone(), backend.id));
-    }
-    drop(first_result);
     let ticking = gateway.clone();
     tokio::spawn(async move { ticking.dispatcher.keep_ticking().await });
     tokio::spawn(learnt::keep_saving(gateway.clone()));
     tokio::spawn(keep_house(gateway.clone()));
     let mut deadline = Instant::now() + FIRST_ANSWER;
-    while let Ok(Some(is_up)) = timeout_at(deadline, first_results.recv()).await {
-        if is_up {
+    let live = gateway.live();
+    let mut first_results: FuturesUnordered<_> =
+        live.backends().map(|it| it.seen.probed.notified()).collect();
+    while let Ok(Some(())) = timeout_at(deadline, first_results.next()).await {
+        if live.backends().any(|backend| gateway.status_of(backend).health != Health::Down) {
             deadline = deadline.min(Instant::now() + LATER_ANSWERS);
         }
     }
 }
 
-async fn watch_health(gateway: Arc<Gateway>, id: BackendId, first_result: mpsc::Sender<bool>) {
-    let backend = gateway.backend(id);
+async fn watch_health(gateway: Arc<Gateway>, id: BackendId) {
     let health = || gateway.dispatcher.with(|scheduler, _| scheduler.health(id));
-    let mut first_result = Some(first_result);
     let mut next_survey = Instant::now();
     let mut last_error = None;
     loop {
+        let backend = &gateway.live().backend(id).clone();
         let was_down = health() == Health::Down;
         let mut result = Ok(());
         if was_down || Instant::now() >= next_survey {
             result = survey(&gateway, backend, was_down).await;
             let has_models =
-                backend.facts.read().as_ref().is_some_and(|facts| !facts.models.is_empty());
+                backend.seen.facts.read().as_ref().is_some_and(|facts| !facts.models.is_empty());
             next_survey = Instant::now() + if has_models { SURVEY_PERIOD } else { Duration::ZERO };
         }
         if result.is_ok() {
@@ -79,12 +82,10 @@ async fn watch_health(gateway: Arc<Gateway>, id: BackendId, first_result: mpsc::
             _ => {}
         }
         last_error = result.err().filter(|_| is_down);
-        if let Some(first_result) = first_result.take() {
-            let _ = first_result.try_send(!is_down);
-        }
+        backend.seen.probed.notify_one();
         sleep(RETRY_PERIOD).await;
         if !is_down
-            && timeout(HEALTH_PERIOD - RETRY_PERIOD, backend.resurvey.notified()).await.is_ok()
+            && timeout(HEALTH_PERIOD - RETRY_PERIOD, backend.seen.resurvey.notified()).await.is_ok()
         {
             next_survey = Instant::now();
         }
@@ -93,11 +94,11 @@ async fn watch_health(gateway: Arc<Gateway>, id: BackendId, first_result: mpsc::
 
 /// Apart from health, because llama.cpp's metrics block for as long as a prefill takes.
 async fn watch_load(gateway: Arc<Gateway>, id: BackendId) {
-    let backend = gateway.backend(id);
     let (mut requests_seen, mut busy_at) = (0, Instant::now());
     let mut warned = false;
     loop {
         sleep(LOAD_PERIOD).await;
+        let backend = gateway.live().backend(id).clone();
         let journal = gateway.journal.stats();
         let requests = journal.written + journal.dropped;
         if std::mem::replace(&mut requests_seen, requests) != requests
@@ -119,19 +120,20 @@ async fn watch_load(gateway: Arc<Gateway>, id: BackendId) {
             let requests = load.running.saturating_add(load.waiting);
             gateway.dispatcher.with(|scheduler, now| scheduler.load_reported(now, id, requests));
         }
-        *backend.load.lock() = load;
+        *backend.seen.load.lock() = load;
     }
 }
 
 async fn keep_house(gateway: Arc<Gateway>) {
-    let mut ejected = vec![false; gateway.backends.len()];
+    let mut ejected = HashSet::new();
     let mut slowed = HashSet::new();
     loop {
         sleep(HOUSEKEEPING_PERIOD).await;
         gateway.metrics.fold_samples();
-        gateway.unread.cut_off_after(gateway.config.limits.client_timeout);
-        for (backend, was_ejected) in gateway.backends.iter().zip(&mut ejected) {
-            backend.upstream.close_stale();
+        let live = gateway.live();
+        gateway.unread.cut_off_after(live.config.limits.client_timeout);
+        live.seats.iter().for_each(|backend| backend.upstream.close_stale());
+        for backend in live.backends() {
             for learnt in gateway.learnt_about(backend) {
                 let (key, backend, model) =
                     ((backend.id, learnt.pool), &*backend.name, &*learnt.model);
@@ -143,7 +145,11 @@ async fn keep_house(gateway: Arc<Gateway>) {
                 }
             }
             let health = gateway.dispatcher.with(|scheduler, _| scheduler.health(backend.id));
-            match (std::mem::replace(was_ejected, health == Health::Ejected), health) {
+            let was_ejected = match health {
+                Health::Ejected => !ejected.insert(backend.id),
+                _ => ejected.remove(&backend.id),
+            };
+            match (was_ejected, health) {
                 (false, Health::Ejected) => tracing::warn!(
                     backend = &*backend.name,
                     "backend ejected: its requests keep failing"

@@ -1,6 +1,7 @@
 //! Passes a stream on after its first token, and makes sure that a broken one ends in an error.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -8,9 +9,9 @@ use bytes::Bytes;
 use http_body::Body;
 use tailwise_core::{Moment, Outcome};
 use tailwise_protocol::{ErrorCode, StreamEnd, StreamObserver};
-use tailwise_scheduler::BackendId;
 use tokio::time::{Instant, Sleep, sleep};
 
+use crate::backend::Backend;
 use crate::guard::Guard;
 use crate::upstream::Reply;
 
@@ -25,14 +26,14 @@ pub(crate) struct Begun {
     pub observer: StreamObserver,
     /// The bytes that were held back until then.
     pub opening: Bytes,
-    pub backend: BackendId,
+    pub backend: Arc<Backend>,
 }
 
 pub(crate) struct Relay {
     /// `None` once there is nothing more to send. It is dropped before the guard frees the slot.
     reply: Option<Reply>,
     guard: Box<Guard>,
-    backend: BackendId,
+    backend: Arc<Backend>,
     opening: Bytes,
     /// Moved only when it rings, so a chunk costs no timer work.
     alarm: Pin<Box<Sleep>>,
@@ -44,7 +45,7 @@ impl Relay {
         let Begun { reply, observer, opening, backend } = *begun;
         guard.first_token();
         guard.stream = Some(observer);
-        let alarm = Box::pin(sleep(guard.gateway.config.limits.stream_idle_timeout));
+        let alarm = Box::pin(sleep(guard.live.config.limits.stream_idle_timeout));
         let mut relay =
             Box::new(Self { reply: Some(reply), guard, backend, opening, alarm, yielded_at: None });
         relay.note_progress();
@@ -101,6 +102,7 @@ impl Relay {
         self.guard.progress.set(observer.chunks);
         if observer.end == Some(StreamEnd::Complete) {
             self.guard.end(Outcome::Ok);
+            self.guard.closing();
             self.alarm.as_mut().reset(Instant::now() + LINGER);
         }
     }
@@ -111,7 +113,7 @@ impl Relay {
         silence: Duration,
         is_complete: bool,
     ) -> Poll<Option<Bytes>> {
-        let limit = self.guard.gateway.config.limits.stream_idle_timeout;
+        let limit = self.guard.live.config.limits.stream_idle_timeout;
         loop {
             ready!(self.alarm.as_mut().poll(cx));
             if is_complete {
@@ -135,14 +137,14 @@ impl Relay {
         };
         let own_event = self.break_off(ErrorCode::BackendError, cause);
         let StreamEnd::Failed(error) = end else { return own_event };
-        self.guard.gateway.backend(self.backend).heed(error);
+        self.backend.heed(error);
         error.to_event()
     }
 
     fn break_off(&mut self, code: ErrorCode, cause: &str) -> Bytes {
         self.reply = None;
         self.guard.break_off(code);
-        let backend = &*self.guard.gateway.backend(self.backend).name;
+        let backend = &*self.backend.name;
         tracing::warn!(request = &*self.guard.record.id, backend, cause, "stream failed");
         code.because(format!("backend {backend} {cause}")).to_event()
     }

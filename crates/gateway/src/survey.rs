@@ -5,12 +5,10 @@ use std::sync::atomic::Ordering;
 
 use tailwise_core::Endpoint;
 use tailwise_engines::{Facts, ProbeError, load_model, quirks};
-use tailwise_scheduler::Placement;
 
 use crate::Gateway;
 use crate::backend::{Backend, Prober};
-use crate::catalog::{Catalog, Route};
-use crate::offers::{self, NamedOffer};
+use crate::catalog::Published;
 
 /// `restarted` means that nothing it said before can be relied on.
 pub(crate) async fn survey(
@@ -18,12 +16,12 @@ pub(crate) async fn survey(
     backend: &Backend,
     restarted: bool,
 ) -> Result<(), ProbeError> {
-    let _in_order = backend.surveying.lock().await;
-    let configured = gateway.config.backends[backend.id.0].engine;
+    let _in_order = backend.seen.surveying.lock().await;
+    let configured = backend.spec.engine;
     let mut facts = tailwise_engines::survey(&backend.prober(), configured).await?;
     if restarted {
-        backend.overflowed.store(false, Ordering::Relaxed);
-    } else if let Some(older) = &*backend.facts.read() {
+        backend.seen.overflowed.store(false, Ordering::Relaxed);
+    } else if let Some(older) = &*backend.seen.facts.read() {
         facts.fill_from(older);
     }
     adopt(gateway, backend, facts);
@@ -33,18 +31,19 @@ pub(crate) async fn survey(
 /// Finds out the context of a backend that would truncate, before a long prompt is sent to it.
 pub(crate) async fn verify_context(
     gateway: &Arc<Gateway>,
-    placement: &Placement,
+    backend: &Backend,
+    model: &str,
     endpoint: Endpoint,
 ) -> Result<(), ProbeError> {
-    let backend = gateway.backend(placement.backend);
-    let patient = Prober { backend, timeout: gateway.config.limits.first_token_timeout };
-    load_model(&patient, &placement.model, endpoint == Endpoint::Embeddings).await?;
+    let timeout = gateway.live().config.limits.first_token_timeout;
+    let patient = Prober { upstream: &backend.upstream, timeout };
+    load_model(&patient, model, endpoint == Endpoint::Embeddings).await?;
     survey(gateway, backend, false).await?;
 
     // If it still does not tell, its default stands in until a survey finds better.
-    let _in_order = backend.surveying.lock().await;
-    let Some(mut facts) = backend.facts.read().clone() else { return Ok(()) };
-    let id = facts.model(&placement.model).map(|model| model.id.clone());
+    let _in_order = backend.seen.surveying.lock().await;
+    let Some(mut facts) = backend.seen.facts.read().clone() else { return Ok(()) };
+    let id = facts.model(model).map(|model| model.id.clone());
     for model in facts.models.iter_mut().filter(|model| Some(&model.id) == id.as_ref()) {
         model.context = model.context.or(quirks(facts.engine).default_context);
     }
@@ -53,13 +52,23 @@ pub(crate) async fn verify_context(
 }
 
 fn adopt(gateway: &Arc<Gateway>, backend: &Backend, mut facts: Facts) {
-    facts.kv_overflow_is_fatal |= backend.overflowed.load(Ordering::Relaxed);
-    if backend.facts.write().replace(facts.clone()).as_ref() == Some(&facts) {
+    facts.kv_overflow_is_fatal |= backend.seen.overflowed.load(Ordering::Relaxed);
+    if backend.seen.facts.write().replace(facts.clone()).as_ref() == Some(&facts) {
         return;
     }
-    let capacity = offers::capacity(&gateway.config.backends[backend.id.0], &facts);
-    let offers = offers::offers(&gateway.config, backend.id.0, &facts);
-    let mut published = Catalog::publish(gateway, backend.id, capacity, offers);
+    let mut routes = gateway.catalog.edit();
+    // The config may have changed during the survey.
+    let live = gateway.live();
+    let backend = live.backend(backend.id);
+    let published = gateway.dispatcher.with(|scheduler, now| {
+        routes.publish(&live.config, backend, scheduler, now, &gateway.tokenizers)
+    });
+    drop(routes);
+    follow_up(gateway, backend, published);
+}
+
+/// Looks for what is known from elsewhere about the models that a backend has published.
+pub(crate) fn follow_up(gateway: &Arc<Gateway>, backend: &Backend, mut published: Published) {
     for (route, named) in &published {
         gateway.learnt.restore(gateway, backend, route.pool, &named.offer.model);
     }
@@ -68,7 +77,7 @@ fn adopt(gateway: &Arc<Gateway>, backend: &Backend, mut facts: Facts) {
 }
 
 /// Until one is loaded, the model's counts are estimates.
-async fn find_tokenizers(gateway: Arc<Gateway>, routes: Vec<(Arc<Route>, NamedOffer)>) {
+async fn find_tokenizers(gateway: Arc<Gateway>, routes: Published) {
     for (route, named) in routes {
         let Some(source) = gateway.tokenizers.find_local(&named) else { continue };
         match gateway.tokenizers.load(&source).await.map(|tokenizer| route.tokenizer.set(tokenizer))

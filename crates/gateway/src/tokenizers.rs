@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use tailwise_config::{Config, TokenizerSource};
@@ -17,6 +17,7 @@ struct Shelf {
     hub: Hub,
     loaded: Mutex<HashMap<TokenizerSource, Arc<Tokenizer>>>,
     any_loaded: AtomicBool,
+    bytes_of_dropped: AtomicU64,
 }
 
 impl Tokenizers {
@@ -25,16 +26,27 @@ impl Tokenizers {
             hub: Hub::from_env(config.data_dir.join("tokenizers")),
             loaded: Mutex::default(),
             any_loaded: AtomicBool::new(false),
+            bytes_of_dropped: AtomicU64::new(0),
         }))
     }
 
-    pub async fn load_configured(config: &Config) -> Result<Self, LoadError> {
-        let tokenizers = Self::new(config);
+    pub async fn load_configured(&self, config: &Config) -> Result<(), LoadError> {
         let routings = config.models.iter().map(|model| &model.routing).chain([&config.routing]);
         for source in routings.filter_map(|routing| routing.tokenizer.as_ref()) {
-            tokenizers.load(source).await?;
+            self.load(source).await?;
         }
-        Ok(tokenizers)
+        Ok(())
+    }
+
+    /// Those that no model has, except the default for models that are yet to be discovered.
+    pub fn drop_unused(&self, default: Option<&TokenizerSource>) {
+        self.0.loaded.lock().retain(|source, tokenizer| {
+            let is_used = Arc::strong_count(tokenizer) > 1 || Some(source) == default;
+            if !is_used {
+                self.0.bytes_of_dropped.fetch_add(tokenizer.tokenized_bytes(), Ordering::Relaxed);
+            }
+            is_used
+        });
     }
 
     pub fn get(&self, source: &TokenizerSource) -> Option<Arc<Tokenizer>> {
@@ -46,7 +58,9 @@ impl Tokenizers {
     }
 
     pub fn tokenized_bytes(&self) -> u64 {
-        self.0.loaded.lock().values().map(|tokenizer| tokenizer.tokenized_bytes()).sum()
+        let loaded = self.0.loaded.lock();
+        let bytes: u64 = loaded.values().map(|tokenizer| tokenizer.tokenized_bytes()).sum();
+        bytes + self.0.bytes_of_dropped.load(Ordering::Relaxed)
     }
 
     /// The tokenizer of the backend's own model, if it is on this machine. Nothing is downloaded.

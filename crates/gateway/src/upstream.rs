@@ -11,6 +11,7 @@ use http_body_util::Full;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tailwise_config::BackendUrl;
+use tokio_rustls::rustls::ClientConfig;
 
 use crate::body::{ReadError, read_whole};
 use crate::connect::{Connection, connect};
@@ -28,12 +29,19 @@ pub(crate) enum SendError {
     Connect(std::io::Error),
     #[error("no connection within {0:?} (limits.connect_timeout)")]
     ConnectTimeout(Duration),
-    #[error("no reply: {0}")]
+    #[error("no reply: {}", root_cause(.0))]
     Broken(hyper::Error),
 }
 
+fn root_cause(error: &hyper::Error) -> &dyn std::error::Error {
+    let error: &dyn std::error::Error = error;
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error)
+}
+
+#[derive(Clone)]
 pub(crate) struct Upstream {
     url: BackendUrl,
+    tls: Option<Arc<ClientConfig>>,
     own_headers: HeaderMap,
     connect_timeout: Duration,
     idle: Idle,
@@ -54,7 +62,13 @@ impl Upstream {
             bearer.set_sensitive(true);
             own_headers.insert(AUTHORIZATION, bearer);
         }
-        Self { url: backend.url.clone(), own_headers, connect_timeout, idle: Idle::default() }
+        Self {
+            url: backend.url.clone(),
+            tls: backend.tls.clone(),
+            own_headers,
+            connect_timeout,
+            idle: Idle::default(),
+        }
     }
 
     pub async fn send(
@@ -80,11 +94,20 @@ impl Upstream {
         {
             return Ok(response);
         }
-        let connection = tokio::time::timeout(self.connect_timeout, Box::pin(connect(&self.url)))
-            .await
-            .map_err(|_| SendError::ConnectTimeout(self.connect_timeout))?
-            .map_err(SendError::Connect)?;
-        self.exchange(connection, request()).await.map_err(SendError::Broken)
+        let (connection, driver) = tokio::time::timeout(
+            self.connect_timeout,
+            Box::pin(connect(&self.url, self.tls.clone())),
+        )
+        .await
+        .map_err(|_| SendError::ConnectTimeout(self.connect_timeout))?
+        .map_err(SendError::Connect)?;
+        match self.exchange(connection, request()).await {
+            // It broke before the request went out, as when TLS wants a client certificate.
+            Err(error) if error.is_canceled() => {
+                Err(SendError::Broken(driver.await.ok().and_then(Result::err).unwrap_or(error)))
+            }
+            sent => sent.map_err(SendError::Broken),
+        }
     }
 
     pub fn close_stale(&self) {

@@ -1,5 +1,6 @@
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -44,7 +45,7 @@ pub struct Stats {
 pub struct Journal {
     pending: Arc<Pending>,
     /// Dropping the sender tells the thread to finish.
-    writer: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
+    writer: Mutex<Option<(Sender<Options>, JoinHandle<()>)>>,
 }
 
 impl Journal {
@@ -59,18 +60,27 @@ impl Journal {
         let absolute_dir = std::path::absolute(data_dir).map_err(io_error)?;
         let (pending, incoming) = Pending::new(options.max_pending);
         let writer = Writer::new(absolute_dir, options, pending.clone(), incoming)?;
-        let (stop, stopped) = mpsc::channel();
+        let (control, controlled) = mpsc::channel();
         let thread = thread::Builder::new()
             .name("journal".into())
-            .spawn(move || writer.run(&stopped))
+            .spawn(move || writer.run(&controlled))
             .map_err(io_error)?;
-        Ok(Self { pending, writer: Mutex::new(Some((stop, thread))) })
+        Ok(Self { pending, writer: Mutex::new(Some((control, thread))) })
     }
 
     /// Takes no lock and wakes no thread. Past `max_pending`, or after [`Self::close`], the record
     /// is dropped and counted.
     pub fn append(&self, record: Record) {
         self.pending.push(record);
+    }
+
+    /// They apply from the writer's next round.
+    pub fn set_options(&self, options: Options) {
+        self.pending.limit.store(options.max_pending, Ordering::Relaxed);
+        if let Some((writer, _)) = &*self.writer.lock() {
+            let _ = writer
+                .send(Options { max_bytes: options.max_bytes.max(Options::MIN_BYTES), ..options });
+        }
     }
 
     pub fn stats(&self) -> Stats {

@@ -14,7 +14,7 @@ use crate::Stats;
 #[derive(Debug)]
 pub struct Pending {
     sender: Sender<Record>,
-    limit: usize,
+    pub limit: AtomicUsize,
     held: AtomicUsize,
     written: AtomicU64,
     dropped: AtomicU64,
@@ -25,12 +25,19 @@ const SEALED: usize = usize::MAX;
 impl Pending {
     pub fn new(limit: usize) -> (Arc<Self>, Receiver<Record>) {
         let (sender, receiver) = mpsc::channel();
-        let pending = Self { sender, limit, held: 0.into(), written: 0.into(), dropped: 0.into() };
+        let pending = Self {
+            sender,
+            limit: limit.into(),
+            held: 0.into(),
+            written: 0.into(),
+            dropped: 0.into(),
+        };
         (Arc::new(pending), receiver)
     }
 
     pub fn push(&self, record: Record) {
-        let place = self.held.try_update(Relaxed, Relaxed, |n| (n < self.limit).then(|| n + 1));
+        let limit = self.limit.load(Relaxed);
+        let place = self.held.try_update(Relaxed, Relaxed, |n| (n < limit).then(|| n + 1));
         if place.is_err() || self.sender.send(record).is_err() {
             self.dropped.fetch_add(1, Relaxed);
         }

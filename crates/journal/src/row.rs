@@ -15,7 +15,8 @@ use crate::secret::Secret;
 /// spill over many pages, which a reader that skips it never loads.
 const COLUMNS: &str = "arrived_at_us, id, conversation, tenant, model, backend, engine, \
     labels, arm, endpoint, streamed, outcome, status, error_code, finish_reason, attempts, \
-    queued_us, dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
+    queued_us, tenant_queued_us, \
+    dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
     prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, \
     predicted_prompt_tokens, predicted_cached_tokens, predicted_ttft_us, concurrency, slo_ttft_us, \
     slo_ttft_per_1k_tokens_us, slo_tpot_us, slo_e2e_us, slo_percentile, verdict, gaps_total_us, \
@@ -75,6 +76,7 @@ impl Encoder {
             record.finish_reason.map(|reason| reason.as_str()),
             record.attempts,
             micros(record.queued),
+            micros(record.tenant_queued),
             record.dispatched_after.map(micros),
             record.ttft.map(micros),
             record.tpot.map(micros),
@@ -123,6 +125,7 @@ pub fn decode(row: &Row) -> Result<Record> {
         finish_reason: cells.optional_name()?,
         attempts: cells.next()?,
         queued: cells.next::<Micros>()?.0,
+        tenant_queued: cells.next::<Micros>()?.0,
         dispatched_after: cells.optional_duration()?,
         ttft: cells.optional_duration()?,
         tpot: cells.optional_duration()?,

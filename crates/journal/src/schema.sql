@@ -17,6 +17,7 @@ CREATE TABLE requests (
     finish_reason             TEXT,
     attempts                  INTEGER NOT NULL,
     queued_us                 INTEGER NOT NULL,
+    tenant_queued_us          INTEGER NOT NULL,
     dispatched_after_us       INTEGER,
     ttft_us                   INTEGER,
     tpot_us                   INTEGER,

@@ -42,9 +42,16 @@ impl Writer {
         Ok(Self { data_dir, options, pending, incoming, batch, store, log })
     }
 
-    pub fn run(mut self, stop: &Receiver<()>) {
+    pub fn run(mut self, control: &Receiver<Options>) {
         let mut pause = BATCH_INTERVAL;
-        while stop.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+        loop {
+            match control.recv_timeout(pause) {
+                Err(RecvTimeoutError::Disconnected) => break,
+                Ok(options) if options != self.options => {
+                    (self.options, self.store) = (options, None)
+                }
+                Ok(_) | Err(RecvTimeoutError::Timeout) => {}
+            }
             let started = Instant::now();
             self.batch.extend(self.incoming.try_iter());
             self.flush();

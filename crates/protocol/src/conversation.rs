@@ -28,8 +28,8 @@ pub enum Piece<'a> {
 
 /// Shapes that no engine accepts are skipped: refusing them is the engine's job.
 pub fn walk_prompt(request: &RequestView<'_>, emit: &mut impl FnMut(Piece<'_>)) {
-    if let Some(salt) = request.cache_salt {
-        emit(Piece::Salt(&salt.canonical()));
+    if let Some(salt) = request.cache_salt() {
+        emit(Piece::Salt(salt));
     }
     if let Some(tools) = request.tools {
         emit(Piece::Tools(&tools.canonical()));

@@ -15,6 +15,8 @@ pub enum ErrorCode {
     NotFound,
     RequestTimeout,
     RequestTooLarge,
+    ConcurrencyLimitExceeded,
+    RateLimitExceeded,
     BackendError,
     Overloaded,
     NoBackend,
@@ -32,6 +34,10 @@ impl ErrorCode {
             Self::NotFound => (StatusCode::NOT_FOUND, "not_found"),
             Self::RequestTimeout => (StatusCode::REQUEST_TIMEOUT, "request_timeout"),
             Self::RequestTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
+            Self::ConcurrencyLimitExceeded => {
+                (StatusCode::TOO_MANY_REQUESTS, "concurrency_limit_exceeded")
+            }
+            Self::RateLimitExceeded => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
             Self::BackendError => (StatusCode::BAD_GATEWAY, "backend_error"),
             Self::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
             Self::NoBackend => (StatusCode::SERVICE_UNAVAILABLE, "no_backend"),
@@ -57,7 +63,7 @@ impl ErrorCode {
 pub struct ApiError {
     pub code: ErrorCode,
     pub message: String,
-    /// Sent with a 503, rounded up to whole seconds.
+    /// Sent with a 429 or a 503, rounded up to whole seconds.
     pub retry_after: Duration,
 }
 
@@ -66,6 +72,7 @@ impl ApiError {
         let kind = match self.code.status() {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_client_error() => "invalid_request_error",
             _ => "server_error",
         };
@@ -83,7 +90,7 @@ impl ApiError {
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         match self.code.status() {
-            StatusCode::SERVICE_UNAVAILABLE => {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                 let seconds = self.retry_after.as_secs_f64().ceil().max(1.0) as u64;
                 headers.insert(RETRY_AFTER, seconds.into());
             }

@@ -14,5 +14,5 @@ mod stream;
 pub use conversation::{Piece, walk_prompt};
 pub use error::{ApiError, ErrorCode};
 pub use reply::{EngineError, Usage, WholeReply};
-pub use request::{RequestView, Rewrite};
+pub use request::{Dialect, RequestView, Rewrite};
 pub use stream::{StreamEnd, StreamObserver, StreamOptions};

@@ -23,7 +23,8 @@ pub struct RequestView<'a> {
     pub(crate) input: Json<'a>,
     pub(crate) tools: Option<Json<'a>>,
     pub(crate) suffix: Option<Json<'a>>,
-    pub(crate) cache_salt: Option<Json<'a>>,
+    /// In canonical form.
+    pub(crate) cache_salt: Option<String>,
 }
 
 /// Where the body may be changed for a backend. It outlives the view, for retries.
@@ -32,6 +33,19 @@ pub struct Rewrite {
     model: Range<usize>,
     usage: Option<(Range<usize>, &'static str)>,
     max_tokens: Option<(Range<usize>, String)>,
+    /// The client's `cache_salt`, or where one would go.
+    salt_at: Range<usize>,
+    salt: Option<String>,
+}
+
+/// What one backend needs changed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Dialect<'a> {
+    /// Its own name for the model.
+    pub model: Option<&'a str>,
+    /// It ignores `max_completion_tokens`.
+    pub needs_max_tokens: bool,
+    pub takes_cache_salt: bool,
 }
 
 /// Top-level keys that the gateway and the engine must agree on, so none may come twice.
@@ -92,8 +106,9 @@ impl<'a> RequestView<'a> {
         let max_output = newer_limit.or(max_tokens.and_then(Json::count));
         let max_tokens = newer_limit.map(|limit| match max_tokens {
             Some(older) => (older.span_in(body), limit.to_string()),
-            None => (new_member, format!(",\"max_tokens\":{limit}")),
+            None => (new_member.clone(), format!(",\"max_tokens\":{limit}")),
         });
+        let salt_at = cache_salt.map_or(new_member, |json| json.span_in(body));
         Ok(Self {
             endpoint,
             model: model.into_owned(),
@@ -101,20 +116,30 @@ impl<'a> RequestView<'a> {
             wants_usage: stream && usage.is_none(),
             max_output,
             choices: n.and_then(Json::count).unwrap_or(1).max(1),
-            rewrite: Rewrite { model: model_span, usage, max_tokens },
+            rewrite: Rewrite { model: model_span, usage, max_tokens, salt_at, salt: None },
             input,
             tools: tools.filter(|json| !json.is_blank()),
             suffix,
-            cache_salt: cache_salt.filter(|json| !json.is_null()),
+            cache_salt: cache_salt.filter(|json| !json.is_null()).map(|it| it.canonical()),
         })
+    }
+
+    pub fn cache_salt(&self) -> Option<&str> {
+        self.cache_salt.as_deref()
+    }
+
+    /// Replaces the client's, in the prompt's hashes and for the engines that take one.
+    pub fn set_cache_salt(&mut self, salt: String) {
+        let key = if self.rewrite.salt_at.is_empty() { ",\"cache_salt\":" } else { "" };
+        self.rewrite.salt = Some(format!("{key}{}", json::quote(&salt)));
+        self.cache_salt = Some(salt);
     }
 }
 
 impl Rewrite {
-    /// The body for a backend: the scanned one with usage asked for, `model` if the backend has
-    /// its own name for it, and the output limit copied for an engine that reads only `max_tokens`.
-    pub fn apply(&self, body: &Bytes, model: Option<&str>, needs_max_tokens: bool) -> Bytes {
-        let model = model.map(json::quote);
+    /// The body for a backend: the scanned one with usage asked for, in its dialect.
+    pub fn apply(&self, body: &Bytes, dialect: Dialect<'_>) -> Bytes {
+        let model = dialect.model.map(json::quote);
         let mut splices = Splices::default();
         if let Some(model) = &model {
             splices.replace(self.model.clone(), model);
@@ -122,8 +147,11 @@ impl Rewrite {
         if let Some((range, text)) = &self.usage {
             splices.replace(range.clone(), text);
         }
-        if let Some((range, text)) = self.max_tokens.as_ref().filter(|_| needs_max_tokens) {
+        if let Some((range, text)) = self.max_tokens.as_ref().filter(|_| dialect.needs_max_tokens) {
             splices.replace(range.clone(), text);
+        }
+        if let Some(text) = self.salt.as_ref().filter(|_| dialect.takes_cache_salt) {
+            splices.replace(self.salt_at.clone(), text);
         }
         splices.apply(body.clone())
     }

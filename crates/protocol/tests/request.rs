@@ -3,11 +3,14 @@
 use bytes::Bytes;
 use serde_json::{Value, json};
 use tailwise_core::Endpoint;
-use tailwise_protocol::{RequestView, walk_prompt};
+use tailwise_protocol::{Dialect, RequestView, walk_prompt};
 
 fn forwarded(body: &str, model: Option<&str>, needs_max_tokens: bool) -> String {
     let view = RequestView::scan(Endpoint::Chat, body.as_bytes()).unwrap();
-    let out = view.rewrite.apply(&Bytes::from(body.to_owned()), model, needs_max_tokens);
+    let out = view.rewrite.apply(
+        &Bytes::from(body.to_owned()),
+        Dialect { model, needs_max_tokens, ..Dialect::default() },
+    );
     String::from_utf8(out.to_vec()).unwrap()
 }
 
@@ -134,7 +137,9 @@ fn damaged_bodies_are_refused_or_spliced_as_a_full_parser_would() {
         if view.stream {
             expected["stream_options"]["include_usage"] = json!(true);
         }
-        let out = view.rewrite.apply(&body.clone().into(), Some("own"), false);
+        let out = view
+            .rewrite
+            .apply(&body.clone().into(), Dialect { model: Some("own"), ..Dialect::default() });
         assert_eq!(serde_json::from_slice::<Value>(&out).unwrap(), expected);
     }
     assert!(accepted > 500);

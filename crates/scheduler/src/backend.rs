@@ -7,7 +7,8 @@ use tailwise_core::Moment;
 use crate::health::Breaker;
 use crate::ledger::{Ledger, Run};
 use crate::parallelism::{Parallelism, Room};
-use crate::{PoolId, Ticket};
+use crate::warm_up::WarmUp;
+use crate::{Health, PoolId, Ticket};
 
 /// How long a backend that said "busy" comes last.
 const BUSY_PAUSE: Duration = Duration::from_millis(500);
@@ -24,6 +25,13 @@ pub(crate) struct Backend {
     pub kv_limit: Option<u32>,
     pub pools: Vec<PoolId>,
     pub last_finish: Moment,
+    /// When a token or a reply last came.
+    pub last_output: Moment,
+    /// It has answered since it was last known to be gone.
+    pub has_answered: bool,
+    /// It gets no new requests.
+    pub draining: bool,
+    pub warm_up: WarmUp,
     busy_until: Moment,
     outside: Outside,
     /// Tokens or replies have come since the last probe.
@@ -41,6 +49,14 @@ struct Outside {
 impl Backend {
     pub fn in_flight(&self) -> u32 {
         self.ledger.in_flight()
+    }
+
+    pub fn is_in_service(&self) -> bool {
+        !self.draining && self.breaker.health() != Health::Down
+    }
+
+    pub fn warm_up_allowance(&self, now: Moment) -> Option<u32> {
+        self.warm_up.allowance(now, self.parallelism.slots())
     }
 
     pub fn outside(&self, now: Moment) -> u32 {
@@ -90,6 +106,7 @@ impl Backend {
     /// A first token that is very late, and on time if counted from another request's end, was
     /// queued in the engine.
     pub fn first_token(&mut self, now: Moment, ticket: Ticket) {
+        self.last_output = now;
         self.ledger.first_token(now, ticket);
         let Some(run) = self.ledger.run_mut(ticket) else { return };
         let waited = self.last_finish.seconds_after(run.started);
@@ -105,9 +122,13 @@ impl Backend {
     }
 
     pub fn served(&mut self, now: Moment) {
+        if self.breaker.health() == Health::Ejected {
+            self.warm_up.begin(now);
+        }
+        self.warm_up.served();
         self.breaker.served();
         self.flowed = true;
-        self.last_finish = now;
+        (self.last_finish, self.last_output) = (now, now);
     }
 
     pub fn said_busy(&mut self, now: Moment) {
@@ -133,7 +154,9 @@ impl Backend {
     /// Streams that had all begun by the last sample, and all moved since, ran side by side.
     pub fn sample(&mut self, now: Moment, horizon: f64) {
         let (moving, steady) = self.ledger.sample(now, horizon);
-        self.flowed |= moving > 0;
+        if moving > 0 {
+            (self.flowed, self.last_output) = (true, now);
+        }
         self.parallelism.saw_at_once(steady);
     }
 }

@@ -18,6 +18,7 @@ struct Doubts {
     refused_endpoint: bool,
     ejected: bool,
     may_not_fit: bool,
+    warming_up: bool,
 }
 
 enum Fit {
@@ -63,14 +64,18 @@ pub(crate) fn eligible(
             continue;
         }
         some_would_fit = true;
-        let breaker = &backends[replica.backend.0].breaker;
-        if breaker.health() == Health::Down || tried.contains(&replica.backend) {
+        let backend = &backends[replica.backend.0];
+        let breaker = &backend.breaker;
+        if !backend.is_in_service() || tried.contains(&replica.backend) {
             continue;
         }
         let doubts = Doubts {
             refused_endpoint: replica.lately_refused(now, request.endpoint),
             ejected: breaker.health() == Health::Ejected && !breaker.allows_trial(now),
             may_not_fit: matches!(fit, Fit::Doubtful),
+            warming_up: backend
+                .warm_up_allowance(now)
+                .is_some_and(|most| backend.in_flight() >= most),
         };
         if best.is_none_or(|best| doubts < best) {
             best = Some(doubts);

@@ -8,7 +8,7 @@ use tailwise_core::{Moment, Policy};
 
 use crate::backend::Backend;
 use crate::candidate::Candidate;
-use crate::ledger::MAX_WATCHED;
+use crate::ledger::{MAX_WATCHED, tighter};
 use crate::parallelism::Room;
 use crate::pool::Pool;
 use crate::speed::{Speed, Work};
@@ -24,10 +24,22 @@ const FULL_STEP: f64 = 0.8;
 const FULL_KV: f64 = 0.95;
 /// Usage counts as at most this, so that prices stay finite.
 const FULL_USAGE: f64 = 0.9;
-/// A prefill time that is in doubt by this share of itself is no reason to hold a request.
-const MOST_DOUBT: f64 = 1.0 / 3.0;
-/// The prefill that may then be queued in the engine, as a share of the TTFT target.
+/// The prefill that may be queued in the engine while its rate is in doubt, as a share of the
+/// TTFT target.
 const DOUBTFUL_LEAD: f64 = 0.5;
+
+/// What a tenant that makes way leaves free: of the step time and KV memory, and of the slots.
+const HEADROOM: f64 = 0.25;
+const SLOT_HEADROOM: f64 = 0.125;
+/// A miss by such a tenant counts as this much of another's.
+const MAKES_WAY_WEIGHT: f64 = 0.01;
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Stream {
+    slack: f64,
+    tokens: f64,
+    makes_way: bool,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Lane<'a> {
@@ -42,6 +54,8 @@ pub(crate) struct Lane<'a> {
     streams: f64,
     context: f64,
     step: f64,
+    /// The tightest TPOT target that its steps must keep.
+    tpot: Option<f64>,
     slots: f64,
     free_slots: f64,
     may_probe: bool,
@@ -51,8 +65,8 @@ pub(crate) struct Lane<'a> {
     prefill_share: f64,
     /// The price of one second of its time.
     price: f64,
-    /// The slack and the tokens of its most pressed streams, as of `free_at`.
-    watched: [(f64, f64); MAX_WATCHED],
+    /// Its most pressed streams, as of `free_at`.
+    watched: [Stream; MAX_WATCHED],
     watching: usize,
     /// How many pressed streams each watched one stands for.
     crowd: f64,
@@ -62,8 +76,10 @@ pub(crate) struct Lane<'a> {
     /// doubt, since prompts that overlap are what tells a fixed delay from work.
     lead: f64,
     /// A request is planned to start here later, so no other may start now.
-    pub promised: bool,
-    /// It is up and serves the model.
+    promised: bool,
+    /// It may take the model's requests, if only as a last resort.
+    in_service: bool,
+    /// It is in service, and healthy.
     pub usable: bool,
 }
 
@@ -87,13 +103,14 @@ impl<'a> Lane<'a> {
         let holds = terms.late_binding && pool.rules.policy == Policy::Slo;
         let lead = if !holds || !replica.speed.is_measured() {
             f64::INFINITY
-        } else if speed.doubt_about(pool.mean.prefill)
-            >= MOST_DOUBT * speed.seconds(pool.mean.prefill)
-        {
+        } else if speed.is_in_doubt_about(pool.mean.prefill) {
             pool.patience() * DOUBTFUL_LEAD
         } else {
             pool.lead()
         };
+        let in_service = !replica.withdrawn && backend.is_in_service();
+        // Past its allowance, a backend that warms up is a candidate only if no other is.
+        let most_own = backend.warm_up_allowance(now).map(f64::from).filter(|most| own < *most);
         let mut lane = Self {
             pool,
             terms,
@@ -104,8 +121,9 @@ impl<'a> Lane<'a> {
             streams,
             context,
             step: speed.seconds(Work::decode(1.0, streams, context)),
+            tpot: tighter(pool.tpot(), ledger.tightest_tpot),
             slots,
-            free_slots: slots - own,
+            free_slots: most_own.unwrap_or(slots) - own,
             may_probe: backend.parallelism.room(now, backend.in_flight()) == Room::Doubtful,
             kv_free: replica.kv_free(ledger, FULL_KV) - outside_context,
             hard_kv: backend.kv_left().into(),
@@ -117,7 +135,8 @@ impl<'a> Lane<'a> {
             holds,
             lead,
             promised: false,
-            usable: !replica.withdrawn && backend.breaker.health() == Health::Up,
+            in_service,
+            usable: in_service && backend.breaker.health() == Health::Up,
         };
         lane.suspicion += f64::from(replica.offer.unloaded) * LOAD_SECONDS
             + f64::from(backend.said_busy_lately(now)) * pool.patience()
@@ -131,21 +150,32 @@ impl<'a> Lane<'a> {
         lane.price = usage.total / (1.0 - usage.total.min(FULL_USAGE)) / mean_work.max(1e-9);
 
         if ledger.awaiting_first_token > 0 && free_at > 0.0 {
-            lane.watch(0.0, 1.0);
+            lane.watch(Stream {
+                slack: 0.0,
+                tokens: 1.0,
+                makes_way: ledger.all_awaited_make_way(),
+            });
         }
         let drained = free_at - lane.earned_in_prefill(free_at);
-        for (slack, chunks) in ledger.watched.iter().map(|watched| watched.slack(now)) {
-            lane.watch(slack - drained, chunks * speed.tokens_per_chunk);
+        for watched in &ledger.watched {
+            let ((slack, chunks), makes_way) = (watched.slack(now), watched.makes_way);
+            let tokens = chunks * speed.tokens_per_chunk;
+            lane.watch(Stream { slack: slack - drained, tokens, makes_way });
         }
         lane
     }
 
     /// Seconds until a request might start here; zero if one might now.
     pub fn opens_in(&self) -> f64 {
-        match self.free_slots >= 1.0 || self.may_probe {
+        match self.in_service && (self.free_slots >= 1.0 || self.may_probe) {
             true => (self.free_at - self.lead).max(0.0),
             false => f64::INFINITY,
         }
+    }
+
+    /// A request might start here now.
+    pub fn is_open(&self) -> bool {
+        self.opens_in() == 0.0 && !self.promised
     }
 
     pub fn is_idle(&self) -> bool {
@@ -168,31 +198,40 @@ impl<'a> Lane<'a> {
             self.hard_kv = 0.0;
         }
         self.watching = 0;
-        self.watch(0.0, 1.0);
+        self.watch(Stream { slack: 0.0, tokens: 1.0, makes_way: quote.makes_way });
     }
 
-    fn watch(&mut self, slack: f64, tokens: f64) {
+    fn watch(&mut self, stream: Stream) {
         if let Some(place) = self.watched.get_mut(self.watching) {
-            *place = (slack, tokens);
+            *place = stream;
             self.watching += 1;
         }
     }
 
     /// How many running requests must end before this one has memory, and keeps the steps short.
-    fn finishes_for_room(&self, candidate: &Candidate, kv_need: f64, step_after: f64) -> f64 {
+    fn finishes_for_room(
+        &self,
+        candidate: &Candidate,
+        demand: Demand,
+        kv_need: f64,
+        step_after: f64,
+    ) -> f64 {
         let mut needed = f64::from(f64::from(candidate.reserved_kv) > self.hard_kv);
         if !self.holds || self.is_idle() {
             return needed;
         }
+        let headroom = f64::from(demand.makes_way) * HEADROOM;
+        if demand.makes_way && self.slots.is_finite() {
+            needed = needed.max((self.slots * SLOT_HEADROOM).floor() + 1.0 - self.free_slots);
+        }
+        let kv_need = kv_need + headroom / 2.0 * self.context;
         if kv_need > self.kv_free && self.terms.kv_room {
             let each_holds = self.context / self.streams;
             needed = needed
                 .max(((kv_need - self.kv_free) / each_holds.max(1.0)).ceil().min(self.streams));
         }
-        if let Some(full) = self
-            .pool
-            .tpot()
-            .map(|target| target * FULL_STEP)
+        if let Some(full) = tighter(self.tpot, demand.tpot)
+            .map(|target| target * FULL_STEP * (1.0 - headroom))
             .filter(|full| step_after > *full && self.lead.is_finite())
         {
             let alone = self.speed.seconds(Work::decode(1.0, 1.0, candidate.count.tokens.into()));
@@ -207,8 +246,8 @@ impl<'a> Lane<'a> {
 
     /// The misses that a prefill would cause in running streams if it began `after` the lane is
     /// free, and how much longer it must wait to cause none.
-    fn stall(&self, prefill: f64, steps: f64, after: f64) -> (f64, f64) {
-        let Some(target) = self.pool.tpot().filter(|_| self.terms.stalls) else {
+    fn stall(&self, demand: Demand, prefill: f64, steps: f64, after: f64) -> (f64, f64) {
+        let Some(target) = self.tpot.filter(|_| self.terms.stalls) else {
             return (0.0, 0.0);
         };
         let gain_per_token = target - self.step;
@@ -220,12 +259,15 @@ impl<'a> Lane<'a> {
         // Later prefills will slow a stream's recovery.
         let recovery = (target - self.step / (1.0 - self.prefill_share)).max(gain_per_token / 4.0);
         let (mut harm, mut deepest) = (0.0, 0f64);
-        for &(slack, tokens) in &self.watched[..self.watching] {
+        for &Stream { slack, tokens, makes_way } in &self.watched[..self.watching] {
             let slack = slack + after * gain_per_second;
             if slack < drain {
                 let (lost_anyway, exposed) =
                     ((-slack).max(0.0) / recovery, steps + (drain - slack) / recovery);
-                harm += self.pool.lengths.ends_between(tokens, lost_anyway, exposed);
+                let weight = |makes_way| if makes_way { MAKES_WAY_WEIGHT } else { 1.0 };
+                harm += self.pool.lengths.ends_between(tokens, lost_anyway, exposed)
+                    * weight(makes_way)
+                    / weight(demand.makes_way);
                 deepest = deepest.max(drain - slack);
             }
         }
@@ -236,7 +278,7 @@ impl<'a> Lane<'a> {
     fn earned_in_prefill(&self, seconds: f64) -> f64 {
         let one_step =
             self.speed.seconds(Work::prefill(0, self.speed.step_tokens as u32)) + self.step;
-        self.pool.tpot().unwrap_or(0.0) * seconds / one_step.max(1e-6)
+        self.tpot.unwrap_or(0.0) * seconds / one_step.max(1e-6)
     }
 
     /// The time that a request takes from others: its prefill, what it adds to each decode step,

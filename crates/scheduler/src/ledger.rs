@@ -13,6 +13,8 @@ pub(crate) const MAX_WATCHED: usize = 6;
 
 /// Slack within this share of the TTFT target from zero is little, and a deficit can be made up.
 const NARROW: f64 = 0.1;
+/// A stream that makes way is watched as if it had this many more tokens' worth of slack.
+const HANDICAP_TOKENS: f64 = 20.0;
 const CHUNKS_TO_TIME: u32 = 12;
 
 /// One attempt on a backend.
@@ -35,6 +37,12 @@ pub(crate) struct Run {
     pub progress: Progress,
     /// The TPOT target in seconds for each chunk, if it is judged by one.
     pub pace: Option<f64>,
+    /// That target itself, for each token.
+    pub tpot: Option<f64>,
+    /// Its tenant was making way for others.
+    pub makes_way: bool,
+    /// The tokens that its tenant's share was charged.
+    pub charged: f64,
     pub seen: Seen,
 }
 
@@ -84,6 +92,7 @@ pub(crate) struct Watched {
     ticket: Ticket,
     first_token: Moment,
     pace: f64,
+    pub makes_way: bool,
     progress: Progress,
 }
 
@@ -93,6 +102,8 @@ pub(crate) struct Ledger {
     pub watched: Vec<Watched>,
     /// At the last sample, how many streams had little slack.
     pub pressed: u32,
+    /// The tightest TPOT target among the runs, or among those of the last sample.
+    pub tightest_tpot: Option<f64>,
     prompt_tokens: u64,
     /// As of the last sample.
     pub output_tokens: u64,
@@ -103,8 +114,14 @@ pub(crate) struct Ledger {
     pending_seconds: f64,
     clears_at: f64,
     pub awaiting_first_token: u32,
+    /// Those among them that make way.
+    awaiting_and_making_way: u32,
     /// Since when streams have waited without any first token.
     silent_since: Moment,
+}
+
+pub(crate) fn tighter(a: Option<f64>, b: Option<f64>) -> Option<f64> {
+    a.into_iter().chain(b).reduce(f64::min)
 }
 
 impl Run {
@@ -117,6 +134,7 @@ impl Run {
             ticket,
             first_token: self.seen.first_token?,
             pace: self.pace?,
+            makes_way: self.makes_way,
             progress: self.progress.clone(),
         })
     }
@@ -155,6 +173,10 @@ impl Ledger {
         left.max(if may_be_late { self.pending_seconds / 10.0 } else { 0.0 })
     }
 
+    pub fn all_awaited_make_way(&self) -> bool {
+        self.awaiting_and_making_way == self.awaiting_first_token
+    }
+
     /// Seconds for which first tokens have been overdue: the engine hangs, or queues unseen.
     pub fn overdue(&self, now: Moment) -> f64 {
         let silence = now.seconds_after(self.silent_since) - self.pending_seconds;
@@ -177,6 +199,7 @@ impl Ledger {
         }
         if run.streams {
             self.awaiting_first_token += 1;
+            self.awaiting_and_making_way += u32::from(run.makes_way);
         } else {
             self.totals.prefill = self.totals.prefill + run.prefill();
         }
@@ -185,6 +208,7 @@ impl Ledger {
         self.pending_seconds += run.occupancy;
         self.clears_at = now.seconds_after(Moment::ORIGIN) + ahead + run.occupancy;
         self.prompt_tokens += u64::from(run.prompt_tokens);
+        self.tightest_tpot = tighter(self.tightest_tpot, run.tpot);
         self.runs.insert(ticket, run);
     }
 
@@ -255,7 +279,7 @@ impl Ledger {
     pub fn sample(&mut self, now: Moment, horizon: f64) -> (u32, u32) {
         self.advance(now);
         self.watched.clear();
-        self.pressed = 0;
+        (self.pressed, self.tightest_tpot) = (0, None);
         let (mut moving, mut steady) = (0, 0);
         for (ticket, run) in &mut self.runs {
             let chunks = run.progress.get().max(run.seen.chunks);
@@ -264,6 +288,7 @@ impl Ledger {
             steady += u32::from(moved && run.seen.chunks > 0);
             self.output_tokens += u64::from(chunks - run.seen.chunks);
             run.seen.chunks = chunks;
+            self.tightest_tpot = tighter(self.tightest_tpot, run.tpot);
             let Some(watched) = run.watched(*ticket) else { continue };
             let (slack, _) = watched.slack(now);
             if (-horizon * NARROW..horizon).contains(&slack) {
@@ -277,13 +302,15 @@ impl Ledger {
 
     fn keep_most_pressed(&mut self, now: Moment) {
         if self.watched.len() > MAX_WATCHED {
-            self.watched.sort_by_cached_key(|watched| (watched.slack(now).0 * 1e6) as i64);
+            let handicap = |it: &Watched| f64::from(it.makes_way) * HANDICAP_TOKENS * it.pace;
+            self.watched.sort_by_cached_key(|it| ((it.slack(now).0 + handicap(it)) * 1e6) as i64);
             self.watched.truncate(MAX_WATCHED);
         }
     }
 
     fn end_prefill(&mut self, now: Moment, run: &Run) {
         self.awaiting_first_token -= u32::from(run.streams);
+        self.awaiting_and_making_way -= u32::from(run.streams && run.makes_way);
         self.pending = self.pending - run.prefill();
         self.pending_seconds = (self.pending_seconds - run.occupancy).max(0.0);
         self.clears_at =

@@ -71,7 +71,7 @@ impl Parallelism {
     pub fn saw_queueing(&mut self, now: Moment, running: u32) {
         let before = self.queued_behind;
         self.queued_behind = [running, before[0]];
-        if before == [running; 2] && self.slots().is_none() {
+        if before == [running; 2] && (self.slots().is_none() || running < self.learnt) {
             self.learnt = running;
             self.probed(now);
         }

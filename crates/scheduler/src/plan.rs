@@ -4,7 +4,7 @@
 use crate::candidate::{Candidate, spread};
 use crate::lane::{Demand, LATENCY_WEIGHT, Lane};
 use crate::pool::Pool;
-use crate::{Quote, Reason, Ticket};
+use crate::{Quote, Reason, TenantId, Ticket};
 
 /// How many times one plan may make room for a request by dropping a costlier one.
 const MAX_YIELDS: usize = 4;
@@ -15,16 +15,53 @@ pub(crate) const DISPATCHES_BEFORE_RECHECK: u64 = 100;
 
 pub(crate) struct Waiter {
     pub ticket: Ticket,
+    pub tenant: TenantId,
     pub demand: Demand,
     pub candidates: Vec<Candidate>,
     /// It cannot be made to yield.
     pub protected: bool,
+    /// It would rather be refused than late.
+    pub rejects: bool,
+    /// It has been deferred for long enough.
+    pub has_aged: bool,
 }
 
 impl Waiter {
+    /// The chance of a miss above which it yields. One that is admitted under `reject` has been
+    /// promised the SLO.
+    fn most_risk(&self) -> f64 {
+        if self.rejects { 0.05 } else { 0.5 }
+    }
+
+    /// Under `reject` every target is promised, as far as an idle fleet could meet it.
+    pub fn weigh_promise(&mut self, lanes: &[Lane<'_>]) {
+        if self.rejects {
+            let risks =
+                self.candidates.iter().map(|it| lanes[it.replica].idle_risk(it, self.demand));
+            self.demand.unavoidable_risk = risks.fold(1.0, f64::min);
+        }
+    }
+
+    /// Its first token on an idle fleet, with a margin if it is promised the SLO.
+    pub fn soonest_when_idle(&self, lanes: &[Lane<'_>]) -> f64 {
+        let caution = if self.rejects { 2.5 } else { 0.0 };
+        let would_do = |it: &&Candidate| {
+            !self.rejects
+                || lanes[it.replica].idle_risk(it, self.demand)
+                    <= self.demand.unavoidable_risk + self.most_risk()
+        };
+        let times = self.candidates.iter().filter(would_do);
+        times.map(|it| lanes[it.replica].idle_ttft(it, caution)).fold(f64::INFINITY, f64::min)
+    }
+
     /// For one whose own deadline is lost.
     pub fn due_in(self, seconds: f64) -> Self {
-        let demand = Demand { ttft_left: seconds, e2e_left: f64::INFINITY, ..self.demand };
+        let demand = Demand {
+            ttft_left: seconds,
+            e2e_left: f64::INFINITY,
+            unavoidable_risk: 1.0,
+            ..self.demand
+        };
         Self { demand, protected: true, ..self }
     }
 }
@@ -42,23 +79,39 @@ pub(crate) struct Pick {
     pub among: Vec<Choice>,
 }
 
+impl Pick {
+    /// If it cannot start now, the cheapest of the `acceptable` others that can.
+    pub fn or_at_once(self, pool: &Pool, acceptable: impl Fn(&Choice) -> bool) -> Self {
+        if self.choice.quote.starts_now {
+            return self;
+        }
+        let ready = self.among.iter().filter(|it| it.quote.starts_now && acceptable(it));
+        match choose(pool, ready.copied().collect()) {
+            Some(Pick { choice, .. }) => Self { choice, reason: Reason::Leftover, ..self },
+            None => self,
+        }
+    }
+
+    /// Its chance of being late, with `more`, is over what the waiter accepts. A recheck is rare
+    /// and must go ahead, or it would be due for ever.
+    pub fn risks(&self, more: f64, waiter: &Waiter) -> bool {
+        self.reason != Reason::Recheck && self.choice.quote.late + more > waiter.most_risk()
+    }
+}
+
 /// For each waiter, its place, or `None` if it yields. `lanes` are left as the plan fills them.
 pub(crate) fn lay_out(
     pool: &Pool,
     lanes: &mut [Lane<'_>],
     waiters: &[Waiter],
-    most_risk: f64,
 ) -> Vec<Option<Pick>> {
     let unplanned = if waiters.len() > 1 { lanes.to_vec() } else { Vec::new() };
     let mut yielded: Vec<usize> = Vec::new();
     let mut places: Vec<Option<Pick>> = Vec::with_capacity(waiters.len());
     while let Some(waiter) = waiters.get(places.len()) {
-        let pick = (!yielded.contains(&places.len()))
-            .then(|| choose(pool, quotes(lanes, waiter)))
-            .flatten();
-        let would_miss =
-            |it: &Choice| it.quote.late + it.quote.harm > most_risk && !waiter.protected;
-        let Some(choice) = pick.as_ref().map(|pick| pick.choice).filter(would_miss) else {
+        let pick = (!yielded.contains(&places.len())).then(|| place(pool, lanes, waiter)).flatten();
+        let would_miss = |it: &&Pick| !waiter.protected && it.risks(it.choice.quote.harm, waiter);
+        let Some(choice) = pick.as_ref().filter(would_miss).map(|pick| pick.choice) else {
             if let Some(Pick { choice, .. }) = &pick {
                 lanes[choice.candidate.replica].book(&choice.candidate, &choice.quote);
             }
@@ -82,6 +135,12 @@ pub(crate) fn lay_out(
         }
     }
     places
+}
+
+/// Its cheapest backend. One that has aged waits for that no longer, if another has room.
+pub(crate) fn place(pool: &Pool, lanes: &[Lane<'_>], waiter: &Waiter) -> Option<Pick> {
+    let pick = choose(pool, quotes(lanes, waiter))?;
+    Some(if waiter.has_aged { pick.or_at_once(pool, |_| true) } else { pick })
 }
 
 pub(crate) fn quotes(lanes: &[Lane<'_>], waiter: &Waiter) -> Vec<Choice> {
@@ -114,9 +173,11 @@ pub(crate) fn choose(pool: &Pool, among: Vec<Choice>) -> Option<Pick> {
 /// A recheck that would probably miss is much rarer, and none loads a model.
 fn needs_recheck(pool: &Pool, choice: &Choice) -> bool {
     let replica = &pool.replicas[choice.candidate.replica];
-    let patience = DISPATCHES_BEFORE_RECHECK.max(pool.replicas.len() as u64 * 8)
-        * if choice.quote.risk < 0.02 { 1 } else { 20 };
-    pool.dispatches - replica.last_used >= patience
+    let is_safe = choice.quote.risk < 0.02;
+    let patience = DISPATCHES_BEFORE_RECHECK.max(pool.replicas.len() as u64 * 8);
+    pool.dispatches - replica.last_used >= patience * if is_safe { 1 } else { 20 }
+        // A quiet tenant is planned first, and must not bear all of them for that.
+        && (is_safe || choice.quote.makes_way || pool.queue.waiting_tenants() <= 1)
         && choice.candidate.load == 0
         && choice.quote.starts_now
         && !replica.offer.unloaded

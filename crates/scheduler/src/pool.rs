@@ -10,6 +10,7 @@ use tailwise_core::Endpoint;
 use tailwise_prompt::{Calibration, Count, Prompt};
 
 use crate::candidate::Candidate;
+use crate::flood::Floods;
 use crate::lengths::Lengths;
 use crate::queue::Queue;
 use crate::replica::Replica;
@@ -37,6 +38,7 @@ pub(crate) struct Pool {
     recent: VecDeque<(Arc<Prompt>, usize)>,
     sessions: LruCache<u64, usize, FixedState>,
     longest_reply: f64,
+    pub floods: Floods,
 }
 
 /// A moving average of the requests that were dispatched.
@@ -60,6 +62,7 @@ impl Pool {
             recent: VecDeque::new(),
             sessions: LruCache::unbounded_with_hasher(FixedState::default()),
             longest_reply: 0.0,
+            floods: Floods::default(),
         }
     }
 
@@ -68,6 +71,11 @@ impl Pool {
         let slo = &self.rules.slo;
         let target = slo.ttft.or(slo.e2e.map(|e2e| e2e / 4)).or(slo.tpot.map(|tpot| tpot * 20));
         target.map_or(DEFAULT_PATIENCE, |target| target.as_secs_f64())
+    }
+
+    /// Of prompt and reply.
+    pub fn mean_tokens(&self) -> f64 {
+        self.mean.prompt_tokens + self.lengths.mean
     }
 
     pub fn tpot(&self) -> Option<f64> {

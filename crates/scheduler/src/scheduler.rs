@@ -1,14 +1,17 @@
 //! A request's events, from submit to finish.
 
+mod admission;
 mod dispatch;
 mod fleet;
 mod learnt;
 mod plain;
+mod round;
 mod steer;
+mod waiting;
 
 pub use learnt::{Knowledge, Learnt};
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
 use foldhash::fast::FixedState;
@@ -16,9 +19,14 @@ use tailwise_core::{Endpoint, Moment};
 
 use crate::backend::Backend;
 use crate::budget::RetryBudget;
+use crate::ledger::Run;
 use crate::pool::Pool;
+use crate::queue::Place;
 use crate::replica::Lesson;
-use crate::{BackendId, Decision, Ending, Failure, Refusal, Request, Settings, Ticket};
+use crate::speed::Work;
+use crate::tenant::Account;
+use crate::{BackendId, Decision, Ending, Failure, Refusal, Request, Settings, TenantId, Ticket};
+use admission::Claim;
 
 /// Streams are sampled this many times in a TTFT target, within these bounds.
 const SAMPLES_PER_TARGET: f64 = 15.0;
@@ -29,9 +37,14 @@ pub struct Scheduler {
     settings: Settings,
     backends: Vec<Backend>,
     pools: Vec<Pool>,
-    flights: std::collections::HashMap<Ticket, Flight, FixedState>,
-    /// Every waiting request, by when it gives up.
+    tenants: HashMap<TenantId, Account, FixedState>,
+    flights: HashMap<Ticket, Flight, FixedState>,
+    /// The requests that wait for a backend, by when they give up.
     expiries: BTreeSet<(Moment, Ticket)>,
+    /// The same for those that wait for one of their tenant's places.
+    cap_expiries: BTreeSet<(Moment, Ticket)>,
+    /// A change of several steps is under way, and nothing is decided until it is whole.
+    reconfiguring: bool,
     decisions: VecDeque<(Ticket, Decision)>,
     retry_budget: RetryBudget,
     next_ticket: u64,
@@ -42,6 +55,7 @@ pub struct Scheduler {
 struct Flight {
     request: Request,
     state: State,
+    claim: Claim,
     tried: Vec<BackendId>,
     faults: u32,
 }
@@ -50,10 +64,13 @@ struct Flight {
 enum State {
     /// Holding nothing: between other states, or refused.
     Idle,
+    /// Waiting for one of its tenant's places.
+    Capped {
+        until: Moment,
+    },
     Queued {
         until: Moment,
-        /// `None` once it waits its turn, with no deadline to meet.
-        latest_start: Option<Moment>,
+        place: Place,
     },
     Running(BackendId),
 }
@@ -65,8 +82,11 @@ impl Scheduler {
             settings,
             backends: (0..backends).map(|_| Backend::default()).collect(),
             pools: Vec::new(),
-            flights: Default::default(),
+            tenants: [(TenantId::NONE, Account::default())].into_iter().collect(),
+            flights: HashMap::default(),
             expiries: BTreeSet::new(),
+            cap_expiries: BTreeSet::new(),
+            reconfiguring: false,
             decisions: VecDeque::new(),
             retry_budget: RetryBudget::default(),
             next_ticket: 0,
@@ -83,9 +103,9 @@ impl Scheduler {
         let ticket = Ticket(self.next_ticket);
         self.next_ticket += 1;
         self.retry_budget.earn();
-        self.flights
-            .insert(ticket, Flight { request, state: State::Idle, tried: Vec::new(), faults: 0 });
-        self.admit(now, ticket);
+        let (state, claim) = (State::Idle, Claim::default());
+        self.flights.insert(ticket, Flight { request, state, claim, tried: Vec::new(), faults: 0 });
+        self.arrive(now, ticket);
         ticket
     }
 
@@ -124,13 +144,14 @@ impl Scheduler {
 
     /// Decides again for a request that was placed and not sent, as the facts have changed.
     pub fn reconsider(&mut self, now: Moment, ticket: Ticket) {
-        if let Some(backend) = self.release(now, ticket, Ending::Abandoned) {
+        if let Some(backend) = self.release(now, ticket, Ending::Unused) {
             self.admit(now, ticket);
             self.pump_backend(now, backend);
         }
     }
 
     pub fn finish(&mut self, now: Moment, ticket: Ticket, ending: Ending) {
+        self.leave_cap(ticket);
         let freed = self.release(now, ticket, ending);
         let Some(flight) = self.flights.remove(&ticket) else { return };
         match freed {
@@ -141,6 +162,7 @@ impl Scheduler {
             }
             None => {}
         }
+        self.depart(now, &flight);
     }
 
     /// When [`Self::tick`] is next due. Any other call may bring it forward.
@@ -148,17 +170,13 @@ impl Scheduler {
         let expiry = self.expiries.first().map(|(until, _)| *until);
         let plans =
             self.pools.iter().filter(|_| expiry.is_some()).filter_map(|pool| pool.queue.wake_at);
-        plans.chain(expiry).fold(self.next_sample, Moment::min)
+        let cap_expiry = self.cap_expiries.first().map(|(until, _)| *until);
+        plans.chain(expiry).chain(cap_expiry).fold(self.next_sample, Moment::min)
     }
 
     pub fn tick(&mut self, now: Moment) {
-        while let Some(&(_, ticket)) = self.expiries.first().filter(|(until, _)| *until <= now) {
-            let retry_after = self.retry_after(ticket);
-            self.refuse(ticket, Refusal::QueueTimeout { retry_after });
-            if let Some(flight) = self.flights.get(&ticket) {
-                self.pools[flight.request.pool.0].queue.last_timeout = Some(now);
-            }
-        }
+        self.expire_capped(now);
+        self.expire_queued(now);
         let is_sample_due = now >= self.next_sample;
         if is_sample_due {
             let patiences = || self.pools.iter().map(Pool::patience);
@@ -190,6 +208,12 @@ impl Scheduler {
             reply_tokens = served.output_tokens.unwrap_or(0);
             learn(pool, backend, request, &Lesson { now, run: &run, served, meanwhile });
         }
+        if ending == Ending::Abandoned && was_hanging(now, pool, backend, &run) {
+            backend.breaker.faulted(now);
+        }
+        let used = tokens_used(&run, ending);
+        flight.claim.used_tokens += used;
+        pool.queue.ended(request.tenant, used - run.charged, pool.mean_tokens());
         let replica = &mut pool.replicas[run.replica];
         if request.endpoint != Endpoint::Embeddings {
             let bounds = replica.bounds(backend, self.settings.max_prefix_blocks);
@@ -206,6 +230,30 @@ impl Scheduler {
         }
         Some(id)
     }
+}
+
+/// A backend that failed before any token has done nothing for the tenant.
+fn tokens_used(run: &Run, ending: Ending) -> f64 {
+    let (prompt, output) = match (ending, run.progress.get()) {
+        (Ending::Served(served), chunks) => (
+            served.prompt_tokens.unwrap_or(run.prompt_tokens),
+            served.output_tokens.unwrap_or(chunks),
+        ),
+        (Ending::Broken(_) | Ending::Unused, 0) => (0, 0),
+        (_, chunks) => (run.prompt_tokens, chunks),
+    };
+    f64::from(prompt) + f64::from(output)
+}
+
+/// Its client gave up long after a token was due, and the backend had sent none to anyone.
+/// Clients' timeouts are usually shorter than the gateway's, so this is how a hang shows.
+fn was_hanging(now: Moment, pool: &Pool, backend: &Backend, run: &Run) -> bool {
+    let unseen_tokens = if run.streams { 0.0 } else { pool.lengths.mean };
+    let decode = Work::decode(unseen_tokens, 1.0, run.prompt_tokens.into());
+    let due = run.expected + pool.replicas[run.replica].speed.seconds(decode);
+    run.unhindered
+        && backend.last_output <= run.started
+        && now.seconds_after(run.started) > (4.0 * due).max(pool.patience() / 2.0)
 }
 
 fn learn(pool: &mut Pool, backend: &mut Backend, request: &Request, lesson: &Lesson<'_>) {

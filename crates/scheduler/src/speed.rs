@@ -88,7 +88,7 @@ impl Speed {
     /// `doubt` is each weight's standard deviation, as a share of it.
     pub fn around(weights: [f64; TERMS], doubt: f64) -> Self {
         let scale = weights[1].max(weights[3] * PRIOR[1] / PRIOR[3]) / PRIOR[1];
-        let floor = PRIOR.map(|weight| weight * scale / 10.0);
+        let floor = PRIOR.map(|weight| weight * scale.max(1e-4) / 10.0);
         Self {
             model: Regression::new(
                 weights,
@@ -115,9 +115,11 @@ impl Speed {
         self.model.predict(&work.0)
     }
 
-    /// The standard deviation that doubt about the weights gives [`Self::seconds`].
-    pub fn doubt_about(&self, work: Work) -> f64 {
-        self.model.variance(&work.0).sqrt()
+    /// Too unsure of [`Self::seconds`] to hold a request for it. Following drift keeps some doubt
+    /// alive, so the bar is higher for a backend that is well known.
+    pub fn is_in_doubt_about(&self, work: Work) -> bool {
+        let bar = if self.samples < 100 { 1.0 / 3.0 } else { 2.0 / 3.0 };
+        self.model.variance(&work.0).sqrt() >= bar * self.seconds(work)
     }
 
     /// The steps from dispatch to a first token: half of the one under way, then its own.

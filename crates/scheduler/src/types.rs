@@ -7,7 +7,7 @@ use std::time::Duration;
 use tailwise_core::{Endpoint, Moment, OnOverload, Policy, Prediction, Slo};
 use tailwise_prompt::Prompt;
 
-use crate::Health;
+use crate::{Health, TenantId};
 
 /// A server, numbered from zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,8 +49,8 @@ impl Terms {
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
     pub policy: Policy,
+    /// It sets the pool's time scale. Each request brings the targets that it is judged by.
     pub slo: Slo,
-    pub on_overload: OnOverload,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -118,6 +118,9 @@ impl CacheSize {
 #[derive(Clone, Debug)]
 pub struct Request {
     pub pool: PoolId,
+    pub tenant: TenantId,
+    pub slo: Slo,
+    pub on_overload: OnOverload,
     /// When the gateway first saw it. Its deadlines count from here.
     pub arrived: Moment,
     pub endpoint: Endpoint,
@@ -132,6 +135,14 @@ pub struct Request {
 }
 
 impl Request {
+    pub(crate) fn replies(&self) -> f64 {
+        f64::from(self.choices) * f64::from(self.prompt.inputs)
+    }
+
+    pub(crate) fn rejects(&self) -> bool {
+        self.on_overload == OnOverload::Reject
+    }
+
     /// A batch of embeddings is one piece of prefill; a batch of prompts is several streams.
     pub(crate) fn has_one_reply(&self) -> bool {
         self.choices == 1 && (self.prompt.inputs == 1 || self.endpoint == Endpoint::Embeddings)
@@ -207,12 +218,14 @@ pub struct Quote {
     /// The three above, and a little for latency.
     pub cost: f64,
     pub(crate) starts_now: bool,
-    /// Its chance of a late first token, leaving out delays that are only suspected.
+    /// Its chance of a late first token, leaving out delays that are only suspected; under
+    /// `reject`, of any miss that an idle fleet would avoid.
     pub(crate) late: f64,
     pub(crate) prefill: f64,
     pub(crate) occupancy: f64,
     pub(crate) work: f64,
     pub(crate) kv_need: f64,
+    pub(crate) makes_way: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -234,12 +247,40 @@ pub enum Refusal {
     QueueTimeout {
         retry_after: Duration,
     },
-    /// It would miss the SLO, and the pool rejects on overload.
+    /// It would miss the SLO, and it asked to be rejected on overload.
     Shed {
         retry_after: Duration,
     },
     /// Out of attempts or of retry budget.
     NoRetry,
+    /// Its tenant has been removed.
+    UnknownTenant,
+    /// Its tenant runs `limit` requests, and its queue is full or it has `waited` too long there.
+    TenantCap {
+        limit: u32,
+        waited: bool,
+        retry_after: Duration,
+    },
+    /// Its tenant has no cap, and `limit` requests that wait for the pool.
+    TenantQueueFull {
+        limit: u32,
+        retry_after: Duration,
+    },
+    RequestRate {
+        limit: u32,
+        retry_after: Duration,
+    },
+    /// It would have reserved `tokens`.
+    TokenRate {
+        limit: u32,
+        tokens: u32,
+        retry_after: Duration,
+    },
+    /// Its prompt alone is more than its tenant may use in a minute.
+    OverTokenLimit {
+        prompt_tokens: u32,
+        limit: u32,
+    },
 }
 
 /// Why an attempt failed, or a stream broke.
@@ -259,8 +300,10 @@ pub enum Failure {
 pub enum Ending {
     Served(Served),
     Broken(Failure),
-    /// It ended in a way that says nothing about the backend: cancelled, refused or invalid.
+    /// Its client left, which says nothing about the backend.
     Abandoned,
+    /// No backend worked on it: it was refused, invalid or never sent.
+    Unused,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -280,4 +323,8 @@ pub struct BackendStatus {
     pub outside: u32,
     pub slots: Option<u32>,
     pub prefix_blocks: usize,
+    /// It gets no new requests.
+    pub draining: bool,
+    /// While it warms up, how many requests it gets at once.
+    pub warm_up_allowance: Option<u32>,
 }

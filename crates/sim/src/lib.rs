@@ -10,4 +10,4 @@ mod world;
 
 pub use capacity::capacity;
 pub use results::{Fate, Results};
-pub use scenario::{Incident, Scenario};
+pub use scenario::{Incident, Scenario, Tenant};

@@ -5,6 +5,7 @@ use tailwise_core::{Outcome, Verdict};
 /// What became of one request. Its times are the true ones, whether or not it streamed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fate {
+    pub tenant: usize,
     pub arrived: Duration,
     pub prompt_tokens: u32,
     pub output_tokens: u32,
@@ -16,8 +17,6 @@ pub struct Fate {
     pub predicted_ttft: Option<Duration>,
     pub ttft: Option<Duration>,
     pub tpot: Option<Duration>,
-    /// How many times it ended, which must be once.
-    pub endings: u32,
     /// Its backend counted as slowed when it was sent.
     pub backend_slowed: bool,
 }
@@ -29,16 +28,26 @@ pub struct Results {
     pub warm_up: usize,
     /// For each backend, the most of the gateway's requests that it ever had.
     pub peak_in_flight: Vec<u32>,
+    /// The same for each tenant.
+    pub tenant_peaks: Vec<u32>,
     /// For each backend, how many requests the scheduler thought at the end that it runs at once.
     pub believed_slots: Vec<Option<u32>>,
     /// What the scheduler still counted as running or queued after the last request had ended.
     pub leaked: usize,
+    /// Decisions about requests that were running or had been refused, which must be none.
+    pub stray_decisions: usize,
     pub preemptions: u64,
 }
 
 impl Results {
     pub fn scored(&self) -> &[Fate] {
         self.fates.get(self.warm_up..).unwrap_or_default()
+    }
+
+    /// One tenant's scored requests.
+    pub fn of_tenant(&self, tenant: usize) -> Self {
+        let fates = self.scored().iter().filter(|fate| fate.tenant == tenant).cloned().collect();
+        Self { fates, warm_up: 0, ..self.clone() }
     }
 
     pub fn attainment(&self) -> f64 {

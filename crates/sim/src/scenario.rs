@@ -2,7 +2,9 @@ use std::time::Duration;
 
 use tailwise_core::{EngineKind, OnOverload, Policy, Slo};
 use tailwise_emulator::{InvalidProfile, Profile};
-use tailwise_scheduler::{CacheSize, Capacity, Context, Offer, Rules, Settings, Slots, Terms};
+use tailwise_scheduler::{
+    CacheSize, Capacity, Context, Offer, Rules, Settings, Slots, TenantRules, Terms,
+};
 use tailwise_workload::Trace;
 
 use crate::Results;
@@ -12,6 +14,7 @@ use crate::world::World;
 pub struct Scenario {
     pub fleet: Vec<Profile>,
     pub rules: Rules,
+    pub on_overload: OnOverload,
     pub settings: Settings,
     /// The first requests, which are served and not scored.
     pub warm_up: usize,
@@ -23,6 +26,21 @@ pub struct Scenario {
     /// Each happens when the request with that index arrives.
     pub incidents: Vec<(usize, Incident)>,
     pub seed: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Tenant {
+    pub trace: Trace,
+    pub rules: TenantRules,
+    /// These two replace the scenario's.
+    pub slo: Option<Slo>,
+    pub on_overload: Option<OnOverload>,
+}
+
+impl Tenant {
+    pub fn new(trace: Trace) -> Self {
+        Self { trace, rules: TenantRules::default(), slo: None, on_overload: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +56,11 @@ pub enum Incident {
     Restart {
         backend: usize,
     },
+    /// It finishes what it has and gets no more, or is resumed.
+    Draining {
+        backend: usize,
+        draining: bool,
+    },
     /// From now on a copy of this share of the requests goes straight to the engine.
     OutsideTraffic {
         backend: usize,
@@ -51,7 +74,8 @@ impl Scenario {
         let slo = Slo { ttft: Some(Duration::from_secs(3)), ..Slo::default() };
         Self {
             fleet,
-            rules: Rules { policy: Policy::Slo, slo, on_overload: OnOverload::Defer },
+            rules: Rules { policy: Policy::Slo, slo },
+            on_overload: OnOverload::Defer,
             settings: Settings {
                 queue_timeout: Duration::from_secs(60),
                 max_queue: 16_384,
@@ -69,7 +93,12 @@ impl Scenario {
     }
 
     pub fn run(&self, trace: &Trace) -> Result<Results, InvalidProfile> {
-        Ok(World::new(self, trace)?.run())
+        self.run_tenants(&[Tenant::new(trace.clone())])
+    }
+
+    /// The tenants' traffic, all at once.
+    pub fn run_tenants(&self, tenants: &[Tenant]) -> Result<Results, InvalidProfile> {
+        Ok(World::new(self, tenants)?.run())
     }
 }
 

@@ -1,5 +1,7 @@
 //! The event loop: it plays the gateway between the scheduler and the engines.
 
+mod incidents;
+
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -9,12 +11,12 @@ use tailwise_emulator::InvalidProfile;
 use tailwise_emulator::model::{Engine, Event, EventKind};
 use tailwise_scheduler::{
     BackendId, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Scheduler, Served,
-    Ticket,
+    TenantId, Ticket,
 };
-use tailwise_workload::Trace;
+use tailwise_workload::Call;
 
 use crate::scenario::discovered;
-use crate::{Fate, Incident, Results, Scenario, prompts};
+use crate::{Fate, Results, Scenario, Tenant, prompts};
 
 /// From a decision to the engine, as over a local network.
 const DISPATCH_DELAY: Duration = Duration::from_micros(200);
@@ -24,7 +26,10 @@ const OUTSIDE: u64 = 1 << 40;
 
 pub(crate) struct World<'a> {
     scenario: &'a Scenario,
-    trace: &'a Trace,
+    tenants: &'a [Tenant],
+    /// In order of arrival, each with its tenant.
+    calls: Vec<(usize, &'a Call)>,
+    tenant_loads: Vec<Load>,
     rng: fastrand::Rng,
     now: Moment,
     scheduler: Scheduler,
@@ -35,14 +40,21 @@ pub(crate) struct World<'a> {
     by_ticket: HashMap<Ticket, usize>,
     departures: BTreeSet<(Moment, usize)>,
     next_load_report: Moment,
+    stray_decisions: usize,
 }
 
 struct Machine {
     /// `None` while it is down.
     engine: Option<Engine>,
     outside_share: f64,
-    in_flight: u32,
-    peak_in_flight: u32,
+    load: Load,
+}
+
+/// Requests on engines.
+#[derive(Clone, Copy, Default)]
+struct Load {
+    now: u32,
+    peak: u32,
 }
 
 struct Live {
@@ -55,21 +67,29 @@ struct Live {
 }
 
 impl<'a> World<'a> {
-    pub fn new(scenario: &'a Scenario, trace: &'a Trace) -> Result<Self, InvalidProfile> {
+    pub fn new(scenario: &'a Scenario, tenants: &'a [Tenant]) -> Result<Self, InvalidProfile> {
         let mut scheduler = Scheduler::new(scenario.settings, scenario.fleet.len());
         let pool = scheduler.add_pool(scenario.rules);
         let mut rng = fastrand::Rng::with_seed(scenario.seed);
         let mut machines = Vec::new();
         for (index, profile) in scenario.fleet.iter().enumerate() {
             let engine = Some(Engine::new(*profile, rng.u64(..))?);
-            machines.push(Machine { engine, outside_share: 0.0, in_flight: 0, peak_in_flight: 0 });
+            machines.push(Machine { engine, outside_share: 0.0, load: Load::default() });
             let (capacity, offer) = discovered(profile);
             scheduler.describe(Moment::ORIGIN, BackendId(index), capacity, vec![(pool, offer)]);
             scheduler.probe_passed(Moment::ORIGIN, BackendId(index));
         }
+        let mut calls = Vec::new();
+        for (index, tenant) in tenants.iter().enumerate() {
+            scheduler.set_tenant(Moment::ORIGIN, tenant_id(index), tenant.rules);
+            calls.extend(tenant.trace.calls.iter().map(|call| (index, call)));
+        }
+        calls.sort_by_key(|(_, call)| call.at);
         Ok(Self {
             scenario,
-            trace,
+            tenants,
+            calls,
+            tenant_loads: vec![Load::default(); tenants.len()],
             rng,
             now: Moment::ORIGIN,
             scheduler,
@@ -80,14 +100,15 @@ impl<'a> World<'a> {
             by_ticket: HashMap::new(),
             departures: BTreeSet::new(),
             next_load_report: Moment::ORIGIN,
+            stray_decisions: 0,
         })
     }
 
     pub fn run(mut self) -> Results {
         let mut events = Vec::new();
-        while self.fates.len() < self.trace.calls.len() || !self.by_ticket.is_empty() {
+        while self.fates.len() < self.calls.len() || !self.by_ticket.is_empty() {
             let arrival =
-                self.trace.calls.get(self.fates.len()).map(|call| Moment::ORIGIN + call.at);
+                self.calls.get(self.fates.len()).map(|(_, call)| Moment::ORIGIN + call.at);
             let steps = self.machines.iter().filter_map(|it| it.engine.as_ref()?.next_deadline());
             let departure = self.departures.first().copied();
             let tick = self.scheduler.next_tick();
@@ -109,6 +130,7 @@ impl<'a> World<'a> {
             }
             if let Some((_, index)) = departure.filter(|(at, _)| *at <= self.now) {
                 self.departures.pop_first();
+                self.obey();
                 self.end(index, Outcome::Cancelled, Ending::Abandoned);
             }
             if tick <= self.now {
@@ -120,13 +142,19 @@ impl<'a> World<'a> {
         let statuses: Vec<_> = (0..self.machines.len())
             .map(|at| self.scheduler.status(self.now, BackendId(at)))
             .collect();
+        let tenant_leaks = (0..self.tenants.len())
+            .map(|at| self.scheduler.tenant_status(self.now, tenant_id(at)))
+            .map(|status| status.in_flight as usize + status.queued);
         Results {
             fates: self.fates,
             warm_up: self.scenario.warm_up,
-            peak_in_flight: self.machines.iter().map(|it| it.peak_in_flight).collect(),
+            peak_in_flight: self.machines.iter().map(|it| it.load.peak).collect(),
+            tenant_peaks: self.tenant_loads.iter().map(|load| load.peak).collect(),
             believed_slots: statuses.iter().map(|status| status.slots).collect(),
             leaked: statuses.iter().map(|it| it.in_flight as usize).sum::<usize>()
-                + self.scheduler.queued(self.pool),
+                + self.scheduler.queued(self.pool)
+                + tenant_leaks.sum::<usize>(),
+            stray_decisions: self.stray_decisions,
             preemptions: self
                 .machines
                 .iter()
@@ -141,13 +169,14 @@ impl<'a> World<'a> {
         for (_, incident) in self.scenario.incidents.iter().filter(|(at, _)| *at == index) {
             self.suffer(*incident);
         }
-        let call = &self.trace.calls[index];
+        let (owner, call) = self.calls[index];
+        let tenant = &self.tenants[owner];
         for machine in self.machines.iter_mut().filter(|it| it.outside_share > 0.0) {
             if let Some(engine) =
                 machine.engine.as_mut().filter(|_| self.rng.f64() < machine.outside_share)
             {
                 let mut stranger =
-                    prompts::for_engine(OUTSIDE + index as u64, call, self.trace.block_tokens);
+                    prompts::for_engine(OUTSIDE + index as u64, call, tenant.trace.block_tokens);
                 stranger.block_hashes.clear();
                 let _ = engine.submit(self.now, stranger);
             }
@@ -155,9 +184,12 @@ impl<'a> World<'a> {
         let (streams, progress) = (self.rng.f64() < self.scenario.streaming, Progress::default());
         let request = Request {
             pool: self.pool,
+            tenant: tenant_id(owner),
+            slo: tenant.slo.unwrap_or(self.scenario.rules.slo),
+            on_overload: tenant.on_overload.unwrap_or(self.scenario.on_overload),
             arrived: self.now,
             endpoint: Endpoint::Chat,
-            prompt: Arc::new(prompts::for_gateway(call, self.trace.block_tokens)),
+            prompt: Arc::new(prompts::for_gateway(call, tenant.trace.block_tokens)),
             max_output: None,
             choices: 1,
             streams,
@@ -175,6 +207,7 @@ impl<'a> World<'a> {
             tokens: 0,
         }));
         self.fates.push(Fate {
+            tenant: owner,
             arrived: call.at,
             prompt_tokens: call.input_tokens,
             output_tokens: call.output_tokens,
@@ -186,7 +219,6 @@ impl<'a> World<'a> {
             predicted_ttft: None,
             ttft: None,
             tpot: None,
-            endings: 0,
             backend_slowed: false,
         });
         if self.rng.f64() < self.scenario.cancelling {
@@ -197,19 +229,24 @@ impl<'a> World<'a> {
 
     fn obey(&mut self) {
         while let Some((ticket, decision)) = self.scheduler.next_decision() {
-            let Some(&index) = self.by_ticket.get(&ticket) else { continue };
+            let waits =
+                |at: &&usize| self.live[**at].as_ref().is_some_and(|it| it.running_on.is_none());
+            let Some(&index) = self.by_ticket.get(&ticket).filter(waits) else {
+                self.stray_decisions += 1;
+                continue;
+            };
             let outcome = match decision {
                 Ok(placement) => {
                     self.send(index, ticket, &placement);
                     continue;
                 }
                 Err(Refusal::NoBackend | Refusal::NoRetry) => Outcome::Error,
-                Err(Refusal::Context { .. } | Refusal::PromptForm) => Outcome::ClientError,
                 Err(
                     Refusal::QueueFull { .. } | Refusal::QueueTimeout { .. } | Refusal::Shed { .. },
                 ) => Outcome::Rejected,
+                Err(_) => Outcome::ClientError,
             };
-            self.end(index, outcome, Ending::Abandoned);
+            self.end(index, outcome, Ending::Unused);
         }
     }
 
@@ -220,8 +257,9 @@ impl<'a> World<'a> {
         fate.predicted_ttft = Some(fate.held + placement.prediction.ttft);
         fate.backend_slowed =
             self.scheduler.learnt_about(placement.backend).any(|learnt| learnt.slowed);
+        let (owner, call) = self.calls[index];
         let request =
-            prompts::for_engine(index as u64, &self.trace.calls[index], self.trace.block_tokens);
+            prompts::for_engine(index as u64, call, self.tenants[owner].trace.block_tokens);
         match machine
             .engine
             .as_mut()
@@ -231,10 +269,12 @@ impl<'a> World<'a> {
             Some(Err(tailwise_emulator::model::Refusal::QueueFull)) => {
                 self.scheduler.retry(self.now, ticket, Failure::Busy)
             }
-            Some(Err(_)) => self.end(index, Outcome::ClientError, Ending::Abandoned),
+            Some(Err(_)) => self.end(index, Outcome::ClientError, Ending::Unused),
             Some(Ok(())) => {
-                machine.in_flight += 1;
-                machine.peak_in_flight = machine.peak_in_flight.max(machine.in_flight);
+                for load in [&mut machine.load, &mut self.tenant_loads[owner]] {
+                    load.now += 1;
+                    load.peak = load.peak.max(load.now);
+                }
                 if let Some(live) = &mut self.live[index] {
                     live.running_on = Some(placement.backend.0);
                 }
@@ -277,7 +317,8 @@ impl<'a> World<'a> {
     fn end(&mut self, index: usize, outcome: Outcome, ending: Ending) {
         let Some(live) = self.live[index].take() else { return };
         if let Some(machine) = live.running_on.map(|at| &mut self.machines[at]) {
-            machine.in_flight -= 1;
+            machine.load.now -= 1;
+            self.tenant_loads[self.fates[index].tenant].now -= 1;
             machine
                 .engine
                 .as_mut()
@@ -286,10 +327,10 @@ impl<'a> World<'a> {
         }
         self.by_ticket.remove(&live.ticket);
         self.scheduler.finish(self.now, live.ticket, ending);
-        let (fate, slo) = (&mut self.fates[index], self.scenario.rules.slo);
+        let fate = &mut self.fates[index];
+        let slo = self.tenants[fate.tenant].slo.unwrap_or(self.scenario.rules.slo);
         let arrived = Moment::ORIGIN + fate.arrived;
         fate.outcome = outcome;
-        fate.endings += 1;
         fate.ttft = live.first_token.map(|at| at.since(arrived));
         fate.verdict = slo.judge(&Record {
             outcome,
@@ -300,42 +341,6 @@ impl<'a> World<'a> {
             prompt_tokens: Some(TokenCount { tokens: fate.prompt_tokens, estimated: false }),
             ..Record::new("".into(), SystemTime::UNIX_EPOCH, Endpoint::Chat, slo)
         });
-    }
-
-    fn suffer(&mut self, incident: Incident) {
-        match incident {
-            Incident::Slowdown { backend, factor } => {
-                self.machines[backend]
-                    .engine
-                    .iter_mut()
-                    .for_each(|engine| engine.set_slowdown(factor));
-            }
-            Incident::OutsideTraffic { backend, share } => {
-                self.machines[backend].outside_share = share
-            }
-            Incident::Restart { backend } => {
-                let fresh = Engine::new(self.scenario.fleet[backend], self.rng.u64(..)).ok();
-                self.machines[backend].engine = self.machines[backend].engine.take().or(fresh);
-                self.scheduler.probe_passed(self.now, BackendId(backend));
-            }
-            Incident::Crash { backend } => {
-                self.machines[backend].engine = None;
-                for index in 0..self.live.len() {
-                    let Some(live) =
-                        self.live[index].as_mut().filter(|it| it.running_on == Some(backend))
-                    else {
-                        continue;
-                    };
-                    if live.streams && live.tokens > 0 {
-                        self.end(index, Outcome::Error, Ending::Broken(Failure::Fault));
-                    } else {
-                        (live.running_on, live.first_token, live.tokens) = (None, None, 0);
-                        self.machines[backend].in_flight -= 1;
-                        self.scheduler.retry(self.now, live.ticket, Failure::Fault);
-                    }
-                }
-            }
-        }
     }
 
     fn report_loads(&mut self) {
@@ -356,4 +361,8 @@ impl<'a> World<'a> {
             }
         }
     }
+}
+
+fn tenant_id(index: usize) -> TenantId {
+    TenantId(index as u64 + 1)
 }

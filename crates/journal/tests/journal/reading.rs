@@ -30,6 +30,7 @@ fn version_1_records() -> [Record; 2] {
         finish_reason: Some(FinishReason::Stop),
         attempts: 2,
         queued: us(1500),
+        tenant_queued: us(700),
         dispatched_after: Some(us(1700)),
         ttft: Some(us(80_000)),
         tpot: Some(us(13_336)),

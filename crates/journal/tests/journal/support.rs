@@ -90,6 +90,7 @@ pub fn random(rng: &mut Rng) -> Record {
         finish_reason: maybe(rng, |rng| *rng.choice(FinishReason::ALL).unwrap()),
         attempts: rng.u32(..),
         queued: span(rng),
+        tenant_queued: span(rng),
         dispatched_after: maybe(rng, span),
         ttft: maybe(rng, span),
         tpot: maybe(rng, span),

@@ -8,6 +8,8 @@ use crate::speed::Work;
 
 /// The price of one mean request's work on a backend that is half used.
 const WORK_WEIGHT: f64 = 0.02;
+/// The part of the price that a sheltered request pays: a flood makes every backend dear.
+const SHELTERED_PRICE: f64 = 0.02;
 /// The cost of a delay of one TTFT target. It decides when nothing is at risk.
 pub(crate) const LATENCY_WEIGHT: f64 = 0.01;
 /// A second of decoding counts as this much of a second before the first token.
@@ -22,8 +24,16 @@ pub(crate) struct Demand {
     pub ttft_left: f64,
     pub e2e_left: f64,
     pub output_tokens: f64,
-    /// It is judged by TPOT.
-    pub paced: bool,
+    /// Infinite if it sets no limit.
+    pub most_output: f64,
+    /// Its target, if it is judged by one.
+    pub tpot: Option<f64>,
+    /// Its tenant floods, or is batch, and must leave room for the others.
+    pub makes_way: bool,
+    /// The time that it takes comes out of another tenant's flood.
+    pub is_sheltered: bool,
+    /// Its chance of missing after the first token that is no reason to yield; one for any.
+    pub unavoidable_risk: f64,
 }
 
 impl Lane<'_> {
@@ -32,6 +42,13 @@ impl Lane<'_> {
         let steps = Work::decode(self.speed.steps_to_first_token(candidate.uncached()), 0.0, 0.0);
         self.speed.seconds(Work::REQUEST + candidate.prefill() + steps)
             * (1.0 + caution * self.error())
+    }
+
+    /// Its chance of missing after the first token, if nothing else were running.
+    pub fn idle_risk(&self, candidate: &Candidate, demand: Demand) -> f64 {
+        let step = self.speed.seconds(Work::decode(1.0, 1.0, candidate.count.tokens.into()));
+        let too_long = self.too_long(demand, self.idle_ttft(candidate, 0.0), step);
+        1.0 - (1.0 - too_slow(demand, step)) * (1.0 - too_long)
     }
 
     /// The cheaper of starting as soon as there is room, and pausing until no stream would suffer.
@@ -46,7 +63,7 @@ impl Lane<'_> {
         let tpot = step_after / (1.0 - self.prefill_share);
         let kv_need = tokens - f64::from(candidate.overlap.pinned_tokens) + demand.output_tokens;
 
-        let for_room = self.finishes_for_room(candidate, kv_need, step_after);
+        let for_room = self.finishes_for_room(candidate, demand, kv_need, step_after);
         let has_room =
             for_room == 0.0 && (self.free_slots >= 1.0 || self.may_probe) && !self.promised;
         let finishes = for_room.max(1.0 - self.free_slots);
@@ -55,17 +72,15 @@ impl Lane<'_> {
         // Finishes come at random, so a wait for them is as uncertain as it is long.
         let room_fuzz = if room_at > self.free_at { room_at / finishes.sqrt() } else { 0.0 };
         let fuzz = 1.25 * self.error() * own + self.fuzz + room_fuzz;
-        let too_slow = pool
-            .tpot()
-            .filter(|_| demand.paced)
-            .map_or(0.0, |target| chance_over(step_after, target, target / 20.0));
+        let too_slow = too_slow(demand, step_after);
 
         // Warming a popular prefix is not charged, as the requests that follow repay it.
         let is_credited = candidate.credited_tokens > candidate.overlap.tokens;
         let uncharged =
             if is_credited { prefill - speed.seconds(candidate.charged_prefill()) } else { 0.0 };
         let work = self.work(prefill, tokens, demand.output_tokens);
-        let price = f64::from(self.terms.price) * WORK_WEIGHT * self.price * (work - uncharged);
+        let weight = WORK_WEIGHT * if demand.is_sheltered { SHELTERED_PRICE } else { 1.0 };
+        let price = f64::from(self.terms.price) * weight * self.price * (work - uncharged);
 
         let quote = |pause: f64, harm: f64| {
             let start = free_at + pause;
@@ -76,11 +91,9 @@ impl Lane<'_> {
             } else {
                 late
             };
-            let too_long = match demand.e2e_left.is_finite() {
-                true => pool.lengths.share_longer_than((demand.e2e_left - ttft) / tpot),
-                false => 0.0,
-            };
-            let risk = 1.0 - (1.0 - feared_late) * (1.0 - too_slow) * (1.0 - too_long);
+            let ends_well = (1.0 - too_slow) * (1.0 - self.too_long(demand, ttft, tpot));
+            let risk = 1.0 - (1.0 - feared_late) * ends_well;
+            let avoidable = (1.0 - ends_well - demand.unavoidable_risk).max(0.0);
             let latency = ttft - uncharged + DECODE_LATENCY * tpot * demand.output_tokens;
             let delay = LATENCY_WEIGHT * (latency / pool.patience() - candidate.home_bonus);
             Quote {
@@ -91,22 +104,37 @@ impl Lane<'_> {
                 price,
                 cost: risk + harm + price + delay,
                 starts_now: has_room && self.free_at + pause <= self.lead,
-                late,
+                late: late.max(avoidable),
                 prefill,
                 occupancy: prefill + (steps - 1.5) * self.step,
                 work,
                 kv_need,
+                makes_way: demand.makes_way,
             }
         };
-        let (harm, pause) = self.stall(prefill, (steps - 1.0).max(1.0), free_at - self.free_at);
+        let (harm, pause) =
+            self.stall(demand, prefill, (steps - 1.0).max(1.0), free_at - self.free_at);
         let at_once = quote(0.0, harm);
         let paused = (harm > 0.0 && self.lead <= pool.lead()).then(|| quote(pause, 0.0));
         paused.filter(|paused| paused.cost < at_once.cost).unwrap_or(at_once)
     }
 
+    fn too_long(&self, demand: Demand, ttft: f64, tpot: f64) -> f64 {
+        let tokens_in_time = (demand.e2e_left - ttft) / tpot;
+        if tokens_in_time >= demand.most_output {
+            0.0
+        } else {
+            self.pool.lengths.share_longer_than(tokens_in_time)
+        }
+    }
+
     fn error(&self) -> f64 {
         self.speed.error.max(LEAST_ERROR)
     }
+}
+
+fn too_slow(demand: Demand, step: f64) -> f64 {
+    demand.tpot.map_or(0.0, |target| chance_over(step, target, target / 20.0))
 }
 
 /// The logistic stand-in for the normal distribution, whose heavier tails suit latencies.

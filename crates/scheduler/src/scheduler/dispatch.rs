@@ -1,106 +1,24 @@
-//! Moving requests into and out of the queue, and onto a backend.
+//! What a request asks of the fleet, and putting it on a backend.
 
 use std::time::Duration;
 
-use tailwise_core::{Endpoint, Moment, Policy, Prediction};
+use tailwise_core::{Endpoint, Moment, Prediction};
 
 use super::{Scheduler, State};
 use crate::candidate::candidates;
 use crate::eligibility::{eligible, most_context};
 use crate::lane::{Demand, Lane};
 use crate::ledger::{Run, Seen};
-use crate::plan::{Choice, DISPATCHES_BEFORE_RECHECK, Pick, Waiter};
+use crate::plan::{Choice, DISPATCHES_BEFORE_RECHECK, Pick, Waiter, choose, quotes};
 use crate::pool::Pool;
-use crate::{BackendId, Considered, Context, Placement, PoolId, Refusal, Request, Ticket};
+use crate::{Considered, Context, Placement, Refusal, Request, Ticket};
 
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// Streams are kept a little inside their TPOT target, for the stalls that are not foreseen.
 const PACE_MARGIN: f64 = 0.95;
 /// How many backends an explanation lists.
 const MAX_CONSIDERED: usize = 16;
 
 impl Scheduler {
-    pub(super) fn admit(&mut self, now: Moment, ticket: Ticket) {
-        let Some(pool) = self.flights.get(&ticket).map(|flight| flight.request.pool) else {
-            return;
-        };
-        match self.pools[pool.0].rules.policy {
-            Policy::Slo => self.admit_by_deadline(now, pool, ticket),
-            _ => self.admit_in_turn(now, pool, ticket),
-        }
-        let is_queued =
-            self.flights.get(&ticket).is_some_and(|it| matches!(it.state, State::Queued { .. }));
-        if is_queued && self.expiries.len() > self.settings.max_queue {
-            self.refuse(ticket, Refusal::QueueFull { retry_after: self.retry_after(ticket) });
-        }
-    }
-
-    /// Queues it, or moves it within the queue, where it keeps its time limit.
-    pub(super) fn enqueue(&mut self, now: Moment, ticket: Ticket, latest_start: Option<Moment>) {
-        let until = self.dequeue(ticket).unwrap_or(now + self.settings.queue_timeout);
-        let Some(flight) = self.flights.get_mut(&ticket) else { return };
-        flight.state = State::Queued { until, latest_start };
-        self.expiries.insert((until, ticket));
-        let queue = &mut self.pools[flight.request.pool.0].queue;
-        match latest_start {
-            Some(latest) => queue.urgent.insert((latest, ticket)),
-            None => queue.in_turn.insert(ticket),
-        };
-    }
-
-    /// Returns when it would have given up, if it was queued.
-    pub(super) fn dequeue(&mut self, ticket: Ticket) -> Option<Moment> {
-        let flight = self.flights.get_mut(&ticket)?;
-        let State::Queued { until, latest_start } = flight.state else { return None };
-        flight.state = State::Idle;
-        self.expiries.remove(&(until, ticket));
-        let queue = &mut self.pools[flight.request.pool.0].queue;
-        match latest_start {
-            Some(latest) => queue.urgent.remove(&(latest, ticket)),
-            None => queue.in_turn.remove(&ticket),
-        };
-        Some(until)
-    }
-
-    pub(super) fn refuse(&mut self, ticket: Ticket, refusal: Refusal) {
-        self.dequeue(ticket);
-        self.decisions.push_back((ticket, Err(refusal)));
-    }
-
-    /// Offers a backend's room to its pools, the one that has waited longest first.
-    pub(super) fn pump_backend(&mut self, now: Moment, backend: BackendId) {
-        let oldest = |pool: &PoolId| Some((self.pools[pool.0].queue.oldest()?, pool.0));
-        let mut waiting: Vec<_> =
-            self.backends[backend.0].pools.iter().filter_map(oldest).collect();
-        waiting.sort_unstable();
-        for (_, pool) in waiting {
-            self.pump(now, PoolId(pool));
-        }
-    }
-
-    pub(super) fn pump(&mut self, now: Moment, pool: PoolId) {
-        let queue = &mut self.pools[pool.0].queue;
-        queue.saved.clear();
-        queue.wake_at = None;
-        match self.pools[pool.0].rules.policy {
-            _ if self.pools[pool.0].queue.len() == 0 => {}
-            Policy::Slo => self.steer(now, pool),
-            _ => self.start_in_turn(now, pool),
-        }
-    }
-
-    /// About how long the queue will take to clear.
-    pub(super) fn retry_after(&self, ticket: Ticket) -> Duration {
-        let Some(flight) = self.flights.get(&ticket) else { return Duration::ZERO };
-        self.time_to_clear(&self.pools[flight.request.pool.0]).min(LONGEST_RETRY_AFTER)
-    }
-
-    pub(super) fn time_to_clear(&self, pool: &Pool) -> Duration {
-        let running: u32 =
-            pool.replicas.iter().map(|it| self.backends[it.backend.0].in_flight()).sum();
-        pool.service_time.saturating_mul(pool.queue.len() as u32 + 1) / running.max(1)
-    }
-
     pub(super) fn lanes<'a>(&self, now: Moment, pool: &'a Pool) -> Vec<Lane<'a>> {
         let mut best_speed = None;
         let lane = |(index, replica): (usize, &'a crate::replica::Replica)| {
@@ -129,7 +47,27 @@ impl Scheduler {
         let candidates = candidates(now, pool, &self.backends, request, &eligible);
         let demand =
             demand(now, pool, request, eligible.first().map_or(0, |first| first.count.tokens));
-        Ok(Waiter { ticket, demand, candidates, protected: false })
+        let (tenant, rejects) = (request.tenant, request.rejects());
+        Ok(Waiter {
+            ticket,
+            tenant,
+            demand,
+            candidates,
+            protected: false,
+            rejects,
+            has_aged: self.has_aged(now, ticket),
+        })
+    }
+
+    /// What each backend would cost now, cheapest first: the reasons for a refusal.
+    pub fn considered_for(&self, now: Moment, ticket: Ticket) -> Vec<Considered> {
+        let (Some(flight), Ok(waiter)) = (self.flights.get(&ticket), self.waiter(now, ticket))
+        else {
+            return Vec::new();
+        };
+        let pool = &self.pools[flight.request.pool.0];
+        let pick = choose(pool, quotes(&self.lanes(now, pool), &waiter));
+        pick.map_or_else(Vec::new, |pick| considered(pool, pick))
     }
 
     pub(super) fn start(&mut self, now: Moment, ticket: Ticket, pick: Pick) {
@@ -138,7 +76,12 @@ impl Scheduler {
         let (request, pool) = (&flight.request, &mut self.pools[flight.request.pool.0]);
         let (Choice { candidate: chosen, quote }, reason) = (pick.choice, pick.reason);
         let considered = considered(pool, pick);
-        let (memory, tpot) = (pool.memory(), pool.tpot());
+        let (memory, tpot) = (pool.memory(), tpot(request));
+        let charged =
+            f64::from(chosen.count.tokens) + expected_output(pool, request) * request.replies();
+        let makes_way = pool.makes_way(now, request.tenant);
+        pool.note_start_by(now, request.tenant);
+        pool.queue.started(now, request.tenant, charged, pool.mean_tokens());
         let is_stale =
             pool.dispatches - pool.replicas[chosen.replica].last_used >= DISPATCHES_BEFORE_RECHECK;
         pool.dispatched(request, &chosen);
@@ -157,9 +100,10 @@ impl Scheduler {
             unhindered: has_slot && !replica.offer.unloaded,
             streams: request.streams,
             progress: request.progress.clone(),
-            pace: tpot
-                .filter(|_| is_paced(request))
-                .map(|target| target * PACE_MARGIN * replica.speed.tokens_per_chunk),
+            pace: tpot.map(|target| target * PACE_MARGIN * replica.speed.tokens_per_chunk),
+            tpot,
+            makes_way,
+            charged,
             seen: Seen::default(),
         };
         backend.start(now, ticket, run);
@@ -214,25 +158,33 @@ pub(super) fn seconds(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds.min(86_400.0)).unwrap_or_default()
 }
 
-fn is_paced(request: &Request) -> bool {
-    request.streams && request.has_one_reply()
+fn tpot(request: &Request) -> Option<f64> {
+    let is_paced = request.streams && request.has_one_reply();
+    request.slo.tpot.filter(|_| is_paced).map(|target| target.as_secs_f64())
+}
+
+/// For each of its replies.
+fn expected_output(pool: &Pool, request: &Request) -> f64 {
+    match (request.endpoint, request.max_output) {
+        (Endpoint::Embeddings, _) => 0.0,
+        (_, Some(limit)) => pool.lengths.mean.min(limit.into()),
+        (_, None) => pool.lengths.mean,
+    }
 }
 
 fn demand(now: Moment, pool: &Pool, request: &Request, prompt_tokens: u32) -> Demand {
-    let slo = &pool.rules.slo;
+    let slo = &request.slo;
     let left = |target: Option<Duration>| {
         target.map_or(f64::INFINITY, |it| (request.arrived + it).seconds_after(now))
-    };
-    let output_tokens = match request.endpoint {
-        Endpoint::Embeddings => 0.0,
-        _ => request
-            .max_output
-            .map_or(pool.lengths.mean, |limit| pool.lengths.mean.min(limit.into())),
     };
     Demand {
         ttft_left: left(slo.ttft_target(prompt_tokens)).min(left(slo.e2e)),
         e2e_left: left(slo.e2e),
-        output_tokens,
-        paced: is_paced(request),
+        output_tokens: expected_output(pool, request),
+        most_output: request.max_output.map_or(f64::INFINITY, f64::from),
+        unavoidable_risk: 1.0,
+        tpot: tpot(request),
+        makes_way: pool.makes_way(now, request.tenant),
+        is_sheltered: pool.shelters(now, request.tenant),
     }
 }

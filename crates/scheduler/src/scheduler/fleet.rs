@@ -1,16 +1,74 @@
 //! What the scheduler is told about the fleet, and what it tells.
 
-use tailwise_core::Moment;
+use tailwise_core::{Moment, Policy};
 
 use super::Scheduler;
+use crate::backend::Backend;
 use crate::pool::Pool;
 use crate::replica::Replica;
-use crate::{BackendId, BackendStatus, Capacity, Health, Offer, PoolId, Rules};
+use crate::{BackendId, BackendStatus, Capacity, Health, Offer, PoolId, Rules, Settings};
 
 impl Scheduler {
     pub fn add_pool(&mut self, rules: Rules) -> PoolId {
         self.pools.push(Pool::new(rules));
         PoolId(self.pools.len() - 1)
+    }
+
+    /// Makes several changes as one: no request is placed or refused on a part of them.
+    pub fn reconfigure<T>(&mut self, now: Moment, change: impl FnOnce(&mut Self) -> T) -> T {
+        self.reconfiguring = true;
+        let result = change(self);
+        self.reconfiguring = false;
+        for id in (0..self.pools.len()).map(PoolId) {
+            while self.pools[id.0].rules.policy != Policy::Slo
+                && let Some((_, ticket)) = self.pools[id.0].queue.most_urgent()
+            {
+                self.enqueue(now, ticket, None);
+            }
+            self.pump(now, id);
+        }
+        result
+    }
+
+    /// Requests that wait keep their time limits.
+    pub fn set_settings(&mut self, settings: Settings) {
+        self.settings = settings;
+    }
+
+    /// Only inside [`Self::reconfigure`].
+    pub fn set_rules(&mut self, pool: PoolId, rules: Rules) {
+        self.pools[pool.0].rules = rules;
+    }
+
+    /// It starts down, with no models. It takes over the id of one of the `retired` that has
+    /// nothing running, so that backends that come and go take no more memory.
+    pub fn add_backend(&mut self, mut retired: impl Iterator<Item = BackendId>) -> BackendId {
+        let Some(id) = retired.find(|id| self.backends[id.0].in_flight() == 0) else {
+            self.backends.push(Backend::default());
+            return BackendId(self.backends.len() - 1);
+        };
+        self.each_replica(id, |replica| {
+            *replica = Replica::new(id, replica.offer.clone());
+            replica.withdrawn = true;
+        });
+        let pools = std::mem::take(&mut self.backends[id.0]).pools;
+        self.backends[id.0].pools = pools;
+        id
+    }
+
+    /// A backend that was retired returns. What it runs and its speeds still count.
+    pub fn put_back(&mut self, now: Moment, id: BackendId) {
+        self.backends[id.0].draining = false;
+        self.backends[id.0].warm_up.begin(now);
+    }
+
+    /// A backend that drains finishes what it has, and gets no more.
+    pub fn set_draining(&mut self, now: Moment, id: BackendId, draining: bool) {
+        let backend = &mut self.backends[id.0];
+        if std::mem::replace(&mut backend.draining, draining) && !draining {
+            backend.warm_up.begin(now);
+        }
+        self.pump_backend(now, id);
     }
 
     /// Replaces a backend's facts. The ledger and what was learnt stay.
@@ -39,8 +97,14 @@ impl Scheduler {
     }
 
     pub fn probe_passed(&mut self, now: Moment, id: BackendId) {
-        self.backends[id.0].take_flowed();
-        self.backends[id.0].breaker.probe_passed();
+        let backend = &mut self.backends[id.0];
+        backend.take_flowed();
+        // Before the first request, every backend is as cold as the others.
+        if backend.breaker.health() == Health::Down && self.next_ticket > 0 {
+            backend.warm_up.begin(now);
+        }
+        backend.breaker.probe_passed();
+        backend.has_answered = true;
         self.pump_backend(now, id);
     }
 
@@ -77,6 +141,8 @@ impl Scheduler {
                 .filter(|it| it.backend == id)
                 .map(|it| it.belief.blocks())
                 .sum(),
+            draining: backend.draining,
+            warm_up_allowance: backend.warm_up_allowance(now),
         }
     }
 
@@ -87,11 +153,12 @@ impl Scheduler {
     /// Some model has a backend that would be tried.
     pub fn can_serve(&self) -> bool {
         let mut replicas = self.pools.iter().flat_map(|pool| &pool.replicas);
-        replicas.any(|replica| !replica.withdrawn && self.health(replica.backend) != Health::Down)
+        replicas
+            .any(|replica| !replica.withdrawn && self.backends[replica.backend.0].is_in_service())
     }
 
     pub(super) fn mark_down(&mut self, id: BackendId) {
-        if self.health(id) != Health::Down {
+        if std::mem::take(&mut self.backends[id.0].has_answered) {
             self.backends[id.0].breaker.went_down();
             self.backends[id.0].parallelism.forget();
             self.each_replica(id, Replica::restarted);

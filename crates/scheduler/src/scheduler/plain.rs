@@ -1,6 +1,6 @@
-//! The policies other than `slo`: first come, first served, wherever there is a slot.
+//! The policies other than `slo`: each tenant's requests in order, wherever there is a slot.
 
-use std::ops::Bound::{Excluded, Unbounded};
+use std::collections::BTreeSet;
 
 use tailwise_core::{Moment, Policy};
 
@@ -9,10 +9,11 @@ use crate::candidate::{Candidate, spread};
 use crate::parallelism::Room;
 use crate::plan::{Pick, quotes};
 use crate::pool::Pool;
-use crate::{Health, PoolId, Reason, Ticket};
+use crate::queue::Queue;
+use crate::{PoolId, Reason, Ticket};
 
 /// How many requests that cannot start are looked past for one that can.
-const MAX_PASSED_OVER: usize = 256;
+const MAX_PASSED_OVER: usize = 64;
 
 impl Scheduler {
     /// Every request already in the queue is blocked, so one that can start overtakes nobody.
@@ -23,14 +24,12 @@ impl Scheduler {
     }
 
     pub(super) fn start_in_turn(&mut self, now: Moment, pool: PoolId) {
-        let mut after = Unbounded;
-        let mut passed_over = 0;
-        while let Some(&ticket) = self.pools[pool.0].queue.in_turn.range((after, Unbounded)).next()
-        {
-            after = Excluded(ticket);
+        let mut passed_over = BTreeSet::new();
+        while let Some(ticket) = next_in_turn(&self.pools[pool.0].queue, &passed_over) {
             if !self.try_start(now, pool, ticket) {
-                passed_over += 1;
-                if passed_over == MAX_PASSED_OVER || !self.has_room(now, &self.pools[pool.0]) {
+                passed_over.insert(ticket);
+                if passed_over.len() == MAX_PASSED_OVER || !self.has_room(now, &self.pools[pool.0])
+                {
                     break;
                 }
             }
@@ -43,13 +42,11 @@ impl Scheduler {
             .iter()
             .filter(|it| !it.withdrawn && !pool.queue.saved.contains(&it.backend));
         let mut backends = usable.map(|it| &self.backends[it.backend.0]);
-        backends.any(|backend| {
-            backend.breaker.health() != Health::Down && backend.room(now) != Room::Full
-        })
+        backends.any(|backend| backend.is_in_service() && backend.room(now) != Room::Full)
     }
 
     /// False if the request has to wait; otherwise it has been placed or refused.
-    fn try_start(&mut self, now: Moment, id: PoolId, ticket: Ticket) -> bool {
+    pub(super) fn try_start(&mut self, now: Moment, id: PoolId, ticket: Ticket) -> bool {
         let mut waiter = match self.waiter(now, ticket) {
             Ok(waiter) => waiter,
             Err(refusal) => {
@@ -81,6 +78,12 @@ impl Scheduler {
         self.start(now, ticket, Pick { choice, reason: Reason::Policy, among });
         true
     }
+}
+
+fn next_in_turn(queue: &Queue, passed_over: &BTreeSet<Ticket>) -> Option<Ticket> {
+    let lines =
+        queue.owed_a_turn().into_iter().chain(queue.in_order()).filter_map(|it| queue.line(it));
+    lines.flat_map(|line| &line.in_turn).find(|ticket| !passed_over.contains(ticket)).copied()
 }
 
 fn pick<'a>(pool: &Pool, candidates: &'a [Candidate]) -> Option<&'a Candidate> {

@@ -20,6 +20,8 @@ pub struct Fleet {
     pub scheduler: Scheduler,
     pub pool: PoolId,
     pub now: Moment,
+    pub on_overload: OnOverload,
+    slo: Slo,
     decisions: HashMap<Ticket, Decision>,
     prompts: u64,
 }
@@ -41,7 +43,7 @@ pub fn slots(count: u32) -> Capacity {
 }
 
 pub fn rules(policy: Policy) -> Rules {
-    Rules { policy, slo: Slo::default(), on_overload: OnOverload::Defer }
+    Rules { policy, slo: Slo::default() }
 }
 
 impl Fleet {
@@ -52,7 +54,15 @@ impl Fleet {
             scheduler.describe(now, BackendId(index), capacity, vec![(pool, offer)]);
             scheduler.probe_passed(now, BackendId(index));
         }
-        Self { scheduler, pool, now, decisions: HashMap::new(), prompts: 0 }
+        Self {
+            scheduler,
+            pool,
+            now,
+            on_overload: OnOverload::Defer,
+            slo: rules.slo,
+            decisions: HashMap::new(),
+            prompts: 0,
+        }
     }
 
     pub fn alike(policy: Policy, count: usize, capacity: Capacity) -> Self {
@@ -79,6 +89,9 @@ impl Fleet {
     fn request_of(&self, prompt: Prompt) -> Request {
         Request {
             pool: self.pool,
+            tenant: TenantId::NONE,
+            slo: self.slo,
+            on_overload: self.on_overload,
             arrived: self.now,
             endpoint: Endpoint::Chat,
             prompt: Arc::new(prompt),

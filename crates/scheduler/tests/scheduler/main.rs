@@ -7,4 +7,6 @@ mod fleet;
 mod health;
 mod policies;
 mod queueing;
+mod reconfiguring;
 mod steering;
+mod tenants;

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use tailwise_core::{OnOverload, Policy};
+use tailwise_core::{OnOverload, Policy, Slo};
 use tailwise_scheduler::*;
 
-use crate::fleet::{Fleet, offer, rules, slots};
+use crate::fleet::{Fleet, SETTINGS, offer, rules, slots};
 
 /// Serves one request alone: `ttft` gives the seconds to its first token, from its backend.
 fn serve(fleet: &mut Fleet, tokens: u32, ttft: impl Fn(usize) -> f64) -> usize {
@@ -31,8 +31,8 @@ fn serve(fleet: &mut Fleet, tokens: u32, ttft: impl Fn(usize) -> f64) -> usize {
 
 /// Backends that are known to prefill 10,000 tokens a second and to decode 100.
 fn measured(count: usize, capacity: Capacity, on_overload: OnOverload) -> Fleet {
-    let mut fleet =
-        Fleet::of(Rules { on_overload, ..rules(Policy::Slo) }, vec![(capacity, offer()); count]);
+    let mut fleet = Fleet::alike(Policy::Slo, count, capacity);
+    fleet.on_overload = on_overload;
     for round in 0..40 * count as u32 {
         let tokens = 200 + round * 1777 % 9000;
         serve(&mut fleet, tokens, |_| 0.02 + f64::from(tokens) / 10_000.0);
@@ -153,4 +153,109 @@ fn what_was_learnt_can_start_another_scheduler() {
     let ticket = fresh.send(5000);
     let predicted = fresh.decision(ticket).unwrap().unwrap().prediction.ttft;
     assert!((480..560).contains(&predicted.as_millis()), "{predicted:?}");
+}
+
+#[test]
+fn under_reject_a_recheck_that_is_due_does_not_stop_an_idle_fleet_from_serving() {
+    let mut fleet = Fleet::alike(Policy::Slo, 2, Capacity::default());
+    fleet.on_overload = OnOverload::Reject;
+    let to_slow = (0..4500).filter(|_| serve(&mut fleet, 100, |at| [0.1, 4.0][at]) == 1).count();
+    assert!((2..10).contains(&to_slow), "{to_slow}");
+}
+
+#[test]
+fn under_reject_a_request_that_would_end_too_late_is_refused_at_once() {
+    let mut fleet = measured(1, slots(1), OnOverload::Reject);
+    let slo = Slo { ttft: None, e2e: Some(Duration::from_millis(600)), ..Slo::default() };
+    let tickets = [(); 6].map(|()| {
+        let request = Request { slo, ..fleet.request(100) };
+        fleet.submit(request)
+    });
+    assert_eq!(fleet.backend(tickets[0]), Some(0));
+    // It could have its first token in time, and not its last.
+    fleet.pass(0.4);
+    assert!(matches!(fleet.refusal(tickets[1]), Refusal::Shed { .. }));
+}
+
+#[test]
+fn a_request_that_has_aged_takes_any_free_slot() {
+    let mut fleet = Fleet::of(rules(Policy::Slo), vec![(slots(1), offer()), (slots(8), offer())]);
+    (0..300).for_each(|_| _ = serve(&mut fleet, 1000, |at| [0.05, 30.0][at]));
+    let endless = [1, 0].map(|backend| {
+        fleet.scheduler.set_draining(fleet.now, BackendId(1 - backend), true);
+        let ticket = fleet.send(10);
+        fleet.scheduler.first_token(fleet.now, ticket);
+        fleet.scheduler.set_draining(fleet.now, BackendId(1 - backend), false);
+        fleet.pass(61.0);
+        ticket
+    });
+    assert_eq!(endless.map(|ticket| fleet.backend(ticket)), [Some(1), Some(0)]);
+    let waiting = fleet.send(1000);
+    fleet.pass(25.0);
+    assert_eq!(fleet.backend(waiting), Some(1));
+}
+
+#[test]
+fn requests_that_need_a_busy_backend_do_not_keep_others_from_an_idle_one() {
+    let short = Offer { context: Context::Known(500), ..offer() };
+    let mut fleet = Fleet::of(rules(Policy::Slo), vec![(slots(1), offer()), (slots(1), short)]);
+    (0..80).for_each(|_| _ = fleet.send(1000));
+    let (running, waiting) = (fleet.send(10), fleet.send(10));
+    assert_eq!((fleet.backend(running), fleet.backend(waiting)), (Some(1), None));
+    fleet.pass(5.0);
+    fleet.finish(running);
+    fleet.pass(1.0);
+    assert_eq!(fleet.backend(waiting), Some(1));
+}
+
+#[test]
+fn a_backend_on_which_clients_give_up_unanswered_is_ejected() {
+    let mut fleet = measured(2, Capacity::default(), OnOverload::Defer);
+    let mut lost = 0;
+    for _ in 0..20 {
+        let ticket = fleet.send(100);
+        if fleet.backend(ticket) == Some(0) {
+            fleet.pass(1.5);
+            fleet.scheduler.finish(fleet.now, ticket, Ending::Abandoned);
+            lost += 1;
+        } else {
+            fleet.finish(ticket);
+        }
+    }
+    assert_eq!((lost, fleet.status(0).health), (3, Health::Ejected));
+}
+
+#[test]
+fn with_no_queue_a_request_takes_a_free_slot_instead_of_being_held() {
+    let mut fleet = measured(1, Capacity::default(), OnOverload::Defer);
+    fleet.scheduler.set_settings(Settings { max_queue: 0, ..SETTINGS });
+    let tickets = [(); 3].map(|()| fleet.send(3000));
+    assert_eq!(tickets.map(|ticket| fleet.backend(ticket)), [Some(0); 3]);
+}
+
+#[test]
+fn a_learnt_slot_count_falls_when_requests_queue_below_it() {
+    let presumed = Capacity { slots: Slots::Presumed(1), kv_limit: None };
+    let mut fleet = Fleet::alike(Policy::Slo, 1, presumed);
+    let seconds = vec![0.02, 1e-4, 0.0, 0.01, 0.0, 0.0];
+    let known = Knowledge { samples: 99, seconds, slots: 4, ..Knowledge::default() };
+    assert!(fleet.scheduler.restore(BackendId(0), fleet.pool, &known));
+    let mut running = fleet.send(10);
+    for _ in 0..4 {
+        fleet.pass(0.03);
+        fleet.scheduler.first_token(fleet.now, running);
+        let next = fleet.send(10);
+        fleet.pass(1.0);
+        fleet.finish(std::mem::replace(&mut running, next));
+    }
+    assert_eq!(fleet.status(0).slots, Some(1));
+}
+
+#[test]
+fn a_backend_that_hangs_and_is_then_restarted_has_an_empty_cache() {
+    let mut fleet = measured(1, Capacity::default(), OnOverload::Defer);
+    (0..3).for_each(|_| fleet.scheduler.probe_timed_out(fleet.now, BackendId(0)));
+    assert!(fleet.status(0).health == Health::Down && fleet.status(0).prefix_blocks > 0);
+    fleet.scheduler.probe_failed(fleet.now, BackendId(0));
+    assert_eq!(fleet.status(0).prefix_blocks, 0);
 }

@@ -6,6 +6,7 @@ mod faults;
 mod learning;
 mod overload;
 mod policies;
+mod tenants;
 
 use tailwise_emulator::{Curve, Profile};
 use tailwise_sim::{Fate, Results, Scenario};

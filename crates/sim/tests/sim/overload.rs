@@ -10,7 +10,7 @@ fn at_twice_the_sustainable_rate_goodput_holds_and_long_prompts_get_through() {
         let mut fleet = scenario("mixed");
         let sustainable = capacity(&fleet, &Trace::generate(pattern, 1200, 0), 15.0).unwrap();
         for &on_overload in OnOverload::ALL {
-            fleet.rules.on_overload = on_overload;
+            fleet.on_overload = on_overload;
             let results = run(&fleet, pattern, 5000, 2.0 * sustainable);
             let case = format!("{pattern:?} {on_overload} at 2 x {sustainable}");
             assert!(results.goodput() >= 0.85 * sustainable, "{case}: {}", results.goodput());

@@ -1,0 +1,130 @@
+//! Backends that the admin API has added or removed, over what the file says.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::error::suggest;
+use crate::files::Files;
+use crate::validate::{self, MAX_BACKENDS};
+use crate::{Backend, Config, Member, file};
+
+#[derive(Clone, Debug, Default)]
+pub struct Edits {
+    added: BTreeMap<String, Added>,
+    removed: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug)]
+struct Added {
+    backend: Backend,
+    /// By public name.
+    members: Vec<(String, Member)>,
+}
+
+impl Edits {
+    /// Adds a backend, or replaces one that was added. `json` has the keys of a `[backends.NAME]`
+    /// table, and `models`. Paths are relative to `folder`.
+    pub fn add(
+        &mut self,
+        base: &Config,
+        name: &str,
+        json: &[u8],
+        folder: &Path,
+    ) -> Result<(), String> {
+        let added = read(base, name, json, folder)?;
+        self.added.remove(name);
+        let present = self.over(base).backends;
+        if present.iter().any(|it| it.name == name) {
+            return Err(format!(
+                "the config file defines {name:?}; change it there, or remove it first"
+            ));
+        } else if let Some(twin) = present.iter().find(|it| it.url == added.backend.url) {
+            return Err(format!("{:?} has the same URL, so slots would count twice", twin.name));
+        } else if present.len() >= MAX_BACKENDS {
+            return Err(format!("there are {MAX_BACKENDS} backends; remove one first"));
+        }
+        self.added.insert(name.to_owned(), added);
+        Ok(())
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        if self.added.remove(name).is_none() {
+            self.removed.insert(name.to_owned());
+        }
+    }
+
+    pub fn has_added(&self, name: &str) -> bool {
+        self.added.contains_key(name)
+    }
+
+    /// The file's backends that are left out.
+    pub fn removed(&self) -> impl Iterator<Item = &str> {
+        self.removed.iter().map(String::as_str)
+    }
+
+    /// Forgets the edits that a new file has caught up with.
+    pub fn rebase(&mut self, base: &Config) {
+        self.removed.retain(|name| base.backends.iter().any(|it| it.name == *name));
+        let kept = || base.backends.iter().filter(|it| !self.removed.contains(&it.name));
+        self.added
+            .retain(|name, added| kept().all(|it| it.name != *name && it.url != added.backend.url));
+    }
+
+    pub fn over(&self, base: &Config) -> Config {
+        let mut config = base.clone();
+        config.backends.retain(|it| !self.removed.contains(&it.name));
+        config.backends.extend(self.added.values().map(|added| added.backend.clone()));
+        for model in &mut config.models {
+            let Some(members) = &mut model.members else { continue };
+            // A backend that is put back under its name keeps its place in the models.
+            members.retain(|it| !self.removed.contains(&it.backend) || self.has_added(&it.backend));
+            let joining = self.added.values().flat_map(|added| &added.members);
+            for (_, member) in joining.filter(|(public_name, _)| *public_name == model.name) {
+                members.retain(|it| it.backend != member.backend);
+                members.push(member.clone());
+            }
+        }
+        config
+    }
+}
+
+fn read(base: &Config, name: &str, json: &[u8], folder: &Path) -> Result<Added, String> {
+    let Ok(Value::Object(mut table)) = serde_json::from_slice(json) else {
+        return Err("send a JSON object, such as {\"url\": \"http://gpu1:8000\"}".into());
+    };
+    let models = table.remove("models").map(BTreeMap::<String, file::NameOrMember>::deserialize);
+    let models = models.transpose().map_err(|error| format!("models: {error}"))?;
+    let written: file::Backend = serde_path_to_error::deserialize(Value::Object(table))
+        .map_err(|error| error.to_string().trim_start_matches(".: ").to_owned())?;
+    // Or whoever may add a backend could have any secret of this machine sent to it.
+    if written
+        .api_key
+        .as_ref()
+        .is_some_and(|key| key.starts_with("env:") || key.starts_with("file:"))
+    {
+        return Err("api_key: send the key itself; env: and file: are for the config file".into());
+    }
+    let backend = validate::backend(name.to_owned(), written, &Files::in_folder(folder));
+    let backend = backend.map_err(|problem| problem.fix)?;
+    let listing: Vec<_> =
+        base.models.iter().filter(|it| it.members.is_some()).map(|it| it.name.as_str()).collect();
+    let mut members = Vec::new();
+    for (public_name, file::NameOrMember(member)) in models.unwrap_or_default() {
+        if !listing.contains(&public_name.as_str()) {
+            let hint = if listing.is_empty() {
+                "leave it out".into()
+            } else {
+                suggest(&public_name, &listing)
+            };
+            return Err(format!(
+                "models: {public_name:?} is no model with a list of backends; {hint}"
+            ));
+        }
+        let member = validate::member(name.to_owned(), member, &public_name)?;
+        members.push((public_name, member));
+    }
+    Ok(Added { backend, members })
+}

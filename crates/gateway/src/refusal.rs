@@ -1,0 +1,92 @@
+//! The scheduler's refusals, in words for the client.
+
+use std::time::Duration;
+
+use tailwise_config::Limits;
+use tailwise_protocol::{ApiError, ErrorCode};
+use tailwise_scheduler::Refusal;
+
+pub(crate) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiError {
+    use ErrorCode::*;
+    let (max_queue, timeout) = (limits.max_queue, limits.queue_timeout);
+    let at_once = Duration::ZERO;
+    let (code, retry_after, message) = match refusal {
+        Refusal::NoBackend | Refusal::NoRetry => (
+            NoBackend,
+            at_once,
+            format!("no backend that can serve this request for {model} is up"),
+        ),
+        Refusal::PromptForm => (
+            InvalidRequest,
+            at_once,
+            format!("the backends of {model} take a prompt only as one string"),
+        ),
+        Refusal::Context { prompt_tokens, margin, output_tokens, context } => {
+            let doubt =
+                if margin > 0 { format!(" (give or take {margin})") } else { String::new() };
+            let message = format!(
+                "the maximum context length of {model} is {context} tokens, and this request needs \
+                 {prompt_tokens}{doubt} for its prompt and {output_tokens} for its output; \
+                 shorten the prompt or lower max_tokens"
+            );
+            (ContextLengthExceeded, at_once, message)
+        }
+        Refusal::QueueFull { retry_after } => (
+            Overloaded,
+            retry_after,
+            format!("every backend is busy and {max_queue} requests wait (limits.max_queue)"),
+        ),
+        Refusal::Shed { retry_after } => (
+            Overloaded,
+            retry_after,
+            format!("no backend can serve this request inside the SLO of {model} (on_overload)"),
+        ),
+        Refusal::QueueTimeout { retry_after } => (
+            Overloaded,
+            retry_after,
+            format!("no backend had room within {timeout:?} (limits.queue_timeout)"),
+        ),
+        Refusal::UnknownTenant => {
+            (InvalidApiKey, at_once, "the API key has just been revoked".into())
+        }
+        Refusal::TenantCap { limit, waited, retry_after } => {
+            let why = match waited {
+                true => format!("none was free within {timeout:?} (limits.queue_timeout)"),
+                false => "no more may wait (max_queue)".into(),
+            };
+            let message = format!(
+                "this tenant may run {limit} requests at once (max_concurrency), and {why}"
+            );
+            (ConcurrencyLimitExceeded, retry_after, message)
+        }
+        Refusal::TenantQueueFull { limit, retry_after } => (
+            ConcurrencyLimitExceeded,
+            retry_after,
+            format!(
+                "every backend is busy, and {limit} of this tenant's requests may wait (max_queue)"
+            ),
+        ),
+        Refusal::RequestRate { limit, retry_after } => (
+            RateLimitExceeded,
+            retry_after,
+            format!("this tenant may send {limit} requests a minute (requests_per_minute)"),
+        ),
+        Refusal::TokenRate { limit, tokens, retry_after } => (
+            RateLimitExceeded,
+            retry_after,
+            format!(
+                "this tenant may use {limit} tokens a minute (tokens_per_minute), and has fewer \
+                 left than the {tokens} that this request reserves for its prompt and output"
+            ),
+        ),
+        Refusal::OverTokenLimit { prompt_tokens, limit } => (
+            RequestTooLarge,
+            at_once,
+            format!(
+                "the prompt has about {prompt_tokens} tokens, and this tenant may use {limit} a \
+                 minute (tokens_per_minute); shorten it"
+            ),
+        ),
+    };
+    ApiError { code, message, retry_after }
+}

@@ -1,0 +1,180 @@
+//! Where new configs come from: the file, when it changes or on request, and the admin API's edits.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use tailwise_config::{Config, Edits, Flags, Stamps};
+use tailwise_protocol::{ApiError, ErrorCode};
+use tokio::task::spawn_blocking;
+
+use crate::Gateway;
+use crate::apply::{apply, meet_newcomers};
+
+/// A change is loaded once it has stood for a whole period, so that no half-written file is.
+const WATCH_PERIOD: Duration = Duration::from_millis(500);
+
+/// The file that a config was loaded from.
+#[derive(Clone, Debug)]
+pub struct ConfigFile {
+    pub path: PathBuf,
+    pub flags: Flags,
+    pub stamps: Stamps,
+}
+
+pub(crate) struct Reloader {
+    /// Held for the whole of a change, so that changes come one at a time.
+    sources: tokio::sync::Mutex<Sources>,
+    pub status: Mutex<Status>,
+}
+
+struct Sources {
+    file: Option<ConfigFile>,
+    /// The last good file, without the edits.
+    base: Config,
+    edits: Edits,
+}
+
+#[derive(Clone)]
+pub(crate) struct Status {
+    pub path: Option<PathBuf>,
+    /// Counts the configs that have been in force.
+    pub generation: u64,
+    pub applied_at: SystemTime,
+    /// Why the file is not the config in force.
+    pub error: Option<String>,
+    pub edits: Edits,
+}
+
+impl Reloader {
+    pub fn new(base: Config, file: Option<ConfigFile>) -> Self {
+        let (path, edits) = (file.as_ref().map(|file| file.path.clone()), Edits::default());
+        let status =
+            Status { path, generation: 1, applied_at: SystemTime::now(), error: None, edits };
+        Self {
+            sources: Sources { file, base, edits: Edits::default() }.into(),
+            status: status.into(),
+        }
+    }
+}
+
+impl Gateway {
+    /// Loads the file again. On an error, which is also logged, the running config stays.
+    pub async fn reload(self: &Arc<Self>, trigger: &'static str) -> Result<(), ApiError> {
+        let gateway = self.clone();
+        to_the_end(async move {
+            let mut sources = gateway.reloader.sources.lock().await;
+            let result = gateway.load_file(&mut sources).await;
+            gateway.metrics.reloaded(result.is_ok());
+            gateway.reloader.status.lock().error =
+                result.clone().err().filter(|_| sources.file.is_some());
+            match &result {
+                Ok(()) => tracing::info!(trigger, "config reloaded"),
+                Err(cause) => {
+                    tracing::error!(trigger, %cause, "cannot reload; the old config stays")
+                }
+            }
+            result
+        })
+        .await
+    }
+
+    /// `json` is as [`Edits::add`] takes it.
+    pub async fn add_backend(
+        self: &Arc<Self>,
+        name: String,
+        json: Vec<u8>,
+    ) -> Result<(), ApiError> {
+        self.edit(move |edits, base, folder| {
+            edits.add(base, &name, &json, folder)?;
+            tracing::info!(backend = name, "backend added through the admin API");
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn remove_backend(self: &Arc<Self>, name: String) -> Result<(), ApiError> {
+        self.edit(move |edits, _, _| {
+            edits.remove(&name);
+            tracing::info!(backend = name, "backend removed through the admin API");
+            Ok(())
+        })
+        .await
+    }
+
+    async fn edit(
+        self: &Arc<Self>,
+        change: impl FnOnce(&mut Edits, &Config, &Path) -> Result<(), String> + Send + 'static,
+    ) -> Result<(), ApiError> {
+        let gateway = self.clone();
+        to_the_end(async move {
+            let mut sources = gateway.reloader.sources.lock().await;
+            let mut edits = sources.edits.clone();
+            let folder = sources.file.as_ref().and_then(|file| file.path.parent());
+            change(&mut edits, &sources.base, folder.unwrap_or(Path::new("")))?;
+            sources.edits = edits;
+            gateway.put_in_force(&mut sources).await
+        })
+        .await
+    }
+
+    async fn load_file(self: &Arc<Self>, sources: &mut Sources) -> Result<(), String> {
+        let file = sources.file.as_mut().ok_or("the gateway was started without --config")?;
+        let (path, flags) = (file.path.clone(), file.flags.clone());
+        let loading = spawn_blocking(move || Config::load_stamped(&path, &flags));
+        let (config, stamps) = loading.await.map_err(|error| error.to_string())?;
+        file.stamps = stamps;
+        let config = config.map_err(|error| error.to_string())?;
+        if let Some(obstacle) = config.obstacle_to_replacing(&sources.base) {
+            return Err(format!("{}: {obstacle}", file.path.display()));
+        }
+        self.tokenizers.load_configured(&config).await.map_err(|error| error.to_string())?;
+        sources.base = config;
+        self.put_in_force(sources).await
+    }
+
+    async fn put_in_force(self: &Arc<Self>, sources: &mut Sources) -> Result<(), String> {
+        sources.edits.rebase(&sources.base);
+        let config = sources.edits.over(&sources.base);
+        let met = meet_newcomers(&self.live(), &config).await;
+        let gateway = self.clone();
+        let applying = spawn_blocking(move || {
+            // What a removed backend has taught is kept for its return.
+            gateway.learnt.note(&gateway);
+            apply(&gateway, config, &met);
+        });
+        applying.await.map_err(|error| error.to_string())?;
+        let mut status = self.reloader.status.lock();
+        status.generation += 1;
+        (status.applied_at, status.edits) = (SystemTime::now(), sources.edits.clone());
+        Ok(())
+    }
+}
+
+/// A caller that hangs up must not leave a change half made.
+async fn to_the_end(
+    change: impl Future<Output = Result<(), String>> + Send + 'static,
+) -> Result<(), ApiError> {
+    let result = tokio::spawn(change).await.unwrap_or_else(|error| Err(error.to_string()));
+    result.map_err(|cause| ErrorCode::InvalidRequest.because(cause))
+}
+
+/// It polls, which works alike on every file system and through any swap of links.
+pub(crate) async fn watch_files(gateway: Arc<Gateway>) {
+    let mut last_seen = None;
+    loop {
+        tokio::time::sleep(WATCH_PERIOD).await;
+        let Some(ConfigFile { stamps: loaded, .. }) =
+            gateway.reloader.sources.lock().await.file.clone()
+        else {
+            return;
+        };
+        let changes = spawn_blocking(move || Some(loaded.renewed()).filter(|now| *now != loaded));
+        let seen = changes.await.ok().flatten();
+        if seen.is_some() && seen == last_seen {
+            let _ = gateway.reload("a changed file").await;
+        }
+        last_seen = seen;
+    }
+}

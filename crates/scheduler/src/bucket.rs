@@ -1,0 +1,56 @@
+//! A limit for each minute, as a bucket that holds a minute's worth and refills evenly.
+
+use std::time::Duration;
+
+use tailwise_core::Moment;
+
+const MINUTE: f64 = 60.0;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Bucket {
+    per_minute: Option<u32>,
+    /// As of `at`. It passes the limit when requests use more than they reserved.
+    spent: f64,
+    at: Moment,
+}
+
+/// What is left of a limit for each minute.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allowance {
+    pub limit: u32,
+    pub remaining: u32,
+    /// Until all of it is back.
+    pub reset: Duration,
+}
+
+impl Bucket {
+    /// What has been spent stays spent.
+    pub fn set_limit(&mut self, now: Moment, per_minute: Option<u32>) {
+        *self = Self { per_minute, spent: self.spent(now), at: now };
+    }
+
+    /// A negative `amount` is a refund.
+    pub fn spend(&mut self, now: Moment, amount: f64) {
+        if self.per_minute.is_some() {
+            (self.spent, self.at) = ((self.spent(now) + amount).max(0.0), now);
+        }
+    }
+
+    /// How long until `amount` could be spent; zero if it can be now.
+    pub fn wait_for(&self, now: Moment, amount: f64) -> Duration {
+        let Some(limit) = self.per_minute.map(f64::from) else { return Duration::ZERO };
+        let short = self.spent(now) + amount - limit;
+        Duration::try_from_secs_f64(short / limit * MINUTE).unwrap_or_default()
+    }
+
+    pub fn allowance(&self, now: Moment) -> Option<Allowance> {
+        let limit = self.per_minute?;
+        let remaining = (f64::from(limit) - self.spent(now)) as u32;
+        Some(Allowance { limit, remaining, reset: self.wait_for(now, limit.into()) })
+    }
+
+    fn spent(&self, now: Moment) -> f64 {
+        let refill = |limit| now.seconds_after(self.at) / MINUTE * f64::from(limit);
+        self.per_minute.map_or(0.0, |limit| (self.spent - refill(limit)).max(0.0))
+    }
+}
