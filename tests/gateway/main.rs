@@ -2,8 +2,10 @@
 #![cfg(test)]
 
 mod access;
+mod admin;
 mod bodies;
 mod broken_streams;
+mod caps;
 mod check;
 mod commands;
 mod config;
@@ -12,14 +14,20 @@ mod disconnects;
 mod eligibility;
 mod errors;
 mod failover;
+mod fairness;
 mod figures;
 mod health;
 mod journal;
+mod keys;
 mod late_commit;
+mod logs;
 mod metrics;
 mod models;
+mod rates;
+mod reload;
 mod routing;
 mod shutdown;
 mod steering;
 mod support;
+mod tls;
 mod tokenizers;

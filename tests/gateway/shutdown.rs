@@ -43,10 +43,16 @@ fn a_stream_that_outlasts_the_drain_is_cut_and_recorded() {
 }
 
 #[test]
-fn sighup_does_not_stop_it() {
+fn sigterm_finishes_the_requests_that_wait_for_a_tenants_cap() {
     let mocks = Mock::fleet(["a"]);
-    let gateway = Gateway::over(&mocks, "");
-    gateway.process.signal(Signal::HUP);
-    gateway.process.wait_for("SIGHUP");
-    assert_eq!(gateway.call(&chat("Hi")).served_by(), "a");
+    let mut gateway = Gateway::over(&mocks, "tenants.t = { keys = ['k'], max_concurrency = 1 }");
+    let gate = Gate::on(&mocks);
+    let mut clients = [(); 3].map(|()| gateway.open(&stream("Hi").key("k")));
+    gateway.wait_for_metric("tenant_queued_requests", 2);
+    gateway.process.signal(Signal::TERM);
+    gateway.process.wait_for("draining");
+    (0..3).for_each(|_| gate.next().ok());
+    assert_eq!(clients.each_mut().map(|client| client.finish().served_by()), ["a"; 3]);
+    assert_eq!(gateway.process.exit_code(), Some(0));
+    assert_eq!(gateway.column("outcome", 3), json!(["ok", "ok", "ok"]));
 }

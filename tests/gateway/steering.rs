@@ -132,9 +132,10 @@ fn version_1_of_the_learnt_file_opens() {
 #[test]
 fn a_damaged_or_newer_learnt_file_is_kept_and_costs_no_request() {
     let mocks = Mock::fleet(["a"]);
-    for (text, kept_as) in
-        [("{\"version\":1,\"entr", "tailwise-data/learnt.json.damaged"), ("{\"version\":2}", LEARNT)]
-    {
+    for (text, kept_as) in [
+        ("{\"version\":1,\"entr", "tailwise-data/learnt.json.damaged"),
+        ("{\"version\":2}", LEARNT),
+    ] {
         let gateway = restarted(&mocks, text);
         assert_eq!(gateway.call(&stream("Hi")).served_by(), "a");
         assert_has(&gateway.process.output(), "learnt speeds");

@@ -32,6 +32,10 @@ impl Request {
         Self { body: json.to_string(), ..self }
     }
 
+    pub fn key(self, key: &str) -> Self {
+        self.header("authorization", &format!("Bearer {key}"))
+    }
+
     /// `name` is in lower case.
     pub fn header(mut self, name: &str, value: &str) -> Self {
         self.headers += &format!("{name}: {value}\r\n");
@@ -143,7 +147,11 @@ impl Reply {
         assert_eq!(self.head.header("content-type"), Some("application/json"));
         assert!(self.head.header("x-request-id").is_some(), "{self:?}");
         let retry_after = self.head.header("retry-after").map(|it| it.parse::<u32>().unwrap());
-        assert_eq!(retry_after.is_some_and(|seconds| seconds > 0), status == 503, "{self:?}");
+        assert_eq!(
+            retry_after.is_some_and(|seconds| seconds > 0),
+            [429, 503].contains(&status),
+            "{self:?}"
+        );
     }
 
     /// The error that a stream ends in.

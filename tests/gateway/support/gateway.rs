@@ -54,8 +54,9 @@ impl Gateway {
     pub fn launch(sandbox: Sandbox, command: &str) -> Self {
         let process =
             sandbox.spawn(&format!("{command} --listen 127.0.0.1:0 --admin-listen 127.0.0.1:0"));
-        let line = process.wait_for("listening api=http://");
-        let (api, admin) = line.split_once(" admin=http://").unwrap();
+        let line =
+            process.wait_for("listening api=").replace("https://", "").replace("http://", "");
+        let (api, admin) = line.split_once(" admin=").unwrap();
         Self { api: api.parse().unwrap(), admin: admin.parse().unwrap(), process, sandbox }
     }
 
@@ -73,6 +74,20 @@ impl Gateway {
 
     pub fn call_admin(&self, request: &Request) -> Reply {
         Client::connect(self.admin).send(request).finish()
+    }
+
+    #[track_caller]
+    pub fn admin_json(&self, path: &str) -> Value {
+        let reply = self.call_admin(&Request::get(path));
+        assert_eq!(reply.status, 200, "{reply:?}");
+        reply.json()
+    }
+
+    #[track_caller]
+    pub fn reload(&self, config: &str) {
+        self.sandbox.write("tailwise.toml", config);
+        let reply = self.call_admin(&Request::post("/api/reload", ""));
+        assert_eq!(reply.status, 200, "{reply:?}");
     }
 
     pub fn metrics(&self) -> String {
