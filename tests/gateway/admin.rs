@@ -81,6 +81,7 @@ fn a_bad_backend_is_refused_with_the_cause_and_changes_nothing() {
         ("b", json!({"url": url, "slots": 0}), "slots: write a whole number"),
         ("b", json!({"url": url, "slot": 1}), "slot"),
         ("b", json!({"url": url, "api_key": "env:HOME"}), "send the key itself"),
+        ("b", json!({"url": url, "tls": {"ca": "/dev/zero"}}), "in the config file"),
         ("b", json!({"url": url, "models": {"none": "x"}}), "no model with a list of backends"),
         ("b", json!({"url": mocks[0].url()}), "the same URL"),
         ("a", json!({"url": url}), "the config file defines"),

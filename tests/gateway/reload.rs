@@ -69,6 +69,20 @@ fn every_backend_can_be_replaced_without_one_failed_request() {
 }
 
 #[test]
+fn a_backend_that_was_down_when_it_left_takes_the_queue_when_it_is_put_back() {
+    let mocks = [Mock::closed("a", Face::Generic), Mock::new("b", Face::Generic)];
+    let gateway = Setup::new(&mocks[..1], "").start_without_waiting();
+    let gate = Gate::on(&mocks[1..]);
+    gateway.reload(&config_for(&mocks[1..], "backends.b.slots = 1"));
+    mocks[0].open();
+    let (_running, _call) = (gateway.open(&chat("Hi")), gate.next());
+    let mut queued = gateway.open(&chat("Hi"));
+    gateway.wait_for_metric("queued_requests", 1);
+    gateway.reload(&config_for(&mocks[..1], ""));
+    assert_eq!(queued.finish().served_by(), "a");
+}
+
+#[test]
 fn a_changed_file_a_changed_secret_and_a_swapped_link_are_noticed() {
     let (mocks, sandbox) = (Mock::fleet(["a"]), Sandbox::new());
     let version = |folder: &str, tenant: &str| {

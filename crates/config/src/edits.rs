@@ -26,15 +26,9 @@ struct Added {
 
 impl Edits {
     /// Adds a backend, or replaces one that was added. `json` has the keys of a `[backends.NAME]`
-    /// table, and `models`. Paths are relative to `folder`.
-    pub fn add(
-        &mut self,
-        base: &Config,
-        name: &str,
-        json: &[u8],
-        folder: &Path,
-    ) -> Result<(), String> {
-        let added = read(base, name, json, folder)?;
+    /// table, and `models`.
+    pub fn add(&mut self, base: &Config, name: &str, json: &[u8]) -> Result<(), String> {
+        let added = read(base, name, json)?;
         self.added.remove(name);
         let present = self.over(base).backends;
         if present.iter().any(|it| it.name == name) {
@@ -91,7 +85,7 @@ impl Edits {
     }
 }
 
-fn read(base: &Config, name: &str, json: &[u8], folder: &Path) -> Result<Added, String> {
+fn read(base: &Config, name: &str, json: &[u8]) -> Result<Added, String> {
     let Ok(Value::Object(mut table)) = serde_json::from_slice(json) else {
         return Err("send a JSON object, such as {\"url\": \"http://gpu1:8000\"}".into());
     };
@@ -99,7 +93,7 @@ fn read(base: &Config, name: &str, json: &[u8], folder: &Path) -> Result<Added, 
     let models = models.transpose().map_err(|error| format!("models: {error}"))?;
     let written: file::Backend = serde_path_to_error::deserialize(Value::Object(table))
         .map_err(|error| error.to_string().trim_start_matches(".: ").to_owned())?;
-    // Or whoever may add a backend could have any secret of this machine sent to it.
+    // Or whoever may add a backend could use any secret of this machine.
     if written
         .api_key
         .as_ref()
@@ -107,7 +101,10 @@ fn read(base: &Config, name: &str, json: &[u8], folder: &Path) -> Result<Added, 
     {
         return Err("api_key: send the key itself; env: and file: are for the config file".into());
     }
-    let backend = validate::backend(name.to_owned(), written, &Files::in_folder(folder));
+    if written.tls.is_some() {
+        return Err("tls: it names files, so put this backend in the config file".into());
+    }
+    let backend = validate::backend(name.to_owned(), written, &Files::in_folder(Path::new("")));
     let backend = backend.map_err(|problem| problem.fix)?;
     let listing: Vec<_> =
         base.models.iter().filter(|it| it.members.is_some()).map(|it| it.name.as_str()).collect();

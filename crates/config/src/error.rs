@@ -118,6 +118,12 @@ fn explain(message: &str, key: &[String]) -> String {
         format!("unknown key; {}{hint}", suggest(unknown, &quoted.collect::<Vec<_>>()))
     } else if message.starts_with("missing field") {
         format!("add the missing key {}", quoted.next().unwrap_or_default())
+    } else if let Some((_, expected)) = message
+        .rsplit_once(", expected ")
+        .filter(|_| key.len() <= 2 && key.first().is_some_and(|it| it == "tenants"))
+    {
+        // What stands in a tenant's place is likely to be its key.
+        format!("expected {}", expected.replace("a map", "[tenants.NAME] tables"))
     } else {
         message
             .replace("expected a map", "expected a table of NAME = VALUE")

@@ -29,6 +29,7 @@ pub use limits::{JournalLimits, Limits};
 pub use secret::Secret;
 pub use slo::SloPatch;
 pub use tenant::Tenant;
+pub use tls::explain_tls;
 pub use types::{Admin, Allowed, Backend, Config, Log, Member, Model, Routing, TokenizerSource};
 pub use url::BackendUrl;
 pub use validate::is_name;

@@ -93,6 +93,18 @@ fn unusable(error: rustls::Error) -> String {
         rustls::Error::InconsistentKeys(_) => {
             "the key is not the first certificate's; give a pair that belongs together".into()
         }
-        error => format!("the certificate or its key cannot be used: {error}"),
+        error => format!("the certificate or its key cannot be used: {}", explain_tls(&error)),
+    }
+}
+
+/// rustls has only debug text for the two faults that openssl's defaults lead to.
+pub fn explain_tls(error: &impl std::fmt::Display) -> String {
+    let text = error.to_string();
+    if text.contains("UnsupportedCertVersion") {
+        "it is a version 1 certificate; issue it again with a subjectAltName".into()
+    } else if text.contains("CaUsedAsEndEntity") {
+        "the certificate is marked as a CA; issue it again with basicConstraints=CA:FALSE".into()
+    } else {
+        text
     }
 }

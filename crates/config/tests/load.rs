@@ -97,6 +97,7 @@ fn a_bad_file_gets_the_line_the_key_and_the_fix() {
         ("[admin]\nlisten = \"0.0.0.0:1\"", "line 4: admin.listen: 0.0.0.0:1 is not loopback; set"),
         ("[cluster]\nredis = 'x'", "line 3: cluster: this version does not support cluster"),
         ("[tenants.t]\nweight = 2", "line 3: tenants.t: add the missing key keys"),
+        ("[tenants]\nt = 'hunter2'", "line 4: tenants.t: expected a [tenants.NAME] table"),
         ("[tenants.t]\nkeys = 'hunter2'", "line 4: tenants.t.keys: write a list"),
         ("[tenants.t]\nkeys = ['sha256:12']", "line 4: tenants.t.keys: write 64 hex digits"),
         ("[tenants.t]\nkeys = ['a']\nweight = 0", "line 5: tenants.t.weight: write a number"),

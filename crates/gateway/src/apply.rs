@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use parking_lot::RwLock;
 use tailwise_config::{BackendUrl, Config};
 use tailwise_core::Moment;
 use tailwise_engines::Facts;
@@ -11,16 +10,16 @@ use tailwise_scheduler::Scheduler;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::backend::{Backend, PROBE_TIMEOUT, Prober, Seen};
+use crate::backend::{Backend, PROBE_TIMEOUT, Prober};
 use crate::live::Live;
 use crate::tenants::Tenants;
 use crate::upstream::Upstream;
 use crate::{Gateway, dispatcher, log, probe, survey};
 
-/// The backends that are new and ready. Meeting them first lets a config replace every backend
+/// The backends that are new or back, and ready. Meeting them first lets a config replace every backend
 /// without a moment in which none is up.
 pub(crate) async fn meet_newcomers(live: &Live, config: &Config) -> Vec<(BackendUrl, Facts)> {
-    let is_new = |url: &BackendUrl| live.seats.iter().all(|seat| seat.spec.url != *url);
+    let is_new = |url: &BackendUrl| live.backends().all(|it| it.spec.url != *url);
     let meetings = config.backends.iter().filter(|it| is_new(&it.url)).map(|spec| async {
         let upstream = Upstream::new(spec, config.limits.connect_timeout);
         let met = timeout(PROBE_TIMEOUT, Prober::of(&upstream).meet(spec.engine)).await;
@@ -108,13 +107,13 @@ fn seat(
             None => {
                 let id = scheduler.add_backend(vacant.iter().copied());
                 vacant.retain(|other| *other != id);
-                let facts = met.iter().find(|(url, _)| *url == spec.url).map(|(_, it)| it.clone());
-                if facts.is_some() {
-                    scheduler.probe_passed(now, id);
-                }
-                (id, Arc::new(Seen { facts: RwLock::new(facts), ..Seen::default() }))
+                (id, Arc::default())
             }
         };
+        if let Some((_, facts)) = met.iter().find(|(url, _)| *url == spec.url) {
+            *seen.facts.write() = Some(facts.clone());
+            scheduler.probe_passed(now, id);
+        }
         let backend = Arc::new(Backend::new(id, spec, config.limits.connect_timeout, seen));
         match seats.get_mut(id.0) {
             Some(seat) => *seat = backend,

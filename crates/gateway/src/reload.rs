@@ -1,6 +1,6 @@
 //! Where new configs come from: the file, when it changes or on request, and the admin API's edits.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -86,8 +86,8 @@ impl Gateway {
         name: String,
         json: Vec<u8>,
     ) -> Result<(), ApiError> {
-        self.edit(move |edits, base, folder| {
-            edits.add(base, &name, &json, folder)?;
+        self.edit(move |edits, base| {
+            edits.add(base, &name, &json)?;
             tracing::info!(backend = name, "backend added through the admin API");
             Ok(())
         })
@@ -95,7 +95,7 @@ impl Gateway {
     }
 
     pub async fn remove_backend(self: &Arc<Self>, name: String) -> Result<(), ApiError> {
-        self.edit(move |edits, _, _| {
+        self.edit(move |edits, _| {
             edits.remove(&name);
             tracing::info!(backend = name, "backend removed through the admin API");
             Ok(())
@@ -105,14 +105,13 @@ impl Gateway {
 
     async fn edit(
         self: &Arc<Self>,
-        change: impl FnOnce(&mut Edits, &Config, &Path) -> Result<(), String> + Send + 'static,
+        change: impl FnOnce(&mut Edits, &Config) -> Result<(), String> + Send + 'static,
     ) -> Result<(), ApiError> {
         let gateway = self.clone();
         to_the_end(async move {
             let mut sources = gateway.reloader.sources.lock().await;
             let mut edits = sources.edits.clone();
-            let folder = sources.file.as_ref().and_then(|file| file.path.parent());
-            change(&mut edits, &sources.base, folder.unwrap_or(Path::new("")))?;
+            change(&mut edits, &sources.base)?;
             sources.edits = edits;
             gateway.put_in_force(&mut sources).await
         })

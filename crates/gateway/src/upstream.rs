@@ -25,7 +25,7 @@ type Idle = Arc<Mutex<VecDeque<(Connection, Instant)>>>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum SendError {
-    #[error("cannot connect: {0}")]
+    #[error("cannot connect: {}", tailwise_config::explain_tls(.0))]
     Connect(std::io::Error),
     #[error("no connection within {0:?} (limits.connect_timeout)")]
     ConnectTimeout(Duration),

@@ -32,6 +32,8 @@ pub(crate) struct Backend {
     /// It gets no new requests.
     pub draining: bool,
     pub warm_up: WarmUp,
+    /// Interactive requests since its last batch one.
+    pub starts_since_batch: u32,
     busy_until: Moment,
     outside: Outside,
     /// Tokens or replies have come since the last probe.

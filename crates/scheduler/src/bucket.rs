@@ -24,9 +24,11 @@ pub struct Allowance {
 }
 
 impl Bucket {
-    /// What has been spent stays spent.
+    /// What has been spent stays spent, but a lowered limit turns none of it into debt.
     pub fn set_limit(&mut self, now: Moment, per_minute: Option<u32>) {
-        *self = Self { per_minute, spent: self.spent(now), at: now };
+        let most =
+            per_minute.filter(|_| per_minute < self.per_minute).map_or(f64::INFINITY, f64::from);
+        *self = Self { per_minute, spent: self.spent(now).min(most), at: now };
     }
 
     /// A negative `amount` is a refund.

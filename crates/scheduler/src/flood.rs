@@ -28,6 +28,7 @@ impl Pool {
         let mut others = self.floods.modest.iter().flatten().filter(|(other, _)| *other != tenant);
         others.any(|(other, at)| is_recent(*at) && self.is_modest(*other))
             && !self.is_modest(tenant)
+            && !(self.is_interactive(tenant) && self.queue.is_behind(tenant))
     }
 
     /// What it takes comes out of a flood: it is modest beside one, or has had less than its share.
@@ -49,10 +50,12 @@ impl Pool {
         }
     }
 
-    /// It is interactive, and does not flood.
     fn is_modest(&self, tenant: TenantId) -> bool {
-        let is_modest =
-            |line: &Line| line.share.priority == Priority::Interactive && !self.is_flooded_by(line);
-        self.queue.line(tenant).is_none_or(is_modest)
+        self.is_interactive(tenant)
+            && self.queue.line(tenant).is_none_or(|it| !self.is_flooded_by(it))
+    }
+
+    pub fn is_interactive(&self, tenant: TenantId) -> bool {
+        self.queue.line(tenant).is_none_or(|line| line.share.priority == Priority::Interactive)
     }
 }

@@ -104,8 +104,9 @@ impl Queue {
 
     /// The first of [`Self::in_order`]: those that have been served about as much as each other.
     pub fn near_the_front(&self) -> impl Iterator<Item = TenantId> {
-        let first = self.classes.iter().find(|class| !class.waiting.is_empty());
-        first.into_iter().flat_map(Class::near_the_front)
+        self.front()
+            .into_iter()
+            .flat_map(|(_, class, line)| self.classes[class as usize].near(line))
     }
 
     /// Gives the tenant a line, or its line a new share. Service does not carry across classes.
@@ -113,7 +114,7 @@ impl Queue {
         if self.line(tenant).is_none_or(|line| line.share != share) {
             self.change(tenant, |line, classes| {
                 if line.share.priority != share.priority {
-                    line.service = classes[share.priority as usize].least_service();
+                    line.service = classes[share.priority as usize].least_service(line);
                 }
                 line.share = share;
             });
@@ -195,7 +196,7 @@ impl Queue {
             class.waiting.remove(&(line.service, tenant));
             self.by_length.remove(&(line.len(), tenant));
         } else {
-            line.service = line.service.max(class.least_service());
+            line.service = line.service.max(class.least_service(line));
         }
         change(line, &mut self.classes);
         if line.len() > 0 {

@@ -2,12 +2,14 @@
 
 use crate::TenantId;
 use crate::pool::Pool;
+use crate::queue::Line;
 
 /// A turn quotes about this many pairs of request and backend, within these many requests.
 const PLAN_QUOTES: usize = 192;
 const PLAN_REQUESTS: (usize, usize) = (2, 32);
 /// How many tenants get a turn of their own in one round.
 const MAX_OWN_TURNS: usize = 8;
+const MAX_FURTHER_BACK: usize = 256;
 /// A line this many times as long as the least served tenant's is no mere burst.
 const LONGER_LINE: usize = 4;
 
@@ -31,17 +33,23 @@ pub(crate) fn window(pool: &Pool) -> usize {
     (PLAN_QUOTES / pool.replicas.len().max(1)).clamp(PLAN_REQUESTS.0, PLAN_REQUESTS.1)
 }
 
-pub(crate) fn turns(pool: &Pool) -> impl Iterator<Item = Turn> {
+/// `dice` picks one more tenant from further back, in case no backend with room suits the first.
+pub(crate) fn turns(pool: &Pool, dice: u64) -> impl Iterator<Item = Turn> {
     let queue = &pool.queue;
     let alone = |kind| move |tenant| Turn { tenants: vec![tenant], kind };
-    let pressed = (queue.waiting_tenants() > 1).then(|| {
-        let longest = queue.front().map_or(0, |(.., line)| (line.len() + 1) * LONGER_LINE);
-        let is_calm = |it: &TenantId| {
-            queue.line(*it).is_some_and(|line| line.len() <= longest && !pool.is_flooded_by(line))
+    let pressed = queue.front().filter(|_| queue.waiting_tenants() > 1).map(|(.., front)| {
+        let is_like_front = |line: &Line| {
+            line.share == front.share && line.len() <= (front.len() + 1) * LONGER_LINE
         };
-        let tenants = queue.near_the_front().take(window(pool)).filter(is_calm).collect();
+        let is_calm = |it: &TenantId| queue.line(*it).is_some_and(|line| !pool.is_flooded_by(line));
+        // Nobody passes a tenant that floods, as that would be at its cost for good.
+        let near = queue.near_the_front().take(window(pool)).take_while(is_calm);
+        let tenants = near.filter(|it| queue.line(*it).is_some_and(is_like_front)).collect();
         Turn { tenants, kind: Kind::Pressed }
     });
-    let own = queue.in_order().take(MAX_OWN_TURNS).map(alone(Kind::Whole));
-    pressed.into_iter().chain(queue.owed_a_turn().map(alone(Kind::Single))).chain(own)
+    let further = queue.waiting_tenants().saturating_sub(MAX_OWN_TURNS).min(MAX_FURTHER_BACK);
+    let stray = (further > 0).then(|| MAX_OWN_TURNS + dice as usize % further);
+    let stray = stray.into_iter().filter_map(|nth| queue.in_order().nth(nth));
+    let own = queue.in_order().take(MAX_OWN_TURNS).chain(stray).map(alone(Kind::Whole));
+    queue.owed_a_turn().map(alone(Kind::Single)).into_iter().chain(pressed).chain(own)
 }

@@ -8,9 +8,9 @@ use crate::TenantId;
 /// Service is counted in this many parts of a token, so that it is exact and can be ordered.
 const PARTS: f64 = (1 << 20) as f64;
 /// A tenant that uses less than its share saves up at most this many mean requests.
-const MOST_SAVED: i128 = 16;
-/// To meet a deadline, a tenant may run this many mean requests ahead of its share.
-const MOST_BORROWED: i128 = 32;
+const MOST_SAVED: i128 = 8;
+/// To meet a deadline, a tenant may run this many mean requests ahead of the least served.
+const MOST_BORROWED: i128 = 16;
 
 #[derive(Debug, Default)]
 pub(super) struct Class {
@@ -18,6 +18,7 @@ pub(super) struct Class {
     clock: i128,
     /// How far one mean request moves the clock.
     stride: i128,
+    mean_tokens: f64,
     pub waiting: BTreeSet<(i128, TenantId)>,
 }
 
@@ -26,12 +27,13 @@ pub(super) fn service(tokens: f64, line: &Line) -> i128 {
 }
 
 impl Class {
-    pub fn least_service(&self) -> i128 {
-        self.clock - MOST_SAVED * self.stride
+    /// What a tenant has saved is few requests, both of its own and of those that it would pass.
+    pub fn least_service(&self, line: &Line) -> i128 {
+        self.clock - MOST_SAVED * self.stride.min(service(self.mean_tokens, line))
     }
 
     pub fn is_behind(&self, line: &Line) -> bool {
-        line.service < self.clock - MOST_SAVED / 4 * self.stride
+        line.service < self.clock.midpoint(self.least_service(line))
     }
 
     /// A request of `line`, which is not in `waiting`, is about to be charged. The clock never
@@ -41,13 +43,13 @@ impl Class {
         let reached = held_at.map_or(line.service, |(service, _)| line.service.min(*service));
         if reached > self.clock {
             self.clock = reached;
-            self.stride = service(mean_tokens, line);
+            (self.stride, self.mean_tokens) = (service(mean_tokens, line), mean_tokens);
         }
     }
 
-    pub fn near_the_front(&self) -> impl Iterator<Item = TenantId> {
-        let least = self.waiting.first().map_or(0, |(service, _)| *service);
-        let most = least.max(self.clock) + MOST_BORROWED * self.stride;
+    /// Those that may borrow from `front`, the least served, and `front` itself.
+    pub fn near(&self, front: &Line) -> impl Iterator<Item = TenantId> {
+        let most = front.service + MOST_BORROWED * service(self.mean_tokens, front);
         self.waiting.range(..=(most, TenantId(u64::MAX))).map(|(_, tenant)| *tenant)
     }
 }

@@ -40,10 +40,9 @@ impl Line {
     }
 
     /// The deferred, from a place among them that `dice` picks.
-    pub fn deferred_from_anywhere(&self, dice: u64) -> impl Iterator<Item = Ticket> {
+    pub fn deferred_from_anywhere(&self, dice: u64) -> impl Iterator<Item = Ticket> + use<'_> {
         let ends = self.in_turn.first().zip(self.in_turn.last());
-        let scattered = dice.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 16;
-        let from = ends.map_or(0, |(first, last)| first.0 + scattered % (last.0 - first.0 + 1));
+        let from = ends.map_or(0, |(first, last)| first.0 + dice % (last.0 - first.0 + 1));
         self.in_turn.range(Ticket(from)..).copied()
     }
 

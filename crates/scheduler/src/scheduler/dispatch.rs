@@ -85,8 +85,11 @@ impl Scheduler {
         let is_stale =
             pool.dispatches - pool.replicas[chosen.replica].last_used >= DISPATCHES_BEFORE_RECHECK;
         pool.dispatched(request, &chosen);
+        let is_interactive = pool.is_interactive(request.tenant);
         let replica = &mut pool.replicas[chosen.replica];
         let backend = &mut self.backends[replica.backend.0];
+        backend.starts_since_batch =
+            backend.starts_since_batch.saturating_add(1) * u32::from(is_interactive);
         let has_slot = backend.parallelism.slots().is_none_or(|slots| backend.load(now) < slots);
         let run = Run {
             pool: request.pool,

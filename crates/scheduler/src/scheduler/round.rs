@@ -56,6 +56,11 @@ impl<'a> Round<'a> {
         }
     }
 
+    /// Differs from round to round, and is the same in every run of a simulation.
+    pub fn dice(&self) -> u64 {
+        (self.now.since(Moment::ORIGIN).as_nanos() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 16
+    }
+
     /// False if nothing could start or be refused; the round then sleeps until something could.
     pub fn is_worth_planning(&mut self) -> bool {
         let opens_in = self.lanes.iter().map(Lane::opens_in).fold(f64::INFINITY, f64::min);
@@ -112,8 +117,8 @@ impl<'a> Round<'a> {
         }
         let wanted = self.wanted.clone();
         let urgent = line.urgent.iter().rev().map(|(_, ticket)| (*ticket, false)).take(most);
-        let dice = self.now.since(Moment::ORIGIN).as_nanos() as u64;
-        let deferred = line.deferred_from_anywhere(dice).map(|ticket| (ticket, true)).take(most);
+        let deferred =
+            line.deferred_from_anywhere(self.dice()).map(|ticket| (ticket, true)).take(most);
         for (ticket, is_deferred) in urgent.chain(deferred) {
             let Some(mut waiter) = self.waiter(ticket) else { continue };
             if is_deferred {

@@ -48,7 +48,7 @@ impl Scheduler {
         let mut round = Round::new(self, now, pool);
         let mut favoured = Vec::new();
         if round.is_worth_planning() {
-            let mut turns = turns(pool).peekable();
+            let mut turns = turns(pool, round.dice()).peekable();
             while let Some(turn) = turns.next() {
                 let promoted = self.promoted(now, id, &turn, &mut favoured);
                 if !round.plan(&turn, &promoted, turns.peek().is_some()) {

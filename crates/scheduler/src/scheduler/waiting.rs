@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tailwise_core::{Moment, Policy};
+use tailwise_core::{Moment, Policy, Priority};
 
 use super::{Flight, Scheduler, State};
 use crate::pool::Pool;
@@ -10,6 +10,8 @@ use crate::queue::{Line, Place};
 use crate::{BackendId, PoolId, Refusal, Ticket};
 
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
+/// Between models that share a backend, batch gets one request in ten.
+const STARTS_BEFORE_BATCH: u32 = 9;
 
 impl Scheduler {
     /// Routes a request that holds one of its tenant's places.
@@ -93,11 +95,17 @@ impl Scheduler {
     /// was served longest ago, and among one tenant's pools to the request that has waited longest.
     pub(super) fn pump_backend(&mut self, now: Moment, backend: BackendId) {
         let pools = &self.backends[backend.0].pools;
+        let is_batchs_turn = self.backends[backend.0].starts_since_batch >= STARTS_BEFORE_BATCH;
         let claim = |id: &PoolId| {
             let (tenant, priority, line) = self.pools[id.0].queue.front()?;
             let lines = pools.iter().filter_map(|other| self.pools[other.0].queue.line(tenant));
             let last_served = lines.filter_map(|line| line.last_start).max();
-            Some((priority, last_served, line.oldest(), id.0))
+            Some((
+                (priority == Priority::Batch) != is_batchs_turn,
+                last_served,
+                line.oldest(),
+                id.0,
+            ))
         };
         let mut waiting: Vec<_> = pools.iter().filter_map(claim).collect();
         waiting.sort_unstable();

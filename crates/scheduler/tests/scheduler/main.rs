@@ -8,5 +8,6 @@ mod health;
 mod policies;
 mod queueing;
 mod reconfiguring;
+mod shares;
 mod steering;
 mod tenants;

@@ -122,6 +122,16 @@ fn tokens_are_reserved_and_then_settled_by_what_was_used() {
 }
 
 #[test]
+fn a_lowered_rate_limit_is_no_debt() {
+    let limit = |tokens| TenantRules { tokens_per_minute: Some(tokens), ..capped(9, 0) };
+    let mut fleet = fleet_with(limit(1_000_000));
+    send(&mut fleet, A, 80_000);
+    fleet.scheduler.set_tenant(fleet.now, A, limit(1000));
+    let tokens = fleet.scheduler.tenant_status(fleet.now, A).tokens.unwrap();
+    assert_eq!((tokens.remaining, tokens.reset), (0, Duration::from_secs(60)));
+}
+
+#[test]
 fn a_full_queue_turns_away_the_tenant_that_filled_it() {
     for policy in [Policy::Slo, Policy::RoundRobin] {
         let mut fleet = Fleet::alike(policy, 1, slots(1));
