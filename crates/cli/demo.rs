@@ -5,9 +5,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use tailwise_analysis::{Key, Report};
+use tailwise_analysis::{Key, Report, Selection, in_context};
 use tailwise_config::{Config, Flags};
 use tailwise_emulator::{Emulator, Options, Profile};
+use tailwise_journal::Period;
 use tailwise_workload::ChatLoad;
 
 use crate::serve::{ProcessArgs, Server, Signals, runtime};
@@ -102,10 +103,11 @@ async fn show_figures(data_dir: PathBuf) {
     let mut wait = REFRESH / 2;
     loop {
         tokio::time::sleep(std::mem::replace(&mut wait, REFRESH)).await;
-        let (data_dirs, since) = ([data_dir.clone()], started.max(SystemTime::now() - WINDOW));
-        let report = tokio::task::spawn_blocking(move || {
-            Report::build(&data_dirs, &[Key::Backend], Some(since))
-        });
+        let period = Period { since: Some(started.max(SystemTime::now() - WINDOW)), until: None };
+        let selection =
+            Selection { data_dirs: vec![data_dir.clone()], period, filters: Vec::new() };
+        let report =
+            tokio::task::spawn_blocking(move || Report::build(&selection, &[Key::Backend]));
         match report.await {
             Ok(Ok(report)) => drop(writeln!(std::io::stdout(), "{}", summarise(&report))),
             Ok(Err(error)) => tracing::warn!(%error, "no figures"),
@@ -117,19 +119,15 @@ async fn show_figures(data_dir: PathBuf) {
 fn summarise(report: &Report) -> String {
     let total = &report.total;
     let whole = |value: Option<f64>| value.map_or("-".into(), |value| format!("{value:.0}"));
-    let cached =
-        total.cached_tokens.map(|cached| cached as f64 / total.prompt_tokens.max(1) as f64);
     let share = |row: &tailwise_analysis::Row| {
         Some(format!("{} {}", row.key(Key::Backend)?.trim_start_matches("emulated-"), row.requests))
     };
     format!(
-        "\nemulated, last minute: {} requests, {}% in SLO, TTFT p99 {} ms, {} tok/s at concurrency {}, {}% cached\n  {}",
+        "\nemulated, last minute: {} requests, {}% in SLO, {}% cached\n  {}\n  {}",
         total.requests,
         whole(total.slo_attainment.map(|share| (share * 100.0).floor())),
-        whole(total.ttft_ms.p99),
-        whole(total.output_tokens_per_s),
-        whole(total.mean_concurrency),
-        whole(cached.map(|share| share * 100.0)),
+        whole(total.cache_hit_rate.map(|share| share * 100.0)),
+        in_context(total),
         report.groups.iter().filter_map(share).collect::<Vec<_>>().join(", "),
     )
 }

@@ -1,10 +1,14 @@
 //! The `tailwise` binary: commands, and nothing else.
 
+mod bench;
 mod check;
 mod demo;
 mod emulate;
+mod export;
 mod key;
+mod plan;
 mod report;
+mod select;
 mod serve;
 
 use std::io::Write;
@@ -24,6 +28,12 @@ enum Command {
     Check(check::Args),
     /// Print throughput, latency and SLO attainment from the journal
     Report(report::Args),
+    /// Print the journal's records, or a trace of them with no text
+    Export(export::Args),
+    /// Measure OpenAI endpoints: sweeps, rates, an SLO search or a trace
+    Bench(Box<bench::Args>),
+    /// Size a fleet, forecast it under other traffic, or split a GPU's memory
+    Plan(Box<plan::Args>),
     /// Make tenants' keys
     #[command(subcommand)]
     Key(key::Command),
@@ -39,6 +49,9 @@ fn main() -> ExitCode {
         Command::Serve(args) => serve::run(*args),
         Command::Check(args) => check::run(args),
         Command::Report(args) => report::run(args),
+        Command::Export(args) => export::run(args),
+        Command::Bench(args) => bench::run(*args),
+        Command::Plan(args) => plan::run(*args),
         Command::Key(command) => key::run(command),
         Command::Emulate(args) => emulate::run(args),
     };

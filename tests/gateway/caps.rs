@@ -19,7 +19,9 @@ fn wait_until_free(gateway: &Gateway) {
 #[test]
 fn a_hundred_simultaneous_calls_reach_the_cap_and_never_pass_it() {
     let mocks = Mock::fleet(["a", "b"]);
-    let (gateway, gate) = (capped(&mocks, 5, ""), Gate::on(&mocks));
+    // Answered one by one, they would pass for engines with few slots.
+    let gateway = capped(&mocks, 5, "backends.a.slots = 50\nbackends.b.slots = 50");
+    let gate = Gate::on(&mocks);
     let mut clients: Vec<_> = (0..100).map(|_| gateway.open(&stream("Hi").key("k"))).collect();
     gateway.wait_for_metric("tenant_queued_requests", 95);
     let mut running: Vec<_> = (0..5).map(|_| gate.next()).collect();

@@ -40,7 +40,7 @@ fn labels_are_carried_into_reports_by_backend() {
     let groups = &gateway.report("--by model,backend --since 1h")["groups"];
     assert_eq!(groups[0]["labels"], json!({"gpu": "A100 40GB", "quant": "AWQ"}));
     assert_eq!(groups[1]["labels"], json!({}));
-    assert_has(&gateway.sandbox.run("report --by backend", 0), "a: gpu=A100 40GB, quant=AWQ");
+    assert_has(&gateway.sandbox.run("report --by backend", 0), "a        gpu=A100 40GB, quant=AWQ");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 mod access;
 mod admin;
+mod bench;
 mod bodies;
 mod broken_streams;
 mod caps;
@@ -13,6 +14,7 @@ mod connections;
 mod disconnects;
 mod eligibility;
 mod errors;
+mod export;
 mod failover;
 mod fairness;
 mod figures;
@@ -23,6 +25,7 @@ mod late_commit;
 mod logs;
 mod metrics;
 mod models;
+mod plan;
 mod rates;
 mod reload;
 mod routing;

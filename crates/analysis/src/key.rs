@@ -13,21 +13,25 @@ pub enum Key {
     Engine,
     Tenant,
     Arm,
+    Concurrency,
     PromptLength,
     Hour,
     Day,
+    /// What a benchmark asked for. No record has it, so it is not in [`Self::ALL`].
+    Load,
 }
 
 /// Where each band of prompt lengths starts, in tokens.
 const BANDS: [u32; 6] = [0, 256, 1024, 4096, 16_384, 65_536];
 
 impl Key {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Model,
         Self::Backend,
         Self::Engine,
         Self::Tenant,
         Self::Arm,
+        Self::Concurrency,
         Self::PromptLength,
         Self::Hour,
         Self::Day,
@@ -40,12 +44,27 @@ impl Key {
             Self::Engine => "engine",
             Self::Tenant => "tenant",
             Self::Arm => "arm",
+            Self::Concurrency => "concurrency",
             Self::PromptLength => "prompt_length",
             Self::Hour => "hour",
             Self::Day => "day",
+            Self::Load => "load",
         }
     }
 
+    /// `None` too for the keys that are not names.
+    pub(crate) fn name_in(self, record: &Record) -> Option<&str> {
+        match self {
+            Self::Model => record.model.as_deref(),
+            Self::Backend => record.backend.as_deref(),
+            Self::Engine => record.engine.map(EngineKind::as_str),
+            Self::Tenant => record.tenant.as_deref(),
+            Self::Arm => record.arm.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// A record alone does not tell its concurrency.
     pub(crate) fn value_of(self, record: &Record) -> Value {
         let period_start = |seconds: u64| {
             let arrival = record.arrived_at.duration_since(UNIX_EPOCH).ok()?.as_secs();
@@ -57,6 +76,7 @@ impl Key {
             Self::Engine => record.engine.map(Value::Engine),
             Self::Tenant => record.tenant.clone().map(Value::Name),
             Self::Arm => record.arm.clone().map(Value::Name),
+            Self::Concurrency | Self::Load => None,
             Self::PromptLength => record.prompt_tokens.map(|count| {
                 Value::Band(BANDS.partition_point(|&start| start <= count.tokens) - 1)
             }),
@@ -73,11 +93,7 @@ impl FromStr for Key {
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
         Self::ALL.into_iter().find(|key| key.as_str() == text).ok_or_else(|| {
-            let problem = match text {
-                "concurrency" => "grouping by concurrency is not supported yet".into(),
-                _ => format!("{text:?} is not a key"),
-            };
-            format!("{problem}; use any of: {}", Self::ALL.map(Self::as_str).join(", "))
+            format!("{text:?} is not a key; use any of: {}", Self::ALL.map(Self::as_str).join(", "))
         })
     }
 }
@@ -87,6 +103,7 @@ impl FromStr for Key {
 pub(crate) enum Value {
     Name(Arc<str>),
     Engine(EngineKind),
+    Level(u32),
     /// An index into [`BANDS`].
     Band(usize),
     Hour(Timestamp),
@@ -99,6 +116,7 @@ impl Value {
         Some(match self {
             Self::Name(name) => name.to_string(),
             Self::Engine(engine) => engine.to_string(),
+            Self::Level(level) => level.to_string(),
             Self::Band(band) => match BANDS.get(band + 1) {
                 Some(next) => format!("{}-{}", BANDS[*band], next - 1),
                 None => format!("{}+", BANDS[*band]),

@@ -31,6 +31,9 @@ impl Latency {
     }
 }
 
+/// Past this many, bounded samples move into a histogram.
+const MOST_KEPT: usize = 4096;
+
 /// Every value of one latency, for exact percentiles.
 #[derive(Default)]
 pub(crate) struct Samples {
@@ -38,9 +41,20 @@ pub(crate) struct Samples {
     usual: Vec<u32>,
     longer: Vec<Duration>,
     total_micros: u128,
+    /// `Some` if they are bounded. While it is empty they are still exact.
+    histogram: Option<PooledGaps>,
 }
 
 impl Samples {
+    pub fn bounded() -> Self {
+        Self { histogram: Some(PooledGaps::default()), ..Self::default() }
+    }
+
+    pub fn len(&self) -> u64 {
+        (self.usual.len() + self.longer.len()) as u64
+            + self.histogram.as_ref().map_or(0, PooledGaps::len)
+    }
+
     pub fn add(&mut self, sample: Option<Duration>) {
         let Some(sample) = sample else { return };
         self.total_micros += sample.as_micros();
@@ -48,6 +62,17 @@ impl Samples {
             Ok(micros) => self.usual.push(micros),
             Err(_) => self.longer.push(sample),
         }
+        if self.usual.len() > MOST_KEPT {
+            self.spill();
+        }
+    }
+
+    fn spill(&mut self) {
+        let Some(histogram) = &mut self.histogram else { return };
+        let usual = self.usual.drain(..).map(|micros| Duration::from_micros(micros.into()));
+        usual
+            .chain(self.longer.drain(..))
+            .for_each(|it| histogram.count(Gaps::bucket_for(it).into(), 1));
     }
 
     pub fn absorb(&mut self, mut other: Self) {
@@ -58,9 +83,20 @@ impl Samples {
         self.usual.append(&mut other.usual);
         self.longer.append(&mut other.longer);
         self.total_micros += other.total_micros;
+        if let Some((histogram, more)) = self.histogram.as_mut().zip(other.histogram) {
+            histogram.absorb(more);
+        }
     }
 
     pub fn summary(&mut self) -> Latency {
+        if self.histogram.as_ref().is_some_and(|histogram| histogram.len() > 0) {
+            self.spill();
+            let mean = Some(self.total_micros as f64 / 1e3 / self.len() as f64);
+            return Latency {
+                mean,
+                ..self.histogram.as_ref().map(PooledGaps::summary).unwrap_or_default()
+            };
+        }
         let count = self.usual.len() + self.longer.len();
         Latency::of(count as u64, self.total_micros, |rank| {
             match (rank as usize).checked_sub(self.usual.len()) {
@@ -80,6 +116,10 @@ pub(crate) struct PooledGaps {
 }
 
 impl PooledGaps {
+    pub fn len(&self) -> u64 {
+        self.counts.iter().sum()
+    }
+
     pub fn add(&mut self, gaps: &Gaps) {
         for &(bucket, count) in gaps.buckets().iter().rev() {
             self.count(bucket.into(), count.into());
@@ -102,7 +142,7 @@ impl PooledGaps {
     }
 
     pub fn summary(&self) -> Latency {
-        Latency::of(self.counts.iter().sum(), self.total_micros, |rank| {
+        Latency::of(self.len(), self.total_micros, |rank| {
             let mut passed = 0;
             let buckets_below = self.counts.iter().take_while(|&count| {
                 passed += count;

@@ -1,15 +1,25 @@
 //! Reports, from records alone.
 
+mod backends;
+mod curve;
 mod error;
+mod export;
+mod findings;
 mod key;
 mod latency;
+pub mod present;
 mod report;
 mod row;
-mod table;
+mod selection;
+mod sweep;
 mod tally;
 
+pub use curve::{Crossing, Curve, crossings};
 pub use error::Error;
+pub use export::exported;
+pub use findings::{Finding, in_context, of_curves};
 pub use key::Key;
 pub use latency::Latency;
 pub use report::Report;
 pub use row::Row;
+pub use selection::Selection;

@@ -1,15 +1,16 @@
 use std::borrow::Borrow;
-use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
-use std::time::SystemTime;
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 use tailwise_core::Record;
-use tailwise_journal::{Query, Reader};
 
+use crate::backends::Backends;
+use crate::findings::{self, Finding, Misses};
 use crate::key::Value;
+use crate::selection::end;
+use crate::sweep::{Levels, Sweep};
 use crate::tally::Tally;
-use crate::{Error, Key, Row, table};
+use crate::{Crossing, Curve, Error, Key, Row, Selection, crossings};
 
 /// Serializes as the JSON of `tailwise report`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -17,30 +18,22 @@ pub struct Report {
     pub total: Row,
     /// Sorted by their keys. Empty if no key was given.
     pub groups: Vec<Row>,
+    pub curves: Vec<Curve>,
+    pub crossings: Vec<Crossing>,
+    pub findings: Vec<Finding>,
 }
 
 impl Report {
     /// A group takes several KiB, however few requests it has.
     pub const MAX_GROUPS: usize = 20_000;
 
-    /// Covers the requests in these folders' journals that arrived at `since` or later. A journal
-    /// or a key that is named twice counts once.
-    pub fn build(
-        data_dirs: &[impl AsRef<Path>],
-        by: &[Key],
-        since: Option<SystemTime>,
-    ) -> Result<Self, Error> {
-        let mut groups = Groups::new(by);
-        let mut journals = HashSet::new();
-        for data_dir in data_dirs {
-            let reader = Reader::open(data_dir.as_ref())?;
-            if journals.insert(reader.path().to_owned()) {
-                for record in reader.records(Query { since, prefix_hashes: false })? {
-                    groups.add(&record?)?;
-                }
-            }
-        }
-        Ok(groups.finish())
+    /// A key that is named twice counts once.
+    pub fn build(selection: &Selection, by: &[Key]) -> Result<Self, Error> {
+        // A part of a backend's requests says nothing about its concurrency.
+        let is_partial = |(key, _): &(Key, _)| matches!(key, Key::Tenant | Key::Arm);
+        let mut builder = Builder::new(by, !selection.filters.iter().any(is_partial));
+        selection.each_from_last(|record| builder.add(record))?;
+        builder.finish()
     }
 
     /// Covers records that are already in hand.
@@ -48,58 +41,97 @@ impl Report {
         records: impl IntoIterator<Item = impl Borrow<Record>>,
         by: &[Key],
     ) -> Result<Self, Error> {
-        let mut groups = Groups::new(by);
-        records.into_iter().try_for_each(|record| groups.add(record.borrow()))?;
-        Ok(groups.finish())
-    }
-
-    /// Plain text for a terminal, ending in a newline.
-    pub fn to_table(&self) -> String {
-        table::render(self)
+        let mut records: Vec<_> = records.into_iter().collect();
+        records.sort_by_key(|record| end(record.borrow()));
+        let mut builder = Builder::new(by, true);
+        records.iter().rev().try_for_each(|it| builder.add(Box::new(it.borrow().clone())))?;
+        builder.finish()
     }
 }
 
-struct Groups {
+struct Builder {
     by: Vec<Key>,
-    tallies: BTreeMap<Vec<Value>, Tally>,
+    /// By every key but concurrency, whose place holds [`Value::Absent`].
+    groups: BTreeMap<Vec<Value>, Group>,
     /// The current record's values, kept to save an allocation for each record.
     values: Vec<Value>,
+    backends: Option<Backends>,
+    misses: Misses,
 }
 
-impl Groups {
-    fn new(keys: &[Key]) -> Self {
+enum Group {
+    Whole(Box<Tally>),
+    ByLevel(Sweep),
+}
+
+impl Builder {
+    fn new(keys: &[Key], has_curves: bool) -> Self {
         let mut by = Vec::new();
         for key in keys {
             if !by.contains(key) {
                 by.push(*key);
             }
         }
-        Self { by, tallies: BTreeMap::new(), values: Vec::new() }
+        let (backends, misses) = (has_curves.then(Backends::default), Misses::default());
+        Self { by, groups: BTreeMap::new(), values: Vec::new(), backends, misses }
     }
 
-    fn add(&mut self, record: &Record) -> Result<(), Error> {
+    fn add(&mut self, record: Box<Record>) -> Result<(), Error> {
         self.values.clear();
-        self.values.extend(self.by.iter().map(|key| key.value_of(record)));
-        if let Some(tally) = self.tallies.get_mut(&self.values) {
-            tally.add(record);
-        } else if self.tallies.len() < Report::MAX_GROUPS {
-            self.tallies.entry(self.values.clone()).or_default().add(record);
-        } else {
-            return Err(Error::TooManyGroups);
+        self.values.extend(self.by.iter().map(|key| key.value_of(&record)));
+        let is_full = self.groups.len() >= Report::MAX_GROUPS;
+        let group = match self.groups.get_mut(&self.values) {
+            Some(group) => group,
+            None if is_full => return Err(Error::TooManyGroups),
+            None => self.groups.entry(self.values.clone()).or_insert(
+                match self.by.contains(&Key::Concurrency) {
+                    true => Group::ByLevel(Sweep::new(Levels::Each)),
+                    false => Group::Whole(Box::default()),
+                },
+            ),
+        };
+        match group {
+            Group::Whole(tally) => tally.add(&record),
+            Group::ByLevel(sweep) => sweep.add(record.clone(), |_, _| {}),
         }
-        Ok(())
+        self.misses.add(&record);
+        self.backends.as_mut().map_or(Ok(()), |backends| backends.add(record))
     }
 
     /// The total takes over each group's samples in turn, so that none is held twice.
-    fn finish(self) -> Report {
-        let (mut total, mut groups) = (Tally::default(), Vec::new());
-        for (values, mut tally) in self.tallies {
-            if !self.by.is_empty() {
-                let keys = self.by.iter().copied().zip(values.iter().map(Value::label));
-                groups.push(tally.row(keys.collect()));
+    fn finish(self) -> Result<Report, Error> {
+        let (mut total, mut rows) = (Tally::default(), BTreeMap::new());
+        let keys = |values: &[Value]| {
+            self.by.iter().copied().zip(values.iter().map(Value::label)).collect()
+        };
+        for (mut values, group) in self.groups {
+            match group {
+                Group::Whole(mut tally) => {
+                    if !values.is_empty() {
+                        rows.insert(values.clone(), tally.row(keys(&values)));
+                    }
+                    total.absorb(*tally);
+                }
+                Group::ByLevel(sweep) => {
+                    let place =
+                        self.by.iter().position(|key| *key == Key::Concurrency).unwrap_or(0);
+                    for (level, mut cell) in sweep.finish(|_, _| {}) {
+                        values[place] = if level > 0 { Value::Level(level) } else { Value::Absent };
+                        rows.insert(values.clone(), cell.row(keys(&values)));
+                        total.absorb(cell.tally);
+                    }
+                }
             }
-            total.absorb(tally);
+            if rows.len() > Report::MAX_GROUPS {
+                return Err(Error::TooManyGroups);
+            }
         }
-        Report { total: total.row(Vec::new()), groups }
+        let total = total.row(Vec::new());
+        let (curves, of_backends) = self.backends.map(Backends::finish).unwrap_or_default();
+        let crossings = crossings(&curves);
+        let mut findings: Vec<_> = findings::slo(&total).into_iter().collect();
+        findings.extend(self.misses.findings().into_iter().chain(of_backends));
+        findings.extend(findings::of_curves(&curves, &crossings));
+        Ok(Report { total, groups: rows.into_values().collect(), curves, crossings, findings })
     }
 }

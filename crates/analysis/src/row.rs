@@ -21,12 +21,19 @@ pub struct Row {
     pub client_errors: u64,
     pub rejected: u64,
     pub cancelled: u64,
+    pub error_rate: Option<f64>,
 
     pub prompt_tokens: u64,
     pub cached_tokens: Option<u64>,
     pub output_tokens: u64,
     /// Requests that added an estimate to `prompt_tokens` or `output_tokens`.
     pub estimated_requests: u64,
+    pub mean_prompt_tokens: Option<f64>,
+    pub mean_output_tokens: Option<f64>,
+    /// Among the requests whose engine reported its hits.
+    pub cache_hit_rate: Option<f64>,
+    pub kv_usage_peak: Option<f64>,
+    pub preemptions: Option<u64>,
 
     pub output_tokens_per_s: Option<f64>,
     /// `output_tokens_per_s` divided by `mean_concurrency`.
@@ -47,9 +54,20 @@ pub struct Row {
     pub tpot_ms: Latency,
     pub itl_ms: Latency,
     pub e2e_ms: Latency,
+    /// Those of the four above that have samples, and too few for a P99.
+    pub few_samples: Vec<&'static str>,
 }
 
 impl Row {
+    /// Zero if it was not observed, like [`Self::throughput`].
+    pub fn concurrency(&self) -> f64 {
+        self.mean_concurrency.unwrap_or(0.0)
+    }
+
+    pub fn throughput(&self) -> f64 {
+        self.output_tokens_per_s.unwrap_or(0.0)
+    }
+
     /// This group's value for a key, such as a backend's name.
     pub fn key(&self, key: Key) -> Option<&str> {
         self.keys.iter().find(|(candidate, _)| *candidate == key)?.1.as_deref()
@@ -60,5 +78,10 @@ fn keys_as_fields<S: Serializer>(
     keys: &[(Key, Option<String>)],
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(keys.iter().map(|(key, value)| (key.as_str(), value)))
+    let value =
+        |key: Key, text: &Option<String>| match (key, text.as_deref().map(str::parse::<u32>)) {
+            (Key::Concurrency, Some(Ok(level))) => serde_json::Value::from(level),
+            _ => text.as_deref().into(),
+        };
+    serializer.collect_map(keys.iter().map(|(key, text)| (key.as_str(), value(*key, text))))
 }

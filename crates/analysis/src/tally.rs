@@ -7,10 +7,14 @@ use tailwise_core::{Labels, Outcome, Record, Verdict};
 use crate::latency::{PooledGaps, Samples};
 use crate::{Key, Row};
 
+/// One sample in this many lies above a P99.
+const SAMPLES_FOR_P99: u64 = 100;
+
 /// The running sums behind a [`Row`].
 #[derive(Default)]
 pub struct Tally {
     labels: BTreeSet<Arc<Labels>>,
+    last_labels: Option<Arc<Labels>>,
     outcomes: [u64; Outcome::ALL.len()],
     verdicts: [u64; Verdict::ALL.len()],
     slo_percentile: Option<f64>,
@@ -18,6 +22,12 @@ pub struct Tally {
     cached_tokens: Option<u64>,
     output_tokens: u64,
     estimated_requests: u64,
+    /// Requests whose tokens are in the sums.
+    counted: u64,
+    /// The prompt tokens of those whose engine reported its hits.
+    cacheable_tokens: u64,
+    kv_usage_peak: Option<f64>,
+    preemptions: Option<u64>,
     /// The first arrival and the last finish, from the Unix epoch.
     window: Option<(Duration, Duration)>,
     on_backends: Duration,
@@ -28,8 +38,29 @@ pub struct Tally {
 }
 
 impl Tally {
+    /// Its percentiles are exact only up to some thousands of requests, and its memory is bounded.
+    pub fn bounded() -> Self {
+        let [ttft, tpot, e2e] = [(); 3].map(|()| Samples::bounded());
+        Self { ttft, tpot, e2e, ..Self::default() }
+    }
+
+    pub fn requests(&self) -> u64 {
+        self.outcomes.iter().sum()
+    }
+
     pub fn add(&mut self, record: &Record) {
-        self.labels.extend(record.labels.clone());
+        if let Some(labels) =
+            record.labels.as_ref().filter(|it| self.last_labels.as_ref() != Some(it))
+        {
+            self.labels.insert(labels.clone());
+            self.last_labels = Some(labels.clone());
+        }
+        combine(&mut self.kv_usage_peak, record.engine_state.kv_usage, f64::max);
+        combine(
+            &mut self.preemptions,
+            record.engine_state.preemptions.map(u64::from),
+            u64::saturating_add,
+        );
         self.outcomes[record.outcome as usize] += 1;
         self.verdicts[record.verdict as usize] += 1;
         if matches!(record.verdict, Verdict::Met | Verdict::Missed) {
@@ -60,6 +91,8 @@ impl Tally {
         let [prompt, output] = counts.map(|count| count.map_or(0, |count| count.tokens));
         self.prompt_tokens += u64::from(prompt);
         self.output_tokens += u64::from(output);
+        self.counted += 1;
+        self.cacheable_tokens += record.cached_tokens.map_or(0, |_| prompt.into());
         combine(&mut self.cached_tokens, record.cached_tokens.map(u64::from), u64::saturating_add);
         self.estimated_requests += u64::from(counts.iter().flatten().any(|count| count.estimated));
     }
@@ -74,6 +107,11 @@ impl Tally {
         combine(&mut self.cached_tokens, other.cached_tokens, u64::saturating_add);
         self.output_tokens += other.output_tokens;
         self.estimated_requests += other.estimated_requests;
+        self.counted += other.counted;
+        self.cacheable_tokens += other.cacheable_tokens;
+        self.labels.extend(other.labels);
+        combine(&mut self.kv_usage_peak, other.kv_usage_peak, f64::max);
+        combine(&mut self.preemptions, other.preemptions, u64::saturating_add);
         combine(&mut self.window, other.window, spanning);
         self.on_backends = self.on_backends.saturating_add(other.on_backends);
         self.ttft.absorb(other.ttft);
@@ -101,19 +139,35 @@ impl Tally {
         let attainment = ratio(met as f64, (met + missed) as f64);
         let window = self.window.map_or(0.0, |(first, last)| (last - first).as_secs_f64());
         let on_backends = self.on_backends.as_secs_f64();
+        let samples = [
+            ("ttft_ms", self.ttft.len()),
+            ("tpot_ms", self.tpot.len()),
+            ("itl_ms", self.itl.len()),
+            ("e2e_ms", self.e2e.len()),
+        ];
+        let too_few = |(field, count)| (1..SAMPLES_FOR_P99).contains(&count).then_some(field);
         Row {
             labels: keys.iter().any(|(key, _)| *key == Key::Backend).then(|| self.merged_labels()),
             keys,
-            requests: self.outcomes.iter().sum(),
+            requests: self.requests(),
             ok: ended(Outcome::Ok),
             errors: ended(Outcome::Error),
             client_errors: ended(Outcome::ClientError),
             rejected: ended(Outcome::Rejected),
             cancelled: ended(Outcome::Cancelled),
+            error_rate: ratio(ended(Outcome::Error) as f64, self.requests() as f64),
             prompt_tokens: self.prompt_tokens,
             cached_tokens: self.cached_tokens,
             output_tokens: self.output_tokens,
             estimated_requests: self.estimated_requests,
+            mean_prompt_tokens: ratio(self.prompt_tokens as f64, self.counted as f64),
+            mean_output_tokens: ratio(self.output_tokens as f64, self.counted as f64),
+            cache_hit_rate: ratio(
+                self.cached_tokens.unwrap_or(0) as f64,
+                self.cacheable_tokens as f64,
+            ),
+            kv_usage_peak: self.kv_usage_peak,
+            preemptions: self.preemptions,
             output_tokens_per_s: ratio(self.output_tokens as f64, window),
             per_user_tokens_per_s: ratio(self.output_tokens as f64, on_backends),
             mean_concurrency: ratio(on_backends, window),
@@ -126,6 +180,7 @@ impl Tally {
             slo_held: attainment
                 .zip(self.slo_percentile)
                 .map(|(share, percentile)| share * 100.0 >= percentile - 1e-10),
+            few_samples: samples.into_iter().filter_map(too_few).collect(),
             ttft_ms: self.ttft.summary(),
             tpot_ms: self.tpot.summary(),
             itl_ms: self.itl.summary(),

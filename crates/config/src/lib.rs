@@ -87,3 +87,16 @@ impl Config {
             .map_err(|problem| Error::Flags(problem.fix))
     }
 }
+
+impl Backend {
+    /// A server to call without a gateway, with the key in that environment variable.
+    pub fn for_client(url: BackendUrl, api_key_env: Option<&str>) -> Result<Self, String> {
+        let name = url.short_name();
+        let written = file::Backend {
+            api_key: api_key_env.map(|it| format!("env:{it}")),
+            ..file::Backend::at(url)
+        };
+        validate::backend(name, written, &Files::in_folder(Path::new("")))
+            .map_err(|problem| problem.fix)
+    }
+}

@@ -19,7 +19,7 @@ pub struct BackendUrl {
 }
 
 impl BackendUrl {
-    pub(crate) fn short_name(&self) -> String {
+    pub fn short_name(&self) -> String {
         format!("{}{}", self.authority, self.base_path)
     }
 }

@@ -28,7 +28,7 @@ impl Gaps {
 
     pub fn record(&mut self, gap: Duration) {
         self.total += gap;
-        let bucket = bucket_of(u32::try_from(gap.as_micros()).unwrap_or(u32::MAX));
+        let bucket = Self::bucket_for(gap);
         match self.buckets.binary_search_by_key(&bucket, |entry| entry.0) {
             Ok(at) => self.buckets[at].1 = self.buckets[at].1.saturating_add(1),
             Err(at) => self.buckets.insert(at, (bucket, 1)),
@@ -41,6 +41,10 @@ impl Gaps {
 
     pub fn total(&self) -> Duration {
         self.total
+    }
+
+    pub fn bucket_for(gap: Duration) -> u16 {
+        bucket_of(u32::try_from(gap.as_micros()).unwrap_or(u32::MAX))
     }
 
     /// The gap that stands for a bucket: its middle.

@@ -14,6 +14,6 @@ pub use kinds::{
     Endpoint, EngineKind, FinishReason, OnOverload, Outcome, Policy, Priority, Verdict,
 };
 pub use moment::Moment;
-pub use record::{Labels, Prediction, Record, TokenCount};
+pub use record::{EngineState, Labels, Prediction, Record, TokenCount};
 pub use regression::Regression;
 pub use slo::Slo;

@@ -56,6 +56,7 @@ pub struct Record {
     pub prediction: Option<Prediction>,
     /// Requests on the backend at dispatch, this one included.
     pub concurrency: Option<u32>,
+    pub engine_state: EngineState,
 
     /// The targets that applied.
     pub slo: Slo,
@@ -70,6 +71,18 @@ pub struct TokenCount {
     pub tokens: u32,
     /// The gateway's own count, because the engine reported none.
     pub estimated: bool,
+}
+
+/// What was known of the backend when the request ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct EngineState {
+    /// Configured or discovered, like `kv_tokens`.
+    pub slots: Option<u32>,
+    pub kv_tokens: Option<u32>,
+    /// From 0 to 1, at the engine's last report.
+    pub kv_usage: Option<f64>,
+    /// Of any of its requests, since the backend's record before this one.
+    pub preemptions: Option<u32>,
 }
 
 /// What the scheduler expected of the backend that it chose.
@@ -116,6 +129,7 @@ impl Record {
             output_tokens: None,
             prediction: None,
             concurrency: None,
+            engine_state: EngineState::default(),
             slo,
             verdict: Verdict::Excluded,
             prefix_hashes: Vec::new(),

@@ -20,6 +20,9 @@ pub struct ModelFacts {
     /// Where the weights came from: a folder or a Hub id.
     pub origin: Option<String>,
     pub context: Option<u32>,
+    pub quantization: Option<String>,
+    /// What tells these weights from another version of the model.
+    pub revision: Option<String>,
     /// A request would first have to load it, or wake it.
     pub unloaded: bool,
     /// The share of the model that is in GPU memory.
@@ -42,6 +45,8 @@ pub struct Load {
     pub waiting: u32,
     /// From 0 to 1.
     pub kv_usage: Option<f64>,
+    /// Since the engine started.
+    pub preemptions: Option<u32>,
 }
 
 /// How an engine departs from what the OpenAI API leads one to expect.

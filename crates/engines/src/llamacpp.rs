@@ -31,6 +31,7 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Fact
         model.origin = name(&props["model_path"])
             .and_then(|path| Some(path.rsplit_once('/')?.0.to_owned()))
             .filter(|folder| folder.starts_with('/'));
+        model.quantization = name(&props["model_path"]).and_then(|path| quantization_in(&path));
         context = model.context;
     }
     let shared = slots == Some(SLOTS_THAT_SHARE);
@@ -48,6 +49,15 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Fact
     })
 }
 
+/// It does not tell, but GGUF files are named for it by convention, as in `Qwen3-8B-Q4_K_M.gguf`.
+fn quantization_in(path: &str) -> Option<String> {
+    let is_one = |part: &&str| {
+        let rest = ["IQ", "Q", "BF", "F"].iter().find_map(|prefix| part.strip_prefix(prefix));
+        rest.is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+    };
+    path.rsplit('/').next()?.to_ascii_uppercase().split(['-', '.']).rfind(is_one).map(Into::into)
+}
+
 /// On older builds a scrape wakes a sleeping model, so `/props` is asked first.
 pub(crate) async fn load(server: &impl Fetch) -> Result<Option<Load>, ProbeError> {
     let props = answer(server, "/props").await?.json();
@@ -59,6 +69,7 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Option<Load>, ProbeError
         running: metrics.total("llamacpp:requests_processing")?,
         waiting: metrics.total("llamacpp:requests_deferred")?,
         kv_usage: None,
+        preemptions: None,
     }))
 }
 

@@ -43,6 +43,8 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Fact
         model.unloaded = entry.is_none() && !running.is_null();
         if let Some(entry) = entry {
             model.context = positive(&entry["context_length"]);
+            model.quantization = name(&entry["details"]["quantization_level"]);
+            model.revision = name(&entry["digest"]);
             let sizes = entry["size_vram"].as_f64().zip(entry["size"].as_f64());
             model.on_gpu = sizes.filter(|(_, size)| *size > 0.0).map(|(vram, size)| vram / size);
         }

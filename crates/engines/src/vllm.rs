@@ -47,5 +47,6 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
         running: metrics.total("vllm:num_requests_running")?,
         waiting: metrics.total("vllm:num_requests_waiting")?,
         kv_usage: usage.chain(metrics.values("vllm:gpu_cache_usage_perc")).reduce(f64::max),
+        preemptions: metrics.total("vllm:num_preemptions_total").ok(),
     })
 }

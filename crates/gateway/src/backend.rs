@@ -1,14 +1,14 @@
 //! One server: how to reach it, and what it has said of itself.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method};
 use parking_lot::{Mutex, RwLock};
-use tailwise_core::{EngineKind, Labels};
+use tailwise_core::{EngineKind, EngineState, Labels};
 use tailwise_engines::{Facts, Fetch, Load, Page, ProbeError, check_health};
 use tailwise_protocol::EngineError;
 use tailwise_scheduler::BackendId;
@@ -41,6 +41,8 @@ pub(crate) struct Seen {
     /// `None` until it has first answered.
     pub facts: RwLock<Option<Facts>>,
     pub load: Mutex<Option<Load>>,
+    /// Those that the engine has reported and no record has yet.
+    pub preemptions: AtomicU32,
     /// Traffic has shown that its slots share one KV pool.
     pub overflowed: AtomicBool,
     /// Traffic suggests that the facts are out of date.
@@ -76,6 +78,18 @@ impl Backend {
         self.seen.facts.read().as_ref().map_or(EngineKind::Generic, |facts| facts.engine)
     }
 
+    /// For one record, which takes the preemptions so far.
+    pub fn take_state(&self) -> EngineState {
+        let (facts, load) = (self.seen.facts.read(), *self.seen.load.lock());
+        let preemptions = load.and_then(|load| load.preemptions);
+        EngineState {
+            slots: self.spec.slots.or(facts.as_ref().and_then(|facts| facts.slots)),
+            kv_tokens: self.spec.kv_tokens.or(facts.as_ref().and_then(|facts| facts.kv_tokens)),
+            kv_usage: load.and_then(|load| load.kv_usage),
+            preemptions: preemptions.map(|_| self.seen.preemptions.swap(0, Ordering::Relaxed)),
+        }
+    }
+
     pub fn heed(&self, error: &EngineError) {
         if tailwise_engines::is_shared_pool_overflow(self.engine(), &error.message)
             && !self.seen.overflowed.swap(true, Ordering::Relaxed)
@@ -93,7 +107,7 @@ impl Backend {
     }
 }
 
-pub(crate) struct Prober<'a> {
+pub struct Prober<'a> {
     pub upstream: &'a Upstream,
     pub timeout: Duration,
 }

@@ -21,7 +21,7 @@ use crate::unread::Watched;
 /// A stated length is trusted this far before the bytes come.
 const MAX_PREALLOCATION: u64 = 1 << 20;
 
-pub(crate) enum ReadError {
+pub enum ReadError {
     TooLarge,
     Broken(hyper::Error),
 }

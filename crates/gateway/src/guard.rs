@@ -13,6 +13,7 @@ use tailwise_scheduler::{
     Ticket,
 };
 
+use crate::backend::Backend;
 use crate::dispatcher::Asked;
 use crate::explain::{Routing, Slot};
 use crate::intake::Call;
@@ -39,6 +40,7 @@ pub(crate) struct Guard {
     ended: Option<Moment>,
     queued_since: Option<Moment>,
     ticket: Option<Ticket>,
+    backend: Option<Arc<Backend>>,
     explanation: Option<Slot>,
     broke: bool,
     has_one_reply: bool,
@@ -68,6 +70,7 @@ impl Guard {
             ended: None,
             queued_since: None,
             ticket: None,
+            backend: None,
             explanation: None,
             broke: false,
             has_one_reply: true,
@@ -120,6 +123,7 @@ impl Guard {
         let backend = fleet.backend(placement.backend);
         let waited = self.gateway.dispatcher.now().since(self.arrived);
         let record = &mut self.record;
+        self.backend = Some(backend.clone());
         record.backend = Some(backend.name.clone());
         record.engine = Some(backend.engine());
         record.labels.clone_from(&backend.labels);
@@ -236,6 +240,7 @@ impl Guard {
             record.finish_reason = stream.finish_reason;
             record.gaps = stream.gaps;
         }
+        record.engine_state = self.backend.as_ref().map(|it| it.take_state()).unwrap_or_default();
         record.verdict = record.slo.judge(record);
         Served {
             prompt_tokens: usage.prompt,

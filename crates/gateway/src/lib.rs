@@ -34,8 +34,10 @@ mod tokenizers;
 mod unread;
 mod upstream;
 
+pub use backend::Prober;
 pub use check::{BackendFindings, Findings, ModelFindings, check};
 pub use gateway::{Gateway, StartError};
 pub use headers::RequestId;
 pub use listener::{Entrance, bind, serve};
 pub use reload::ConfigFile;
+pub use upstream::Upstream;

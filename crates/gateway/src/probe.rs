@@ -120,7 +120,10 @@ async fn watch_load(gateway: Arc<Gateway>, id: BackendId) {
             let requests = load.running.saturating_add(load.waiting);
             gateway.dispatcher.with(|scheduler, now| scheduler.load_reported(now, id, requests));
         }
-        *backend.seen.load.lock() = load;
+        let before = std::mem::replace(&mut *backend.seen.load.lock(), load);
+        if let Some((before, now)) = before.and_then(|it| it.preemptions.zip(load?.preemptions)) {
+            backend.seen.preemptions.fetch_add(now.saturating_sub(before), Ordering::Relaxed);
+        }
     }
 }
 

@@ -24,7 +24,7 @@ const MAX_IDLE_CONNECTIONS: usize = 256;
 type Idle = Arc<Mutex<VecDeque<(Connection, Instant)>>>;
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum SendError {
+pub enum SendError {
     #[error("cannot connect: {}", tailwise_config::explain_tls(.0))]
     Connect(std::io::Error),
     #[error("no connection within {0:?} (limits.connect_timeout)")]
@@ -39,7 +39,7 @@ fn root_cause(error: &hyper::Error) -> &dyn std::error::Error {
 }
 
 #[derive(Clone)]
-pub(crate) struct Upstream {
+pub struct Upstream {
     url: BackendUrl,
     tls: Option<Arc<ClientConfig>>,
     own_headers: HeaderMap,
@@ -48,7 +48,7 @@ pub(crate) struct Upstream {
 }
 
 /// A reply's body. Dropping it closes the connection.
-pub(crate) struct Reply {
+pub struct Reply {
     pub body: Incoming,
     reusable: Option<(Connection, Idle)>,
 }

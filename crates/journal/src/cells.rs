@@ -21,6 +21,16 @@ impl<'a> Cells<'a> {
         self.row.get(self.column)
     }
 
+    /// The column that was read last.
+    pub fn again<T: FromSql>(&self) -> Result<T> {
+        self.row.get(self.column)
+    }
+
+    pub fn text(&mut self) -> Result<Option<&'a str>> {
+        self.column += 1;
+        Ok(self.row.get_ref(self.column)?.as_str_or_null()?)
+    }
+
     pub fn optional_duration(&mut self) -> Result<Option<Duration>> {
         Ok(self.next::<Option<Micros>>()?.map(|micros| micros.0))
     }

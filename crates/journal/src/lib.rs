@@ -4,6 +4,7 @@ mod blob;
 mod budget;
 mod cells;
 mod error;
+mod figures;
 mod journal;
 mod loss_log;
 mod pending;
@@ -16,5 +17,6 @@ mod store;
 mod writer;
 
 pub use error::Error;
+pub use figures::Figures;
 pub use journal::{Journal, Options, Stats};
-pub use reader::{Query, Reader, Records};
+pub use reader::{Period, Query, Reader, Records};

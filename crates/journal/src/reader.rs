@@ -5,21 +5,27 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::{Connection, OpenFlags, Params, Row};
 use tailwise_core::Record;
 
 use crate::schema::{self, Contents, DATABASE_FILE, WAL_FILE};
-use crate::{Error, row};
+use crate::{Error, Figures, row};
 
 /// Rows read in one transaction. Between transactions the writer can reuse its log, however slow
 /// the consumer is.
 const ROWS_PER_READ: usize = 512;
 
+/// Requests that arrived at `since` or later, and before `until`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Period {
+    pub since: Option<SystemTime>,
+    pub until: Option<SystemTime>,
+}
+
 /// Which records to read, and how much of them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Query {
-    /// Only requests that arrived at this time or later.
-    pub since: Option<SystemTime>,
+    pub period: Period,
     /// Whether to load [`Record::prefix_hashes`], often the bulk of a row, or leave them empty.
     pub prefix_hashes: bool,
 }
@@ -28,6 +34,7 @@ pub struct Query {
 #[derive(Debug)]
 pub struct Reader {
     connection: Connection,
+    data_dir: PathBuf,
     path: PathBuf,
     contents: Contents,
 }
@@ -41,21 +48,21 @@ impl Reader {
             }
             _ => Error::io(&given, cause),
         })?;
-        match Self::connect(&path, Access::Shared) {
+        match Self::connect(data_dir, &path, Access::Shared) {
             // Sharing needs a -shm file. If there is none and none can be made, as in a read-only
             // or full folder, then no writer is running either.
             Err(Error::Sqlite { .. }) if path.with_file_name(WAL_FILE).exists() => {
-                Self::connect(&path, Access::AloneWithWal)
+                Self::connect(data_dir, &path, Access::AloneWithWal)
             }
-            Err(Error::Sqlite { .. }) => Self::connect(&path, Access::Alone),
+            Err(Error::Sqlite { .. }) => Self::connect(data_dir, &path, Access::Alone),
             shared => shared,
         }
     }
 
-    fn connect(path: &Path, access: Access) -> Result<Self, Error> {
+    fn connect(data_dir: &Path, path: &Path, access: Access) -> Result<Self, Error> {
         let connection = access.connect(path).map_err(|cause| Error::sqlite(path, cause))?;
         let contents = schema::identify(&connection, path)?;
-        Ok(Self { connection, path: path.into(), contents })
+        Ok(Self { connection, data_dir: data_dir.into(), path: path.into(), contents })
     }
 
     /// The database's canonical path: equal for two readers of the same journal.
@@ -66,24 +73,51 @@ impl Reader {
     /// The records that are stored now, in the order in which they were written. Their
     /// `conversation` and `prefix_hashes` are the keyed ones.
     pub fn records(&self, query: Query) -> Result<Records<'_>, Error> {
-        let last = match self.contents {
-            Contents::Blank => None,
-            Contents::Journal => self
-                .connection
-                .query_row("SELECT max(seq) FROM requests", [], |row| row.get(0))
-                .map_err(|cause| Error::sqlite(&self.path, cause))?,
-        };
         let select = row::select(query.prefix_hashes);
         Ok(Records {
             reader: self,
             sql: format!(
-                "{select} WHERE seq > ?1 AND seq <= ?2 AND arrived_at_us >= ?3 \
+                "{select} WHERE seq > ?1 AND seq <= ?2 AND arrived_at_us >= ?3 AND arrived_at_us < ?4 \
                  ORDER BY seq LIMIT {ROWS_PER_READ}"
             ),
-            since: query.since.map_or(i64::MIN, row::unix_micros),
-            unread: last.map(|last| (i64::MIN, last)),
+            period: query.period,
+            unread: self.stored()?.map(|(_, last)| (i64::MIN, last)),
             buffer: VecDeque::new(),
         })
+    }
+
+    pub fn figures(&self, period: Period) -> Result<Figures, Error> {
+        Ok(Figures::start(&self.data_dir, self.stored()?.unwrap_or((1, 0)), period))
+    }
+
+    /// The first and the last `seq`.
+    fn stored(&self) -> Result<Option<(i64, i64)>, Error> {
+        if self.contents == Contents::Blank {
+            return Ok(None);
+        }
+        let sql = "SELECT (SELECT min(seq) FROM requests), (SELECT max(seq) FROM requests)";
+        let ends =
+            self.connection.query_row(sql, [], |row| <(Option<i64>, Option<i64>)>::try_from(row));
+        ends.map(|(first, last)| first.zip(last)).map_err(|cause| Error::sqlite(&self.path, cause))
+    }
+
+    /// Column 0 must be `seq`.
+    pub(crate) fn each_row(
+        &self,
+        sql: &str,
+        parameters: impl Params,
+        mut take: impl FnMut(&Row) -> rusqlite::Result<()>,
+    ) -> Result<(), Error> {
+        let failed = |cause| Error::sqlite(&self.path, cause);
+        let mut statement = self.connection.prepare_cached(sql).map_err(failed)?;
+        let mut rows = statement.query(parameters).map_err(failed)?;
+        while let Some(row) = rows.next().map_err(failed)? {
+            take(row).map_err(|cause| Error::Damaged {
+                path: self.path.clone(),
+                detail: format!("the row with seq {}: {cause}", row.get(0).unwrap_or(0i64)),
+            })?;
+        }
+        Ok(())
     }
 }
 
@@ -122,7 +156,7 @@ impl Access {
 pub struct Records<'a> {
     reader: &'a Reader,
     sql: String,
-    since: i64,
+    period: Period,
     /// The `seq` after which, and the `seq` up to which, rows remain.
     unread: Option<(i64, i64)>,
     buffer: VecDeque<Record>,
@@ -130,17 +164,11 @@ pub struct Records<'a> {
 
 impl Records<'_> {
     fn read(&mut self, mut after: i64, last: i64) -> Result<(), Error> {
-        let Reader { connection, path, .. } = self.reader;
-        let failed = |cause| Error::sqlite(path, cause);
-        let mut statement = connection.prepare_cached(&self.sql).map_err(failed)?;
-        let mut rows = statement.query((after, last, self.since)).map_err(failed)?;
-        while let Some(row) = rows.next().map_err(failed)? {
-            after = row.get(0).map_err(failed)?;
-            self.buffer.push_back(row::decode(row).map_err(|cause| Error::Damaged {
-                path: path.clone(),
-                detail: format!("the row with seq {after}: {cause}"),
-            })?);
-        }
+        let (since, until) = row::bounds(self.period);
+        self.reader.each_row(&self.sql, (after, last, since, until), |row| {
+            after = row.get(0)?;
+            row::decode(row).map(|record| self.buffer.push_back(record))
+        })?;
         self.unread = (self.buffer.len() == ROWS_PER_READ).then_some((after, last));
         Ok(())
     }

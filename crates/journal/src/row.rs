@@ -4,12 +4,12 @@ use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rusqlite::{Result, Row, Statement, params};
-use tailwise_core::{Record, Slo};
+use tailwise_core::{EngineState, Record, Slo};
 
-use crate::blob;
 use crate::budget::ROW_BYTES;
 use crate::cells::{Cells, JsonLabels, Micros, Name};
 use crate::secret::Secret;
+use crate::{Period, blob};
 
 /// In the order in which they are bound and read, up to the last one, `prefix_hashes`. That can
 /// spill over many pages, which a reader that skips it never loads.
@@ -18,7 +18,8 @@ const COLUMNS: &str = "arrived_at_us, id, conversation, tenant, model, backend, 
     queued_us, tenant_queued_us, \
     dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
     prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, \
-    predicted_prompt_tokens, predicted_cached_tokens, predicted_ttft_us, concurrency, slo_ttft_us, \
+    predicted_prompt_tokens, predicted_cached_tokens, predicted_ttft_us, concurrency, slots, \
+    kv_tokens, kv_usage, preemptions, slo_ttft_us, \
     slo_ttft_per_1k_tokens_us, slo_tpot_us, slo_e2e_us, slo_percentile, verdict, gaps_total_us, \
     gaps";
 
@@ -39,6 +40,10 @@ pub fn micros(duration: Duration) -> i64 {
 
 pub fn unix_micros(time: SystemTime) -> i64 {
     time.duration_since(UNIX_EPOCH).map_or(0, micros)
+}
+
+pub fn bounds(period: Period) -> (i64, i64) {
+    (period.since.map_or(i64::MIN, unix_micros), period.until.map_or(i64::MAX, unix_micros))
 }
 
 pub struct Encoder {
@@ -90,6 +95,10 @@ impl Encoder {
             record.prediction.map(|predicted| predicted.cached_tokens),
             record.prediction.map(|predicted| micros(predicted.ttft)),
             record.concurrency,
+            record.engine_state.slots,
+            record.engine_state.kv_tokens,
+            record.engine_state.kv_usage,
+            record.engine_state.preemptions,
             record.slo.ttft.map(micros),
             micros(record.slo.ttft_per_1k_tokens),
             record.slo.tpot.map(micros),
@@ -135,6 +144,12 @@ pub fn decode(row: &Row) -> Result<Record> {
         output_tokens: cells.token_count()?,
         prediction: cells.prediction()?,
         concurrency: cells.next()?,
+        engine_state: EngineState {
+            slots: cells.next()?,
+            kv_tokens: cells.next()?,
+            kv_usage: cells.next()?,
+            preemptions: cells.next()?,
+        },
         slo: Slo {
             ttft: cells.optional_duration()?,
             ttft_per_1k_tokens: cells.next::<Micros>()?.0,

@@ -3,6 +3,7 @@
 //! A run does no I/O and reads no clock, so a scenario always gives the same result.
 
 mod capacity;
+pub mod plan;
 mod prompts;
 mod results;
 mod scenario;

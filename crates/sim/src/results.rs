@@ -1,6 +1,6 @@
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use tailwise_core::{Outcome, Verdict};
+use tailwise_core::{Endpoint, Outcome, Record, Slo, TokenCount, Verdict};
 
 /// What became of one request. Its times are the true ones, whether or not it streamed.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,6 +17,9 @@ pub struct Fate {
     pub predicted_ttft: Option<Duration>,
     pub ttft: Option<Duration>,
     pub tpot: Option<Duration>,
+    pub e2e: Duration,
+    pub streamed: bool,
+    pub slo: Slo,
     /// Its backend counted as slowed when it was sent.
     pub backend_slowed: bool,
 }
@@ -39,7 +42,40 @@ pub struct Results {
     pub preemptions: u64,
 }
 
+impl Fate {
+    /// With its true times, or with only those that a gateway would have seen.
+    pub fn to_record(&self, as_seen: bool) -> Record {
+        let (streamed, is_served) = (self.streamed || !as_seen, self.outcome == Outcome::Ok);
+        let count = |tokens| TokenCount { tokens, estimated: false };
+        let mut record = Record {
+            backend: self.backend.map(|index| index.to_string().into()),
+            outcome: self.outcome,
+            streamed,
+            dispatched_after: self.backend.map(|_| self.held),
+            ttft: self.ttft.filter(|_| streamed),
+            tpot: self.tpot.filter(|_| streamed),
+            e2e: self.e2e,
+            prompt_tokens: Some(count(self.prompt_tokens)),
+            cached_tokens: is_served.then_some(self.cached_tokens),
+            output_tokens: is_served.then(|| count(self.output_tokens)),
+            ..Record::new(
+                "".into(),
+                SystemTime::UNIX_EPOCH + self.arrived,
+                Endpoint::Chat,
+                self.slo,
+            )
+        };
+        record.verdict = self.slo.judge(&record);
+        record
+    }
+}
+
 impl Results {
+    /// The scored requests, as a journal would have them.
+    pub fn records(&self) -> Vec<Record> {
+        self.scored().iter().map(|fate| fate.to_record(true)).collect()
+    }
+
     pub fn scored(&self) -> &[Fate] {
         self.fates.get(self.warm_up..).unwrap_or_default()
     }

@@ -4,9 +4,9 @@ mod incidents;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use tailwise_core::{Endpoint, EngineKind, Moment, Outcome, Record, TokenCount, Verdict};
+use tailwise_core::{Endpoint, EngineKind, Moment, Outcome, Verdict};
 use tailwise_emulator::InvalidProfile;
 use tailwise_emulator::model::{Engine, Event, EventKind};
 use tailwise_scheduler::{
@@ -182,10 +182,11 @@ impl<'a> World<'a> {
             }
         }
         let (streams, progress) = (self.rng.f64() < self.scenario.streaming, Progress::default());
+        let slo = tenant.slo.unwrap_or(self.scenario.rules.slo);
         let request = Request {
             pool: self.pool,
             tenant: tenant_id(owner),
-            slo: tenant.slo.unwrap_or(self.scenario.rules.slo),
+            slo,
             on_overload: tenant.on_overload.unwrap_or(self.scenario.on_overload),
             arrived: self.now,
             endpoint: Endpoint::Chat,
@@ -219,6 +220,9 @@ impl<'a> World<'a> {
             predicted_ttft: None,
             ttft: None,
             tpot: None,
+            e2e: Duration::ZERO,
+            streamed: streams,
+            slo,
             backend_slowed: false,
         });
         if self.rng.f64() < self.scenario.cancelling {
@@ -328,19 +332,11 @@ impl<'a> World<'a> {
         self.by_ticket.remove(&live.ticket);
         self.scheduler.finish(self.now, live.ticket, ending);
         let fate = &mut self.fates[index];
-        let slo = self.tenants[fate.tenant].slo.unwrap_or(self.scenario.rules.slo);
         let arrived = Moment::ORIGIN + fate.arrived;
         fate.outcome = outcome;
         fate.ttft = live.first_token.map(|at| at.since(arrived));
-        fate.verdict = slo.judge(&Record {
-            outcome,
-            streamed: true,
-            ttft: fate.ttft,
-            tpot: fate.tpot,
-            e2e: self.now.since(arrived),
-            prompt_tokens: Some(TokenCount { tokens: fate.prompt_tokens, estimated: false }),
-            ..Record::new("".into(), SystemTime::UNIX_EPOCH, Endpoint::Chat, slo)
-        });
+        fate.e2e = self.now.since(arrived);
+        fate.verdict = fate.to_record(false).verdict;
     }
 
     fn report_loads(&mut self) {

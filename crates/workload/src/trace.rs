@@ -2,11 +2,13 @@
 
 mod generate;
 mod read;
+mod recorded;
 
 use std::time::Duration;
 
 pub use generate::Pattern;
 pub use read::TraceError;
+pub use recorded::Recording;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Trace {
@@ -49,6 +51,16 @@ impl Trace {
             }
         }
         self
+    }
+
+    /// Calls a second, as [`Self::at_rate`] counts them; one if they all come at once.
+    pub fn rate(&self) -> f64 {
+        match &self.calls[..] {
+            [first, .., last] if last.at > first.at => {
+                self.calls.len() as f64 / (last.at - first.at).as_secs_f64()
+            }
+            _ => 1.0,
+        }
     }
 
     /// Starts at zero, with time scaled to a mean of `rate` calls a second. Bursts keep their shape.

@@ -150,7 +150,6 @@ impl Gateway {
     }
 
     pub fn report(&self, flags: &str) -> Value {
-        serde_json::from_str(&self.sandbox.run(&format!("report --format json {flags}"), 0))
-            .unwrap()
+        self.sandbox.json(&format!("report {flags}"))
     }
 }

@@ -57,6 +57,11 @@ impl Sandbox {
         Process { child: command.spawn().unwrap(), output }
     }
 
+    #[track_caller]
+    pub fn json(&self, args: &str) -> serde_json::Value {
+        serde_json::from_str(&self.run(&format!("{args} --format json"), 0)).unwrap()
+    }
+
     /// Checks the exit code, and returns the output.
     #[track_caller]
     pub fn run(&self, args: &str, code: i32) -> String {

@@ -7,26 +7,27 @@ use crate::support::{request, success, total, traffic};
 #[test]
 fn the_total_matches_arithmetic_done_on_paper() {
     let expected = json!({
-        "total": {
-            "requests": 7, "ok": 3, "errors": 1, "client_errors": 1, "rejected": 1, "cancelled": 1,
-            "prompt_tokens": 100 + 300 + 2000 + 40,
-            "cached_tokens": 200,
-            "output_tokens": 50 + 150 + 30 + 10,
-            "estimated_requests": 1,
-            // 2 + 3 + 3 + 4 + 1 = 13 s on backends, in a window of 10 s.
-            "output_tokens_per_s": 24.0,
-            "per_user_tokens_per_s": 240.0 / 13.0,
-            "mean_concurrency": 1.3,
-            "slo_attainment": 0.25, "slo_met": 1, "slo_missed": 3, "slo_unjudged": 1,
-            "slo_percentile": 99.0, "slo_held": false,
-            "ttft_ms": {"mean": 1100.0, "p50": 1100.0, "p95": 2000.0, "p99": 2080.0},
-            "tpot_ms": {"mean": 20.0, "p50": 20.0, "p95": 29.0, "p99": 29.8},
-            "itl_ms": {"mean": 0.04, "p50": 0.02, "p95": 0.083, "p99": 0.0886},
-            "e2e_ms": {"mean": 10_000.0 / 3.0, "p50": 4000.0, "p95": 4000.0, "p99": 4000.0},
-        },
-        "groups": [],
+        "requests": 7, "ok": 3, "errors": 1, "client_errors": 1, "rejected": 1, "cancelled": 1,
+        "prompt_tokens": 100 + 300 + 2000 + 40,
+        "cached_tokens": 200,
+        "output_tokens": 50 + 150 + 30 + 10,
+        "estimated_requests": 1,
+        // 2 + 3 + 3 + 4 + 1 = 13 s on backends, in a window of 10 s.
+        "output_tokens_per_s": 24.0,
+        "per_user_tokens_per_s": 240.0 / 13.0,
+        "mean_concurrency": 1.3,
+        "slo_attainment": 0.25, "slo_met": 1, "slo_missed": 3, "slo_unjudged": 1,
+        "slo_percentile": 99.0, "slo_held": false,
+        "ttft_ms": {"mean": 1100.0, "p50": 1100.0, "p95": 2000.0, "p99": 2080.0},
+        "tpot_ms": {"mean": 20.0, "p50": 20.0, "p95": 29.0, "p99": 29.8},
+        "itl_ms": {"mean": 0.04, "p50": 0.02, "p95": 0.083, "p99": 0.0886},
+        "e2e_ms": {"mean": 10_000.0 / 3.0, "p50": 4000.0, "p95": 4000.0, "p99": 4000.0},
+        "error_rate": 1.0 / 7.0, "mean_prompt_tokens": 610.0, "mean_output_tokens": 60.0,
+        "cache_hit_rate": 0.5, "kv_usage_peak": null, "preemptions": null,
+        "few_samples": ["ttft_ms", "tpot_ms", "itl_ms", "e2e_ms"],
     });
-    assert_eq!(json!(Report::from_records(traffic(), &[]).unwrap()), expected);
+    let report = json!(Report::from_records(traffic(), &[]).unwrap());
+    assert_eq!((&report["total"], &report["groups"]), (&expected, &json!([])));
 }
 
 #[test]

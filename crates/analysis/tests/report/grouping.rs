@@ -1,9 +1,8 @@
-use std::path::Path;
 use std::time::Duration;
 
-use tailwise_analysis::{Error, Key, Report};
+use tailwise_analysis::{Error, Key, Report, Selection};
 use tailwise_core::{Outcome, Record, Verdict};
-use tailwise_journal::{Journal, Options};
+use tailwise_journal::{Journal, Options, Period};
 use tempfile::tempdir;
 
 use crate::support::{gpu, reported, request, success, total, traffic};
@@ -70,7 +69,6 @@ fn the_total_is_the_same_however_it_is_grouped() {
 
 #[test]
 fn unknown_keys_and_too_many_groups_are_refused() {
-    assert!("concurrency".parse::<Key>().unwrap_err().contains("not supported yet"));
     assert!("gpu".parse::<Key>().unwrap_err().contains("model, backend"));
     assert_eq!(" prompt_length".parse(), Ok(Key::PromptLength));
     let hours = (0..=Report::MAX_GROUPS as u64).map(|hour| at(hour * 3600));
@@ -86,10 +84,18 @@ fn folders_are_merged_each_once_from_the_time_given() {
         part.iter().for_each(|record| journal.append(record.clone()));
     }
     let a_again = a.path().join("..").join(a.path().file_name().unwrap());
-    let dirs: [&Path; 3] = [a.path(), b.path(), &a_again];
+    let data_dirs = vec![a.path().into(), b.path().into(), a_again];
     let by = [Key::Backend];
-    for (since, expected) in [(None, &records[..]), (Some(at(2).arrived_at), &records[2..])] {
-        let report = Report::build(&dirs, &by, since).unwrap();
+    let time = |second| Some(at(second).arrived_at);
+    let desk = vec![(Key::Backend, vec!["desk".to_owned()])];
+    for (period, filters, expected) in [
+        (Period::default(), vec![], &records[..]),
+        (Period { since: time(2), until: None }, vec![], &records[2..]),
+        (Period { since: time(1), until: time(2) }, vec![], &records[1..2]),
+        (Period::default(), desk, &records[3..5]),
+    ] {
+        let selection = Selection { data_dirs: data_dirs.clone(), period, filters };
+        let report = Report::build(&selection, &by).unwrap();
         assert_eq!(report, Report::from_records(expected, &by).unwrap());
     }
 }

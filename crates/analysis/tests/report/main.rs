@@ -1,6 +1,8 @@
 #![cfg(test)]
 
+mod concurrency;
 mod figures;
+mod findings;
 mod grouping;
 mod percentiles;
 mod support;

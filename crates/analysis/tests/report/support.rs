@@ -85,3 +85,33 @@ pub fn traffic() -> Vec<Record> {
         request(4, Outcome::ClientError, Verdict::Excluded),
     ]
 }
+
+/// Rounds of `clients` streams of 101 tokens that start together, each level on its own day.
+/// `speed` gives a level's TTFT and TPOT in milliseconds.
+pub fn closed_loop(
+    backend: &str,
+    clients: u64,
+    rounds: u64,
+    speed: impl Fn(u64) -> (u64, u64),
+) -> Vec<Record> {
+    let (ttft, tpot) = speed(clients);
+    let e2e = ms(ttft + 100 * tpot);
+    let stream = |nth: u64| {
+        let start = request(clients * 86_400, Outcome::Ok, Verdict::Met);
+        let mut record = Record {
+            arrived_at: start.arrived_at + e2e * (nth / clients) as u32,
+            backend: Some(backend.into()),
+            streamed: true,
+            dispatched_after: Some(ms(0)),
+            ttft: Some(ms(ttft)),
+            tpot: Some(ms(tpot)),
+            e2e,
+            prompt_tokens: reported(500),
+            output_tokens: reported(101),
+            ..start
+        };
+        record.verdict = record.slo.judge(&record);
+        record
+    };
+    (0..clients * rounds).map(stream).collect()
+}

@@ -1,16 +1,18 @@
+use tailwise_analysis::present::write_rows;
 use tailwise_analysis::{Key, Report};
 use tailwise_core::{Outcome, Record, Verdict};
 
-use crate::support::{request, success, traffic};
+use crate::support::{closed_loop, request, success, traffic};
 
 fn table(records: impl IntoIterator<Item = Record>, by: &[Key]) -> String {
-    Report::from_records(records, by).unwrap().to_table()
+    Report::from_records(records, by).unwrap().to_page().to_text()
 }
 
 #[test]
 fn the_manual_shows_what_is_printed() {
     let table = table(traffic(), &[Key::Backend]);
-    assert!(include_str!("../../../../docs/reports.md").contains(&table), "\n{table}");
+    let (tables, _) = table.split_once("\nLabels").unwrap();
+    assert!(include_str!("../../../../docs/reports.md").contains(tables), "\n{table}");
 }
 
 #[test]
@@ -18,6 +20,29 @@ fn names_cannot_steer_the_terminal() {
     let model = Some("a\x1b[2J\r\nb\u{202e}é".into());
     let table = table([Record { model, ..success() }], &[Key::Model]);
     assert!(table.contains(r"a\u{1b}[2J\r\nb\u{202e}é"), "{table}");
+}
+
+#[test]
+fn names_stay_text_in_every_format() {
+    let name = "=<script>alert(1)</script>|*[a](b)\",";
+    let records = closed_loop(name, 1, 9, |_| (100, 10));
+    let report = Report::from_records(records, &[Key::Backend]).unwrap();
+    let (html, markdown) = (report.to_page().to_html(), report.to_page().to_markdown());
+    assert!(html.contains("=&lt;script&gt;") && html.contains("<svg") && !html.contains("<script"));
+    assert!(markdown.contains(r#"| =\<script\>alert(1)\</script\>\|\*\[a\](b)", |"#), "{markdown}");
+    let mut csv = Vec::new();
+    write_rows(&mut csv, report.groups.iter()).unwrap();
+    let mut reader = csv::Reader::from_reader(&csv[..]);
+    assert!(reader.headers().unwrap().iter().any(|column| column == "ttft_ms_p99"));
+    assert_eq!(reader.records().next().unwrap().unwrap()[0], format!("'{name}"));
+}
+
+#[test]
+fn a_p99_of_too_few_samples_is_marked() {
+    for (count, is_marked) in [(99, true), (100, false)] {
+        let table = table(closed_loop("a", 1, count, |_| (100, 10)), &[]);
+        assert_eq!(table.contains("100*"), is_marked, "{table}");
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use tailwise_core::{
     Endpoint, EngineKind, FinishReason, Gaps, Outcome, Prediction, Record, Slo, TokenCount, Verdict,
 };
-use tailwise_journal::{Error, Options, Query, Reader};
+use tailwise_journal::{Error, Options, Period, Query, Reader};
 use tempfile::tempdir;
 
 use crate::support::{bulky, numbered, numbers, open, read, sql, wait_until, write};
@@ -41,6 +41,12 @@ fn version_1_records() -> [Record; 2] {
         output_tokens: Some(TokenCount { tokens: 4, estimated: true }),
         prediction: Some(Prediction { prompt_tokens: 890, cached_tokens: 500, ttft: us(75_000) }),
         concurrency: Some(3),
+        engine_state: tailwise_core::EngineState {
+            slots: Some(8),
+            kv_tokens: Some(65_536),
+            kv_usage: Some(0.25),
+            preemptions: Some(2),
+        },
         slo: Slo {
             ttft: Some(us(2_000_000)),
             ttft_per_1k_tokens: us(250_000),
@@ -91,7 +97,8 @@ fn a_query_selects_by_arrival_and_can_skip_the_hashes() {
     write(&dir, Options::default(), (0..1200).map(|n| Record { arrived_at: at(n), ..bulky(n) }));
 
     let reader = Reader::open(&dir).unwrap();
-    let query = Query { since: Some(at(176)), prefix_hashes: false };
+    let query =
+        Query { period: Period { since: Some(at(176)), until: None }, prefix_hashes: false };
     let found: Vec<_> = reader.records(query).unwrap().map(Result::unwrap).collect();
     assert_eq!((found.len(), &*found[0].id), (1024, "176"));
     assert!(found.iter().all(|record| record.prefix_hashes.is_empty()));

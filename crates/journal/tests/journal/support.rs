@@ -32,7 +32,7 @@ pub fn write(dir: &Path, options: Options, records: impl IntoIterator<Item = Rec
 
 pub fn read(dir: &Path) -> Vec<Record> {
     let reader = Reader::open(dir).unwrap();
-    let records = reader.records(Query { since: None, prefix_hashes: true }).unwrap();
+    let records = reader.records(Query { prefix_hashes: true, ..Query::default() }).unwrap();
     records.map(Result::unwrap).collect()
 }
 
@@ -105,6 +105,12 @@ pub fn random(rng: &mut Rng) -> Record {
             ttft: span(rng),
         }),
         concurrency: maybe(rng, |rng| rng.u32(..)),
+        engine_state: tailwise_core::EngineState {
+            slots: maybe(rng, |rng| rng.u32(..)),
+            kv_tokens: maybe(rng, |rng| rng.u32(..)),
+            kv_usage: maybe(rng, Rng::f64),
+            preemptions: maybe(rng, |rng| rng.u32(..)),
+        },
         slo: Slo {
             ttft: maybe(rng, span),
             ttft_per_1k_tokens: span(rng),

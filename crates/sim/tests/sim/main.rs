@@ -5,6 +5,7 @@
 mod faults;
 mod learning;
 mod overload;
+mod planning;
 mod policies;
 mod tenants;
 

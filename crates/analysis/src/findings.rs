@@ -1,0 +1,88 @@
+//! What the figures say, in plain words, each with its evidence.
+
+mod drift;
+mod misses;
+mod shape;
+
+use serde::Serialize;
+
+use crate::present::{figure, percent};
+use crate::{Crossing, Curve, Row};
+pub(crate) use drift::Drift;
+pub(crate) use misses::Misses;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Finding {
+    /// For programs; `docs/reports.md` lists them.
+    pub kind: &'static str,
+    pub text: String,
+    pub evidence: String,
+}
+
+/// All that can be told from curves alone.
+pub fn of_curves(curves: &[Curve], crossings: &[Crossing]) -> Vec<Finding> {
+    let of_each = curves.iter().flat_map(|curve| {
+        [shape::plateau(curve), shape::slo_limit(curve), errors(curve), preemptions(curve)]
+    });
+    of_each.chain(crossings.iter().map(|it| shape::crossing(it, curves))).flatten().collect()
+}
+
+pub(crate) fn slo(total: &Row) -> Option<Finding> {
+    let (held, target) = total.slo_held.zip(total.slo_percentile)?;
+    let judged = total.slo_met + total.slo_missed;
+    let needed = (100.0 / (100.0 - target).max(1e-3)).round();
+    let caveat = match (judged as f64) < needed {
+        true => format!("; it takes {needed} requests to judge that target"),
+        false => String::new(),
+    };
+    Some(Finding {
+        kind: if held { "slo_held" } else { "slo_failed" },
+        text: format!("The SLO {}.", if held { "holds" } else { "does not hold" }),
+        evidence: format!(
+            "{} of {judged} requests met it, against a target of {target}%{caveat}.",
+            total.slo_met
+        ),
+    })
+}
+
+fn errors(Curve { backend, total, .. }: &Curve) -> Option<Finding> {
+    let rate = total.error_rate.filter(|rate| *rate >= 0.01 && total.errors >= 3)?;
+    Some(Finding {
+        kind: "errors",
+        text: format!("{backend} fails {} of its requests.", percent(rate)),
+        evidence: format!("{} of {} ended in an error.", total.errors, total.requests),
+    })
+}
+
+fn preemptions(Curve { backend, total, .. }: &Curve) -> Option<Finding> {
+    let count = total.preemptions.filter(|count| *count > 0)?;
+    let peak =
+        total.kv_usage_peak.map(|peak| format!(", and its KV use reached {}", percent(peak)));
+    Some(Finding {
+        kind: "preemptions",
+        text: format!("{backend} runs out of KV memory."),
+        evidence: format!(
+            "It preempted {count} times in {} requests{}.",
+            total.requests,
+            peak.unwrap_or_default()
+        ),
+    })
+}
+
+/// A throughput figure never stands without all that gives it meaning.
+pub fn in_context(row: &Row) -> String {
+    let (latency, name, field) = match row.ttft_ms.p99 {
+        Some(_) => (row.ttft_ms, "TTFT", "ttft_ms"),
+        None => (row.e2e_ms, "end-to-end", "e2e_ms"),
+    };
+    let caveat = if row.few_samples.contains(&field) { " from too few samples" } else { "" };
+    format!(
+        "{} tok/s at concurrency {} ({} per user, {} tokens in and {} out, {name} p99 {} ms{caveat})",
+        figure(row.output_tokens_per_s),
+        figure(row.mean_concurrency),
+        figure(row.per_user_tokens_per_s),
+        row.mean_prompt_tokens.unwrap_or(0.0).round(),
+        row.mean_output_tokens.unwrap_or(0.0).round(),
+        figure(latency.p99),
+    )
+}

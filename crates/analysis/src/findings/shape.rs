@@ -1,0 +1,85 @@
+//! Findings from the shape of a curve.
+
+use super::{Finding, in_context};
+use crate::present::{figure, level};
+use crate::{Crossing, Curve, Row};
+
+pub(super) fn plateau(curve: &Curve) -> Option<Finding> {
+    let (start, last, backend) =
+        (curve.plateau()?, curve.sound_points().next_back()?, &curve.backend);
+    let growth = |pick: fn(&Row) -> Option<f64>| Some(pick(last)? / pick(start)?);
+    // More requests wait longer and do not run slower: they queue.
+    let queues = growth(|it| it.ttft_ms.p50).is_some_and(|it| it > 1.5)
+        && growth(|it| it.tpot_ms.p50).is_some_and(|it| it < 1.4);
+    let at = level(start.concurrency());
+    let (kind, text) = match (queues, start.concurrency() < 1.5) {
+        (true, true) => (
+            "one_at_a_time",
+            format!(
+                "{backend} serves one request at a time: its throughput plateaus at once, and more requests only make its TTFT grow."
+            ),
+        ),
+        (true, false) => (
+            "plateau",
+            format!(
+                "{backend} plateaus at concurrency {at}: more requests only make its TTFT grow."
+            ),
+        ),
+        (false, _) => (
+            "plateau",
+            format!("{backend} plateaus at concurrency {at}: more requests only slow each other."),
+        ),
+    };
+    let medians = |name, pick: fn(&Row) -> Option<f64>| {
+        Some(format!(
+            " Its median {name} went from {} to {} ms.",
+            figure(Some(pick(start)?)),
+            figure(Some(pick(last)?))
+        ))
+    };
+    let evidence = format!(
+        "It gave {}, and {}.{}{}",
+        in_context(start),
+        in_context(last),
+        medians("TTFT", |it| it.ttft_ms.p50).unwrap_or_default(),
+        medians("TPOT", |it| it.tpot_ms.p50).unwrap_or_default(),
+    );
+    Some(Finding { kind, text, evidence })
+}
+
+pub(super) fn slo_limit(curve: &Curve) -> Option<Finding> {
+    let (failed, backend) = (curve.first_outside_slo()?, &curve.backend);
+    let tally = |it: &Row| {
+        format!("{} of {} met it at {}", it.slo_met, it.slo_met + it.slo_missed, in_context(it))
+    };
+    let (text, evidence) = match curve.last_inside_slo() {
+        Some(held) => (
+            format!("{backend} holds the SLO up to concurrency {}.", level(held.concurrency())),
+            format!("{}; {}.", tally(held), tally(failed)),
+        ),
+        None => (
+            format!(
+                "{backend} misses the SLO even at concurrency {}.",
+                level(failed.concurrency())
+            ),
+            format!("{}.", tally(failed)),
+        ),
+    };
+    Some(Finding { kind: "slo_limit", text, evidence })
+}
+
+pub(super) fn crossing(crossing: &Crossing, curves: &[Curve]) -> Option<Finding> {
+    let Crossing { faster_below, faster_above, concurrency } = crossing;
+    let near = |name: &String| {
+        let point = curves.iter().find(|curve| curve.backend == *name)?.nearest(*concurrency)?;
+        Some(format!("{name} gave {}", in_context(point)))
+    };
+    Some(Finding {
+        kind: "crossing",
+        text: format!(
+            "{faster_below} is faster below concurrency {}, and {faster_above} above it.",
+            level(*concurrency)
+        ),
+        evidence: format!("Near there, {}; {}.", near(faster_below)?, near(faster_above)?),
+    })
+}

@@ -1,0 +1,91 @@
+//! Figures for people: one page of findings, tables and charts, as text, Markdown or HTML.
+
+mod chart;
+mod csv;
+mod html;
+mod sheet;
+mod text;
+
+use crate::{Curve, Finding, Report};
+pub use csv::{inert, write_rows};
+pub use sheet::{Sheet, sheets};
+
+const UNOBSERVED: &str = "-";
+
+#[derive(Default)]
+pub struct Page {
+    pub title: String,
+    pub findings: Vec<Finding>,
+    /// Only HTML draws them.
+    pub curves: Vec<Curve>,
+    pub sheets: Vec<Sheet>,
+    pub notes: Vec<String>,
+}
+
+impl Report {
+    pub fn to_page(&self) -> Page {
+        let mut page = Page { title: "Tailwise report".into(), ..Page::default() };
+        if self.total.requests == 0 {
+            page.notes.push("No requests were recorded in this period.".into());
+            return page;
+        }
+        page.add_rows("", self.groups.iter().chain([&self.total]));
+        page.sheets.extend(sheet::labels(&self.curves));
+        page.findings.clone_from(&self.findings);
+        page.add_curves(&self.curves);
+        page
+    }
+}
+
+impl Page {
+    /// `qualifier` ends the title of each of their tables.
+    pub fn add_rows<'a>(
+        &mut self,
+        qualifier: &str,
+        rows: impl Iterator<Item = &'a crate::Row> + Clone,
+    ) {
+        self.sheets.extend(sheets(qualifier, rows.clone()));
+        self.explain_marks(rows);
+    }
+
+    fn add_curves(&mut self, curves: &[Curve]) {
+        self.sheets.extend(sheet::of_curves(curves));
+        self.explain_marks(curves.iter().flat_map(|curve| &curve.points));
+        self.curves = curves.to_vec();
+    }
+
+    fn explain_marks<'a>(&mut self, mut rows: impl Iterator<Item = &'a crate::Row> + Clone) {
+        let marks = [
+            (
+                rows.clone().any(|row| row.estimated_requests > 0),
+                "~ Includes estimates: the engine gave no token count for some requests.",
+            ),
+            (
+                rows.any(|row| !row.few_samples.is_empty()),
+                "* Under 100 samples: too few for a P99, which is then about the worst seen.",
+            ),
+        ];
+        for (_, note) in marks.iter().filter(|(is_used, _)| *is_used) {
+            if !self.notes.iter().any(|known| known == note) {
+                self.notes.push((*note).into());
+            }
+        }
+    }
+}
+
+pub fn figure(value: Option<f64>) -> String {
+    match value {
+        None => UNOBSERVED.into(),
+        Some(value @ ..1.0) => format!("{value:.2}"),
+        Some(value @ ..100.0) => format!("{value:.1}"),
+        Some(value) => format!("{value:.0}"),
+    }
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.*}%", usize::from(share > 0.0 && share < 0.1), share * 100.0)
+}
+
+pub(crate) fn level(concurrency: f64) -> String {
+    format!("{:.0}", concurrency.max(1.0))
+}

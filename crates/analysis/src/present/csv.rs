@@ -1,0 +1,52 @@
+//! Rows as CSV, with a column for each field of their JSON.
+
+use std::io::{self, Write};
+
+use serde_json::Value;
+
+use crate::Row;
+
+/// The columns are those of the first row. A row that lacks one, as the total does the keys, leaves
+/// it empty.
+pub fn write_rows<'a>(out: impl Write, rows: impl Iterator<Item = &'a Row>) -> io::Result<()> {
+    let mut writer = csv::Writer::from_writer(out);
+    let mut columns: Option<Vec<String>> = None;
+    for row in rows {
+        let cells = flatten(serde_json::to_value(row)?);
+        if columns.is_none() {
+            writer.write_record(cells.iter().map(|(name, _)| name))?;
+        }
+        let columns = columns.get_or_insert_with(|| cells.iter().map(|it| it.0.clone()).collect());
+        let cell = |name: &String| cells.iter().find(|it| it.0 == *name).map_or("", |it| &it.1);
+        writer.write_record(columns.iter().map(cell))?;
+    }
+    writer.flush()
+}
+
+fn flatten(row: Value) -> Vec<(String, String)> {
+    let mut cells = Vec::new();
+    for (name, value) in row.as_object().into_iter().flatten() {
+        match value {
+            Value::Object(ranks) if name.ends_with("_ms") => {
+                cells.extend(ranks.iter().map(|(rank, it)| (format!("{name}_{rank}"), inert(it))));
+            }
+            value => cells.push((name.clone(), inert(value))),
+        }
+    }
+    cells
+}
+
+/// A value as a cell that no spreadsheet takes for a formula.
+pub fn inert(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text)
+            if text.trim_start().starts_with(['=', '+', '-', '@'])
+                || text.starts_with(['\t', '\r']) =>
+        {
+            format!("'{text}")
+        }
+        Value::String(text) => text.clone(),
+        value => value.to_string(),
+    }
+}

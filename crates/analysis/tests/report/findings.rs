@@ -1,0 +1,83 @@
+use std::time::Duration;
+
+use tailwise_analysis::Report;
+use tailwise_core::{Record, Verdict};
+
+use crate::support::{closed_loop, ms};
+
+fn sweep(backend: &str, speed: impl Fn(u64) -> (u64, u64) + Copy) -> Vec<Record> {
+    [1, 2, 4, 8, 16, 32]
+        .into_iter()
+        .flat_map(|level| closed_loop(backend, level, 5, speed))
+        .collect()
+}
+
+fn texts(records: &[Record]) -> Vec<String> {
+    Report::from_records(records, &[]).unwrap().findings.into_iter().map(|it| it.text).collect()
+}
+
+#[track_caller]
+fn assert_finds(records: &[Record], start: &str) {
+    let texts = texts(records);
+    assert!(texts.iter().any(|text| text.starts_with(start)), "{texts:#?}");
+}
+
+#[test]
+fn a_backend_that_scales_and_holds_has_nothing_said_against_it() {
+    assert_eq!(texts(&sweep("big", |level| (50, 10 + level / 8))), ["The SLO holds."]);
+}
+
+#[test]
+fn plateaus_slo_limits_and_crossings_are_found() {
+    let desk = sweep("desk", |level| (500 * (level - 1) + 10, 5));
+    assert_finds(&desk, "desk serves one request at a time");
+    assert_finds(&desk, "desk holds the SLO up to concurrency 4.");
+    let shared = sweep("shared", |level| (10, 10 * level.max(8) / 8));
+    assert_finds(&shared, "shared plateaus at concurrency 8: more requests only slow each other");
+
+    let report = Report::from_records([desk, shared].concat(), &[]).unwrap();
+    let [crossing] = &report.crossings[..] else { panic!("{:?}", report.crossings) };
+    assert!(crossing.faster_below == "desk" && (1.8..2.2).contains(&crossing.concurrency));
+    assert_eq!((report.curves[0].slo_held_to, report.curves[1].plateau_at), (Some(4.0), Some(8.0)));
+}
+
+#[test]
+fn a_backend_that_the_gateway_feeds_one_by_one_is_told_from_a_quiet_one() {
+    let mut records = closed_loop("desk", 1, 40, |_| (100, 5));
+    assert_eq!(texts(&records), ["The SLO holds."]);
+    for record in &mut records {
+        record.arrived_at -= ms(900);
+        (record.dispatched_after, record.ttft, record.e2e) =
+            (Some(ms(900)), Some(ms(1000)), ms(1500));
+    }
+    assert_finds(&records, "desk serves one request at a time.");
+}
+
+#[test]
+fn a_change_of_speed_is_found_only_at_like_concurrency() {
+    let last_week = |clients, tpot| {
+        let mut records = closed_loop("b", clients, 40, |_| (100, tpot));
+        records
+            .iter_mut()
+            .for_each(|it| it.arrived_at -= Duration::from_secs((clients + 2) * 86_400));
+        records
+    };
+    let today = closed_loop("b", 4, 40, |_| (100, 20));
+    assert_finds(
+        &[last_week(4, 10), today.clone()].concat(),
+        "b runs at half its speed of the week before.",
+    );
+    assert_eq!(texts(&[last_week(1, 10), today].concat()), ["The SLO holds."]);
+}
+
+#[test]
+fn misses_are_put_down_to_where_their_time_went() {
+    let mut records = closed_loop("a", 1, 10, |_| (3000, 5));
+    for record in &mut records[..6] {
+        record.tenant = Some("x".into());
+        (record.tenant_queued, record.dispatched_after) = (ms(2900), Some(ms(2900)));
+    }
+    assert!(records.iter().all(|record| record.verdict == Verdict::Missed));
+    assert_finds(&records, "60% of misses waited in tenant x's own queue.");
+    assert_finds(&records, "40% of misses had a late first token on a.");
+}

@@ -1,0 +1,155 @@
+//! One conversation with a target, timed by the gateway's own stream observer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue, Method};
+use http_body_util::BodyExt;
+use serde_json::{Value, json};
+use tailwise_core::{Endpoint, Moment};
+use tailwise_protocol::{EngineError, StreamEnd, StreamObserver, StreamOptions};
+use tailwise_workload::Call;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::{Instant, timeout};
+
+use crate::Spec;
+use crate::prompts::Prompts;
+use crate::results::Sample;
+use crate::spec::{duration, milliseconds};
+use crate::target::Target;
+
+const MAX_REPLY_BYTES: usize = 64 << 20;
+const MAX_ERROR_CHARS: usize = 200;
+/// How long after `[DONE]` the body gets to end, so that its connection can be reused.
+const LINGER: Duration = Duration::from_millis(20);
+
+/// What the conversations of one run share.
+pub(crate) struct Caller {
+    pub spec: Arc<Spec>,
+    pub target: Arc<Target>,
+    pub prompts: Arc<Prompts>,
+    pub block_tokens: u32,
+    pub salt: u64,
+    pub start: Instant,
+}
+
+impl Caller {
+    /// The first turn is timed from `due`, if there is one. A failed turn ends the conversation.
+    pub async fn converse(
+        &self,
+        turns: &[Call],
+        mut due: Option<Instant>,
+        samples: &UnboundedSender<Sample>,
+    ) {
+        let (mut messages, mut history_tokens) = (Vec::new(), 0);
+        for (nth, call) in (1..).zip(turns) {
+            messages.push(("user", self.prompts.text(call, self.block_tokens, self.salt)));
+            let body = self.body(&messages, call.output_tokens);
+            let due = due.take().unwrap_or_else(Instant::now);
+            history_tokens += call.input_tokens;
+            let mut sample = Sample {
+                start_ms: milliseconds(due - self.start),
+                late_ms: milliseconds(due.elapsed()),
+                prompt_tokens: history_tokens,
+                estimated: true,
+                ..Sample::default()
+            };
+            let limit = duration(self.spec.timeout_s * 1e3);
+            let reply =
+                timeout(limit, self.exchange(body, due, nth < turns.len(), &mut sample)).await;
+            let reply = reply.unwrap_or_else(|_| Err(format!("no whole reply within {limit:?}")));
+            if let Err(error) = &reply {
+                sample.e2e_ms = milliseconds(due.elapsed());
+                sample.error = Some(error.chars().take(MAX_ERROR_CHARS).collect());
+            }
+            history_tokens += sample.output_tokens;
+            let (Ok(()), Ok(reply)) = (samples.send(sample), reply) else { return };
+            messages.push(("assistant", reply));
+        }
+    }
+
+    fn body(&self, messages: &[(&str, String)], max_tokens: u32) -> String {
+        let mut body = json!({
+            "model": self.target.model,
+            "stream": true,
+            "stream_options": {"include_usage": true},
+            "max_tokens": max_tokens,
+        });
+        if self.spec.completions {
+            body["prompt"] =
+                messages.iter().map(|(_, text)| text.as_str()).collect::<String>().into();
+        } else {
+            body["messages"] = messages
+                .iter()
+                .map(|(role, text)| json!({"role": role, "content": text}))
+                .collect();
+        }
+        if self.spec.ignore_eos {
+            body["ignore_eos"] = true.into();
+        }
+        body.to_string()
+    }
+
+    /// Returns the reply's text, if it is wanted.
+    async fn exchange(
+        &self,
+        body: String,
+        due: Instant,
+        wants_text: bool,
+        sample: &mut Sample,
+    ) -> Result<String, String> {
+        let endpoint = if self.spec.completions { Endpoint::Completions } else { Endpoint::Chat };
+        let headers =
+            HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+        let sent =
+            self.target.upstream.send(Method::POST, endpoint.path(), &headers, body.into()).await;
+        let (head, mut reply) = sent.map_err(|error| error.to_string())?.into_parts();
+        sample.status = Some(head.status.as_u16());
+        if !head.status.is_success() {
+            let body = reply.read_whole(MAX_REPLY_BYTES as u64).await.unwrap_or_default();
+            return Err(format!(
+                "status {}: {}",
+                head.status.as_u16(),
+                EngineError::read(&body).message
+            ));
+        }
+        let mut observer = StreamObserver::new(&StreamOptions {
+            public_model: &self.target.model,
+            keep_usage: true,
+            choices: 1,
+            max_event_bytes: MAX_REPLY_BYTES,
+        });
+        let mut text = String::new();
+        while observer.end.is_none() {
+            let frame = reply.body.frame().await.transpose().map_err(|error| error.to_string())?;
+            let now = Moment::ORIGIN + due.elapsed();
+            let events = match frame {
+                Some(frame) => observer.feed(now, frame.into_data().unwrap_or_default()),
+                None => observer.close(now),
+            };
+            if wants_text && text.len() < MAX_REPLY_BYTES {
+                text.extend(String::from_utf8_lossy(&events).lines().filter_map(text_of_event));
+            }
+        }
+        sample.observe(&observer, due.elapsed());
+        match observer.end {
+            Some(StreamEnd::Complete) => {}
+            Some(StreamEnd::Failed(error)) => {
+                return Err(format!("an error in the stream: {}", error.message));
+            }
+            _ => return Err("the reply is no whole stream of events".into()),
+        }
+        let can_be_reused = !tailwise_engines::quirks(self.target.engine).closes_after_stream;
+        if can_be_reused && matches!(timeout(LINGER, reply.body.frame()).await, Ok(None)) {
+            reply.release();
+        }
+        Ok(text)
+    }
+}
+
+fn text_of_event(line: &str) -> Option<String> {
+    let event: Value = serde_json::from_str(line.strip_prefix("data:")?).ok()?;
+    let choice = &event["choices"][0];
+    choice["delta"]["content"].as_str().or(choice["text"].as_str()).map(Into::into)
+}

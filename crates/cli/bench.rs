@@ -1,0 +1,222 @@
+//! `tailwise bench`
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use tailwise_bench::{Lengths, Load, Results, Session, Spec, Summary, TargetSpec, Workload};
+use tailwise_config::{BackendUrl, SloPatch};
+use tailwise_core::{Slo, parse_duration};
+
+use crate::report::Format;
+use crate::serve::{Signals, runtime};
+
+const SWEEP: [u32; 9] = [1, 2, 4, 8, 16, 32, 64, 128, 256];
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    what: What,
+    #[command(flatten)]
+    how: How,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Run the benchmark of a result file again
+    Rerun {
+        file: PathBuf,
+        #[command(flatten)]
+        how: How,
+    },
+    /// Print one result file, or several side by side
+    Compare {
+        #[arg(required = true)]
+        files: Vec<PathBuf>,
+        #[arg(long, value_enum, default_value = "table")]
+        format: Format,
+    },
+}
+
+#[derive(clap::Args)]
+struct How {
+    /// The environment variable that holds the API key
+    #[arg(long, value_name = "NAME")]
+    api_key_env: Option<String>,
+    /// The result file, which must not exist [default: bench-TIME.json]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// How to print the figures
+    #[arg(long, value_enum, default_value = "table")]
+    format: Format,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("load").args(["concurrency", "rate", "speed", "search"]))]
+struct What {
+    /// An OpenAI endpoint; repeat it to compare several
+    #[arg(long, value_name = "[NAME=]URL", required = true)]
+    url: Vec<String>,
+    /// Once for all, or once for each --url [default: the only one listed]
+    #[arg(long, value_name = "NAME")]
+    model: Vec<String>,
+    /// Such as gpu=A100, or big:quantization=AWQ for one target; repeatable
+    #[arg(long, value_name = "[NAME:]KEY=VALUE")]
+    label: Vec<String>,
+    /// Makes prompt lengths exact: a tokenizer.json, its folder, or a Hub id
+    #[arg(long, value_name = "PATH_OR_HUB_ID")]
+    tokenizer: Option<String>,
+    /// Clients that each send again on a reply [default: 1,2,4,...,256]
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    concurrency: Vec<u32>,
+    /// Requests a second, whatever the replies do
+    #[arg(long, value_name = "RATE,...", value_delimiter = ',')]
+    rate: Vec<f64>,
+    /// Times the trace's own pace [default with --trace: 1]
+    #[arg(long, value_name = "FACTOR,...", value_delimiter = ',')]
+    speed: Vec<f64>,
+    /// Find the highest rate that holds the SLO
+    #[arg(long)]
+    search: bool,
+    /// Replay an exported, Mooncake or Azure trace
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["input", "output", "shared_prefix", "turns"])]
+    trace: Option<PathBuf>,
+    /// Leave out the trace's requests whose prompt and output are longer
+    #[arg(long, value_name = "N", requires = "trace")]
+    max_tokens: Option<u32>,
+    /// Tokens in a message: 512, 256..1024 or lognormal:512
+    #[arg(long, value_name = "LENGTHS", default_value = "512")]
+    input: Lengths,
+    /// Tokens in a reply
+    #[arg(long, value_name = "LENGTHS", default_value = "128")]
+    output: Lengths,
+    /// The share of each first message that all have in common
+    #[arg(long, value_name = "RATIO", default_value_t = 0.0)]
+    shared_prefix: f64,
+    /// Requests in a conversation
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    turns: u32,
+    /// In each run [default: 8 a client and at least 16; 200 at a rate; 500 in a search; a whole trace]
+    #[arg(long, value_name = "N")]
+    requests: Option<u32>,
+    /// Requests to each target that are not measured
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    warm_up: u32,
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    repeats: u32,
+    /// Of the lengths and arrivals; the text is always new
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Latency targets [default: ttft=2s,tpot=100ms]
+    #[arg(long, value_name = "KEY=VALUE,...")]
+    slo: Option<SloPatch>,
+    /// For one whole reply
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = parse_duration)]
+    timeout: Duration,
+    /// Use /v1/completions, and so no chat template
+    #[arg(long)]
+    completions: bool,
+    /// Do not send ignore_eos, for a server that refuses it
+    #[arg(long)]
+    no_ignore_eos: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    match args.command {
+        None => measure(args.what.into_spec()?, args.how),
+        Some(Command::Rerun { file, how }) => measure(Results::read(&file)?.spec, how),
+        Some(Command::Compare { files, format }) => show(&read_all(&files)?, format),
+    }
+}
+
+pub fn read_all(files: &[PathBuf]) -> anyhow::Result<Vec<(String, Results)>> {
+    files.iter().map(|file| Ok((file.display().to_string(), Results::read(file)?))).collect()
+}
+
+fn measure(spec: Spec, how: How) -> anyhow::Result<()> {
+    let by_time = || jiff::Timestamp::now().strftime("bench-%Y%m%d-%H%M%S.json").to_string().into();
+    let out = how.out.unwrap_or_else(by_time);
+    ensure!(!out.exists(), "{} exists; choose another --out", out.display());
+    let command = std::env::args_os().map(|word| word.to_string_lossy().into()).collect();
+    let session = Session::new(spec, command, out.clone())?;
+    let runtime = runtime(std::thread::available_parallelism().ok())?;
+    let results = runtime.block_on(async {
+        let mut signals = Signals::install()?;
+        session.run(how.api_key_env.as_deref(), signals.stop()).await
+    })?;
+    runtime.shutdown_background();
+    let is_complete = results.complete;
+    show(&[(String::new(), results)], how.format)?;
+    let _ = writeln!(std::io::stderr(), "The result is in {}.", out.display());
+    ensure!(is_complete, "interrupted; the figures are of what had been measured");
+    Ok(())
+}
+
+fn show(files: &[(String, Results)], format: Format) -> anyhow::Result<()> {
+    let summary = Summary::of(files)?;
+    format.print(&summary, &summary.rows(), || summary.to_page())
+}
+
+impl What {
+    fn into_spec(self) -> anyhow::Result<Spec> {
+        let Self { input, output, shared_prefix, turns, max_tokens, .. } = self;
+        Ok(Spec {
+            targets: targets(&self.url, &self.model, &self.label)?,
+            completions: self.completions,
+            tokenizer: self.tokenizer,
+            load: match () {
+                () if self.search => Load::Search,
+                () if !self.concurrency.is_empty() => Load::Concurrency(self.concurrency),
+                () if !self.rate.is_empty() => Load::Rate(self.rate),
+                () if !self.speed.is_empty() => Load::Speed(self.speed),
+                () if self.trace.is_some() => Load::Speed(vec![1.0]),
+                () => Load::Concurrency(SWEEP.into()),
+            },
+            workload: match self.trace {
+                Some(path) => Workload::Trace { path: std::path::absolute(path)?, max_tokens },
+                None => Workload::Generated { input, output, shared_prefix, turns },
+            },
+            requests: self.requests,
+            warm_up: self.warm_up,
+            repeats: self.repeats,
+            seed: self.seed,
+            slo: self.slo.unwrap_or_default().over(Slo::default()).into(),
+            timeout_s: self.timeout.as_secs_f64(),
+            ignore_eos: !self.no_ignore_eos,
+        })
+    }
+}
+
+fn targets(
+    urls: &[String],
+    models: &[String],
+    labels: &[String],
+) -> anyhow::Result<Vec<TargetSpec>> {
+    ensure!(
+        models.len() <= 1 || models.len() == urls.len(),
+        "give --model once, or once for each --url"
+    );
+    let target = |(at, text): (usize, &String)| {
+        let (name, url) = text.split_once('=').filter(|(name, _)| !name.contains('/')).unzip();
+        let url: BackendUrl = url.unwrap_or(text).parse().map_err(|why| anyhow!("--url: {why}"))?;
+        let name = name.map_or_else(|| url.short_name(), Into::into);
+        ensure!(tailwise_config::is_name(&name), "--url: write NAME=URL with a printable name");
+        let model = models.get(at).or(models.first()).cloned();
+        Ok(TargetSpec { name, url: url.to_string(), model, labels: Default::default() })
+    };
+    let mut targets: Vec<_> = urls.iter().enumerate().map(target).collect::<Result<_, _>>()?;
+    for label in labels {
+        let (key, value) = label.split_once('=').context("write --label KEY=VALUE")?;
+        let (owner, key) =
+            key.rsplit_once(':').map_or((None, key), |(owner, key)| (Some(owner), key));
+        let mut owners =
+            targets.iter_mut().filter(|it| owner.is_none_or(|owner| it.name == owner)).peekable();
+        ensure!(owners.peek().is_some(), "--label {label}: no --url has that name");
+        owners.for_each(|target| drop(target.labels.insert(key.into(), value.into())));
+    }
+    Ok(targets)
+}

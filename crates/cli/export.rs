@@ -1,0 +1,66 @@
+//! `tailwise export`
+
+use std::io::Write;
+use std::time::SystemTime;
+
+use serde_json::Value;
+use tailwise_analysis::present::inert;
+use tailwise_analysis::{Selection, exported};
+use tailwise_core::{Endpoint, Record, Slo};
+use tailwise_workload::Recording;
+
+use crate::select::{SelectArgs, print};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    select: SelectArgs,
+    /// Records as jsonl or csv, or a trace for `tailwise bench --trace`
+    #[arg(long, value_enum)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Jsonl,
+    Csv,
+    Trace,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let selection = args.select.into_selection()?;
+    print(|out| match args.format {
+        Format::Jsonl => {
+            selection.each_record(false, |record| Ok(writeln!(out, "{}", exported(&record))?))
+        }
+        Format::Csv => write_csv(&selection, out),
+        Format::Trace => {
+            let mut recording = Recording::default();
+            selection.each_record(true, |record| {
+                recording.add(&record);
+                anyhow::Ok(())
+            })?;
+            Ok(recording.into_trace().write_mooncake(out)?)
+        }
+    })
+}
+
+fn write_csv(selection: &Selection, out: impl Write) -> anyhow::Result<()> {
+    let fields = |record: &Record| match exported(record) {
+        Value::Object(fields) => fields,
+        _ => Default::default(),
+    };
+    let blank = Record::new("".into(), SystemTime::UNIX_EPOCH, Endpoint::Chat, Slo::default());
+    // It waits for the first record, so that a missing journal prints nothing.
+    let mut header = Some(fields(&blank));
+    let mut writer = csv::Writer::from_writer(out);
+    let mut write_header = |writer: &mut csv::Writer<_>| {
+        header.take().map_or(Ok(()), |it| writer.write_record(it.keys()))
+    };
+    selection.each_record(false, |record| {
+        write_header(&mut writer)?;
+        anyhow::Ok(writer.write_record(fields(&record).values().map(inert))?)
+    })?;
+    write_header(&mut writer)?;
+    Ok(writer.flush()?)
+}

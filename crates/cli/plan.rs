@@ -1,0 +1,206 @@
+//! `tailwise plan`
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use bytesize::ByteSize;
+use serde::Serialize;
+use tailwise_analysis::Report;
+use tailwise_analysis::present::Page;
+use tailwise_bench::Summary;
+use tailwise_config::SloPatch;
+use tailwise_core::{OnOverload, Policy, Record};
+use tailwise_sim::plan::{Change, Hardware, History, Memory, Sizing};
+use tailwise_workload::Recording;
+
+use crate::bench::read_all;
+use crate::report;
+use crate::select::SelectArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    /// How to print the plan
+    #[arg(long, value_enum, default_value = "table", global = true)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Table,
+    Json,
+    Markdown,
+    Html,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Whether the fleet holds some users at some speed, and how many of which backend would
+    Size(SizeArgs),
+    /// Replay recorded traffic in the simulator, with more of it or on another fleet
+    WhatIf(WhatIfArgs),
+    /// Split a GPU's memory into weights, KV cache and headroom
+    Memory(MemoryArgs),
+}
+
+#[derive(clap::Args)]
+struct SizeArgs {
+    /// Requests at once
+    #[arg(long, value_name = "N")]
+    users: NonZeroU32,
+    /// Output tokens a second for each of them
+    #[arg(long, value_name = "TOK/S")]
+    per_user: f64,
+    /// Use the targets of bench results as the fleet, and no journal
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with = "SelectArgs")]
+    bench: Vec<PathBuf>,
+    #[command(flatten)]
+    select: SelectArgs,
+}
+
+#[derive(clap::Args)]
+struct WhatIfArgs {
+    /// Times the recorded rate
+    #[arg(long, value_name = "FACTOR", default_value_t = 1.0)]
+    scale: f64,
+    /// More of a recorded or benchmarked backend; repeatable
+    #[arg(long, value_name = "NAME[=COUNT]", value_parser = parse_addition)]
+    add: Vec<(String, usize)>,
+    /// Without this backend; repeatable
+    #[arg(long, value_name = "NAME")]
+    remove: Vec<String>,
+    /// Bench results, whose targets can be added
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    bench: Vec<PathBuf>,
+    /// Other targets than the recorded ones
+    #[arg(long, value_name = "KEY=VALUE,...")]
+    slo: Option<SloPatch>,
+    /// The policy that the gateway runs
+    #[arg(long, value_name = "NAME", default_value = "slo")]
+    policy: Policy,
+    /// And its answer to overload
+    #[arg(long, value_name = "NAME", default_value = "defer")]
+    on_overload: OnOverload,
+    /// How many of the latest requests to replay
+    #[arg(long, value_name = "N", default_value = "5000")]
+    requests: NonZeroU32,
+    #[command(flatten)]
+    select: SelectArgs,
+}
+
+#[derive(clap::Args)]
+struct MemoryArgs {
+    /// The model's config.json, or its folder
+    config: PathBuf,
+    /// One GPU's memory, such as 24GiB
+    #[arg(long, value_name = "SIZE")]
+    gpu: ByteSize,
+    /// GPUs that share the model
+    #[arg(long, value_name = "N", default_value = "1")]
+    gpus: NonZeroU32,
+    /// The share of the memory that the engine may take
+    #[arg(long, value_name = "RATIO", default_value_t = 0.9)]
+    utilization: f64,
+    /// For activations and the runtime, on each GPU
+    #[arg(long, value_name = "SIZE", default_value = "2GiB")]
+    overhead: ByteSize,
+    #[arg(long, value_name = "BITS", default_value_t = 16.0)]
+    weight_bits: f64,
+    #[arg(long, value_name = "BITS", default_value_t = 16.0)]
+    kv_bits: f64,
+    /// Tokens of one request [default: the model's most]
+    #[arg(long, value_name = "N")]
+    context: Option<NonZeroU32>,
+}
+
+fn parse_addition(text: &str) -> Result<(String, usize), String> {
+    let Some((name, count)) = text.rsplit_once('=') else { return Ok((text.into(), 1)) };
+    Ok((name.into(), count.parse().map_err(|_| "write NAME, or NAME=2 for two of it")?))
+}
+
+pub fn run(Args { command, format }: Args) -> anyhow::Result<()> {
+    match command {
+        Command::Size(args) => size(args, format),
+        Command::WhatIf(args) => what_if(args, format),
+        Command::Memory(args) => memory(&args, format),
+    }
+}
+
+fn size(args: SizeArgs, format: Format) -> anyhow::Result<()> {
+    ensure!(args.per_user > 0.0 && args.per_user.is_finite(), "--per-user must be above zero");
+    let curves = match args.bench.is_empty() {
+        true => Report::build(&args.select.into_selection()?, &[])?.curves,
+        false => Summary::of(&read_all(&args.bench)?)?.curves,
+    };
+    ensure!(
+        !curves.is_empty(),
+        "no backend has been measured; widen the period, and leave out --tenant and --arm"
+    );
+    let sizing = Sizing::new(args.users.get(), args.per_user, &curves);
+    format.print(&sizing, sizing.to_page())
+}
+
+fn what_if(args: WhatIfArgs, format: Format) -> anyhow::Result<()> {
+    let (mut records, most) = (Vec::new(), args.requests.get() as usize);
+    let keep_latest = |records: &mut Vec<Record>| {
+        records.sort_by_key(|record| record.arrived_at);
+        records.drain(..records.len().saturating_sub(most));
+    };
+    args.select.into_selection()?.each_record(true, |record| {
+        records.extend(Some(record).filter(Recording::wants));
+        if records.len() >= 2 * most {
+            keep_latest(&mut records);
+        }
+        anyhow::Ok(())
+    })?;
+    keep_latest(&mut records);
+    let slo =
+        args.slo.unwrap_or_default().over(records.last().map(|it| it.slo).unwrap_or_default());
+    let mut measured: Vec<Record> = Vec::new();
+    for (file, results) in read_all(&args.bench)? {
+        let more = results.records();
+        let names: std::collections::HashSet<_> = measured.iter().map(|it| &it.backend).collect();
+        ensure!(
+            more.iter().all(|it| !names.contains(&it.backend)),
+            "{file} names a target as an earlier result does; give one of them"
+        );
+        measured.extend(more);
+    }
+    let history = History { records, measured, policy: args.policy, on_overload: args.on_overload };
+    let forecast =
+        history.forecast(&Change { scale: args.scale, add: args.add, remove: args.remove, slo })?;
+    format.print(&forecast, forecast.to_page())
+}
+
+fn memory(args: &MemoryArgs, format: Format) -> anyhow::Result<()> {
+    let path =
+        if args.config.is_dir() { args.config.join("config.json") } else { args.config.clone() };
+    let text = std::fs::read_to_string(&path)
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(args.gpu >= ByteSize::mib(1), "--gpu needs a unit, as in 24GiB");
+    let hardware = Hardware {
+        gpu_bytes: args.gpu.as_u64(),
+        gpus: args.gpus.get(),
+        utilization: args.utilization,
+        overhead_bytes: args.overhead.as_u64(),
+        weight_bits: args.weight_bits,
+        kv_bits: args.kv_bits,
+        context: args.context.map(NonZeroU32::get),
+    };
+    let memory = Memory::of(&text, hardware).with_context(|| path.display().to_string())?;
+    format.print(&memory, memory.to_page())
+}
+
+impl Format {
+    fn print(self, whole: &impl Serialize, page: Page) -> anyhow::Result<()> {
+        let format = match self {
+            Self::Table => report::Format::Table,
+            Self::Json => report::Format::Json,
+            Self::Markdown => report::Format::Markdown,
+            Self::Html => report::Format::Html,
+        };
+        format.print(whole, &[], || page)
+    }
+}

@@ -1,0 +1,141 @@
+//! Reads what reports need of millions of records: fewer columns, on several threads.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, sync_channel};
+
+use rusqlite::Row;
+use tailwise_core::{Endpoint, Labels, Record, Slo};
+
+use crate::cells::{Cells, JsonLabels, Micros, Name};
+use crate::{Error, Period, Reader, blob, row};
+
+const ROWS_PER_READ: i64 = 2048;
+const MAX_THREADS: usize = 3;
+const SELECT: &str = "SELECT seq, arrived_at_us, tenant, model, backend, engine, labels, arm, \
+    outcome, tenant_queued_us, dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
+    prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, kv_usage, \
+    preemptions, slo_ttft_us, slo_ttft_per_1k_tokens_us, slo_percentile, verdict, gaps_total_us, \
+    gaps FROM requests WHERE seq BETWEEN ?1 AND ?2 AND arrived_at_us >= ?3 AND arrived_at_us < ?4";
+
+type Batch = Result<Vec<Record>, Error>;
+
+/// Records with only the columns above, the last written first. It ends after its first error.
+pub struct Figures {
+    /// The threads take batches in turn.
+    batches: Vec<Receiver<Batch>>,
+    turn: usize,
+    batch: Vec<Record>,
+}
+
+impl Figures {
+    pub(crate) fn start(data_dir: &Path, (first, last): (i64, i64), period: Period) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = if last - first < 16 * ROWS_PER_READ { 1 } else { cores.min(MAX_THREADS) };
+        let spawn = |nth: usize| {
+            let (sender, receiver) = sync_channel(2);
+            let data_dir = PathBuf::from(data_dir);
+            std::thread::spawn(move || {
+                let reader = match Reader::open(&data_dir) {
+                    Ok(reader) => reader,
+                    Err(error) => return drop(sender.send(Err(error))),
+                };
+                let mut below = Some(last - nth as i64 * ROWS_PER_READ);
+                while let Some(top) = below.filter(|top| *top >= first) {
+                    if sender.send(read(&reader, top, period)).is_err() {
+                        return;
+                    }
+                    below = top.checked_sub(threads as i64 * ROWS_PER_READ);
+                }
+            });
+            receiver
+        };
+        Self { batches: (0..threads).map(spawn).collect(), turn: 0, batch: Vec::new() }
+    }
+}
+
+impl Iterator for Figures {
+    type Item = Result<Record, Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.batch.is_empty() {
+            let received = self.batches.get(self.turn)?.recv().ok()?;
+            self.turn = (self.turn + 1) % self.batches.len();
+            match received {
+                Ok(batch) => self.batch = batch,
+                Err(error) => {
+                    self.batches.clear();
+                    return Some(Err(error));
+                }
+            }
+        }
+        self.batch.pop().map(Ok)
+    }
+}
+
+fn read(reader: &Reader, top: i64, period: Period) -> Batch {
+    let (since, until) = row::bounds(period);
+    let mut shared = Shared::default();
+    let mut records = Vec::with_capacity(ROWS_PER_READ as usize);
+    let range = (top.saturating_sub(ROWS_PER_READ - 1), top, since, until);
+    reader.each_row(SELECT, range, |row| shared.decode(row).map(|record| records.push(record)))?;
+    Ok(records)
+}
+
+/// One copy of each name in a batch.
+#[derive(Default)]
+struct Shared {
+    id: Arc<str>,
+    names: foldhash::HashSet<Arc<str>>,
+    labels: HashMap<Arc<str>, Arc<Labels>>,
+}
+
+impl Shared {
+    fn name(&mut self, cells: &mut Cells<'_>) -> rusqlite::Result<Option<Arc<str>>> {
+        let Some(text) = cells.text()? else { return Ok(None) };
+        Ok(Some(self.names.get(text).cloned().unwrap_or_else(|| {
+            let name: Arc<str> = text.into();
+            self.names.insert(name.clone());
+            name
+        })))
+    }
+
+    fn labels(&mut self, cells: &mut Cells<'_>) -> rusqlite::Result<Option<Arc<Labels>>> {
+        let Some(text) = cells.text()? else { return Ok(None) };
+        if !self.labels.contains_key(text) {
+            self.labels.insert(text.into(), cells.again::<JsonLabels>()?.0.into());
+        }
+        Ok(self.labels.get(text).cloned())
+    }
+
+    fn decode(&mut self, row: &Row) -> rusqlite::Result<Record> {
+        let cells = &mut Cells::after_first(row);
+        let arrived_at = std::time::UNIX_EPOCH + cells.next::<Micros>()?.0;
+        let mut record = Record::new(self.id.clone(), arrived_at, Endpoint::Chat, Slo::default());
+        record.tenant = self.name(cells)?;
+        record.model = self.name(cells)?;
+        record.backend = self.name(cells)?;
+        record.engine = cells.optional_name()?;
+        record.labels = self.labels(cells)?;
+        record.arm = self.name(cells)?;
+        record.outcome = cells.next::<Name<_>>()?.0;
+        record.tenant_queued = cells.next::<Micros>()?.0;
+        record.dispatched_after = cells.optional_duration()?;
+        record.ttft = cells.optional_duration()?;
+        record.tpot = cells.optional_duration()?;
+        record.e2e = cells.next::<Micros>()?.0;
+        record.prompt_tokens = cells.token_count()?;
+        record.cached_tokens = cells.next()?;
+        record.output_tokens = cells.token_count()?;
+        record.engine_state.kv_usage = cells.next()?;
+        record.engine_state.preemptions = cells.next()?;
+        record.slo.ttft = cells.optional_duration()?;
+        record.slo.ttft_per_1k_tokens = cells.next::<Micros>()?.0;
+        record.slo.percentile = cells.next()?;
+        record.verdict = cells.next::<Name<_>>()?.0;
+        let Micros(total) = cells.next()?;
+        record.gaps = cells.blob(|bytes| blob::decode_gaps(bytes, total))?;
+        Ok(record)
+    }
+}

@@ -1,0 +1,204 @@
+//! An emulated engine that would have produced a backend's records.
+//!
+//! Each stretch of a request is one equation: its length is its decode steps, at the batch and
+//! context that ran meanwhile, plus the prefill that was done meanwhile.
+
+use std::time::SystemTime;
+
+use tailwise_core::{EngineKind, Outcome, Record};
+use tailwise_emulator::Profile;
+
+const LEAST_EQUATIONS: usize = 12;
+/// As in the emulator, a prompt token this deep costs twice the first.
+const DOUBLING_DEPTH: f64 = 32_000.0;
+/// Steps, streams in a step, thousands of tokens of context in a step, prefill, and requests.
+const TERMS: usize = 5;
+
+#[derive(Clone, Debug)]
+pub struct Fitted {
+    pub name: String,
+    pub profile: Profile,
+    /// The most requests that it was seen to decode at once.
+    pub peak_concurrency: u32,
+    /// The median share by which the profile misses the time of a stretch.
+    pub error: f64,
+}
+
+/// Times are milliseconds from the first record.
+struct Span {
+    sent: f64,
+    first_token: Option<f64>,
+    end: f64,
+    prefill: f64,
+    uncached: f64,
+    context: f64,
+    steps: f64,
+}
+
+/// What the backend had done by some time, and its batch from then on.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    at: f64,
+    streams: f64,
+    context: f64,
+    stream_time: f64,
+    context_time: f64,
+    prefill: f64,
+}
+
+type Equation = ([f64; TERMS], f64);
+
+/// `None` if the records, which must all be one backend's, are too few to tell its speed.
+pub fn fit(name: &str, records: &[&Record]) -> Option<Fitted> {
+    let origin = records.iter().map(|record| record.arrived_at).min()?;
+    let mut spans: Vec<_> = records.iter().filter_map(|record| span(record, origin)).collect();
+    spans.sort_by(|a, b| a.sent.total_cmp(&b.sent));
+    let timeline = timeline(&spans);
+    let last = records.iter().max_by_key(|record| record.arrived_at)?;
+    let engine = last.engine.unwrap_or(EngineKind::Generic);
+    let usual = Profile::ALL.into_iter().find(|it| it.engine == engine).unwrap_or(Profile::ALL[1]);
+
+    let equations = equations(&spans, &timeline, usual.step_tokens.into());
+    if equations.len() < LEAST_EQUATIONS {
+        return None;
+    }
+    let (weights, error) = solve(&equations);
+    let [base_ms, per_sequence_ms, per_1k_context_ms, prefill_ms, _] = weights;
+    // Streams that only touch, as one slot passes on, are not two at once.
+    let lasting = timeline.array_windows().filter(|[from, to]| to.at - from.at > 2.0 * base_ms);
+    let peak_concurrency =
+        lasting.map(|[from, _]| from.streams.round() as u32).max().unwrap_or(0).max(1);
+    let slots = last.engine_state.slots.unwrap_or(match engine {
+        EngineKind::Ollama | EngineKind::LlamaCpp => peak_concurrency,
+        EngineKind::Vllm | EngineKind::Generic => usual.slots.max(peak_concurrency),
+    });
+    let usual_kv =
+        if engine == EngineKind::Ollama { usual.kv_tokens.saturating_mul(slots) } else { 262_144 };
+    let profile = Profile {
+        name: "fitted",
+        engine,
+        base_ms: base_ms.max(1e-3),
+        per_sequence_ms,
+        per_1k_context_ms,
+        prefill_tokens_per_s: (1e3 / prefill_ms).clamp(1.0, 1e9),
+        slots,
+        kv_tokens: last.engine_state.kv_tokens.unwrap_or(usual_kv),
+        ..usual
+    };
+    Some(Fitted { name: name.into(), profile, peak_concurrency, error })
+}
+
+fn span(record: &Record, origin: SystemTime) -> Option<Span> {
+    let arrived = record.arrived_at.duration_since(origin).ok()?;
+    let at = |after: std::time::Duration| (arrived + after).as_secs_f64() * 1e3;
+    let (prompt, output) =
+        (f64::from(record.prompt_tokens?.tokens), f64::from(record.output_tokens?.tokens));
+    let cached = record.cached_tokens.or(record.prediction.map(|it| it.cached_tokens)).unwrap_or(0);
+    let uncached = (prompt - f64::from(cached)).max(1.0);
+    (record.outcome == Outcome::Ok || record.ttft.is_some()).then_some(Span {
+        sent: at(record.dispatched_after?),
+        first_token: record.ttft.map(at),
+        end: at(record.e2e),
+        prefill: uncached * (1.0 + (prompt - uncached / 2.0) / DOUBLING_DEPTH),
+        uncached,
+        context: (prompt + output / 2.0) / 1e3,
+        // One that broke off took part in the batch, and tells nothing itself.
+        steps: if record.outcome == Outcome::Ok { output - 1.0 } else { 0.0 },
+    })
+}
+
+fn timeline(spans: &[Span]) -> Vec<Totals> {
+    let events = spans.iter().flat_map(|it| {
+        let begins = it.first_token.unwrap_or(it.sent);
+        [(begins, 1.0, it.context, it.prefill), (it.end.max(begins), -1.0, -it.context, 0.0)]
+    });
+    let mut events: Vec<_> = events.collect();
+    events.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let step = |totals: &mut Totals, (at, streams, context, prefill)| {
+        let then = totals.carried_to(at);
+        let (streams, context) = (then.streams + streams, then.context + context);
+        *totals = Totals { streams, context, prefill: then.prefill + prefill, ..then };
+        Some(*totals)
+    };
+    events.into_iter().scan(Totals::default(), step).collect()
+}
+
+impl Totals {
+    fn carried_to(self, at: f64) -> Self {
+        Self {
+            at,
+            stream_time: self.stream_time + self.streams * (at - self.at),
+            context_time: self.context_time + self.context * (at - self.at),
+            ..self
+        }
+    }
+}
+
+fn equations(spans: &[Span], timeline: &[Totals], step_tokens: f64) -> Vec<Equation> {
+    let totals_at = |at: f64| {
+        let before = &timeline[..timeline.partition_point(|it| it.at <= at)];
+        before.last().copied().unwrap_or_default().carried_to(at)
+    };
+    let (mut equations, mut prefilling_until) = (Vec::new(), f64::MIN);
+    for (nth, span) in spans.iter().enumerate() {
+        let begins = span.first_token.unwrap_or(span.sent);
+        let (from, to, time) = (totals_at(begins), totals_at(span.end), span.end - begins);
+        let own = if span.first_token.is_none() { [span.prefill, 1.0] } else { [0.0; 2] };
+        if span.steps >= 4.0 && time > 0.0 {
+            let (streams, context) =
+                (to.stream_time - from.stream_time, to.context_time - from.context_time);
+            let steps = span.steps;
+            let prefill = to.prefill - from.prefill + own[0];
+            equations.push((
+                [steps, steps * streams / time, steps * context / time, prefill, own[1]],
+                time,
+            ));
+        }
+        let Some(first_token) = span.first_token else { continue };
+        // Another's prefill, or a wait for a slot, would be in its time too.
+        let next_sent = spans.get(nth + 1).map_or(f64::MAX, |next| next.sent);
+        let (batch, batch_after) = (totals_at(span.sent), totals_at(first_token));
+        let is_alone = prefilling_until <= span.sent
+            && next_sent >= first_token
+            && batch_after.streams > batch.streams + 0.5;
+        if is_alone && first_token > span.sent {
+            let steps = (span.uncached / step_tokens).ceil() + batch.streams.min(1.0) / 2.0;
+            let terms = [steps, steps * batch.streams, steps * batch.context, span.prefill, 1.0];
+            equations.push((terms, first_token - span.sent));
+        }
+        prefilling_until = prefilling_until.max(first_token);
+    }
+    equations
+}
+
+/// Least relative squares with no negative weight, refitted without the worst outliers.
+fn solve(equations: &[Equation]) -> ([f64; TERMS], f64) {
+    let (mut weights, mut typical) = ([0.0; TERMS], f64::INFINITY);
+    let miss =
+        |weights: &[f64; TERMS], (terms, time): &Equation| (dot(weights, terms) / time - 1.0).abs();
+    for _ in 0..3 {
+        let (mut products, mut targets) = ([[0.0; TERMS]; TERMS], [0.0; TERMS]);
+        for (terms, time) in
+            equations.iter().filter(|it| miss(&weights, it) <= 5.0 * typical + 0.05)
+        {
+            for (row, term) in terms.iter().enumerate() {
+                targets[row] += term / time;
+                products[row]
+                    .iter_mut()
+                    .zip(terms)
+                    .for_each(|(sum, it)| *sum += term * it / (time * time));
+            }
+        }
+        for row in (0..TERMS).filter(|row| products[*row][*row] > 0.0).cycle().take(50_000) {
+            let short = targets[row] - dot(&products[row], &weights);
+            weights[row] = (weights[row] + short / products[row][row]).max(0.0);
+        }
+        let mut misses: Vec<_> = equations.iter().map(|it| miss(&weights, it)).collect();
+        typical = *misses.select_nth_unstable_by(equations.len() / 2, f64::total_cmp).1;
+    }
+    (weights, typical)
+}
+
+fn dot(a: &[f64; TERMS], b: &[f64; TERMS]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}

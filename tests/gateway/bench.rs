@@ -1,0 +1,190 @@
+use rustix::process::Signal;
+
+use crate::support::*;
+
+const QUICK: &str = "--input 64 --output 4 --repeats 1 --warm-up 1";
+
+fn result(sandbox: &Sandbox, name: &str) -> Value {
+    serde_json::from_str(&std::fs::read_to_string(sandbox.path(name)).unwrap()).unwrap()
+}
+
+fn findings(sandbox: &Sandbox, files: &str) -> String {
+    let summary = sandbox.json(&format!("bench compare {files}"));
+    summary["findings"].to_string()
+}
+
+fn prompts(mock: &Mock) -> Vec<String> {
+    let first = |body: Value| body["messages"][0]["content"].as_str().unwrap().to_owned();
+    mock.posts().iter().map(|seen| first(seen.json())).collect()
+}
+
+#[test]
+fn a_result_holds_its_contract_and_every_request_and_the_gateway_agrees() {
+    let (fleet, sandbox) = (Emulated::start(&[("llamacpp-4090", 50.0)]), Sandbox::new());
+    let gateway = fleet.gateway("");
+    let urls = format!(
+        "--url direct=http://{} --url http://{}/v1",
+        fleet.engines[0].address(),
+        gateway.api
+    );
+    let flags = "--concurrency 1,4 --requests 8 --repeats 2 --warm-up 0 --input 100 --output 5";
+    let labels = "--label gpu=4090 --label direct:quantization=Q4";
+    assert_has(
+        &sandbox.run(&format!("bench {urls} {flags} {labels} --out r.json"), 0),
+        "Spread over repeats",
+    );
+    let file = result(&sandbox, "r.json");
+    let fields = ["engine", "slots", "context", "quantization", "revision", "labels"];
+    let contract = |at: usize| json!(fields.map(|field| &file["targets"][at][field]));
+    assert_eq!(contract(0), json!(["llamacpp", 8, 16_384, "Q4", null, {"gpu": "4090"}]));
+    assert_eq!(contract(1), json!([null, null, 16_384, null, null, {"gpu": "4090"}]));
+    assert!(file["command"].to_string().contains("--concurrency") && file["complete"] == true);
+    assert_eq!(file["runs"].as_array().unwrap().len(), 8);
+
+    let points = &sandbox.json("bench compare r.json")["targets"][1]["points"];
+    gateway.records(32);
+    let reported = &gateway.report("")["total"];
+    for (field, each) in [("requests", 1), ("prompt_tokens", 105), ("output_tokens", 5)] {
+        assert_eq!(
+            (&points[1]["figures"][field], &reported[field]),
+            (&json!(16 * each), &json!(32 * each))
+        );
+    }
+    assert_has(
+        &sandbox.run("bench compare r.json --format markdown", 0),
+        "| quantization | Q4 | unknown |",
+    );
+}
+
+#[test]
+fn a_rerun_has_the_same_lengths_and_no_prompt_comes_twice() {
+    let (mock, sandbox) = (Mock::new("a", Face::Generic), Sandbox::new().env("KEY", "secret"));
+    let flags =
+        "--input 200..400 --shared-prefix 0.5 --concurrency 1 --requests 3 --repeats 2 --warm-up 0";
+    sandbox.run(&format!("bench --url {} {flags} --api-key-env KEY --out a.json", mock.url()), 0);
+    sandbox.run("bench rerun a.json --out b.json", 0);
+    let prompts = prompts(&mock);
+    let lengths: Vec<_> = prompts.iter().map(|text| text.split_whitespace().count()).collect();
+    assert!(lengths[..6] == lengths[6..] && lengths.iter().all(|it| (200..=400).contains(it)));
+    let openings: Vec<_> = prompts.iter().map(|text| &text[..300]).collect();
+    let mut distinct = openings.clone();
+    distinct.dedup();
+    assert!(distinct.len() == 4 && distinct[0] != distinct[2] && prompts[0] != prompts[1]);
+    let keys: Vec<_> =
+        mock.posts().iter().map(|it| it.head.header("authorization").is_some()).collect();
+    assert_eq!(keys, [[true; 6], [false; 6]].concat());
+    assert!(!result(&sandbox, "a.json").to_string().contains("secret"));
+    assert_has(&sandbox.run("bench rerun a.json --out b.json", 1), "b.json exists");
+}
+
+#[test]
+fn a_conversation_carries_the_servers_own_replies() {
+    let (mock, sandbox) = (Mock::new("a", Face::Generic), Sandbox::new());
+    sandbox.run(
+        &format!(
+            "bench --url {} --turns 3 --requests 3 --rate 50 --repeats 1 --warm-up 0",
+            mock.url()
+        ),
+        0,
+    );
+    let [first, _, third] = &mock.posts()[..] else { panic!() };
+    assert_eq!(third.json()["messages"][0], first.json()["messages"][0]);
+    assert_eq!(third.json()["messages"][3], json!({"role": "assistant", "content": "Hi"}));
+}
+
+#[test]
+fn an_open_loop_sends_without_waiting_and_ctrl_c_keeps_what_has_ended() {
+    let (mocks, sandbox) = (Mock::fleet(["a"]), Sandbox::new());
+    let gate = Gate::on(&mocks);
+    let flags = "--rate 100 --requests 20 --warm-up 0 --repeats 2 --out r.json";
+    let mut bench = sandbox.spawn(&format!("bench --url {} {flags}", mocks[0].url()));
+    let calls: Vec<_> = (0..20).map(|_| gate.next()).collect();
+    calls.into_iter().for_each(Call::ok);
+    let _unanswered = gate.next();
+    bench.signal(Signal::INT);
+    assert_eq!(bench.exit_code(), Some(1));
+    assert_has(&bench.output(), "100 req/s");
+    let file = result(&sandbox, "r.json");
+    assert!(
+        file["complete"] == false && file["runs"][0]["requests"].as_array().unwrap().len() == 20
+    );
+}
+
+#[test]
+fn a_generator_that_stalls_says_so_and_hides_no_delay() {
+    let (mock, sandbox) = (Mock::new("a", Face::Generic), Sandbox::new());
+    let flags = "--rate 30 --requests 60 --repeats 1 --warm-up 0 --out r.json";
+    let mut bench = sandbox.spawn(&format!("bench --url {} {flags}", mock.url()));
+    wait_until("it has begun", || !mock.posts().is_empty());
+    bench.signal(Signal::STOP);
+    pause(1500);
+    bench.signal(Signal::CONT);
+    assert_eq!(bench.exit_code(), Some(0));
+    assert_has(&findings(&sandbox, "r.json"), "generator_bottleneck");
+    let figures = &sandbox.json("bench compare r.json")["targets"][0]["points"][0]["figures"];
+    assert!(figures["ttft_ms"]["p99"].as_f64().unwrap() > 1000.0);
+}
+
+#[test]
+fn a_search_finds_no_rate_for_a_target_that_sheds() {
+    let (mock, sandbox) = (Mock::new("a", Face::Generic), Sandbox::new());
+    mock.answer(|call| call.reply(503, "{}"));
+    sandbox.run(
+        &format!(
+            "bench --url {} --search --requests 1 --repeats 1 --warm-up 0 --out r.json",
+            mock.url()
+        ),
+        0,
+    );
+    assert_has(&findings(&sandbox, "r.json"), "held the SLO at no rate");
+}
+
+#[test]
+fn a_comparison_warns_of_unlike_results_and_of_a_winner_that_fails_the_slo() {
+    let sandbox = Sandbox::new();
+    let mut file: Value = serde_json::from_str(include_str!("bench_version_1.json")).unwrap();
+    sandbox.write("a.json", &format!("\u{feff}{file}"));
+    file["targets"][0]["quantization"] = "AWQ".into();
+    file["spec"]["workload"]["generated"]["output"] = "400".into();
+    for request in file["runs"][0]["requests"].as_array_mut().unwrap() {
+        (request["output_tokens"], request["ttft_ms"]) = (400.into(), 2500.into());
+    }
+    sandbox.write("b.json", &file.to_string());
+    let found = findings(&sandbox, "a.json b.json");
+    for part in [
+        "are not comparable",
+        "quantization is Q8_0 and AWQ",
+        "workload is",
+        "outputs have 4 and 400",
+        "b.json: desk wins on throughput, but FAILS the SLO; a.json: desk holds it",
+    ] {
+        assert_has(&found, part);
+    }
+    file["version"] = 2.into();
+    sandbox.write("c.json", &file.to_string());
+    assert_has(&sandbox.run("bench compare c.json", 1), "newer release");
+}
+
+#[test]
+fn mistakes_end_in_their_cause_before_anything_is_measured() {
+    let (mock, sandbox) = (Mock::new("a", Face::Generic), Sandbox::new());
+    mock.answer(|call| call.reply(400, r#"{"error": {"message": "unknown field ignore_eos"}}"#));
+    sandbox.write(
+        "bad.csv",
+        "TIMESTAMP;ContextTokens;GeneratedTokens\r\n\r\n31.01.2026 10:00;1;1\r\n",
+    );
+    for (flags, code, cause) in [
+        (QUICK, 1, "unknown field ignore_eos"),
+        ("--concurrency 0", 1, "--concurrency must be"),
+        ("--rate nan", 1, "--rate"),
+        ("--speed 2", 1, "--speed needs --trace"),
+        ("--rate 1 --search", 2, "cannot be used"),
+        ("--input 9..1", 2, "256..1024"),
+        ("--label b:gpu=x", 1, "no --url has that name"),
+        ("--api-key-env ABSENT", 1, "ABSENT"),
+        ("--trace bad.csv", 1, "bad.csv, line 3"),
+    ] {
+        assert_has(&sandbox.run(&format!("bench --url {} {flags}", mock.url()), code), cause);
+    }
+    assert_eq!(mock.posts().len(), 1);
+}
