@@ -15,6 +15,8 @@ const OVERLOAD_REQUESTS: usize = 5000;
 
 type Variant = (&'static str, fn(&mut Scenario));
 
+/// The variants that are the `slo` rule, whole or without one part.
+const PARTS: usize = 6;
 const VARIANTS: [Variant; 8] = [
     ("slo", |_| {}),
     ("no holding", |it| it.settings.terms.late_binding = false),
@@ -50,17 +52,23 @@ fn main() -> anyhow::Result<()> {
         VARIANTS.map(|(name, _)| name).join(" | ")
     );
     println!("{}|", "|---".repeat(VARIANTS.len() + 4));
+    let mut past_capacity = Vec::new();
     for fleet in ["mixed", "uniform"] {
         let roofline = |profile| Profile { curve: Curve::Roofline, ..profile };
         let scenario = Scenario::new(Profile::fleet(fleet)?.into_iter().map(roofline).collect());
         for (name, trace) in &workloads {
-            println!("| {fleet}, {name} | {} |", measure(&scenario, trace)?.join(" | "));
+            let (sustainable, cells) = measure(&scenario, trace)?;
+            println!("| {fleet}, {name} | {} |", cells.join(" | "));
+            let misses = misses(&scenario, trace, 1.25 * sustainable)?;
+            past_capacity.push(format!("| {fleet}, {name} | {} |", misses.join(" | ")));
         }
     }
+    println!("\nMisses at 1.25 times that rate, for the first {PARTS} columns:\n");
+    println!("{}", past_capacity.join("\n"));
     Ok(())
 }
 
-fn measure(scenario: &Scenario, long_trace: &Trace) -> anyhow::Result<Vec<String>> {
+fn measure(scenario: &Scenario, long_trace: &Trace) -> anyhow::Result<(f64, Vec<String>)> {
     let trace = long_trace.clone().first_fitting(REQUESTS, CONTEXT);
     let mut rates = Vec::new();
     for (_, change) in VARIANTS {
@@ -78,5 +86,18 @@ fn measure(scenario: &Scenario, long_trace: &Trace) -> anyhow::Result<Vec<String
     let met = admitted().filter(|fate| fate.verdict == Verdict::Met).count() as f64
         / admitted().count() as f64;
     cells.extend([format!("{:.1}", results.goodput()), format!("{:.1}%", met * 100.0)]);
-    Ok(cells)
+    Ok((rates[0], cells))
+}
+
+/// Over the whole trace and three seeds, as a single burst can decide a capacity.
+fn misses(scenario: &Scenario, trace: &Trace, rate: f64) -> anyhow::Result<Vec<String>> {
+    let trace = trace.at_rate(rate);
+    let of_variant = |(_, change): &Variant| {
+        let mut variant = scenario.clone();
+        change(&mut variant);
+        let attainments =
+            (0..3).map(|seed| Ok(Scenario { seed, ..variant.clone() }.run(&trace)?.attainment()));
+        Ok(format!("{:.1}%", 100.0 - attainments.sum::<anyhow::Result<f64>>()? * 100.0 / 3.0))
+    };
+    VARIANTS[..PARTS].iter().map(of_variant).collect()
 }
