@@ -113,6 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, help="measure this instead of a new release build")
     parser.add_argument("--tokenizer", help="also measure the gateway with this tokenizer")
+    parser.add_argument("--tenants", type=positive, nargs="+", default=[], help="and with so many")
     parser.add_argument("--threads", type=positive, default=1, help="for each proxy (default 1)")
     parser.add_argument("--seconds", type=positive, default=4, help="of each load (default 4)")
     parser.add_argument("--repeats", type=positive, default=5, help="(default 5)")
@@ -123,6 +124,7 @@ def main() -> None:
     proxies: list[Proxy] = [baseline, Tailwise(binary, args.threads)]
     if args.tokenizer:
         proxies.append(Tailwise(binary, args.threads, args.tokenizer))
+    proxies += [Tailwise(binary, args.threads, tenants=count) for count in args.tenants]
     print_table(race(proxies, args.seconds, args.repeats), baseline.name)
 
 

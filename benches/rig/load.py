@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rig.processes import HOST
 
 REPLY_TIMEOUT_S = 30
+KEYS = [f"key-{number}" for number in range(10_000)]
 # Each is one token in the usual vocabularies. With its space it averages about 4.5 bytes.
 WORDS = """the of and to in is that for it with as was on be by at this have from or had not but
 what all were when we there can an your which their said if do will each about how up out them then
@@ -33,6 +34,7 @@ class Load:
         body = json.dumps(options | {"messages": [{"role": "user", "content": text}]})
         return (
             f"POST /v1/chat/completions HTTP/1.1\r\nhost: {HOST}\r\nconnection: close\r\n"
+            f"authorization: Bearer {rng.choice(KEYS)}\r\n"
             f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n{body}"
         ).encode()
 

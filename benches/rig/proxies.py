@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from rig.load import KEYS
 from rig.processes import HOST, free_port
 
 
@@ -61,14 +62,22 @@ class Tailwise:
     binary: Path
     threads: int
     tokenizer: str | None = None
+    tenants: int = 0
 
     @property
     def name(self) -> str:
+        if self.tenants:
+            return f"Tailwise, tenants: {self.tenants:,}"
         return "Tailwise with a tokenizer" if self.tokenizer else "Tailwise"
 
     def command(self, folder: Path, port: int, backend_port: int) -> list[object]:
+        config = [f'backends.stub.url = "http://{HOST}:{backend_port}"']
+        limits = "max_concurrency = 1000, tokens_per_minute = 1_000_000_000"
+        for nth in range(self.tenants):
+            config.append(f"tenants.t{nth} = {{ keys = {KEYS[nth :: self.tenants]}, {limits} }}")
+        (folder / "tailwise.toml").write_text("\n".join(config))
         flags = {
-            "backend": f"http://{HOST}:{backend_port}",
+            "config": folder / "tailwise.toml",
             "listen": f"{HOST}:{port}",
             "admin-listen": f"{HOST}:{free_port()}",
             "data-dir": folder,
