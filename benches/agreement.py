@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from rig.tailwise import ENGINES, figures, gateway, llamacpp, parser
+from rig.tailwise import ENGINES, engine, figures, gateway, parser
 
 TOKENIZER = ENGINES / "models/SmolLM2-135M-Instruct"
 INPUT, OUTPUT, REQUESTS = 64, 16, 24
@@ -25,6 +25,9 @@ def of_row(row: Any) -> Figures:
 def vllm_bench(url: str, folder: Path, seed: int) -> Figures:
     flags = {
         "base-url": url,
+        # For llama.cpp's completions it ignores the usage, and tokenizes the reply again.
+        "backend": "openai-chat",
+        "endpoint": "/v1/chat/completions",
         "model": "smollm2",
         "tokenizer": TOKENIZER,
         "dataset-name": "random",
@@ -46,7 +49,7 @@ def vllm_bench(url: str, folder: Path, seed: int) -> Figures:
 
 
 def tailwise_bench(binary: Path, url: str, folder: Path) -> Figures:
-    flags: list[object] = ["--url", url, "--tokenizer", TOKENIZER, "--completions"]
+    flags: list[object] = ["--url", url, "--tokenizer", TOKENIZER]
     flags += ["--input", INPUT, "--output", OUTPUT, "--requests", REQUESTS, "--concurrency", 1]
     flags += ["--repeats", 1, "--warm-up", 0, "--out", folder / "bench.json"]
     return of_row(figures(binary, "bench", *flags)["targets"][0]["points"][0]["figures"])
@@ -57,11 +60,11 @@ def main() -> None:
     arguments.add_argument("--repeats", type=int, default=3)
     args = arguments.parse_args()
     runs: dict[str, list[Figures]] = {}
-    with tempfile.TemporaryDirectory() as name, llamacpp(Path(name) / "engine.log") as engine:
+    with tempfile.TemporaryDirectory() as name, engine("llamacpp", Path(name) / "log") as backend:
         for repeat in range(args.repeats):
             for client in ("vllm bench serve", "tailwise bench"):
                 folder = Path(name) / f"{client} {repeat}"
-                with gateway(args.binary, folder, "--backend", engine) as url:
+                with gateway(args.binary, folder, "--backend", backend) as url:
                     if client == "tailwise bench":
                         measured = tailwise_bench(args.binary, url, folder)
                     else:

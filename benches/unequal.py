@@ -11,7 +11,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from rig.tailwise import ROOT, figures, gateway, llamacpp, parser
+from rig.tailwise import ROOT, engine, figures, gateway, parser
 
 WORDS = (ROOT / "tests/real/corpus/prose.txt").read_text().split()
 # Taking a prompt in one token at a time makes prefill several times slower.
@@ -45,7 +45,7 @@ def measure(args: argparse.Namespace, policy: str, folder: Path) -> str:
     config = ""
     with contextlib.ExitStack() as running:
         for name, flags in ENGINE_FLAGS.items():
-            url = running.enter_context(llamacpp(folder / f"{name}.log", *flags))
+            url = running.enter_context(engine("llamacpp", folder / f"{name}.log", *flags))
             config += f'backends.{name}.url = "{url}"\n'
         (folder / "config.toml").write_text(config)
         serve = ["--config", folder / "config.toml", "--policy", policy, "--slo", args.slo]

@@ -44,14 +44,14 @@ def gateway(binary: Path, data_dir: Path, *arguments: object) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def llamacpp(log: Path, *flags: str) -> Iterator[str]:
-    """Yields its URL once it has loaded its model."""
-    if not (ENGINES / "llamacpp").is_dir():
+def engine(kind: str, log: Path, *flags: str, slots: int = 2) -> Iterator[str]:
+    """Yields its URL once it answers."""
+    if not (ENGINES / kind).is_dir():
         raise SystemExit(f"no engines in {ENGINES}; tests/real/run installs them")
     port = free_port()
-    start = [ROOT / "tests/real/engines/start.sh", ENGINES, "llamacpp", port, *flags]
-    with serving(start, port, log):
-        wait_for(f"http://{HOST}:{port}/health")
+    start = [ROOT / "tests/real/engines/start.sh", ENGINES, kind, port, *flags]
+    with serving(["env", f"SLOTS={slots}", *start], port, log):
+        wait_for(f"http://{HOST}:{port}/v1/models")
         yield f"http://{HOST}:{port}"
 
 

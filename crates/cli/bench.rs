@@ -127,8 +127,11 @@ struct What {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     match args.command {
-        None => measure(args.what.into_spec()?, args.how),
-        Some(Command::Rerun { file, how }) => measure(Results::read(&file)?.spec, how),
+        None => measure(args.what.into_spec()?, None, args.how),
+        Some(Command::Rerun { file, how }) => {
+            let earlier = Results::read(&file)?;
+            measure(earlier.spec.clone(), Some(&earlier), how)
+        }
         Some(Command::Compare { files, format }) => show(&read_all(&files)?, format),
     }
 }
@@ -137,12 +140,13 @@ pub fn read_all(files: &[PathBuf]) -> anyhow::Result<Vec<(String, Results)>> {
     files.iter().map(|file| Ok((file.display().to_string(), Results::read(file)?))).collect()
 }
 
-fn measure(spec: Spec, how: How) -> anyhow::Result<()> {
+fn measure(spec: Spec, earlier: Option<&Results>, how: How) -> anyhow::Result<()> {
     let by_time = || jiff::Timestamp::now().strftime("bench-%Y%m%d-%H%M%S.json").to_string().into();
     let out = how.out.unwrap_or_else(by_time);
     ensure!(!out.exists(), "{} exists; choose another --out", out.display());
     let command = std::env::args_os().map(|word| word.to_string_lossy().into()).collect();
     let session = Session::new(spec, command, out.clone())?;
+    earlier.map_or(Ok(()), |earlier| session.check_repeats(earlier))?;
     let runtime = runtime(std::thread::available_parallelism().ok())?;
     let results = runtime.block_on(async {
         let mut signals = Signals::install()?;
@@ -202,7 +206,9 @@ fn targets(
     );
     let target = |(at, text): (usize, &String)| {
         let (name, url) = text.split_once('=').filter(|(name, _)| !name.contains('/')).unzip();
-        let url: BackendUrl = url.unwrap_or(text).parse().map_err(|why| anyhow!("--url: {why}"))?;
+        let url: BackendUrl = url.unwrap_or(text).parse().map_err(|why: String| {
+            anyhow!("--url: {}", why.replace("as api_key", "with --api-key-env"))
+        })?;
         let name = name.map_or_else(|| url.short_name(), Into::into);
         ensure!(tailwise_config::is_name(&name), "--url: write NAME=URL with a printable name");
         let model = models.get(at).or(models.first()).cloned();

@@ -1,5 +1,6 @@
 //! `tailwise plan`
 
+use std::collections::HashSet;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
@@ -8,7 +9,6 @@ use bytesize::ByteSize;
 use serde::Serialize;
 use tailwise_analysis::Report;
 use tailwise_analysis::present::Page;
-use tailwise_bench::Summary;
 use tailwise_config::SloPatch;
 use tailwise_core::{OnOverload, Policy, Record};
 use tailwise_sim::plan::{Change, Hardware, History, Memory, Sizing};
@@ -106,8 +106,10 @@ struct MemoryArgs {
     /// For activations and the runtime, on each GPU
     #[arg(long, value_name = "SIZE", default_value = "2GiB")]
     overhead: ByteSize,
-    #[arg(long, value_name = "BITS", default_value_t = 16.0)]
-    weight_bits: f64,
+    /// Of each weight [default: 16; required for a quantized model]
+    #[arg(long, value_name = "BITS")]
+    weight_bits: Option<f64>,
+    /// Of each value in the KV cache
     #[arg(long, value_name = "BITS", default_value_t = 16.0)]
     kv_bits: f64,
     /// Tokens of one request [default: the model's most]
@@ -132,7 +134,7 @@ fn size(args: SizeArgs, format: Format) -> anyhow::Result<()> {
     ensure!(args.per_user > 0.0 && args.per_user.is_finite(), "--per-user must be above zero");
     let curves = match args.bench.is_empty() {
         true => Report::build(&args.select.into_selection()?, &[])?.curves,
-        false => Summary::of(&read_all(&args.bench)?)?.curves,
+        false => Report::from_records(bench_records(&args.bench)?, &[])?.curves,
     };
     ensure!(
         !curves.is_empty(),
@@ -158,20 +160,28 @@ fn what_if(args: WhatIfArgs, format: Format) -> anyhow::Result<()> {
     keep_latest(&mut records);
     let slo =
         args.slo.unwrap_or_default().over(records.last().map(|it| it.slo).unwrap_or_default());
-    let mut measured: Vec<Record> = Vec::new();
-    for (file, results) in read_all(&args.bench)? {
-        let more = results.records();
-        let names: std::collections::HashSet<_> = measured.iter().map(|it| &it.backend).collect();
-        ensure!(
-            more.iter().all(|it| !names.contains(&it.backend)),
-            "{file} names a target as an earlier result does; give one of them"
-        );
-        measured.extend(more);
-    }
+    let measured = bench_records(&args.bench)?;
     let history = History { records, measured, policy: args.policy, on_overload: args.on_overload };
     let forecast =
         history.forecast(&Change { scale: args.scale, add: args.add, remove: args.remove, slo })?;
     format.print(&forecast, forecast.to_page())
+}
+
+/// One machine must not count twice, nor two machines as one.
+fn bench_records(files: &[PathBuf]) -> anyhow::Result<Vec<Record>> {
+    let (mut records, mut seen) = (Vec::new(), HashSet::new());
+    for (file, results) in read_all(files)? {
+        for target in &results.spec.targets {
+            let place = format!("{} {:?} {:?}", target.url, target.model, target.labels);
+            ensure!(
+                seen.insert(target.name.clone()) && seen.insert(place),
+                "{file} has {} as an earlier result does; give one of them",
+                target.name
+            );
+        }
+        records.extend(results.records());
+    }
+    Ok(records)
 }
 
 fn memory(args: &MemoryArgs, format: Format) -> anyhow::Result<()> {
@@ -180,6 +190,10 @@ fn memory(args: &MemoryArgs, format: Format) -> anyhow::Result<()> {
     let text = std::fs::read_to_string(&path)
         .with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(args.gpu >= ByteSize::mib(1), "--gpu needs a unit, as in 24GiB");
+    ensure!(
+        args.overhead.as_u64() == 0 || args.overhead >= ByteSize::mib(1),
+        "--overhead needs a unit, as in 2GiB"
+    );
     let hardware = Hardware {
         gpu_bytes: args.gpu.as_u64(),
         gpus: args.gpus.get(),

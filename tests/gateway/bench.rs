@@ -140,11 +140,32 @@ fn a_search_finds_no_rate_for_a_target_that_sheds() {
 }
 
 #[test]
+fn a_search_does_not_take_a_burst_for_a_rate() {
+    let (mock, sandbox) = (Mock::new("a", Face::Generic), Sandbox::new());
+    let flags = "--search --slo ttft=1m --requests 5 --repeats 1 --out r.json";
+    sandbox.run(&format!("bench --url {} {flags}", mock.url()), 0);
+    assert_has(&findings(&sandbox, "r.json"), "No limit was found");
+    assert_eq!(result(&sandbox, "r.json")["runs"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_rerun_refuses_a_trace_that_has_changed() {
+    let (mock, sandbox) = (Mock::new("a", Face::Generic), Sandbox::new());
+    let row = |at| format!("{}\n", json!({"timestamp": at, "input_length": 9, "output_length": 1}));
+    sandbox.write("t.jsonl", &(row(0) + &row(5)));
+    sandbox.run(&format!("bench --url {} --trace t.jsonl --out a.json", mock.url()), 0);
+    sandbox.run("bench rerun a.json --out b.json", 0);
+    sandbox.write("t.jsonl", &(row(0) + &row(6)));
+    assert_has(&sandbox.run("bench rerun a.json --out c.json", 1), "the trace has changed");
+}
+
+#[test]
 fn a_comparison_warns_of_unlike_results_and_of_a_winner_that_fails_the_slo() {
     let sandbox = Sandbox::new();
     let mut file: Value = serde_json::from_str(include_str!("bench_version_1.json")).unwrap();
     sandbox.write("a.json", &format!("\u{feff}{file}"));
     file["targets"][0]["quantization"] = "AWQ".into();
+    file["targets"][0]["model"] = "other".into();
     file["spec"]["workload"]["generated"]["output"] = "400".into();
     for request in file["runs"][0]["requests"].as_array_mut().unwrap() {
         (request["output_tokens"], request["ttft_ms"]) = (400.into(), 2500.into());
@@ -155,6 +176,7 @@ fn a_comparison_warns_of_unlike_results_and_of_a_winner_that_fails_the_slo() {
         "are not comparable",
         "quantization is Q8_0 and AWQ",
         "workload is",
+        " and other.",
         "outputs have 4 and 400",
         "b.json: desk wins on throughput, but FAILS the SLO; a.json: desk holds it",
     ] {
@@ -176,6 +198,8 @@ fn mistakes_end_in_their_cause_before_anything_is_measured() {
     for (flags, code, cause) in [
         (QUICK, 1, "unknown field ignore_eos"),
         ("--concurrency 0", 1, "--concurrency must be"),
+        ("--concurrency 8 --requests 4", 1, "--requests must be at least 8"),
+        ("--search --slo ttft=off,tpot=off", 1, "--search needs a target"),
         ("--rate nan", 1, "--rate"),
         ("--speed 2", 1, "--speed needs --trace"),
         ("--rate 1 --search", 2, "cannot be used"),

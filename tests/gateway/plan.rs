@@ -23,6 +23,8 @@ fn memory_is_split_by_kv_heads_and_the_real_count_of_parameters() {
     assert_eq!(plan("--gpu 40GiB --kv-bits 8")["requests"], 38);
     assert_eq!(plan("--gpu 40GiB --gpus 16")["kv_bytes_per_token"], 256 << 10);
     assert_eq!(plan("--gpu 12GiB --weight-bits 4")["requests"], 3);
+    assert_has(&sandbox.run("plan memory model --gpu 40GiB --gpus 3", 1), "must divide");
+    assert_has(&sandbox.run("plan memory model --gpu 40GiB --overhead 2", 1), "needs a unit");
     assert_has(&sandbox.run("plan memory model --gpu 12GiB", 0), "The model does not fit.");
 }
 
@@ -31,6 +33,7 @@ fn an_architecture_whose_cache_is_not_known_is_refused() {
     let sandbox = Sandbox::new();
     for (key, value, cause) in [
         ("model_type", json!("jamba"), "cannot compute the KV cache of \"jamba\""),
+        ("quantization_config", json!({"bits": 4}), "give --weight-bits"),
         ("kv_lora_rank", json!(512), "latent attention"),
         ("sliding_window", json!(4096), "sliding window of 4096"),
         ("num_hidden_layers", json!(null), "it has no num_hidden_layers"),
@@ -66,6 +69,9 @@ fn a_journal_and_a_bench_result_are_enough_to_size_and_to_forecast() {
         sandbox.json("plan size --users 20 --per-user 0.5 --bench new.json")["backends"][0]["name"],
         "new"
     );
+    let twice = "plan size --users 1 --per-user 1 --bench new.json new.json";
+    assert_has(&sandbox.run(twice, 1), "as an earlier result does");
+    assert_has(&sandbox.run("plan what-if --slo ttft=off,tpot=off", 1), "no latency target");
     let forecast = sandbox.json("plan what-if --scale 2 --bench new.json --add new=3 --remove big");
     let backend = &forecast["backends"][0];
     assert_eq!(json!([backend["name"], backend["count"], backend["slots"]]), json!(["new", 3, 8]));

@@ -13,7 +13,7 @@ pub(crate) use misses::Misses;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
-    /// For programs; `docs/reports.md` lists them.
+    /// For programs; `docs/curves.md` lists them.
     pub kind: &'static str,
     pub text: String,
     pub evidence: String,

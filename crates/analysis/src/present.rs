@@ -26,7 +26,7 @@ impl Report {
     pub fn to_page(&self) -> Page {
         let mut page = Page { title: "Tailwise report".into(), ..Page::default() };
         if self.total.requests == 0 {
-            page.notes.push("No requests were recorded in this period.".into());
+            page.notes.push("No recorded request is in this period and passes the filters.".into());
             return page;
         }
         page.add_rows("", self.groups.iter().chain([&self.total]));

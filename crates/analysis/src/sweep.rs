@@ -12,6 +12,8 @@ use crate::selection::end;
 use crate::tally::Tally;
 use crate::{Key, Row};
 
+const CLOCK_STEP: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Levels {
     Each,
@@ -64,15 +66,20 @@ impl Sweep {
         }
     }
 
-    /// Records must come from the last to end to the first. One that comes late is moved back in
-    /// time. One that never reached a backend goes to level zero. `placed` is told of each earlier
+    /// Records must come from the last to end to the first. One that comes a little late is moved
+    /// back in time; a longer step is a clock that was set back, and starts afresh. One that never reached a backend goes to level zero. `placed` is told of each earlier
     /// record whose level is now known.
-    pub fn add(&mut self, record: Box<Record>, placed: impl FnMut(&Record, u32)) {
+    pub fn add(&mut self, record: Box<Record>, mut placed: impl FnMut(&Record, u32)) {
         let Some(dispatched) = record.dispatched_after else {
             return self.cell(0).tally.add(&record);
         };
         let micros = |time: Duration| time.as_micros().min(1 << 60) as i64;
-        self.pass_to(micros(end(&record).duration_since(UNIX_EPOCH).unwrap_or_default()), placed);
+        let ended = micros(end(&record).duration_since(UNIX_EPOCH).unwrap_or_default());
+        if ended > self.now.saturating_add(micros(CLOCK_STEP)) {
+            self.pass_to(i64::MIN, &mut placed);
+            self.now = i64::MAX;
+        }
+        self.pass_to(ended, placed);
         let span = micros(record.e2e.saturating_sub(dispatched)).max(1);
         let first_token = record.ttft.filter(|_| record.tpot.is_some());
         let flowing =

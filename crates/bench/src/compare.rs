@@ -4,9 +4,10 @@ use tailwise_analysis::present::figure;
 use tailwise_analysis::{Finding, Key, Row, in_context};
 
 use crate::summary::{Measured, Point};
+use crate::unlike::unlike;
 
-/// Mean lengths that differ by more than this are different work.
-const UNLIKE_LENGTHS: f64 = 1.1;
+/// A search's run is short if the wait that the SLO allows is over this share of it.
+const SHORT_RUN: f64 = 0.1;
 /// A smaller lead in throughput is a tie.
 const LEAD: f64 = 1.05;
 /// The generator's lag matters if it is over this many milliseconds, and this share of the TTFT.
@@ -15,8 +16,8 @@ const NOTABLE_LAG: (f64, f64) = (20.0, 0.1);
 pub(crate) fn findings(targets: &[Measured]) -> Vec<Finding> {
     let of_each = targets.iter().flat_map(|it| [bottleneck(it), failures(it), highest_rate(it)]);
     let mut findings: Vec<_> = of_each.flatten().collect();
-    if let [first, others @ ..] = targets {
-        findings.extend(others.iter().filter_map(|other| unlike(first, other)));
+    for (at, later) in targets.iter().enumerate() {
+        findings.extend(targets[..at].iter().filter_map(|earlier| unlike(earlier, later)));
     }
     let mut levels: Vec<_> =
         targets.iter().flat_map(|it| &it.points).filter_map(|it| it.concurrency).collect();
@@ -45,7 +46,8 @@ fn bottleneck(target: &Measured) -> Option<Finding> {
             load(point)
         ),
         evidence: format!(
-            "It ran {:.0} ms late at P99, which the latencies include. Give it idle cores, or another machine.",
+            "It ran {:.0} ms late at P99, which the latencies include. \
+             Give it idle cores, or another machine.",
             point.generator_lag_ms
         ),
     })
@@ -70,68 +72,24 @@ fn highest_rate(target: &Measured) -> Option<Finding> {
     rates.sort_by(f64::total_cmp);
     let (median, name) = (*rates.get(rates.len().checked_sub(1)? / 2)?, &target.contract.name);
     let (text, point) = match target.points.iter().find(|point| point.rate == Some(median)) {
+        Some(point) if target.limit_not_found => {
+            (format!("No limit was found for {name}; raise --requests."), point)
+        }
         Some(point) => (format!("{name} holds the SLO up to {median} requests a second."), point),
         None => (format!("{name} held the SLO at no rate that was tried."), target.points.first()?),
     };
-    let evidence = format!(
+    let mut evidence = format!(
         "At {} it gave {}. Each repeat found: {rates:?}.",
         load(point),
         in_context(&point.figures)
     );
+    let seconds = point.repeats[0].requests as f64 / median;
+    if target.patience.as_secs_f64() > SHORT_RUN * seconds {
+        evidence += &format!(
+            " A run of {seconds:.1} s can end before its queue shows; more --requests would tell."
+        );
+    }
     Some(Finding { kind: "highest_rate", text, evidence })
-}
-
-fn unlike(a: &Measured, b: &Measured) -> Option<Finding> {
-    let mut reasons = Vec::new();
-    let known = |it: &Option<String>| it.clone().unwrap_or("unknown".into());
-    let (of_a, of_b) = (&a.contract, &b.contract);
-    let is_same_quantization = of_a
-        .quantization
-        .as_ref()
-        .zip(of_b.quantization.as_ref())
-        .is_some_and(|(a, b)| a.eq_ignore_ascii_case(b));
-    if !is_same_quantization {
-        reasons.push(format!(
-            "quantization is {} and {}",
-            known(&of_a.quantization),
-            known(&of_b.quantization)
-        ));
-    }
-    if let Some((a, b)) = of_a.revision.as_ref().zip(of_b.revision.as_ref()).filter(|(a, b)| a != b)
-    {
-        reasons.push(format!("the revision is {a} and {b}"));
-    }
-    for ((name, a), b) in
-        ["workload", "SLO"].iter().zip(&a.setting).zip(&b.setting).filter(|((_, a), b)| a != b)
-    {
-        reasons.push(format!("the {name} is {a} and {b}"));
-    }
-    let mean = |target: &Measured, pick: fn(&Row) -> u64| {
-        let sum =
-            |pick: fn(&Row) -> u64| target.points.iter().map(|it| pick(&it.figures)).sum::<u64>();
-        sum(pick) as f64 / sum(|row| row.ok).max(1) as f64
-    };
-    let sides: [(_, fn(&Row) -> u64); 2] =
-        [("prompts", |it| it.prompt_tokens), ("outputs", |it| it.output_tokens)];
-    for (name, pick) in sides {
-        let (a, b) = (mean(a, pick), mean(b, pick));
-        if a.max(b) > UNLIKE_LENGTHS * a.min(b) {
-            reasons.push(format!("{name} have {a:.0} and {b:.0} tokens on average"));
-        }
-    }
-    let is_only_unknown = reasons.len() == 1
-        && !is_same_quantization
-        && (of_a.quantization.is_none() || of_b.quantization.is_none());
-    (!reasons.is_empty()).then(|| Finding {
-        kind: "not_comparable",
-        text: format!(
-            "{} and {} {} comparable.",
-            of_a.name,
-            of_b.name,
-            if is_only_unknown { "may not be" } else { "are not" }
-        ),
-        evidence: format!("Their {}.", reasons.join("; ")).replacen("Their the ", "Their ", 1),
-    })
 }
 
 fn winner(targets: &[Measured], level: u32) -> Option<Finding> {

@@ -56,11 +56,17 @@ impl Caller {
                 ..Sample::default()
             };
             let limit = duration(self.spec.timeout_s * 1e3);
-            let reply =
-                timeout(limit, self.exchange(body, due, nth < turns.len(), &mut sample)).await;
+            let mut observer = StreamObserver::new(&StreamOptions {
+                public_model: &self.target.model,
+                keep_usage: true,
+                choices: 1,
+                max_event_bytes: MAX_REPLY_BYTES,
+            });
+            let exchange = self.exchange(body, due, nth < turns.len(), &mut observer, &mut sample);
+            let reply = timeout(limit, exchange).await;
             let reply = reply.unwrap_or_else(|_| Err(format!("no whole reply within {limit:?}")));
             if let Err(error) = &reply {
-                sample.e2e_ms = milliseconds(due.elapsed());
+                sample.observe(&observer, due.elapsed());
                 sample.error = Some(error.chars().take(MAX_ERROR_CHARS).collect());
             }
             history_tokens += sample.output_tokens;
@@ -97,6 +103,7 @@ impl Caller {
         body: String,
         due: Instant,
         wants_text: bool,
+        observer: &mut StreamObserver,
         sample: &mut Sample,
     ) -> Result<String, String> {
         let endpoint = if self.spec.completions { Endpoint::Completions } else { Endpoint::Chat };
@@ -114,12 +121,6 @@ impl Caller {
                 EngineError::read(&body).message
             ));
         }
-        let mut observer = StreamObserver::new(&StreamOptions {
-            public_model: &self.target.model,
-            keep_usage: true,
-            choices: 1,
-            max_event_bytes: MAX_REPLY_BYTES,
-        });
         let mut text = String::new();
         while observer.end.is_none() {
             let frame = reply.body.frame().await.transpose().map_err(|error| error.to_string())?;
@@ -132,8 +133,8 @@ impl Caller {
                 text.extend(String::from_utf8_lossy(&events).lines().filter_map(text_of_event));
             }
         }
-        sample.observe(&observer, due.elapsed());
-        match observer.end {
+        sample.observe(observer, due.elapsed());
+        match &observer.end {
             Some(StreamEnd::Complete) => {}
             Some(StreamEnd::Failed(error)) => {
                 return Err(format!("an error in the stream: {}", error.message));

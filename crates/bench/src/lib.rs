@@ -11,6 +11,7 @@ mod session;
 mod spec;
 mod summary;
 mod target;
+mod unlike;
 
 pub use lengths::Lengths;
 pub use results::Results;

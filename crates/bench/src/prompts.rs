@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use fastrand::Rng;
 use tailwise_prompt::Tokenizer;
 use tailwise_workload::{Call, Trace};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
 use crate::{Spec, Workload};
 
@@ -24,7 +24,7 @@ const WORDS: &str = "time year people way day man thing world life hand part chi
 pub(crate) struct Prompts {
     words: Vec<&'static str>,
     trace: Option<Trace>,
-    /// Of the lengths that are taken from the trace.
+    /// Of the requests that are taken from the trace.
     pub trace_hash: Option<String>,
 }
 
@@ -45,11 +45,10 @@ impl Prompts {
         let most = spec.requests.map_or(usize::MAX, |count| count as usize);
         let trace = Trace::read(path)?.first_fitting(most, max_tokens.unwrap_or(u32::MAX));
         let start = trace.calls.first().context("no request of the trace fits --max-tokens")?.at;
+        let trace_hash = Some(hash_of(&trace, start));
         let mut trace = trace.scattered(spec.seed);
         trace.calls.iter_mut().for_each(|call| call.at = call.at.saturating_sub(start));
-        let lengths = trace.calls.iter().flat_map(|it| [it.input_tokens, it.output_tokens]);
-        let hash = xxh3_64(&lengths.flat_map(u32::to_le_bytes).collect::<Vec<_>>());
-        Ok(Self { words, trace: Some(trace), trace_hash: Some(format!("{hash:016x}")) })
+        Ok(Self { words, trace: Some(trace), trace_hash })
     }
 
     /// A conversation's turns follow each other, and each has only its new message. The same
@@ -84,4 +83,14 @@ impl Prompts {
         let words = call.block_ids.iter().flat_map(block).take(call.input_tokens as usize);
         words.flat_map(|word| [" ", word]).collect()
     }
+}
+
+fn hash_of(trace: &Trace, start: Duration) -> String {
+    let mut hash = Xxh3::new();
+    for call in &trace.calls {
+        let at = (call.at - start).as_micros() as u64;
+        let numbers = [at, call.input_tokens.into(), call.output_tokens.into()];
+        numbers.iter().chain(&call.block_ids).for_each(|it| hash.update(&it.to_le_bytes()));
+    }
+    format!("{:016x}", hash.digest())
 }

@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use tailwise_config::TokenizerSource;
+use tailwise_core::Slo;
 use tailwise_prompt::{Hub, Tokenizer};
 use tailwise_workload::Trace;
 use tokio::time::Instant;
@@ -55,6 +56,15 @@ impl Session {
         let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len} {elapsed}")?;
         let bar = ProgressBar::no_length().with_style(style);
         Ok(Self { spec: spec.into(), prompts: prompts.into(), out, results, bar })
+    }
+
+    /// Fails if its trace is no longer the one that `earlier` was measured with.
+    pub fn check_repeats(&self, earlier: &Results) -> anyhow::Result<()> {
+        ensure!(
+            self.results.trace_hash == earlier.trace_hash,
+            "the trace has changed since that result was measured"
+        );
+        Ok(())
     }
 
     /// The file is written after each run, and when `stop` ends the benchmark early.
@@ -127,6 +137,11 @@ impl Session {
                     let held =
                         self.record(target, run(None, Some(rate)), trace.at_rate(rate)).await?;
                     search.note(rate, held);
+                    // Arrivals that all fit in the wait that the SLO allows are a burst, not a rate.
+                    let seconds = trace.calls.len() as f64 / rate;
+                    if held && seconds < Slo::from(spec.slo).patience().as_secs_f64() {
+                        break;
+                    }
                 }
                 self.results.searches.push(search);
             }

@@ -71,15 +71,24 @@ impl Spec {
     pub(crate) fn validate(&self) -> anyhow::Result<()> {
         let is_sane = |value: &f64| (1e-4..=1e6).contains(value);
         match &self.load {
-            Load::Concurrency(levels) => ensure!(
-                levels.iter().all(|it| (1..=MAX_IN_FLIGHT).contains(it)),
-                "--concurrency must be from 1 to {MAX_IN_FLIGHT}"
-            ),
+            Load::Concurrency(levels) => {
+                ensure!(
+                    levels.iter().all(|it| (1..=MAX_IN_FLIGHT).contains(it)),
+                    "--concurrency must be from 1 to {MAX_IN_FLIGHT}"
+                );
+                let least = levels.iter().max().map_or(0, |it| *it as usize * self.turns());
+                ensure!(
+                    self.requests.is_none_or(|count| count as usize >= least),
+                    "--requests must be at least {least}, or that concurrency is never reached"
+                );
+            }
             Load::Rate(values) | Load::Speed(values) => ensure!(
                 values.iter().all(is_sane),
                 "--rate and --speed must be from 0.0001 to 1000000"
             ),
-            Load::Search => {}
+            Load::Search => {
+                ensure!(Slo::from(self.slo).has_target(), "--search needs a target in --slo");
+            }
         }
         if let Workload::Generated { shared_prefix, turns, .. } = self.workload {
             ensure!((0.0..=1.0).contains(&shared_prefix), "--shared-prefix must be from 0 to 1");

@@ -1,8 +1,11 @@
 //! The figures of one or more result files.
 
+use std::time::Duration;
+
 use serde::Serialize;
 use tailwise_analysis::present::{Page, Sheet, figure};
 use tailwise_analysis::{Curve, Finding, Key, Report, Row, crossings, of_curves};
+use tailwise_core::Slo;
 
 use crate::results::{Contract, Run};
 use crate::{Results, compare};
@@ -12,7 +15,7 @@ pub struct Summary {
     pub(crate) targets: Vec<Measured>,
     findings: Vec<Finding>,
     #[serde(skip)]
-    pub curves: Vec<Curve>,
+    curves: Vec<Curve>,
 }
 
 /// One target of one file.
@@ -23,6 +26,10 @@ pub(crate) struct Measured {
     pub points: Vec<Point>,
     /// For each repeat of a search; `None` if no rate held.
     pub highest_rates: Vec<Option<f64>>,
+    /// Some repeat of a search ended with every rate held.
+    pub limit_not_found: bool,
+    #[serde(skip)]
+    pub patience: Duration,
     /// The workload and the SLO, each in words that are equal if they are alike.
     #[serde(skip)]
     pub setting: [String; 2],
@@ -34,7 +41,7 @@ pub(crate) struct Point {
     pub rate: Option<f64>,
     /// Of all repeats together.
     pub figures: Row,
-    repeats: Vec<Row>,
+    pub repeats: Vec<Row>,
     pub generator_lag_ms: f32,
     #[serde(skip)]
     pub first_error: Option<String>,
@@ -191,7 +198,9 @@ fn measure(results: &Results, contract: &Contract, name: &str) -> anyhow::Result
             .chunk_by(|a, b| amount(a) == amount(b))
             .map(point)
             .collect::<Result<_, _>>()?,
-        highest_rates: searches.map(|search| search.held).collect(),
+        highest_rates: searches.clone().map(|search| search.held).collect(),
+        limit_not_found: searches.clone().any(|search| search.failed.is_none()),
+        patience: Slo::from(spec.slo).patience(),
         setting: [
             workload + if spec.completions { " as completions" } else { "" },
             serde_json::to_string(&spec.slo)?,

@@ -38,7 +38,10 @@ impl Target {
                     models.len()
                 )
             }
-            (None, Err(error)) => bail!("{}: {error}", spec.name),
+            (None, Err(error)) => {
+                let error = error.to_string().replace("the backend's api_key", "--api-key-env");
+                bail!("{}: {error}", spec.name)
+            }
         };
         let engine = facts.map_or(EngineKind::Generic, |facts| facts.engine);
         Ok(Self { name: spec.name.clone(), model, upstream, engine })

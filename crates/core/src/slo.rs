@@ -27,6 +27,15 @@ impl Default for Slo {
 }
 
 impl Slo {
+    pub fn has_target(&self) -> bool {
+        self.ttft.or(self.tpot).or(self.e2e).is_some()
+    }
+
+    /// How long a request may wait and still meet its targets; a second if none says.
+    pub fn patience(&self) -> Duration {
+        self.ttft.or(self.e2e).unwrap_or(Duration::from_secs(1))
+    }
+
     pub fn ttft_target(&self, prompt_tokens: u32) -> Option<Duration> {
         let allowance = self.ttft_per_1k_tokens.saturating_mul(prompt_tokens) / 1000;
         self.ttft.map(|ttft| ttft.saturating_add(allowance))

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
+use std::thread::JoinHandle;
 
 use rusqlite::Row;
 use tailwise_core::{Endpoint, Labels, Record, Slo};
@@ -24,7 +25,7 @@ type Batch = Result<Vec<Record>, Error>;
 /// Records with only the columns above, the last written first. It ends after its first error.
 pub struct Figures {
     /// The threads take batches in turn.
-    batches: Vec<Receiver<Batch>>,
+    batches: Vec<(Receiver<Batch>, JoinHandle<()>)>,
     turn: usize,
     batch: Vec<Record>,
 }
@@ -36,7 +37,7 @@ impl Figures {
         let spawn = |nth: usize| {
             let (sender, receiver) = sync_channel(2);
             let data_dir = PathBuf::from(data_dir);
-            std::thread::spawn(move || {
+            let thread = std::thread::spawn(move || {
                 let reader = match Reader::open(&data_dir) {
                     Ok(reader) => reader,
                     Err(error) => return drop(sender.send(Err(error))),
@@ -49,7 +50,7 @@ impl Figures {
                     below = top.checked_sub(threads as i64 * ROWS_PER_READ);
                 }
             });
-            receiver
+            (receiver, thread)
         };
         Self { batches: (0..threads).map(spawn).collect(), turn: 0, batch: Vec::new() }
     }
@@ -60,7 +61,12 @@ impl Iterator for Figures {
 
     fn next(&mut self) -> Option<Self::Item> {
         while self.batch.is_empty() {
-            let received = self.batches.get(self.turn)?.recv().ok()?;
+            let Ok(received) = self.batches.get(self.turn)?.0.recv() else {
+                // A thread that died must not pass for the end of the journal.
+                let (_, thread) = std::mem::take(&mut self.batches).swap_remove(self.turn);
+                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                return None;
+            };
             self.turn = (self.turn + 1) % self.batches.len();
             match received {
                 Ok(batch) => self.batch = batch,

@@ -15,11 +15,14 @@ const AGES: [u64; 3] = [HOUR, 24 * HOUR, 8 * 24 * HOUR];
 const LEAST_STREAMS: f64 = 30.0;
 const NOTABLE: f64 = 1.3;
 
+/// The band of concurrency, the doubling of context, and the model.
+type Likeness = (u32, u32, Option<Arc<str>>);
+
 #[derive(Default)]
 pub(crate) struct Drift {
     last: Option<SystemTime>,
-    /// By model, band of concurrency and doubling of context; then by age.
-    alike: BTreeMap<(u32, u32, Option<Arc<str>>), [Tpots; 3]>,
+    /// Each by age.
+    alike: BTreeMap<Likeness, [Tpots; 3]>,
 }
 
 #[derive(Clone, Copy, Default)]

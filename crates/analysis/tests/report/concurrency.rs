@@ -63,6 +63,20 @@ fn any_traffic_keeps_every_request_and_no_rate_passes_the_fastest_stream() {
 }
 
 #[test]
+fn a_clock_that_is_set_back_piles_no_requests_up() {
+    let folder = tempfile::tempdir().unwrap();
+    let options = Options { max_age: std::time::Duration::MAX, ..Options::default() };
+    let journal = Journal::open(folder.path(), options).unwrap();
+    for clients in [2, 1] {
+        closed_loop("a", clients, 600, |_| (100, 10)).into_iter().for_each(|it| journal.append(it));
+    }
+    journal.close();
+    let selection = Selection { data_dirs: vec![folder.path().into()], ..Selection::default() };
+    let points = &Report::build(&selection, &[]).unwrap().curves[0].points;
+    assert!(points.iter().all(|it| it.concurrency() < 3.5), "{points:?}");
+}
+
+#[test]
 fn a_large_journal_reads_as_its_records_do_and_its_curve_stays_within_a_percent() {
     let folder = tempfile::tempdir().unwrap();
     let mut records = closed_loop("a", 2, 18_000, |_| (100, 10));

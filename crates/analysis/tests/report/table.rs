@@ -54,5 +54,8 @@ fn a_near_miss_is_not_rounded_up_to_the_target() {
 
 #[test]
 fn an_empty_report_says_so() {
-    assert_eq!(table([], &[Key::Backend]), "No requests were recorded in this period.\n");
+    assert_eq!(
+        table([], &[Key::Backend]),
+        "No recorded request is in this period and passes the filters.\n"
+    );
 }

@@ -1,12 +1,13 @@
 //! What-if: recorded traffic, replayed on backends that are fitted to their records.
 
+mod page;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
-use tailwise_analysis::present::{Page, Sheet, figure, percent};
-use tailwise_analysis::{Finding, Key, Report, Row, in_context};
+use tailwise_analysis::{Key, Report, Row};
 use tailwise_core::{OnOverload, Policy, Record, Slo};
 use tailwise_workload::{Recording, Trace};
 
@@ -17,6 +18,8 @@ use crate::{Scenario, capacity};
 const LONGEST_GAP: Duration = Duration::from_secs(60);
 const LEAST_REQUESTS: usize = 50;
 const MAX_BACKENDS: usize = 1024;
+/// A replay is short if it lasts under this many of the waits that the SLO allows.
+const SHORT_RUN: f64 = 10.0;
 
 pub struct History {
     /// One model's, with their prefix hashes.
@@ -77,6 +80,7 @@ const COMPARED: [Figure; 6] = [
 
 impl History {
     pub fn forecast(mut self, change: &Change) -> anyhow::Result<Forecast> {
+        ensure!(change.slo.has_target(), "the traffic had no latency target; give one with --slo");
         self.records.retain(Recording::wants);
         let models: BTreeSet<_> =
             self.records.iter().filter_map(|it| it.model.as_deref()).collect();
@@ -108,22 +112,36 @@ impl History {
             let total = Report::from_records(records, &[])?.total;
             anyhow::Ok(Row { keys: vec![(Key::Load, Some(name.into()))], ..total })
         };
-        let simulated = |name, scenario: &Scenario, rate| {
-            row(name, &mut scenario.run(&trace.at_rate(rate))?.records().iter())
+        // The replay is compared with what the gateway saw; the forecast is judged on true times.
+        let simulated = |name, scenario: &Scenario, rate, as_seen| {
+            let results = scenario.run(&trace.at_rate(rate))?;
+            let records: Vec<_> = results.scored().iter().map(|it| it.to_record(as_seen)).collect();
+            row(name, &mut records.iter())
         };
         let (recorded, replayed) = (
             row("recorded", &mut self.records[warm_up..].iter())?,
-            simulated("replayed", &replay, trace.rate())?,
+            simulated("replayed", &replay, trace.rate(), true)?,
         );
         let error = |pick: fn(&Row) -> Option<f64>| {
             Some(pick(&replayed)? / pick(&recorded).filter(|it| *it > 0.0)? - 1.0)
         };
-        let capacity = capacity(&what_if, &trace, rate * 2.0)?;
+        let capacity = capacity(&what_if, &trace, trace.rate() * 2.0)?;
+        if count as f64 / capacity.max(rate) < SHORT_RUN * change.slo.patience().as_secs_f64() {
+            notes.push(format!(
+                "At these rates {count} requests are over before a queue shows, \
+                 so the forecast is too kind. Record more."
+            ));
+        }
         let peaks = what_if.run(&trace.at_rate(capacity.max(rate)))?.peak_in_flight;
         let strained =
             changed.iter().zip(peaks).filter(|(it, peak)| *peak > 4 * it.peak_concurrency);
         let strained: BTreeSet<_> = strained.map(|(it, _)| it.name.as_str()).collect();
-        notes.extend(strained.iter().map(|name| format!("{name} is forecast at over four times any concurrency that it was seen at; a `tailwise bench` sweep of it through the gateway would firm that up.")));
+        notes.extend(strained.iter().map(|name| {
+            format!(
+                "{name} is forecast at over four times any concurrency that it was seen at; \
+                 a `tailwise bench` sweep of it through the gateway would firm that up."
+            )
+        }));
         let mut backends: Vec<_> =
             fleet.iter().chain(&spare).map(|it| describe(it, &changed)).collect();
         backends.retain(|backend| backend.count > 0);
@@ -133,7 +151,7 @@ impl History {
             rate,
             capacity,
             errors: COMPARED.map(|(field, _, pick)| (field, error(pick))).into(),
-            forecast: simulated("forecast", &what_if, rate)?,
+            forecast: simulated("forecast", &what_if, rate, false)?,
             recorded,
             replayed,
             notes,
@@ -233,83 +251,5 @@ fn describe(fitted: &Fitted, fleet: &[&Fitted]) -> Backend {
         slots: profile.slots,
         kv_tokens: profile.kv_tokens,
         fit_error: fitted.error,
-    }
-}
-
-impl Forecast {
-    pub fn to_page(&self) -> Page {
-        let mut page = Page {
-            title: "Tailwise forecast (simulated)".into(),
-            notes: self.notes.clone(),
-            ..Page::default()
-        };
-        let row = |it: &Backend| {
-            let timings =
-                [it.prefill_tokens_per_s, it.step_ms, it.per_sequence_ms, it.per_1k_context_ms];
-            let sizes = [it.slots.to_string(), it.kv_tokens.to_string(), percent(it.fit_error)];
-            [it.name.clone(), it.count.to_string()]
-                .into_iter()
-                .chain(timings.map(|it| figure(Some(it))))
-                .chain(sizes)
-                .collect()
-        };
-        let headings = [
-            "backend",
-            "count",
-            "prefill\ntok/s",
-            "step\nms",
-            "ms a\nstream",
-            "ms a 1k\ncontext",
-            "slots",
-            "KV\ntokens",
-            "fit\nerror",
-        ];
-        let (headings, rows) =
-            (headings.map(Into::into).into(), self.backends.iter().map(row).collect());
-        page.sheets.push(Sheet {
-            title: "The fleet, as fitted".into(),
-            headings,
-            name_columns: 1,
-            rows,
-        });
-        page.add_rows("", [&self.recorded, &self.replayed, &self.forecast].into_iter());
-
-        let [rate, capacity] = [self.rate, self.capacity].map(|it| figure(Some(it)));
-        let holds = self.forecast.slo_held == Some(true);
-        let error = |(field, name, _): &Figure| {
-            Some(format!("{name} {:+.0}%", self.errors[field]? * 100.0))
-        };
-        page.findings = vec![
-            Finding {
-                kind: if holds { "slo_held" } else { "slo_failed" },
-                text: format!(
-                    "In simulation the SLO {} at {rate} requests a second.",
-                    if holds { "holds" } else { "does not hold" }
-                ),
-                evidence: format!(
-                    "{} of {} requests meet it, at {}.",
-                    self.forecast.slo_met,
-                    self.forecast.requests,
-                    in_context(&self.forecast)
-                ),
-            },
-            Finding {
-                kind: "capacity",
-                text: format!("This fleet would hold the SLO up to {capacity} requests a second."),
-                evidence: format!(
-                    "That is {} times the recorded traffic, with the same bursts and lengths.",
-                    figure(Some(self.capacity / self.recorded_rate))
-                ),
-            },
-            Finding {
-                kind: "forecast_error",
-                text: "The forecast is as good as its replay of the recorded period.".into(),
-                evidence: format!(
-                    "Its errors there: {}.",
-                    COMPARED.iter().filter_map(error).collect::<Vec<_>>().join(", ")
-                ),
-            },
-        ];
-        page
     }
 }

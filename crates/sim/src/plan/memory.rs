@@ -29,7 +29,8 @@ pub struct Hardware {
     pub utilization: f64,
     /// For activations and the runtime, on each GPU.
     pub overhead_bytes: u64,
-    pub weight_bits: f64,
+    /// `None` for 16, if the model is not quantized.
+    pub weight_bits: Option<f64>,
     pub kv_bits: f64,
     /// Tokens of one request; `None` for the model's most.
     pub context: Option<u32>,
@@ -53,7 +54,8 @@ pub struct Memory {
 
 impl Memory {
     pub fn of(config_json: &str, hardware: Hardware) -> anyhow::Result<Self> {
-        let Hardware { gpus, utilization, weight_bits, kv_bits, .. } = hardware;
+        let Hardware { gpus, utilization, kv_bits, .. } = hardware;
+        let weight_bits = hardware.weight_bits.unwrap_or(16.0);
         ensure!(
             utilization > 0.0 && utilization <= 1.0,
             "--utilization must be above 0 and at most 1"
@@ -64,6 +66,10 @@ impl Memory {
         );
         let config: Value = serde_json::from_str(config_json.trim_start_matches('\u{feff}'))
             .context("it is not JSON")?;
+        ensure!(
+            hardware.weight_bits.is_some() || config["quantization_config"].is_null(),
+            "it is quantized, so give --weight-bits; 4-bit AWQ or GPTQ takes about 4.25"
+        );
         let optional = |key: &str| match &config[key] {
             Value::Null => Ok(None),
             value => value
@@ -83,6 +89,7 @@ impl Memory {
             number("hidden_size")?,
             number("num_attention_heads")?,
         );
+        ensure!(heads % f64::from(gpus) == 0.0, "--gpus must divide its {heads} attention heads");
         let kv_heads = optional("num_key_value_heads")?.unwrap_or(heads);
         let head_size = optional("head_dim")?.unwrap_or(hidden / heads);
         let experts = optional("num_local_experts")?.or(optional("num_experts")?);
@@ -133,10 +140,12 @@ impl Memory {
             kind: if requests > 0 { "slo_held" } else { "slo_failed" },
             text: match kv_tokens {
                 0 => "The model does not fit.".into(),
+                _ if requests == 1 => format!("One request of {context} tokens fits at once."),
                 _ => format!("{requests} requests of {context} tokens fit at once."),
             },
             evidence: format!(
-                "It has {:.2} billion parameters, and a token takes {} KiB of KV cache, so {kv_tokens} tokens fit.",
+                "It has {:.2} billion parameters, and a token takes {} KiB of KV cache, \
+                 so {kv_tokens} tokens fit.",
                 self.parameters as f64 / 1e9,
                 self.kv_bytes_per_token as f64 / 1024.0
             ),
@@ -166,7 +175,8 @@ fn check_architecture(config: &Value, context: Option<f64>) -> anyhow::Result<()
         window.zip(context).filter(|(window, context)| window < context)
     {
         format!(
-            "past its sliding window of {window} tokens that depends on the engine; give a --context within it"
+            "past its sliding window of {window} tokens that depends on the engine; \
+             give a --context within it"
         )
     } else {
         return Ok(());

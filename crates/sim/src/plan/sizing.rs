@@ -18,7 +18,7 @@ pub struct Sizing {
 pub struct Backend {
     name: String,
     pub users: u32,
-    /// It was never measured at a concurrency that was too much.
+    /// It was not measured on both sides of its limit.
     at_least: bool,
     /// How many of it would hold all the users.
     pub alone: Option<u32>,
@@ -104,7 +104,7 @@ impl Sizing {
             }],
             notes: is_unsure
                 .then(|| {
-                    "+ It was never measured at more; a `tailwise bench` sweep would tell.".into()
+                    "+ It was not measured at a concurrency that would tell; sweep it with `tailwise bench`.".into()
                 })
                 .into_iter()
                 .collect(),
@@ -126,5 +126,6 @@ fn users_held(curve: &Curve, speed: f64) -> (u32, bool) {
         curve.throughput_at(level).is_some_and(|total| total / level >= speed)
     };
     let held = (1..=most.round() as u32).take_while(is_fast_enough).last().unwrap_or(0);
-    (held, !fails_somewhere && held == highest.round() as u32)
+    let may_hold_fewer = held == 0 && lowest >= 1.5;
+    (held, may_hold_fewer || !fails_somewhere && held == highest.round() as u32)
 }

@@ -60,6 +60,24 @@ fn the_forecast_capacity_is_within_15_percent_also_of_a_changed_fleet() {
 }
 
 #[test]
+fn whole_replies_are_judged_and_the_capacity_does_not_depend_on_the_scale() {
+    let fleet = Scenario { streaming: 0.0, ..Scenario::new(vec![Profile::ALL[1]]) };
+    let records = journal(&fleet, &Trace::generate(Pattern::NoReuse, 200, 0).at_rate(0.3));
+    let [light, crushing] = [1.0, 1000.0].map(|scale| {
+        let (policy, on_overload) = (Policy::Slo, OnOverload::Defer);
+        let history =
+            History { records: records.clone(), measured: Vec::new(), policy, on_overload };
+        let change = Change { scale, add: vec![], remove: vec![], slo: fleet.rules.slo };
+        history.forecast(&change).unwrap()
+    });
+    assert_eq!(
+        [&light, &crushing].map(|it| it.to_page().findings[0].kind),
+        ["slo_held", "slo_failed"]
+    );
+    assert!(light.capacity > 0.3 && light.capacity == crushing.capacity);
+}
+
+#[test]
 fn sizing_holds_more_users_at_a_lower_speed_and_none_above_the_engines_own() {
     let fleet = Scenario::new(vec![Profile::ALL[1]]);
     let records = journal(&fleet, &Trace::generate(Pattern::NoReuse, 3000, 0).at_rate(2.0));

@@ -38,9 +38,9 @@ struct Columns {
 impl Trace {
     /// The format is told from the first line.
     pub fn read(path: &Path) -> Result<Self, TraceError> {
-        let text = std::fs::read_to_string(path)
+        let bytes = std::fs::read(path)
             .map_err(|reason| TraceError::Unreadable { path: path.into(), reason })?;
-        Self::parse(&text).map_err(|(line, problem)| TraceError::Invalid {
+        Self::parse(&decoded(&bytes)).map_err(|(line, problem)| TraceError::Invalid {
             path: path.into(),
             line,
             problem,
@@ -48,7 +48,8 @@ impl Trace {
     }
 
     fn parse(text: &str) -> Result<Self, (usize, String)> {
-        let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
+        let ending = if text.contains('\n') { '\n' } else { '\r' };
+        let lines = (1..).zip(text.trim_start_matches('\u{feff}').split(ending).map(str::trim));
         let mut lines =
             lines.filter(|(_, line)| !line.trim_matches([',', ';']).is_empty()).peekable();
         let header = lines.next_if(|(_, line)| !line.starts_with('{'));
@@ -77,6 +78,16 @@ impl Trace {
     }
 }
 
+/// Spreadsheets save UTF-16 as "Unicode text". Other bytes can only be in columns that are not read.
+fn decoded(bytes: &[u8]) -> String {
+    let unit: fn([u8; 2]) -> u16 = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8_lossy(bytes).into(),
+    };
+    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+}
+
 fn checked(call: Call) -> Result<Call, String> {
     match (1..=MAX_TOKENS).contains(&call.input_tokens) && call.output_tokens <= MAX_TOKENS {
         true => Ok(Call { output_tokens: call.output_tokens.max(1), ..call }),
@@ -85,8 +96,9 @@ fn checked(call: Call) -> Result<Call, String> {
 }
 
 fn mooncake_call(line: &str) -> Result<Call, String> {
-    let row: MooncakeRow =
-        serde_json::from_str(line).map_err(|error| format!("not a Mooncake row: {error}"))?;
+    let row: MooncakeRow = serde_json::from_str(line).map_err(|error| {
+        format!("not a Mooncake row: {}", error.to_string().replace(" line 1 column", " column"))
+    })?;
     let at = Duration::try_from_secs_f64(row.timestamp / 1000.0)
         .map_err(|_| "timestamp must be milliseconds from zero up")?;
     Ok(Call {
@@ -114,12 +126,15 @@ impl Columns {
         let [time, input, output] =
             self.indexes.map(|at| cells(line, self.separator).nth(at).unwrap_or_default());
         let count = |cell: &str| {
-            cell.parse().map_err(|_| format!("{cell:?} is not a whole number of tokens"))
+            let whole = cell.strip_suffix(".0").unwrap_or(cell);
+            whole.parse().map_err(|_| format!("{cell:?} is not a whole number of tokens"))
         };
-        let instant = time.parse::<jiff::Timestamp>().map(|instant| instant.as_duration());
+        let dashed = time.replace('/', "-");
+        let instant = dashed.parse::<jiff::Timestamp>().map(|instant| instant.as_duration());
         let since_1970 = instant.or_else(|_| {
             Ok::<_, jiff::Error>(
-                time.parse::<DateTime>()?
+                dashed
+                    .parse::<DateTime>()?
                     .duration_since(DateTime::constant(1970, 1, 1, 0, 0, 0, 0)),
             )
         });
@@ -169,7 +184,16 @@ mod tests {
             "\u{feff}{};;\r\n",
             plain.to_lowercase().replace(',', ";").replace('\n', "\r\n")
         );
-        assert_eq!(Trace::parse(&saved).unwrap(), trace);
+        let wide = "\u{feff}".encode_utf16().chain(plain.encode_utf16()).flat_map(u16::to_le_bytes);
+        for text in [
+            saved,
+            decoded(&wide.collect::<Vec<_>>()),
+            plain.replace('\n', "\r"),
+            plain.replace('-', "/"),
+            plain.replace(",600", ",600.0"),
+        ] {
+            assert_eq!(Trace::parse(&text).unwrap(), trace, "{text}");
+        }
     }
 
     #[test]
