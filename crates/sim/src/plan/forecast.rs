@@ -8,11 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use serde::Serialize;
 use tailwise_analysis::{Key, Report, Row};
-use tailwise_core::{OnOverload, Policy, Record, Slo};
+use tailwise_core::{OnOverload, Outcome, Policy, Record, Slo};
 use tailwise_workload::{Recording, Trace};
 
 use super::{Fitted, fit};
-use crate::{Scenario, capacity};
+use crate::{Results, Scenario, capacity};
 
 /// A longer silence is cut to this, so that rates are those of the time in use.
 const LONGEST_GAP: Duration = Duration::from_secs(60);
@@ -102,11 +102,15 @@ impl History {
 
         let trace = self.trace();
         let (recorded_slo, warm_up) = (self.records[count - 1].slo, (count / 10).min(200));
-        let replay = Scenario {
+        let mut replay = Scenario {
             warm_up,
             ..self.scenario(&fleet.iter().collect::<Vec<_>>(), &trace, recorded_slo)
         };
-        let what_if = Scenario { warm_up, ..self.scenario(&changed, &trace, change.slo) };
+        let mut what_if = Scenario { warm_up, ..self.scenario(&changed, &trace, change.slo) };
+        let excess = self.excess_prefill(&replay.run(&trace.at_rate(trace.rate()))?);
+        for profile in replay.fleet.iter_mut().chain(&mut what_if.fleet) {
+            profile.prefill_tokens_per_s *= excess;
+        }
         let rate = trace.rate() * change.scale;
         let row = |name: &str, records: &mut dyn Iterator<Item = &Record>| {
             let total = Report::from_records(records, &[])?.total;
@@ -156,6 +160,21 @@ impl History {
             replayed,
             notes,
         })
+    }
+
+    /// How many times more prefill a replay does than was really done. The journal has prefixes
+    /// only in coarse blocks, so a replay misses the cache where the engines hit it.
+    fn excess_prefill(&self, replay: &Results) -> f64 {
+        let uncached = |record: &Record| {
+            let cached = record.cached_tokens.or(record.prediction.map(|it| it.cached_tokens));
+            let prompt = record.prompt_tokens.filter(|_| record.outcome == Outcome::Ok)?;
+            Some(f64::from(prompt.tokens.saturating_sub(cached.unwrap_or(0))))
+        };
+        let pairs = self.records.iter().zip(&replay.fates);
+        let both =
+            pairs.filter_map(|(real, fate)| uncached(real).zip(uncached(&fate.to_record(true))));
+        let (real, replayed) = both.fold((1.0, 1.0), |sums, it| (sums.0 + it.0, sums.1 + it.1));
+        (replayed / real).clamp(0.1, 10.0)
     }
 
     /// It also closes the long silences in the records.
