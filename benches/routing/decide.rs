@@ -100,6 +100,7 @@ impl Bench {
             choices: 1,
             streams: true,
             session: None,
+            scope: Default::default(),
             progress: Progress::default(),
         }
     }

@@ -31,6 +31,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         for tenant in &config.tenants {
             writeln!(out, "tenant {}, keys: {}", tenant.name, tenant.keys.len())?;
         }
+        for experiment in &config.experiments {
+            writeln!(out, "experiment {} on {}", experiment.name, experiment.model)?;
+        }
         writeln!(out, "The config is valid. No backend was contacted.")?;
     } else {
         let findings = runtime(None)?.block_on(tailwise_gateway::check(&config));

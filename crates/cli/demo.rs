@@ -14,7 +14,8 @@ use tailwise_workload::ChatLoad;
 use crate::serve::{ProcessArgs, Server, Signals, runtime};
 
 const MODEL: &str = Options::DEFAULT_MODEL;
-const CONVERSATIONS_PER_SECOND: f64 = 2.0;
+/// Conversations a second, from each tenant of `demo.toml`.
+const TRAFFIC: [(&str, f64); 3] = [("chat", 2.0), ("search", 1.0), ("nightly", 0.5)];
 const MAX_CONVERSATIONS: usize = 200;
 const REFRESH: Duration = Duration::from_secs(5);
 const WINDOW: Duration = Duration::from_secs(60);
@@ -33,17 +34,17 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let data_dir = config.data_dir.clone();
         let server = Server::start(config, None).await?;
         introduce(&server, &data_dir);
-        let load = ChatLoad {
+        let load = |(seed, (tenant, conversations_per_second))| ChatLoad {
             target: reachable(server.address),
             model: MODEL.into(),
-            conversations_per_second: CONVERSATIONS_PER_SECOND,
+            api_key: Some(format!("demo-{tenant}")),
+            conversations_per_second,
             max_conversations: MAX_CONVERSATIONS,
-            seed: 0,
+            seed,
         };
-        let tasks = [
-            tokio::spawn(load.run()).abort_handle(),
-            tokio::spawn(show_figures(data_dir)).abort_handle(),
-        ];
+        let loads = (0..).zip(TRAFFIC).map(|it| tokio::spawn(load(it).run()).abort_handle());
+        let tasks: Vec<_> =
+            loads.chain([tokio::spawn(show_figures(data_dir)).abort_handle()]).collect();
         let stop = async || {
             signals.stop().await;
             tasks.iter().for_each(|task| task.abort());
@@ -56,22 +57,19 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 /// The gateway is told the engines' addresses and nothing else about them.
 async fn start_fleet(flags: &Flags) -> anyhow::Result<(Vec<Emulator>, Config)> {
     let profiles = Profile::fleet("mixed")?;
-    let (mut engines, mut urls) = (Vec::new(), Vec::new());
-    for profile in &profiles {
+    let (mut engines, mut text) = (Vec::new(), include_str!("demo.toml").to_owned());
+    for profile in profiles {
         let engine =
-            Emulator::start((Ipv4Addr::LOCALHOST, 0).into(), Options::new(*profile)).await?;
-        urls.push(format!("http://{}", engine.address()).parse().map_err(anyhow::Error::msg)?);
+            Emulator::start((Ipv4Addr::LOCALHOST, 0).into(), Options::new(profile)).await?;
+        // The journal outlives the demo, and must not pass these figures off as real.
+        text += &format!(
+            "[backends.emulated-{}]\nurl = \"http://{}\"\n",
+            profile.name,
+            engine.address()
+        );
         engines.push(engine);
     }
-    let mut config = Config::from_urls(&urls, flags)?;
-    for backend in &mut config.backends {
-        // The journal outlives the demo, and must not pass these figures off as real.
-        if let Some((_, profile)) = urls.iter().zip(&profiles).find(|(url, _)| **url == backend.url)
-        {
-            backend.name = format!("emulated-{}", profile.name);
-        }
-    }
-    Ok((engines, config))
+    Ok((engines, Config::from_text(&text, flags)?))
 }
 
 fn reachable(mut address: SocketAddr) -> SocketAddr {
@@ -89,11 +87,12 @@ fn introduce(server: &Server, data_dir: &std::path::Path) {
          curl -N http://{}/v1/chat/completions -H 'content-type: application/json' \
          -d '{{\"model\":\"{MODEL}\",\"stream\":true,\"max_tokens\":20,\
          \"messages\":[{{\"role\":\"user\",\"content\":\"Hello\"}}]}}'\n\n\
-         Metrics:  http://{}/metrics\n\
-         Report:   tailwise report --by backend --data-dir {data_dir:?}\n\
+         Dashboard:  http://{admin}/\n\
+         Metrics:    http://{admin}/metrics\n\
+         Report:     tailwise report --by backend --data-dir {data_dir:?}\n\
          Ctrl-C stops it.",
         reachable(server.address),
-        server.admin_address,
+        admin = server.admin_address,
     );
 }
 
@@ -105,7 +104,7 @@ async fn show_figures(data_dir: PathBuf) {
         tokio::time::sleep(std::mem::replace(&mut wait, REFRESH)).await;
         let period = Period { since: Some(started.max(SystemTime::now() - WINDOW)), until: None };
         let selection =
-            Selection { data_dirs: vec![data_dir.clone()], period, filters: Vec::new() };
+            Selection { data_dirs: vec![data_dir.clone()], period, ..Selection::default() };
         let report =
             tokio::task::spawn_blocking(move || Report::build(&selection, &[Key::Backend]));
         match report.await {

@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod demo;
 mod emulate;
+mod experiment;
 mod export;
 mod key;
 mod plan;
@@ -30,6 +31,9 @@ enum Command {
     Report(report::Args),
     /// Print the journal's records, or a trace of them with no text
     Export(export::Args),
+    /// Judge an A/B or shadow experiment
+    #[command(subcommand)]
+    Experiment(experiment::Command),
     /// Measure OpenAI endpoints: sweeps, rates, an SLO search or a trace
     Bench(Box<bench::Args>),
     /// Size a fleet, forecast it under other traffic, or split a GPU's memory
@@ -50,6 +54,7 @@ fn main() -> ExitCode {
         Command::Check(args) => check::run(args),
         Command::Report(args) => report::run(args),
         Command::Export(args) => export::run(args),
+        Command::Experiment(command) => experiment::run(command),
         Command::Bench(args) => bench::run(*args),
         Command::Plan(args) => plan::run(*args),
         Command::Key(command) => key::run(command),

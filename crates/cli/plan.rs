@@ -6,16 +6,14 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
-use serde::Serialize;
 use tailwise_analysis::Report;
-use tailwise_analysis::present::Page;
 use tailwise_config::SloPatch;
 use tailwise_core::{OnOverload, Policy, Record};
 use tailwise_sim::plan::{Change, Hardware, History, Memory, Sizing};
 use tailwise_workload::Recording;
 
 use crate::bench::read_all;
-use crate::report;
+use crate::report::PageFormat as Format;
 use crate::select::SelectArgs;
 
 #[derive(clap::Args)]
@@ -25,14 +23,6 @@ pub struct Args {
     /// How to print the plan
     #[arg(long, value_enum, default_value = "table", global = true)]
     format: Format,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Table,
-    Json,
-    Markdown,
-    Html,
 }
 
 #[derive(clap::Subcommand)]
@@ -205,16 +195,4 @@ fn memory(args: &MemoryArgs, format: Format) -> anyhow::Result<()> {
     };
     let memory = Memory::of(&text, hardware).with_context(|| path.display().to_string())?;
     format.print(&memory, memory.to_page())
-}
-
-impl Format {
-    fn print(self, whole: &impl Serialize, page: Page) -> anyhow::Result<()> {
-        let format = match self {
-            Self::Table => report::Format::Table,
-            Self::Json => report::Format::Json,
-            Self::Markdown => report::Format::Markdown,
-            Self::Html => report::Format::Html,
-        };
-        format.print(whole, &[], || page)
-    }
 }

@@ -29,6 +29,15 @@ pub enum Format {
     Html,
 }
 
+/// For what has no rows to make a CSV of.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum PageFormat {
+    Table,
+    Json,
+    Markdown,
+    Html,
+}
+
 pub fn run(args: Args) -> anyhow::Result<()> {
     let report = Report::build(&args.select.into_selection()?, &args.by)?;
     let rows =
@@ -54,5 +63,17 @@ impl Format {
             };
             Ok(out.write_all(text.as_bytes())?)
         })
+    }
+}
+
+impl PageFormat {
+    pub fn print(self, whole: &impl Serialize, page: Page) -> anyhow::Result<()> {
+        let format = match self {
+            Self::Table => Format::Table,
+            Self::Json => Format::Json,
+            Self::Markdown => Format::Markdown,
+            Self::Html => Format::Html,
+        };
+        format.print(whole, &[], || page)
     }
 }

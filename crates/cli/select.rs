@@ -55,7 +55,12 @@ impl SelectArgs {
             (Key::Arm, arm),
         ];
         let filters = filters.into_iter().filter(|(_, names)| !names.is_empty()).collect();
-        Ok(Selection { data_dirs: data_dir, period: Period { since, until }, filters })
+        Ok(Selection {
+            data_dirs: data_dir,
+            period: Period { since, until },
+            filters,
+            newest: None,
+        })
     }
 }
 

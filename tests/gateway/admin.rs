@@ -149,12 +149,17 @@ fn assert_fits(value: &Value, schema: &Value, description: &Value) {
 
 #[test]
 fn every_operation_answers_as_the_openapi_description_says_and_only_with_the_token() {
-    let mocks = [Mock::new("x", Face::Vllm), Mock::new("added", Face::Ollama)];
+    let mocks = [("x", Face::Vllm), ("added", Face::Ollama), ("y", Face::Generic)]
+        .map(|(name, face)| Mock::new(name, face));
     let config = "admin.token = 'token'\n\
-                  tenants.x = { keys = ['k'], max_concurrency = 4, tokens_per_minute = 9000 }";
-    let gateway = Setup::new(&mocks[..1], config).start_without_waiting();
+                  tenants.x = { keys = ['k'], max_concurrency = 4, tokens_per_minute = 9000 }\n";
+    let experiment = A_B.replace("'a'", "'x'").replace("'b'", "'y'");
+    let config = config_for(&mocks[2..], &format!("{config}{experiment}"));
+    let gateway = Setup::new(&mocks[..1], &config).start_without_waiting();
     wait_until("it is ready", || gateway.call(&Request::get("/ready")).status == 200);
     gateway.call(&stream("Hi").key("k").header("x-request-id", "x")).served_by();
+    (0..30).for_each(|it| _ = gateway.call(&turn(it).key("k")));
+    gateway.records(31);
     let description = gateway.call_admin(&Request::get("/api/openapi.json").key("token")).json();
     let mut operations = 0;
     for (path, methods) in description["paths"].as_object().unwrap() {
@@ -162,7 +167,7 @@ fn every_operation_answers_as_the_openapi_description_says_and_only_with_the_tok
             methods.as_object().unwrap().iter().filter(|it| it.0 != "parameters")
         {
             let name = if method == "put" || method == "delete" { "added" } else { "x" };
-            let path = path.replace("{name}", name).replace("{id}", name);
+            let path = path.replace("{name}", name).replace("{id}", name).replace("{arm}", "new");
             let mut request = Request::new(&method.to_uppercase(), &path);
             if method == "put" {
                 request.body = json!({"url": mocks[1].url()}).to_string();
@@ -183,7 +188,7 @@ fn every_operation_answers_as_the_openapi_description_says_and_only_with_the_tok
             operations += 1;
         }
     }
-    assert_eq!(operations, 13);
+    assert_eq!(operations, 19);
     let tenant = gateway.call_admin(&Request::get("/api/tenants/x").key("token")).json();
-    assert_eq!(json!([tenant["requests"]["ok"], tenant["max_concurrency"]]), json!([1, 4]));
+    assert_eq!(json!([tenant["requests"]["ok"], tenant["max_concurrency"]]), json!([31, 4]));
 }

@@ -1,6 +1,7 @@
 mod call;
 mod client;
 mod emulated;
+mod experiment;
 mod face;
 mod gateway;
 mod mock;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 pub use call::{Call, DONE, FINISH, ROLE, USAGE, delta, token};
 pub use client::{Client, Reply, Request};
 pub use emulated::Emulated;
+pub use experiment::{A_B, experiment_report, turn};
 pub use face::{Face, capture};
 pub use gateway::{Gateway, Setup, config_for};
 pub use mock::{Gate, Mock};

@@ -1,5 +1,7 @@
-//! The admin listener.
+//! The admin listener: its API and the dashboard.
 
+mod dashboard;
+mod figures;
 mod routes;
 
 use std::net::IpAddr;
@@ -11,6 +13,7 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use hyper_util::service::TowerToHyperService;
 use tailwise_gateway::{Gateway, RequestId};
+use tailwise_protocol::ErrorCode;
 use tokio::net::TcpListener;
 use tower_layer::Layer;
 
@@ -37,6 +40,9 @@ async fn admit(
     let head = Request::from_parts(head, ());
     let mut response = match gateway.admit_to_admin(&head, peer).await {
         Ok(()) => next.run(head.map(|()| body)).await,
+        Err(error) if error.code == ErrorCode::InvalidApiKey && head.uri().path() == "/" => {
+            dashboard::page(error.code.status())
+        }
         Err(error) => Refused(error).into_response(),
     };
     id.stamp(response.headers_mut());

@@ -3,32 +3,38 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::extract::{FromRequestParts, Path, State};
-use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
+use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::{Extension, Router};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tailwise_gateway::Gateway;
 use tailwise_protocol::{ApiError, ErrorCode};
 use tokio::time::timeout;
 
+use crate::dashboard;
+use crate::figures::{Figures, WINDOWS};
+
 const MAX_BODY_BYTES: usize = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Shared = State<Arc<Gateway>>;
+type Computed = Extension<Arc<Figures>>;
 type Answer = Result<Response, Refused>;
 
 pub(crate) struct Refused(pub ApiError);
 
 /// The name or id in the path.
-struct Name(String);
+struct Name<T = String>(T);
 
 pub(crate) fn all() -> Router<Arc<Gateway>> {
     Router::new()
+        .route("/", get(async || dashboard::page(StatusCode::OK)))
         .route("/metrics", get(metrics))
         .route("/api/openapi.json", get(async || as_json(include_str!("openapi.json"))))
         .route("/api/config", get(config))
@@ -42,9 +48,22 @@ pub(crate) fn all() -> Router<Arc<Gateway>> {
         )
         .route("/api/tenants", get(tenants))
         .route("/api/tenants/{name}", get(tenant))
+        .route("/api/requests", get(requests))
         .route("/api/requests/{id}", get(explain))
+        .route("/api/overview", get(overview))
+        .route("/api/experiments", get(experiments))
+        .route("/api/experiments/{name}", get(experiment))
+        .route(
+            "/api/experiments/{name}/arms/{arm}/stop",
+            post(|gateway, names| set_stopped(gateway, names, true)),
+        )
+        .route(
+            "/api/experiments/{name}/arms/{arm}/resume",
+            post(|gateway, names| set_stopped(gateway, names, false)),
+        )
         .method_not_allowed_fallback(no_route)
         .fallback(no_route)
+        .layer(Extension(Arc::<Figures>::default()))
 }
 
 async fn metrics(State(gateway): Shared) -> Response {
@@ -90,8 +109,10 @@ fn drain(State(gateway): Shared, Name(name): Name, draining: bool) -> Answer {
     found_backend(gateway.backend_named(&name))
 }
 
-async fn tenants(State(gateway): Shared) -> Response {
-    as_json(off_thread(move || json!({"tenants": gateway.tenants()}).to_string()).await)
+async fn tenants(State(gateway): Shared, uri: Uri) -> Answer {
+    let busiest = parameter(&uri, "busiest").map(str::parse).transpose();
+    let busiest = busiest.map_err(|_| ErrorCode::InvalidRequest.because("busiest is a count"))?;
+    Ok(as_json(off_thread(move || json!({"tenants": gateway.tenants(busiest)}).to_string()).await))
 }
 
 async fn tenant(State(gateway): Shared, Name(name): Name) -> Answer {
@@ -100,6 +121,46 @@ async fn tenant(State(gateway): Shared, Name(name): Name) -> Answer {
 
 async fn explain(State(gateway): Shared, Name(id): Name) -> Answer {
     found(gateway.explain(&id), "no recent request has this id, or it is still queued")
+}
+
+async fn requests(State(gateway): Shared) -> Response {
+    as_json(json!({"requests": gateway.recent_requests()}))
+}
+
+async fn overview(State(gateway): Shared, Extension(figures): Computed, uri: Uri) -> Answer {
+    let (names, asked) = (WINDOWS.map(|(name, _)| name), parameter(&uri, "window").unwrap_or("5m"));
+    let window = names.iter().position(|name| *name == asked).ok_or_else(|| {
+        ErrorCode::InvalidRequest.because(format!("window is one of: {}", names.join(", ")))
+    })?;
+    Ok(as_json(figures.overview(gateway, window).await?))
+}
+
+async fn experiments(State(gateway): Shared, Extension(figures): Computed) -> Answer {
+    Ok(as_json(json!({"experiments": figures.experiments(gateway).await?})))
+}
+
+async fn experiment(
+    State(gateway): Shared,
+    Extension(figures): Computed,
+    Name(name): Name,
+) -> Answer {
+    let report = figures.experiments(gateway).await?.into_iter().find(|it| it["name"] == name);
+    found(report, "no experiment has this name; see /api/experiments")
+}
+
+async fn set_stopped(
+    State(gateway): Shared,
+    Name(names): Name<(String, String)>,
+    stopped: bool,
+) -> Answer {
+    let change =
+        tokio::task::spawn_blocking(move || gateway.set_stopped(&names.0, &names.1, stopped));
+    change.await.map_err(|error| ErrorCode::Overloaded.because(error.to_string()))??;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+fn parameter<'a>(uri: &'a Uri, name: &str) -> Option<&'a str> {
+    uri.query()?.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
 }
 
 async fn no_route() -> Answer {
@@ -123,7 +184,7 @@ async fn off_thread(render: impl FnOnce() -> String + Send + 'static) -> String 
     tokio::task::spawn_blocking(render).await.unwrap_or_default()
 }
 
-impl<S: Send + Sync> FromRequestParts<S> for Name {
+impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Name<T> {
     type Rejection = Refused;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Refused> {

@@ -11,6 +11,7 @@ pub fn exported(record: &Record) -> Value {
     let ms = |time: Duration| time.as_micros() as f64 / 1e3;
     let Record { prediction, engine_state, slo, prompt_tokens, output_tokens, .. } = record;
     let itl_count: u64 = record.gaps.buckets().iter().map(|(_, count)| u64::from(*count)).sum();
+    let trial = record.trial.as_ref();
     let parts = [
         json!({
             "id": &*record.id,
@@ -22,6 +23,10 @@ pub fn exported(record: &Record) -> Value {
             "engine": record.engine.map(|engine| engine.as_str()),
             "labels": record.labels.as_deref(),
             "arm": record.arm.as_deref(),
+            "experiment": trial.map(|trial| &*trial.experiment),
+            "epoch": trial.map(|trial| trial.epoch),
+            "role": trial.map(|trial| trial.role.as_str()),
+            "pair": trial.and_then(|trial| trial.pair).map(|pair| format!("p{pair:016x}")),
             "endpoint": record.endpoint.as_str(),
             "streamed": record.streamed,
             "outcome": record.outcome.as_str(),

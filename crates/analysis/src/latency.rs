@@ -121,8 +121,10 @@ impl PooledGaps {
     }
 
     pub fn add(&mut self, gaps: &Gaps) {
-        for &(bucket, count) in gaps.buckets().iter().rev() {
-            self.count(bucket.into(), count.into());
+        let Some(&(highest, _)) = gaps.buckets().last() else { return };
+        self.count(highest.into(), 0);
+        for &(bucket, count) in gaps.buckets() {
+            self.counts[usize::from(bucket)] += u64::from(count);
         }
         self.total_micros += gaps.total().as_micros();
     }

@@ -1,12 +1,14 @@
-//! Reports, from records alone.
+//! Reports and A/B statistics, from records alone.
 
 mod backends;
 mod curve;
 mod error;
+pub mod experiment;
 mod export;
 mod findings;
 mod key;
 mod latency;
+mod overview;
 pub mod present;
 mod report;
 mod row;
@@ -20,6 +22,7 @@ pub use export::exported;
 pub use findings::{Finding, in_context, of_curves};
 pub use key::Key;
 pub use latency::Latency;
+pub use overview::Overview;
 pub use report::Report;
 pub use row::Row;
 pub use selection::Selection;

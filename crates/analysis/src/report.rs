@@ -49,7 +49,7 @@ impl Report {
     }
 }
 
-struct Builder {
+pub(crate) struct Builder {
     by: Vec<Key>,
     /// By every key but concurrency, whose place holds [`Value::Absent`].
     groups: BTreeMap<Vec<Value>, Group>,
@@ -65,7 +65,7 @@ enum Group {
 }
 
 impl Builder {
-    fn new(keys: &[Key], has_curves: bool) -> Self {
+    pub fn new(keys: &[Key], has_curves: bool) -> Self {
         let mut by = Vec::new();
         for key in keys {
             if !by.contains(key) {
@@ -76,7 +76,7 @@ impl Builder {
         Self { by, groups: BTreeMap::new(), values: Vec::new(), backends, misses }
     }
 
-    fn add(&mut self, record: Box<Record>) -> Result<(), Error> {
+    pub fn add(&mut self, record: Box<Record>) -> Result<(), Error> {
         self.values.clear();
         self.values.extend(self.by.iter().map(|key| key.value_of(&record)));
         let is_full = self.groups.len() >= Report::MAX_GROUPS;
@@ -99,7 +99,7 @@ impl Builder {
     }
 
     /// The total takes over each group's samples in turn, so that none is held twice.
-    fn finish(self) -> Result<Report, Error> {
+    pub fn finish(self) -> Result<Report, Error> {
         let (mut total, mut rows) = (Tally::default(), BTreeMap::new());
         let keys = |values: &[Value]| {
             self.by.iter().copied().zip(values.iter().map(Value::label)).collect()

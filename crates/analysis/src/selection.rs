@@ -1,7 +1,6 @@
 //! Which records a command is about.
 
-use std::cmp::Ordering;
-use std::collections::{BinaryHeap, HashSet};
+use std::collections::{HashSet, VecDeque};
 use std::iter::Peekable;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -21,9 +20,9 @@ pub struct Selection {
     pub period: Period,
     /// A record must have one of the values, for each key.
     pub filters: Vec<(Key, Vec<String>)>,
+    /// Only among this many of each journal's last rows.
+    pub newest: Option<u32>,
 }
-
-struct ByEnd(SystemTime, Box<Record>);
 
 impl Selection {
     /// Whole records: journal by journal, each in the order of writing.
@@ -33,8 +32,7 @@ impl Selection {
         mut take: impl FnMut(Record) -> Result<(), E>,
     ) -> Result<(), E> {
         for reader in self.readers()? {
-            let query = Query { period: self.period, prefix_hashes };
-            for record in reader.records(query).map_err(Error::from)? {
+            for record in reader.records(self.query(prefix_hashes)).map_err(Error::from)? {
                 let record = record.map_err(Error::from)?;
                 if self.admits(&record) {
                     take(record)?;
@@ -49,20 +47,29 @@ impl Selection {
         &self,
         mut take: impl FnMut(Box<Record>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let start = |reader: &Reader| Ok(reader.figures(self.period)?.peekable());
+        let start = |reader: &Reader| Ok(reader.figures(self.query(false))?.peekable());
         let mut journals = self.readers()?.iter().map(start).collect::<Result<Vec<_>, Error>>()?;
-        let mut pending = BinaryHeap::new();
+        // The last to end is at the front.
+        let mut pending: VecDeque<(SystemTime, Box<Record>)> = VecDeque::new();
         while let Some(record) = latest(&mut journals).transpose()? {
             if self.admits(&record) {
-                pending.push(ByEnd(end(&record), Box::new(record)));
+                let ended = end(&record);
+                let place = pending.iter().rposition(|(other, _)| *other >= ended);
+                pending.insert(place.map_or(0, |at| at + 1), (ended, record));
             }
-            if pending.len() > REORDERED
-                && let Some(ByEnd(_, record)) = pending.pop()
+            if let Some((_, record)) =
+                (pending.len() > REORDERED).then(|| pending.pop_front()).flatten()
             {
                 take(record)?;
             }
         }
-        std::iter::from_fn(|| pending.pop()).try_for_each(|ByEnd(_, record)| take(record))
+        pending.into_iter().try_for_each(|(_, record)| take(record))
+    }
+
+    /// No user got a shadow's replies, so they count only for those who ask for its arm.
+    pub(crate) fn query(&self, prefix_hashes: bool) -> Query {
+        let shadows = self.filters.iter().any(|(key, _)| *key == Key::Arm);
+        Query { period: self.period, prefix_hashes, shadows, newest: self.newest }
     }
 
     fn readers(&self) -> Result<Vec<Reader>, Error> {
@@ -85,35 +92,17 @@ pub(crate) fn end(record: &Record) -> SystemTime {
     record.arrived_at + record.e2e.min(Duration::from_secs(u32::MAX.into()))
 }
 
-fn latest(journals: &mut [Peekable<Figures>]) -> Option<Result<Record, tailwise_journal::Error>> {
+fn latest(
+    journals: &mut [Peekable<Figures>],
+) -> Option<Result<Box<Record>, tailwise_journal::Error>> {
     if let [only] = journals {
         return only.next();
     }
     // An error comes first.
     let rank = |journal: &mut Peekable<Figures>| {
-        journal.peek().map(|next| (next.is_err(), next.as_ref().ok().map(end)))
+        journal.peek().map(|next| (next.is_err(), next.as_deref().ok().map(end)))
     };
     let (_, journal) =
         journals.iter_mut().map(|it| (rank(it), it)).max_by_key(|(rank, _)| *rank)?;
     journal.next()
 }
-
-impl Ord for ByEnd {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.0.cmp(&other.0)
-    }
-}
-
-impl PartialOrd for ByEnd {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for ByEnd {
-    fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
-    }
-}
-
-impl Eq for ByEnd {}

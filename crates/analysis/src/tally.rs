@@ -49,9 +49,9 @@ impl Tally {
     }
 
     pub fn add(&mut self, record: &Record) {
-        if let Some(labels) =
-            record.labels.as_ref().filter(|it| self.last_labels.as_ref() != Some(it))
-        {
+        let is_last =
+            |it: &Arc<_>| self.last_labels.as_ref().is_some_and(|last| Arc::ptr_eq(last, it));
+        if let Some(labels) = record.labels.as_ref().filter(|it| !is_last(it)) {
             self.labels.insert(labels.clone());
             self.last_labels = Some(labels.clone());
         }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use toml::de::{DeTable, DeValue};
 
 /// Tables of the config format that this version cannot enforce.
-const UNSUPPORTED_TABLES: [&str; 2] = ["experiments", "cluster"];
+const UNSUPPORTED_TABLES: [&str; 1] = ["cluster"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer};
 use tailwise_core::{EngineKind, OnOverload, Policy};
 
 use crate::values::{count, spelt};
-use crate::{Auth, BackendUrl, JournalLimits, Limits, Log, SloPatch, tenant, tls};
+use crate::{Auth, BackendUrl, JournalLimits, Limits, Log, SloPatch, experiment, tenant, tls};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -33,6 +33,7 @@ pub(crate) struct File {
     pub backends: BTreeMap<String, Backend>,
     pub models: BTreeMap<String, Model>,
     pub tenants: BTreeMap<String, tenant::Written>,
+    pub experiments: BTreeMap<String, experiment::Written>,
 }
 
 #[derive(Default, Deserialize)]

@@ -2,6 +2,7 @@
 
 mod edits;
 mod error;
+mod experiment;
 mod file;
 mod files;
 mod flags;
@@ -22,6 +23,7 @@ use files::Files;
 
 pub use edits::Edits;
 pub use error::Error;
+pub use experiment::{Arm, Experiment};
 pub use files::Stamps;
 pub use flags::Flags;
 pub use key::KeyHash;
@@ -66,12 +68,20 @@ impl Config {
         })
     }
 
+    /// A config that is no file. Paths in it are relative to the working directory.
+    pub fn from_text(text: &str, flags: &Flags) -> Result<Self, Error> {
+        Self::parse(Path::new("the config"), text, &Files::in_folder(Path::new("")), flags)
+    }
+
     fn read(path: &Path, files: &Files, flags: &Flags) -> Result<Self, Error> {
         let unreadable = |reason: String| Error::Unreadable { path: path.into(), reason };
         let bytes = files.read_at(path).map_err(|error| unreadable(error.to_string()))?;
         let text = String::from_utf8(bytes)
             .map_err(|_| unreadable("it is not UTF-8 text; save it as UTF-8".into()))?;
-        let text = text.trim_start_matches('\u{feff}');
+        Self::parse(path, text.trim_start_matches('\u{feff}'), files, flags)
+    }
+
+    fn parse(path: &Path, text: &str, files: &Files, flags: &Flags) -> Result<Self, Error> {
         let file = toml::from_str(text).map_err(|error| Error::from_toml(path, text, &error))?;
         validate::validate(file, files, flags).map_err(|problem| problem.locate(path, text))
     }

@@ -69,7 +69,7 @@ impl Tenant {
     }
 }
 
-fn plain(model: &str) -> &str {
+pub(crate) fn plain(model: &str) -> &str {
     model.strip_suffix(":latest").unwrap_or(model)
 }
 

@@ -9,7 +9,7 @@ use tailwise_core::{EngineKind, Labels, OnOverload, Policy, Slo};
 use tokio_rustls::rustls::{ClientConfig, ServerConfig};
 
 use crate::values::spelt;
-use crate::{Auth, BackendUrl, JournalLimits, Limits, LogFormat, Secret, Tenant};
+use crate::{Auth, BackendUrl, Experiment, JournalLimits, Limits, LogFormat, Secret, Tenant};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -18,6 +18,7 @@ pub struct Config {
     pub auth: Auth,
     pub(crate) auth_is_stated: bool,
     pub tenants: Vec<Arc<Tenant>>,
+    pub experiments: Vec<Arc<Experiment>>,
     pub log: Log,
     pub admin: Admin,
     pub allowed: Allowed,

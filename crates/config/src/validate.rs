@@ -11,7 +11,7 @@ use crate::file::{self, File};
 use crate::files::Files;
 use crate::{
     Admin, Allowed, Auth, Backend, Config, Flags, Log, Member, Model, Routing, Secret,
-    TokenizerSource, tenant, tls,
+    TokenizerSource, experiment, tenant, tls,
 };
 
 const API_PORT: u16 = 8099;
@@ -89,6 +89,7 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
         auth,
         auth_is_stated: stated_auth.is_some(),
         tenants: Vec::new(),
+        experiments: Vec::new(),
         log: Log { format: flags.log_format.unwrap_or(file.log.format), ..file.log },
         admin,
         allowed: allowed(file.allowed_hosts, file.allowed_origins)?,
@@ -102,6 +103,7 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
         routing,
     };
     config.tenants = tenant::validate(file.tenants, &config, files, flags)?;
+    config.experiments = experiment::validate(file.experiments, &config)?;
     Ok(config)
 }
 

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use serde::de::{Deserialize, Deserializer, Error, Visitor};
-use tailwise_core::{EngineKind, OnOverload, Policy, Priority, parse_duration};
+use tailwise_core::{EngineKind, Metric, OnOverload, Policy, Priority, parse_duration};
 
 /// A value that the file spells as a string.
 pub(crate) trait Spelt: Sized {
@@ -73,6 +73,7 @@ macro_rules! spelt_by_name {
 spelt_by_name! {
     Auth = "\"keys\" or \"none\"",
     LogFormat = "\"text\" or \"json\"",
+    Metric = "a metric in quotes, such as \"ttft\"",
     OnOverload = "\"defer\" or \"reject\"",
     Policy = "a policy in quotes, such as \"slo\"",
     Priority = "\"interactive\" or \"batch\"",

@@ -75,6 +75,39 @@ fn flags_beat_the_file_key_by_key() {
 }
 
 #[test]
+fn a_bad_experiment_gets_the_key_and_the_fix() {
+    let good = "[backends.b]\nurl = 'http://b:1'\n[experiments.x]\nmodel = 'm:latest'\ncontrol = 'p'\n\
+                arms.p = { backends = ['a'], share = 0.8 }\narms.c = { backends = ['b'], share = 0.2 }\n";
+    let experiment = &load(format!("{BACKEND}{good}")).unwrap().experiments[0];
+    assert_eq!((&*experiment.model, &*experiment.arms[0].name), ("m", "p"));
+    let twin = good[good.find("[exp").unwrap()..].replace(".x", ".y") + "[experiments.x]";
+    for (from, to, expected) in [
+        ("0.2", "0.3", "line 8: experiments.x.arms: the shares add up to 1.100"),
+        ("0.2", "20", "line 9: experiments.x.arms.c.share: write a number from 0 to 1"),
+        ("0.2", "nan", "arms.c.share: write a number"),
+        (", share = 0.2", "", "arms.c.share: write one of share and shadow"),
+        ("share = 0.2", "shadow = 0.2", "the shares add up to 0.800"),
+        ("share = 0.8", "shadow = 0.8", "a shadow experiment has two"),
+        ("0.2", "0.2, max_concurrency = 1", "only a shadow has this"),
+        ("['b']", "['a']", "has \"a\" too"),
+        ("['b']", "['B']", "no backend \"B\"; write b"),
+        ("['b']", "[]", "name at least one"),
+        ("= 'p'", "= 'prod'", "line 7: experiments.x.control: no such arm"),
+        ("arms.c", "arms.'\u{e9}'", "goes into a header"),
+        ("arms.c", "#", "write from 2 to 8 arms"),
+        ("control", "metric = 'p99'\ncontrol", "is not one of: slo_attainment, ttft"),
+        ("control", "tenants = ['t']\ncontrol", "experiments.x.tenants: name some"),
+        ("control", "guardrail = false\ncontrol", "or \"off\""),
+        ("control", "margin = 0\ncontrol", "margin: must be above zero"),
+        ("[exp", "[models.m]\nbackends.a = 'm'\n[exp", "the model has no backend \"b\""),
+        ("[experiments.x]", &twin, "\"x\" runs on this model too"),
+    ] {
+        let error = load(format!("{BACKEND}{}", good.replace(from, to))).unwrap_err().to_string();
+        assert!(error.contains(expected), "{to}: {error}");
+    }
+}
+
+#[test]
 fn a_bad_file_gets_the_line_the_key_and_the_fix() {
     for (tail, expected) in [
         ("slot = 1", "line 3: backends.a.slot: unknown key; write slots"),

@@ -131,3 +131,25 @@ named_enum! {
         Other = "other",
     }
 }
+
+named_enum! {
+    /// The figure that decides an experiment.
+    Metric {
+        SloAttainment = "slo_attainment",
+        Ttft = "ttft",
+        Tpot = "tpot",
+        E2e = "e2e",
+    }
+}
+
+named_enum! {
+    /// What a request was to the arm that it was assigned to.
+    Role {
+        /// The arm served or refused it.
+        Member = "member",
+        /// The arm could not take it, so it went to other backends.
+        Diverted = "diverted",
+        /// A copy, whose reply nobody got.
+        Shadow = "shadow",
+    }
+}

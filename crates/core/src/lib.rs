@@ -11,9 +11,10 @@ mod slo;
 pub use duration::parse_duration;
 pub use gaps::Gaps;
 pub use kinds::{
-    Endpoint, EngineKind, FinishReason, OnOverload, Outcome, Policy, Priority, Verdict,
+    Endpoint, EngineKind, FinishReason, Metric, OnOverload, Outcome, Policy, Priority, Role,
+    Verdict,
 };
 pub use moment::Moment;
-pub use record::{EngineState, Labels, Prediction, Record, TokenCount};
+pub use record::{EngineState, Labels, Prediction, Record, TokenCount, Trial};
 pub use regression::Regression;
 pub use slo::Slo;

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use crate::{Endpoint, EngineKind, FinishReason, Gaps, Outcome, Slo, Verdict};
+use crate::{Endpoint, EngineKind, FinishReason, Gaps, Outcome, Role, Slo, Verdict};
 
 /// What the operator says of a backend, such as its GPU.
 pub type Labels = BTreeMap<String, String>;
@@ -24,7 +24,9 @@ pub struct Record {
     pub engine: Option<EngineKind>,
     /// That backend's labels at the time, if it had any.
     pub labels: Option<Arc<Labels>>,
+    /// The one that it was assigned to, wherever it was served.
     pub arm: Option<Arc<str>>,
+    pub trial: Option<Trial>,
     pub endpoint: Endpoint,
     pub streamed: bool,
 
@@ -66,6 +68,16 @@ pub struct Record {
     pub prefix_hashes: Vec<u64>,
 }
 
+/// A request's part in an experiment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Trial {
+    pub experiment: Arc<str>,
+    pub epoch: u32,
+    pub role: Role,
+    /// A random number that a request shares with its shadow copy.
+    pub pair: Option<u64>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TokenCount {
     pub tokens: u32,
@@ -98,6 +110,10 @@ impl Record {
     /// About 512 tokens of English.
     pub const PREFIX_BLOCK_BYTES: usize = 2048;
 
+    pub fn has_role(&self, role: Role) -> bool {
+        self.trial.as_ref().is_some_and(|trial| trial.role == role)
+    }
+
     /// A request that has just arrived. Until something else is known, its client has left.
     pub fn new(id: Arc<str>, arrived_at: SystemTime, endpoint: Endpoint, slo: Slo) -> Self {
         Self {
@@ -110,6 +126,7 @@ impl Record {
             engine: None,
             labels: None,
             arm: None,
+            trial: None,
             endpoint,
             streamed: false,
             outcome: Outcome::Cancelled,

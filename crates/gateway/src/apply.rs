@@ -40,10 +40,10 @@ pub(crate) fn apply(gateway: &Arc<Gateway>, config: Config, met: &[(BackendUrl, 
             enrol(scheduler, now, &old.tenants, &tenants);
             let seats = seat(scheduler, now, &old, &config, met);
             let new = Arc::new(Live::new(config, tenants, seats));
-            routes.configure(&new.config, scheduler, &gateway.tokenizers);
+            gateway.experiments.configure(&new.config);
+            routes.configure(&new, scheduler, &gateway.tokenizers);
             for backend in &new.seats {
-                let offers =
-                    routes.publish(&new.config, backend, scheduler, now, &gateway.tokenizers);
+                let offers = routes.publish(&new, backend, scheduler, now, &gateway.tokenizers);
                 published.push((backend.clone(), offers));
             }
             gateway.live.store(new.clone());

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
-use tailwise_config::{Config, Routing};
+use tailwise_config::Routing;
 use tailwise_core::Moment;
 use tailwise_engines::ModelFacts;
 use tailwise_prompt::Tokenizer;
@@ -13,6 +13,8 @@ use tailwise_protocol::{ApiError, ErrorCode};
 use tailwise_scheduler::{Capacity, Context, PoolId, Rules, Scheduler};
 
 use crate::backend::Backend;
+use crate::experiment::{CONTROL, Experiment};
+use crate::live::Live;
 use crate::offers::{self, NamedOffer};
 use crate::tenants::Tenant;
 use crate::tokenizers::Tokenizers;
@@ -22,7 +24,9 @@ const MAX_QUOTED_CHARS: usize = 100;
 
 pub(crate) struct Route {
     pub name: Arc<str>,
-    pub pool: PoolId,
+    /// The model's own, then one for each further arm that it has had at once.
+    pub pools: Vec<PoolId>,
+    pub experiment: Option<Arc<Experiment>>,
     pub routing: Routing,
     pub tokenizer: OnceLock<Arc<Tokenizer>>,
     /// In seconds since 1970.
@@ -33,19 +37,23 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    /// It takes over the pool of the route that had the name `before`.
+    /// It takes over the pools of the route that had the name `before`.
     fn new(
         name: &str,
-        config: &Config,
+        live: &Live,
         before: Option<&Self>,
         scheduler: &mut Scheduler,
         tokenizers: &Tokenizers,
     ) -> Arc<Self> {
+        let config = &live.config;
         let model = config.models.iter().find(|model| model.name == name);
         let routing = model.map_or(&config.routing, |model| &model.routing).clone();
         let rules = Rules { policy: routing.policy, slo: routing.slo };
-        let pool = before.map_or_else(|| scheduler.add_pool(rules), |route| route.pool);
-        scheduler.set_rules(pool, rules);
+        let experiment = config.experiments.iter().find(|it| it.model == name);
+        let mut pools = before.map_or_else(Vec::new, |route| route.pools.clone());
+        let needed = experiment.map_or(1, |it| it.arms.len()).max(pools.len());
+        pools.resize_with(needed, || scheduler.add_pool(rules));
+        pools.iter().for_each(|pool| scheduler.set_rules(*pool, rules));
         let tokenizer = match before.filter(|it| it.routing.tokenizer == routing.tokenizer) {
             Some(before) => before.tokenizer.get().cloned(),
             None => routing.tokenizer.as_ref().and_then(|source| tokenizers.get(source)),
@@ -53,13 +61,23 @@ impl Route {
         let now = || SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs());
         Arc::new(Self {
             name: name.into(),
-            pool,
+            experiment: experiment.map(|spec| Experiment::new(spec, &pools, live).into()),
+            pools,
             routing,
             tokenizer: tokenizer.map_or_else(OnceLock::new, OnceLock::from),
             created: before.map_or_else(now, |route| route.created),
             configured: model.is_some(),
             contexts: Mutex::default(),
         })
+    }
+
+    pub fn pool(&self) -> PoolId {
+        self.pools[CONTROL]
+    }
+
+    pub fn pool_of(&self, backend: &str) -> PoolId {
+        self.pools
+            [self.experiment.as_ref().and_then(|it| it.spec.arm_with(backend)).unwrap_or(CONTROL)]
     }
 
     /// The longest that any backend is known to have.
@@ -121,17 +139,12 @@ impl Catalog {
 
 impl Routes {
     /// Remakes every route for a new config. Each backend must then be published again.
-    pub fn configure(
-        &mut self,
-        config: &Config,
-        scheduler: &mut Scheduler,
-        tokenizers: &Tokenizers,
-    ) {
-        let named = config.models.iter().map(|model| &model.name);
+    pub fn configure(&mut self, live: &Live, scheduler: &mut Scheduler, tokenizers: &Tokenizers) {
+        let named = live.config.models.iter().map(|model| &model.name);
         let names: BTreeSet<_> = self.0.keys().chain(named).cloned().collect();
         for name in names {
             let before = self.0.get(&name).map(Arc::as_ref);
-            let route = Route::new(&name, config, before, scheduler, tokenizers);
+            let route = Route::new(&name, live, before, scheduler, tokenizers);
             self.0.insert(name, route);
         }
     }
@@ -139,12 +152,13 @@ impl Routes {
     /// Replaces what a backend offers, by its facts. Returns each offer with its route.
     pub fn publish(
         &mut self,
-        config: &Config,
+        live: &Live,
         backend: &Backend,
         scheduler: &mut Scheduler,
         now: Moment,
         tokenizers: &Tokenizers,
     ) -> Published {
+        let config = &live.config;
         for route in self.0.values() {
             route.contexts.lock().remove(&backend.id.0);
         }
@@ -157,13 +171,15 @@ impl Routes {
                 left_out += 1;
                 continue;
             }
-            let new = || Route::new(name, config, None, scheduler, tokenizers);
+            let new = || Route::new(name, live, None, scheduler, tokenizers);
             let route = self.0.entry(name.clone()).or_insert_with(new);
             route.contexts.lock().insert(backend.id.0, named.offer.context);
             published.push((route.clone(), named));
         }
         let capacity = facts.map_or(Capacity::default(), |it| offers::capacity(&backend.spec, &it));
-        let offers = published.iter().map(|(route, named)| (route.pool, named.offer.clone()));
+        let offers = published
+            .iter()
+            .map(|(route, named)| (route.pool_of(&backend.name), named.offer.clone()));
         scheduler.describe(now, backend.id, capacity, offers.collect());
         if left_out > 0 {
             let backend = &*backend.name;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use tailwise_config::{Backend, Config, Routing, Tenant};
+use tailwise_config::{Backend, Config, Experiment, Routing, Tenant};
 use tailwise_core::{EngineKind, Policy};
 use tailwise_engines::{Cache, Facts, Load, ModelFacts, ProbeError, quirks, read_load};
 use tailwise_scheduler::{Context, Slots};
@@ -77,6 +77,13 @@ pub async fn check(config: &Config) -> Findings {
                 .warnings
                 .push(format!("tenant {}: no backend serves its model {name:?}", tenant.name));
         }
+    }
+    for experiment in &config.experiments {
+        findings.judge_experiment(
+            config,
+            experiment,
+            pools.get(&experiment.model).map_or(&[], |it| it),
+        );
     }
     let tokenizers = Tokenizers::new(config);
     for (name, members) in pools {
@@ -166,6 +173,27 @@ impl Findings {
                     listed.join(", ")
                 ));
             }
+        }
+    }
+
+    fn judge_experiment(
+        &mut self,
+        config: &Config,
+        experiment: &Experiment,
+        members: &[(usize, NamedOffer)],
+    ) {
+        let Experiment { name, model, arms, tenants, .. } = experiment;
+        let serving: Vec<_> = members.iter().map(|(at, _)| &config.backends[*at].name).collect();
+        for backend in arms.iter().flat_map(|arm| &arm.backends).filter(|it| !serving.contains(it))
+        {
+            self.errors.push(format!("experiment {name}: {backend} is not serving {model}"));
+        }
+        let unassigned = serving.iter().filter(|it| experiment.arm_with(it).is_none());
+        for backend in unassigned.filter(|_| tenants.is_none()) {
+            self.warnings.push(format!(
+                "experiment {name}: {backend} is in no arm, so it gets {model} only when an arm \
+                 cannot serve; put it in one"
+            ));
         }
     }
 

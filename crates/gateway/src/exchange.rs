@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use futures_util::TryFutureExt;
+use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use hyper::body::Incoming;
 use tailwise_core::Outcome;
@@ -18,10 +19,10 @@ use crate::body::ReplyBody;
 use crate::guard::Guard;
 use crate::intake::{self, Call};
 use crate::relay::Relay;
-use crate::{RequestId, api, headers, refusal, survey};
+use crate::{RequestId, api, experiment, headers, refusal, survey};
 
 pub(crate) async fn serve(
-    guard: Box<Guard>,
+    mut guard: Box<Guard>,
     id: &RequestId,
     request: Request<Incoming>,
 ) -> Response<ReplyBody> {
@@ -41,6 +42,8 @@ pub(crate) async fn serve(
 
     let session = sent.get(headers::SESSION_ID).filter(|name| !name.is_empty());
     let session = session.map(|name| xxh3_64(name.as_bytes()));
+    guard.describe(&call, session);
+    let arm = guard.record.arm.as_deref().and_then(|name| HeaderValue::from_str(name).ok());
     let (early_commit, keep_alive) =
         (guard.early_commit.clone(), guard.live.config.limits.keep_alive);
     let mut routing = Box::pin(route(guard, call, headers::for_backend(&sent, id), session));
@@ -50,7 +53,7 @@ pub(crate) async fn serve(
         (Poll::Pending, Some(backend)) => Poll::Ready(Err(backend.clone())),
         (Poll::Pending, None) => Poll::Pending,
     });
-    match routed.await {
+    let mut response = match routed.await {
         Ok((guard, backend, answer)) => respond(guard, backend, answer),
         Err(backend) => {
             let body = async move {
@@ -62,7 +65,22 @@ pub(crate) async fn serve(
             response.headers_mut().insert(headers::BACKEND, backend);
             response
         }
-    }
+    };
+    response.headers_mut().extend(arm.map(|arm| (headers::ARM, arm)));
+    response
+}
+
+/// Returns the reply to a shadow's copy. It is boxed because [`route`] is what makes copies.
+pub(crate) fn serve_copy(
+    guard: Box<Guard>,
+    call: Call,
+    headers: HeaderMap,
+    session: Option<u64>,
+) -> BoxFuture<'static, ReplyBody> {
+    Box::pin(async move {
+        let (guard, _, answer) = route(guard, call, headers, session).await;
+        respond(guard, None, answer).into_body()
+    })
 }
 
 /// Returns the name of the last backend that was tried, with the answer for the client.
@@ -78,6 +96,11 @@ async fn route(
     let (mut last_backend, mut last_answer, mut first_dispatch) = (None, None, None);
     let mut decision = guard.submit(&call, session).await;
     let answer = loop {
+        while let Err(refusal) = decision
+            && let Some(another) = guard.divert(refusal).await
+        {
+            decision = another;
+        }
         let mut placement = match decision {
             Ok(placement) => placement,
             Err(refusal @ (Refusal::NoBackend | Refusal::NoRetry)) => {
@@ -109,6 +132,7 @@ async fn route(
             }
         }
         guard.sending(&fleet, &mut placement);
+        experiment::send_copy(&mut guard, &call, &headers, session);
         last_backend = Some(backend.name_header.clone());
         let tried = match verified {
             Ok(()) => attempt.run(&placement, &guard.early_commit).await,

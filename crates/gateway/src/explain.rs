@@ -2,16 +2,17 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tailwise_core::{Outcome, Record, Verdict};
+use tailwise_core::{Outcome, Record, Role, Verdict};
 use tailwise_scheduler::{Considered, Reason};
 
 use crate::Gateway;
 
 const MAX_REQUESTS: usize = 2048;
+const LISTED: usize = 50;
 
 /// The most recent requests, and how many came before them.
 #[derive(Default)]
@@ -26,6 +27,8 @@ struct Explanation {
     id: Arc<str>,
     tenant: Option<Arc<str>>,
     model: Option<Arc<str>>,
+    arm: Option<Arc<str>>,
+    arrived_at: SystemTime,
     prompt_tokens: Option<u32>,
     attempts: u32,
     queued: Duration,
@@ -51,18 +54,25 @@ struct End {
     verdict: Verdict,
     error_code: Option<Arc<str>>,
     ttft: Option<Duration>,
+    tpot: Option<Duration>,
+    e2e: Duration,
+    output_tokens: Option<u32>,
     cached_tokens: Option<u32>,
 }
 
 impl Explanations {
     pub fn routed(&self, slot: &mut Option<Slot>, record: &Record, routing: Routing) {
-        self.update(slot, record, |explanation| explanation.routing = Some(routing));
+        if !record.has_role(Role::Shadow) {
+            self.update(slot, record, |explanation| explanation.routing = Some(routing));
+        }
     }
 
     pub fn ended(&self, slot: &mut Option<Slot>, record: &Record) {
-        let Record { outcome, verdict, ttft, cached_tokens, .. } = *record;
+        let Record { outcome, verdict, ttft, tpot, e2e, cached_tokens, .. } = *record;
+        let (error_code, output_tokens) =
+            (record.error_code.clone(), record.output_tokens.map(|count| count.tokens));
         let end =
-            End { outcome, verdict, error_code: record.error_code.clone(), ttft, cached_tokens };
+            End { outcome, verdict, error_code, ttft, tpot, e2e, output_tokens, cached_tokens };
         self.update(slot, record, |explanation| explanation.end = Some(end));
     }
 
@@ -82,6 +92,8 @@ impl Explanations {
                 id: record.id.clone(),
                 tenant: record.tenant.clone(),
                 model: record.model.clone(),
+                arm: record.arm.clone(),
+                arrived_at: record.arrived_at,
                 prompt_tokens: None,
                 attempts: 0,
                 queued: Duration::ZERO,
@@ -105,8 +117,23 @@ impl Gateway {
     /// `None` unless a request with this id was routed or has ended, and recently.
     pub fn explain(&self, id: &str) -> Option<Value> {
         let found = self.explanations.0.lock().0.iter().rfind(|it| *it.id == *id)?.clone();
+        Some(found.into_json())
+    }
+
+    /// The explanations of the latest requests that have ended, the newest first.
+    pub fn recent_requests(&self) -> Vec<Value> {
+        let all = self.explanations.0.lock();
+        let recent: Vec<_> =
+            all.0.iter().rev().filter(|it| it.end.is_some()).take(LISTED).cloned().collect();
+        drop(all);
+        recent.into_iter().map(Explanation::into_json).collect()
+    }
+}
+
+impl Explanation {
+    fn into_json(self) -> Value {
         let milliseconds = |seconds: f64| (seconds * 1e6).round() / 1e3;
-        let Routing { reason, considered, waited, names } = found.routing.unwrap_or_default();
+        let Routing { reason, considered, waited, names } = self.routing.unwrap_or_default();
         let reason = reason.map(describe);
         let refused =
             considered.first().map(|_| "It was turned away: no backend had room in time.");
@@ -123,14 +150,16 @@ impl Gateway {
                 "cost": it.quote.cost,
             })
         };
-        let end = found.end.as_ref();
-        Some(json!({
-            "id": &*found.id,
-            "tenant": found.tenant.as_deref(),
-            "model": found.model.as_deref(),
-            "prompt_tokens": found.prompt_tokens,
-            "attempts": found.attempts,
-            "queued_ms": milliseconds(found.queued.as_secs_f64()),
+        let end = self.end.as_ref();
+        json!({
+            "id": &*self.id,
+            "tenant": self.tenant.as_deref(),
+            "model": self.model.as_deref(),
+            "arm": self.arm.as_deref(),
+            "arrived_at": self.arrived_at.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |it| it.as_secs()),
+            "prompt_tokens": self.prompt_tokens,
+            "attempts": self.attempts,
+            "queued_ms": milliseconds(self.queued.as_secs_f64()),
             "backend": considered.first().filter(|_| reason.is_some()).and_then(name),
             "reason": reason.map(|(code, _)| code),
             "why": reason.map(|(_, sentence)| sentence).or(refused),
@@ -140,7 +169,10 @@ impl Gateway {
             "error_code": end.and_then(|end| end.error_code.as_deref()),
             "ttft_ms": end.and_then(|end| Some(milliseconds(end.ttft?.as_secs_f64()))),
             "cached_tokens": end.and_then(|end| end.cached_tokens),
-        }))
+            "tpot_ms": end.and_then(|end| Some(milliseconds(end.tpot?.as_secs_f64()))),
+            "e2e_ms": end.map(|end| milliseconds(end.e2e.as_secs_f64())),
+            "output_tokens": end.and_then(|end| end.output_tokens),
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! The gateway's shared state, and its life from start to drain.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
@@ -19,6 +20,7 @@ use crate::auth::Failures;
 use crate::backend::Backend;
 use crate::catalog::Catalog;
 use crate::dispatcher::Dispatcher;
+use crate::experiment::Register;
 use crate::explain::Explanations;
 use crate::live::Live;
 use crate::metrics::Metrics;
@@ -26,7 +28,7 @@ use crate::reload::Reloader;
 use crate::tenants::Tenants;
 use crate::tokenizers::Tokenizers;
 use crate::unread::Watch;
-use crate::{ConfigFile, Entrance, api, learnt, listener, probe, reload};
+use crate::{ConfigFile, Entrance, api, experiment, learnt, listener, probe, reload};
 
 const DRAIN_POLL: Duration = Duration::from_millis(10);
 /// How long requests that were cut off get to write their records.
@@ -53,6 +55,7 @@ pub struct Gateway {
     pub(crate) journal: Journal,
     pub(crate) metrics: Metrics,
     pub(crate) explanations: Explanations,
+    pub(crate) experiments: Register,
     pub(crate) learnt: learnt::Store,
     pub(crate) unread: Watch,
     /// Bounds the threads that work on large prompts.
@@ -80,6 +83,7 @@ impl Gateway {
             journal: Journal::open(&config.data_dir, journal_options(&config))?,
             metrics: Metrics::new(),
             explanations: Explanations::default(),
+            experiments: Register::new(config.data_dir.clone()),
             learnt: learnt::Store::open(&config.data_dir),
             unread: Watch::default(),
             measuring: Arc::new(Semaphore::new(cores.map_or(1, usize::from))),
@@ -87,8 +91,11 @@ impl Gateway {
             draining: AtomicBool::new(false),
             cutting_off: AtomicBool::new(false),
         });
+        gateway.experiments.load_for(&config)?;
         apply(&gateway, config, &[]);
         probe::start(&gateway).await;
+        gateway.save_experiments();
+        tokio::spawn(experiment::keep_saving(gateway.clone()));
         tokio::spawn(reload::watch_files(gateway.clone()));
         Ok(gateway)
     }
@@ -99,6 +106,7 @@ impl Gateway {
         let drain = async {
             stop().await;
             self.draining.store(true, Ordering::Relaxed);
+            self.experiments.shadows.lock().abort_all();
             tracing::info!(requests = self.active.load(Ordering::Relaxed), "draining");
             tokio::select! {
                 () = self.idle(self.live().config.limits.drain_timeout) => {}
@@ -118,11 +126,16 @@ impl Gateway {
         self.idle(SETTLE_TIME).await;
         self.journal.close();
         self.learnt.save(&self);
+        self.save_experiments();
     }
 
     /// The Prometheus page.
     pub fn render_metrics(&self) -> String {
         self.metrics.render(self)
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.live.load().config.data_dir.clone()
     }
 
     pub fn admin_entrance(&self) -> Entrance {

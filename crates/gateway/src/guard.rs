@@ -1,5 +1,7 @@
 //! The one owner of a request's places, with its tenant and on a backend, and of its record.
 
+mod settle;
+
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
@@ -9,17 +11,17 @@ use tailwise_core::{Endpoint, Moment, Outcome, Prediction, Record, TokenCount};
 use tailwise_prompt::Calibration;
 use tailwise_protocol::{ErrorCode, StreamObserver, Usage};
 use tailwise_scheduler::{
-    Decision, Ending, Failure, Placement, Progress, Refusal, Request, Scheduler, Served, TenantId,
-    Ticket,
+    Decision, Failure, Placement, Progress, Refusal, Request, Scheduler, Scope, TenantId, Ticket,
 };
 
 use crate::backend::Backend;
 use crate::dispatcher::Asked;
+use crate::experiment::Enrolment;
 use crate::explain::{Routing, Slot};
 use crate::intake::Call;
 use crate::live::Live;
 use crate::tenants::Tenant;
-use crate::{Gateway, RequestId, log};
+use crate::{Gateway, RequestId};
 
 /// It holds the ticket from before the request is queued, so a cancel cannot race a grant.
 /// Dropping it, on any path, frees whatever the ticket holds and writes the record.
@@ -28,6 +30,7 @@ pub(crate) struct Guard {
     pub live: Arc<Live>,
     pub tenant: Option<Arc<Tenant>>,
     pub record: Record,
+    pub enrolment: Option<Enrolment>,
     pub usage: Usage,
     pub progress: Progress,
     /// Set, to the backend's name, when a stream's headers must go out without its first token.
@@ -61,6 +64,7 @@ impl Guard {
             record: Record { tenant: tenant.as_ref().map(|it| it.spec.name.clone()), ..record },
             live,
             tenant,
+            enrolment: None,
             usage: Usage::default(),
             progress: Progress::default(),
             early_commit: Arc::default(),
@@ -78,22 +82,32 @@ impl Guard {
         })
     }
 
-    pub async fn submit(&mut self, call: &Call, session: Option<u64>) -> Decision {
-        let (record, routing) = (&mut self.record, &call.route.routing);
-        let spec = self.tenant.as_ref().map(|tenant| &tenant.spec);
+    /// Notes what is asked, and assigns it an arm if there is an experiment.
+    pub fn describe(&mut self, call: &Call, session: Option<u64>) {
+        let (record, slo) = (&mut self.record, call.route.routing.slo);
         let tenant = self.tenant.as_ref().map_or(TenantId::NONE, |tenant| tenant.id);
         record.model = Some(call.route.name.clone());
-        record.slo = spec.map_or(routing.slo, |spec| spec.slo.over(routing.slo));
+        record.slo = self.tenant.as_ref().map_or(slo, |tenant| tenant.spec.slo.over(slo));
         record.streamed = call.stream;
         record.conversation = session.or(call.prompt.opening.map(|hash| hash ^ tenant.0));
         record.prefix_hashes.clone_from(&call.prompt.replay_hashes);
-        record.prompt_tokens = Some(estimate(Calibration::rough_count(&call.prompt)));
+        self.enrolment = Enrolment::of(&self.gateway, call, record);
+    }
+
+    pub async fn submit(&mut self, call: &Call, session: Option<u64>) -> Decision {
+        let spec = self.tenant.as_ref().map(|tenant| &tenant.spec);
+        let tenant = self.tenant.as_ref().map_or(TenantId::NONE, |tenant| tenant.id);
+        self.record.prompt_tokens = Some(estimate(Calibration::rough_count(&call.prompt)));
         self.has_one_reply = call.choices == 1 && call.prompt.inputs == 1;
+        let everywhere = || (call.route.pool(), Scope::default());
+        let (pool, scope) = self.enrolment.as_ref().map_or_else(everywhere, Enrolment::home);
         let request = Request {
-            pool: call.route.pool,
+            pool,
             tenant,
-            slo: record.slo,
-            on_overload: spec.and_then(|spec| spec.on_overload).unwrap_or(routing.on_overload),
+            slo: self.record.slo,
+            on_overload: spec
+                .and_then(|it| it.on_overload)
+                .unwrap_or(call.route.routing.on_overload),
             arrived: self.arrived,
             endpoint: call.endpoint,
             prompt: call.prompt.clone(),
@@ -102,8 +116,20 @@ impl Guard {
             streams: call.stream,
             session: session.map(|hash| hash ^ tenant.0),
             progress: self.progress.clone(),
+            scope,
         };
         self.decide(|scheduler, now| scheduler.submit(now, request)).await
+    }
+
+    /// Asks other backends than its arm's. `None` if there are no more, or they would refuse too.
+    pub async fn divert(&mut self, refusal: Refusal) -> Option<Decision> {
+        let (pool, scope) = self.enrolment.as_mut()?.next_pool(&self.gateway, refusal)?;
+        let ticket = self.ticket?;
+        let transfer = |scheduler: &mut Scheduler, now| {
+            scheduler.transfer(now, ticket, pool, scope);
+            ticket
+        };
+        Some(self.decide(transfer).await)
     }
 
     /// Gives the backend up, with a failure or just to be placed anew.
@@ -133,6 +159,9 @@ impl Guard {
         record.prompt_tokens = Some(estimate(placement.prediction.prompt_tokens));
         let ttft = waited.saturating_add(placement.prediction.ttft);
         record.prediction = Some(Prediction { ttft, ..placement.prediction });
+        if let Some(enrolment) = &self.enrolment {
+            enrolment.sent_to(&backend.name, record);
+        }
         let considered = std::mem::take(&mut placement.considered);
         let routing = Routing {
             reason: Some(placement.reason),
@@ -211,72 +240,6 @@ impl Guard {
         if let Some(since) = self.queued_since.take() {
             self.record.queued += self.gateway.dispatcher.now().since(since);
         }
-    }
-
-    /// Moves what was observed into the record, and returns what the scheduler may learn from.
-    fn complete_record(&mut self) -> Served {
-        self.leave_queue();
-        if self.ended.is_none() && self.gateway.cutting_off.load(Ordering::Relaxed) {
-            self.fail(ErrorCode::NoBackend);
-        }
-        let record = &mut self.record;
-        record.e2e =
-            self.ended.unwrap_or_else(|| self.gateway.dispatcher.now()).since(self.arrived);
-        if self.early_commit.get().is_some() {
-            record.status = Some(200);
-        }
-        let usage = self.stream.as_ref().map_or(self.usage, |stream| stream.usage);
-        let reported = |tokens| TokenCount { tokens, estimated: false };
-        record.prompt_tokens = usage.prompt.map(reported).or(record.prompt_tokens);
-        record.cached_tokens = usage.cached;
-        record.output_tokens = usage.output.map(reported);
-        let mut decode_time = None;
-        if let Some(stream) = self.stream.take() {
-            let output = *record.output_tokens.get_or_insert(estimate(stream.chunks));
-            decode_time = stream.decode_time().filter(|_| self.has_one_reply);
-            record.tpot =
-                decode_time.and_then(|time| time.checked_div(output.tokens.saturating_sub(1)));
-            record.ttft = stream.first_token.map(|at| at.since(self.arrived));
-            record.finish_reason = stream.finish_reason;
-            record.gaps = stream.gaps;
-        }
-        record.engine_state = self.backend.as_ref().map(|it| it.take_state()).unwrap_or_default();
-        record.verdict = record.slo.judge(record);
-        Served {
-            prompt_tokens: usage.prompt,
-            cached_tokens: usage.cached,
-            output_tokens: record.output_tokens.map(|count| count.tokens),
-            decode_time: decode_time.filter(|_| !self.held_back),
-        }
-    }
-}
-
-impl Drop for Guard {
-    fn drop(&mut self) {
-        let served = self.complete_record();
-        let ending = match self.record.outcome {
-            _ if self.broke => Ending::Broken(Failure::Fault),
-            Outcome::Ok => Ending::Served(served),
-            Outcome::Cancelled => Ending::Abandoned,
-            _ => Ending::Unused,
-        };
-        if let Some(ticket) = self.ticket {
-            let capped_for = self.gateway.dispatcher.finish(ticket, ending);
-            self.record.tenant_queued = capped_for.min(self.record.queued);
-        }
-        let Record { id, arrived_at, endpoint, slo, .. } = &self.record;
-        let spent = Record::new(id.clone(), *arrived_at, *endpoint, *slo);
-        let record = std::mem::replace(&mut self.record, spent);
-        self.gateway.explanations.ended(&mut self.explanation, &record);
-        self.gateway.metrics.observe(&record);
-        if let Some(tenant) = &self.tenant {
-            tenant.usage.count(&record);
-        }
-        if self.live.config.log.requests {
-            log::request_ended(&record);
-        }
-        self.gateway.journal.append(record);
-        self.gateway.active.fetch_sub(1, Ordering::Release);
     }
 }
 

@@ -10,6 +10,7 @@ use tailwise_scheduler::TenantStatus;
 pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub(crate) const SESSION_ID: HeaderName = HeaderName::from_static("x-session-id");
 pub(crate) const BACKEND: HeaderName = HeaderName::from_static("x-tailwise-backend");
+pub(crate) const ARM: HeaderName = HeaderName::from_static("x-tailwise-arm");
 pub(crate) const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 const MAX_REQUEST_ID_BYTES: usize = 128;

@@ -8,6 +8,7 @@ use tailwise_scheduler::{Allowance, BackendStatus, Health, Learnt};
 
 use crate::Gateway;
 use crate::backend::Backend;
+use crate::catalog::Route;
 use crate::offers::{self, NamedOffer};
 use crate::tenants::Tenant;
 
@@ -42,8 +43,26 @@ impl Gateway {
         }
     }
 
-    pub fn tenants(&self) -> Vec<Value> {
-        self.live().tenants.all().map(|tenant| self.describe_tenant(tenant)).collect()
+    /// By name; or only so many of those with the most requests, the busiest first.
+    pub fn tenants(&self, busiest: Option<usize>) -> Vec<Value> {
+        let live = self.live();
+        let mut tenants: Vec<_> = live.tenants.all().collect();
+        if let Some(most) = busiest {
+            let requests = |it: &Tenant| it.usage.by_outcome().map(|(_, count)| count).sum::<u64>();
+            tenants.sort_by_cached_key(|tenant| std::cmp::Reverse(requests(tenant)));
+            tenants.truncate(most);
+        }
+        tenants.into_iter().map(|tenant| self.describe_tenant(tenant)).collect()
+    }
+
+    /// The requests that wait for a backend.
+    pub fn queued(&self) -> usize {
+        self.catalog.listed().iter().map(|route| self.queued_for(route)).sum()
+    }
+
+    pub(crate) fn queued_for(&self, route: &Route) -> usize {
+        self.dispatcher
+            .with(|scheduler, _| route.pools.iter().map(|it| scheduler.queued(*it)).sum())
     }
 
     pub fn tenant_named(&self, name: &str) -> Option<Value> {
@@ -74,7 +93,7 @@ impl Gateway {
             facts.iter().flat_map(|facts| offers::offers(&live.config, &backend.spec, facts));
         let learnt = self.learnt_about(backend);
         let model = |NamedOffer { public_name, offer, .. }| {
-            let pool = self.catalog.find(&public_name).map(|route| route.pool);
+            let pool = self.catalog.find(&public_name).map(|route| route.pool_of(&backend.name));
             json!({
                 "name": public_name,
                 "backend_model": &*offer.model,

@@ -28,6 +28,7 @@ const INLINE_BYTES_WITH_TOKENIZER: usize = 16 << 10;
 const LINGER: Duration = Duration::from_secs(5);
 
 /// A request that names a served model.
+#[derive(Clone)]
 pub(crate) struct Call {
     pub route: Arc<Route>,
     pub endpoint: Endpoint,

@@ -177,10 +177,6 @@ fn read(path: &Path) -> io::Result<(Vec<Entry>, bool)> {
     Ok((File::deserialize(json)?.entries, true))
 }
 
-/// By way of another file, so that a crash leaves the old one whole.
 fn write(path: &Path, file: &File) -> io::Result<()> {
-    let unfinished = path.with_extension(format!("{}.part", std::process::id()));
-    let written = std::fs::write(&unfinished, serde_json::to_vec(file)?)
-        .and_then(|()| std::fs::rename(&unfinished, path));
-    written.inspect_err(|_| drop(std::fs::remove_file(&unfinished)))
+    tailwise_journal::replace_file(path, &serde_json::to_vec(file)?)
 }

@@ -12,6 +12,7 @@ mod check;
 mod connect;
 mod dispatcher;
 mod exchange;
+mod experiment;
 mod explain;
 mod gateway;
 mod guard;

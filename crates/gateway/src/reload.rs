@@ -129,6 +129,7 @@ impl Gateway {
             return Err(format!("{}: {obstacle}", file.path.display()));
         }
         self.tokenizers.load_configured(&config).await.map_err(|error| error.to_string())?;
+        self.experiments.load_for(&config).map_err(|error| error.to_string())?;
         sources.base = config;
         self.put_in_force(sources).await
     }
@@ -142,6 +143,7 @@ impl Gateway {
             // What a removed backend has taught is kept for its return.
             gateway.learnt.note(&gateway);
             apply(&gateway, config, &met);
+            gateway.save_experiments();
         });
         applying.await.map_err(|error| error.to_string())?;
         let mut status = self.reloader.status.lock();

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, Type, ValueRef};
 use rusqlite::{Error, Result, Row};
-use tailwise_core::{Labels, Prediction, TokenCount};
+use tailwise_core::{Labels, Prediction, TokenCount, Trial};
 
 /// Reads a row's columns from left to right, as the types of a record.
 pub struct Cells<'a> {
@@ -51,6 +51,13 @@ impl<'a> Cells<'a> {
             }
             _ => None,
         })
+    }
+
+    pub fn trial(&mut self) -> Result<Option<Trial>> {
+        let named = (self.next()?, self.next()?, self.optional_name()?);
+        let pair = self.next::<Option<i64>>()?.map(i64::cast_unsigned);
+        let (Some(experiment), Some(epoch), Some(role)) = named else { return Ok(None) };
+        Ok(Some(Trial { experiment, epoch, role, pair }))
     }
 
     pub fn blob<T>(&mut self, decode: impl FnOnce(&[u8]) -> Option<T>) -> Result<T> {

@@ -25,6 +25,11 @@ pub enum Error {
          journal, and salvage its rows with sqlite3's .recover"
     )]
     Damaged { path: PathBuf, detail: String },
+    #[error(
+        "cannot use {path}: {detail}; restore it, or delete it to start every experiment afresh \
+         with no arm stopped"
+    )]
+    BadHistory { path: PathBuf, detail: String },
     #[error("{path} is not a journal key; restore it, or delete it to have a new one made")]
     BadKey { path: PathBuf },
     #[error(

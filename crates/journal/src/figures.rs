@@ -1,6 +1,5 @@
 //! Reads what reports need of millions of records: fewer columns, on several threads.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
@@ -10,32 +9,33 @@ use rusqlite::Row;
 use tailwise_core::{Endpoint, Labels, Record, Slo};
 
 use crate::cells::{Cells, JsonLabels, Micros, Name};
-use crate::{Error, Period, Reader, blob, row};
+use crate::{Error, Query, Reader, blob, row};
 
-const ROWS_PER_READ: i64 = 2048;
+const ROWS_PER_READ: i64 = 512;
 const MAX_THREADS: usize = 3;
 const SELECT: &str = "SELECT seq, arrived_at_us, tenant, model, backend, engine, labels, arm, \
     outcome, tenant_queued_us, dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
     prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, kv_usage, \
     preemptions, slo_ttft_us, slo_ttft_per_1k_tokens_us, slo_percentile, verdict, gaps_total_us, \
-    gaps FROM requests WHERE seq BETWEEN ?1 AND ?2 AND arrived_at_us >= ?3 AND arrived_at_us < ?4";
+    gaps FROM requests";
 
-type Batch = Result<Vec<Record>, Error>;
+/// Boxed, because a record is large and changes hands many times.
+type Batch = Result<Vec<Box<Record>>, Error>;
 
 /// Records with only the columns above, the last written first. It ends after its first error.
 pub struct Figures {
     /// The threads take batches in turn.
     batches: Vec<(Receiver<Batch>, JoinHandle<()>)>,
     turn: usize,
-    batch: Vec<Record>,
+    batch: std::vec::IntoIter<Box<Record>>,
 }
 
 impl Figures {
-    pub(crate) fn start(data_dir: &Path, (first, last): (i64, i64), period: Period) -> Self {
+    pub(crate) fn start(data_dir: &Path, (first, last): (i64, i64), query: Query) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = if last - first < 16 * ROWS_PER_READ { 1 } else { cores.min(MAX_THREADS) };
+        let threads = if last - first < 64 * ROWS_PER_READ { 1 } else { cores.min(MAX_THREADS) };
         let spawn = |nth: usize| {
-            let (sender, receiver) = sync_channel(2);
+            let (sender, receiver) = sync_channel(8);
             let data_dir = PathBuf::from(data_dir);
             let thread = std::thread::spawn(move || {
                 let reader = match Reader::open(&data_dir) {
@@ -44,7 +44,8 @@ impl Figures {
                 };
                 let mut below = Some(last - nth as i64 * ROWS_PER_READ);
                 while let Some(top) = below.filter(|top| *top >= first) {
-                    if sender.send(read(&reader, top, period)).is_err() {
+                    let bottom = top.saturating_sub(ROWS_PER_READ - 1).max(first);
+                    if sender.send(read(&reader, bottom, top, query)).is_err() {
                         return;
                     }
                     below = top.checked_sub(threads as i64 * ROWS_PER_READ);
@@ -52,15 +53,15 @@ impl Figures {
             });
             (receiver, thread)
         };
-        Self { batches: (0..threads).map(spawn).collect(), turn: 0, batch: Vec::new() }
+        Self { batches: (0..threads).map(spawn).collect(), turn: 0, batch: Default::default() }
     }
 }
 
 impl Iterator for Figures {
-    type Item = Result<Record, Error>;
+    type Item = Result<Box<Record>, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while self.batch.is_empty() {
+        while self.batch.len() == 0 {
             let Ok(received) = self.batches.get(self.turn)?.0.recv() else {
                 // A thread that died must not pass for the end of the journal.
                 let (_, thread) = std::mem::take(&mut self.batches).swap_remove(self.turn);
@@ -69,23 +70,23 @@ impl Iterator for Figures {
             };
             self.turn = (self.turn + 1) % self.batches.len();
             match received {
-                Ok(batch) => self.batch = batch,
+                Ok(batch) => self.batch = batch.into_iter(),
                 Err(error) => {
                     self.batches.clear();
                     return Some(Err(error));
                 }
             }
         }
-        self.batch.pop().map(Ok)
+        self.batch.next_back().map(Ok)
     }
 }
 
-fn read(reader: &Reader, top: i64, period: Period) -> Batch {
-    let (since, until) = row::bounds(period);
-    let mut shared = Shared::default();
+fn read(reader: &Reader, first: i64, last: i64, query: Query) -> Batch {
+    // Not the default id, whose one count every thread would contend for.
+    let mut shared = Shared { id: "".into(), ..Shared::default() };
     let mut records = Vec::with_capacity(ROWS_PER_READ as usize);
-    let range = (top.saturating_sub(ROWS_PER_READ - 1), top, since, until);
-    reader.each_row(SELECT, range, |row| shared.decode(row).map(|record| records.push(record)))?;
+    let (sql, range) = (format!("{SELECT} {}", row::FILTER), row::parameters(query, first, last));
+    reader.each_row(&sql, range, |row| shared.decode(row).map(|record| records.push(record)))?;
     Ok(records)
 }
 
@@ -94,7 +95,7 @@ fn read(reader: &Reader, top: i64, period: Period) -> Batch {
 struct Shared {
     id: Arc<str>,
     names: foldhash::HashSet<Arc<str>>,
-    labels: HashMap<Arc<str>, Arc<Labels>>,
+    labels: foldhash::HashMap<Arc<str>, Arc<Labels>>,
 }
 
 impl Shared {
@@ -109,16 +110,19 @@ impl Shared {
 
     fn labels(&mut self, cells: &mut Cells<'_>) -> rusqlite::Result<Option<Arc<Labels>>> {
         let Some(text) = cells.text()? else { return Ok(None) };
-        if !self.labels.contains_key(text) {
-            self.labels.insert(text.into(), cells.again::<JsonLabels>()?.0.into());
+        if let Some(labels) = self.labels.get(text) {
+            return Ok(Some(labels.clone()));
         }
-        Ok(self.labels.get(text).cloned())
+        let labels = Arc::new(cells.again::<JsonLabels>()?.0);
+        self.labels.insert(text.into(), labels.clone());
+        Ok(Some(labels))
     }
 
-    fn decode(&mut self, row: &Row) -> rusqlite::Result<Record> {
+    fn decode(&mut self, row: &Row) -> rusqlite::Result<Box<Record>> {
         let cells = &mut Cells::after_first(row);
         let arrived_at = std::time::UNIX_EPOCH + cells.next::<Micros>()?.0;
-        let mut record = Record::new(self.id.clone(), arrived_at, Endpoint::Chat, Slo::default());
+        let mut record =
+            Box::new(Record::new(self.id.clone(), arrived_at, Endpoint::Chat, Slo::default()));
         record.tenant = self.name(cells)?;
         record.model = self.name(cells)?;
         record.backend = self.name(cells)?;

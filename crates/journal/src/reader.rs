@@ -28,7 +28,15 @@ pub struct Query {
     pub period: Period,
     /// Whether to load [`Record::prefix_hashes`], often the bulk of a row, or leave them empty.
     pub prefix_hashes: bool,
+    /// Whether to include the copies that shadow experiments send.
+    pub shadows: bool,
+    /// Only among this many of the rows that were written last.
+    pub newest: Option<u32>,
 }
+
+/// How far a journal has been read. The default is its start.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Position(i64);
 
 /// The reading end of a data folder's journal. It never changes or creates one.
 #[derive(Debug)]
@@ -73,32 +81,49 @@ impl Reader {
     /// The records that are stored now, in the order in which they were written. Their
     /// `conversation` and `prefix_hashes` are the keyed ones.
     pub fn records(&self, query: Query) -> Result<Records<'_>, Error> {
+        Ok(self.records_among(self.stored(query)?, query))
+    }
+
+    /// Like [`Self::records`], for those that were written since the last call with `position`.
+    /// `None` if the journal has been replaced since.
+    pub fn records_after(
+        &self,
+        position: &mut Position,
+        query: Query,
+    ) -> Result<Option<Records<'_>>, Error> {
+        let (first, last) = self.stored(query)?;
+        let Position(seen) = std::mem::replace(position, Position(last));
+        Ok((last >= seen).then(|| self.records_among((first.max(seen + 1), last), query)))
+    }
+
+    pub fn figures(&self, query: Query) -> Result<Figures, Error> {
+        Ok(Figures::start(&self.data_dir, self.stored(query)?, query))
+    }
+
+    /// Whether `newest` cuts the query's period short.
+    pub fn leaves_out(&self, query: Query) -> Result<bool, Error> {
+        let (first, _) = self.stored(query)?;
+        let just_before = (first.saturating_sub(ROWS_PER_READ as i64), first - 1);
+        Ok(self.records_among(just_before, query).next().transpose()?.is_some())
+    }
+
+    fn records_among(&self, rows: (i64, i64), query: Query) -> Records<'_> {
         let select = row::select(query.prefix_hashes);
-        Ok(Records {
-            reader: self,
-            sql: format!(
-                "{select} WHERE seq > ?1 AND seq <= ?2 AND arrived_at_us >= ?3 AND arrived_at_us < ?4 \
-                 ORDER BY seq LIMIT {ROWS_PER_READ}"
-            ),
-            period: query.period,
-            unread: self.stored()?.map(|(_, last)| (i64::MIN, last)),
-            buffer: VecDeque::new(),
-        })
+        let sql = format!("{select} {} ORDER BY seq LIMIT {ROWS_PER_READ}", row::FILTER);
+        Records { reader: self, sql, query, unread: Some(rows), buffer: VecDeque::new() }
     }
 
-    pub fn figures(&self, period: Period) -> Result<Figures, Error> {
-        Ok(Figures::start(&self.data_dir, self.stored()?.unwrap_or((1, 0)), period))
-    }
-
-    /// The first and the last `seq`.
-    fn stored(&self) -> Result<Option<(i64, i64)>, Error> {
+    /// The first and the last `seq`; the wrong way round if there are none.
+    fn stored(&self, query: Query) -> Result<(i64, i64), Error> {
         if self.contents == Contents::Blank {
-            return Ok(None);
+            return Ok((1, 0));
         }
-        let sql = "SELECT (SELECT min(seq) FROM requests), (SELECT max(seq) FROM requests)";
-        let ends =
-            self.connection.query_row(sql, [], |row| <(Option<i64>, Option<i64>)>::try_from(row));
-        ends.map(|(first, last)| first.zip(last)).map_err(|cause| Error::sqlite(&self.path, cause))
+        let sql = "SELECT coalesce((SELECT min(seq) FROM requests), 1), \
+                   coalesce((SELECT max(seq) FROM requests), 0)";
+        let ends = self.connection.query_row(sql, [], |row| <(i64, i64)>::try_from(row));
+        let (first, last) = ends.map_err(|cause| Error::sqlite(&self.path, cause))?;
+        let newest = query.newest.map(|count| last.saturating_sub(i64::from(count) - 1));
+        Ok((newest.map_or(first, |newest| newest.max(first)), last))
     }
 
     /// Column 0 must be `seq`.
@@ -156,20 +181,19 @@ impl Access {
 pub struct Records<'a> {
     reader: &'a Reader,
     sql: String,
-    period: Period,
-    /// The `seq` after which, and the `seq` up to which, rows remain.
+    query: Query,
+    /// The first and the last `seq` that remain.
     unread: Option<(i64, i64)>,
     buffer: VecDeque<Record>,
 }
 
 impl Records<'_> {
-    fn read(&mut self, mut after: i64, last: i64) -> Result<(), Error> {
-        let (since, until) = row::bounds(self.period);
-        self.reader.each_row(&self.sql, (after, last, since, until), |row| {
-            after = row.get(0)?;
+    fn read(&mut self, mut first: i64, last: i64) -> Result<(), Error> {
+        self.reader.each_row(&self.sql, row::parameters(self.query, first, last), |row| {
+            first = row.get::<_, i64>(0)?.saturating_add(1);
             row::decode(row).map(|record| self.buffer.push_back(record))
         })?;
-        self.unread = (self.buffer.len() == ROWS_PER_READ).then_some((after, last));
+        self.unread = (self.buffer.len() == ROWS_PER_READ).then_some((first, last));
         Ok(())
     }
 }
@@ -179,8 +203,8 @@ impl Iterator for Records<'_> {
 
     fn next(&mut self) -> Option<Self::Item> {
         if self.buffer.is_empty()
-            && let Some((after, last)) = self.unread.take()
-            && let Err(error) = self.read(after, last)
+            && let Some((first, last)) = self.unread.take()
+            && let Err(error) = self.read(first, last)
         {
             self.buffer.clear();
             return Some(Err(error));

@@ -9,13 +9,13 @@ use tailwise_core::{EngineState, Record, Slo};
 use crate::budget::ROW_BYTES;
 use crate::cells::{Cells, JsonLabels, Micros, Name};
 use crate::secret::Secret;
-use crate::{Period, blob};
+use crate::{Period, Query, blob};
 
 /// In the order in which they are bound and read, up to the last one, `prefix_hashes`. That can
 /// spill over many pages, which a reader that skips it never loads.
 const COLUMNS: &str = "arrived_at_us, id, conversation, tenant, model, backend, engine, \
-    labels, arm, endpoint, streamed, outcome, status, error_code, finish_reason, attempts, \
-    queued_us, tenant_queued_us, \
+    labels, arm, experiment, epoch, role, pair, endpoint, streamed, outcome, status, error_code, \
+    finish_reason, attempts, queued_us, tenant_queued_us, \
     dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
     prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, \
     predicted_prompt_tokens, predicted_cached_tokens, predicted_ttft_us, concurrency, slots, \
@@ -42,8 +42,14 @@ pub fn unix_micros(time: SystemTime) -> i64 {
     time.duration_since(UNIX_EPOCH).map_or(0, micros)
 }
 
-pub fn bounds(period: Period) -> (i64, i64) {
-    (period.since.map_or(i64::MIN, unix_micros), period.until.map_or(i64::MAX, unix_micros))
+/// Picks the rows of a query among some `seq`s. [`parameters`] fills it in.
+pub const FILTER: &str = "WHERE seq BETWEEN ?1 AND ?2 AND arrived_at_us >= ?3 \
+    AND arrived_at_us < ?4 AND (?5 OR role IS NOT 'shadow')";
+
+pub fn parameters(query: Query, first: i64, last: i64) -> (i64, i64, i64, i64, bool) {
+    let Period { since, until } = query.period;
+    let since = since.map_or(i64::MIN, unix_micros);
+    (first, last, since, until.map_or(i64::MAX, unix_micros), query.shadows)
 }
 
 pub struct Encoder {
@@ -63,6 +69,7 @@ impl Encoder {
         blob::encode_gaps(&record.gaps, &mut self.gaps);
         blob::encode_hashes(record.prefix_hashes.iter().copied().map(keyed), &mut self.hashes);
         let labels = record.labels.as_deref().and_then(|labels| serde_json::to_string(labels).ok());
+        let trial = record.trial.as_ref();
         statement.execute(params![
             unix_micros(record.arrived_at),
             record.id,
@@ -73,6 +80,10 @@ impl Encoder {
             record.engine.map(|engine| engine.as_str()),
             labels,
             record.arm,
+            trial.map(|trial| &trial.experiment),
+            trial.map(|trial| trial.epoch),
+            trial.map(|trial| trial.role.as_str()),
+            trial.and_then(|trial| trial.pair).map(u64::cast_signed),
             record.endpoint.as_str(),
             record.streamed,
             record.outcome.as_str(),
@@ -126,6 +137,7 @@ pub fn decode(row: &Row) -> Result<Record> {
         engine: cells.optional_name()?,
         labels: cells.next::<Option<JsonLabels>>()?.map(|labels| labels.0.into()),
         arm: cells.next()?,
+        trial: cells.trial()?,
         endpoint: cells.next::<Name<_>>()?.0,
         streamed: cells.next()?,
         outcome: cells.next::<Name<_>>()?.0,

@@ -41,7 +41,11 @@ pub(crate) fn eligible(
     let mut chosen = Vec::with_capacity(pool.replicas.len());
     let mut unsuitable = None;
     let mut some_would_fit = false;
-    for (index, replica) in pool.replicas.iter().enumerate().filter(|(_, it)| !it.withdrawn) {
+    let excluded = request.scope.excluded.as_deref().unwrap_or_default();
+    for (index, replica) in pool.replicas.iter().enumerate() {
+        if replica.withdrawn || excluded.contains(&replica.backend) {
+            continue;
+        }
         if replica.offer.text_prompts_only && !is_text {
             unsuitable.get_or_insert(Refusal::PromptForm);
             continue;
@@ -77,6 +81,9 @@ pub(crate) fn eligible(
                 .warm_up_allowance(now)
                 .is_some_and(|most| backend.in_flight() >= most),
         };
+        if doubts.ejected && request.scope.has_fallback {
+            continue;
+        }
         if best.is_none_or(|best| doubts < best) {
             best = Some(doubts);
             chosen.clear();

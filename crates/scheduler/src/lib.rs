@@ -10,6 +10,7 @@ mod budget;
 mod candidate;
 mod eligibility;
 mod flood;
+mod guardrail;
 mod health;
 mod lane;
 mod ledger;
@@ -29,6 +30,7 @@ mod usage;
 mod warm_up;
 
 pub use bucket::Allowance;
+pub use guardrail::{Count, Harm, Harms};
 pub use health::Health;
 pub use scheduler::{Knowledge, Learnt, Scheduler};
 pub use tenant::{Share, TenantId, TenantRules, TenantStatus};

@@ -25,7 +25,10 @@ use crate::queue::Place;
 use crate::replica::Lesson;
 use crate::speed::Work;
 use crate::tenant::Account;
-use crate::{BackendId, Decision, Ending, Failure, Refusal, Request, Settings, TenantId, Ticket};
+use crate::{
+    BackendId, Decision, Ending, Failure, PoolId, Refusal, Request, Scope, Settings, TenantId,
+    Ticket,
+};
 use admission::Claim;
 
 /// Streams are sampled this many times in a TTFT target, within these bounds.
@@ -134,7 +137,9 @@ impl Scheduler {
         // The other failures cost the fleet no work, and each rules out a backend.
         let took_work = matches!(failure, Failure::Fault | Failure::Busy);
         flight.faults += u32::from(took_work);
-        if !took_work || (flight.faults < self.settings.max_attempts && self.retry_budget.spend()) {
+        let may_repeat =
+            flight.faults < self.settings.max_attempts && !flight.request.scope.is_copy;
+        if !took_work || (may_repeat && self.retry_budget.spend()) {
             self.admit(now, ticket);
         } else {
             self.decisions.push_back((ticket, Err(Refusal::NoRetry)));
@@ -148,6 +153,18 @@ impl Scheduler {
             self.admit(now, ticket);
             self.pump_backend(now, backend);
         }
+    }
+
+    /// Offers a request that its pool has refused to another. A new decision follows.
+    pub fn transfer(&mut self, now: Moment, ticket: Ticket, pool: PoolId, scope: Scope) {
+        let Some(Flight { request, state: State::Idle, .. }) = self.flights.get_mut(&ticket) else {
+            return self.decisions.push_back((ticket, Err(Refusal::NoBackend)));
+        };
+        (request.pool, request.scope) = (pool, scope);
+        if let Some(account) = self.tenants.get(&request.tenant) {
+            self.pools[pool.0].queue.enrol(request.tenant, account.rules.share);
+        }
+        self.admit(now, ticket);
     }
 
     pub fn finish(&mut self, now: Moment, ticket: Ticket, ending: Ending) {
@@ -188,7 +205,7 @@ impl Scheduler {
         }
         for pool in 0..self.pools.len() {
             if is_sample_due || self.pools[pool].queue.wake_at.is_some_and(|at| at <= now) {
-                self.pump(now, crate::PoolId(pool));
+                self.pump(now, PoolId(pool));
             }
         }
     }

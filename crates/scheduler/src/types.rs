@@ -132,6 +132,17 @@ pub struct Request {
     /// A hash of the name that the client gave its conversation.
     pub session: Option<u64>,
     pub progress: Progress,
+    pub scope: Scope,
+}
+
+/// How much of its pool a request may use. The default is all of it.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    pub excluded: Option<Arc<[BackendId]>>,
+    /// It has somewhere else to go, so it is refused before it is sent to an ejected backend.
+    pub has_fallback: bool,
+    /// It starts at once or not at all, so it takes no place in the queue and no retry.
+    pub is_copy: bool,
 }
 
 impl Request {

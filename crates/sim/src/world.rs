@@ -195,6 +195,7 @@ impl<'a> World<'a> {
             choices: 1,
             streams,
             session: None,
+            scope: Default::default(),
             progress: progress.clone(),
         };
         let ticket = self.scheduler.submit(self.now, request);

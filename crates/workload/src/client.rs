@@ -32,11 +32,13 @@ pub enum Failure {
 /// Returns the reply's text.
 pub(crate) async fn chat(
     target: SocketAddr,
+    api_key: Option<&str>,
     session: u64,
     body: String,
 ) -> Result<String, Failure> {
     let head =
         Request::post("/v1/chat/completions").header("x-session-id", format!("{session:016x}"));
+    let head = api_key.iter().fold(head, |head, key| head.header("x-api-key", *key));
     let read = async |reply| streamed_text(&whole(reply).await?);
     post(target, head, body, REPLY_TIMEOUT, read).await
 }

@@ -16,6 +16,7 @@ use crate::client;
 pub struct ChatLoad {
     pub target: SocketAddr,
     pub model: String,
+    pub api_key: Option<String>,
     /// The mean rate of Poisson arrivals. A conversation has four turns on average.
     pub conversations_per_second: f64,
     /// While this many are under way, thinking included, new arrivals are skipped.
@@ -50,7 +51,7 @@ impl ChatLoad {
             let conversation = generator.conversation();
             while under_way.try_join_next().is_some() {}
             if under_way.len() < self.max_conversations {
-                under_way.spawn(converse(self.target, self.model.clone(), conversation));
+                under_way.spawn(converse(self.clone(), conversation));
             }
             let gap = -(1.0 - rng.f64()).ln() / self.conversations_per_second;
             due += Duration::from_secs_f64(gap);
@@ -59,7 +60,8 @@ impl ChatLoad {
     }
 }
 
-async fn converse(target: SocketAddr, model: String, conversation: Conversation) {
+async fn converse(load: ChatLoad, conversation: Conversation) {
+    let ChatLoad { target, model, api_key, .. } = load;
     let mut messages = vec![json!({"role": "system", "content": *conversation.system_prompt})];
     let mut pause = Duration::ZERO;
     for turn in conversation.turns {
@@ -68,7 +70,7 @@ async fn converse(target: SocketAddr, model: String, conversation: Conversation)
         let body = json!({
             "model": model, "messages": messages, "max_tokens": turn.reply_tokens, "stream": true,
         });
-        match client::chat(target, conversation.id, body.to_string()).await {
+        match client::chat(target, api_key.as_deref(), conversation.id, body.to_string()).await {
             Ok(reply) => messages.push(json!({"role": "assistant", "content": reply})),
             Err(failure) => return tracing::warn!("a generated request failed: {failure}"),
         }

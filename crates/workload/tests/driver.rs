@@ -15,7 +15,14 @@ async fn engine_and_load(speed: f64, max_conversations: usize) -> (Emulator, Cha
     let target = engine.address();
     (
         engine,
-        ChatLoad { target, model, conversations_per_second: 100.0, max_conversations, seed: 1 },
+        ChatLoad {
+            target,
+            model,
+            api_key: None,
+            conversations_per_second: 100.0,
+            max_conversations,
+            seed: 1,
+        },
     )
 }
 

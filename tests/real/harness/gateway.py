@@ -45,18 +45,21 @@ def write_config(
 
 
 class Gateway(Process):
-    def __init__(self, folder: Path, *arguments: object) -> None:
+    def __init__(self, folder: Path, *arguments: object, verb: str = "serve") -> None:
         self.folder = folder
         self.data = folder / "tailwise-data"
         ports = ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]
-        command = [BINARY, "serve", *arguments, *ports, "--data-dir", self.data]
+        command = [BINARY, verb, *arguments, *ports, "--data-dir", self.data]
         super().__init__(command, folder / "gateway.log", isolated_hub(folder) | {"NO_COLOR": 1})
 
-    def wait_until_ready(self, backends: int) -> None:
+    def wait_until_listening(self) -> None:
         listening = re.compile(r"api=(\S+) admin=(\S+)")
         found = self.wait_until("the gateway to listen", lambda: listening.search(self.log()))
         self.url, self.admin_url = found.groups()
         self.client = sdk_client(self.url)
+
+    def wait_until_ready(self, backends: int) -> None:
+        self.wait_until_listening()
         self.wait_until("every backend", lambda: self.metric("tailwise_backend_up") == backends)
 
     def metric(self, name: str, containing: str = "") -> int:

@@ -94,7 +94,7 @@ fn folders_are_merged_each_once_from_the_time_given() {
         (Period { since: time(1), until: time(2) }, vec![], &records[1..2]),
         (Period::default(), desk, &records[3..5]),
     ] {
-        let selection = Selection { data_dirs: data_dirs.clone(), period, filters };
+        let selection = Selection { data_dirs: data_dirs.clone(), period, filters, newest: None };
         let report = Report::build(&selection, &by).unwrap();
         assert_eq!(report, Report::from_records(expected, &by).unwrap());
     }

@@ -16,6 +16,11 @@ pub(super) fn describe() {
         "tailwise_failed_attempts_total",
         "Attempts that failed before the first token."
     );
+    describe_counter!(
+        "tailwise_experiment_requests_total",
+        "Requests by assigned arm: met, missed, failed_over, unjudged or, for a shadow, skipped."
+    );
+    describe_gauge!("tailwise_experiment_arm_stopped", "1 while the arm is stopped.");
     describe_counter!("tailwise_journal_records_total", "Records written to the journal.");
     describe_counter!("tailwise_journal_dropped_total", "Records that the journal lost.");
     describe_counter!(

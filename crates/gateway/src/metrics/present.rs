@@ -1,6 +1,6 @@
 //! The metrics that are read off at each scrape, so that a series ends with what it describes.
 
-use metrics::{counter, gauge};
+use metrics::{Label, counter, gauge};
 use tailwise_scheduler::Health;
 
 use crate::Gateway;
@@ -12,10 +12,26 @@ pub(super) fn report(gateway: &Gateway) {
     live.backends().for_each(|backend| report_backend(gateway, backend));
     live.tenants.all().for_each(|tenant| report_tenant(gateway, tenant));
     for route in gateway.catalog.listed() {
-        let queued = gateway.dispatcher.with(|scheduler, _| scheduler.queued(route.pool));
+        let queued = gateway.queued_for(&route);
         gauge!("tailwise_queued_requests", "model" => route.name.clone()).set(queued as f64);
         gauge!("tailwise_slo_target_ratio", "model" => route.name.clone())
             .set(route.routing.slo.percentile / 100.0);
+    }
+    for status in gateway.experiments.arms() {
+        let arm =
+            [("experiment", status.experiment), ("arm", status.arm)].map(|it| Label::from(&it));
+        gauge!("tailwise_experiment_arm_stopped", arm.to_vec()).set(f64::from(status.is_stopped));
+        let counts = status.counts;
+        for (result, count) in [
+            ("met", counts.met),
+            ("missed", counts.missed),
+            ("failed_over", counts.failed_over),
+            ("unjudged", counts.unjudged),
+            ("skipped", counts.skipped),
+        ] {
+            let labels = [&arm[..], &[Label::new("result", result)]].concat();
+            counter!("tailwise_experiment_requests_total", labels).absolute(count);
+        }
     }
     let journal = gateway.journal.stats();
     counter!("tailwise_journal_records_total").absolute(journal.written);
@@ -68,7 +84,8 @@ fn report_backend(gateway: &Gateway, backend: &Backend) {
         }
     }
     for learnt in gateway.learnt_about(backend) {
-        let Some(route) = gateway.catalog.listed().into_iter().find(|it| it.pool == learnt.pool)
+        let Some(route) =
+            gateway.catalog.listed().into_iter().find(|it| it.pools.contains(&learnt.pool))
         else {
             continue;
         };

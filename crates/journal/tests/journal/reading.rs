@@ -22,6 +22,12 @@ fn version_1_records() -> [Record; 2] {
         engine: Some(EngineKind::Vllm),
         labels: Some(std::sync::Arc::new([("gpu".into(), "A100 40GB".into())].into())),
         arm: Some("control".into()),
+        trial: Some(tailwise_core::Trial {
+            experiment: "engines".into(),
+            epoch: 3,
+            role: tailwise_core::Role::Diverted,
+            pair: Some(u64::MAX - 4),
+        }),
         endpoint: Endpoint::Chat,
         streamed: true,
         outcome: Outcome::Ok,
@@ -97,8 +103,7 @@ fn a_query_selects_by_arrival_and_can_skip_the_hashes() {
     write(&dir, Options::default(), (0..1200).map(|n| Record { arrived_at: at(n), ..bulky(n) }));
 
     let reader = Reader::open(&dir).unwrap();
-    let query =
-        Query { period: Period { since: Some(at(176)), until: None }, prefix_hashes: false };
+    let query = Query { period: Period { since: Some(at(176)), until: None }, ..Query::default() };
     let found: Vec<_> = reader.records(query).unwrap().map(Result::unwrap).collect();
     assert_eq!((found.len(), &*found[0].id), (1024, "176"));
     assert!(found.iter().all(|record| record.prefix_hashes.is_empty()));

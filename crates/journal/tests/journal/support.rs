@@ -32,7 +32,8 @@ pub fn write(dir: &Path, options: Options, records: impl IntoIterator<Item = Rec
 
 pub fn read(dir: &Path) -> Vec<Record> {
     let reader = Reader::open(dir).unwrap();
-    let records = reader.records(Query { prefix_hashes: true, ..Query::default() }).unwrap();
+    let records =
+        reader.records(Query { prefix_hashes: true, shadows: true, ..Query::default() }).unwrap();
     records.map(Result::unwrap).collect()
 }
 
@@ -82,6 +83,12 @@ pub fn random(rng: &mut Rng) -> Record {
         engine: maybe(rng, |rng| *rng.choice(EngineKind::ALL).unwrap()),
         labels: maybe(rng, |rng| Arc::new([(name(rng).to_string(), name(rng).to_string())].into())),
         arm: maybe(rng, name),
+        trial: maybe(rng, |rng| tailwise_core::Trial {
+            experiment: name(rng),
+            epoch: rng.u32(..),
+            role: *rng.choice(tailwise_core::Role::ALL).unwrap(),
+            pair: maybe(rng, |rng| rng.u64(..)),
+        }),
         endpoint: *rng.choice(Endpoint::ALL).unwrap(),
         streamed: rng.bool(),
         outcome: *rng.choice(Outcome::ALL).unwrap(),

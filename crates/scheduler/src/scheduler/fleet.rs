@@ -152,8 +152,14 @@ impl Scheduler {
 
     /// Some model has a backend that would be tried.
     pub fn can_serve(&self) -> bool {
-        let mut replicas = self.pools.iter().flat_map(|pool| &pool.replicas);
-        replicas
+        (0..self.pools.len()).any(|pool| self.is_in_service(PoolId(pool)))
+    }
+
+    /// One of its backends would be tried.
+    pub fn is_in_service(&self, pool: PoolId) -> bool {
+        self.pools[pool.0]
+            .replicas
+            .iter()
             .any(|replica| !replica.withdrawn && self.backends[replica.backend.0].is_in_service())
     }
 

@@ -50,7 +50,7 @@ pub struct Knowledge {
 }
 
 impl Scheduler {
-    /// Only models that it has been measured on.
+    /// Only models that it offers, and has been measured on.
     pub fn learnt_about(&self, id: BackendId) -> impl Iterator<Item = Learnt> {
         let backend = &self.backends[id.0];
         backend.pools.iter().filter_map(move |&pool| {
@@ -58,7 +58,7 @@ impl Scheduler {
             let replica = self.pools[pool.0]
                 .replicas
                 .iter()
-                .find(|it| it.backend == id && it.speed.is_measured())?;
+                .find(|it| it.backend == id && !it.withdrawn && it.speed.is_measured())?;
             let Replica { speed, slowdown, .. } = replica;
             Some(Learnt {
                 pool,

@@ -20,6 +20,11 @@ impl Scheduler {
         let (pool, slo, rejects) =
             (flight.request.pool, flight.request.slo, flight.request.rejects());
         match self.pools[pool.0].rules.policy {
+            _ if flight.request.scope.is_copy => {
+                if !self.try_start(now, pool, ticket) {
+                    self.refuse(ticket, Refusal::QueueFull { retry_after: Duration::ZERO });
+                }
+            }
             _ if self.reconfiguring => {
                 let deadline = slo.ttft.or(slo.e2e).map(|target| flight.request.arrived + target);
                 self.enqueue(now, ticket, deadline.filter(|deadline| *deadline > now));

@@ -99,6 +99,7 @@ impl Fleet {
             choices: 1,
             streams: true,
             session: None,
+            scope: Default::default(),
             progress: Progress::default(),
         }
     }

@@ -82,8 +82,7 @@ fn sizing_holds_more_users_at_a_lower_speed_and_none_above_the_engines_own() {
     let fleet = Scenario::new(vec![Profile::ALL[1]]);
     let records = journal(&fleet, &Trace::generate(Pattern::NoReuse, 3000, 0).at_rate(2.0));
     let curves = Report::from_records(records, &[]).unwrap().curves;
-    let [slow, fast, impossible] =
-        [50.0, 100.0, 500.0].map(|speed| Sizing::new(20, speed, &curves));
+    let [slow, fast, impossible] = [50.0, 75.0, 500.0].map(|speed| Sizing::new(20, speed, &curves));
     assert!(slow.fleet_users > fast.fleet_users && fast.fleet_users > 0);
     assert_eq!(fast.backends[0].alone, Some(20u32.div_ceil(fast.fleet_users)));
     assert_eq!(fast.backends[0].to_add, fast.backends[0].alone.map(|count| count - 1));

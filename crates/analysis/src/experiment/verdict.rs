@@ -1,0 +1,174 @@
+//! From the comparisons of every two arms to one verdict, in words too.
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+use tailwise_core::Metric;
+
+use super::compare::{Judge, LEAST_CONVERSATIONS};
+use super::mismatch::mismatch;
+use super::page::{effect, margin, metric_name};
+use super::sample::{Point, Sample};
+use super::{Comparison, Question, Standing};
+use crate::present::percent;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ruling {
+    Undecided,
+    Winner,
+    Equivalent,
+    Invalid,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Decision {
+    pub verdict: Ruling,
+    pub winner: Option<String>,
+    pub summary: String,
+    /// About what an undecided one still needs, over all arms and at the pace so far.
+    pub more_conversations: Option<u64>,
+    pub more_seconds: Option<u64>,
+}
+
+impl Decision {
+    fn new(verdict: Ruling, summary: String) -> Self {
+        Self { verdict, winner: None, summary, more_conversations: None, more_seconds: None }
+    }
+}
+
+/// Also returns each arm's comparison with the control.
+pub(super) fn decide(
+    sample: &Sample,
+    question: Question,
+    now: SystemTime,
+) -> (Decision, Vec<Option<Comparison>>) {
+    let (judge, arms) = (Judge::new(sample, question), 0..sample.points.len());
+    let scores: Vec<_> = arms.clone().map(|arm| judge.score(sample, arm, |_| true)).collect();
+    let row = |arm: usize| {
+        let with =
+            |other: usize| (other != arm).then(|| judge.compare(&scores[arm], &scores[other]));
+        arms.clone().map(with).collect::<Vec<_>>()
+    };
+    let table: Vec<_> = arms.clone().map(row).collect();
+    let mut with_control: Vec<_> = table.iter().map(|row| row[0]).collect();
+    let Some(withheld) = obstacle(sample, &judge, question, now) else {
+        return (rule(sample, question, &table), with_control);
+    };
+    with_control.iter_mut().flatten().for_each(|it| it.standing = Standing::Undecided);
+    (withheld, with_control)
+}
+
+fn obstacle(
+    sample: &Sample,
+    judge: &Judge,
+    question: Question,
+    now: SystemTime,
+) -> Option<Decision> {
+    let arms = &sample.evidence.epoch.arms;
+    if arms.len() < 2 {
+        let why = "Only the control gets traffic, so there is nothing to compare.";
+        return Some(Decision::new(Ruling::Undecided, why.into()));
+    } else if let Some(counts) = mismatch(sample, now) {
+        let all: u64 = counts.iter().sum();
+        let got = arms.iter().zip(counts).map(|(arm, count)| {
+            format!("{} has {count} for a share of {}", arm.name, percent(arm.share))
+        });
+        let summary = format!(
+            "The split is not the one that was asked for: of {all} conversations, {}. Records were \
+             lost, or clients pick their arm.",
+            got.collect::<Vec<_>>().join(", ")
+        );
+        return Some(Decision::new(Ruling::Invalid, summary));
+    }
+    let served = sample.all().filter(|it| it.is_served());
+    let is_unseen = |it: &&Point| judge.term(it).is_none();
+    let (unseen, all) = (served.clone().filter(is_unseen).count(), served.count());
+    // Else a few failures would stand for all the traffic.
+    let mostly_failed = sample.all().filter(|it| it.has_failed() == Some(true)).count() * 5 > all;
+    (unseen * 10 > all * 9 && !mostly_failed).then(|| {
+        let fix = match question.metric {
+            Metric::SloAttainment => "give the model an e2e target, or set metric = \"e2e\"",
+            _ => "set metric = \"e2e\"",
+        };
+        let summary = format!(
+            "{unseen} of {all} replies show no {}, as when they do not stream; {fix}.",
+            metric_name(question.metric)
+        );
+        Decision::new(Ruling::Undecided, summary)
+    })
+}
+
+/// `table` compares each arm with each other.
+fn rule(sample: &Sample, question: Question, table: &[Vec<Option<Comparison>>]) -> Decision {
+    use Standing::{Better, Equivalent, Undecided, Worse};
+    let is =
+        |it: &Option<Comparison>, any: &[Standing]| it.is_none_or(|it| any.contains(&it.standing));
+    let wins = |arm: &usize| {
+        let enough: &[_] = if *arm == 0 { &[Better] } else { &[Better, Equivalent] };
+        is(&table[*arm][0], &[Better]) && table[*arm].iter().all(|it| is(it, enough))
+    };
+    let described = |(arm, row): (usize, &Vec<Option<Comparison>>)| {
+        let Comparison { effect: seen, by_failures, standing, .. } = row[0]?;
+        let (name, control) = (sample.name(arm), sample.name(0));
+        Some(match (by_failures, standing) {
+            (true, Better) => format!(" {name} fails clearly less often than {control}."),
+            (true, _) => format!(" {name} fails clearly more often than {control}."),
+            _ => format!(" Against {control}, {name} is at {}.", effect(question.metric, seen?)),
+        })
+    };
+    let evidence: String = table.iter().enumerate().filter_map(described).collect();
+    let metric = metric_name(question.metric);
+    if let Some(winner) = (0..table.len()).find(wins).map(|arm| sample.name(arm)) {
+        let decision =
+            Decision::new(Ruling::Winner, format!("{winner} wins on {metric}.{evidence}"));
+        return Decision { winner: Some(winner.into()), ..decision };
+    } else if table.iter().all(|row| is(&row[0], &[Equivalent, Worse])) {
+        let alike = (0..table.len()).filter(|arm| is(&table[*arm][0], &[Equivalent]));
+        let names = alike.map(|arm| sample.name(arm)).collect::<Vec<_>>().join(" and ");
+        let margin = margin(question);
+        let summary = format!("{names} are equivalent on {metric}, to within {margin}.{evidence}");
+        return Decision::new(Ruling::Equivalent, summary);
+    }
+    let contenders =
+        table.iter().filter(|row| !row.iter().flatten().any(|it| it.standing == Worse));
+    let open = contenders.flatten().flatten().filter(|it| it.standing == Undecided);
+    let times = open.map(|it| it.needs).collect::<Option<Vec<_>>>();
+    undecided(sample, times.and_then(|all| all.into_iter().reduce(f64::max)), &evidence)
+}
+
+/// `times` is the traffic that it needs in all, as a multiple of that so far.
+fn undecided(sample: &Sample, times: Option<f64>, evidence: &str) -> Decision {
+    let (so_far, one_in) = (sample.conversations.len() as f64, sample.evidence.one_in as f64);
+    let serving = sample.evidence.epoch.arms.iter().filter(|arm| !arm.shadow && arm.share > 0.0);
+    let least = LEAST_CONVERSATIONS / serving.map(|arm| arm.share).fold(1.0, f64::min);
+    let wanted = times.map_or(least, |times| times * so_far);
+    let more = roughly((wanted - so_far).max(so_far / 10.0).max(1.0) * one_in);
+    let arrivals = sample.all().map(|it| f64::from(it.arrived));
+    let span = arrivals.clone().fold(0.0, f64::max) - arrivals.fold(f64::INFINITY, f64::min);
+    let seconds = times.map(|_| roughly((span * more as f64 / (so_far * one_in)).max(1.0)));
+    let summary = match seconds {
+        Some(seconds) => format!(
+            "It needs about {more} more conversations, or {} at this pace.{evidence}",
+            spoken(seconds)
+        ),
+        None => format!("It needs at least {more} more conversations."),
+    };
+    let decision = Decision::new(Ruling::Undecided, summary);
+    Decision { more_conversations: Some(more), more_seconds: seconds, ..decision }
+}
+
+/// Up, to two digits.
+fn roughly(count: f64) -> u64 {
+    let unit = 10f64.powf((count.log10().floor() - 1.0).max(0.0));
+    ((count / unit).ceil() * unit) as u64
+}
+
+fn spoken(seconds: u64) -> String {
+    match seconds {
+        0..120 => format!("{seconds} s"),
+        120..7200 => format!("{} minutes", seconds / 60),
+        7200..172_800 => format!("{} hours", seconds / 3600),
+        _ => format!("{} days", seconds / 86_400),
+    }
+}

@@ -1,0 +1,69 @@
+//! `tailwise experiment`
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::Context;
+use tailwise_analysis::Finding;
+use tailwise_analysis::experiment::{Evidence, Question};
+use tailwise_config::{Config, Experiment, Flags};
+use tailwise_journal::{Epoch, History};
+
+use crate::report::PageFormat;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Print which arm won, and each arm's figures
+    Report(ReportArgs),
+}
+
+#[derive(clap::Args)]
+pub struct ReportArgs {
+    /// As in [experiments.NAME]
+    name: String,
+    /// The gateway's config file
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// The gateway's data folder, if it is not the config's
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// An earlier epoch [default: the latest that compared arms]
+    #[arg(long, value_name = "N")]
+    epoch: Option<u32>,
+    /// How to print the report
+    #[arg(long, value_enum, default_value = "table")]
+    format: PageFormat,
+}
+
+pub fn run(Command::Report(args): Command) -> anyhow::Result<()> {
+    let config =
+        Config::load(&args.config, &Flags { data_dir: args.data_dir, ..Flags::default() })?;
+    let (name, folder) = (&args.name, config.data_dir.display());
+    let names: Vec<_> = config.experiments.iter().map(|it| &it.name).collect();
+    let spec = config.experiments.iter().find(|it| *it.name == *name);
+    let spec =
+        spec.with_context(|| format!("the config has no experiment {name:?}; it has {names:?}"))?;
+    let log = History::read(&config.data_dir)?.experiments.remove(name).unwrap_or_default();
+    let latest = log.latest_comparison().with_context(|| {
+        format!("{name:?} has not run in {folder}; start the gateway, or give its --data-dir")
+    })?;
+    let wanted = args.epoch.unwrap_or(latest.number);
+    let epoch = log.epochs.iter().find(|it| it.number == wanted).with_context(|| {
+        format!("the epochs that are kept are {} to {}", log.epochs[0].number, log.epoch())
+    })?;
+
+    let mut evidence = Evidence::new(name, epoch.clone());
+    evidence.read(&config.data_dir)?;
+    let question = Question { metric: spec.metric, margin: spec.margin };
+    let mut report = evidence.report(question, &log, SystemTime::now());
+    report.findings.extend(outdated(spec, &config, epoch));
+    args.format.print(&report, report.to_page())
+}
+
+fn outdated(spec: &Experiment, config: &Config, epoch: &Epoch) -> Option<Finding> {
+    (spec.design(config) != epoch.design).then(|| Finding {
+        kind: "other_design",
+        text: "This epoch had other arms, shares or tenants than the config has now.".into(),
+        evidence: "Its verdict is about the arms that are shown here.".into(),
+    })
+}

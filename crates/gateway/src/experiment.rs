@@ -1,0 +1,63 @@
+//! One experiment under one config: its pools, and which conversations belong to which arm.
+
+mod control;
+mod enrolment;
+mod register;
+mod running;
+mod shadow;
+
+use std::sync::Arc;
+
+use tailwise_scheduler::{BackendId, PoolId};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::live::Live;
+pub(crate) use control::keep_saving;
+pub(crate) use enrolment::Enrolment;
+pub(crate) use register::Register;
+pub(crate) use shadow::send_copy;
+
+pub(crate) const CONTROL: usize = 0;
+
+pub(crate) struct Experiment {
+    pub spec: Arc<tailwise_config::Experiment>,
+    /// By arm. The control's is the model's own, which also has the backends that are in no arm.
+    pub pools: Vec<PoolId>,
+    /// Those backends, if there are any.
+    pub unassigned: Option<Arc<[BackendId]>>,
+    seeds: Vec<u64>,
+}
+
+impl Experiment {
+    pub fn new(spec: &Arc<tailwise_config::Experiment>, pools: &[PoolId], live: &Live) -> Self {
+        let unassigned = live.backends().filter(|it| spec.arm_with(&it.name).is_none());
+        let unassigned: Arc<[_]> = unassigned.map(|backend| backend.id).collect();
+        let seed = |name: &str| xxh3_64(format!("{}\n{name}", spec.salt).as_bytes());
+        Self {
+            pools: pools.iter().copied().take(spec.arms.len()).collect(),
+            unassigned: (!unassigned.is_empty()).then_some(unassigned),
+            seeds: spec.arms.iter().map(|arm| seed(&arm.name)).collect(),
+            spec: spec.clone(),
+        }
+    }
+
+    /// Arms race for the conversation, each at the rate of its share, so a change of shares moves
+    /// few conversations. Releases must agree on it.
+    pub fn arm_of(&self, conversation: u64) -> usize {
+        let arms = self.spec.arms.iter().enumerate().filter(|(_, it)| it.max_copies.is_none());
+        let times = arms.map(|(at, arm)| (at, -self.draw(at, conversation).ln() / arm.share));
+        times.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(CONTROL, |(at, _)| at)
+    }
+
+    /// Whole conversations are copied, so that the shadow's cache is as warm as the control's.
+    pub fn shadow_of(&self, conversation: u64) -> Option<usize> {
+        let at = self.spec.arms.iter().position(|arm| arm.max_copies.is_some())?;
+        (self.draw(at, conversation) < self.spec.arms[at].share).then_some(at)
+    }
+
+    /// Between 0 and 1, and never either.
+    fn draw(&self, arm: usize, conversation: u64) -> f64 {
+        let hash = xxh3_64_with_seed(&conversation.to_le_bytes(), self.seeds[arm]);
+        ((hash >> 12) as f64 + 0.5) / (1u64 << 52) as f64
+    }
+}

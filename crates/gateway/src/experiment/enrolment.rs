@@ -1,0 +1,108 @@
+//! One request's part in an experiment: its arm, where else it may go, and how it counts.
+
+use std::sync::Arc;
+
+use tailwise_core::{Outcome, Record, Role, Trial, Verdict};
+use tailwise_scheduler::{Harm, PoolId, Refusal, Scope};
+
+use super::{CONTROL, Experiment};
+use crate::Gateway;
+use crate::intake::Call;
+
+pub(crate) struct Enrolment {
+    pub experiment: Arc<Experiment>,
+    pub arm: usize,
+    /// The arm that is to get a copy, until that is sent.
+    pub shadow: Option<usize>,
+    /// `Some` once its arm has refused it. They are taken from the end.
+    fallbacks: Option<Vec<(PoolId, Scope)>>,
+    /// Its arm had a backend in service, and could not be trusted with it.
+    was_let_down: bool,
+}
+
+impl Enrolment {
+    /// Assigns the request, if its model has an experiment that includes it.
+    pub fn of(gateway: &Gateway, call: &Call, record: &mut Record) -> Option<Self> {
+        let experiment = call.route.experiment.as_ref();
+        let experiment = experiment.filter(|it| it.spec.includes(record.tenant.as_deref()))?;
+        let whole_prompt = || call.prompt.replay_hashes.last().copied().unwrap_or(0);
+        let conversation = *record.conversation.get_or_insert_with(whole_prompt);
+        let (epoch, running) = gateway.experiments.standing(&experiment.spec);
+        let arm =
+            Some(experiment.arm_of(conversation)).filter(|it| running[*it]).unwrap_or(CONTROL);
+        let shadow = experiment.shadow_of(conversation).filter(|it| running[*it]);
+        record.arm = Some(experiment.spec.arms[arm].name.clone());
+        record.trial = Some(Trial {
+            experiment: experiment.spec.name.clone(),
+            epoch,
+            role: Role::Member,
+            pair: None,
+        });
+        Some(Self { shadow, ..Self::new(experiment.clone(), arm) })
+    }
+
+    pub fn new(experiment: Arc<Experiment>, arm: usize) -> Self {
+        Self { experiment, arm, shadow: None, fallbacks: None, was_let_down: false }
+    }
+
+    pub fn is_copy(&self) -> bool {
+        self.experiment.spec.arms[self.arm].max_copies.is_some()
+    }
+
+    pub fn home(&self) -> (PoolId, Scope) {
+        let excluded = self.experiment.unassigned.clone().filter(|_| self.arm == CONTROL);
+        let is_copy = self.is_copy();
+        (self.experiment.pools[self.arm], Scope { excluded, has_fallback: !is_copy, is_copy })
+    }
+
+    /// Where to ask next, if other backends might not refuse.
+    pub fn next_pool(&mut self, gateway: &Gateway, refusal: Refusal) -> Option<(PoolId, Scope)> {
+        let is_of_the_pool =
+            matches!(refusal, Refusal::NoBackend | Refusal::PromptForm | Refusal::Context { .. });
+        if !is_of_the_pool || self.is_copy() {
+            return None;
+        }
+        if self.fallbacks.is_none() {
+            let home = self.experiment.pools[self.arm];
+            self.was_let_down = refusal == Refusal::NoBackend
+                && gateway.dispatcher.with(|scheduler, _| scheduler.is_in_service(home));
+        }
+        self.fallbacks.get_or_insert_with(|| fallbacks(gateway, &self.experiment.spec.model)).pop()
+    }
+
+    pub fn sent_to(&self, backend: &str, record: &mut Record) {
+        let is_home = self.experiment.spec.arm_with(backend) == Some(self.arm);
+        if let Some(trial) = record.trial.as_mut().filter(|_| !self.is_copy()) {
+            trial.role = if is_home { Role::Member } else { Role::Diverted };
+        }
+    }
+
+    /// `None` if it says nothing about harm. An arm that is down or drained is sent nothing and
+    /// so hurts nobody, which lets its engine restart without a stop.
+    pub fn harm(&self, record: &Record) -> Option<Harm> {
+        match record.verdict {
+            _ if self.is_copy() => None,
+            _ if self.fallbacks.is_some() => self.was_let_down.then_some(Harm::Failed),
+            Verdict::Excluded => None,
+            _ if record.outcome == Outcome::Error || record.attempts > 1 => Some(Harm::Failed),
+            Verdict::Missed => Some(Harm::Missed),
+            Verdict::Met | Verdict::Unjudged => Some(Harm::None),
+        }
+    }
+}
+
+/// Every pool that serves users, the model's own first; then the same with ejected backends
+/// allowed, the model's own last, so that its refusal is the one that the client gets.
+fn fallbacks(gateway: &Gateway, model: &str) -> Vec<(PoolId, Scope)> {
+    // The config may be newer than the request.
+    let Some(route) = gateway.catalog.find(model) else { return Vec::new() };
+    let mut pools = vec![route.pool()];
+    if let Some(Experiment { spec, pools: by_arm, .. }) = route.experiment.as_deref() {
+        let (_, running) = gateway.experiments.standing(spec);
+        let serves = |at: &usize| running[*at] && spec.arms[*at].max_copies.is_none();
+        pools.extend((CONTROL + 1..by_arm.len()).filter(serves).map(|at| by_arm[at]));
+    }
+    let step =
+        |has_fallback| move |pool: &PoolId| (*pool, Scope { has_fallback, ..Scope::default() });
+    pools.iter().map(step(false)).chain(pools.iter().rev().map(step(true))).collect()
+}

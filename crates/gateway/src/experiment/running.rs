@@ -1,0 +1,86 @@
+//! An experiment in force: its epoch, its counts and its guardrail.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::time::SystemTime;
+
+use tailwise_config::Experiment;
+use tailwise_journal::{EpochArm, Log, Stop};
+use tailwise_scheduler::Harms;
+
+use super::CONTROL;
+
+pub(super) struct Running {
+    pub spec: Arc<Experiment>,
+    pub design: String,
+    /// By arm, in this epoch.
+    pub harms: Vec<Harms>,
+    pub counts: BTreeMap<Arc<str>, Counts>,
+    pub copies: Arc<AtomicU32>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Counts {
+    pub met: u64,
+    pub missed: u64,
+    pub failed_over: u64,
+    pub unjudged: u64,
+    pub skipped: u64,
+}
+
+impl Running {
+    /// Starts an epoch if the arms that run are not those of the last one.
+    pub fn settle(&mut self, log: &mut Log) {
+        let spec = &self.spec;
+        let (arms, left_out): (Vec<_>, Vec<_>) =
+            spec.arms.iter().enumerate().partition(|(at, _)| runs(spec, Some(log), *at));
+        let serving = left_out.iter().filter(|(_, arm)| arm.max_copies.is_none());
+        let taken_over: f64 = serving.map(|(_, arm)| arm.share).sum();
+        let describe = |(at, arm): (usize, &tailwise_config::Arm)| EpochArm {
+            name: arm.name.to_string(),
+            backends: arm.backends.clone(),
+            share: arm.share + if at == CONTROL { taken_over } else { 0.0 },
+            shadow: arm.max_copies.is_some(),
+            ..EpochArm::default()
+        };
+        if log.begin(&self.design, arms.into_iter().map(describe).collect(), now()) {
+            tracing::info!(experiment = &*spec.name, epoch = log.epoch(), "a new epoch begins");
+            self.harms.clear();
+        }
+        self.harms.resize_with(spec.arms.len(), Harms::default);
+    }
+
+    /// Returns whether it stopped an arm. The control is never stopped: it is where users go.
+    pub fn guard(&mut self, log: &mut Log) -> bool {
+        let Some(excess) = self.spec.guardrail else { return false };
+        let harmful = |at: usize| Some((at, self.harms[at].exceeds(&self.harms[CONTROL], excess)?));
+        let Some((at, [own, usual])) = (CONTROL + 1..self.harms.len()).find_map(harmful) else {
+            return false;
+        };
+        let reason = format!(
+            "{:.0} of {:.0} recent requests failed or missed the SLO, against the control's \
+             {:.0} of {:.0}",
+            own.harmed, own.all, usual.harmed, usual.all
+        );
+        let (experiment, arm) = (&*self.spec.name, &*self.spec.arms[at].name);
+        tracing::error!(
+            experiment,
+            arm,
+            reason,
+            "GUARDRAIL: the arm is stopped, and the control has its users until it is resumed"
+        );
+        log.stopped.insert(arm.into(), Stop { at: now(), reason });
+        self.settle(log);
+        true
+    }
+}
+
+pub(super) fn runs(spec: &Experiment, log: Option<&Log>, arm: usize) -> bool {
+    let is_stopped = log.is_some_and(|log| log.stopped.contains_key(&*spec.arms[arm].name));
+    arm == CONTROL || (spec.arms[arm].share > 0.0 && !is_stopped)
+}
+
+pub(super) fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
+}

@@ -1,0 +1,94 @@
+//! What happens when a guard is dropped.
+
+use std::sync::atomic::Ordering;
+
+use tailwise_core::{Outcome, Record, Role, TokenCount};
+use tailwise_protocol::ErrorCode;
+use tailwise_scheduler::{Ending, Failure, Served};
+
+use super::{Guard, estimate};
+use crate::log;
+
+impl Guard {
+    fn publish(&mut self, record: Record) {
+        let gateway = &self.gateway;
+        if !record.has_role(Role::Shadow) {
+            gateway.explanations.ended(&mut self.explanation, &record);
+            gateway.metrics.observe(&record);
+            if let Some(tenant) = &self.tenant {
+                tenant.usage.count(&record);
+            }
+            if self.live.config.log.requests {
+                log::request_ended(&record);
+            }
+        } else if record.attempts == 0 && record.outcome == Outcome::Rejected {
+            // The shadow had no room, which says as little of it as its cap does.
+            if let Some((trial, arm)) = record.trial.zip(record.arm) {
+                gateway.experiments.skipped_copy(&trial.experiment, &arm);
+            }
+            return;
+        }
+        if let Some(enrolment) = &self.enrolment {
+            gateway.experiments.observe(&record, enrolment.harm(&record));
+        }
+        gateway.journal.append(record);
+    }
+
+    /// Moves what was observed into the record, and returns what the scheduler may learn from.
+    fn complete_record(&mut self) -> Served {
+        self.leave_queue();
+        if self.ended.is_none() && self.gateway.cutting_off.load(Ordering::Relaxed) {
+            self.fail(ErrorCode::NoBackend);
+        }
+        let record = &mut self.record;
+        record.e2e =
+            self.ended.unwrap_or_else(|| self.gateway.dispatcher.now()).since(self.arrived);
+        if self.early_commit.get().is_some() {
+            record.status = Some(200);
+        }
+        let usage = self.stream.as_ref().map_or(self.usage, |stream| stream.usage);
+        let reported = |tokens| TokenCount { tokens, estimated: false };
+        record.prompt_tokens = usage.prompt.map(reported).or(record.prompt_tokens);
+        record.cached_tokens = usage.cached;
+        record.output_tokens = usage.output.map(reported);
+        let mut decode_time = None;
+        if let Some(stream) = self.stream.take() {
+            let output = *record.output_tokens.get_or_insert(estimate(stream.chunks));
+            decode_time = stream.decode_time().filter(|_| self.has_one_reply);
+            record.tpot =
+                decode_time.and_then(|time| time.checked_div(output.tokens.saturating_sub(1)));
+            record.ttft = stream.first_token.map(|at| at.since(self.arrived));
+            record.finish_reason = stream.finish_reason;
+            record.gaps = stream.gaps;
+        }
+        record.engine_state = self.backend.as_ref().map(|it| it.take_state()).unwrap_or_default();
+        record.verdict = record.slo.judge(record);
+        Served {
+            prompt_tokens: usage.prompt,
+            cached_tokens: usage.cached,
+            output_tokens: record.output_tokens.map(|count| count.tokens),
+            decode_time: decode_time.filter(|_| !self.held_back),
+        }
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        let served = self.complete_record();
+        let ending = match self.record.outcome {
+            _ if self.broke => Ending::Broken(Failure::Fault),
+            Outcome::Ok => Ending::Served(served),
+            Outcome::Cancelled => Ending::Abandoned,
+            _ => Ending::Unused,
+        };
+        if let Some(ticket) = self.ticket {
+            let capped_for = self.gateway.dispatcher.finish(ticket, ending);
+            self.record.tenant_queued = capped_for.min(self.record.queued);
+        }
+        let Record { id, arrived_at, endpoint, slo, .. } = &self.record;
+        let spent = Record::new(id.clone(), *arrived_at, *endpoint, *slo);
+        let record = std::mem::replace(&mut self.record, spent);
+        self.publish(record);
+        self.gateway.active.fetch_sub(1, Ordering::Release);
+    }
+}

@@ -1,0 +1,78 @@
+use crate::support::*;
+
+fn shadowed(keys: &str) -> String {
+    format!(
+        "[experiments.x]\nmodel = 'smollm2'\ncontrol = 'old'\nmetric = 'e2e'\n\
+         arms.old.backends = ['a']\narms.new = {{ backends = ['b'], {keys} }}"
+    )
+}
+
+#[test]
+fn whole_conversations_are_copied_and_count_only_in_the_experiment() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let gateway = Gateway::over(&mocks, &shadowed("shadow = 0.3, max_concurrency = 200"));
+    assert_eq!([gateway.routes(0..50), gateway.routes(0..50)].concat(), ["old/a"; 100]);
+    let copies = gateway.journal_copies(100);
+    assert!((16..48).contains(&copies) && copies == mocks[1].posts().len());
+    assert_eq!(mocks[1].posts()[0].body, mocks[0].posts()[0].body);
+
+    let arms = &experiment_report(&gateway, "")["arms"];
+    let counts = json!([
+        arms[0]["requests"],
+        arms[1]["requests"],
+        arms[1]["conversations"],
+        arms[1]["shadow"]
+    ]);
+    assert_eq!(counts, json!([copies, copies, copies / 2, true]));
+    let totals = ["", "--arm new"].map(|flags| gateway.report(flags)["total"]["requests"].clone());
+    assert_eq!(json!(totals), json!([100, copies]));
+    assert_eq!(gateway.metric("requests_total"), 100.0);
+}
+
+#[test]
+fn a_shadow_that_hangs_holds_no_request_no_tenants_place_and_no_shutdown() {
+    for limit in ["shadow = 1, max_concurrency = 2", "shadow = 1"] {
+        let mocks = Mock::fleet(["a", "b"]);
+        let gate = Gate::on(&mocks[1..]);
+        let slots = if limit.contains("max") { "" } else { "backends.b.slots = 2\n" };
+        let tenant = "tenants.t = { keys = ['k'], max_concurrency = 1, max_queue = 0, requests_per_minute = 6 }\n";
+        let mut gateway = Gateway::over(&mocks, &format!("{slots}{tenant}{}", shadowed(limit)));
+        (0..6).for_each(|it| assert_eq!(gateway.call(&turn(it).key("k")).served_by(), "a"));
+        let _hanging = [gate.next(), gate.next()];
+        gateway.wait_for_metric("experiment_requests_total result=skipped", 4);
+        assert!(gate.is_empty() && gateway.metric("queued_requests") == 0.0);
+        assert_eq!(gateway.admin_json("/api/tenants/t")["rate_limited"], 0);
+        gateway.process.terminate();
+        gateway.records(8);
+    }
+}
+
+#[test]
+fn a_shadow_that_fails_loses_and_never_serves_a_user() {
+    let mocks = Mock::fleet(["a", "b"]);
+    mocks[1].answer(|call| call.reply(500, "{}"));
+    let gateway = Gateway::over(&mocks, &shadowed("shadow = 1, max_concurrency = 200"));
+    assert_eq!(gateway.routes(0..70), ["old/a"; 70]);
+    gateway.records(140);
+    assert_eq!(
+        (mocks[0].posts().len(), &experiment_report(&gateway, "")["winner"]),
+        (70, &json!("old"))
+    );
+    mocks[1].answer(Call::ok);
+    gateway.call_admin(&Request::post("/api/backends/a/drain", ""));
+    gateway.call(&turn(0)).assert_error(503, "no_backend");
+}
+
+impl Gateway {
+    /// Waits until `real` requests are written, each with any copy that it had.
+    fn journal_copies(&self, real: usize) -> usize {
+        let count =
+            |is_so: fn(&Value) -> bool| self.journal().iter().filter(|it| is_so(it)).count();
+        let copies = || count(|it| it["role"] == "shadow");
+        wait_until("all are written", || {
+            count(|it| it["role"] == "member") == real
+                && count(|it| !it["pair"].is_null()) == 2 * copies()
+        });
+        copies()
+    }
+}

@@ -1,0 +1,53 @@
+import json
+
+from harness.engine import MODEL
+from harness.gateway import tailwise, write_config
+from harness.requests import user
+
+EXPERIMENT = f"""
+[experiments.engines]
+model = "{MODEL}"
+control = "llamacpp"
+metric = "tpot"
+guardrail = "off"
+arms.llamacpp = {{ backends = ["llamacpp"], share = 0.5 }}
+arms.ollama = {{ backends = ["ollama"], share = 0.5 }}
+"""
+CONVERSATIONS = 120
+
+
+def test_a_live_experiment_of_llamacpp_against_ollama_has_a_report(pool, start_gateway, tmp_path):
+    engines = [pool["llamacpp"], pool["ollama"]]
+    config = write_config(tmp_path, dict.fromkeys(engines, MODEL))
+    config.write_text(config.read_text() + EXPERIMENT)
+    gateway = start_gateway(*engines, flags=["--config", config])
+
+    def turn(messages):
+        raw = gateway.client.chat.completions.with_raw_response.create(
+            model=MODEL, messages=messages, temperature=0, max_tokens=4, stream=True
+        )
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in raw.parse())
+        assert raw.headers["x-tailwise-arm"] == raw.headers["x-tailwise-backend"]
+        return raw.headers["x-tailwise-arm"], [{"role": "assistant", "content": text}]
+
+    arms = []
+    for number in range(CONVERSATIONS):
+        opening = user(f"Tell a long story about {number} boats.")
+        arm, reply = turn(opening)
+        assert turn(opening + reply + user("Go on."))[0] == arm
+        arms.append(arm)
+    gateway.records(2 * CONVERSATIONS)
+
+    command = ["experiment", "report", "engines", "--config", config, "--data-dir", gateway.data]
+    print(tailwise(*command, cwd=tmp_path).stdout)
+    report = json.loads(tailwise(*command, "--format", "json", cwd=tmp_path).stdout)
+    assert report["verdict"] != "invalid"
+    effect = report["arms"][1]["comparison"]["effect"]
+    assert effect["low"] < effect["estimate"] < effect["high"]
+    for arm in report["arms"]:
+        count = arms.count(arm["name"])
+        assert (arm["conversations"], arm["requests"], arm["errors"]) == (count, 2 * count, 0)
+        assert (arm["engines"], arm["quantizations"]) == ([arm["name"]], ["Q8_0"])
+        assert arm["tpot_ms"]["p99"] >= arm["tpot_ms"]["p50"] > 0
+    assert report["arms"][0]["cache_hit_rate"] > 0
+    assert "tpot_ms.p50" in report["arms"][1]["differences"]
