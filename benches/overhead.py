@@ -1,131 +1,135 @@
 #!/usr/bin/env python3
-"""Measures the gateway's own CPU time and memory against nginx's, in front of a stub backend."""
+"""Measures what the gateway costs against other proxies, in front of the same stub backends."""
 
 import argparse
-import os
-import random
+import math
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
-from rig.load import Load
-from rig.processes import free_port, serving
-from rig.proxies import Nginx, Proxy, Tailwise
-from rig.usage import cpu_seconds, peak_megabytes
+from rig.alone import ALONE
+from rig.compared import CLOSED_LOADS, COMPARED, CORE_USED, FIXED_LOADS, Bench, Figures
+from rig.load import Loader, build
+from rig.processes import raise_file_limit, set_core_aside
+from rig.proxies import ROUTER_FLAGS, Haproxy, Nginx, Proxy, Router, Tailwise, running
+from rig.tables import number, print_table, spread
+from rig.tailwise import ENGINES
 
-ROOT = Path(__file__).resolve().parent.parent
-WARM_UP_S = 1
-# Lets work that a proxy puts off, such as writing its journal, fall inside the measurement.
-SETTLE_S = 0.5
-LOADS = {
-    "256-token request, µs": Load(256, 16, stream=False, per_second=500),
-    "8,192-token request, µs": Load(8192, 16, stream=False, per_second=200),
-    "Streamed chunk, µs": Load(256, 200, stream=True, per_second=20),
-}
-MEMORY = "Peak memory, MB"
+BASELINE = "nginx"
+USUAL = [BASELINE, "haproxy", "tailwise", "tailwise-gpt2", *ROUTER_FLAGS]
+LOADS = FIXED_LOADS | CLOSED_LOADS
+BACKENDS = 2
+COLUMNS_A_TABLE = 7
+BUSY_PERCENT = 90
+SMOKE = {"contenders": [BASELINE, "tailwise"], "seconds": 0.2, "repeats": 1}
 
-Figures = dict[str, float]
-
-
-@dataclass
-class Phase:
-    column: str
-    load: Load
-    warm_up: list[bytes]
-    measured: list[bytes]
-
-    def microseconds_each(self, pid: int, port: int) -> float:
-        self.load.send(port, self.warm_up)
-        time.sleep(SETTLE_S)
-        before = cpu_seconds(pid)
-        self.load.send(port, self.measured)
-        time.sleep(SETTLE_S)
-        units = len(self.measured) * (self.load.output_tokens if self.load.stream else 1)
-        return (cpu_seconds(pid) - before) * 1e6 / units
+Runs = dict[str, list[Figures]]
 
 
-def measure(proxy: Proxy, backend_port: int, phases: list[Phase]) -> Figures:
-    """In a new process, which has seen none of the prompts."""
-    port = free_port()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        with serving(proxy.command(folder, port, backend_port), port, folder / "log") as pid:
-            figures = {phase.column: phase.microseconds_each(pid, port) for phase in phases}
-            return figures | {MEMORY: peak_megabytes(pid)}
+def contenders(names: list[str], binary: Path, tokenizer: Path) -> dict[str, Proxy]:
+    if "tailwise-gpt2" in names and not tokenizer.exists():
+        sys.exit(f"{tokenizer} is missing: tests/real/run installs it, or pass --tokenizer")
+    known: dict[str, Proxy] = {
+        BASELINE: Nginx(),
+        "haproxy": Haproxy(),
+        "tailwise": Tailwise(binary),
+        "tailwise-gpt2": Tailwise(binary, tokenizer=tokenizer),
+        "tailwise-tenants": Tailwise(binary, tenants=10_000),
+    }
+    return {name: known.get(name) or Router(name) for name in names}
 
 
-def race(proxies: list[Proxy], seconds: float, repeats: int) -> dict[str, list[Figures]]:
-    rng = random.Random(0)
-    phases = [
-        Phase(column, load, load.requests(WARM_UP_S, rng), load.requests(seconds, rng))
-        for column, load in LOADS.items()
-    ]
-    runs: dict[str, list[Figures]] = {proxy.name: [] for proxy in proxies}
-    port = free_port()
-    stub = [sys.executable, ROOT / "benches/rig/stub.py", port]
-    with tempfile.TemporaryDirectory() as folder, serving(stub, port, Path(folder) / "log"):
-        for repeat in range(repeats):
-            first = repeat % len(proxies)
-            for proxy in proxies[first:] + proxies[:first]:
-                print(f"repeat {repeat + 1} of {repeats}: {proxy.name}", file=sys.stderr)
-                runs[proxy.name].append(measure(proxy, port, phases))
+def compare(bench: Bench, proxies: dict[str, Proxy], measures: list[str], repeats: int) -> Runs:
+    """Each repeat starts every proxy anew, and another one goes first."""
+    runs: Runs = {name: [] for name in proxies}
+    names = list(proxies)
+    for repeat in range(repeats):
+        first = repeat % len(names)
+        for name in names[first:] + names[:first]:
+            print(f"repeat {repeat + 1} of {repeats}: {name}", file=sys.stderr)
+            figures: Figures = {}
+            with running(proxies[name], bench.backends, bench.core) as server:
+                for measure in measures:
+                    figures |= COMPARED[measure](bench, server)
+            runs[name].append(figures)
     return runs
 
 
-def print_table(runs: dict[str, list[Figures]], baseline: str) -> None:
-    """Each cell is the median and the range. A ratio compares runs of the same repeat."""
-    columns = [*LOADS, MEMORY]
+def print_comparison(runs: Runs) -> None:
+    def cell(name: str, column: str) -> str:
+        own = [figures[column] for figures in runs[name]]
+        base = [figures[column] for figures in runs.get(BASELINE, [])]
+        if name == BASELINE or column == CORE_USED or min(base, default=0) <= 0:
+            return spread(own)
+        ratio = statistics.median(a / b for a, b in zip(own, base, strict=True))
+        return f"{spread(own)}, **{ratio:.2f}x**"
 
-    def print_row(label: str, repeats: list[Figures], digits: int) -> None:
-        cells = []
-        for column in columns:
-            values = [figures[column] for figures in repeats]
-            low, middle, high = min(values), statistics.median(values), max(values)
-            cells.append(f"{middle:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})")
-        print(f"| {label} | {' | '.join(cells)} |")
-
-    print(f"| | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
-    for name, repeats in runs.items():
-        print_row(name, repeats, digits=1)
-    for name, repeats in runs.items():
-        if name != baseline:
-            pairs = zip(repeats, runs[baseline], strict=True)
-            ratios = [{key: own[key] / base[key] for key in columns} for own, base in pairs]
-            print_row(f"{name}, times {baseline}", ratios, digits=2)
+    columns = list(next(iter(runs.values()))[0])
+    for first in range(0, len(columns), COLUMNS_A_TABLE):
+        shown = columns[first : first + COLUMNS_A_TABLE]
+        print_table(["", *shown], ([name, *(cell(name, it) for it in shown)] for name in runs))
+    print(f"Medians and ranges; in bold, the median ratio to {BASELINE} in the same repeat.\n")
+    if CORE_USED in columns:
+        used = {name: statistics.median(it[CORE_USED] for it in runs[name]) for name in runs}
+        if unsaturated := ", ".join(name for name in runs if used[name] < BUSY_PERCENT):
+            print(f"The generator's core was the limit, and not the proxy's, for: {unsaturated}.\n")
 
 
-def build_release() -> Path:
-    subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
-    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/tailwise"
+def measure_alone(bench: Bench, proxies: dict[str, Proxy], measures: list[str]) -> None:
+    rows = []
+    for measure in measures:
+        figures_of, names = ALONE[measure]
+        for name in names:
+            if isinstance(gateway := proxies.get(name), Tailwise):
+                print(f"{measure}: {name}", file=sys.stderr)
+                rows += [[key, name, number(it)] for key, it in figures_of(bench, gateway).items()]
+    if rows:
+        print_table(["Measure", "Contender", "Value"], rows)
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
+def keep_busy(bench: Bench, proxy: Proxy, load: str) -> None:
+    with running(proxy, bench.backends, bench.core) as server:
+        print(f"pid {server.pid}, port {server.port}, admin port {server.admin_port}", flush=True)
+        print(bench.loader.send(server, LOADS[load], bench.seconds))
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    measures = [*COMPARED, *ALONE]
+    add("--binary", type=Path, help="measure this instead of a new release build")
+    add("--tokenizer", type=Path, default=ENGINES / "models/gpt2/tokenizer.json", help="GPT-2's")
+    add("--contenders", nargs="+", choices=[*USUAL, "tailwise-tenants"], default=USUAL)
+    add("--measures", nargs="+", choices=measures, default=measures)
+    add("--seconds", type=float, default=1, help="of each load (default 1)")
+    add("--repeats", type=int, default=3, help="of the comparison (default 3)")
+    add("--steady", choices=LOADS, help="print one contender's pid, and load it for --seconds")
+    add("--smoke", action="store_true", help="only show that it runs: small loads, debug builds")
+    if parser.parse_args().smoke:
+        parser.set_defaults(**SMOKE)
+    args = parser.parse_args()
+    if not 0 < args.seconds < math.inf or args.repeats < 1:
+        parser.error("--seconds and --repeats must be positive")
+    if args.steady and len(args.contenders) != 1:
+        parser.error("--steady needs exactly one of --contenders")
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", type=Path, help="measure this instead of a new release build")
-    parser.add_argument("--tokenizer", help="also measure the gateway with this tokenizer")
-    parser.add_argument("--tenants", type=positive, nargs="+", default=[], help="and with so many")
-    parser.add_argument("--threads", type=positive, default=1, help="for each proxy (default 1)")
-    parser.add_argument("--seconds", type=positive, default=4, help="of each load (default 4)")
-    parser.add_argument("--repeats", type=positive, default=5, help="(default 5)")
-    args = parser.parse_args()
-
-    binary = args.binary.resolve() if args.binary else build_release()
-    baseline = Nginx(args.threads)
-    proxies: list[Proxy] = [baseline, Tailwise(binary, args.threads)]
-    if args.tokenizer:
-        proxies.append(Tailwise(binary, args.threads, args.tokenizer))
-    proxies += [Tailwise(binary, args.threads, tenants=count) for count in args.tenants]
-    print_table(race(proxies, args.seconds, args.repeats), baseline.name)
+    args = arguments()
+    binary = args.binary.resolve() if args.binary else build("tailwise", not args.smoke)
+    loader = Loader(build("tailwise-load", not args.smoke))
+    proxies = contenders(args.contenders, binary, args.tokenizer.resolve())
+    raise_file_limit()
+    core = set_core_aside()
+    with loader.stubs(BACKENDS) as backends:
+        bench = Bench(loader, backends, core, args.seconds, scale=0.1 if args.smoke else 1)
+        if args.steady:
+            keep_busy(bench, proxies[args.contenders[0]], args.steady)
+            return
+        if compared := [name for name in COMPARED if name in args.measures]:
+            print_comparison(compare(bench, proxies, compared, args.repeats))
+        measure_alone(bench, proxies, [name for name in ALONE if name in args.measures])
 
 
 if __name__ == "__main__":

@@ -1,60 +1,80 @@
-"""Open-loop chat requests at a fixed rate, each on a new connection."""
+"""Builds and drives benches/load, the stub engine and load generator."""
 
-import asyncio
 import contextlib
 import json
-import random
-from dataclasses import dataclass
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
-from rig.processes import HOST
+from rig.processes import reserved_ports, serving
+from rig.tailwise import ROOT
 
-REPLY_TIMEOUT_S = 30
-KEYS = [f"key-{number}" for number in range(10_000)]
-# Each is one token in the usual vocabularies. With its space it averages about 4.5 bytes.
-WORDS = """the of and to in is that for it with as was on be by at this have from or had not but
-what all were when we there can an your which their said if do will each about how up out them then
-she many some so these would other into has more her two like him see time could no make than first
-been its who now people my made over did down only way find use may water long little very"""
+
+def build(package: str, release: bool = True) -> Path:
+    profile = ["--release"] if release else []
+    subprocess.run(["cargo", "build", "--locked", "-qp", package, *profile], cwd=ROOT, check=True)
+    target = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
+    return target / ("release" if release else "debug") / package
 
 
 @dataclass(frozen=True)
 class Load:
-    prompt_tokens: int
-    output_tokens: int
-    stream: bool
-    per_second: int
+    """The flags of `tailwise-load send`. Without a rate, the loop is closed."""
 
-    def requests(self, seconds: float, rng: random.Random) -> list[bytes]:
-        """Every word is drawn afresh, so no two prompts share a prefix or any long stretch."""
-        return [self.request(rng) for _ in range(round(seconds * self.per_second))]
+    prompt_tokens: int = 256
+    chunks: int = 16
+    gap_ms: int = 0
+    stream: bool = False
+    reuse: bool = True
+    per_second: int | None = None
+    requests: int | None = None
 
-    def request(self, rng: random.Random) -> bytes:
-        text = " ".join(rng.choices(WORDS.split(), k=self.prompt_tokens))
-        options = {"model": "stub", "max_tokens": self.output_tokens, "stream": self.stream}
-        body = json.dumps(options | {"messages": [{"role": "user", "content": text}]})
-        return (
-            f"POST /v1/chat/completions HTTP/1.1\r\nhost: {HOST}\r\nconnection: close\r\n"
-            f"authorization: Bearer {rng.choice(KEYS)}\r\n"
-            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n{body}"
-        ).encode()
 
-    def send(self, port: int, requests: list[bytes]) -> None:
+@dataclass(frozen=True)
+class Sent:
+    requests: int
+    seconds: float
+    ttft_p50_s: float
+    ttft_p99_s: float
+    worst_gap_s: float
+
+
+@dataclass(frozen=True)
+class Server:
+    pid: int
+    port: int
+    keys: int = 1
+    admin_port: int = 0
+
+
+@dataclass(frozen=True)
+class Loader:
+    program: Path
+
+    def command(self, verb: str, server: Server, **flags: Any) -> list[str]:
+        command = [str(self.program), verb, f"--port={server.port}", f"--keys={server.keys}"]
+        for name, value in flags.items():
+            flag = "--" + name.replace("_", "-")
+            if value is not None and value is not False:
+                command.append(flag if value is True else f"{flag}={value}")
+        return command
+
+    def send(self, server: Server, load: Load, seconds: float) -> Sent:
         """Raises unless every reply is a whole success."""
-        asyncio.run(self.send_on_schedule(port, requests))
+        command = self.command("send", server, seconds=seconds, **asdict(load))
+        return Sent(**json.loads(subprocess.check_output(command)))
 
-    async def send_on_schedule(self, port: int, requests: list[bytes]) -> None:
-        clock = asyncio.get_running_loop().time
-        start = clock()
-        async with asyncio.TaskGroup() as exchanges:
-            for index, request in enumerate(requests):
-                await asyncio.sleep(start + index / self.per_second - clock())
-                exchanges.create_task(self.exchange(port, request))
+    def prose(self, tokens: int) -> str:
+        return str(json.loads(subprocess.check_output([self.program, "prose", str(tokens)])))
 
-    async def exchange(self, port: int, request: bytes) -> None:
-        async with asyncio.timeout(REPLY_TIMEOUT_S):
-            reader, writer = await asyncio.open_connection(HOST, port)
-            with contextlib.closing(writer):
-                writer.write(request)
-                reply = await reader.read()
-        if not reply.startswith(b"HTTP/1.1 200") or reply.count(b" word") != self.output_tokens:
-            raise RuntimeError(f"a bad reply: {reply[:400]!r}")
+    @contextlib.contextmanager
+    def stubs(self, count: int) -> Iterator[list[Server]]:
+        """One process that listens as `count` backends."""
+        with reserved_ports(count) as ports, tempfile.TemporaryDirectory() as folder:
+            command = [self.program, "stub", *ports]
+            with serving(command, ports[-1], Path(folder) / "log") as pid:
+                yield [Server(pid, port) for port in ports]

@@ -1,48 +1,71 @@
 """How to start each proxy that is measured."""
 
+import contextlib
 import os
 import shutil
-import sys
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from rig.load import KEYS
-from rig.processes import HOST, free_port
+from rig.calls import call, chat, chat_body
+from rig.load import Server
+from rig.processes import HOST, POLL_S, START_TIMEOUT_S, reserved_ports, serving
+from rig.tailwise import CACHE, ROOT
+
+PEERS = Path(os.environ.get("TAILWISE_PEERS", CACHE / "tailwise-peers"))
+ROUTER_FLAGS = {
+    "smg": "launch --log-level warn --disable-tokenizer-autoload",
+    "vllm-router": "--log-level warning",
+    "sglang-router": "launch --log-level warn",
+}
+
+
+@dataclass(frozen=True)
+class Site:
+    folder: Path
+    port: int
+    admin_port: int
+    backends: list[str]
 
 
 class Proxy(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def command(self, folder: Path, port: int, backend_port: int) -> list[object]:
-        """Writes what the proxy needs into `folder`, and returns what starts it."""
+    def command(self, site: Site) -> list[object]:
+        """Writes what the proxy needs into the site's folder, and returns what starts it."""
 
 
-@dataclass
+def peer(name: str) -> str:
+    """The machine's own program, or else one that is installed now."""
+    path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", str(PEERS / "bin")])
+    if not shutil.which(name, path=path):
+        subprocess.run([ROOT / "benches/race/install-peers.sh", PEERS], check=True)
+    return shutil.which(name, path=path) or name
+
+
 class Nginx:
     """At its cheapest for this job: no access log, no temporary files, pooled connections."""
 
-    workers: int
-    name: str = "nginx"
-
-    def command(self, folder: Path, port: int, backend_port: int) -> list[object]:
-        path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])
-        program = shutil.which("nginx", path=path) or sys.exit("nginx is needed: install it")
+    def command(self, site: Site) -> list[object]:
         temporary = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-        config = folder / "nginx.conf"
+        config = site.folder / "nginx.conf"
         config.write_text(f"""
-            daemon off;
-            pid {folder}/nginx.pid;
-            worker_processes {self.workers};
-            events {{ worker_connections 1024; }}
+            daemon off; master_process off;
+            pid {site.folder}/nginx.pid;
+            events {{ worker_connections 8192; }}
             http {{
                 access_log off;
-                client_body_buffer_size 1m;
-                {" ".join(f"{kind}_temp_path {folder}/{kind};" for kind in temporary)}
-                upstream backend {{ least_conn; server {HOST}:{backend_port}; keepalive 64; }}
+                client_max_body_size 16m; client_body_buffer_size 1m;
+                keepalive_requests 1000000;
+                {" ".join(f"{kind}_temp_path {site.folder}/{kind};" for kind in temporary)}
+                upstream backend {{
+                    least_conn; {" ".join(f"server {address};" for address in site.backends)}
+                    keepalive 256; keepalive_requests 1000000;
+                }}
                 server {{
-                    listen {HOST}:{port};
+                    listen {HOST}:{site.port} backlog=4096;
                     location / {{
                         proxy_pass http://backend;
                         proxy_http_version 1.1;
@@ -52,36 +75,113 @@ class Nginx:
                 }}
             }}
         """)
-        return [program, "-e", "stderr", "-c", config]
+        return [peer("nginx"), "-e", "stderr", "-c", config]
 
 
-@dataclass
+class Haproxy:
+    def command(self, site: Site) -> list[object]:
+        servers = "\n".join(f"server s{nth} {it}" for nth, it in enumerate(site.backends))
+        config = site.folder / "haproxy.cfg"
+        config.write_text(f"""
+            global
+                nbthread 1
+                maxconn 4096
+            listen backend
+                mode http
+                bind {HOST}:{site.port}
+                option http-no-delay
+                http-reuse always
+                balance leastconn
+                timeout connect 10s
+                timeout client 1m
+                timeout server 1m
+                {servers}\n""")
+        return [peer("haproxy"), "-db", "-f", config]
+
+
+@dataclass(frozen=True)
+class Router:
+    """One of the LLM routers, choosing by cached prefix as the gateway does."""
+
+    name: str
+
+    def command(self, site: Site) -> list[object]:
+        flags = f"""{ROUTER_FLAGS[self.name]} --host {HOST} --port {site.port}
+            --prometheus-host {HOST} --prometheus-port {site.admin_port}
+            --policy cache_aware --worker-startup-check-interval 1 --worker-urls"""
+        urls = [f"http://{address}" for address in site.backends]
+        offline = ["env", "HF_HUB_OFFLINE=1", f"NO_PROXY={HOST}", f"no_proxy={HOST}"]
+        return [*offline, peer(self.name), *flags.split(), *urls]
+
+
+@dataclass(frozen=True)
 class Tailwise:
-    """With its defaults, so the journal and the metrics are on."""
+    """With everything on: the slo policy, the journal, metrics, and tenants with keys and caps."""
 
     binary: Path
-    threads: int
-    tokenizer: str | None = None
-    tenants: int = 0
+    threads: int = 1
+    tokenizer: Path | None = None
+    tenants: int = 1
+    slots: int | None = None
+    settings: str = ""
 
-    @property
-    def name(self) -> str:
-        if self.tenants:
-            return f"Tailwise, tenants: {self.tenants:,}"
-        return "Tailwise with a tokenizer" if self.tokenizer else "Tailwise"
-
-    def command(self, folder: Path, port: int, backend_port: int) -> list[object]:
-        config = [f'backends.stub.url = "http://{HOST}:{backend_port}"']
-        limits = "max_concurrency = 1000, tokens_per_minute = 1_000_000_000"
+    def config(self, site: Site) -> str:
+        lines = [self.settings]
+        slots = f", slots = {self.slots}" if self.slots else ""
+        for nth, address in enumerate(site.backends):
+            lines.append(f'backends.stub{nth} = {{ url = "http://{address}"{slots} }}')
         for nth in range(self.tenants):
-            config.append(f"tenants.t{nth} = {{ keys = {KEYS[nth :: self.tenants]}, {limits} }}")
-        (folder / "tailwise.toml").write_text("\n".join(config))
+            lines.append(f'tenants.t{nth} = {{ keys = ["key-{nth}"], max_concurrency = 20000 }}')
+        return "\n".join(lines)
+
+    def command(self, site: Site) -> list[object]:
+        (site.folder / "tailwise.toml").write_text(self.config(site))
         flags = {
-            "config": folder / "tailwise.toml",
-            "listen": f"{HOST}:{port}",
-            "admin-listen": f"{HOST}:{free_port()}",
-            "data-dir": folder,
+            "config": site.folder / "tailwise.toml",
+            "listen": f"{HOST}:{site.port}",
+            "admin-listen": f"{HOST}:{site.admin_port}",
+            "data-dir": site.folder,
+            "policy": "slo",
             "threads": self.threads,
             "tokenizer": self.tokenizer,
         }
         return [self.binary, "serve", *(f"--{k}={v}" for k, v in flags.items() if v is not None)]
+
+
+@contextlib.contextmanager
+def new_site(backend_ports: list[int]) -> Iterator[Site]:
+    with tempfile.TemporaryDirectory() as folder, reserved_ports(2) as (port, admin_port):
+        yield Site(Path(folder), port, admin_port, [f"{HOST}:{it}" for it in backend_ports])
+
+
+@contextlib.contextmanager
+def running_at(site: Site, proxy: Proxy, core: int | None) -> Iterator[Server]:
+    """Yields once it has relayed a chat and, if it is an LLM router, knows every backend."""
+    pin = [] if core is None else ["taskset", "--cpu-list", core]
+    keys = proxy.tenants if isinstance(proxy, Tailwise) else 1
+    with serving([*pin, *proxy.command(site)], site.port, site.folder / "log") as pid:
+        server = Server(pid, site.port, keys, site.admin_port)
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while reason := why_not_ready(site, proxy, server):
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"{reason}\n{(site.folder / 'log').read_text()[-2000:]}")
+            time.sleep(POLL_S)
+        yield server
+
+
+@contextlib.contextmanager
+def running(proxy: Proxy, backends: list[Server], core: int | None) -> Iterator[Server]:
+    with new_site([it.port for it in backends]) as site, running_at(site, proxy, core) as server:
+        yield server
+
+
+def why_not_ready(site: Site, proxy: Proxy, server: Server) -> str | None:
+    try:
+        if isinstance(proxy, Router):
+            workers = call(site.port, "/workers")
+            if workers.count(b'"is_healthy":true') < len(site.backends):
+                return f"not every backend is healthy: {workers!r}"
+        chat(server, chat_body(["Hello"]))
+    except ConnectionError as error:
+        return str(error)
+    return None

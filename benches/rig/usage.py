@@ -34,5 +34,13 @@ def cpu_seconds(root: int) -> float:
 
 def peak_megabytes(root: int) -> float:
     """The sum of each process's peak resident memory."""
+    return status_megabytes(root, "VmHWM")
+
+
+def resident_megabytes(root: int) -> float:
+    return status_megabytes(root, "VmRSS")
+
+
+def status_megabytes(root: int, field: str) -> float:
     statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in family(root))
-    return sum(map(int, re.findall(r"VmHWM:\s+(\d+) kB", statuses))) * 1024 / 1e6
+    return sum(map(int, re.findall(rf"{field}:\s+(\d+) kB", statuses))) * 1024 / 1e6
