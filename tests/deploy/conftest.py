@@ -1,0 +1,19 @@
+import pytest
+from support import ANY_PORTS, start
+
+
+def pytest_addoption(parser):
+    parser.addoption("--installed", help="a binary from `cargo install`, to try beside the archive")
+
+
+def pytest_generate_tests(metafunc):
+    if "binary" in metafunc.fixturenames:
+        installed = ["installed"] if metafunc.config.getoption("installed") else []
+        metafunc.parametrize("binary", ["archive", *installed], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def engine_url(tmp_path_factory):
+    command = ("tailwise", "emulate", "--profile=vllm-4090", ANY_PORTS[0])
+    with start(*command, cwd=tmp_path_factory.mktemp("engine")) as engine:
+        yield engine.logged(r"(?m)^(http://\S+)\n")[1]
