@@ -27,7 +27,7 @@ redis:
 journal:
   # If false, the journal and the learnt speeds end with the pod.
   persistent: true
-  # Leave room above journal.max_size, which is 1 GiB by default.
+  # Leave room above journal.max_size, 1 GiB by default. An upgrade cannot change a claim.
   size: 2Gi
   storageClass: ""
 

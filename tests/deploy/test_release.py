@@ -1,0 +1,61 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from support import ANY_PORTS, DEPLOY, ROOT, CommandError, chat, check_config, fetch, run, start
+
+
+@pytest.fixture(scope="module")
+def archive(tmp_path_factory):
+    out = tmp_path_factory.mktemp("dist")
+    return Path(run(DEPLOY / "release", "--binary", shutil.which("tailwise"), "--out", out).strip())
+
+
+@pytest.fixture(scope="module")
+def unpacked(archive):
+    assert not archive.is_relative_to(ROOT)
+    run("tar", "--extract", "--file", archive, cwd=archive.parent)
+    return archive.parent / archive.name.removesuffix(".tar.gz")
+
+
+@pytest.fixture
+def binary(request):
+    if request.param == "installed":
+        return request.config.getoption("installed")
+    return request.getfixturevalue("unpacked") / "tailwise"
+
+
+def test_the_checksum_matches(archive):
+    assert run("sha256sum", "--check", f"{archive}.sha256", cwd=archive.parent).endswith("OK\n")
+
+
+def test_the_archive_has_its_papers_and_examples(unpacked):
+    for name in ("LICENSE", "README.md", "deploy/systemd/tailwise.service"):
+        assert (unpacked / name).read_text() == (ROOT / name).read_text()
+    assert "valid" in check_config(unpacked / "config/minimal.toml")
+
+
+def test_each_shell_has_its_own_completions(unpacked):
+    folder = unpacked / "completions"
+    script = "source tailwise.bash; complete -p tailwise"
+    assert "-F" in run("bash", "-c", script, cwd=folder)
+    assert (folder / "_tailwise").read_text().startswith("#compdef tailwise")
+    assert "complete -c tailwise" in (folder / "tailwise.fish").read_text()
+
+
+def test_a_missing_binary_leaves_no_archive(tmp_path):
+    with pytest.raises(CommandError, match="absent"):
+        run(DEPLOY / "release", "--binary", tmp_path / "absent", "--out", tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("command", ["demo", "serve"])
+def test_it_serves_outside_the_checkout(binary, command, engine_url, tmp_path):
+    flags = ["--backend", engine_url] if command == "serve" else []
+    with start(binary, command, *flags, *ANY_PORTS, cwd=tmp_path) as gateway:
+        api, admin = gateway.api_and_admin()
+        gateway.wait_until(lambda: fetch(f"{api}/ready")[0] == 200)
+        assert chat(api)[1].endswith("data: [DONE]\n\n")
+        assert "<title>" in fetch(admin)[1]
+        assert gateway.stop() == 0
+    assert (tmp_path / "tailwise-data/journal.db").is_file()
