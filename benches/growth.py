@@ -11,7 +11,7 @@ from pathlib import Path
 from rig.calls import chat, chat_body, split
 from rig.compared import SETTLE_S
 from rig.load import Loader, Server, build
-from rig.processes import set_core_aside
+from rig.processes import set_core_aside, unwind_on_sigterm
 from rig.proxies import Tailwise, running
 from rig.tables import number, print_table
 from rig.usage import cpu_seconds, peak_megabytes
@@ -102,4 +102,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    unwind_on_sigterm()
     main()

@@ -10,7 +10,7 @@ from pathlib import Path
 from rig.alone import ALONE
 from rig.compared import CLOSED_LOADS, COMPARED, CORE_USED, FIXED_LOADS, Bench, Figures
 from rig.load import Loader, build
-from rig.processes import raise_file_limit, set_core_aside
+from rig.processes import raise_file_limit, set_core_aside, unwind_on_sigterm
 from rig.proxies import ROUTER_FLAGS, Haproxy, Nginx, Proxy, Router, Tailwise, running
 from rig.tables import number, print_table, spread
 from rig.tailwise import ENGINES
@@ -133,4 +133,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    unwind_on_sigterm()
     main()

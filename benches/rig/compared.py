@@ -11,7 +11,6 @@ from rig.usage import cpu_seconds, peak_megabytes
 WARM_UP_SHARE = 0.25
 # Lets work that a proxy puts off, such as writing its journal, fall inside the measurement.
 SETTLE_S = 0.25
-SATURATED = "Saturated, requests/s"
 CORE_USED = "Its core in use, %"
 FIXED_LOADS = {
     f"{tokens}-{'reused' if reuse else 'new'}": Load(tokens, reuse=reuse, per_second=per_second)
@@ -39,10 +38,10 @@ class Bench:
         """For each request, or each chunk of a stream."""
         load = self.scaled(load)
         self.loader.send(proxy, replace(load, gap_ms=0), self.seconds * WARM_UP_SHARE)
-        time.sleep(SETTLE_S)
+        time.sleep(SETTLE_S * self.scale)
         before = cpu_seconds(proxy.pid)
         sent = self.loader.send(proxy, load, self.seconds)
-        time.sleep(SETTLE_S)
+        time.sleep(SETTLE_S * self.scale)
         units = sent.requests * (load.chunks if load.stream else 1)
         return (cpu_seconds(proxy.pid) - before) * 1e6 / units
 
@@ -63,7 +62,12 @@ def saturation(bench: Bench, proxy: Server) -> Figures:
     before = cpu_seconds(proxy.pid)
     sent = bench.loader.send(proxy, load, bench.seconds)
     used = (cpu_seconds(proxy.pid) - before) / sent.seconds
-    return {SATURATED: sent.requests / sent.seconds, CORE_USED: used * 100}
+    rate = sent.requests / sent.seconds
+    return {
+        "Saturated, requests/s": rate,
+        CORE_USED: used * 100,
+        "Requests for a second of its CPU": rate / used,
+    }
 
 
 def added_ttft(bench: Bench, proxy: Server) -> Figures:

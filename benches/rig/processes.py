@@ -33,6 +33,11 @@ def reserved_ports(count: int) -> Iterator[list[int]]:
         yield [holder.getsockname()[1] for holder in holders]
 
 
+def unwind_on_sigterm() -> None:
+    """So that the servers are stopped too."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
 def raise_file_limit() -> int:
     """For this process and those that it starts. Returns the limit."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

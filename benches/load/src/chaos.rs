@@ -63,6 +63,7 @@ struct Tally {
     endings: BTreeMap<String, u64>,
     examples: BTreeMap<String, Vec<String>>,
     not_sent_whole: Vec<u64>,
+    abandoned: Vec<u64>,
 }
 
 impl Tally {
@@ -70,6 +71,8 @@ impl Tally {
         *self.endings.entry(format!("{ending:?}")).or_default() += 1;
         if !sent_whole {
             self.not_sent_whole.push(id);
+        } else if ending == Ending::Abandoned {
+            self.abandoned.push(id);
         }
         if let Some(detail) = detail {
             let examples = self.examples.entry(format!("{ending:?}")).or_default();
@@ -98,8 +101,13 @@ pub async fn run(options: Options) -> anyhow::Result<Value> {
     while let Some(ended) = running.join_next().await {
         tally.add(ended?);
     }
-    let Tally { endings, examples, not_sent_whole } = tally;
-    Ok(json!({ "endings": endings, "examples": examples, "not_sent_whole": not_sent_whole }))
+    let Tally { endings, examples, not_sent_whole, abandoned } = tally;
+    Ok(json!({
+        "endings": endings,
+        "examples": examples,
+        "not_sent_whole": not_sent_whole,
+        "abandoned": abandoned,
+    }))
 }
 
 fn random_call() -> Call {

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 /// As GPT-2 counts this text.
-const BYTES_PER_TOKEN: f64 = 4.5;
+const BYTES_PER_TOKEN: f64 = 4.6;
 const PHRASES: usize = 16_384;
 const COMMON: &str = "the of and to a in is that for it with as was on be by at this have from or \
     had not but what all were when we there can an your which their said if do will each about how \
