@@ -40,6 +40,7 @@ impl Bench {
             kv_tokens: Some(250_000),
             truncates: false,
             text_prompts_only: false,
+            lacks: &[],
             unloaded: false,
         };
         let known = Knowledge {

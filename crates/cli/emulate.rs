@@ -4,6 +4,7 @@ use std::io::Write;
 use std::net::SocketAddr;
 
 use anyhow::Context;
+use tailwise_core::EngineKind;
 use tailwise_emulator::{Emulator, Options, Profile};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -16,6 +17,10 @@ pub struct Args {
     /// A set of engines: mixed (one of each profile) or uniform (six of vllm-4090)
     #[arg(long, value_name = "NAME", default_value = "mixed", conflicts_with = "profiles")]
     fleet: String,
+
+    /// The engine that each answers as, in place of its profile's: vllm, llamacpp, ollama, lmdeploy, sglang, tgi or tensorrt-llm
+    #[arg(long, value_name = "NAME")]
+    engine: Option<EngineKind>,
 
     /// The first engine's address; the others take the next ports, or any free ones for port 0
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8100")]
@@ -36,6 +41,10 @@ pub struct Args {
     /// Requests that each engine runs at once, in place of its profile's
     #[arg(long, value_name = "N")]
     slots: Option<u32>,
+
+    /// Requests that may wait in each engine before it says that it is busy
+    #[arg(long, value_name = "N")]
+    max_waiting: Option<u32>,
 
     /// The most tokens of prompt plus output, in place of the profile's
     #[arg(long, value_name = "TOKENS")]
@@ -79,6 +88,8 @@ async fn start(args: &Args) -> anyhow::Result<Vec<(&'static str, Emulator)>> {
             address.set_port(ports.next().context("the engines' ports would pass 65535")?);
         }
         let profile = Profile {
+            engine: args.engine.unwrap_or(profile.engine),
+            max_waiting: args.max_waiting.unwrap_or(profile.max_waiting),
             slots: args.slots.unwrap_or(profile.slots),
             context: args.context.unwrap_or(profile.context),
             kv_tokens: args.kv_tokens.unwrap_or(profile.kv_tokens),

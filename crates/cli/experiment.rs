@@ -7,9 +7,12 @@ use anyhow::Context;
 use tailwise_analysis::Finding;
 use tailwise_analysis::experiment::{Evidence, Question};
 use tailwise_config::{Config, Experiment, Flags};
+use tailwise_core::Metric;
 use tailwise_journal::{Epoch, History};
 
 use crate::report::PageFormat;
+
+const DEFAULT_QUESTION: Question = Question { metric: Metric::SloAttainment, margin: 0.01 };
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -39,13 +42,14 @@ pub fn run(Command::Report(args): Command) -> anyhow::Result<()> {
     let config =
         Config::load(&args.config, &Flags { data_dir: args.data_dir, ..Flags::default() })?;
     let (name, folder) = (&args.name, config.data_dir.display());
-    let names: Vec<_> = config.experiments.iter().map(|it| &it.name).collect();
     let spec = config.experiments.iter().find(|it| *it.name == *name);
-    let spec =
-        spec.with_context(|| format!("the config has no experiment {name:?}; it has {names:?}"))?;
-    let log = History::read(&config.data_dir)?.experiments.remove(name).unwrap_or_default();
-    let latest = log.latest_comparison().with_context(|| {
-        format!("{name:?} has not run in {folder}; start the gateway, or give its --data-dir")
+    let logs = History::read(&config.data_dir)?.experiments;
+    let found = logs.get(name).and_then(|log| Some((log, log.latest_comparison()?)));
+    let (log, latest) = found.with_context(|| {
+        format!(
+            "{name:?} has not run in {folder}, which has {:?}; start the gateway, or give its --data-dir",
+            logs.keys()
+        )
     })?;
     let wanted = args.epoch.unwrap_or(latest.number);
     let epoch = log.epochs.iter().find(|it| it.number == wanted).with_context(|| {
@@ -54,10 +58,19 @@ pub fn run(Command::Report(args): Command) -> anyhow::Result<()> {
 
     let mut evidence = Evidence::new(name, epoch.clone());
     evidence.read(&config.data_dir)?;
-    let question = Question { metric: spec.metric, margin: spec.margin };
-    let mut report = evidence.report(question, &log, SystemTime::now());
-    report.findings.extend(outdated(spec, &config, epoch));
+    let question =
+        spec.map_or(DEFAULT_QUESTION, |it| Question { metric: it.metric, margin: it.margin });
+    let mut report = evidence.report(question, log, SystemTime::now());
+    report.findings.extend(spec.map_or_else(|| Some(ended()), |it| outdated(it, &config, epoch)));
     args.format.print(&report, report.to_page())
+}
+
+fn ended() -> Finding {
+    Finding {
+        kind: "ended",
+        text: "The config no longer has this experiment, so SLO attainment decides.".into(),
+        evidence: "For another metric, pass a config that has its table.".into(),
+    }
 }
 
 fn outdated(spec: &Experiment, config: &Config, epoch: &Epoch) -> Option<Finding> {

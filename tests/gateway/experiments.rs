@@ -81,7 +81,9 @@ fn a_slow_arm_loses_and_the_command_and_the_admin_api_agree() {
         json!([report["verdict"], report["winner"], report["unfair"]]),
         json!(["winner", "old", true])
     );
-    assert!(report["arms"][1]["differences"]["ttft_ms.p50"]["low"].as_f64() > Some(0.0));
+    let slow = &report["arms"][1];
+    assert!(slow["comparison"]["effect"]["low"].as_f64() > Some(0.0), "{slow}");
+    assert!(slow["differences"]["ttft_ms.p50"]["estimate"].as_f64() > Some(0.0), "{slow}");
     for kind in ["unlike_concurrency", "unlike_quantization", "unlike_context"] {
         assert_has(&kinds(&report).to_string(), kind);
     }
@@ -172,8 +174,10 @@ fn new_shares_start_an_epoch_and_move_few_conversations_and_other_changes_do_not
     let refused =
         |rest| gateway.sandbox.run(&format!("experiment report --config tailwise.toml {rest}"), 1);
     assert_has(&refused("x --epoch 7"), "1 to 2");
-    assert_has(&refused("y"), "it has [\"x\"]");
+    assert_has(&refused("y"), "has [\"x\"]");
     assert_has(&refused("x --data-dir elsewhere"), "has not run in elsewhere");
+    gateway.reload(&config_for(&mocks, ""));
+    assert_eq!(experiment_report(&gateway, "")["epoch"], 2);
 }
 
 #[test]

@@ -52,6 +52,15 @@ fn errors_that_failover_hides_from_users_still_stop_the_arm() {
 }
 
 #[test]
+fn an_arm_that_refuses_what_the_control_serves_is_stopped() {
+    let mocks = Mock::fleet(["a", "b"]);
+    mocks[1].answer(|call| call.reply(400, r#"{"error":"no tools here"}"#));
+    let gateway = Gateway::over(&mocks, A_B);
+    (0..100).for_each(|it| _ = gateway.call(&turn(it)));
+    gateway.wait_for_metric("experiment_arm_stopped arm=new", 1);
+}
+
+#[test]
 fn it_leaves_alone_the_control_a_fleet_that_all_misses_and_one_told_to() {
     for (broken, before, after) in [
         (Some(0), "", ""),

@@ -57,6 +57,7 @@ impl Caller {
             };
             let limit = duration(self.spec.timeout_s * 1e3);
             let mut observer = StreamObserver::new(&StreamOptions {
+                endpoint: Endpoint::Chat,
                 public_model: &self.target.model,
                 keep_usage: true,
                 choices: 1,
@@ -109,8 +110,11 @@ impl Caller {
         let endpoint = if self.spec.completions { Endpoint::Completions } else { Endpoint::Chat };
         let headers =
             HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
-        let sent =
-            self.target.upstream.send(Method::POST, endpoint.path(), &headers, body.into()).await;
+        let sent = self
+            .target
+            .upstream
+            .send(Method::POST, endpoint.path(), &headers, vec![body.into()])
+            .await;
         let (head, mut reply) = sent.map_err(|error| error.to_string())?.into_parts();
         sample.status = Some(head.status.as_u16());
         if !head.status.is_success() {

@@ -120,7 +120,7 @@ fn read(base: &Config, name: &str, json: &[u8]) -> Result<Added, String> {
                 "models: {public_name:?} is no model with a list of backends; {hint}"
             ));
         }
-        let member = validate::member(name.to_owned(), member, &public_name)?;
+        let member = crate::model::member(name.to_owned(), member, &public_name)?;
         members.push((public_name, member));
     }
     Ok(Added { backend, members })

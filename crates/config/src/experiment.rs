@@ -226,6 +226,9 @@ fn arms(
     if (total - 1.0).abs() > SHARE_SLACK {
         return Err(fault(&["arms"], format!("the shares add up to {total:.3}; make that 1")));
     }
+    if arms[0].share == 0.0 {
+        return Err(fault(&["arms", control, "share"], "the control needs a share above zero"));
+    }
     arms.iter_mut().filter(|it| it.max_copies.is_none()).for_each(|arm| arm.share /= total);
     Ok(arms)
 }

@@ -86,6 +86,7 @@ impl Backend {
 pub(crate) struct Model {
     pub backends: Option<BTreeMap<String, NameOrMember>>,
     pub tokenizer: Option<String>,
+    pub fallback: Option<String>,
     pub slo: SloPatch,
     #[serde(deserialize_with = "spelt")]
     pub policy: Option<Policy>,

@@ -8,6 +8,7 @@ mod files;
 mod flags;
 mod key;
 mod limits;
+mod model;
 mod secret;
 mod slo;
 mod tenant;

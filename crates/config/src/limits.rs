@@ -11,6 +11,15 @@ const MIB: u64 = 1 << 20;
 pub struct Limits {
     #[serde(deserialize_with = "size")]
     pub max_body: u64,
+    /// All bodies in memory together; see [`Self::buffered_bytes`].
+    #[serde(deserialize_with = "some_size")]
+    pub(crate) max_buffered: Option<u64>,
+    #[serde(deserialize_with = "count::<1, _, _>")]
+    pub max_connections: u32,
+    #[serde(deserialize_with = "count::<1, _, _>")]
+    pub max_nesting: u32,
+    #[serde(deserialize_with = "count::<1, _, _>")]
+    pub max_messages: u32,
     /// A reply that does not stream, or one event of a stream.
     #[serde(deserialize_with = "size")]
     pub max_reply: u64,
@@ -30,7 +39,7 @@ pub struct Limits {
     pub queue_timeout: Duration,
     #[serde(deserialize_with = "timeout")]
     pub connect_timeout: Duration,
-    /// How long after dispatch a stream's headers are held back for its first token.
+    /// How long after dispatch a stream's headers are held back, and how long it may be silent.
     #[serde(deserialize_with = "timeout")]
     pub keep_alive: Duration,
     #[serde(deserialize_with = "timeout")]
@@ -41,10 +50,24 @@ pub struct Limits {
     pub drain_timeout: Duration,
 }
 
+impl Limits {
+    pub fn buffered_bytes(&self) -> u64 {
+        self.max_buffered.unwrap_or(self.max_body.saturating_mul(4).max(512 * MIB))
+    }
+}
+
+fn some_size<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    size(input).map(Some)
+}
+
 impl Default for Limits {
     fn default() -> Self {
         Self {
             max_body: 64 * MIB,
+            max_buffered: None,
+            max_connections: 32_768,
+            max_nesting: 128,
+            max_messages: 16_384,
             max_reply: 256 * MIB,
             max_queue: 16_384,
             max_attempts: 3,

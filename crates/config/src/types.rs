@@ -78,6 +78,8 @@ pub struct Model {
     pub name: String,
     /// `None` means every backend that lists `name`.
     pub members: Option<Vec<Member>>,
+    /// The model that answers while this one has no backend.
+    pub fallback: Option<String>,
     pub routing: Routing,
 }
 

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use tailwise_core::{OnOverload, Policy, Slo};
 use tokio_rustls::rustls::ServerConfig;
 
-use crate::error::{Problem, suggest};
+use crate::error::Problem;
 use crate::file::{self, File};
 use crate::files::Files;
 use crate::{
-    Admin, Allowed, Auth, Backend, Config, Flags, Log, Member, Model, Routing, Secret,
-    TokenizerSource, experiment, tenant, tls,
+    Admin, Allowed, Auth, Backend, Config, Flags, Log, Routing, Secret, experiment, model, tenant,
+    tls,
 };
 
 const API_PORT: u16 = 8099;
@@ -71,6 +71,9 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
     if file.journal.max_size < LEAST_JOURNAL_BYTES {
         return Err(Problem::new(&["journal", "max_size"], "must be at least \"1MiB\""));
     }
+    if file.limits.buffered_bytes() < file.limits.max_body.saturating_mul(2) {
+        return Err(Problem::new(&["limits", "max_buffered"], "must be at least twice max_body"));
+    }
     let routing = Routing {
         slo: flags.slo.over(file.slo.over(Slo::default())),
         policy: flags.policy.unwrap_or(Policy::Slo),
@@ -79,7 +82,7 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
     };
     let models = file.models.into_iter();
     let models = models
-        .map(|(name, written)| model(name, written, &backends, routing.slo, files, flags))
+        .map(|(name, written)| model::validate(name, written, &backends, routing.slo, files, flags))
         .collect::<Result<_, _>>()?;
 
     let data_dir = file.data_dir.map_or("tailwise-data".into(), |path| files.folder.join(path));
@@ -102,6 +105,7 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
         discover_models,
         routing,
     };
+    model::check_fallbacks(&config)?;
     config.tenants = tenant::validate(file.tenants, &config, files, flags)?;
     config.experiments = experiment::validate(file.experiments, &config)?;
     Ok(config)
@@ -160,72 +164,6 @@ pub(crate) fn backend(
     };
     let tls = tls.map_err(|fix| Problem::new(&["backends", &name, "tls"], fix))?;
     Ok(Backend { name, url, api_key, tls, engine, slots, context, kv_tokens, labels })
-}
-
-fn model(
-    name: String,
-    written: file::Model,
-    backends: &[Backend],
-    base_slo: Slo,
-    files: &Files,
-    flags: &Flags,
-) -> Result<Model, Problem> {
-    if !is_name(&name) {
-        return Err(Problem::new(&["models", &name], bad_model_name()));
-    }
-    if written.backends.as_ref().is_some_and(|members| members.is_empty()) {
-        let fix = "name a backend, or remove the key to use every backend that lists this model";
-        return Err(Problem::new(&["models", &name, "backends"], fix));
-    }
-    let mut members = Vec::new();
-    for (backend_name, file::NameOrMember(its)) in written.backends.unwrap_or_default() {
-        let key = ["models", &name, "backends", &backend_name];
-        if backends.iter().all(|backend| backend.name != backend_name) {
-            let known: Vec<_> = backends.iter().map(|backend| backend.name.as_str()).collect();
-            return Err(Problem::new(
-                &key,
-                format!("no such backend; {}", suggest(&backend_name, &known)),
-            ));
-        }
-        members
-            .push(member(backend_name.clone(), its, &name).map_err(|fix| Problem::new(&key, fix))?);
-    }
-    let tokenizer = match (&flags.tokenizer, written.tokenizer) {
-        (None, Some(text)) => Some(
-            TokenizerSource::resolve(&text, &files.folder)
-                .map_err(|fix| Problem::new(&["models", &name, "tokenizer"], fix))?,
-        ),
-        (flag, _) => flag.clone(),
-    };
-    let routing = Routing {
-        slo: flags.slo.over(written.slo.over(base_slo)),
-        policy: flags.policy.or(written.policy).unwrap_or(Policy::Slo),
-        on_overload: written.on_overload.unwrap_or(OnOverload::Defer),
-        tokenizer,
-    };
-    if routing.on_overload == OnOverload::Reject
-        && !Routing::can_reject(routing.policy, &routing.slo)
-    {
-        let fix =
-            "\"reject\" needs the slo policy and a ttft or e2e target; set those, or use \"defer\"";
-        return Err(Problem::new(&["models", &name, "on_overload"], fix));
-    }
-    Ok(Model { name, members: Some(members).filter(|it| !it.is_empty()), routing })
-}
-
-pub(crate) fn member(
-    backend: String,
-    written: file::Member,
-    public_name: &str,
-) -> Result<Member, String> {
-    let model = written.model.unwrap_or_else(|| public_name.to_owned());
-    is_name(&model)
-        .then_some(Member { backend, model, context: written.context })
-        .ok_or_else(bad_model_name)
-}
-
-fn bad_model_name() -> String {
-    format!("use 1 to {MAX_NAME_BYTES} printable characters for a model's name")
 }
 
 fn allowed(hosts: Vec<String>, origins: Vec<String>) -> Result<Allowed, Problem> {

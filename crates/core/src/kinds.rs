@@ -44,6 +44,17 @@ named_enum! {
         Chat = "chat",
         Completions = "completions",
         Embeddings = "embeddings",
+        Responses = "responses",
+        Messages = "messages",
+        Rerank = "rerank",
+        CountTokens = "count_tokens",
+        Score = "score",
+        Moderations = "moderations",
+        Speech = "speech",
+        Transcriptions = "transcriptions",
+        Translations = "translations",
+        ImageGenerations = "image_generations",
+        ImageEdits = "image_edits",
     }
 }
 
@@ -53,7 +64,33 @@ impl Endpoint {
             Self::Chat => "/v1/chat/completions",
             Self::Completions => "/v1/completions",
             Self::Embeddings => "/v1/embeddings",
+            Self::Responses => "/v1/responses",
+            Self::Messages => "/v1/messages",
+            Self::Rerank => "/v1/rerank",
+            Self::CountTokens => "/v1/messages/count_tokens",
+            Self::Score => "/v1/score",
+            Self::Moderations => "/v1/moderations",
+            Self::Speech => "/v1/audio/speech",
+            Self::Transcriptions => "/v1/audio/transcriptions",
+            Self::Translations => "/v1/audio/translations",
+            Self::ImageGenerations => "/v1/images/generations",
+            Self::ImageEdits => "/v1/images/edits",
         }
+    }
+
+    /// Its reply is tokens, which may stream.
+    pub fn generates(self) -> bool {
+        self.converses() || self == Self::Completions
+    }
+
+    /// Its prompt is messages, under a chat template.
+    pub fn converses(self) -> bool {
+        matches!(self, Self::Chat | Self::Responses | Self::Messages)
+    }
+
+    /// Only its model is read. Its cost is unknown, so it goes by load and teaches no speed.
+    pub fn is_opaque(self) -> bool {
+        !self.generates() && !matches!(self, Self::Embeddings | Self::Rerank)
     }
 }
 
@@ -63,6 +100,10 @@ named_enum! {
         Vllm = "vllm",
         LlamaCpp = "llamacpp",
         Ollama = "ollama",
+        LmDeploy = "lmdeploy",
+        Sglang = "sglang",
+        Tgi = "tgi",
+        TensorRtLlm = "tensorrt-llm",
         Generic = "generic",
     }
 }

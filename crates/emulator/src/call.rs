@@ -1,4 +1,4 @@
-//! A request's body, read as far as all three engines agree on it.
+//! A request's body, read as far as all engines agree on it.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -22,6 +22,8 @@ pub(crate) struct Call {
     pub cache_salt: Option<String>,
     pub encoding_format: Option<String>,
     pub dimensions: Option<usize>,
+    #[serde(flatten)]
+    pub others: serde_json::Map<String, Value>,
 }
 
 #[derive(Deserialize)]

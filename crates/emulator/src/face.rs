@@ -1,7 +1,12 @@
 //! What differs between engines on the wire, and the shapes that they share.
 
 mod llamacpp;
+mod lmdeploy;
 mod ollama;
+mod sglang;
+mod sketch;
+mod tensorrt;
+mod tgi;
 mod vllm;
 
 use std::time::Duration;
@@ -56,6 +61,15 @@ pub(crate) trait Face: Send + Sync {
 
     fn refuse(&self, fault: Fault) -> Page;
 
+    /// The error as a stream's only event, if the engine would have sent its 200 by then.
+    fn refuse_in_stream(&self, _fault: &Fault) -> Option<Value> {
+        None
+    }
+
+    fn serves_embeddings(&self) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// Checks the model that a call names, and gives its name in the reply.
     fn resolve_model(&self, call: &Call) -> Result<String, Fault>;
 
@@ -81,11 +95,15 @@ pub(crate) fn for_engine(identity: Identity) -> Option<Box<dyn Face>> {
         EngineKind::Vllm => Some(Box::new(vllm::Vllm(identity))),
         EngineKind::LlamaCpp => Some(Box::new(llamacpp::LlamaCpp(identity))),
         EngineKind::Ollama => Some(Box::new(ollama::Ollama(identity))),
+        EngineKind::LmDeploy => Some(Box::new(sketch::Sketched(identity, lmdeploy::SKETCH))),
+        EngineKind::Sglang => Some(Box::new(sketch::Sketched(identity, sglang::SKETCH))),
+        EngineKind::Tgi => Some(Box::new(sketch::Sketched(identity, tgi::SKETCH))),
+        EngineKind::TensorRtLlm => Some(Box::new(sketch::Sketched(identity, tensorrt::SKETCH))),
         EngineKind::Generic => None,
     }
 }
 
-fn page(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Page {
+pub(crate) fn page(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Page {
     let mut page = Response::new(body.into());
     *page.status_mut() = status;
     page.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));

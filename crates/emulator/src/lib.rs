@@ -1,7 +1,7 @@
 //! Emulated engines: a step model, and an HTTP face for each engine.
 //!
 //! [`model::Engine`] runs in whatever time its caller supplies. [`Emulator`] runs one against the
-//! real clock, behind the wire manners of vLLM, llama.cpp or Ollama.
+//! real clock, behind the wire manners of one of seven engines.
 
 mod call;
 mod face;

@@ -43,7 +43,7 @@ impl Options {
 pub enum StartError {
     #[error(transparent)]
     Profile(#[from] InvalidProfile),
-    #[error("a {0} engine cannot be emulated; choose vllm, llamacpp or ollama")]
+    #[error("a {0} engine cannot be emulated; name a real one")]
     NoFace(EngineKind),
     #[error("the speed must be from {min} to {max}, not {0}", min = SPEEDS.start(), max = SPEEDS.end())]
     Speed(f64),

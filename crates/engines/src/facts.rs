@@ -1,4 +1,6 @@
-use tailwise_core::EngineKind;
+use std::time::Duration;
+
+use tailwise_core::{Endpoint, EngineKind};
 
 /// What a backend says of itself. What it does not say is `None`.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,6 +19,8 @@ pub struct Facts {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ModelFacts {
     pub id: String,
+    /// What a request must call it, if that is not its id.
+    pub selector: Option<String>,
     /// Where the weights came from: a folder or a Hub id.
     pub origin: Option<String>,
     pub context: Option<u32>,
@@ -62,12 +66,35 @@ pub struct Quirks {
     /// It refuses token ids and batches as a completion's prompt.
     pub text_prompts_only: bool,
     pub ignores_max_completion_tokens: bool,
+    /// It refuses a request that has the output limit under both names.
+    pub takes_one_limit: bool,
+    /// What it is known not to serve, and does not say so with a 404.
+    pub lacks: &'static [Endpoint],
+    /// It takes a `previous_response_id`, and answers as if there were none.
+    pub forgets_responses: bool,
+    /// Each request has its own KV memory, or a hard limit, in place of one pool to wait for.
+    pub has_slots: bool,
+    /// How often its load is worth reading. Two readings must be two samples.
+    pub load_period: Duration,
+    /// From an error's status and message, where the status alone misleads.
+    pub blame: fn(u16, &str) -> Option<Blame>,
     /// A `cache_salt` keeps a prompt's cached blocks from other requests.
     pub takes_cache_salt: bool,
     /// It closes the connection after a stream, whatever its headers said.
     pub closes_after_stream: bool,
     /// A model that it does not list cannot be asked for.
     pub lists_every_model: bool,
+}
+
+/// Whose fault an engine's error is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blame {
+    /// Any backend would refuse it.
+    Request,
+    /// This backend will not take it, and another may.
+    Mismatch,
+    Busy,
+    Backend,
 }
 
 impl Facts {
@@ -92,6 +119,7 @@ impl Facts {
         if self.kv_tokens.is_none() {
             (self.kv_tokens, self.cache) = (older.kv_tokens, older.cache);
         }
+        self.slots = self.slots.or(older.slots);
         self.version = self.version.take().or_else(|| older.version.clone());
         for model in self.models.iter_mut().filter(|model| model.context.is_none()) {
             model.context =
@@ -104,7 +132,7 @@ impl Facts {
             EngineKind::Ollama => {
                 ModelFacts::plain(&model.id).eq_ignore_ascii_case(ModelFacts::plain(name))
             }
-            _ => model.id == name,
+            _ => model.id == name || model.selector.as_deref() == Some(name),
         };
         self.models.iter().find(same).or(match (self.engine, &self.models[..]) {
             // With one model loaded, llama.cpp answers to any name.

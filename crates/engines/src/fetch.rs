@@ -27,6 +27,10 @@ pub enum ProbeError {
     Unauthorized(&'static str),
     #[error("{0} answered with status {1}")]
     Status(&'static str, u16),
+    #[error("it is asleep, and serves nothing until it is woken")]
+    Asleep,
+    #[error("the gateway could not ask: {0}")]
+    NotAsked(String),
     #[error("{0} did not hold what was expected")]
     Unexpected(&'static str),
 }
@@ -47,6 +51,11 @@ pub(crate) async fn answer(server: &impl Fetch, path: &'static str) -> Result<Pa
         status @ (300..=399 | 500 | 502..) => Err(ProbeError::Status(path, status)),
         _ => Ok(page),
     }
+}
+
+/// A page that the engine can do without: null if it is missing, late or hidden by a proxy.
+pub(crate) async fn optional(server: &impl Fetch, path: &'static str) -> Value {
+    server.fetch(path, None).await.map(|page| page.json()).unwrap_or_default()
 }
 
 pub(crate) fn positive(value: &Value) -> Option<u32> {

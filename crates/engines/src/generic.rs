@@ -1,5 +1,7 @@
 //! Any server that speaks the OpenAI API.
 
+use std::time::Duration;
+
 use serde_json::Value;
 use tailwise_core::EngineKind;
 
@@ -14,6 +16,12 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     default_slots: None,
     text_prompts_only: false,
     ignores_max_completion_tokens: false,
+    takes_one_limit: false,
+    lacks: &[],
+    forgets_responses: false,
+    has_slots: false,
+    load_period: Duration::from_secs(2),
+    blame: |_, _| None,
     takes_cache_salt: false,
     closes_after_stream: false,
     lists_every_model: false,
@@ -38,6 +46,10 @@ pub(crate) async fn listing(server: &impl Fetch) -> Result<Listing, ProbeError> 
 impl Listing {
     pub fn owner(&self) -> &str {
         self.0.first().and_then(|entry| entry["owned_by"].as_str()).unwrap_or_default()
+    }
+
+    pub fn entry(&self, id: &str) -> &Value {
+        self.0.iter().find(|entry| entry["id"] == id).unwrap_or(&Value::Null)
     }
 
     pub fn models(&self) -> Vec<ModelFacts> {

@@ -6,13 +6,17 @@ mod facts;
 mod fetch;
 mod generic;
 mod llamacpp;
+mod lmdeploy;
 mod ollama;
 mod prometheus;
+mod sglang;
+mod tensorrt;
+mod tgi;
 mod vllm;
 
 use tailwise_core::EngineKind;
 
-pub use facts::{Cache, Facts, Load, ModelFacts, Quirks};
+pub use facts::{Blame, Cache, Facts, Load, ModelFacts, Quirks};
 pub use fetch::{Fetch, Page, ProbeError};
 pub use llamacpp::is_shared_pool_overflow;
 pub use ollama::{SAFE_UNKNOWN_CONTEXT, load_model};
@@ -27,11 +31,19 @@ pub async fn survey(
         Some(engine) => engine,
         None if vllm::recognise(&listing) => EngineKind::Vllm,
         None if llamacpp::recognise(&listing) => EngineKind::LlamaCpp,
+        None if sglang::recognise(&listing) => EngineKind::Sglang,
+        None if lmdeploy::recognise(&listing) => EngineKind::LmDeploy,
+        None if tensorrt::recognise(&listing) => EngineKind::TensorRtLlm,
         None if ollama::recognise(&listing, server).await? => EngineKind::Ollama,
+        None if tgi::recognise(server).await => EngineKind::Tgi,
         None => EngineKind::Generic,
     };
     match engine {
-        EngineKind::Vllm => Ok(vllm::facts(&listing, server).await),
+        EngineKind::Vllm => vllm::facts(&listing, server).await,
+        EngineKind::Sglang => Ok(sglang::facts(&listing, server).await),
+        EngineKind::LmDeploy => Ok(lmdeploy::facts(&listing)),
+        EngineKind::Tgi => tgi::facts(&listing, server).await,
+        EngineKind::TensorRtLlm => Ok(tensorrt::facts(&listing, server).await),
         EngineKind::LlamaCpp => llamacpp::facts(&listing, server).await,
         EngineKind::Ollama => ollama::facts(&listing, server).await,
         EngineKind::Generic => Ok(generic::facts(&listing)),
@@ -40,7 +52,11 @@ pub async fn survey(
 
 /// The cheapest proof that the engine is ready. It neither wakes nor loads a model.
 pub async fn check_health(server: &impl Fetch, engine: EngineKind) -> Result<(), ProbeError> {
-    fetch::answer(server, quirks(engine).health_path).await.map(drop)
+    let page = fetch::answer(server, quirks(engine).health_path).await?;
+    match engine {
+        EngineKind::LmDeploy if lmdeploy::is_asleep(&page) => Err(ProbeError::Asleep),
+        _ => Ok(()),
+    }
 }
 
 /// The engine's own view of its load, if it has one and asking would not wake it.
@@ -51,6 +67,10 @@ pub async fn read_load(
     match engine {
         EngineKind::Vllm => vllm::load(server).await.map(Some),
         EngineKind::LlamaCpp => llamacpp::load(server).await,
+        EngineKind::Sglang => sglang::load(server).await.map(Some),
+        EngineKind::LmDeploy => lmdeploy::load(server).await.map(Some),
+        EngineKind::Tgi => tgi::load(server).await.map(Some),
+        EngineKind::TensorRtLlm => tensorrt::load(server).await.map(Some),
         EngineKind::Ollama | EngineKind::Generic => Ok(None),
     }
 }
@@ -60,6 +80,10 @@ pub fn quirks(engine: EngineKind) -> &'static Quirks {
         EngineKind::Vllm => &vllm::QUIRKS,
         EngineKind::LlamaCpp => &llamacpp::QUIRKS,
         EngineKind::Ollama => &ollama::QUIRKS,
+        EngineKind::Sglang => &sglang::QUIRKS,
+        EngineKind::LmDeploy => &lmdeploy::QUIRKS,
+        EngineKind::Tgi => &tgi::QUIRKS,
+        EngineKind::TensorRtLlm => &tensorrt::QUIRKS,
         EngineKind::Generic => &generic::QUIRKS,
     }
 }

@@ -3,12 +3,14 @@ use tailwise_core::EngineKind;
 use crate::fetch::{answer, name, positive};
 use crate::generic::{self, Listing};
 use crate::prometheus::Metrics;
-use crate::{Facts, Fetch, Load, ProbeError, Quirks};
+use crate::{Blame, Facts, Fetch, Load, ProbeError, Quirks};
 
 pub(crate) const QUIRKS: Quirks = Quirks {
     health_path: "/health",
     closes_after_stream: true,
     lists_every_model: true,
+    has_slots: true,
+    blame,
     ..generic::QUIRKS
 };
 
@@ -24,10 +26,15 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Fact
     let props = answer(server, "/props").await?.json();
     let slots = positive(&props["total_slots"]);
     let mut models = listing.models();
+    // In router mode it lists models that it would have to load.
+    for model in &mut models {
+        let status = listing.entry(&model.id)["status"]["value"].as_str();
+        model.unloaded = status.is_some_and(|status| status != "loaded");
+    }
     let mut context = None;
     if let [model] = &mut models[..] {
         model.context = positive(&props["default_generation_settings"]["n_ctx"]).or(model.context);
-        model.unloaded = props["is_sleeping"] == true;
+        model.unloaded |= props["is_sleeping"] == true;
         model.origin = name(&props["model_path"])
             .and_then(|path| Some(path.rsplit_once('/')?.0.to_owned()))
             .filter(|folder| folder.starts_with('/'));
@@ -61,16 +68,35 @@ fn quantization_in(path: &str) -> Option<String> {
 /// On older builds a scrape wakes a sleeping model, so `/props` is asked first.
 pub(crate) async fn load(server: &impl Fetch) -> Result<Option<Load>, ProbeError> {
     let props = answer(server, "/props").await?.json();
-    if props["is_sleeping"] == true || props["endpoint_metrics"] == false {
+    if props["is_sleeping"] == true
+        || props["endpoint_metrics"] == false
+        || props["role"] == "router"
+    {
         return Ok(None);
     }
-    let metrics = Metrics::fetch(server).await?;
+    let metrics = Metrics::fetch(server, "/metrics").await?;
     Ok(Some(Load {
         running: metrics.total("llamacpp:requests_processing")?,
         waiting: metrics.total("llamacpp:requests_deferred")?,
         kv_usage: None,
         preemptions: None,
     }))
+}
+
+/// It answers 500 to much that is the request's fault.
+fn blame(status: u16, message: &str) -> Option<Blame> {
+    let has = |parts: &[&str]| status == 500 && parts.iter().any(|part| message.contains(part));
+    if has(&["requires --jinja", "input is not supported", "increase the physical batch size"]) {
+        Some(Blame::Mismatch)
+    } else {
+        has(&[
+            "[json.exception",
+            "Jinja Exception",
+            "Failed to parse tools",
+            "Failed to parse messages",
+        ])
+        .then_some(Blame::Request)
+    }
 }
 
 /// Whether an error's message proves that the slots share one KV pool, as with `--kv-unified`.

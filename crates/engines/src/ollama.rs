@@ -1,7 +1,7 @@
 use tailwise_core::EngineKind;
 
 use crate::fetch::{answer, name, positive};
-use crate::generic::Listing;
+use crate::generic::{self, Listing};
 use crate::{Cache, Facts, Fetch, ProbeError, Quirks};
 
 pub(crate) const QUIRKS: Quirks = Quirks {
@@ -11,20 +11,18 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     default_slots: Some(1),
     text_prompts_only: true,
     ignores_max_completion_tokens: true,
-    takes_cache_salt: false,
-    closes_after_stream: false,
+    forgets_responses: true,
+    has_slots: true,
     lists_every_model: true,
+    ..generic::QUIRKS
 };
 
 /// Ollama tells a model's context only while it is loaded. A request of up to this many tokens
 /// is sent without knowing; a longer one waits for [`load_model`].
 pub const SAFE_UNKNOWN_CONTEXT: u32 = 512;
 
-/// SGLang imitates some of Ollama's routes.
+/// SGLang imitates some of Ollama's routes, so it must have been ruled out.
 pub(crate) async fn recognise(listing: &Listing, server: &impl Fetch) -> Result<bool, ProbeError> {
-    if listing.owner() == "sglang" {
-        return Ok(false);
-    }
     match server.fetch("/api/version", None).await {
         Ok(page) => Ok(page.json()["version"].is_string()),
         // Taking an Ollama for a generic server would let it truncate prompts.

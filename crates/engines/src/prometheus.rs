@@ -2,24 +2,36 @@
 
 use crate::{Fetch, ProbeError};
 
-const PATH: &str = "/metrics";
-
 #[derive(Default)]
-pub(crate) struct Metrics(String);
+pub(crate) struct Metrics {
+    path: &'static str,
+    text: String,
+}
 
 impl Metrics {
-    pub async fn fetch(server: &impl Fetch) -> Result<Self, ProbeError> {
-        let page = server.fetch(PATH, None).await?;
+    pub async fn fetch(server: &impl Fetch, path: &'static str) -> Result<Self, ProbeError> {
+        let page = server.fetch(path, None).await?;
         match page.status {
-            200 => Ok(Self(String::from_utf8_lossy(&page.body).into_owned())),
-            status => Err(ProbeError::Status(PATH, status)),
+            200 => Ok(Self { path, text: String::from_utf8_lossy(&page.body).into_owned() }),
+            status => Err(ProbeError::Status(path, status)),
         }
+    }
+
+    /// Without the series whose labels fail `keep`.
+    pub fn only(self, keep: impl Fn(&str) -> bool) -> Self {
+        Self { text: self.text.split_inclusive('\n').filter(|line| keep(line)).collect(), ..self }
     }
 
     /// The labels and the value of each series of a metric.
     fn series<'a>(&'a self, metric: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
-        self.0.lines().filter_map(move |line| {
-            let rest = line.strip_prefix(metric)?;
+        self.text.lines().filter_map(move |line| {
+            // Some exporters write the colon as an underscore.
+            let rest = match metric.split_once(':') {
+                Some((engine, name)) => {
+                    line.strip_prefix(engine)?.strip_prefix([':', '_'])?.strip_prefix(name)?
+                }
+                None => line.strip_prefix(metric)?,
+            };
             match rest.strip_prefix('{') {
                 Some(labelled) => labelled.rsplit_once('}'),
                 None => rest.starts_with(' ').then_some(("", rest)),
@@ -35,7 +47,11 @@ impl Metrics {
     /// The sum over all series, one for each data-parallel rank.
     pub fn total(&self, metric: &str) -> Result<u32, ProbeError> {
         let sum = self.values(metric).reduce(|a, b| a + b);
-        sum.map(|sum| sum as u32).ok_or(ProbeError::Unexpected(PATH))
+        sum.map(|sum| sum as u32).ok_or(ProbeError::Unexpected(self.path))
+    }
+
+    pub fn highest(&self, metric: &str) -> Option<f64> {
+        self.values(metric).reduce(f64::max)
     }
 
     pub fn count(&self, metric: &str) -> u32 {

@@ -1,6 +1,6 @@
 use tailwise_core::EngineKind;
 
-use crate::fetch::name;
+use crate::fetch::{name, optional};
 use crate::generic::{self, Listing};
 use crate::prometheus::Metrics;
 use crate::{Cache, Facts, Fetch, Load, ProbeError, Quirks};
@@ -18,9 +18,9 @@ pub(crate) fn recognise(listing: &Listing) -> bool {
 }
 
 /// Only the listing is needed; a proxy in front may hide the other routes.
-pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Facts {
-    let version = server.fetch("/version", None).await.ok();
-    let metrics = Metrics::fetch(server).await.unwrap_or_default();
+pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Facts, ProbeError> {
+    let version = optional(server, "/version").await;
+    let metrics = Metrics::fetch(server, "/metrics").await.unwrap_or_default();
     let setting = |label| metrics.label("vllm:cache_config_info", label);
     let number = |label| setting(label)?.parse::<u32>().ok().filter(|number| *number > 0);
     // Blocks times their size is wrong for hybrid models, but it is all that old versions give.
@@ -29,19 +29,25 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Facts {
         setting("enable_prefix_caching").is_some_and(|on| on.eq_ignore_ascii_case("false"));
     // Each data-parallel rank has a series, and a memory, of its own.
     let ranks = metrics.count("vllm:cache_config_info");
-    Facts {
-        version: version.and_then(|page| name(&page.json()["version"])),
+    let facts = Facts {
+        version: name(&version["version"]),
         models: listing.models(),
         kv_tokens: number("kv_cache_size_tokens")
             .or_else(in_blocks)
             .map(|each| each.saturating_mul(ranks)),
         cache: if caching_off { Cache::Off } else { Cache::Recent },
         ..Facts::unknown(EngineKind::Vllm)
+    };
+    // `/health` passes while it sleeps.
+    let awake = metrics.only(|series| series.contains("sleep_state=\"awake\""));
+    match awake.highest("vllm:engine_sleep_state") {
+        Some(0.0) => Err(ProbeError::Asleep),
+        _ => Ok(facts),
     }
 }
 
 pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
-    let metrics = Metrics::fetch(server).await?;
+    let metrics = Metrics::fetch(server, "/metrics").await?;
     let usage = metrics.values("vllm:kv_cache_usage_perc");
     Ok(Load {
         running: metrics.total("vllm:num_requests_running")?,

@@ -120,7 +120,7 @@ async fn ollama_tells_the_context_of_loaded_models_only() {
 
 #[tokio::test]
 async fn any_other_server_is_generic() {
-    let server = Recorded::of("ollama").edit("/v1/models", "library", "sglang");
+    let server = Recorded::of("ollama").failing("/api/version", 404);
     let facts = survey(&server, None).await.unwrap();
     assert_eq!((facts.engine, facts.models.len()), (EngineKind::Generic, 2));
     let unlisted = survey(&Recorded(HashMap::new()), None).await.unwrap();

@@ -11,7 +11,7 @@ use http::header::{
     ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_MAX_AGE, ACCESS_CONTROL_REQUEST_HEADERS,
     CONTENT_TYPE, VARY,
 };
-use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::Incoming;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
@@ -36,7 +36,9 @@ pub(crate) async fn handle(
     let path = request.uri().path();
     let endpoint = Endpoint::ALL.iter().find(|endpoint| endpoint.path() == path);
     let mut response = match (&origin, endpoint) {
-        (Err(error), _) => error.to_response().map(ReplyBody::whole),
+        (Err(error), _) => {
+            error.to_response_on(endpoint.map_or(Endpoint::Chat, |it| *it)).map(ReplyBody::whole)
+        }
         (Ok(_), Some(endpoint)) if request.method() == Method::POST => {
             routed(&gateway, live, peer, &id, *endpoint, request).await
         }
@@ -69,17 +71,18 @@ async fn routed(
         Err(error) => {
             let (head, body) = request.into_parts();
             intake::discard(&head.headers, body);
-            return error.to_response().map(ReplyBody::whole);
+            return error.to_response_on(endpoint).map(ReplyBody::whole);
         }
     };
     let limited = tenant.as_ref().filter(|it| it.has_rate_limit()).map(|it| it.id);
+    let is_multiplexed = request.version() == Version::HTTP_2;
     let guard = Guard::new(gateway.clone(), live, tenant, id, endpoint);
     let mut response = exchange::serve(guard, id, request).await;
     if let Some(id) = limited {
         let status = gateway.dispatcher.with(|scheduler, now| scheduler.tenant_status(now, id));
         headers::state_rate_limits(response.headers_mut(), &status);
     }
-    response.map(|body| gateway.unread.over(body))
+    response.map(|body| if is_multiplexed { gateway.unread.over(body, endpoint) } else { body })
 }
 
 async fn page(
@@ -90,10 +93,11 @@ async fn page(
 ) -> Result<Value, ApiError> {
     let (method, path) = (request.method(), request.uri().path());
     let unknown = || {
-        ErrorCode::NotFound.because(
-            "no such route; the gateway serves POST /v1/chat/completions, /v1/completions and \
-             /v1/embeddings, and GET /v1/models, /health and /ready",
-        )
+        let posts: Vec<_> = Endpoint::ALL.iter().map(|endpoint| endpoint.path()).collect();
+        ErrorCode::NotFound.because(format!(
+            "no such route; the gateway serves GET /v1/models, /health, /ready and POST {}",
+            posts.join(", ")
+        ))
     };
     if method != Method::GET && method != Method::HEAD {
         return Err(unknown());
@@ -102,7 +106,7 @@ async fn page(
         "/health" => Ok(json!({"status": "ok"})),
         "/ready" => {
             accepting(gateway)?;
-            match gateway.dispatcher.with(|scheduler, _| scheduler.can_serve()) {
+            match gateway.can_serve() {
                 true => Ok(json!({"status": "ready"})),
                 false => Err(ErrorCode::NoBackend.because("no backend with a model is up")),
             }

@@ -14,6 +14,7 @@ use tailwise_protocol::EngineError;
 use tailwise_scheduler::BackendId;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::headers;
 use crate::upstream::{SendError, Upstream};
@@ -25,6 +26,8 @@ const MAX_PAGE_BYTES: u64 = 16 << 20;
 #[derive(Clone)]
 pub(crate) struct Backend {
     pub id: BackendId,
+    /// A hash of its URL, which is the same in every config and on every replica.
+    pub identity: u64,
     pub name: Arc<str>,
     pub name_header: HeaderValue,
     pub labels: Option<Arc<Labels>>,
@@ -64,6 +67,7 @@ impl Backend {
     ) -> Self {
         Self {
             id,
+            identity: xxh3_64(spec.url.to_string().as_bytes()),
             name: spec.name.as_str().into(),
             name_header: HeaderValue::from_str(&spec.name).unwrap_or(HeaderValue::from(id.0)),
             labels: (!spec.labels.is_empty()).then(|| spec.labels.clone().into()),
@@ -129,9 +133,10 @@ impl Fetch for Prober<'_> {
         let method = if json.is_some() { Method::POST } else { Method::GET };
         let headers: HeaderMap = json.iter().map(|_| (CONTENT_TYPE, headers::JSON)).collect();
         let fetch = async {
-            let sent = self.upstream.send(method, path, &headers, json.unwrap_or_default()).await;
+            let sent = self.upstream.send(method, path, &headers, json.into_iter().collect()).await;
             let response = sent.map_err(|error| match error {
                 SendError::ConnectTimeout(_) => ProbeError::Timeout(path),
+                error @ SendError::Exhausted(_) => ProbeError::NotAsked(error.to_string()),
                 error => ProbeError::Unreachable(error.to_string()),
             })?;
             let status = response.status().as_u16();

@@ -1,6 +1,6 @@
 //! Reading a body whole, and the body of the gateway's replies.
 
-use std::convert::Infallible;
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -14,19 +14,28 @@ use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::time::{Interval, MissedTickBehavior};
 
+use crate::buffers::Charge;
 use crate::guard::Guard;
+use crate::pipe::Pipe;
 use crate::relay::Relay;
 use crate::unread::Watched;
 
 /// A stated length is trusted this far before the bytes come.
 const MAX_PREALLOCATION: u64 = 1 << 20;
 
+pub(crate) const KEEP_ALIVE: &[u8] = b": keep-alive\n\n";
+
 pub enum ReadError {
     TooLarge,
+    NoRoom,
     Broken(hyper::Error),
 }
 
-pub(crate) async fn read_whole(body: &mut Incoming, limit: u64) -> Result<Bytes, ReadError> {
+pub(crate) async fn read_whole(
+    body: &mut Incoming,
+    limit: u64,
+    mut charge: Option<&mut Charge>,
+) -> Result<Bytes, ReadError> {
     let stated = body.size_hint().lower();
     if stated > limit {
         return Err(ReadError::TooLarge);
@@ -36,6 +45,8 @@ pub(crate) async fn read_whole(body: &mut Incoming, limit: u64) -> Result<Bytes,
         let Ok(data) = frame.map_err(ReadError::Broken)?.into_data() else { continue };
         if (whole.len() + data.len()) as u64 > limit {
             return Err(ReadError::TooLarge);
+        } else if charge.as_mut().is_some_and(|it| !it.grow_to(whole.len() + data.len())) {
+            return Err(ReadError::NoRoom);
         }
         if whole.is_empty() {
             if body.is_end_stream() {
@@ -55,6 +66,9 @@ pub(crate) enum ReplyBody {
         _guard: Option<Box<Guard>>,
     },
     Stream(Box<Relay>),
+    Pipe(Box<Pipe>),
+    /// It cannot be finished, and has no way to say so but a broken connection.
+    Cut,
     /// The headers went out before the first token. Comments keep the connection alive meanwhile.
     Awaited {
         body: BoxFuture<'static, ReplyBody>,
@@ -78,12 +92,14 @@ impl ReplyBody {
         Self::Awaited { body, comments }
     }
 
-    pub fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+    pub fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Option<io::Result<Bytes>>> {
         match self {
             Self::Whole { bytes, .. } => {
-                Poll::Ready(Some(std::mem::take(bytes)).filter(|it| !it.is_empty()))
+                Poll::Ready(Some(std::mem::take(bytes)).filter(|it| !it.is_empty()).map(Ok))
             }
-            Self::Stream(relay) => relay.poll_bytes(cx),
+            Self::Stream(relay) => relay.poll_bytes(cx).map(|bytes| bytes.map(Ok)),
+            Self::Pipe(pipe) => pipe.poll_bytes(cx),
+            Self::Cut => Poll::Ready(Some(Err(io::ErrorKind::TimedOut.into()))),
             Self::Watched(watched) => watched.lock().poll_bytes(cx),
             Self::Awaited { body, comments } => {
                 if let Poll::Ready(body) = body.as_mut().poll(cx) {
@@ -91,7 +107,7 @@ impl ReplyBody {
                     return self.poll_bytes(cx);
                 }
                 ready!(comments.poll_tick(cx));
-                Poll::Ready(Some(Bytes::from_static(b": keep-alive\n\n")))
+                Poll::Ready(Some(Ok(KEEP_ALIVE.into())))
             }
         }
     }
@@ -99,13 +115,13 @@ impl ReplyBody {
 
 impl Body for ReplyBody {
     type Data = Bytes;
-    type Error = Infallible;
+    type Error = io::Error;
 
     fn poll_frame(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        self.get_mut().poll_bytes(cx).map(|bytes| bytes.map(|bytes| Ok(Frame::data(bytes))))
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        self.get_mut().poll_bytes(cx).map_ok(Frame::data)
     }
 
     fn is_end_stream(&self) -> bool {

@@ -28,6 +28,7 @@ pub(crate) struct Route {
     pub pools: Vec<PoolId>,
     pub experiment: Option<Arc<Experiment>>,
     pub routing: Routing,
+    pub fallback: Option<String>,
     pub tokenizer: OnceLock<Arc<Tokenizer>>,
     /// In seconds since 1970.
     pub created: u64,
@@ -64,6 +65,7 @@ impl Route {
             experiment: experiment.map(|spec| Experiment::new(spec, &pools, live).into()),
             pools,
             routing,
+            fallback: model.and_then(|model| model.fallback.clone()),
             tokenizer: tokenizer.map_or_else(OnceLock::new, OnceLock::from),
             created: before.map_or_else(now, |route| route.created),
             configured: model.is_some(),
@@ -78,6 +80,14 @@ impl Route {
     pub fn pool_of(&self, backend: &str) -> PoolId {
         self.pools
             [self.experiment.as_ref().and_then(|it| it.spec.arm_with(backend)).unwrap_or(CONTROL)]
+    }
+
+    /// Those that answer clients, which a shadow's does not.
+    pub fn serving_pools(&self) -> impl Iterator<Item = PoolId> {
+        let is_shadow = |at: usize| {
+            self.experiment.as_ref().and_then(|it| it.spec.arms.get(at)?.max_copies).is_some()
+        };
+        self.pools.iter().enumerate().filter(move |(at, _)| !is_shadow(*at)).map(|(_, pool)| *pool)
     }
 
     /// The longest that any backend is known to have.

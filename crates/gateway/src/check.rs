@@ -78,6 +78,15 @@ pub async fn check(config: &Config) -> Findings {
                 .push(format!("tenant {}: no backend serves its model {name:?}", tenant.name));
         }
     }
+    for model in &config.models {
+        if let Some(name) =
+            model.fallback.as_ref().filter(|it| !pools.contains_key(ModelFacts::plain(it)))
+        {
+            findings
+                .warnings
+                .push(format!("model {}: no backend serves its fallback {name:?}", model.name));
+        }
+    }
     for experiment in &config.experiments {
         findings.judge_experiment(
             config,
@@ -128,7 +137,7 @@ impl Findings {
             ));
         }
         if facts.cache == Cache::Off {
-            warn("its prefix cache is off, so every turn is computed anew; start it with --enable-prefix-caching".into());
+            warn("its prefix cache is off, so every turn is computed anew; turn it on, as with vLLM's --enable-prefix-caching".into());
         }
         let is_exposed = |tenant: &&Arc<Tenant>| {
             tenant.private_cache && offers.iter().any(|it| tenant.may_use(&it.public_name))
@@ -137,7 +146,7 @@ impl Findings {
         if let Some(tenant) = exposed.filter(|_| !quirks(facts.engine).takes_cache_salt) {
             warn(format!(
                 "it has no cache_salt, so private_cache does not hold there for {}; keep the \
-                 tenant to models that only vLLM serves",
+                 tenant to models on vLLM, SGLang or TensorRT-LLM",
                 tenant.name
             ));
         }

@@ -1,10 +1,13 @@
 //! Opens an HTTP/1.1 connection to a backend, over TLS or not.
 
+use std::convert::Infallible;
 use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http_body_util::Full;
+use http_body::{Body, Frame, SizeHint};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use tailwise_config::BackendUrl;
@@ -15,7 +18,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::ClientConfig;
 use tokio_rustls::rustls::pki_types::ServerName;
 
-pub(crate) type Connection = http1::SendRequest<Full<Bytes>>;
+pub(crate) type Connection = http1::SendRequest<Pieces>;
 /// It ends with the connection.
 pub(crate) type Driver = JoinHandle<hyper::Result<()>>;
 
@@ -37,4 +40,27 @@ async fn drive(
     let (connection, task) =
         http1::handshake(TokioIo::new(socket)).await.map_err(io::Error::other)?;
     Ok((connection, tokio::spawn(task)))
+}
+
+/// A request's body. hyper writes the pieces with one system call.
+pub(crate) struct Pieces(pub std::vec::IntoIter<Bytes>);
+
+impl Body for Pieces {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        Poll::Ready(self.0.next().map(|piece| Ok(Frame::data(piece))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.len() == 0
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.0.as_slice().iter().map(|piece| piece.len() as u64).sum())
+    }
 }

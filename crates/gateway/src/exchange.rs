@@ -7,18 +7,18 @@ use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use hyper::body::Incoming;
-use tailwise_core::Outcome;
 use tailwise_engines::SAFE_UNKNOWN_CONTEXT;
-use tailwise_protocol::{EngineError, ErrorCode};
+use tailwise_protocol::ErrorCode;
 use tailwise_scheduler::{Failure, Refusal};
 use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::attempt::{Answer, Attempt};
+use crate::attempt::Attempt;
 use crate::body::ReplyBody;
+use crate::detour::Detour;
 use crate::guard::Guard;
 use crate::intake::{self, Call};
-use crate::relay::Relay;
+use crate::respond::{Answer, continue_stream, respond};
 use crate::{RequestId, api, experiment, headers, refusal, survey};
 
 pub(crate) async fn serve(
@@ -27,18 +27,21 @@ pub(crate) async fn serve(
     request: Request<Incoming>,
 ) -> Response<ReplyBody> {
     let accepting = api::accepting(&guard.gateway);
-    let Some(read) = intake::read(&guard.live.config.limits, request).await else {
+    let Some(read) = intake::read(&guard, request).await else {
         let error = ErrorCode::InvalidRequest.because("the body ended early or was badly framed");
-        return error.to_response().map(ReplyBody::whole);
+        return error.to_response_on(guard.record.endpoint).map(ReplyBody::whole);
     };
     let understood = match accepting.and(read) {
         Ok((sent, body)) => intake::understand(&guard, body).await.map(|call| (sent, call)),
         Err(error) => Err(error),
     };
-    let (sent, call) = match understood {
+    let (sent, mut call) = match understood {
         Ok(understood) => understood,
         Err(error) => return respond(guard, None, Answer::Refused(error)),
     };
+    if let Err(error) = guard.follow_response(&mut call).await {
+        return respond(guard, None, Answer::Refused(error));
+    }
 
     let session = sent.get(headers::SESSION_ID).filter(|name| !name.is_empty());
     let session = session.map(|name| xxh3_64(name.as_bytes()));
@@ -46,7 +49,9 @@ pub(crate) async fn serve(
     let arm = guard.record.arm.as_deref().and_then(|name| HeaderValue::from_str(name).ok());
     let (early_commit, keep_alive) =
         (guard.early_commit.clone(), guard.live.config.limits.keep_alive);
-    let mut routing = Box::pin(route(guard, call, headers::for_backend(&sent, id), session));
+    let headers = headers::for_backend(&sent, id, call.form_type.take());
+    drop(sent);
+    let mut routing = Box::pin(route(guard, call, headers, session));
     // `early_commit` is only set while `routing` is being polled, so it needs no waker.
     let routed = poll_fn(|cx| match (routing.as_mut().poll(cx), early_commit.get()) {
         (Poll::Ready(routed), _) => Poll::Ready(Ok(routed)),
@@ -86,21 +91,29 @@ pub(crate) fn serve_copy(
 /// Returns the name of the last backend that was tried, with the answer for the client.
 async fn route(
     mut guard: Box<Guard>,
-    call: Call,
+    mut call: Call,
     headers: HeaderMap,
     session: Option<u64>,
 ) -> (Box<Guard>, Option<HeaderValue>, Answer) {
     let (gateway, live) = (guard.gateway.clone(), guard.live.clone());
     let limits = &live.config.limits;
-    let refused = |refusal| Answer::Refused(refusal::explain(refusal, &call.route.name, limits));
     let (mut last_backend, mut last_answer, mut first_dispatch) = (None, None, None);
-    let mut decision = guard.submit(&call, session).await;
+    let (mut detour, mut victims) = (Detour::of(&guard, &call), Vec::new());
+    let mut decision = guard.submit(&call, session, detour.is_open()).await;
     let answer = loop {
         while let Err(refusal) = decision
-            && let Some(another) = guard.divert(refusal).await
+            && call.only.is_none()
         {
-            decision = another;
+            decision = match guard.divert(refusal).await {
+                Some(another) => another,
+                None if let Some(another) = detour.take(&mut guard, &mut call, refusal).await => {
+                    another
+                }
+                None => break,
+            };
         }
+        let refused =
+            |refusal| Answer::Refused(refusal::explain(refusal, &call.route.name, limits));
         let mut placement = match decision {
             Ok(placement) => placement,
             Err(refusal @ (Refusal::NoBackend | Refusal::NoRetry)) => {
@@ -143,7 +156,24 @@ async fn route(
             Err(setback) => {
                 setback.report(&guard, backend);
                 // "Not served here" would blame the client for another backend's failure.
-                if setback.failure != Failure::Unsupported || last_answer.is_none() {
+                let is_not_served_here =
+                    matches!(setback.failure, Failure::Unsupported | Failure::Declined);
+                if (is_not_served_here || setback.failure == Failure::Busy) && detour.is_open() {
+                    detour = Detour::None;
+                }
+                victims.extend(setback.may_have_crashed.then(|| backend.clone()));
+                if setback.may_have_crashed
+                    && Box::pin(gateway.crashers.suspect(&call.body, &victims)).await
+                {
+                    tracing::error!(
+                        request = &*guard.record.id,
+                        "backends die when they get this request; it goes to no more"
+                    );
+                    let message =
+                        "two backends died while they had this request, so no other gets it";
+                    break Answer::Refused(ErrorCode::BackendError.because(message));
+                }
+                if !is_not_served_here || last_answer.is_none() {
                     last_answer = Some(setback.answer);
                 }
                 decision = guard.resubmit(Some(setback.failure)).await;
@@ -151,58 +181,4 @@ async fn route(
         }
     };
     (guard, last_backend, answer)
-}
-
-fn respond(
-    mut guard: Box<Guard>,
-    backend: Option<HeaderValue>,
-    answer: Answer,
-) -> Response<ReplyBody> {
-    let mut response = match answer {
-        Answer::Refused(error) => {
-            guard.fail(error.code);
-            guard.record.status = Some(error.code.status().as_u16());
-            error.to_response().map(|bytes| ReplyBody::guarded(bytes, guard))
-        }
-        Answer::Whole { response, usage, finish_reason } => {
-            guard.end(if response.status().is_success() {
-                Outcome::Ok
-            } else {
-                Outcome::ClientError
-            });
-            guard.usage = usage;
-            guard.record.finish_reason = finish_reason;
-            guard.record.status = Some(response.status().as_u16());
-            response.map(|bytes| ReplyBody::guarded(bytes, guard))
-        }
-        Answer::Stream(response) => {
-            guard.record.status = Some(response.status().as_u16());
-            let mut response = response.map(|begun| ReplyBody::Stream(Relay::new(begun, guard)));
-            headers::mark_as_stream(response.headers_mut());
-            response
-        }
-    };
-    if let Some(backend) = backend {
-        response.headers_mut().insert(headers::BACKEND, backend);
-    }
-    response
-}
-
-/// The headers of a stream have gone out, so anything but a stream is now an error event.
-fn continue_stream(mut guard: Box<Guard>, answer: Answer) -> ReplyBody {
-    let error = match answer {
-        Answer::Stream(response) => {
-            return ReplyBody::Stream(Relay::new(response.into_body(), guard));
-        }
-        Answer::Whole { response, .. } if !response.status().is_success() => {
-            guard.end(Outcome::ClientError);
-            return ReplyBody::guarded(EngineError::read(response.body()).to_event(), guard);
-        }
-        Answer::Whole { .. } => {
-            ErrorCode::BackendError.because("the backend did not stream its reply")
-        }
-        Answer::Refused(error) => error,
-    };
-    guard.fail(error.code);
-    ReplyBody::guarded(error.to_event(), guard)
 }

@@ -18,7 +18,10 @@ use tokio::time::{Instant, sleep};
 use crate::apply::{apply, journal_options};
 use crate::auth::Failures;
 use crate::backend::Backend;
+use crate::buffers::Buffers;
 use crate::catalog::Catalog;
+use crate::continuations::Continuations;
+use crate::crashers::Crashers;
 use crate::dispatcher::Dispatcher;
 use crate::experiment::Register;
 use crate::explain::Explanations;
@@ -30,6 +33,7 @@ use crate::tokenizers::Tokenizers;
 use crate::unread::Watch;
 use crate::{ConfigFile, Entrance, api, experiment, learnt, listener, probe, reload};
 
+const MAX_ADMIN_CONNECTIONS: u32 = 256;
 const DRAIN_POLL: Duration = Duration::from_millis(10);
 /// How long requests that were cut off get to write their records.
 const SETTLE_TIME: Duration = Duration::from_secs(1);
@@ -58,6 +62,9 @@ pub struct Gateway {
     pub(crate) experiments: Register,
     pub(crate) learnt: learnt::Store,
     pub(crate) unread: Watch,
+    pub(crate) buffers: Buffers,
+    pub(crate) continuations: Continuations,
+    pub(crate) crashers: Crashers,
     /// Bounds the threads that work on large prompts.
     pub(crate) measuring: Arc<Semaphore>,
     /// Requests that have arrived and are not yet recorded.
@@ -86,6 +93,9 @@ impl Gateway {
             experiments: Register::new(config.data_dir.clone()),
             learnt: learnt::Store::open(&config.data_dir),
             unread: Watch::default(),
+            buffers: Buffers::default(),
+            continuations: Continuations::default(),
+            crashers: Crashers::default(),
             measuring: Arc::new(Semaphore::new(cores.map_or(1, usize::from))),
             active: AtomicUsize::new(0),
             draining: AtomicBool::new(false),
@@ -120,7 +130,11 @@ impl Gateway {
         };
         let entrance = || {
             let config = &self.live.load().config;
-            Entrance { tls: config.tls.clone(), header_timeout: config.limits.client_timeout }
+            Entrance {
+                tls: config.tls.clone(),
+                patience: config.limits.client_timeout,
+                max_connections: config.limits.max_connections,
+            }
         };
         listener::serve(listener, entrance, service_for, drain).await;
         self.idle(SETTLE_TIME).await;
@@ -140,11 +154,22 @@ impl Gateway {
 
     pub fn admin_entrance(&self) -> Entrance {
         let config = &self.live.load().config;
-        Entrance { tls: config.admin.tls.clone(), header_timeout: config.limits.client_timeout }
+        Entrance {
+            tls: config.admin.tls.clone(),
+            patience: config.limits.client_timeout,
+            max_connections: MAX_ADMIN_CONNECTIONS,
+        }
     }
 
     pub(crate) fn live(&self) -> Arc<Live> {
         self.live.load_full()
+    }
+
+    /// Some model has a backend in service.
+    pub(crate) fn can_serve(&self) -> bool {
+        let routes = self.catalog.listed();
+        let mut pools = routes.iter().flat_map(|route| route.serving_pools());
+        self.dispatcher.with(|scheduler, _| pools.any(|pool| scheduler.is_in_service(pool)))
     }
 
     pub(crate) fn learnt_about(&self, backend: &Backend) -> Vec<Learnt> {

@@ -11,7 +11,8 @@ use tailwise_core::{Endpoint, Moment, Outcome, Prediction, Record, TokenCount};
 use tailwise_prompt::Calibration;
 use tailwise_protocol::{ErrorCode, StreamObserver, Usage};
 use tailwise_scheduler::{
-    Decision, Failure, Placement, Progress, Refusal, Request, Scheduler, Scope, TenantId, Ticket,
+    Decision, Failure, Placement, PoolId, Progress, Refusal, Request, Scheduler, Scope, TenantId,
+    Ticket,
 };
 
 use crate::backend::Backend;
@@ -43,7 +44,7 @@ pub(crate) struct Guard {
     ended: Option<Moment>,
     queued_since: Option<Moment>,
     ticket: Option<Ticket>,
-    backend: Option<Arc<Backend>>,
+    pub backend: Option<Arc<Backend>>,
     explanation: Option<Slot>,
     broke: bool,
     has_one_reply: bool,
@@ -82,25 +83,45 @@ impl Guard {
         })
     }
 
+    pub fn tenant_id(&self) -> TenantId {
+        self.tenant.as_ref().map_or(TenantId::NONE, |tenant| tenant.id)
+    }
+
     /// Notes what is asked, and assigns it an arm if there is an experiment.
     pub fn describe(&mut self, call: &Call, session: Option<u64>) {
+        let tenant = self.tenant_id();
         let (record, slo) = (&mut self.record, call.route.routing.slo);
-        let tenant = self.tenant.as_ref().map_or(TenantId::NONE, |tenant| tenant.id);
         record.model = Some(call.route.name.clone());
         record.slo = self.tenant.as_ref().map_or(slo, |tenant| tenant.spec.slo.over(slo));
+        if call.endpoint.is_opaque() {
+            (record.slo.ttft, record.slo.tpot, record.slo.e2e) = (None, None, None);
+        }
         record.streamed = call.stream;
-        record.conversation = session.or(call.prompt.opening.map(|hash| hash ^ tenant.0));
+        record.conversation =
+            session.or(record.conversation).or(call.prompt.opening.map(|hash| hash ^ tenant.0));
         record.prefix_hashes.clone_from(&call.prompt.replay_hashes);
         self.enrolment = Enrolment::of(&self.gateway, call, record);
     }
 
-    pub async fn submit(&mut self, call: &Call, session: Option<u64>) -> Decision {
+    pub async fn submit(
+        &mut self,
+        call: &Call,
+        session: Option<u64>,
+        has_fallback: bool,
+    ) -> Decision {
         let spec = self.tenant.as_ref().map(|tenant| &tenant.spec);
-        let tenant = self.tenant.as_ref().map_or(TenantId::NONE, |tenant| tenant.id);
-        self.record.prompt_tokens = Some(estimate(Calibration::rough_count(&call.prompt)));
+        let tenant = self.tenant_id();
+        self.record.prompt_tokens =
+            (!call.endpoint.is_opaque()).then(|| estimate(Calibration::rough_count(&call.prompt)));
         self.has_one_reply = call.choices == 1 && call.prompt.inputs == 1;
-        let everywhere = || (call.route.pool(), Scope::default());
-        let (pool, scope) = self.enrolment.as_ref().map_or_else(everywhere, Enrolment::home);
+        let (pool, scope) = match (call.only.as_ref().and_then(|it| it.first()), &self.enrolment) {
+            (Some(id), _) => {
+                let pool = call.route.pool_of(&self.gateway.live().backend(*id).name);
+                (pool, Scope { only: call.only.clone(), ..Scope::default() })
+            }
+            (None, Some(enrolment)) => enrolment.home(),
+            (None, None) => (call.route.pool(), Scope { has_fallback, ..Scope::default() }),
+        };
         let request = Request {
             pool,
             tenant,
@@ -124,6 +145,10 @@ impl Guard {
     /// Asks other backends than its arm's. `None` if there are no more, or they would refuse too.
     pub async fn divert(&mut self, refusal: Refusal) -> Option<Decision> {
         let (pool, scope) = self.enrolment.as_mut()?.next_pool(&self.gateway, refusal)?;
+        self.transfer(pool, scope).await
+    }
+
+    pub async fn transfer(&mut self, pool: PoolId, scope: Scope) -> Option<Decision> {
         let ticket = self.ticket?;
         let transfer = |scheduler: &mut Scheduler, now| {
             scheduler.transfer(now, ticket, pool, scope);
@@ -156,7 +181,8 @@ impl Guard {
         record.attempts += 1;
         record.dispatched_after = Some(waited);
         record.concurrency = Some(placement.concurrency);
-        record.prompt_tokens = Some(estimate(placement.prediction.prompt_tokens));
+        record.prompt_tokens =
+            record.prompt_tokens.and(Some(estimate(placement.prediction.prompt_tokens)));
         let ttft = waited.saturating_add(placement.prediction.ttft);
         record.prediction = Some(Prediction { ttft, ..placement.prediction });
         if let Some(enrolment) = &self.enrolment {
@@ -203,7 +229,9 @@ impl Guard {
     }
 
     /// The stream broke after its first token.
-    pub fn break_off(&mut self, code: ErrorCode) {
+    pub fn break_off(&mut self, code: ErrorCode, cause: &str) {
+        let backend = self.record.backend.as_deref();
+        tracing::warn!(request = &*self.record.id, backend, cause, "stream failed");
         self.broke = true;
         self.fail(code);
     }

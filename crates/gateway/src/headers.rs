@@ -37,7 +37,11 @@ impl RequestId {
     }
 }
 
-pub(crate) fn for_backend(client: &HeaderMap, id: &RequestId) -> HeaderMap {
+pub(crate) fn for_backend(
+    client: &HeaderMap,
+    id: &RequestId,
+    form_type: Option<HeaderValue>,
+) -> HeaderMap {
     let mut headers = end_to_end(client, |name| {
         // The client's credentials stay here, Ollama refuses a foreign origin, and replies must
         // come uncompressed to be observed.
@@ -53,9 +57,13 @@ pub(crate) fn for_backend(client: &HeaderMap, id: &RequestId) -> HeaderMap {
                 | "accept-encoding"
                 | "content-encoding"
                 | "expect"
+                // A proxy before the engine might take these for the route.
+                | "x-original-url"
+                | "x-rewrite-url"
+                | "x-http-method-override"
         )
     });
-    headers.insert(CONTENT_TYPE, JSON);
+    headers.insert(CONTENT_TYPE, form_type.unwrap_or(JSON));
     id.stamp(&mut headers);
     headers
 }
@@ -64,10 +72,14 @@ pub(crate) fn for_client(backend: &HeaderMap) -> HeaderMap {
     end_to_end(backend, |name| name.starts_with("access-control-") || name == "alt-svc")
 }
 
-/// Asks proxies in front not to hold a stream back.
 pub(crate) fn mark_as_stream(headers: &mut HeaderMap) {
     headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("text/event-stream"));
     headers.entry("cache-control").or_insert(HeaderValue::from_static("no-cache"));
+    forbid_buffering(headers);
+}
+
+/// Asks proxies in front not to hold the reply back.
+pub(crate) fn forbid_buffering(headers: &mut HeaderMap) {
     headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
 }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_ENCODING, EXPECT};
-use http::{HeaderMap, Request};
+use http::header::{CONTENT_TYPE, EXPECT};
+use http::{HeaderMap, HeaderValue, Request};
 use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -13,13 +13,17 @@ use tailwise_config::Limits;
 use tailwise_core::Endpoint;
 use tailwise_prompt::Prompt;
 use tailwise_protocol::{ApiError, ErrorCode, RequestView, Rewrite};
+use tailwise_scheduler::BackendId;
 use tokio::time::timeout;
 
 use crate::Gateway;
 use crate::body::{ReadError, read_whole};
+use crate::buffers::Charge;
 use crate::catalog::Route;
+use crate::decompress::Coding;
 use crate::guard::Guard;
-use crate::tenants::{Tenant, Tenants};
+use crate::live::Live;
+use crate::tenants::Tenant;
 
 /// Bodies up to these sizes take well under a millisecond, so they stay on the I/O thread.
 const INLINE_BYTES: usize = 256 << 10;
@@ -27,49 +31,89 @@ const INLINE_BYTES_WITH_TOKENIZER: usize = 16 << 10;
 /// How long a refused body is read and dropped, so that its sender sees the error and not a reset.
 const LINGER: Duration = Duration::from_secs(5);
 
+/// A body that has arrived.
+pub(crate) struct Received {
+    body: Bytes,
+    charge: Charge,
+    coding: Option<Coding>,
+    form_type: Option<HeaderValue>,
+}
+
 /// A request that names a served model.
 #[derive(Clone)]
 pub(crate) struct Call {
     pub route: Arc<Route>,
     pub endpoint: Endpoint,
-    /// The name as the client spelt it, which its reply carries.
+    /// The name as the client spelt it.
     pub model: String,
+    /// It has been moved to another model than the one that it names.
+    pub fell_back: bool,
     pub body: Bytes,
+    /// Its `Content-Type`, if it is a multipart form.
+    pub form_type: Option<HeaderValue>,
     pub rewrite: Rewrite,
     pub prompt: Arc<Prompt>,
     pub stream: bool,
     pub wants_usage: bool,
     pub max_output: Option<u32>,
     pub choices: u32,
+    pub continues: Option<String>,
+    /// The backends that it is confined to.
+    pub only: Option<Arc<[BackendId]>>,
+    _charge: Arc<Charge>,
+}
+
+impl Call {
+    pub fn model_in_reply(&self) -> &str {
+        if self.fell_back { &self.route.name } else { &self.model }
+    }
 }
 
 /// `None` if the client left.
 pub(crate) async fn read(
-    limits: &Limits,
+    guard: &Guard,
     request: Request<Incoming>,
-) -> Option<Result<(HeaderMap, Bytes), ApiError>> {
-    let (head, mut body) = request.into_parts();
-    let error = match timeout(limits.client_timeout, read_whole(&mut body, limits.max_body)).await {
-        Ok(Ok(_))
-            if head.headers.get(CONTENT_ENCODING).is_some_and(|coding| coding != "identity") =>
-        {
-            ErrorCode::InvalidRequest
-                .because("compressed bodies are not supported; send plain JSON")
+) -> Option<Result<(HeaderMap, Received), ApiError>> {
+    let (limits, (head, mut body)) = (&guard.live.config.limits, request.into_parts());
+    let mut charge = guard.gateway.buffers.charge(limits.buffered_bytes());
+    let reading = read_whole(&mut body, limits.max_body, Some(&mut charge));
+    let error = match timeout(limits.client_timeout, reading).await {
+        Ok(Ok(body)) => {
+            let is_form = |it: &&HeaderValue| {
+                guard.record.endpoint.is_opaque()
+                    && it.as_bytes().to_ascii_lowercase().starts_with(b"multipart/form-data")
+            };
+            let form_type = head.headers.get(CONTENT_TYPE).filter(is_form).cloned();
+            let received = Coding::of(&head.headers).map(|coding| Received {
+                body,
+                charge,
+                coding,
+                form_type,
+            });
+            return Some(received.map(|received| (head.headers, received)));
         }
-        Ok(Ok(bytes)) => return Some(Ok((head.headers, bytes))),
         Ok(Err(ReadError::Broken(_))) => return None,
-        Ok(Err(ReadError::TooLarge)) => {
-            discard(&head.headers, body);
-            let limit = limits.max_body;
-            ErrorCode::RequestTooLarge
-                .because(format!("the body is over {limit} bytes (limits.max_body)"))
+        Ok(Err(ReadError::TooLarge)) => too_large("body", limits.max_body),
+        Ok(Err(ReadError::NoRoom)) => no_room(),
+        Err(_) => {
+            let limit = limits.client_timeout;
+            let message =
+                format!("the body did not arrive within {limit:?} (limits.client_timeout)");
+            return Some(Err(ErrorCode::RequestTimeout.because(message)));
         }
-        Err(_) => ErrorCode::RequestTimeout.because(format!(
-            "the body did not arrive within {:?} (limits.client_timeout)",
-            limits.client_timeout
-        )),
     };
+    discard(&head.headers, body);
     Some(Err(error))
+}
+
+pub(crate) fn too_large(what: &str, limit: u64) -> ApiError {
+    ErrorCode::RequestTooLarge
+        .because(format!("the {what} is over {limit} bytes (limits.max_body)"))
+}
+
+pub(crate) fn no_room() -> ApiError {
+    ErrorCode::Overloaded
+        .because("the gateway holds as many bodies as it may (limits.max_buffered)")
 }
 
 pub(crate) fn discard(headers: &HeaderMap, mut body: Incoming) {
@@ -78,18 +122,18 @@ pub(crate) fn discard(headers: &HeaderMap, mut body: Incoming) {
     }
 }
 
-pub(crate) async fn understand(guard: &Guard, body: Bytes) -> Result<Call, ApiError> {
+pub(crate) async fn understand(guard: &Guard, received: Received) -> Result<Call, ApiError> {
     let (gateway, endpoint) = (&guard.gateway, guard.record.endpoint);
     let inline =
         if gateway.tokenizers.any_loaded() { INLINE_BYTES_WITH_TOKENIZER } else { INLINE_BYTES };
-    if body.len() <= inline {
-        return scan(gateway, &guard.live.tenants, guard.tenant.as_deref(), endpoint, body);
+    if received.body.len() <= inline && received.coding.is_none() {
+        return scan(gateway, &guard.live, guard.tenant.as_deref(), endpoint, received);
     }
     let permit = gateway.measuring.clone().acquire_owned().await;
     let (gateway, live, tenant) = (gateway.clone(), guard.live.clone(), guard.tenant.clone());
     let work = tokio::task::spawn_blocking(move || {
         let _permit = permit;
-        scan(&gateway, &live.tenants, tenant.as_deref(), endpoint, body)
+        scan(&gateway, &live, tenant.as_deref(), endpoint, received)
     });
     work.await
         .unwrap_or_else(|_| Err(ErrorCode::InvalidRequest.because("the prompt could not be read")))
@@ -97,34 +141,60 @@ pub(crate) async fn understand(guard: &Guard, body: Bytes) -> Result<Call, ApiEr
 
 fn scan(
     gateway: &Gateway,
-    tenants: &Tenants,
+    live: &Live,
     tenant: Option<&Tenant>,
     endpoint: Endpoint,
-    body: Bytes,
+    Received { mut body, mut charge, coding, form_type }: Received,
 ) -> Result<Call, ApiError> {
-    let mut view = RequestView::scan(endpoint, &body)?;
+    let limits = &live.config.limits;
+    if let Some(coding) = coding {
+        let mut expanded = charge.another();
+        body = coding.expand(&body, limits.max_body, &mut expanded)?.into();
+        charge = expanded;
+    }
+    let mut view = match &form_type {
+        Some(kind) => RequestView::scan_form(endpoint, kind.to_str().unwrap_or_default(), &body),
+        None => RequestView::scan(endpoint, &body),
+    }?;
+    check_shape(&view, limits)?;
     if tenant.is_some_and(|tenant| !tenant.spec.may_use(&view.model)) {
         return Err(gateway.catalog.refuse(ErrorCode::Forbidden, &view.model, tenant));
     }
-    tenants.salt(tenant, &mut view)?;
-    let route = gateway.catalog.find(&view.model).ok_or_else(|| {
-        match gateway.dispatcher.with(|scheduler, _| scheduler.can_serve()) {
-            true => gateway.catalog.refuse(ErrorCode::ModelNotFound, &view.model, tenant),
-            false => ErrorCode::NoBackend.because("no backend with a model is up"),
-        }
+    live.tenants.salt(tenant, &mut view)?;
+    let route = gateway.catalog.find(&view.model).ok_or_else(|| match gateway.can_serve() {
+        true => gateway.catalog.refuse(ErrorCode::ModelNotFound, &view.model, tenant),
+        false => ErrorCode::NoBackend.because("no backend with a model is up"),
     })?;
     let prompt = Arc::new(Prompt::measure(&view, route.tokenizer.get().map(|it| &**it)));
-    let RequestView { model, stream, wants_usage, max_output, choices, rewrite, .. } = view;
+    let RequestView { model, stream, wants_usage, max_output, choices, continues, rewrite, .. } =
+        view;
     Ok(Call {
         route,
         endpoint,
         model,
+        fell_back: false,
+        only: gateway.crashers.victims_of(&body),
         body,
+        form_type,
         rewrite,
         prompt,
         stream,
         wants_usage,
         max_output,
         choices,
+        continues,
+        _charge: Arc::new(charge),
     })
+}
+
+fn check_shape(view: &RequestView<'_>, limits: &Limits) -> Result<(), ApiError> {
+    let Limits { max_nesting, max_messages, .. } = *limits;
+    if view.is_deeper_than(max_nesting) {
+        let message = format!("the body nests over {max_nesting} levels deep (limits.max_nesting)");
+        return Err(ErrorCode::InvalidRequest.because(message));
+    } else if view.has_more_messages_than(max_messages) {
+        let message = format!("the request has over {max_messages} messages (limits.max_messages)");
+        return Err(ErrorCode::RequestTooLarge.because(message));
+    }
+    Ok(())
 }

@@ -6,22 +6,34 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{Request, Response};
+use futures_util::TryFutureExt;
+use futures_util::future::select;
+use http::{HeaderMap, Request, Response};
+use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
-use hyper::service::Service;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use hyper_util::server::graceful::GracefulShutdown;
-use tokio::net::{TcpListener, TcpSocket};
+use rustix::process::{Resource, getrlimit};
+use tailwise_protocol::ErrorCode;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 
-use crate::StartError;
+use crate::idle::{Activity, Tracked};
+use crate::{RequestId, StartError};
 
 const BACKLOG: u32 = 4096;
 const MAX_STREAMS_PER_CONNECTION: u32 = 1024;
+/// For the journal, probes and the other listener.
+const SPARE_FILES: u64 = 128;
+/// Connections past the limit that are being told so, and for how long. Any more are just closed.
+const MAX_REFUSALS: usize = 64;
+const REFUSAL_TIME: Duration = Duration::from_secs(1);
 /// Out of file descriptors, accepting again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// How long connections get to send what they have buffered, at shutdown.
@@ -30,14 +42,17 @@ const FLUSH_TIME: Duration = Duration::from_secs(2);
 /// How a listener takes connections, as the config in force has it.
 pub struct Entrance {
     pub tls: Option<Arc<ServerConfig>>,
-    /// For the TLS handshake, and again for each request's headers.
-    pub header_timeout: Duration,
+    /// How long a client may keep its connection waiting.
+    pub patience: Duration,
+    pub max_connections: u32,
 }
 
 pub fn bind(address: SocketAddr) -> Result<TcpListener, StartError> {
     let listen = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
+        // Accepted sockets inherit it.
+        socket.set_nodelay(true)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)
     };
@@ -56,8 +71,12 @@ pub async fn serve<S, B>(
     S::Future: Send + 'static,
     B: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static,
 {
+    // Each connection may need another to its backend.
+    let affordable = getrlimit(Resource::Nofile)
+        .current
+        .map_or(u64::MAX, |files| files.saturating_sub(SPARE_FILES).max(files / 2) / 2);
     let graceful = GracefulShutdown::new();
-    let mut connections = JoinSet::new();
+    let (mut connections, mut refusals) = (JoinSet::new(), JoinSet::new());
     let mut shutdown = pin!(shutdown);
     loop {
         let accepted = tokio::select! {
@@ -65,45 +84,100 @@ pub async fn serve<S, B>(
             () = &mut shutdown => break,
             accepted = listener.accept() => accepted,
         };
-        while connections.try_join_next().is_some() {}
-        match accepted {
-            Ok((socket, peer)) => {
-                let _ = socket.set_nodelay(true);
-                let Entrance { tls, header_timeout } = entrance();
-                let (service, watcher) = (service_for(peer.ip()), graceful.watcher());
-                let http = protocols(header_timeout);
-                match tls {
-                    None => connections.spawn(async move {
-                        let _ = watcher
-                            .watch(http.serve_connection(TokioIo::new(socket), service))
-                            .await;
-                    }),
-                    Some(tls) => connections.spawn(async move {
-                        let handshake = TlsAcceptor::from(tls).accept(socket);
-                        if let Ok(Ok(socket)) = timeout(header_timeout, handshake).await {
-                            let _ = watcher
-                                .watch(http.serve_connection(TokioIo::new(socket), service))
-                                .await;
-                        }
-                    }),
-                };
-            }
+        let (socket, peer) = match accepted {
+            Ok(accepted) => accepted,
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");
                 tokio::time::sleep(ACCEPT_PAUSE).await;
+                continue;
             }
+        };
+        while connections.try_join_next().or_else(|| refusals.try_join_next()).is_some() {}
+        let Entrance { tls, patience, max_connections } = entrance();
+        let limit = affordable.min(max_connections.into());
+        if connections.len() as u64 >= limit {
+            if tls.is_none() && refusals.len() < MAX_REFUSALS {
+                refusals.spawn(turn_away(socket, limit));
+            }
+            continue;
         }
+        let activity = Arc::new(Activity::default());
+        let service = counted(service_for(peer.ip()), activity.clone());
+        let (socket, watcher) =
+            (Tracked { socket, activity: activity.clone() }, graceful.watcher());
+        let http = protocols(patience);
+        match tls {
+            None => connections.spawn(async move {
+                let served = watcher.watch(http.serve_connection(TokioIo::new(socket), service));
+                select(pin!(served), pin!(activity.stalled(patience))).await;
+            }),
+            Some(tls) => connections.spawn(async move {
+                if let Ok(Ok(socket)) =
+                    timeout(patience, TlsAcceptor::from(tls).accept(socket)).await
+                {
+                    let served =
+                        watcher.watch(http.serve_connection(TokioIo::new(socket), service));
+                    select(pin!(served), pin!(activity.stalled(patience))).await;
+                }
+            }),
+        };
     }
     drop(listener);
     let _ = timeout(FLUSH_TIME, graceful.shutdown()).await;
     connections.shutdown().await;
 }
 
-fn protocols(header_timeout: Duration) -> auto::Builder<TokioExecutor> {
+/// Counts each request as open until its reply's body is dropped.
+fn counted<S, B>(
+    service: S,
+    activity: Arc<Activity>,
+) -> impl Service<
+    Request<Incoming>,
+    Response = Response<impl Body<Data = B::Data, Error = B::Error> + Send>,
+    Error = Infallible,
+    Future: Send,
+>
+where
+    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send>,
+    B: Body + Send,
+{
+    service_fn(move |request| {
+        let open = activity.open();
+        service.call(request).map_ok(|response| {
+            response.map(|body| {
+                body.map_err(move |error| {
+                    let _held = &open;
+                    error
+                })
+            })
+        })
+    })
+}
+
+async fn turn_away(mut socket: TcpStream, limit: u64) {
+    let message = format!(
+        "the gateway has {limit} connections open (limits.max_connections, or half its open files)"
+    );
+    let body = ErrorCode::Overloaded.because(message).to_response().into_body();
+    let head = format!(
+        "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\
+         retry-after: 1\r\nx-request-id: {}\r\nconnection: close\r\n\r\n",
+        body.len(),
+        RequestId::of(&HeaderMap::new()).0
+    );
+    // Closing with the request unread would reset the connection, and lose the answer.
+    let answer = async {
+        socket.write_all(&[head.as_bytes(), &body].concat()).await?;
+        tokio::io::copy(&mut socket, &mut tokio::io::sink()).await
+    };
+    let _ = timeout(REFUSAL_TIME, answer).await;
+}
+
+fn protocols(patience: Duration) -> auto::Builder<TokioExecutor> {
     let mut http = auto::Builder::new(TokioExecutor::new());
-    http.http1().timer(TokioTimer::new()).header_read_timeout(header_timeout);
+    http.http1().header_read_timeout(None);
     http.http2().timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS_PER_CONNECTION);
-    // HTTP/2 has no header timeout, so pings find the peers that have gone silent.
-    http.http2().keep_alive_interval(header_timeout).keep_alive_timeout(header_timeout);
+    // Pings find the peers that have gone while their requests wait.
+    http.http2().keep_alive_interval(patience).keep_alive_timeout(patience);
     http
 }

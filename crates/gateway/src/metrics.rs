@@ -89,13 +89,18 @@ impl Metrics {
     pub fn attempt_failed(&self, backend: &Arc<str>, failure: Failure) {
         let cause = match failure {
             Failure::Unreachable => "unreachable",
-            Failure::Fault => "fault",
+            Failure::Fault | Failure::Erred => "fault",
+            Failure::Declined => "declined",
             Failure::Busy => "busy",
             Failure::Unsupported => "unsupported",
         };
         self.record(|| {
             counter!("tailwise_failed_attempts_total", "backend" => backend.clone(), "cause" => cause).increment(1);
         });
+    }
+
+    pub fn fell_back(&self, model: &Arc<str>) {
+        self.record(|| counter!("tailwise_fallbacks_total", "model" => model.clone()).increment(1));
     }
 
     pub fn auth_failed(&self, listener: &'static str) {

@@ -93,16 +93,13 @@ fn offer(
         public_name: public_name.to_owned(),
         origin: listed.and_then(|listed| listed.origin.clone()),
         offer: Offer {
-            model: own_name.into(),
+            model: listed.and_then(|it| it.selector.as_deref()).unwrap_or(own_name).into(),
             context,
             cache,
-            // On the engines with slots, each slot has its own memory or a hard limit applies.
-            kv_tokens: backend
-                .kv_tokens
-                .or(facts.kv_tokens)
-                .filter(|_| matches!(facts.engine, EngineKind::Vllm | EngineKind::Generic)),
+            kv_tokens: backend.kv_tokens.or(facts.kv_tokens).filter(|_| !quirks.has_slots),
             truncates: quirks.truncates,
             text_prompts_only: quirks.text_prompts_only,
+            lacks: quirks.lacks,
             unloaded: listed.is_some_and(|listed| listed.unloaded),
         },
     }

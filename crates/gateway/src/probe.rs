@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tailwise_engines::{ProbeError, check_health, read_load};
+use tailwise_engines::{ProbeError, check_health, quirks, read_load};
 use tailwise_scheduler::{BackendId, Health};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -20,7 +20,6 @@ const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 /// While a backend is down, and the least time between two probes.
 const RETRY_PERIOD: Duration = Duration::from_millis(250);
 const SURVEY_PERIOD: Duration = Duration::from_secs(5);
-const LOAD_PERIOD: Duration = Duration::from_secs(2);
 /// Without traffic the engines' load is of no use, and scraping could keep them from sleeping.
 const IDLE_AFTER: Duration = Duration::from_secs(60);
 /// Start-up waits this long for the first backend to answer, and then this long for the rest.
@@ -69,6 +68,7 @@ async fn watch_health(gateway: Arc<Gateway>, id: BackendId) {
         gateway.dispatcher.with(|scheduler, now| match &result {
             Ok(()) => scheduler.probe_passed(now, id),
             Err(ProbeError::Timeout(_)) => scheduler.probe_timed_out(now, id),
+            Err(ProbeError::NotAsked(_)) => {}
             Err(_) => scheduler.probe_failed(now, id),
         });
         let is_down = health() == Health::Down;
@@ -97,7 +97,8 @@ async fn watch_load(gateway: Arc<Gateway>, id: BackendId) {
     let (mut requests_seen, mut busy_at) = (0, Instant::now());
     let mut warned = false;
     loop {
-        sleep(LOAD_PERIOD).await;
+        let period = quirks(gateway.live().backend(id).engine()).load_period;
+        sleep(period).await;
         let backend = gateway.live().backend(id).clone();
         let journal = gateway.journal.stats();
         let requests = journal.written + journal.dropped;

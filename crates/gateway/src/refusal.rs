@@ -21,6 +21,9 @@ pub(crate) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiErro
             at_once,
             format!("the backends of {model} take a prompt only as one string"),
         ),
+        Refusal::Endpoint => {
+            (NotFound, at_once, format!("no backend of {model} serves this route"))
+        }
         Refusal::Context { prompt_tokens, margin, output_tokens, context } => {
             let doubt =
                 if margin > 0 { format!(" (give or take {margin})") } else { String::new() };

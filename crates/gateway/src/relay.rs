@@ -12,6 +12,7 @@ use tailwise_protocol::{ErrorCode, StreamEnd, StreamObserver};
 use tokio::time::{Instant, Sleep, sleep};
 
 use crate::backend::Backend;
+use crate::body::KEEP_ALIVE;
 use crate::guard::Guard;
 use crate::upstream::Reply;
 
@@ -45,7 +46,8 @@ impl Relay {
         let Begun { reply, observer, opening, backend } = *begun;
         guard.first_token();
         guard.stream = Some(observer);
-        let alarm = Box::pin(sleep(guard.live.config.limits.stream_idle_timeout));
+        let limits = &guard.live.config.limits;
+        let alarm = Box::pin(sleep(limits.stream_idle_timeout.min(limits.keep_alive)));
         let mut relay =
             Box::new(Self { reply: Some(reply), guard, backend, opening, alarm, yielded_at: None });
         relay.note_progress();
@@ -113,7 +115,8 @@ impl Relay {
         silence: Duration,
         is_complete: bool,
     ) -> Poll<Option<Bytes>> {
-        let limit = self.guard.live.config.limits.stream_idle_timeout;
+        let limits = &self.guard.live.config.limits;
+        let (limit, keep_alive) = (limits.stream_idle_timeout, limits.keep_alive);
         loop {
             ready!(self.alarm.as_mut().poll(cx));
             if is_complete {
@@ -123,7 +126,13 @@ impl Relay {
                 let cause = format!("was silent for {limit:?} (limits.stream_idle_timeout)");
                 return Poll::Ready(Some(self.break_off(ErrorCode::BackendTimeout, &cause)));
             }
-            self.alarm.as_mut().reset(Instant::now() + (limit - silence));
+            let until_comment = keep_alive.checked_sub(silence).filter(|it| !it.is_zero());
+            self.alarm
+                .as_mut()
+                .reset(Instant::now() + until_comment.unwrap_or(keep_alive).min(limit - silence));
+            if until_comment.is_none() {
+                return Poll::Ready(Some(KEEP_ALIVE.into()));
+            }
         }
     }
 
@@ -138,14 +147,13 @@ impl Relay {
         let own_event = self.break_off(ErrorCode::BackendError, cause);
         let StreamEnd::Failed(error) = end else { return own_event };
         self.backend.heed(error);
-        error.to_event()
+        error.to_event(self.guard.record.endpoint)
     }
 
     fn break_off(&mut self, code: ErrorCode, cause: &str) -> Bytes {
         self.reply = None;
-        self.guard.break_off(code);
-        let backend = &*self.backend.name;
-        tracing::warn!(request = &*self.guard.record.id, backend, cause, "stream failed");
-        code.because(format!("backend {backend} {cause}")).to_event()
+        self.guard.break_off(code, cause);
+        code.because(format!("backend {} {cause}", self.backend.name))
+            .to_event(self.guard.record.endpoint)
     }
 }

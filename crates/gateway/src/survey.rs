@@ -37,7 +37,7 @@ pub(crate) async fn verify_context(
 ) -> Result<(), ProbeError> {
     let timeout = gateway.live().config.limits.first_token_timeout;
     let patient = Prober { upstream: &backend.upstream, timeout };
-    load_model(&patient, model, endpoint == Endpoint::Embeddings).await?;
+    load_model(&patient, model, !endpoint.generates()).await?;
     survey(gateway, backend, false).await?;
 
     // If it still does not tell, its default stands in until a survey finds better.

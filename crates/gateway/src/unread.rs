@@ -1,19 +1,22 @@
-//! Takes the slot back from a client that stays connected and stops reading.
+//! Takes the slot back from an HTTP/2 stream that is not read while its connection lives on.
 //!
 //! hyper does not poll a body that it cannot send, so no timer inside the body would ring.
 
+use std::io;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tailwise_core::Endpoint;
 use tailwise_protocol::ErrorCode;
 
 use crate::body::ReplyBody;
 
 pub(crate) struct Watched {
     pub body: ReplyBody,
+    endpoint: Endpoint,
     /// `None` while the client is the one that waits.
     unread_since: Option<Instant>,
 }
@@ -22,8 +25,9 @@ pub(crate) struct Watched {
 pub(crate) struct Watch(Mutex<Vec<Weak<Mutex<Watched>>>>);
 
 impl Watch {
-    pub fn over(&self, body: ReplyBody) -> ReplyBody {
-        let watched = Arc::new(Mutex::new(Watched { body, unread_since: Some(Instant::now()) }));
+    pub fn over(&self, body: ReplyBody, endpoint: Endpoint) -> ReplyBody {
+        let watched =
+            Arc::new(Mutex::new(Watched { body, endpoint, unread_since: Some(Instant::now()) }));
         self.0.lock().push(Arc::downgrade(&watched));
         ReplyBody::Watched(watched)
     }
@@ -36,7 +40,7 @@ impl Watch {
 }
 
 impl Watched {
-    pub fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+    pub fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Option<io::Result<Bytes>>> {
         let bytes = self.body.poll_bytes(cx);
         self.unread_since = bytes.is_ready().then(Instant::now);
         bytes
@@ -47,12 +51,13 @@ impl Watched {
         if self.unread_since.is_none_or(|since| since.elapsed() < limit) {
             return true;
         }
-        self.body = ReplyBody::whole(match &self.body {
-            ReplyBody::Whole { bytes, .. } => bytes.clone(),
-            _ => ErrorCode::RequestTimeout
-                .because(format!("the reply was not read for {limit:?} (limits.client_timeout)"))
-                .to_event(),
-        });
+        let message = format!("the reply was not read for {limit:?} (limits.client_timeout)");
+        self.body = match &self.body {
+            ReplyBody::Stream(_) | ReplyBody::Awaited { .. } => {
+                ReplyBody::whole(ErrorCode::RequestTimeout.because(message).to_event(self.endpoint))
+            }
+            _ => ReplyBody::Cut,
+        };
         false
     }
 }

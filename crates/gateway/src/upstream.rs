@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, HOST};
 use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri};
-use http_body_util::Full;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
+use rustix::io::Errno;
 use tailwise_config::BackendUrl;
 use tokio_rustls::rustls::ClientConfig;
 
 use crate::body::{ReadError, read_whole};
-use crate::connect::{Connection, connect};
+use crate::connect::{Connection, Pieces, connect};
 
 /// vLLM and llama.cpp close an idle connection after 5 s.
 const IDLE_LIMIT: Duration = Duration::from_secs(3);
@@ -27,6 +27,10 @@ type Idle = Arc<Mutex<VecDeque<(Connection, Instant)>>>;
 pub enum SendError {
     #[error("cannot connect: {}", tailwise_config::explain_tls(.0))]
     Connect(std::io::Error),
+    #[error("it closed the connection and takes no new one: {0}")]
+    Died(std::io::Error),
+    #[error("the gateway has no socket to spare: {0}")]
+    Exhausted(std::io::Error),
     #[error("no connection within {0:?} (limits.connect_timeout)")]
     ConnectTimeout(Duration),
     #[error("no reply: {}", root_cause(.0))]
@@ -76,10 +80,10 @@ impl Upstream {
         method: Method,
         path: &'static str,
         headers: &HeaderMap,
-        body: Bytes,
+        body: Vec<Bytes>,
     ) -> Result<Response<Reply>, SendError> {
         let request = || {
-            let mut request = Request::new(Full::new(body.clone()));
+            let mut request = Request::new(Pieces(body.clone().into_iter()));
             *request.method_mut() = method.clone();
             *request.uri_mut() = self.uri(path);
             request.headers_mut().clone_from(headers);
@@ -89,7 +93,9 @@ impl Upstream {
             request
         };
         // A pooled connection may have been closed just now, which is no fault of the backend's.
-        if let Some(connection) = self.take_idle()
+        let pooled = self.take_idle();
+        let was_sent = pooled.is_some();
+        if let Some(connection) = pooled
             && let Ok(response) = self.exchange(connection, request()).await
         {
             return Ok(response);
@@ -100,7 +106,13 @@ impl Upstream {
         )
         .await
         .map_err(|_| SendError::ConnectTimeout(self.connect_timeout))?
-        .map_err(SendError::Connect)?;
+        .map_err(|error| match Errno::from_io_error(&error) {
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => {
+                SendError::Exhausted(error)
+            }
+            _ if was_sent => SendError::Died(error),
+            _ => SendError::Connect(error),
+        })?;
         match self.exchange(connection, request()).await {
             // It broke before the request went out, as when TLS wants a client certificate.
             Err(error) if error.is_canceled() => {
@@ -118,7 +130,7 @@ impl Upstream {
     async fn exchange(
         &self,
         mut connection: Connection,
-        request: Request<Full<Bytes>>,
+        request: Request<Pieces>,
     ) -> hyper::Result<Response<Reply>> {
         let response = connection.send_request(request).await?;
         Ok(response.map(|body| Reply { body, reusable: Some((connection, self.idle.clone())) }))
@@ -148,7 +160,7 @@ impl Reply {
     }
 
     pub async fn read_whole(mut self, limit: u64) -> Result<Bytes, ReadError> {
-        let bytes = read_whole(&mut self.body, limit).await?;
+        let bytes = read_whole(&mut self.body, limit, None).await?;
         self.release();
         Ok(bytes)
     }

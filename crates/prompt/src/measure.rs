@@ -1,6 +1,6 @@
 //! One walk over a prompt gives its size and its chain of block hashes.
 
-use tailwise_core::{Endpoint, Record};
+use tailwise_core::Record;
 use tailwise_protocol::{Piece, RequestView, walk_prompt};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -59,7 +59,7 @@ impl Prompt {
 
     pub fn measure(request: &RequestView<'_>, tokenizer: Option<&Tokenizer>) -> Self {
         let mut walk = Walk { tokenizer, ..Walk::default() };
-        walk.prompt.shape[Feature::IsChat] = f64::from(request.endpoint == Endpoint::Chat);
+        walk.prompt.shape[Feature::IsChat] = f64::from(request.endpoint.converses());
         walk_prompt(request, &mut |piece| walk.take(piece));
         walk.finish()
     }

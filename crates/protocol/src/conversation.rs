@@ -34,47 +34,85 @@ pub fn walk_prompt(request: &RequestView<'_>, emit: &mut impl FnMut(Piece<'_>)) 
     if let Some(tools) = request.tools {
         emit(Piece::Tools(&tools.canonical()));
     }
-    if request.endpoint == Endpoint::Chat {
-        request.input.each_element(|message| walk_message(message, emit));
-    } else {
-        walk_inputs(request.input, emit);
-        request.suffix.into_iter().for_each(|suffix| emit_text(suffix, emit));
+    let RequestView { endpoint, preface, input, suffix, .. } = *request;
+    if endpoint.converses() {
+        if let Some(system) = preface {
+            emit(Piece::Message("system"));
+            walk_content(system, emit);
+        }
+        if input.is_string() {
+            emit(Piece::Message("user"));
+            emit_text(input, emit);
+        }
+        input.elements().for_each(|message| walk_message(message, emit));
+    } else if endpoint == Endpoint::Rerank {
+        for text in preface.into_iter().chain(input.elements()) {
+            emit(Piece::Input);
+            walk_leaf(text, emit);
+        }
+    } else if !endpoint.is_opaque() {
+        walk_inputs(input, emit);
+        suffix.into_iter().for_each(|suffix| emit_text(suffix, emit));
     }
 }
 
+/// A message, or one of the other items of a response's input.
 fn walk_message(message: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
-    let [mut role, mut name, mut reasoning, mut content, mut calls] = [None; 5];
+    let [mut kind, mut role, mut name, mut reasoning, mut content, mut calls] = [None; 6];
     message.each_member(|key, value| match key {
+        "type" => kind = Some(value),
         "role" => role = Some(value),
         "name" => name = Some(value),
         "reasoning" | "reasoning_content" if !value.is_blank() => reasoning = Some(value),
-        "content" => content = Some(value),
+        "content" | "output" => content = Some(value),
         "tool_calls" => calls = Some(value),
         _ => {}
     });
-    emit(Piece::Message(&role.and_then(Json::text).unwrap_or_default()));
+    match kind.and_then(Json::text).as_deref() {
+        Some("function_call") => return walk_call(message, "arguments", emit),
+        Some("reasoning") => return emit(Piece::Reasoning(content.map_or("", Json::raw))),
+        _ => emit(Piece::Message(&role.or(kind).and_then(Json::text).unwrap_or_default())),
+    }
     if let Some(name) = name {
         emit_text(name, emit);
     }
     if let Some(reasoning) = reasoning.and_then(Json::text) {
         emit(Piece::Reasoning(&reasoning));
     }
-    match content {
-        Some(parts) if parts.is_array() => parts.each_element(|part| walk_part(part, emit)),
-        Some(text) => emit_text(text, emit),
-        None => {}
-    }
-    if let Some(calls) = calls {
-        calls.each_element(|call| {
-            emit(Piece::ToolCall);
-            let function = call.get("function").unwrap_or(call);
-            let fields = ["name", "arguments"].into_iter().filter_map(|key| function.get(key));
-            fields.for_each(|field| emit_text(field, emit));
-        });
+    content.into_iter().for_each(|content| walk_content(content, emit));
+    for call in calls.into_iter().flat_map(Json::elements) {
+        walk_call(call.get("function").unwrap_or(call), "arguments", emit);
     }
 }
 
-fn walk_part(part: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
+fn walk_call(call: Json<'_>, arguments: &str, emit: &mut impl FnMut(Piece<'_>)) {
+    emit(Piece::ToolCall);
+    let fields = ["name", arguments].into_iter().filter_map(|key| call.get(key));
+    fields.for_each(|field| emit_text(field, emit));
+}
+
+fn walk_content(content: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
+    if !content.is_array() {
+        return emit_text(content, emit);
+    }
+    for part in content.elements() {
+        match part.get("type").and_then(Json::text).as_deref() {
+            Some("tool_use") => walk_call(part, "input", emit),
+            Some("tool_result") => match part.get("content").unwrap_or(Json::NULL) {
+                parts if parts.is_array() => parts.elements().for_each(|it| walk_leaf(it, emit)),
+                text => emit_text(text, emit),
+            },
+            Some("thinking" | "redacted_thinking") => {
+                emit(Piece::Reasoning(
+                    &part.get("thinking").and_then(Json::text).unwrap_or_default(),
+                ));
+            }
+            _ => walk_leaf(part, emit),
+        }
+    }
+}
+
+fn walk_leaf(part: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
     match part.get("text").or_else(|| part.get("refusal")) {
         Some(text) if text.is_string() => emit_text(text, emit),
         _ if part.is_object() => emit(Piece::Media(&part.canonical())),
@@ -89,7 +127,7 @@ fn walk_inputs(inputs: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
         return emit_text(inputs, emit);
     }
     let mut in_ids = false;
-    inputs.each_element(|input| {
+    inputs.elements().for_each(|input| {
         if input.is_object() {
             return walk_message(input, emit);
         }
@@ -101,7 +139,7 @@ fn walk_inputs(inputs: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
         match id {
             Some(id) => emit(Piece::TokenId(id)),
             None if input.is_array() => {
-                input.each_element(|id| emit(Piece::TokenId(id.count().unwrap_or(0))));
+                input.elements().for_each(|id| emit(Piece::TokenId(id.count().unwrap_or(0))));
             }
             None => emit_text(input, emit),
         }

@@ -3,6 +3,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Response, StatusCode};
+use serde_json::json;
+use tailwise_core::Endpoint;
 
 /// The errors that the gateway itself gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +60,7 @@ impl ErrorCode {
     }
 }
 
-/// An error in OpenAI's shape. The message may quote the request, so it is for the client alone.
+/// An error of the gateway's own. The message may quote the request, so it is for the client alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ApiError {
     pub code: ErrorCode,
@@ -68,24 +70,37 @@ pub struct ApiError {
 }
 
 impl ApiError {
-    fn json(&self) -> serde_json::Value {
+    fn json(&self, endpoint: Endpoint) -> serde_json::Value {
+        let is_anthropic = matches!(endpoint, Endpoint::Messages | Endpoint::CountTokens);
         let kind = match self.code.status() {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::FORBIDDEN => "permission_error",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            StatusCode::NOT_FOUND if is_anthropic => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE if is_anthropic => "request_too_large",
+            StatusCode::SERVICE_UNAVAILABLE if is_anthropic => "overloaded_error",
             status if status.is_client_error() => "invalid_request_error",
+            _ if is_anthropic => "api_error",
             _ => "server_error",
         };
-        serde_json::json!({"error": {
-            "message": self.message,
-            "type": kind,
-            "param": null,
-            "code": self.code.as_str(),
-        }})
+        let (message, code) = (&self.message, self.code.as_str());
+        match is_anthropic {
+            true => {
+                json!({"type": "error", "error": {"type": kind, "message": message, "code": code}})
+            }
+            false => {
+                json!({"error": {"message": message, "type": kind, "param": null, "code": code}})
+            }
+        }
     }
 
+    /// In OpenAI's shape.
     pub fn to_response(&self) -> Response<Bytes> {
-        let mut response = Response::new(Bytes::from(self.json().to_string()));
+        self.to_response_on(Endpoint::Chat)
+    }
+
+    pub fn to_response_on(&self, endpoint: Endpoint) -> Response<Bytes> {
+        let mut response = Response::new(Bytes::from(self.json(endpoint).to_string()));
         *response.status_mut() = self.code.status();
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -103,7 +118,14 @@ impl ApiError {
     }
 
     /// The last event of a stream whose headers have been sent.
-    pub fn to_event(&self) -> Bytes {
-        format!("data: {}\n\n", self.json()).into()
+    pub fn to_event(&self, endpoint: Endpoint) -> Bytes {
+        let mut json = self.json(endpoint);
+        // The API's own event is flat, and the SDKs raise only on the nested form.
+        if endpoint == Endpoint::Responses {
+            let (message, code) = (&self.message, self.code.as_str());
+            json = json!({"type": "error", "code": code, "message": message, "param": null, "error": json["error"]});
+        }
+        let is_named = matches!(endpoint, Endpoint::Messages | Endpoint::Responses);
+        format!("{}data: {json}\n\n", if is_named { "event: error\n" } else { "" }).into()
     }
 }

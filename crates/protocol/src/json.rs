@@ -1,10 +1,12 @@
 //! Lazy access to JSON, so that only what routing needs is decoded and nothing is collected.
+//!
+//! serde_json checks a document once. After that its parts are found by their brackets alone.
 
 use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 
-use serde::de::{Deserializer as _, Error, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserializer as _, Error, Visitor};
 use serde_json::value::RawValue;
 
 /// The text of one valid JSON value.
@@ -12,6 +14,17 @@ use serde_json::value::RawValue;
 pub(crate) struct Json<'a>(&'a str);
 
 impl<'a> Json<'a> {
+    pub const NULL: Self = Self("null");
+
+    pub fn parse(document: &'a str) -> serde_json::Result<Self> {
+        serde_json::from_str::<&RawValue>(document).map(|value| Self(value.get()))
+    }
+
+    /// `None` unless the bytes are one JSON object.
+    pub fn object(bytes: &'a [u8]) -> Option<Self> {
+        Self::parse(str::from_utf8(bytes).ok()?).ok().filter(|it| it.is_object())
+    }
+
     pub fn raw(self) -> &'a str {
         self.0
     }
@@ -30,6 +43,11 @@ impl<'a> Json<'a> {
 
     pub fn is_string(self) -> bool {
         self.0.starts_with('"')
+    }
+
+    /// It is the string `text`, which needs no escapes.
+    pub fn is(self, text: &str) -> bool {
+        self.text().is_some_and(|own| own == text)
     }
 
     /// Null, false, or a string, array or object with nothing in it.
@@ -53,28 +71,42 @@ impl<'a> Json<'a> {
         serde_json::Deserializer::from_str(self.0).deserialize_bytes(Unescaped).ok().map(Cow::Owned)
     }
 
-    /// Does nothing unless this is an object.
-    pub fn each_member(self, each: impl FnMut(&str, Json<'a>)) {
-        if self.is_object() {
-            let _ = members(self.0, each);
-        }
+    /// Keys as they are written, with their values. Empty unless this is an object.
+    pub fn members(self) -> impl Iterator<Item = (Self, Self)> {
+        let mut parts = self.parts('{');
+        std::iter::from_fn(move || parts.next().zip(parts.next()))
     }
 
-    pub fn get(self, wanted: &str) -> Option<Json<'a>> {
-        let mut found = None;
-        self.each_member(|key, value| {
-            if key == wanted {
-                found = Some(value);
-            }
-        });
-        found
+    pub fn each_member(self, mut each: impl FnMut(&str, Self)) {
+        self.members().for_each(|(key, value)| each(&key.text().unwrap_or_default(), value));
     }
 
-    /// Does nothing unless this is an array.
-    pub fn each_element(self, each: impl FnMut(Json<'a>)) {
-        if self.is_array() {
-            let _ = serde_json::Deserializer::from_str(self.0).deserialize_seq(Elements(each));
-        }
+    /// The last of that name, as parsers take it, unless it is null.
+    pub fn get(self, wanted: &str) -> Option<Self> {
+        let (_, value) = self.members().filter(|(key, _)| key.is(wanted)).last()?;
+        (!value.is_null()).then_some(value)
+    }
+
+    /// Empty unless this is an array.
+    pub fn elements(self) -> impl Iterator<Item = Self> {
+        self.parts('[')
+    }
+
+    pub fn is_deeper_than(self, limit: usize) -> bool {
+        let bytes = self.0.as_bytes();
+        memchr::memchr2_iter(b'[', b'{', bytes).nth(limit).is_some() && extent(bytes).1 > limit
+    }
+
+    /// What stands between the brackets, less the commas and colons.
+    fn parts(self, opening: char) -> impl Iterator<Item = Self> {
+        let mut rest = self.0.strip_prefix(opening).unwrap_or_default();
+        std::iter::from_fn(move || {
+            let is_part = |byte: u8| byte > b' ' && !matches!(byte, b',' | b':' | b']' | b'}');
+            rest = rest.get(rest.bytes().position(is_part)?..)?;
+            let part;
+            (part, rest) = rest.split_at_checked(extent(rest.as_bytes()).0)?;
+            Some(Self(part))
+        })
     }
 
     /// Where this value lies in `document`, which it was read from.
@@ -92,7 +124,7 @@ impl<'a> Json<'a> {
             let mut taken = next.len_utf8();
             match next {
                 '"' => {
-                    taken = string_length(rest);
+                    taken = string_length(rest.as_bytes());
                     out.extend(["\"", &Json(&rest[..taken]).text().unwrap_or_default(), "\""]);
                 }
                 ',' | ':' => out.extend([next, ' ']),
@@ -105,66 +137,38 @@ impl<'a> Json<'a> {
     }
 }
 
-/// The length of the string that `text` starts with, quotes included.
-fn string_length(text: &str) -> usize {
-    let bytes = text.as_bytes();
-    let mut at = 1;
-    while let Some(step) = bytes.get(at..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
-        at += step;
-        if bytes[at] == b'"' {
-            return at + 1;
+/// The length and the depth of the value that `bytes` start with.
+fn extent(bytes: &[u8]) -> (usize, usize) {
+    let (mut at, mut depth, mut deepest) = (0, 0, 0);
+    while let Some(byte) = bytes.get(at) {
+        match byte {
+            b'"' => at += string_length(&bytes[at..]) - 1,
+            b'[' | b'{' => (depth, deepest) = (depth + 1, deepest.max(depth + 1)),
+            b']' | b'}' if depth > 0 => depth -= 1,
+            _ if depth > 0 => {}
+            _ => {
+                let ends = |byte: &u8| *byte <= b' ' || matches!(byte, b',' | b']' | b'}');
+                return (bytes.iter().position(ends).unwrap_or(bytes.len()), 0);
+            }
         }
-        at += 2;
+        at += 1;
+        if depth == 0 {
+            break;
+        }
     }
-    bytes.len()
+    (at, deepest)
 }
 
-/// Checks that `document` is one JSON object, and visits its members.
-pub(crate) fn members<'a>(
-    document: &'a str,
-    each: impl FnMut(&str, Json<'a>),
-) -> serde_json::Result<()> {
-    let mut parser = serde_json::Deserializer::from_str(document);
-    parser.deserialize_map(Members(each))?;
-    parser.end()
+/// The length of the string that `bytes` start with, quotes included.
+fn string_length(bytes: &[u8]) -> usize {
+    let is_escaped =
+        |at: usize| bytes[..at].iter().rev().take_while(|it| **it == b'\\').count() % 2 == 1;
+    let mut quotes = memchr::memchr_iter(b'"', bytes).skip(1);
+    quotes.find(|at| !is_escaped(*at)).map_or(bytes.len(), |at| at + 1)
 }
 
 pub(crate) fn quote(text: &str) -> String {
-    serde_json::Value::from(text).to_string()
-}
-
-struct Members<F>(F);
-
-impl<'a, F: FnMut(&str, Json<'a>)> Visitor<'a> for Members<F> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a JSON object")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(mut self, mut object: A) -> Result<(), A::Error> {
-        while let Some((key, value)) = object.next_entry::<&RawValue, &RawValue>()? {
-            (self.0)(&Json(key.get()).text().unwrap_or_default(), Json(value.get()));
-        }
-        Ok(())
-    }
-}
-
-struct Elements<F>(F);
-
-impl<'a, F: FnMut(Json<'a>)> Visitor<'a> for Elements<F> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a JSON array")
-    }
-
-    fn visit_seq<A: SeqAccess<'a>>(mut self, mut array: A) -> Result<(), A::Error> {
-        while let Some(element) = array.next_element::<&RawValue>()? {
-            (self.0)(Json(element.get()));
-        }
-        Ok(())
-    }
+    serde_json::to_string(text).unwrap_or_default()
 }
 
 struct Unescaped;

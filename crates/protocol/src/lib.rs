@@ -4,9 +4,12 @@
 
 mod conversation;
 mod error;
+mod event;
+mod form;
 mod json;
 mod reply;
 mod request;
+mod rewrite;
 mod splice;
 mod sse;
 mod stream;
@@ -14,5 +17,6 @@ mod stream;
 pub use conversation::{Piece, walk_prompt};
 pub use error::{ApiError, ErrorCode};
 pub use reply::{EngineError, Usage, WholeReply};
-pub use request::{Dialect, RequestView, Rewrite};
+pub use request::RequestView;
+pub use rewrite::{Dialect, Rewrite};
 pub use stream::{StreamEnd, StreamObserver, StreamOptions};

@@ -1,8 +1,10 @@
-//! One JSON object from an engine: a whole reply, a stream's chunk or an error.
+//! An engine's whole reply, or its error.
 
 use bytes::Bytes;
-use tailwise_core::FinishReason;
+use tailwise_core::{Endpoint, FinishReason};
 
+use crate::ErrorCode;
+use crate::event::Event;
 use crate::json::{self, Json};
 use crate::splice::Splices;
 
@@ -40,28 +42,40 @@ pub struct EngineError {
 impl EngineError {
     /// Reads the body of a failed reply, whatever its shape.
     pub fn read(body: &[u8]) -> Self {
-        let object = Object::read(body).unwrap_or_default();
-        let detail = |key| object.error.and_then(|error| error.get(key));
-        let status = detail("code").or(detail("http_status_code")).or(object.code);
-        let message = detail("message").or(object.message).or(object.error).and_then(Json::text);
+        let object = Json::object(body).unwrap_or(Json::NULL);
+        let error = object.get("error").or_else(|| object.get("response")?.get("error"));
+        let detail = |key| error.and_then(|error| error.get(key)).or_else(|| object.get(key));
+        let status = detail("code").or(detail("http_status_code")).and_then(Json::count);
+        let by_kind = || match &*detail("type")?.text()? {
+            "invalid_request_error" => Some(400),
+            "overloaded_error" => Some(503),
+            _ => None,
+        };
+        let message = detail("message").or(error).and_then(Json::text);
         let head = &body[..body.len().min(MAX_MESSAGE_CHARS)];
         let message = message.unwrap_or_else(|| String::from_utf8_lossy(head));
         Self {
             status: status
-                .and_then(Json::count)
-                .filter(|status| (400..600).contains(status))
-                .map(|status| status as u16),
+                .filter(|it| (400..600).contains(it))
+                .map(|it| it as u16)
+                .or_else(by_kind),
             message: message.trim().chars().take(MAX_MESSAGE_CHARS).collect(),
             body: Bytes::copy_from_slice(body),
         }
     }
 
     /// The error as the last event of a stream. SDKs raise only on a top-level `error` key.
-    pub fn to_event(&self) -> Bytes {
-        let nested = Object::read(&self.body).is_some_and(|object| object.error.is_some());
-        let json = match nested {
-            true => String::from_utf8_lossy(&self.body).replace(['\r', '\n'], " "),
-            false => serde_json::json!({"error": {
+    pub fn to_event(&self, endpoint: Endpoint) -> Bytes {
+        if matches!(endpoint, Endpoint::Messages | Endpoint::Responses) {
+            let is_clients = self.status.is_some_and(|status| status < 500);
+            let code = if is_clients { ErrorCode::InvalidRequest } else { ErrorCode::BackendError };
+            return code.because(&self.message).to_event(endpoint);
+        }
+        let json = match Json::object(&self.body).and_then(|it| it.get("error")) {
+            Some(error) if !error.is_blank() => {
+                String::from_utf8_lossy(&self.body).replace(['\r', '\n'], " ")
+            }
+            _ => serde_json::json!({"error": {
                 "message": self.message,
                 "type": "server_error",
                 "param": null,
@@ -74,130 +88,35 @@ impl EngineError {
 }
 
 /// A successful reply that does not stream.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct WholeReply {
     /// The engine's bytes, under the public model name.
     pub body: Bytes,
     pub usage: Usage,
     pub finish_reason: Option<FinishReason>,
+    pub response_id: Option<String>,
 }
 
 impl WholeReply {
-    /// Fails if the 200 in fact carries an error, or no JSON object at all.
-    pub fn read(body: Bytes, public_model: &str) -> Result<Self, EngineError> {
-        let Some(object) = Object::read(&body).filter(|object| !object.is_error()) else {
-            return Err(EngineError::read(&body));
+    /// Fails if the 200 in fact carries an error, or nothing like a reply.
+    pub fn read(endpoint: Endpoint, body: Bytes, public_model: &str) -> Result<Self, EngineError> {
+        let is_good = |it: &Event<'_>| !(it.is_failure || (it.is_foreign && endpoint.generates()));
+        let Some(event) = Event::read(endpoint, &body).filter(is_good) else {
+            // Some rerankers answer with a bare list.
+            let is_json =
+                || str::from_utf8(&body).is_ok_and(|it| Json::parse(it).is_ok_and(Json::is_array));
+            return match !endpoint.generates() && is_json() {
+                true => Ok(Self { body, ..Self::default() }),
+                false => Err(EngineError::read(&body)),
+            };
         };
-        let (usage, finish_reason) = (object.usage(), object.choices().finish_reason);
+        let Event { usage, finish_reason, .. } = event;
+        let response_id = event.id.and_then(Json::text).map(Into::into);
         let public_model = json::quote(public_model);
         let mut splices = Splices::default();
-        if let Some(model) = object.model_other_than(&public_model) {
+        if let Some(model) = event.model.filter(|model| model.raw() != public_model) {
             splices.replace(model.span_in(&body), &public_model);
         }
-        Ok(Self { body: splices.apply(body), usage, finish_reason })
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Object<'a> {
-    model: Option<Json<'a>>,
-    choices: Option<Json<'a>>,
-    usage: Option<Json<'a>>,
-    timings: Option<Json<'a>>,
-    error: Option<Json<'a>>,
-    /// `{"object": "error", "message": ..., "code": ...}`, the older shape.
-    is_flat_error: bool,
-    message: Option<Json<'a>>,
-    code: Option<Json<'a>>,
-}
-
-#[derive(Default)]
-pub(crate) struct Choices {
-    /// Some choice carries text, reasoning or a tool call.
-    pub has_output: bool,
-    pub finished: u32,
-    pub finish_reason: Option<FinishReason>,
-}
-
-impl<'a> Object<'a> {
-    pub fn read(bytes: &'a [u8]) -> Option<Self> {
-        let mut object = Self::default();
-        json::members(str::from_utf8(bytes).ok()?, |key, value| match key {
-            _ if value.is_null() => {}
-            "model" => object.model = Some(value),
-            "choices" if !value.is_blank() => object.choices = Some(value),
-            "usage" => object.usage = Some(value),
-            "timings" => object.timings = Some(value),
-            "error" if !value.is_blank() => object.error = Some(value),
-            "object" => object.is_flat_error = value.raw() == "\"error\"",
-            "message" => object.message = Some(value),
-            "code" => object.code = Some(value),
-            _ => {}
-        })
-        .ok()?;
-        Some(object)
-    }
-
-    pub fn is_error(&self) -> bool {
-        self.error.is_some() || self.is_flat_error
-    }
-
-    pub fn is_usage_only(&self) -> bool {
-        self.usage.is_some() && self.choices.is_none()
-    }
-
-    pub fn model_other_than(&self, quoted: &str) -> Option<Json<'a>> {
-        self.model.filter(|model| model.raw() != quoted)
-    }
-
-    pub fn usage(&self) -> Usage {
-        let mut usage = Usage::default();
-        if let Some(counts) = self.usage {
-            counts.each_member(|key, value| match key {
-                "prompt_tokens" => usage.prompt = value.count(),
-                "completion_tokens" => usage.output = value.count(),
-                "prompt_tokens_details" => {
-                    usage.cached = value.get("cached_tokens").and_then(Json::count)
-                }
-                _ => {}
-            });
-        }
-        // Ollama fills every completions chunk with zeros.
-        if usage.prompt == Some(0) && usage.output.unwrap_or(0) == 0 {
-            return Usage::default();
-        }
-        // Older llama.cpp builds report cache hits only here.
-        usage.cached = usage.cached.or_else(|| self.timings?.get("cache_n")?.count());
-        usage
-    }
-
-    pub fn choices(&self) -> Choices {
-        let mut seen = Choices::default();
-        let Some(choices) = self.choices else { return seen };
-        choices.each_element(|choice| {
-            choice.each_member(|key, value| match key {
-                _ if value.is_blank() => {}
-                "text" => seen.has_output = true,
-                "delta" => value.each_member(|key, value| {
-                    seen.has_output |= !value.is_blank()
-                        && matches!(
-                            key,
-                            "content"
-                                | "reasoning"
-                                | "reasoning_content"
-                                | "refusal"
-                                | "tool_calls"
-                                | "function_call"
-                        );
-                }),
-                "finish_reason" => {
-                    let reason = value.text().and_then(|text| text.parse().ok());
-                    seen.finished += 1;
-                    seen.finish_reason = Some(reason.unwrap_or(FinishReason::Other));
-                }
-                _ => {}
-            });
-        });
-        seen
+        Ok(Self { body: splices.apply(body), usage, finish_reason, response_id })
     }
 }

@@ -1,16 +1,19 @@
 //! Watches a streamed reply go by, and makes the only two changes that the client should see.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tailwise_core::{FinishReason, Gaps, Moment};
+use tailwise_core::{Endpoint, FinishReason, Gaps, Moment};
 
-use crate::reply::Object;
+use crate::event::Event;
+use crate::json::Json;
 use crate::splice::Splices;
 use crate::{EngineError, Usage, json, sse};
 
 pub struct StreamOptions<'a> {
+    pub endpoint: Endpoint,
     pub public_model: &'a str,
     /// The client asked for the usage chunk.
     pub keep_usage: bool,
@@ -32,6 +35,7 @@ pub enum StreamEnd {
 /// What it observes does not depend on how the bytes were split.
 #[derive(Debug)]
 pub struct StreamObserver {
+    endpoint: Endpoint,
     framer: sse::Framer,
     quoted_model: String,
     keep_usage: bool,
@@ -46,12 +50,14 @@ pub struct StreamObserver {
     pub gaps: Gaps,
     pub usage: Usage,
     pub finish_reason: Option<FinishReason>,
+    pub response_id: Option<String>,
     pub end: Option<StreamEnd>,
 }
 
 impl StreamObserver {
     pub fn new(options: &StreamOptions<'_>) -> Self {
         Self {
+            endpoint: options.endpoint,
             framer: sse::Framer::default(),
             quoted_model: json::quote(options.public_model),
             keep_usage: options.keep_usage,
@@ -64,6 +70,7 @@ impl StreamObserver {
             gaps: Gaps::default(),
             usage: Usage::default(),
             finish_reason: None,
+            response_id: None,
             end: None,
         }
     }
@@ -89,7 +96,7 @@ impl StreamObserver {
             return Bytes::new();
         }
         // Some servers leave out the last blank line, or `[DONE]` itself.
-        let is_whole = |data: Cow<'_, [u8]>| *data == *b"[DONE]" || Object::read(&data).is_some();
+        let is_whole = |data: Cow<'_, [u8]>| *data == *b"[DONE]" || Json::object(&data).is_some();
         let cut_short = sse::data(&rest).is_some_and(|data| !is_whole(data));
         let out = if cut_short { Bytes::new() } else { self.pass(now, rest) };
         let complete = self.unfinished_choices == 0 && !cut_short;
@@ -115,20 +122,22 @@ impl StreamObserver {
             let Some(data) = sse::data(&events[span.clone()]) else { continue };
             self.last_event = now;
             if *data == *b"[DONE]" {
-                self.end = Some(StreamEnd::Complete);
-                end = span.end;
+                end = self.end_with(span);
                 break;
             }
-            let Some(object) = Object::read(&data) else { continue };
-            if object.is_error() {
+            let Some(object) = Event::read(self.endpoint, &data) else { continue };
+            if object.is_failure {
                 self.end = Some(StreamEnd::Failed(EngineError::read(&data)));
                 end = span.start;
                 break;
             }
             self.observe(now, &object);
-            if object.is_usage_only() && !self.keep_usage {
+            if object.is_last {
+                end = self.end_with(span.clone());
+            }
+            if object.is_usage_only && !self.keep_usage {
                 splices.replace(span, "");
-            } else if let Some(model) = object.model_other_than(&quoted_model) {
+            } else if let Some(model) = object.model.filter(|it| it.raw() != quoted_model) {
                 match data {
                     Cow::Borrowed(_) => splices.replace(model.span_in(&events), &quoted_model),
                     // Joined data has no place in `events`, but the value is on one of its lines.
@@ -141,18 +150,30 @@ impl StreamObserver {
                     }
                 }
             }
+            if object.is_last {
+                break;
+            }
         }
         let out = splices.apply(events.slice(..end));
         self.quoted_model = quoted_model;
         out
     }
 
-    fn observe(&mut self, now: Moment, chunk: &Object<'_>) {
-        self.usage = chunk.usage().or(self.usage);
-        let choices = chunk.choices();
-        self.unfinished_choices = self.unfinished_choices.saturating_sub(choices.finished);
-        self.finish_reason = choices.finish_reason.or(self.finish_reason);
-        if choices.has_output {
+    /// Takes the event that closes a stream, and returns where the client's bytes end.
+    fn end_with(&mut self, last: Range<usize>) -> usize {
+        let is_real = self.has_begun();
+        self.end = Some(if is_real { StreamEnd::Complete } else { StreamEnd::Truncated });
+        if is_real { last.end } else { last.start }
+    }
+
+    fn observe(&mut self, now: Moment, event: &Event<'_>) {
+        self.usage = event.usage.or(self.usage);
+        self.unfinished_choices = self.unfinished_choices.saturating_sub(event.finished);
+        self.finish_reason = event.finish_reason.or(self.finish_reason);
+        if self.response_id.is_none() {
+            self.response_id = event.id.and_then(Json::text).map(Into::into);
+        }
+        if event.has_output {
             match self.first_token {
                 Some(_) => self.gaps.record(now.since(self.last_token)),
                 None => self.first_token = Some(now),

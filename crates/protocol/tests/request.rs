@@ -11,7 +11,7 @@ fn forwarded(body: &str, model: Option<&str>, needs_max_tokens: bool) -> String 
         &Bytes::from(body.to_owned()),
         Dialect { model, needs_max_tokens, ..Dialect::default() },
     );
-    String::from_utf8(out.to_vec()).unwrap()
+    String::from_utf8(out.concat()).unwrap()
 }
 
 fn pieces(endpoint: Endpoint, body: &Value) -> String {
@@ -58,6 +58,82 @@ fn the_output_limit_is_copied_only_for_engines_that_need_it() {
 }
 
 #[test]
+fn an_engine_that_takes_one_limit_gets_the_newer() {
+    for (before, after) in [("\"max_tokens\" : 9 ,", ""), ("", " , \"max_tokens\":null")] {
+        let body =
+            format!(r#"{{{before}"max_completion_tokens":7,"messages":[],"model":"m"{after}}}"#);
+        let view = RequestView::scan(Endpoint::Chat, body.as_bytes()).unwrap();
+        let dialect = Dialect { takes_one_limit: true, ..Dialect::default() };
+        let out = view.rewrite.apply(&body.clone().into(), dialect).concat();
+        let expected = json!({"max_completion_tokens": 7, "messages": [], "model": "m"});
+        assert_eq!(serde_json::from_slice::<Value>(&out).unwrap(), expected);
+    }
+}
+
+#[test]
+fn the_three_conversation_apis_walk_alike() {
+    let expected = "Message(system) Text(s) Message(user) Text(q)";
+    let parts = json!([{"role": "user", "content": [{"type": "text", "text": "q"}]}]);
+    for (endpoint, body) in [
+        (Endpoint::Responses, json!({"model": "m", "instructions": "s", "input": "q"})),
+        (Endpoint::Responses, json!({"model": "m", "instructions": "s", "input": parts})),
+        (Endpoint::Messages, json!({"model": "m", "system": [{"text": "s"}], "messages": parts})),
+    ] {
+        assert_eq!(pieces(endpoint, &body), expected);
+    }
+    let blocks = json!({"model": "m", "messages": [{"role": "user", "content": [
+        {"type": "thinking", "thinking": "hm"},
+        {"type": "tool_use", "name": "f", "input": {}},
+        {"type": "tool_result", "content": [{"type": "text", "text": "r"}]},
+    ]}]});
+    assert_eq!(
+        pieces(Endpoint::Messages, &blocks),
+        "Message(user) Reasoning(hm) ToolCall Text(f) Text({}) Text(r)"
+    );
+    let items = json!({"model": "m", "input": [
+        {"type": "function_call", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "output": "r"},
+    ]});
+    assert_eq!(
+        pieces(Endpoint::Responses, &items),
+        "ToolCall Text(f) Text({}) Message(function_call_output) Text(r)"
+    );
+}
+
+#[test]
+fn brackets_in_strings_are_not_nesting() {
+    let body = br#"{"model":"m","messages":[["[[[\\", "\"{{{"]]}"#;
+    let view = RequestView::scan(Endpoint::Chat, body).unwrap();
+    assert!(view.is_deeper_than(2) && !view.is_deeper_than(3));
+}
+
+#[test]
+fn a_form_that_parsers_could_read_in_two_ways_is_refused() {
+    let field = |head: &str| format!("--b\r\nContent-Disposition: form-data; {head}\r\n\r\nm\r\n");
+    let scan = |rest: &str| {
+        let body = format!("{}{rest}--b--\r\n", field("name=\"model\""));
+        RequestView::scan_form(
+            Endpoint::Transcriptions,
+            "multipart/form-data; boundary=b",
+            body.as_bytes(),
+        )
+        .map(|view| view.model)
+    };
+    assert_eq!(scan(&field("name=\"file\"; filename=\"a;b.wav\"")).unwrap(), "m");
+    for head in [
+        "name=model",
+        "name=MODEL",
+        "name=a; name=model",
+        "name=a; name*=utf-8''model",
+        "name=\"mo\\del\"",
+        "name=a\r\n ; name=model",
+    ] {
+        assert!(scan(&field(head)).is_err(), "{head}");
+    }
+    assert!(scan(&field("name=model").replace("\r\n", "\n")).is_err());
+}
+
+#[test]
 fn bad_requests_name_their_fault() {
     for (body, cause) in [
         (&b"{\"model\":"[..], "not valid JSON"),
@@ -68,6 +144,8 @@ fn bad_requests_name_their_fault() {
         (br#"{"model":"m"}"#, "\"messages\" is required"),
         (br#"{"model":"m","messages":"hi"}"#, "must be an array"),
         (br#"{"model":"m","messages":[],"stream":"yes"}"#, "true or false"),
+        (br#"{"model":"m","messages":[],"Model":"n"}"#, "must be written \"model\""),
+        (br#"{"model":"m","messages":[],"\u017ftream":true}"#, "must be written \"stream\""),
         (br#"{"model":"m","messages":[],"m\u006fdel":"n"}"#, "more than once"),
     ] {
         let error = RequestView::scan(Endpoint::Chat, body).unwrap_err();
@@ -140,7 +218,7 @@ fn damaged_bodies_are_refused_or_spliced_as_a_full_parser_would() {
         let out = view
             .rewrite
             .apply(&body.clone().into(), Dialect { model: Some("own"), ..Dialect::default() });
-        assert_eq!(serde_json::from_slice::<Value>(&out).unwrap(), expected);
+        assert_eq!(serde_json::from_slice::<Value>(&out.concat()).unwrap(), expected);
     }
     assert!(accepted > 500);
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use tailwise_core::{FinishReason, Moment};
+use tailwise_core::{Endpoint, FinishReason, Moment};
 use tailwise_protocol::{StreamEnd, StreamObserver, StreamOptions, Usage, WholeReply};
 
 fn capture(name: &str) -> String {
@@ -11,15 +11,24 @@ fn capture(name: &str) -> String {
         .unwrap()
 }
 
-fn observer(keep_usage: bool) -> StreamObserver {
-    let options =
-        StreamOptions { public_model: "pub", keep_usage, choices: 1, max_event_bytes: 4096 };
+fn observer(endpoint: Endpoint, keep_usage: bool) -> StreamObserver {
+    let options = StreamOptions {
+        endpoint,
+        public_model: "pub",
+        keep_usage,
+        choices: 1,
+        max_event_bytes: 4096,
+    };
     StreamObserver::new(&options)
 }
 
 /// Feeds each piece a millisecond after the last.
 fn watch(pieces: &[&[u8]], keep_usage: bool) -> (String, StreamObserver) {
-    let mut observer = observer(keep_usage);
+    watch_on(Endpoint::Chat, pieces, keep_usage)
+}
+
+fn watch_on(endpoint: Endpoint, pieces: &[&[u8]], keep_usage: bool) -> (String, StreamObserver) {
+    let mut observer = observer(endpoint, keep_usage);
     let mut now = Moment::ORIGIN;
     let mut out = Vec::new();
     for piece in pieces {
@@ -99,7 +108,7 @@ fn an_error_in_the_flat_shape_becomes_one_that_sdks_raise() {
         watch(&[b"data: {\"object\":\"error\",\"message\":\"full\",\"code\":503}\n\n"], true);
     let Some(StreamEnd::Failed(error)) = seen.end else { panic!() };
     assert_eq!(error.status, Some(503));
-    assert!(error.to_event().starts_with(b"data: {\"error\":{\"message\":\"full\""));
+    assert!(error.to_event(Endpoint::Chat).starts_with(b"data: {\"error\":{\"message\":\"full\""));
 }
 
 #[test]
@@ -174,11 +183,63 @@ fn whole_replies_change_only_in_the_model_name() {
         ("ollama/chat.json", usage(12, None, 8)),
         ("vllm/chat.json", usage(33, None, 8)),
     ] {
-        let reply = WholeReply::read(capture(name).into(), "p\"b").unwrap();
+        let reply = WholeReply::read(Endpoint::Chat, capture(name).into(), "p\"b").unwrap();
         assert_eq!(reply.body, capture(name).replace("\"smollm2\"", r#""p\"b""#));
         assert_eq!((reply.usage, reply.finish_reason), (expected, Some(FinishReason::Length)));
     }
-    for failure in [r#"{"error":"full"}"#, "<html>full</html>"] {
-        assert!(WholeReply::read(failure.into(), "pub").unwrap_err().message.contains("full"));
+    for failure in [r#"{"error":"full"}"#, "<html>full</html>", r#"{"status":"full"}"#] {
+        assert!(
+            WholeReply::read(Endpoint::Chat, failure.into(), "pub")
+                .unwrap_err()
+                .message
+                .contains("full")
+        );
     }
+}
+
+#[test]
+fn responses_and_messages_are_read_renamed_and_never_whole_when_cut() {
+    for (engine, expected) in [("llamacpp", 33), ("ollama", 12), ("vllm", 33)] {
+        for endpoint in [Endpoint::Responses, Endpoint::Messages] {
+            let text = capture(&format!("{engine}/{endpoint}.sse"));
+            let pieces: Vec<_> = text.as_bytes().chunks(7).collect();
+            let (out, seen) = watch_on(endpoint, &pieces, false);
+            assert_eq!(out, text.replace("\"smollm2\"", "\"pub\""));
+            assert_eq!(
+                (seen.usage.prompt, seen.usage.output, seen.chunks),
+                (Some(expected), Some(4), 4)
+            );
+            assert_eq!(seen.end, Some(StreamEnd::Complete));
+            assert_eq!(seen.response_id.is_some(), endpoint == Endpoint::Responses);
+
+            let cut = text.rfind("event: message_delta").or(text.rfind("event: ")).unwrap();
+            assert_eq!(
+                watch_on(endpoint, &[&text.as_bytes()[..cut]], false).1.end,
+                Some(StreamEnd::Truncated)
+            );
+
+            let text = capture(&format!("{engine}/{endpoint}.json"));
+            let reply = WholeReply::read(endpoint, text.clone().into(), "pub").unwrap();
+            assert_eq!(reply.body, text.replace("\"smollm2\"", "\"pub\""));
+            assert_eq!((reply.usage.prompt, reply.usage.output), (Some(expected), Some(4)));
+        }
+    }
+}
+
+#[test]
+fn a_reply_that_the_engine_gave_up_is_a_failure() {
+    for (endpoint, event) in [
+        (Endpoint::Chat, r#"{"choices":[{"delta":{},"finish_reason":"abort"}]}"#),
+        (Endpoint::Responses, r#"{"type":"response.failed","response":{"id":"r"}}"#),
+        (Endpoint::Responses, r#"{"type":"error","message":"gone"}"#),
+        (Endpoint::Messages, r#"{"type":"error","error":{"type":"api_error"}}"#),
+    ] {
+        let (out, seen) =
+            watch_on(endpoint, &[format!("data: {event}\n\ndata: [DONE]\n\n").as_bytes()], true);
+        assert!(out.is_empty() && matches!(seen.end, Some(StreamEnd::Failed(_))), "{event}");
+    }
+    assert_eq!(
+        watch(&[b"data: <html>\n\ndata: [DONE]\n\n"], true).1.end,
+        Some(StreamEnd::Truncated)
+    );
 }

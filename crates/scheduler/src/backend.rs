@@ -34,6 +34,9 @@ pub(crate) struct Backend {
     pub warm_up: WarmUp,
     /// Interactive requests since its last batch one.
     pub starts_since_batch: u32,
+    /// Its server errors whose requests are still being tried elsewhere.
+    pub unsettled_errors: u32,
+    erred_until: Moment,
     busy_until: Moment,
     outside: Outside,
     /// Tokens or replies have come since the last probe.
@@ -57,6 +60,11 @@ impl Backend {
         !self.draining && self.breaker.health() != Health::Down
     }
 
+    /// Probes that only time out may be wrong, so it is still tried when nothing else is left.
+    pub fn may_be_tried(&self) -> bool {
+        self.is_in_service() || (self.has_answered && !self.draining)
+    }
+
     pub fn warm_up_allowance(&self, now: Moment) -> Option<u32> {
         self.warm_up.allowance(now, self.parallelism.slots())
     }
@@ -74,7 +82,7 @@ impl Backend {
     }
 
     pub fn said_busy_lately(&self, now: Moment) -> bool {
-        now < self.busy_until
+        now < self.busy_until || (self.unsettled_errors > 0 && now < self.erred_until)
     }
 
     pub fn room(&self, now: Moment) -> Room {
@@ -136,6 +144,12 @@ impl Backend {
     pub fn said_busy(&mut self, now: Moment) {
         self.flowed = true;
         self.busy_until = now + BUSY_PAUSE;
+    }
+
+    /// Or one that fails fast would look idle until the blame is settled.
+    pub fn erred(&mut self, now: Moment) {
+        self.unsettled_errors += 1;
+        self.erred_until = now + BUSY_PAUSE;
     }
 
     pub fn take_flowed(&mut self) -> bool {

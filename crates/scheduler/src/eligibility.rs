@@ -15,6 +15,7 @@ pub(crate) struct Eligible {
 /// Reasons to use a backend only if no other will do, worst first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Doubts {
+    silent: bool,
     refused_endpoint: bool,
     ejected: bool,
     may_not_fit: bool,
@@ -43,7 +44,12 @@ pub(crate) fn eligible(
     let mut some_would_fit = false;
     let excluded = request.scope.excluded.as_deref().unwrap_or_default();
     for (index, replica) in pool.replicas.iter().enumerate() {
-        if replica.withdrawn || excluded.contains(&replica.backend) {
+        let is_allowed = request.scope.only.as_ref().is_none_or(|it| it.contains(&replica.backend));
+        if replica.withdrawn || !is_allowed || excluded.contains(&replica.backend) {
+            continue;
+        }
+        if replica.offer.lacks.contains(&request.endpoint) {
+            unsuitable.get_or_insert(Refusal::Endpoint);
             continue;
         }
         if replica.offer.text_prompts_only && !is_text {
@@ -70,10 +76,11 @@ pub(crate) fn eligible(
         some_would_fit = true;
         let backend = &backends[replica.backend.0];
         let breaker = &backend.breaker;
-        if !backend.is_in_service() || tried.contains(&replica.backend) {
+        if !backend.may_be_tried() || tried.contains(&replica.backend) {
             continue;
         }
         let doubts = Doubts {
+            silent: !backend.is_in_service(),
             refused_endpoint: replica.lately_refused(now, request.endpoint),
             ejected: breaker.health() == Health::Ejected && !breaker.allows_trial(now),
             may_not_fit: matches!(fit, Fit::Doubtful),
@@ -81,7 +88,9 @@ pub(crate) fn eligible(
                 .warm_up_allowance(now)
                 .is_some_and(|most| backend.in_flight() >= most),
         };
-        if doubts.ejected && request.scope.has_fallback {
+        if ((doubts.ejected || doubts.silent) && request.scope.has_fallback)
+            || (doubts.silent && !tried.is_empty())
+        {
             continue;
         }
         if best.is_none_or(|best| doubts < best) {

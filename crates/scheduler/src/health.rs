@@ -5,6 +5,10 @@ use std::time::Duration;
 use tailwise_core::Moment;
 
 const FAULTS_TO_EJECT: u32 = 3;
+/// Of its last 16 requests, for one that fails only now and then.
+const RECENT_FAULTS_TO_EJECT: u32 = 6;
+/// This many errors in a row are forgiven, if no other backend could show the requests to be sound.
+const DOUBTS_FORGIVEN: u32 = 16;
 const TIMEOUTS_TO_GO_DOWN: u32 = 2;
 const FIRST_EJECTION: Duration = Duration::from_secs(2);
 const LONGEST_EJECTION: Duration = Duration::from_secs(60);
@@ -21,7 +25,9 @@ pub enum Health {
 pub(crate) struct Breaker {
     reachable: bool,
     probe_timeouts: u32,
-    faults: u32,
+    /// A bit for each of its last requests, the newest lowest, set if it failed.
+    faults: u16,
+    doubts: u32,
     ejection: Option<Ejection>,
 }
 
@@ -53,13 +59,21 @@ impl Breaker {
     }
 
     pub fn served(&mut self) {
-        self.faults = 0;
-        self.ejection = None;
+        (self.faults, self.doubts, self.ejection) = (self.faults << 1, 0, None);
+    }
+
+    pub fn doubted(&mut self, now: Moment) {
+        self.doubts = self.doubts.saturating_add(1);
+        if self.doubts > DOUBTS_FORGIVEN {
+            self.faulted(now);
+        }
     }
 
     pub fn faulted(&mut self, now: Moment) {
-        self.faults = self.faults.saturating_add(1);
-        if self.faults >= FAULTS_TO_EJECT {
+        self.faults = self.faults << 1 | 1;
+        if self.faults.trailing_ones() >= FAULTS_TO_EJECT
+            || self.faults.count_ones() >= RECENT_FAULTS_TO_EJECT
+        {
             self.ejection
                 .get_or_insert(Ejection { until: now + FIRST_EJECTION, length: FIRST_EJECTION });
         }
@@ -68,7 +82,7 @@ impl Breaker {
     pub fn probe_passed(&mut self) {
         // After a restart, the old process's faults no longer count.
         if !self.reachable {
-            self.served();
+            *self = Self::default();
         }
         self.reachable = true;
         self.probe_timeouts = 0;

@@ -108,7 +108,7 @@ impl<'a> Lane<'a> {
         } else {
             pool.lead()
         };
-        let in_service = !replica.withdrawn && backend.is_in_service();
+        let in_service = !replica.withdrawn && backend.may_be_tried();
         // Past its allowance, a backend that warms up is a candidate only if no other is.
         let most_own = backend.warm_up_allowance(now).map(f64::from).filter(|most| own < *most);
         let mut lane = Self {

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use foldhash::fast::FixedState;
 use lru::LruCache;
-use tailwise_core::Endpoint;
 use tailwise_prompt::{Calibration, Count, Prompt};
 
 use crate::candidate::Candidate;
@@ -103,7 +102,7 @@ impl Pool {
     pub fn dispatched(&mut self, request: &Request, chosen: &Candidate) {
         let replica = chosen.replica;
         self.dispatches += 1;
-        let weight = 1.0 / self.dispatches.min(100) as f64;
+        let weight = f64::from(!request.endpoint.is_opaque()) / self.dispatches.min(100) as f64;
         self.mean.prefill =
             self.mean.prefill.scaled(1.0 - weight) + chosen.prefill().scaled(weight);
         self.mean.prompt_tokens +=
@@ -145,7 +144,7 @@ impl Pool {
     /// The KV tokens to set aside for a request.
     pub fn kv_need(&self, request: &Request, count: Count) -> u32 {
         let reply = match request.max_output {
-            _ if request.endpoint == Endpoint::Embeddings => 0,
+            _ if !request.endpoint.generates() => 0,
             Some(limit) => limit,
             None => (self.longest_reply * 1.5).max(LEAST_REPLY_ALLOWANCE) as u32,
         };

@@ -1,6 +1,7 @@
 //! A request's events, from submit to finish.
 
 mod admission;
+mod blame;
 mod dispatch;
 mod fleet;
 mod learnt;
@@ -15,7 +16,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
 use foldhash::fast::FixedState;
-use tailwise_core::{Endpoint, Moment};
+use tailwise_core::Moment;
 
 use crate::backend::Backend;
 use crate::budget::RetryBudget;
@@ -60,7 +61,16 @@ struct Flight {
     state: State,
     claim: Claim,
     tried: Vec<BackendId>,
+    /// Those that gave it a server error, until it is known whose fault that was.
+    erred: Vec<BackendId>,
     faults: u32,
+}
+
+impl Flight {
+    fn new(request: Request) -> Self {
+        let (state, claim) = (State::Idle, Claim::default());
+        Self { request, state, claim, tried: Vec::new(), erred: Vec::new(), faults: 0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -106,13 +116,13 @@ impl Scheduler {
         let ticket = Ticket(self.next_ticket);
         self.next_ticket += 1;
         self.retry_budget.earn();
-        let (state, claim) = (State::Idle, Claim::default());
-        self.flights.insert(ticket, Flight { request, state, claim, tried: Vec::new(), faults: 0 });
+        self.flights.insert(ticket, Flight::new(request));
         self.arrive(now, ticket);
         ticket
     }
 
     pub fn first_token(&mut self, now: Moment, ticket: Ticket) {
+        self.settle_blame(now, ticket, true);
         let Some(Flight { state: State::Running(id), request, .. }) = self.flights.get(&ticket)
         else {
             return;
@@ -134,8 +144,9 @@ impl Scheduler {
         let Some(backend) = self.release(now, ticket, Ending::Broken(failure)) else { return };
         let Some(flight) = self.flights.get_mut(&ticket) else { return };
         flight.tried.push(backend);
+        flight.erred.extend((failure == Failure::Erred).then_some(backend));
         // The other failures cost the fleet no work, and each rules out a backend.
-        let took_work = matches!(failure, Failure::Fault | Failure::Busy);
+        let took_work = matches!(failure, Failure::Fault | Failure::Erred | Failure::Busy);
         flight.faults += u32::from(took_work);
         let may_repeat =
             flight.faults < self.settings.max_attempts && !flight.request.scope.is_copy;
@@ -169,6 +180,7 @@ impl Scheduler {
 
     pub fn finish(&mut self, now: Moment, ticket: Ticket, ending: Ending) {
         self.leave_cap(ticket);
+        self.settle_blame(now, ticket, matches!(ending, Ending::Served(_)));
         let freed = self.release(now, ticket, ending);
         let Some(flight) = self.flights.remove(&ticket) else { return };
         match freed {
@@ -232,14 +244,18 @@ impl Scheduler {
         flight.claim.used_tokens += used;
         pool.queue.ended(request.tenant, used - run.charged, pool.mean_tokens());
         let replica = &mut pool.replicas[run.replica];
-        if request.endpoint != Endpoint::Embeddings {
+        if request.endpoint.generates() {
             let bounds = replica.bounds(backend, self.settings.max_prefix_blocks);
             replica.belief.unpin(&request.prompt.blocks, reply_tokens, bounds);
         }
-        if let Ending::Broken(failure) = ending {
+        if let Ending::Broken(_) | Ending::Unused = ending {
             replica.belief.remove(&request.prompt.blocks[run.overlap.blocks..]);
+        }
+        if let Ending::Broken(failure) = ending {
             match failure {
                 Failure::Fault => backend.breaker.faulted(now),
+                Failure::Erred => backend.erred(now),
+                Failure::Declined => {}
                 Failure::Busy => backend.said_busy(now),
                 Failure::Unsupported => replica.refused(now, request.endpoint),
                 Failure::Unreachable => self.mark_down(id),
@@ -274,6 +290,9 @@ fn was_hanging(now: Moment, pool: &Pool, backend: &Backend, run: &Run) -> bool {
 }
 
 fn learn(pool: &mut Pool, backend: &mut Backend, request: &Request, lesson: &Lesson<'_>) {
+    if request.endpoint.is_opaque() {
+        return backend.served(lesson.now);
+    }
     pool.served(lesson.now.since(lesson.run.started), lesson.served.output_tokens.unwrap_or(0));
     let replica = &mut pool.replicas[lesson.run.replica];
     if backend.parallelism.is_presumed() {
@@ -285,7 +304,9 @@ fn learn(pool: &mut Pool, backend: &mut Backend, request: &Request, lesson: &Les
     if request.has_one_reply() {
         replica.learn(lesson);
     }
-    if let Some(reported) = lesson.served.prompt_tokens.filter(|_| request.choices == 1) {
+    // One that goes on from an earlier response has more of a prompt than it shows.
+    let is_all_seen = request.choices == 1 && request.scope.only.is_none();
+    if let Some(reported) = lesson.served.prompt_tokens.filter(|_| is_all_seen) {
         replica.learn_count(&mut pool.calibration, request, reported);
     }
 }

@@ -83,6 +83,7 @@ pub struct Offer {
     pub truncates: bool,
     /// It takes neither token ids nor a batch as a completion's prompt.
     pub text_prompts_only: bool,
+    pub lacks: &'static [Endpoint],
     pub unloaded: bool,
 }
 
@@ -139,6 +140,8 @@ pub struct Request {
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
     pub excluded: Option<Arc<[BackendId]>>,
+    /// It goes on from what one of these holds, or has crashed them and must reach no other.
+    pub only: Option<Arc<[BackendId]>>,
     /// It has somewhere else to go, so it is refused before it is sent to an ejected backend.
     pub has_fallback: bool,
     /// It starts at once or not at all, so it takes no place in the queue and no retry.
@@ -156,7 +159,7 @@ impl Request {
 
     /// A batch of embeddings is one piece of prefill; a batch of prompts is several streams.
     pub(crate) fn has_one_reply(&self) -> bool {
-        self.choices == 1 && (self.prompt.inputs == 1 || self.endpoint == Endpoint::Embeddings)
+        self.choices == 1 && (self.prompt.inputs == 1 || !self.endpoint.generates())
     }
 }
 
@@ -245,6 +248,8 @@ pub enum Refusal {
     NoBackend,
     /// No backend of the pool takes token ids or batches.
     PromptForm,
+    /// No backend of the pool has the endpoint.
+    Endpoint,
     /// `margin` is the doubt that counts against a backend that would truncate.
     Context {
         prompt_tokens: u32,
@@ -294,13 +299,24 @@ pub enum Refusal {
     },
 }
 
+impl Refusal {
+    /// Another pool might not refuse it.
+    pub fn is_of_the_pool(self) -> bool {
+        matches!(self, Self::NoBackend | Self::PromptForm | Self::Endpoint | Self::Context { .. })
+    }
+}
+
 /// Why an attempt failed, or a stream broke.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     /// No connection could be made, so nothing was sent.
     Unreachable,
-    /// An error, a broken connection or a timeout.
+    /// A broken connection, a timeout or garbage.
     Fault,
+    /// A server error, which the request may have caused.
+    Erred,
+    /// This request cannot go there, which says nothing of others.
+    Declined,
     /// The engine is alive and has no room.
     Busy,
     /// The engine does not serve this endpoint for this model.

@@ -114,7 +114,7 @@ pub(crate) fn discovered(profile: &Profile) -> (Capacity, Offer) {
             None,
         ),
         EngineKind::Ollama => (Slots::Presumed(1), CacheSize::PerSlot, None),
-        EngineKind::Generic => (Slots::Unknown, CacheSize::PRESUMED, None),
+        _ => (Slots::Unknown, CacheSize::PRESUMED, None),
     };
     let offer = Offer {
         model: profile.name.into(),
@@ -123,6 +123,7 @@ pub(crate) fn discovered(profile: &Profile) -> (Capacity, Offer) {
         kv_tokens,
         truncates: false,
         text_prompts_only: false,
+        lacks: &[],
         unloaded: false,
     };
     (Capacity { slots, kv_limit: None }, offer)

@@ -17,9 +17,10 @@ pub(super) const PER_USER: Term =
     |it| it.is_served().then(|| [it.output_tokens.into(), f64::from(it.running_ms) / 1e3]);
 
 /// Each with whether it is a share.
-const MEANS: [(&str, bool, Term); 6] = [
+const MEANS: [(&str, bool, Term); 7] = [
     ("slo_attainment", true, |it| it.has_met().map(share)),
     ("error_rate", true, |it| it.has_failed().map(share)),
+    ("unanswered_rate", true, |it| Some(share(it.is_unanswered()))),
     ("per_user_tokens_per_s", false, PER_USER),
     ("mean_output_tokens", false, |it| it.is_served().then(|| [it.output_tokens.into(), 1.0])),
     ("cache_hit_rate", true, |it| {

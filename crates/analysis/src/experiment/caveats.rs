@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::compare::NOTABLY_UNANSWERED;
 use super::sample::Sample;
 use super::{ArmReport, Level, Standing, Stopped};
 use crate::Finding;
@@ -33,6 +34,12 @@ pub(super) fn unfairness(sample: &Sample, arms: &[ArmReport]) -> Vec<Finding> {
             })
         };
         [
+            unlike(
+                "unlike_answers",
+                "how many requests were cancelled or got a 4xx",
+                "Those count in no other figure, so the arm with more cannot win.",
+                unanswered_apart(control, arm),
+            ),
             unlike(
                 "unlike_concurrency",
                 "the concurrency that they ran at",
@@ -97,6 +104,12 @@ fn means_apart(
     let needed = if is_clear { ratio } else { ratio * ratio };
     (a.max(b) > needed * a.min(b) && control.requests.min(arm.requests) >= LEAST_REQUESTS)
         .then(|| [a, b].map(|mean| format!("a mean of {}", figure(Some(mean)))))
+}
+
+fn unanswered_apart(control: &ArmReport, arm: &ArmReport) -> Option<[String; 2]> {
+    let (a, b) = control.mean("unanswered_rate").zip(arm.mean("unanswered_rate"))?;
+    ((a - b).abs() > NOTABLY_UNANSWERED && control.requests.min(arm.requests) >= LEAST_REQUESTS)
+        .then(|| [a, b].map(percent))
 }
 
 fn sets_apart<T: Ord + ToString>(a: &BTreeSet<T>, b: &BTreeSet<T>) -> Option<[String; 2]> {

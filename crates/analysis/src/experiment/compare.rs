@@ -13,6 +13,8 @@ pub(super) const LEAST_CONVERSATIONS: f64 = 50.0;
 const FAILURE_COST: f64 = 10.0;
 /// On a latency, an arm that clearly fails this much more often loses, however fast it is.
 const NOTABLE_FAILURES: f64 = 0.01;
+/// An arm with this much more of its requests cancelled or refused cannot win on the rest.
+pub(super) const NOTABLY_UNANSWERED: f64 = 0.05;
 /// Of a tenth each, when looking for the traffic that would decide.
 const MOST_GROWTH_STEPS: i32 = 400;
 const LEAST_MS: f64 = 1e-3;
@@ -43,6 +45,7 @@ pub struct Comparison {
 pub(super) struct Score {
     metric: Option<Mean>,
     failures: Option<Mean>,
+    unanswered: Option<Mean>,
 }
 
 pub(super) struct Judge {
@@ -73,6 +76,7 @@ impl Judge {
         Score {
             metric: Mean::of(sample, arm, |it| self.term(it).filter(|_| counts(it))),
             failures: self.is_latency().then(|| Mean::of(sample, arm, failed)).flatten(),
+            unanswered: Mean::of(sample, arm, |it| counts(it).then(|| share(it.is_unanswered()))),
         }
     }
 
@@ -102,9 +106,12 @@ impl Judge {
             false => (self.question.margin, 1.0),
         };
         let failures = between(&arm.failures, &other.failures);
-        // Speed wins nothing for an arm that may turn out to fail more.
-        let seems_to_fail_more =
-            |side: f64| failures.is_some_and(|it| side * it.value > NOTABLE_FAILURES);
+        let unanswered = between(&arm.unanswered, &other.unanswered);
+        // Speed wins nothing for an arm that may turn out to fail more, or to answer less.
+        let seems_to_fail_more = |side: f64| {
+            failures.is_some_and(|it| side * it.value > NOTABLE_FAILURES)
+                || unanswered.is_some_and(|it| side * it.value > NOTABLY_UNANSWERED)
+        };
         let on_metric =
             difference.map(|it| self.standing(it, margin, gain)).filter(|it| match it {
                 Standing::Better => !seems_to_fail_more(1.0),

@@ -135,6 +135,12 @@ impl Observation {
         (self.verdict != Verdict::Excluded).then_some(is_lost || self.failed_over)
     }
 
+    /// Its client left, or an engine refused it. That is the client's doing, unless one arm has
+    /// more of them than another.
+    pub fn is_unanswered(&self) -> bool {
+        matches!(self.outcome, Outcome::Cancelled | Outcome::ClientError)
+    }
+
     pub fn has_met(&self) -> Option<bool> {
         match self.verdict {
             Verdict::Excluded => None,

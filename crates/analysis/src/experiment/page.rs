@@ -64,6 +64,7 @@ impl ExperimentReport {
             plain("cancelled", |it| it.cancelled.to_string()),
             mean("SLO attainment, %", "slo_attainment"),
             mean("failed, %", "error_rate"),
+            mean("cancelled or 4xx, %", "unanswered_rate"),
         ];
         for (name, metric) in
             [("TTFT", Metric::Ttft), ("TPOT", Metric::Tpot), ("end-to-end", Metric::E2e)]

@@ -16,11 +16,12 @@ use tokio::sync::Notify;
 
 use super::{Site, embeddings, stream};
 use crate::call::Call;
-use crate::face::{Page, json_page};
+use crate::face::{Page, json_page, page};
 use crate::fault::Fault;
 use crate::job::Job;
 
 const MAX_BODY_BYTES: usize = 16 << 20;
+const SERVED: [Endpoint; 3] = [Endpoint::Chat, Endpoint::Completions, Endpoint::Embeddings];
 
 pub(super) type Body = UnsyncBoxBody<Bytes, Infallible>;
 
@@ -47,15 +48,20 @@ async fn route(
         return Err(Fault::UnknownPath);
     }
     let body = read(body).await?;
-    let Some(&endpoint) = Endpoint::ALL.iter().find(|endpoint| endpoint.path() == path) else {
+    let Some(endpoint) = SERVED.into_iter().find(|endpoint| endpoint.path() == path) else {
         return site.face.post_native(path, &body).map(boxed);
     };
     let call = Call::parse(&body)?;
     drop(body);
-    match endpoint {
-        Endpoint::Embeddings => embeddings::answer(site, &call).await.map(boxed),
-        _ => generate(site, endpoint, &head, &call, stream_began).await,
+    if endpoint == Endpoint::Embeddings {
+        site.face.serves_embeddings()?;
+        return embeddings::answer(site, &call).await.map(boxed);
     }
+    generate(site, endpoint, &head, &call, stream_began).await.or_else(|fault| {
+        let error = site.face.refuse_in_stream(&fault).filter(|_| call.is_stream()).ok_or(fault)?;
+        let events = format!("data: {error}\n\ndata: [DONE]\n\n");
+        Ok(boxed(page(StatusCode::OK, site.face.manners().stream_type, events)))
+    })
 }
 
 async fn read(body: Incoming) -> Result<Bytes, Fault> {

@@ -23,14 +23,15 @@ pub(crate) struct Enrolment {
 impl Enrolment {
     /// Assigns the request, if its model has an experiment that includes it.
     pub fn of(gateway: &Gateway, call: &Call, record: &mut Record) -> Option<Self> {
-        let experiment = call.route.experiment.as_ref();
+        let experiment = call.route.experiment.as_ref().filter(|_| !call.endpoint.is_opaque());
         let experiment = experiment.filter(|it| it.spec.includes(record.tenant.as_deref()))?;
         let whole_prompt = || call.prompt.replay_hashes.last().copied().unwrap_or(0);
         let conversation = *record.conversation.get_or_insert_with(whole_prompt);
         let (epoch, running) = gateway.experiments.standing(&experiment.spec);
         let arm =
             Some(experiment.arm_of(conversation)).filter(|it| running[*it]).unwrap_or(CONTROL);
-        let shadow = experiment.shadow_of(conversation).filter(|it| running[*it]);
+        let shadow =
+            experiment.shadow_of(conversation).filter(|it| running[*it] && call.only.is_none());
         record.arm = Some(experiment.spec.arms[arm].name.clone());
         record.trial = Some(Trial {
             experiment: experiment.spec.name.clone(),
@@ -52,14 +53,15 @@ impl Enrolment {
     pub fn home(&self) -> (PoolId, Scope) {
         let excluded = self.experiment.unassigned.clone().filter(|_| self.arm == CONTROL);
         let is_copy = self.is_copy();
-        (self.experiment.pools[self.arm], Scope { excluded, has_fallback: !is_copy, is_copy })
+        (
+            self.experiment.pools[self.arm],
+            Scope { excluded, only: None, has_fallback: !is_copy, is_copy },
+        )
     }
 
     /// Where to ask next, if other backends might not refuse.
     pub fn next_pool(&mut self, gateway: &Gateway, refusal: Refusal) -> Option<(PoolId, Scope)> {
-        let is_of_the_pool =
-            matches!(refusal, Refusal::NoBackend | Refusal::PromptForm | Refusal::Context { .. });
-        if !is_of_the_pool || self.is_copy() {
+        if !refusal.is_of_the_pool() || self.is_copy() {
             return None;
         }
         if self.fallbacks.is_none() {
@@ -83,6 +85,10 @@ impl Enrolment {
         match record.verdict {
             _ if self.is_copy() => None,
             _ if self.fallbacks.is_some() => self.was_let_down.then_some(Harm::Failed),
+            // The control has the same clients, so only an arm that refuses more is stopped.
+            _ if record.outcome == Outcome::ClientError && record.attempts > 0 => {
+                Some(Harm::Failed)
+            }
             Verdict::Excluded => None,
             _ if record.outcome == Outcome::Error || record.attempts > 1 => Some(Harm::Failed),
             Verdict::Missed => Some(Harm::Missed),

@@ -101,13 +101,13 @@ impl Register {
         self.with(&trial.experiment, |running, log| {
             let at = running.spec.arms.iter().position(|it| it.name == *arm)?;
             let counts = running.counts.entry(arm.clone()).or_default();
-            *match record.verdict {
-                Verdict::Excluded => return None,
-                _ if trial.role == Role::Diverted || record.attempts > 1 => &mut counts.failed_over,
-                Verdict::Met => &mut counts.met,
-                Verdict::Missed => &mut counts.missed,
-                Verdict::Unjudged => &mut counts.unjudged,
-            } += 1;
+            match record.verdict {
+                Verdict::Excluded => {}
+                _ if trial.role == Role::Diverted || record.attempts > 1 => counts.failed_over += 1,
+                Verdict::Met => counts.met += 1,
+                Verdict::Missed => counts.missed += 1,
+                Verdict::Unjudged => counts.unjudged += 1,
+            }
             let harm = harm.filter(|_| trial.epoch == log.epoch())?;
             running.harms[at].note(record.conversation?, harm);
             if running.guard(log) {

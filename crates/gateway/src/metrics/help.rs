@@ -33,6 +33,14 @@ pub(super) fn describe() {
     describe_histogram!("tailwise_itl_seconds", "Gaps between a stream's chunks.");
     describe_histogram!("tailwise_e2e_seconds", "From arrival to the end of the reply.");
     describe_gauge!("tailwise_queued_requests", "Requests waiting at the gateway.");
+    describe_gauge!(
+        "tailwise_buffered_bytes",
+        "Bodies held in memory, against limits.max_buffered."
+    );
+    describe_counter!(
+        "tailwise_fallbacks_total",
+        "Requests for the model that went to its fallback."
+    );
     describe_gauge!("tailwise_slo_target_ratio", "The share of requests that must meet the SLO.");
     describe_gauge!("tailwise_backend_up", "1 unless the backend is down or ejected.");
     describe_gauge!("tailwise_backend_in_flight", "Requests that the gateway has on the backend.");

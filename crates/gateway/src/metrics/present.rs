@@ -33,6 +33,7 @@ pub(super) fn report(gateway: &Gateway) {
             counter!("tailwise_experiment_requests_total", labels).absolute(count);
         }
     }
+    gauge!("tailwise_buffered_bytes").set(gateway.buffers.used() as f64);
     let journal = gateway.journal.stats();
     counter!("tailwise_journal_records_total").absolute(journal.written);
     counter!("tailwise_journal_dropped_total").absolute(journal.dropped);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tailwise_core::{Endpoint, Moment};
+use tailwise_core::Moment;
 
 use super::{Flight, Scheduler, State};
 use crate::tenant::Account;
@@ -75,7 +75,7 @@ impl Scheduler {
         let (mut prompt, mut output) = (0, 0.0);
         if account.rules.tokens_per_minute.is_some() {
             prompt = pool.calibration.count(&request.prompt).tokens;
-            if request.endpoint != Endpoint::Embeddings {
+            if request.endpoint.generates() {
                 output =
                     request.max_output.map_or(pool.lengths.mean, f64::from) * request.replies();
             }

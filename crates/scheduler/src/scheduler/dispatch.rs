@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tailwise_core::{Endpoint, Moment, Prediction};
+use tailwise_core::{Moment, Prediction};
 
 use super::{Scheduler, State};
 use crate::candidate::candidates;
@@ -100,7 +100,7 @@ impl Scheduler {
             reserved_kv: chosen.reserved_kv,
             occupancy: quote.occupancy,
             expected: quote.ttft,
-            unhindered: has_slot && !replica.offer.unloaded,
+            unhindered: has_slot && !replica.offer.unloaded && !request.endpoint.is_opaque(),
             streams: request.streams,
             progress: request.progress.clone(),
             pace: tpot.map(|target| target * PACE_MARGIN * replica.speed.tokens_per_chunk),
@@ -117,7 +117,7 @@ impl Scheduler {
         if is_stale {
             replica.speed.doubt();
         }
-        if request.endpoint != Endpoint::Embeddings {
+        if request.endpoint.generates() {
             let bounds = replica.bounds(backend, self.settings.max_prefix_blocks);
             replica.belief.pin(&request.prompt.blocks, chosen.count.tokens, bounds);
         }
@@ -168,10 +168,10 @@ fn tpot(request: &Request) -> Option<f64> {
 
 /// For each of its replies.
 fn expected_output(pool: &Pool, request: &Request) -> f64 {
-    match (request.endpoint, request.max_output) {
-        (Endpoint::Embeddings, _) => 0.0,
-        (_, Some(limit)) => pool.lengths.mean.min(limit.into()),
-        (_, None) => pool.lengths.mean,
+    match request.max_output {
+        _ if !request.endpoint.generates() => 0.0,
+        Some(limit) => pool.lengths.mean.min(limit.into()),
+        None => pool.lengths.mean,
     }
 }
 

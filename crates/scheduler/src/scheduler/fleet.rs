@@ -150,11 +150,6 @@ impl Scheduler {
         self.pools[pool.0].queue.len()
     }
 
-    /// Some model has a backend that would be tried.
-    pub fn can_serve(&self) -> bool {
-        (0..self.pools.len()).any(|pool| self.is_in_service(PoolId(pool)))
-    }
-
     /// One of its backends would be tried.
     pub fn is_in_service(&self, pool: PoolId) -> bool {
         self.pools[pool.0]

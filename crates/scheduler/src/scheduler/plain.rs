@@ -42,7 +42,7 @@ impl Scheduler {
             .iter()
             .filter(|it| !it.withdrawn && !pool.queue.saved.contains(&it.backend));
         let mut backends = usable.map(|it| &self.backends[it.backend.0]);
-        backends.any(|backend| backend.is_in_service() && backend.room(now) != Room::Full)
+        backends.any(|backend| backend.may_be_tried() && backend.room(now) != Room::Full)
     }
 
     /// False if the request has to wait; otherwise it has been placed or refused.
@@ -64,9 +64,12 @@ impl Scheduler {
             short_of_kv.extend((is_open && !fits).then(|| backend_of(it)));
             is_open && fits
         });
-        let best_room = waiter.candidates.iter().map(room).min();
-        waiter.candidates.retain(|it| Some(room(it)) == best_room);
-        let Some(&candidate) = pick(pool, &waiter.candidates) else {
+        let rank = |it: &Candidate| (room(it), pool.replicas[it.replica].offer.unloaded);
+        let best = waiter.candidates.iter().map(rank).min();
+        waiter.candidates.retain(|it| Some(rank(it)) == best);
+        let is_opaque = self.flights.get(&ticket).is_some_and(|it| it.request.endpoint.is_opaque());
+        let policy = if is_opaque { Policy::LeastRequests } else { pool.rules.policy };
+        let Some(&candidate) = pick(pool, policy, &waiter.candidates) else {
             self.pools[id.0].queue.saved.extend(short_of_kv);
             return false;
         };
@@ -86,9 +89,9 @@ fn next_in_turn(queue: &Queue, passed_over: &BTreeSet<Ticket>) -> Option<Ticket>
     lines.flat_map(|line| &line.in_turn).find(|ticket| !passed_over.contains(ticket)).copied()
 }
 
-fn pick<'a>(pool: &Pool, candidates: &'a [Candidate]) -> Option<&'a Candidate> {
+fn pick<'a>(pool: &Pool, policy: Policy, candidates: &'a [Candidate]) -> Option<&'a Candidate> {
     let last_used = |candidate: &Candidate| pool.replicas[candidate.replica].last_used;
-    match pool.rules.policy {
+    match policy {
         Policy::RoundRobin => candidates.iter().min_by_key(|it| last_used(it)),
         Policy::LeastRequests => candidates.iter().min_by_key(|it| (it.load, last_used(it))),
         Policy::Prefix | Policy::Slo => {

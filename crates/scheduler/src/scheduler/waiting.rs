@@ -29,6 +29,12 @@ impl Scheduler {
                 let deadline = slo.ttft.or(slo.e2e).map(|target| flight.request.arrived + target);
                 self.enqueue(now, ticket, deadline.filter(|deadline| *deadline > now));
             }
+            Policy::Slo if flight.request.endpoint.is_opaque() => {
+                if self.pools[pool.0].queue.len() > 0 || !self.try_start(now, pool, ticket) {
+                    self.enqueue(now, ticket, None);
+                    self.pump(now, pool);
+                }
+            }
             Policy::Slo => self.admit_by_deadline(now, pool, ticket),
             _ => self.admit_in_turn(now, pool, ticket),
         }

@@ -34,6 +34,7 @@ pub fn offer() -> Offer {
         kv_tokens: None,
         truncates: false,
         text_prompts_only: false,
+        lacks: &[],
         unloaded: false,
     }
 }

@@ -70,7 +70,7 @@ pub fn fit(name: &str, records: &[&Record]) -> Option<Fitted> {
         lasting.map(|[from, _]| from.streams.round() as u32).max().unwrap_or(0).max(1);
     let slots = last.engine_state.slots.unwrap_or(match engine {
         EngineKind::Ollama | EngineKind::LlamaCpp => peak_concurrency,
-        EngineKind::Vllm | EngineKind::Generic => usual.slots.max(peak_concurrency),
+        _ => usual.slots.max(peak_concurrency),
     });
     let usual_kv =
         if engine == EngineKind::Ollama { usual.kv_tokens.saturating_mul(slots) } else { 262_144 };

@@ -120,6 +120,17 @@ fn a_quick_arm_that_fails_loses_and_is_stopped() {
 }
 
 #[test]
+fn a_quick_arm_whose_users_give_up_does_not_win() {
+    let arms = [EVEN, Arm { slowness: 0.5, ..EVEN }];
+    let mut all = records(&arms, 1500, 0);
+    for record in all.iter_mut().filter(|it| it.arm.as_deref() == Some("1")).step_by(5) {
+        (record.outcome, record.verdict) = (Outcome::Cancelled, Verdict::Excluded);
+    }
+    let report = report(epoch(&arms), &all, Metric::Tpot);
+    assert_eq!((report.decision.winner, report.findings[0].kind), (None, "unlike_answers"));
+}
+
+#[test]
 fn of_three_arms_the_winner_beats_both_others() {
     let arms = [1.0, 0.7, 1.4].map(|slowness| Arm { share: 1.0 / 3.0, slowness, failures: 0.0 });
     assert_eq!(peek(&arms, &records(&arms, 900, 0), usual(Metric::Tpot)).winner.unwrap(), "1");

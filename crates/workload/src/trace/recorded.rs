@@ -28,7 +28,7 @@ pub struct Recording {
 impl Recording {
     /// Whether the record is demand for generation. An invalid request and a tenant's 429 are not.
     pub fn wants(record: &Record) -> bool {
-        record.endpoint != Endpoint::Embeddings
+        record.endpoint.generates()
             && record.outcome != Outcome::ClientError
             && record.status != Some(429)
             && record.prompt_tokens.is_some()

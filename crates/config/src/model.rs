@@ -1,0 +1,98 @@
+//! `[models."NAME"]`
+
+use tailwise_core::{OnOverload, Policy, Slo};
+
+use crate::error::{Problem, suggest};
+use crate::files::Files;
+use crate::tenant::plain;
+use crate::validate::{MAX_NAME_BYTES, is_name};
+use crate::{Backend, Config, Flags, Member, Model, Routing, TokenizerSource, file};
+
+pub(crate) fn validate(
+    name: String,
+    written: file::Model,
+    backends: &[Backend],
+    base_slo: Slo,
+    files: &Files,
+    flags: &Flags,
+) -> Result<Model, Problem> {
+    if !is_name(&name) {
+        return Err(Problem::new(&["models", &name], bad_model_name()));
+    }
+    if written.backends.as_ref().is_some_and(|members| members.is_empty()) {
+        let fix = "name a backend, or remove the key to use every backend that lists this model";
+        return Err(Problem::new(&["models", &name, "backends"], fix));
+    }
+    let mut members = Vec::new();
+    for (backend_name, file::NameOrMember(its)) in written.backends.unwrap_or_default() {
+        let key = ["models", &name, "backends", &backend_name];
+        if backends.iter().all(|backend| backend.name != backend_name) {
+            let known: Vec<_> = backends.iter().map(|backend| backend.name.as_str()).collect();
+            return Err(Problem::new(
+                &key,
+                format!("no such backend; {}", suggest(&backend_name, &known)),
+            ));
+        }
+        members
+            .push(member(backend_name.clone(), its, &name).map_err(|fix| Problem::new(&key, fix))?);
+    }
+    let tokenizer = match (&flags.tokenizer, written.tokenizer) {
+        (None, Some(text)) => Some(
+            TokenizerSource::resolve(&text, &files.folder)
+                .map_err(|fix| Problem::new(&["models", &name, "tokenizer"], fix))?,
+        ),
+        (flag, _) => flag.clone(),
+    };
+    let routing = Routing {
+        slo: flags.slo.over(written.slo.over(base_slo)),
+        policy: flags.policy.or(written.policy).unwrap_or(Policy::Slo),
+        on_overload: written.on_overload.unwrap_or(OnOverload::Defer),
+        tokenizer,
+    };
+    if routing.on_overload == OnOverload::Reject
+        && !Routing::can_reject(routing.policy, &routing.slo)
+    {
+        let fix =
+            "\"reject\" needs the slo policy and a ttft or e2e target; set those, or use \"defer\"";
+        return Err(Problem::new(&["models", &name, "on_overload"], fix));
+    }
+    Ok(Model {
+        name,
+        members: Some(members).filter(|it| !it.is_empty()),
+        fallback: written.fallback,
+        routing,
+    })
+}
+
+pub(crate) fn member(
+    backend: String,
+    written: file::Member,
+    public_name: &str,
+) -> Result<Member, String> {
+    let model = written.model.unwrap_or_else(|| public_name.to_owned());
+    is_name(&model)
+        .then_some(Member { backend, model, context: written.context })
+        .ok_or_else(bad_model_name)
+}
+
+fn bad_model_name() -> String {
+    format!("use 1 to {MAX_NAME_BYTES} printable characters for a model's name")
+}
+
+pub(crate) fn check_fallbacks(config: &Config) -> Result<(), Problem> {
+    let known: Vec<_> = config.models.iter().map(|it| it.name.as_str()).collect();
+    for Model { name, fallback, .. } in &config.models {
+        let Some(fallback) = fallback else { continue };
+        let fix = if plain(fallback) == plain(name) {
+            "name another model".into()
+        } else if !known.contains(&fallback.as_str())
+            && !(config.discover_models && is_name(fallback))
+        {
+            format!("no such model; {}", suggest(fallback, &known))
+        } else {
+            continue;
+        };
+        return Err(Problem::new(&["models", name, "fallback"], fix));
+    }
+    Ok(())
+}

@@ -1,0 +1,158 @@
+//! The engines that are drawn from their source and not from captures. They share their replies,
+//! and each has its own pages and errors.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use http::request::Parts;
+use serde_json::{Value, json};
+use tailwise_core::Endpoint;
+
+use super::{
+    Face, Identity, Manners, Page, chunk, completion, json_page, lenient_limit, literal_prompt,
+    metric, page, refuse_overflow, usage, usage_chunk, usage_with_cache, usual_status,
+};
+use crate::call::Call;
+use crate::fault::Fault;
+use crate::job::{Job, Order};
+use crate::model::Load;
+use crate::pacer::Progress;
+use crate::tokens::{self, Token};
+
+pub(super) struct Sketch {
+    pub early_headers: bool,
+    /// The role rides on every chunk, in place of one of its own.
+    pub repeats_role: bool,
+    pub reports_cache: bool,
+    pub takes_salt: bool,
+    pub describe: fn(&Identity, &str, Load) -> Option<Page>,
+    /// Refuses what this engine alone would.
+    pub check: fn(&Identity, &Call) -> Result<(), Fault>,
+    pub embeddings: fn() -> Result<(), Fault>,
+    pub refuse: fn(Fault) -> Page,
+    pub refuse_in_stream: fn(&Fault) -> Option<Value>,
+}
+
+pub(super) const USUAL: Sketch = Sketch {
+    early_headers: true,
+    repeats_role: false,
+    reports_cache: true,
+    takes_salt: false,
+    describe: |_, _, _| None,
+    check: |_, _| Ok(()),
+    embeddings: || Err(Fault::UnknownPath),
+    refuse: flat_error,
+    refuse_in_stream: |_| None,
+};
+
+pub(super) struct Sketched(pub Identity, pub Sketch);
+
+pub(super) fn flat_error(fault: Fault) -> Page {
+    let (status, message) = (usual_status(&fault), fault.to_string());
+    let kind = status.canonical_reason();
+    json_page(
+        status,
+        &json!({"object": "error", "message": message, "type": kind, "param": null, "code": status.as_u16()}),
+    )
+}
+
+pub(super) fn listing(engine: &Identity, owner: &str, context: Option<u32>) -> Value {
+    let mut entry = json!({"id": engine.model, "object": "model", "created": engine.created, "owned_by": owner});
+    if let Some(context) = context {
+        entry["max_model_len"] = context.into();
+    }
+    json!({"object": "list", "data": [entry]})
+}
+
+pub(super) fn metrics_page(labels: &str, samples: &[(&str, f64)], more: &str) -> Page {
+    let text: String = samples.iter().map(|(name, value)| metric(name, labels, value)).collect();
+    page(StatusCode::OK, "text/plain; version=0.0.4", text + more)
+}
+
+pub(super) fn kv_usage(load: Load) -> f64 {
+    load.used_blocks as f64 / load.capacity_blocks as f64
+}
+
+impl Sketched {
+    fn usage(&self, job: &Job, done: &Progress) -> Value {
+        match self.1.reports_cache {
+            true => usage_with_cache(job, done),
+            false => usage(job.prompt_tokens, job.output_tokens),
+        }
+    }
+
+    fn delta(&self, text: &str) -> Value {
+        json!({"role": self.1.repeats_role.then_some("assistant"), "content": text})
+    }
+}
+
+impl Face for Sketched {
+    fn manners(&self) -> Manners {
+        Manners {
+            idle_close: Some(Duration::from_secs(5)),
+            early_headers: self.1.early_headers,
+            closes_after_stream: false,
+            stream_type: "text/event-stream",
+        }
+    }
+
+    fn describe(&self, path: &str, load: Load) -> Option<Page> {
+        (self.1.describe)(&self.0, path, load).or_else(|| (path == "/health").then(Page::default))
+    }
+
+    fn refuse(&self, fault: Fault) -> Page {
+        (self.1.refuse)(fault)
+    }
+
+    fn refuse_in_stream(&self, fault: &Fault) -> Option<Value> {
+        (self.1.refuse_in_stream)(fault)
+    }
+
+    fn serves_embeddings(&self) -> Result<(), Fault> {
+        (self.1.embeddings)()
+    }
+
+    fn resolve_model(&self, call: &Call) -> Result<String, Fault> {
+        (self.1.check)(&self.0, call).map(|()| self.0.model.clone())
+    }
+
+    fn order(&self, endpoint: Endpoint, _: &Parts, call: &Call) -> Result<Order, Fault> {
+        Ok(Order {
+            reply_id: format!("{:032x}", fastrand::u128(..)),
+            model: self.resolve_model(call)?,
+            prompt: self.fit(literal_prompt(endpoint, call)?)?,
+            max_tokens: lenient_limit(call.max_completion_tokens.or(call.max_tokens)),
+            cache_salt: call
+                .cache_salt
+                .as_deref()
+                .filter(|_| self.1.takes_salt)
+                .map_or(0, tokens::word),
+            shifts_context: false,
+        })
+    }
+
+    fn fit(&self, prompt: Vec<Token>) -> Result<Vec<Token>, Fault> {
+        refuse_overflow(prompt, self.0.profile.context)
+    }
+
+    fn whole_reply(&self, job: &Job, done: &Progress) -> Value {
+        completion(job, self.usage(job, done))
+    }
+
+    fn role_chunk(&self, job: &Job) -> Option<Value> {
+        (!self.1.repeats_role)
+            .then(|| chunk(job, json!({"role": "assistant", "content": ""}), None))
+    }
+
+    fn text_chunk(&self, job: &Job, text: &str) -> Value {
+        chunk(job, self.delta(text), None)
+    }
+
+    fn closing_chunks(&self, job: &Job, last_text: &str, done: &Progress) -> Vec<Value> {
+        let usage = job.include_usage.then(|| usage_chunk(job, self.usage(job, done)));
+        [chunk(job, self.delta(last_text), Some(job.finish_reason))]
+            .into_iter()
+            .chain(usage)
+            .collect()
+    }
+}

@@ -1,0 +1,40 @@
+use std::time::Duration;
+
+use tailwise_core::{Endpoint, EngineKind};
+
+use crate::generic::{self, Listing};
+use crate::prometheus::Metrics;
+use crate::{Facts, Fetch, Load, Page, ProbeError, Quirks};
+
+pub(crate) const QUIRKS: Quirks = Quirks {
+    health_path: "/health",
+    lacks: &[Endpoint::Embeddings, Endpoint::Rerank],
+    // Its gauges are refreshed no more often.
+    load_period: Duration::from_secs(9),
+    lists_every_model: true,
+    ..generic::QUIRKS
+};
+
+pub(crate) fn recognise(listing: &Listing) -> bool {
+    listing.owner() == "lmdeploy"
+}
+
+/// It tells neither its context nor its memory, nor whether its prefix cache is on.
+pub(crate) fn facts(listing: &Listing) -> Facts {
+    Facts { models: listing.models(), ..Facts::unknown(EngineKind::LmDeploy) }
+}
+
+pub(crate) fn is_asleep(health: &Page) -> bool {
+    health.json()["status"] == "sleeping"
+}
+
+pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
+    let metrics = Metrics::fetch(server, "/metrics").await?;
+    let before_the_engine = metrics.total("lmdeploy:num_api_requests_waiting").unwrap_or(0);
+    Ok(Load {
+        running: metrics.total("lmdeploy:num_requests_running")?,
+        waiting: metrics.total("lmdeploy:num_requests_waiting")?.saturating_add(before_the_engine),
+        kv_usage: metrics.highest("lmdeploy:gpu_cache_usage_perc"),
+        preemptions: None,
+    })
+}

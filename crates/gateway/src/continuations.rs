@@ -1,0 +1,68 @@
+//! Which backend holds each response, so that a `previous_response_id` returns to it.
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use tailwise_engines::quirks;
+use tailwise_protocol::{ApiError, ErrorCode};
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::guard::Guard;
+use crate::intake::Call;
+
+const MAX_RESPONSES: usize = 262_144;
+
+pub(crate) struct Continuations(Mutex<LruCache<u128, Origin>>);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Origin {
+    pub tenant: u64,
+    /// The backend's identity.
+    pub backend: u64,
+    pub conversation: Option<u64>,
+}
+
+impl Default for Continuations {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::unbounded()))
+    }
+}
+
+impl Guard {
+    /// Some engines let a client choose an id, so one that is taken keeps its tenant.
+    pub fn remember_response(&self, id: Option<&str>) {
+        let Some((id, backend)) = id.zip(self.backend.as_ref()) else { return };
+        let (tenant, conversation) = (self.tenant_id().0, self.record.conversation);
+        let (key, origin) =
+            (xxh3_128(id.as_bytes()), Origin { tenant, backend: backend.identity, conversation });
+        let mut known = self.gateway.continuations.0.lock();
+        if known.peek(&key).is_none_or(|earlier| earlier.tenant == tenant) {
+            known.put(key, origin);
+        }
+        if known.len() > MAX_RESPONSES {
+            known.pop_lru();
+        }
+    }
+
+    /// Confines a call to the backend of the response that it goes on from.
+    pub async fn follow_response(&mut self, call: &mut Call) -> Result<(), ApiError> {
+        let Some(id) = &call.continues else { return Ok(()) };
+        let key = xxh3_128(id.as_bytes());
+        let origin = self.gateway.continuations.0.lock().get(&key).copied();
+        let origin = origin.filter(|it| it.tenant == self.tenant_id().0);
+        let backend =
+            origin.and_then(|origin| self.live.backends().find(|it| it.identity == origin.backend));
+        let backend = backend.ok_or_else(|| {
+            ErrorCode::NotFound.because("previous_response_id names no response that is known; send the whole conversation as input")
+        })?;
+        if quirks(backend.engine()).forgets_responses {
+            let message = format!(
+                "backend {} does not keep responses; send the whole conversation as input",
+                backend.name
+            );
+            return Err(ErrorCode::InvalidRequest.because(message));
+        }
+        call.only = Some([backend.id].into());
+        self.record.conversation = origin.and_then(|it| it.conversation);
+        Ok(())
+    }
+}

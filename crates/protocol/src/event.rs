@@ -1,0 +1,61 @@
+//! What one JSON object from an engine says, be it a whole reply or a stream's event.
+
+mod chat;
+mod messages;
+mod responses;
+
+use tailwise_core::{Endpoint, FinishReason};
+
+use crate::Usage;
+use crate::json::Json;
+
+#[derive(Default)]
+pub(crate) struct Event<'a> {
+    pub model: Option<Json<'a>>,
+    /// That of a response, which a later request may go on from.
+    pub id: Option<Json<'a>>,
+    pub usage: Usage,
+    /// It carries text, reasoning or a tool call.
+    pub has_output: bool,
+    /// How many choices it finishes.
+    pub finished: u32,
+    pub finish_reason: Option<FinishReason>,
+    /// It is an error, or says that the engine gave the reply up.
+    pub is_failure: bool,
+    pub is_usage_only: bool,
+    /// Nothing may follow it.
+    pub is_last: bool,
+    /// It has nothing that a reply of this API has.
+    pub is_foreign: bool,
+}
+
+impl<'a> Event<'a> {
+    pub fn read(endpoint: Endpoint, bytes: &'a [u8]) -> Option<Self> {
+        let object = Json::object(bytes)?;
+        Some(match endpoint {
+            Endpoint::Messages => messages::read(object),
+            Endpoint::Responses => responses::read(object),
+            _ => chat::read(object),
+        })
+    }
+
+    fn finish(&mut self, reason: &str) {
+        self.is_failure |= matches!(reason, "abort" | "error" | "failed" | "cancelled");
+        self.finished = self.finished.saturating_add(1);
+        self.finish_reason = Some(match reason {
+            "end_turn" | "stop_sequence" | "eos_token" | "completed" => FinishReason::Stop,
+            "max_tokens" | "incomplete" => FinishReason::Length,
+            "tool_use" => FinishReason::ToolCalls,
+            other => other.parse().unwrap_or(FinishReason::Other),
+        });
+    }
+}
+
+/// Nested under `error`, or flat and marked as one.
+fn is_error(key: &str, value: Json<'_>) -> bool {
+    match key {
+        "error" => !value.is_blank(),
+        "object" | "type" => value.is("error"),
+        _ => false,
+    }
+}

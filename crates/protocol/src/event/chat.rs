@@ -1,0 +1,55 @@
+//! Chat and completions, and the other replies that share their `usage`.
+
+use super::{Event, is_error};
+use crate::Usage;
+use crate::json::Json;
+
+const OUTPUTS: [&str; 6] =
+    ["content", "reasoning", "reasoning_content", "refusal", "tool_calls", "function_call"];
+
+pub(super) fn read(object: Json<'_>) -> Event<'_> {
+    let mut event = Event { is_foreign: true, ..Event::default() };
+    let [mut choices, mut usage, mut timings] = [None; 3];
+    object.each_member(|key, value| {
+        event.is_foreign &= !matches!(key, "id" | "choices" | "usage");
+        match key {
+            _ if value.is_null() => {}
+            "model" => event.model = Some(value),
+            "choices" if !value.is_blank() => choices = Some(value),
+            "usage" => usage = Some(value),
+            "timings" => timings = Some(value),
+            _ => event.is_failure |= is_error(key, value),
+        }
+    });
+    event.is_usage_only = usage.is_some() && choices.is_none();
+    event.usage = counts(usage, timings);
+    for choice in choices.into_iter().flat_map(Json::elements) {
+        choice.each_member(|key, value| match key {
+            _ if value.is_blank() => {}
+            "text" => event.has_output = true,
+            "delta" => value.each_member(|key, value| {
+                event.has_output |= !value.is_blank() && OUTPUTS.contains(&key);
+            }),
+            "finish_reason" => event.finish(&value.text().unwrap_or_default()),
+            _ => {}
+        });
+    }
+    event
+}
+
+fn counts(reported: Option<Json<'_>>, timings: Option<Json<'_>>) -> Usage {
+    let mut usage = Usage::default();
+    reported.unwrap_or(Json::NULL).each_member(|key, value| match key {
+        "prompt_tokens" => usage.prompt = value.count(),
+        "completion_tokens" => usage.output = value.count(),
+        "prompt_tokens_details" => usage.cached = value.get("cached_tokens").and_then(Json::count),
+        _ => {}
+    });
+    // Ollama fills every completions chunk with zeros.
+    if usage.prompt == Some(0) && usage.output.unwrap_or(0) == 0 {
+        return Usage::default();
+    }
+    // Older llama.cpp builds report cache hits only here.
+    usage.cached = usage.cached.or_else(|| timings?.get("cache_n")?.count());
+    usage
+}

@@ -1,0 +1,47 @@
+//! OpenAI's Responses.
+
+use super::{Event, is_error};
+use crate::Usage;
+use crate::json::Json;
+
+pub(super) fn read(object: Json<'_>) -> Event<'_> {
+    let mut event = Event::default();
+    let [mut kind, mut nested] = [None; 2];
+    object.each_member(|key, value| {
+        event.is_failure |= is_error(key, value);
+        match key {
+            "type" => kind = Some(value),
+            "response" => nested = Some(value),
+            "delta" => event.has_output = !value.is_blank(),
+            "item" => {
+                event.has_output =
+                    value.get("name").is_some() && value.get("arguments").is_none_or(Json::is_blank)
+            }
+            _ => {}
+        }
+    });
+    let Some(response) = nested.or(kind.is_none().then_some(object)) else { return event };
+    let mut status = None;
+    response.each_member(|key, value| match key {
+        _ if value.is_null() => {}
+        "id" => event.id = Some(value),
+        "model" => event.model = Some(value),
+        "status" => status = value.text(),
+        "usage" => event.usage = counts(value),
+        _ => event.is_failure |= is_error(key, value),
+    });
+    event.is_foreign = event.id.is_none();
+    let kind = kind.and_then(Json::text);
+    let stage = kind.as_deref().and_then(|it| it.strip_prefix("response.")).or(status.as_deref());
+    if let Some(stage @ ("completed" | "incomplete" | "failed" | "cancelled")) = stage {
+        event.finish(status.as_deref().filter(|_| stage == "completed").unwrap_or(stage));
+        event.is_last = true;
+    }
+    event
+}
+
+fn counts(usage: Json<'_>) -> Usage {
+    let count = |key| usage.get(key).and_then(Json::count);
+    let cached = usage.get("input_tokens_details").and_then(|it| it.get("cached_tokens")?.count());
+    Usage { prompt: count("input_tokens"), cached, output: count("output_tokens") }
+}
