@@ -25,6 +25,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         for backend in &config.backends {
             writeln!(out, "backend {} at {}", backend.name, backend.url)?;
         }
+        for group in &config.groups {
+            writeln!(out, "backends {} from {}", group.name, group.source)?;
+        }
         for model in &config.models {
             writeln!(out, "model {}, policy {}", model.name, model.routing.policy)?;
         }
@@ -36,7 +39,13 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         }
         writeln!(out, "The config is valid. No backend was contacted.")?;
     } else {
-        let findings = runtime(None)?.block_on(tailwise_gateway::check(&config));
+        let runtime = runtime(None)?;
+        let (addresses, failures) = runtime.block_on(tailwise_gateway::resolve(&config));
+        let config = config.with_members(&addresses);
+        let mut findings = runtime.block_on(tailwise_gateway::check(&config));
+        let unresolved =
+            failures.iter().map(|(host, cause)| format!("cannot resolve {host}: {cause}"));
+        findings.errors.splice(..0, unresolved);
         for (backend, found) in config.backends.iter().zip(&findings.backends) {
             print_backend(&mut out, backend, found)?;
         }

@@ -15,7 +15,7 @@ mod serve;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// An OpenAI-compatible gateway for self-hosted LLM engines
 #[derive(Parser)]
@@ -43,6 +43,14 @@ enum Command {
     Key(key::Command),
     /// Run emulated engines
     Emulate(emulate::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "tailwise", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
 }
 
 fn main() -> ExitCode {
@@ -59,6 +67,7 @@ fn main() -> ExitCode {
         Command::Plan(args) => plan::run(*args),
         Command::Key(command) => key::run(command),
         Command::Emulate(args) => emulate::run(args),
+        Command::Completions { shell } => print_completions(shell),
     };
     drop(log);
     match result {

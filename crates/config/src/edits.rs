@@ -31,7 +31,8 @@ impl Edits {
         let added = read(base, name, json)?;
         self.added.remove(name);
         let present = self.over(base).backends;
-        if present.iter().any(|it| it.name == name) {
+        if present.iter().any(|it| it.name == name) || base.groups.iter().any(|it| it.name == name)
+        {
             return Err(format!(
                 "the config file defines {name:?}; change it there, or remove it first"
             ));
@@ -100,6 +101,9 @@ fn read(base: &Config, name: &str, json: &[u8]) -> Result<Added, String> {
         .is_some_and(|key| key.starts_with("env:") || key.starts_with("file:"))
     {
         return Err("api_key: send the key itself; env: and file: are for the config file".into());
+    }
+    if written.discover.is_some() {
+        return Err("discover: put this entry in the config file".into());
     }
     if written.tls.is_some() {
         return Err("tls: it names files, so put this backend in the config file".into());

@@ -4,9 +4,6 @@ use std::path::{Path, PathBuf};
 
 use toml::de::{DeTable, DeValue};
 
-/// Tables of the config format that this version cannot enforce.
-const UNSUPPORTED_TABLES: [&str; 1] = ["cluster"];
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot read {}: {reason}", path.display())]
@@ -108,9 +105,6 @@ fn explain(message: &str, key: &[String]) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     if message.starts_with("unknown field") {
         let unknown = quoted.next().unwrap_or_default();
-        if key.len() == 1 && UNSUPPORTED_TABLES.contains(&unknown) {
-            return format!("this version does not support {unknown}; remove the table");
-        }
         let hint = match key {
             [table, _, _] if table == "models" => ". A model name with a dot needs quotes",
             _ => "",

@@ -8,11 +8,11 @@ use serde::{Deserialize, Deserializer};
 use tailwise_core::Metric;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::Config;
 use crate::error::{Problem, suggest};
 use crate::tenant::plain;
 use crate::validate::{MAX_NAME_BYTES, is_name};
 use crate::values::{count, spelt};
+use crate::{Backend, Config};
 
 const MAX_EXPERIMENTS: usize = 16;
 const MAX_ARMS: usize = 8;
@@ -81,19 +81,20 @@ impl Experiment {
     }
 
     /// The arm that has this backend, by its place in `arms`.
-    pub fn arm_with(&self, backend: &str) -> Option<usize> {
-        self.arms.iter().position(|arm| arm.backends.iter().any(|it| it == backend))
+    pub fn arm_with(&self, backend: &Backend) -> Option<usize> {
+        self.arms.iter().position(|arm| arm.backends.iter().any(|it| it == backend.entry()))
     }
 
     /// A hash of all that decides who is sent where. It is stored, so releases must agree on it.
     pub fn design(&self, config: &Config) -> String {
         let model = config.models.iter().find(|it| it.name == self.model);
         let arm = |arm: &Arm| {
-            let backends = config.backends.iter().filter(|it| arm.backends.contains(&it.name));
-            let mut backends: Vec<_> = backends
-                .map(|it| {
-                    (it.url.to_string(), model.and_then(|model| Some(&model.member(it)?.model)))
-                })
+            let single = config.backends.iter().filter(|it| it.group.is_none());
+            let sources = (single.map(|it| (&it.name, it.url.to_string())))
+                .chain(config.groups.iter().map(|it| (&it.name, it.source.clone())));
+            let mut backends: Vec<_> = sources
+                .filter(|(name, _)| arm.backends.contains(name))
+                .map(|(name, at)| (at, model.and_then(|it| Some(&it.member_named(name)?.model))))
                 .collect();
             backends.sort();
             serde_json::json!([arm.name, arm.share, arm.max_copies.is_some(), backends])
@@ -151,7 +152,7 @@ fn experiment(name: &str, written: Written, config: &Config) -> Result<Experimen
     }
     let offering: Vec<_> = match model.and_then(|it| it.members.as_ref()) {
         Some(members) => members.iter().map(|it| it.backend.as_str()).collect(),
-        None => config.backends.iter().map(|it| it.name.as_str()).collect(),
+        None => config.entries(),
     };
     let tenants: Vec<_> = config.tenants.iter().map(|it| &*it.name).collect();
     let unknown = written.tenants.iter().flatten().find(|it| !tenants.contains(&it.as_str()));
@@ -233,7 +234,7 @@ fn arms(
     Ok(arms)
 }
 
-fn fraction<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
+pub(crate) fn fraction<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
     let number = f64::deserialize(input).ok().filter(|it| (0.0..=1.0).contains(it));
     let fix = || D::Error::custom("write a number from 0 to 1, such as 0.2, without quotes");
     number.map(Some).ok_or_else(fix)

@@ -10,8 +10,12 @@ use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use tailwise_core::{EngineKind, OnOverload, Policy};
 
+use crate::discovery::Discover;
 use crate::values::{count, spelt};
-use crate::{Auth, BackendUrl, JournalLimits, Limits, Log, SloPatch, experiment, tenant, tls};
+use crate::{
+    Auth, BackendUrl, JournalLimits, Limits, Log, SloPatch, cluster, experiment, tenant, tls,
+    tracing,
+};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -34,6 +38,8 @@ pub(crate) struct File {
     pub models: BTreeMap<String, Model>,
     pub tenants: BTreeMap<String, tenant::Written>,
     pub experiments: BTreeMap<String, experiment::Written>,
+    pub cluster: Option<cluster::Written>,
+    pub tracing: Option<tracing::Written>,
 }
 
 #[derive(Default, Deserialize)]
@@ -46,11 +52,13 @@ pub(crate) struct Admin {
     pub tls: Option<tls::Listener>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [backends.NAME] table with a url")]
 pub(crate) struct Backend {
-    #[serde(deserialize_with = "spelt")]
-    pub url: BackendUrl,
+    #[serde(default, deserialize_with = "spelt")]
+    pub url: Option<BackendUrl>,
+    #[serde(default, deserialize_with = "spelt")]
+    pub discover: Option<Discover>,
     #[serde(default, deserialize_with = "secret")]
     pub api_key: Option<String>,
     pub tls: Option<tls::Backend>,
@@ -68,16 +76,7 @@ pub(crate) struct Backend {
 
 impl Backend {
     pub fn at(url: BackendUrl) -> Self {
-        Self {
-            url,
-            api_key: None,
-            tls: None,
-            engine: None,
-            slots: None,
-            context: None,
-            kv_tokens: None,
-            labels: BTreeMap::new(),
-        }
+        Self { url: Some(url), ..Self::default() }
     }
 }
 
@@ -129,9 +128,13 @@ impl<'de> Deserialize<'de> for NameOrMember {
     }
 }
 
-/// Serde's own error would quote the value.
 fn secret<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
-    String::deserialize(input).map(Some).map_err(|_| {
+    spelt_secret(input).map(Some)
+}
+
+/// Serde's own error would quote the value.
+pub(crate) fn spelt_secret<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    String::deserialize(input).map_err(|_| {
         D::Error::custom("write \"env:NAME\", \"file:PATH\" or the secret itself, in quotes")
     })
 }

@@ -1,5 +1,7 @@
 //! The config file, validated once into types that the rest can trust.
 
+mod cluster;
+mod discovery;
 mod edits;
 mod error;
 mod experiment;
@@ -13,6 +15,7 @@ mod secret;
 mod slo;
 mod tenant;
 mod tls;
+mod tracing;
 mod types;
 mod url;
 mod validate;
@@ -22,6 +25,8 @@ use std::path::Path;
 
 use files::Files;
 
+pub use cluster::Cluster;
+pub use discovery::{Addresses, Group};
 pub use edits::Edits;
 pub use error::Error;
 pub use experiment::{Arm, Experiment};
@@ -33,6 +38,7 @@ pub use secret::Secret;
 pub use slo::SloPatch;
 pub use tenant::Tenant;
 pub use tls::explain_tls;
+pub use tracing::Tracing;
 pub use types::{Admin, Allowed, Backend, Config, Log, Member, Model, Routing, TokenizerSource};
 pub use url::BackendUrl;
 pub use validate::is_name;
@@ -52,10 +58,12 @@ impl Config {
 
     /// What keeps it from taking over from a running config.
     pub fn obstacle_to_replacing(&self, running: &Self) -> Option<String> {
+        let namespace = |it: &Self| it.cluster.as_ref().map(|it| it.namespace.clone());
         let fixed = [
             ("listen", self.listen == running.listen),
             ("admin.listen", self.admin.listen == running.admin.listen),
             ("data_dir", self.data_dir == running.data_dir),
+            ("[cluster], or its namespace,", namespace(self) == namespace(running)),
         ];
         if let Some((key, _)) = fixed.iter().find(|(_, is_same)| !is_same) {
             return Some(format!(

@@ -6,12 +6,12 @@ use crate::error::{Problem, suggest};
 use crate::files::Files;
 use crate::tenant::plain;
 use crate::validate::{MAX_NAME_BYTES, is_name};
-use crate::{Backend, Config, Flags, Member, Model, Routing, TokenizerSource, file};
+use crate::{Config, Flags, Member, Model, Routing, TokenizerSource, file};
 
 pub(crate) fn validate(
     name: String,
     written: file::Model,
-    backends: &[Backend],
+    entries: &[&str],
     base_slo: Slo,
     files: &Files,
     flags: &Flags,
@@ -26,11 +26,10 @@ pub(crate) fn validate(
     let mut members = Vec::new();
     for (backend_name, file::NameOrMember(its)) in written.backends.unwrap_or_default() {
         let key = ["models", &name, "backends", &backend_name];
-        if backends.iter().all(|backend| backend.name != backend_name) {
-            let known: Vec<_> = backends.iter().map(|backend| backend.name.as_str()).collect();
+        if !entries.contains(&backend_name.as_str()) {
             return Err(Problem::new(
                 &key,
-                format!("no such backend; {}", suggest(&backend_name, &known)),
+                format!("no such backend; {}", suggest(&backend_name, entries)),
             ));
         }
         members
@@ -85,8 +84,8 @@ pub(crate) fn check_fallbacks(config: &Config) -> Result<(), Problem> {
         let Some(fallback) = fallback else { continue };
         let fix = if plain(fallback) == plain(name) {
             "name another model".into()
-        } else if !known.contains(&fallback.as_str())
-            && !(config.discover_models && is_name(fallback))
+        } else if !(known.contains(&fallback.as_str())
+            || (config.discover_models && is_name(fallback)))
         {
             format!("no such model; {}", suggest(fallback, &known))
         } else {

@@ -25,12 +25,12 @@ pub(crate) struct Listener {
     key: PathBuf,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table such as { ca = \"ca.pem\" }")]
 pub(crate) struct Backend {
-    ca: Option<PathBuf>,
-    cert: Option<PathBuf>,
-    key: Option<PathBuf>,
+    pub ca: Option<PathBuf>,
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
 }
 
 impl Listener {
@@ -84,7 +84,7 @@ fn private_key(path: &Path, files: &Files) -> Result<PrivateKeyDer<'static>, Str
         .map_err(|_| format!("{path:?} holds no private key; give a PEM file with no passphrase"))
 }
 
-fn without_bom(pem: &[u8]) -> &[u8] {
+pub(crate) fn without_bom(pem: &[u8]) -> &[u8] {
     pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }
 

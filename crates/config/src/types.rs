@@ -9,7 +9,10 @@ use tailwise_core::{EngineKind, Labels, OnOverload, Policy, Slo};
 use tokio_rustls::rustls::{ClientConfig, ServerConfig};
 
 use crate::values::spelt;
-use crate::{Auth, BackendUrl, Experiment, JournalLimits, Limits, LogFormat, Secret, Tenant};
+use crate::{
+    Auth, BackendUrl, Cluster, Experiment, Group, JournalLimits, Limits, LogFormat, Secret, Tenant,
+    Tracing,
+};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -26,7 +29,10 @@ pub struct Config {
     pub threads: Option<NonZeroUsize>,
     pub limits: Limits,
     pub journal: JournalLimits,
+    pub cluster: Option<Cluster>,
+    pub tracing: Option<Tracing>,
     pub backends: Vec<Backend>,
+    pub groups: Vec<Group>,
     pub models: Vec<Model>,
     pub discover_models: bool,
     /// For models that `models` does not name.
@@ -61,6 +67,8 @@ pub struct Allowed {
 #[derive(Clone, Debug)]
 pub struct Backend {
     pub name: String,
+    /// The entry that discovered it.
+    pub group: Option<String>,
     pub url: BackendUrl,
     pub api_key: Option<Secret>,
     /// For an `https` URL.
@@ -70,6 +78,13 @@ pub struct Backend {
     pub context: Option<u32>,
     pub kv_tokens: Option<u32>,
     pub labels: Labels,
+}
+
+impl Backend {
+    /// The name that models and experiments know it by.
+    pub fn entry(&self) -> &str {
+        self.group.as_ref().unwrap_or(&self.name)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -85,7 +100,11 @@ pub struct Model {
 
 impl Model {
     pub fn member(&self, backend: &Backend) -> Option<&Member> {
-        self.members.iter().flatten().find(|member| member.backend == backend.name)
+        self.member_named(backend.entry())
+    }
+
+    pub(crate) fn member_named(&self, entry: &str) -> Option<&Member> {
+        self.members.iter().flatten().find(|member| member.backend == entry)
     }
 }
 

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use http::Uri;
@@ -11,6 +12,8 @@ pub struct BackendUrl {
     pub tls: bool,
     /// A name or an IP address, without brackets.
     pub host: String,
+    /// Which of the host's addresses it is, if discovery found it.
+    pub address: Option<IpAddr>,
     pub port: u16,
     /// The value of the `Host` header.
     pub authority: String,
@@ -20,7 +23,10 @@ pub struct BackendUrl {
 
 impl BackendUrl {
     pub fn short_name(&self) -> String {
-        format!("{}{}", self.authority, self.base_path)
+        match self.address {
+            Some(address) => format!("{}{}", SocketAddr::new(address, self.port), self.base_path),
+            None => format!("{}{}", self.authority, self.base_path),
+        }
     }
 }
 
@@ -49,6 +55,7 @@ impl FromStr for BackendUrl {
         Ok(Self {
             tls,
             host: authority.host().trim_matches(['[', ']']).to_ascii_lowercase(),
+            address: None,
             port,
             authority: authority.as_str().to_ascii_lowercase(),
             base_path: path.strip_suffix("/v1").unwrap_or(path).to_owned(),

@@ -1,5 +1,6 @@
 //! From the file as written to a [`Config`]: defaults, flags, and the rules that span keys.
 
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
@@ -10,8 +11,8 @@ use crate::error::Problem;
 use crate::file::{self, File};
 use crate::files::Files;
 use crate::{
-    Admin, Allowed, Auth, Backend, Config, Flags, Log, Routing, Secret, experiment, model, tenant,
-    tls,
+    Admin, Allowed, Auth, Backend, Config, Flags, Group, Log, Routing, Secret, cluster, discovery,
+    experiment, model, tenant, tls, tracing,
 };
 
 const API_PORT: u16 = 8099;
@@ -41,24 +42,7 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
         return Err(Problem::new(&["admin", "listen"], fix));
     }
 
-    let mut backends: Vec<Backend> = Vec::new();
-    for (name, written) in file.backends {
-        if let Some(twin) = backends.iter().find(|other| other.url == written.url) {
-            let fix =
-                format!("{:?} has the same URL, so slots would count twice; keep one", twin.name);
-            return Err(Problem::new(&["backends", &name, "url"], fix));
-        }
-        backends.push(backend(name, written, files)?);
-    }
-    if backends.is_empty() {
-        let fix = "there are no backends; add a [backends.NAME] table with a url";
-        return Err(Problem::new(&["backends"], fix));
-    }
-
-    if backends.len() > MAX_BACKENDS {
-        return Err(Problem::new(&["backends"], format!("keep to {MAX_BACKENDS} backends")));
-    }
-
+    let (backends, groups) = backends(file.backends, files)?;
     let discover_models = file.discover_models.unwrap_or(true);
     if !discover_models && file.models.is_empty() {
         let fix = "nothing would be served; set it to true, or add a [models.\"NAME\"] table";
@@ -80,11 +64,6 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
         on_overload: OnOverload::Defer,
         tokenizer: flags.tokenizer.clone(),
     };
-    let models = file.models.into_iter();
-    let models = models
-        .map(|(name, written)| model::validate(name, written, &backends, routing.slo, files, flags))
-        .collect::<Result<_, _>>()?;
-
     let data_dir = file.data_dir.map_or("tailwise-data".into(), |path| files.folder.join(path));
     let mut config = Config {
         listen,
@@ -100,11 +79,18 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
         threads: flags.threads,
         limits: file.limits,
         journal: file.journal,
+        cluster: file.cluster.map(|it| cluster::validate(it, files)).transpose()?,
+        tracing: file.tracing.map(|it| tracing::validate(it, files)).transpose()?,
         backends,
-        models,
+        groups,
+        models: Vec::new(),
         discover_models,
         routing,
     };
+    let (entries, slo) = (config.entries(), config.routing.slo);
+    config.models = (file.models.into_iter())
+        .map(|(name, written)| model::validate(name, written, &entries, slo, files, flags))
+        .collect::<Result<_, _>>()?;
     model::check_fallbacks(&config)?;
     config.tenants = tenant::validate(file.tenants, &config, files, flags)?;
     config.experiments = experiment::validate(file.experiments, &config)?;
@@ -139,6 +125,38 @@ fn listener_tls(
     written.map(|it| it.load(files)).transpose().map_err(|fix| Problem::new(key, fix))
 }
 
+fn backends(
+    tables: BTreeMap<String, file::Backend>,
+    files: &Files,
+) -> Result<(Vec<Backend>, Vec<Group>), Problem> {
+    if tables.is_empty() {
+        let fix = "there are no backends; add a [backends.NAME] table with a url";
+        return Err(Problem::new(&["backends"], fix));
+    }
+    let (mut backends, mut groups) = (Vec::<Backend>::new(), Vec::new());
+    for (name, mut written) in tables {
+        let (key, found) = match written.discover.take() {
+            None => ("url", vec![backend(name.clone(), written, files)?]),
+            Some(discover) => {
+                let (group, members) = discovery::validate(name.clone(), discover, written, files)?;
+                groups.push(group);
+                ("discover", members)
+            }
+        };
+        if backends.len() + found.len() > MAX_BACKENDS {
+            return Err(Problem::new(&["backends"], format!("keep to {MAX_BACKENDS} backends")));
+        }
+        if let Some(twin) = backends.iter().find(|other| found.iter().any(|it| it.url == other.url))
+        {
+            let fix =
+                format!("{:?} has the same URL, so slots would count twice; keep one", twin.name);
+            return Err(Problem::new(&["backends", &name, key], fix));
+        }
+        backends.extend(found);
+    }
+    Ok((backends, groups))
+}
+
 pub(crate) fn backend(
     name: String,
     written: file::Backend,
@@ -150,7 +168,9 @@ pub(crate) fn backend(
         );
         return Err(Problem::new(&["backends", &name], fix));
     }
-    let file::Backend { url, api_key, tls, engine, slots, context, kv_tokens, labels } = written;
+    let file::Backend { url, api_key, tls, engine, slots, context, kv_tokens, labels, .. } =
+        written;
+    let url = url.ok_or_else(|| Problem::new(&["backends", &name], "add the missing key url"))?;
     if labels.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_LABEL_BYTES
     {
         let fix =
@@ -163,7 +183,7 @@ pub(crate) fn backend(
         tls => url.tls.then(|| tls.unwrap_or_default().load(files)).transpose(),
     };
     let tls = tls.map_err(|fix| Problem::new(&["backends", &name, "tls"], fix))?;
-    Ok(Backend { name, url, api_key, tls, engine, slots, context, kv_tokens, labels })
+    Ok(Backend { name, group: None, url, api_key, tls, engine, slots, context, kv_tokens, labels })
 }
 
 fn allowed(hosts: Vec<String>, origins: Vec<String>) -> Result<Allowed, Problem> {

@@ -40,6 +40,9 @@ pub(crate) fn apply(gateway: &Arc<Gateway>, config: Config, met: &[(BackendUrl, 
             enrol(scheduler, now, &old.tenants, &tenants);
             let seats = seat(scheduler, now, &old, &config, met);
             let new = Arc::new(Live::new(config, tenants, seats));
+            for backend in new.seats.iter().filter(|_| gateway.replicas.is_some()) {
+                scheduler.set_identity(backend.id, backend.identity);
+            }
             gateway.experiments.configure(&new.config);
             routes.configure(&new, scheduler, &gateway.tokenizers);
             for backend in &new.seats {
@@ -61,6 +64,9 @@ pub(crate) fn apply(gateway: &Arc<Gateway>, config: Config, met: &[(BackendUrl, 
         } else {
             backend.seen.resurvey.notify_one();
         }
+    }
+    if let Some((replicas, settings)) = gateway.replicas.as_ref().zip(new.config.cluster.clone()) {
+        replicas.cluster.configure(settings);
     }
     gateway.journal.set_options(journal_options(&new.config));
     gateway.metrics.limit_labels(&new);

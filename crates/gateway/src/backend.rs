@@ -82,6 +82,11 @@ impl Backend {
         self.seen.facts.read().as_ref().map_or(EngineKind::Generic, |facts| facts.engine)
     }
 
+    /// Configured or discovered.
+    pub fn slots(&self) -> Option<u32> {
+        self.spec.slots.or_else(|| self.seen.facts.read().as_ref()?.slots)
+    }
+
     /// For one record, which takes the preemptions so far.
     pub fn take_state(&self) -> EngineState {
         let (facts, load) = (self.seen.facts.read(), *self.seen.load.lock());

@@ -77,9 +77,12 @@ impl Route {
         self.pools[CONTROL]
     }
 
-    pub fn pool_of(&self, backend: &str) -> PoolId {
-        self.pools
-            [self.experiment.as_ref().and_then(|it| it.spec.arm_with(backend)).unwrap_or(CONTROL)]
+    pub fn pool_of(&self, backend: &Backend) -> PoolId {
+        self.pools[self
+            .experiment
+            .as_ref()
+            .and_then(|it| it.spec.arm_with(&backend.spec))
+            .unwrap_or(CONTROL)]
     }
 
     /// Those that answer clients, which a shadow's does not.
@@ -187,9 +190,8 @@ impl Routes {
             published.push((route.clone(), named));
         }
         let capacity = facts.map_or(Capacity::default(), |it| offers::capacity(&backend.spec, &it));
-        let offers = published
-            .iter()
-            .map(|(route, named)| (route.pool_of(&backend.name), named.offer.clone()));
+        let offers =
+            published.iter().map(|(route, named)| (route.pool_of(backend), named.offer.clone()));
         scheduler.describe(now, backend.id, capacity, offers.collect());
         if left_out > 0 {
             let backend = &*backend.name;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use tailwise_cluster::Cluster;
 use tailwise_config::{Backend, Config, Experiment, Routing, Tenant};
 use tailwise_core::{EngineKind, Policy};
 use tailwise_engines::{Cache, Facts, Load, ModelFacts, ProbeError, quirks, read_load};
@@ -93,6 +94,11 @@ pub async fn check(config: &Config) -> Findings {
             experiment,
             pools.get(&experiment.model).map_or(&[], |it| it),
         );
+    }
+    if let Some(settings) = &config.cluster
+        && let Err(cause) = Cluster::check(settings).await
+    {
+        findings.errors.push(format!("cluster.redis: {cause}"));
     }
     let tokenizers = Tokenizers::new(config);
     for (name, members) in pools {
@@ -192,13 +198,13 @@ impl Findings {
         members: &[(usize, NamedOffer)],
     ) {
         let Experiment { name, model, arms, tenants, .. } = experiment;
-        let serving: Vec<_> = members.iter().map(|(at, _)| &config.backends[*at].name).collect();
-        for backend in arms.iter().flat_map(|arm| &arm.backends).filter(|it| !serving.contains(it))
-        {
+        let serving: Vec<_> = members.iter().map(|(at, _)| &config.backends[*at]).collect();
+        let is_absent = |entry: &&String| serving.iter().all(|it| it.entry() != *entry);
+        for backend in arms.iter().flat_map(|arm| &arm.backends).filter(is_absent) {
             self.errors.push(format!("experiment {name}: {backend} is not serving {model}"));
         }
         let unassigned = serving.iter().filter(|it| experiment.arm_with(it).is_none());
-        for backend in unassigned.filter(|_| tenants.is_none()) {
+        for backend in unassigned.filter(|_| tenants.is_none()).map(|it| &it.name) {
             self.warnings.push(format!(
                 "experiment {name}: {backend} is in no arm, so it gets {model} only when an arm \
                  cannot serve; put it in one"

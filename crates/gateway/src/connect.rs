@@ -26,7 +26,10 @@ pub(crate) async fn connect(
     url: &BackendUrl,
     tls: Option<Arc<ClientConfig>>,
 ) -> io::Result<(Connection, Driver)> {
-    let socket = TcpStream::connect((url.host.as_str(), url.port)).await?;
+    let socket = match url.address {
+        Some(address) => TcpStream::connect((address, url.port)).await,
+        None => TcpStream::connect((url.host.as_str(), url.port)).await,
+    }?;
     socket.set_nodelay(true)?;
     let Some(tls) = tls else { return drive(socket).await };
     let name = ServerName::try_from(url.host.clone()).map_err(io::Error::other)?;

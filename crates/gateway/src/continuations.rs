@@ -1,7 +1,10 @@
 //! Which backend holds each response, so that a `previous_response_id` returns to it.
 
+use std::time::Duration;
+
 use lru::LruCache;
 use parking_lot::Mutex;
+use tailwise_cluster::News;
 use tailwise_engines::quirks;
 use tailwise_protocol::{ApiError, ErrorCode};
 use xxhash_rust::xxh3::xxh3_128;
@@ -10,6 +13,8 @@ use crate::guard::Guard;
 use crate::intake::Call;
 
 const MAX_RESPONSES: usize = 262_144;
+/// How long the news of a response that another replica relayed may take.
+const NEWS_TIME: Duration = Duration::from_millis(100);
 
 pub(crate) struct Continuations(Mutex<LruCache<u128, Origin>>);
 
@@ -27,19 +32,27 @@ impl Default for Continuations {
     }
 }
 
-impl Guard {
+impl Continuations {
     /// Some engines let a client choose an id, so one that is taken keeps its tenant.
-    pub fn remember_response(&self, id: Option<&str>) {
-        let Some((id, backend)) = id.zip(self.backend.as_ref()) else { return };
-        let (tenant, conversation) = (self.tenant_id().0, self.record.conversation);
-        let (key, origin) =
-            (xxh3_128(id.as_bytes()), Origin { tenant, backend: backend.identity, conversation });
-        let mut known = self.gateway.continuations.0.lock();
-        if known.peek(&key).is_none_or(|earlier| earlier.tenant == tenant) {
-            known.put(key, origin);
+    pub fn remember(&self, id: u128, origin: Origin) {
+        let mut known = self.0.lock();
+        if known.peek(&id).is_none_or(|earlier| earlier.tenant == origin.tenant) {
+            known.put(id, origin);
         }
         if known.len() > MAX_RESPONSES {
             known.pop_lru();
+        }
+    }
+}
+
+impl Guard {
+    pub fn remember_response(&self, id: Option<&str>) {
+        let Some((id, backend)) = id.zip(self.backend.as_ref()) else { return };
+        let (id, backend) = (xxh3_128(id.as_bytes()), backend.identity);
+        let (tenant, conversation) = (self.tenant_id().0, self.record.conversation);
+        self.gateway.continuations.remember(id, Origin { tenant, backend, conversation });
+        if let Some(replicas) = &self.gateway.replicas {
+            replicas.cluster.tell(&News::Response { id, tenant, backend, conversation });
         }
     }
 
@@ -47,8 +60,12 @@ impl Guard {
     pub async fn follow_response(&mut self, call: &mut Call) -> Result<(), ApiError> {
         let Some(id) = &call.continues else { return Ok(()) };
         let key = xxh3_128(id.as_bytes());
-        let origin = self.gateway.continuations.0.lock().get(&key).copied();
-        let origin = origin.filter(|it| it.tenant == self.tenant_id().0);
+        let (known, tenant) = (&self.gateway.continuations.0, self.tenant_id().0);
+        let find = || known.lock().get(&key).copied().filter(|it| it.tenant == tenant);
+        if self.gateway.replicas.is_some() && find().is_none() {
+            tokio::time::sleep(NEWS_TIME).await;
+        }
+        let origin = find();
         let backend =
             origin.and_then(|origin| self.live.backends().find(|it| it.identity == origin.backend));
         let backend = backend.ok_or_else(|| {

@@ -92,15 +92,15 @@ impl Dispatcher {
         }
     }
 
-    /// Returns how long it waited for its tenant's cap.
-    pub fn finish(&self, ticket: Ticket, ending: Ending) -> Duration {
+    /// Returns how long it waited for its tenant's cap, and the tokens that it used.
+    pub fn finish(&self, ticket: Ticket, ending: Ending) -> (Duration, f64) {
         let mut state = self.state.lock();
         let now = self.now();
         let capped_for = state.scheduler.capped_for(now, ticket);
         state.waiters.remove(&ticket);
-        state.scheduler.finish(now, ticket, ending);
+        let used_tokens = state.scheduler.finish(now, ticket, ending);
         state.deliver(&self.hurry);
-        capped_for
+        (capped_for, used_tokens)
     }
 }
 

@@ -19,6 +19,7 @@ use crate::detour::Detour;
 use crate::guard::Guard;
 use crate::intake::{self, Call};
 use crate::respond::{Answer, continue_stream, respond};
+use crate::traces::Trace;
 use crate::{RequestId, api, experiment, headers, refusal, survey};
 
 pub(crate) async fn serve(
@@ -26,6 +27,7 @@ pub(crate) async fn serve(
     id: &RequestId,
     request: Request<Incoming>,
 ) -> Response<ReplyBody> {
+    guard.trace = guard.live.config.tracing.as_ref().map(|it| Trace::of(request.headers(), it));
     let accepting = api::accepting(&guard.gateway);
     let Some(read) = intake::read(&guard, request).await else {
         let error = ErrorCode::InvalidRequest.because("the body ended early or was badly framed");
@@ -49,7 +51,8 @@ pub(crate) async fn serve(
     let arm = guard.record.arm.as_deref().and_then(|name| HeaderValue::from_str(name).ok());
     let (early_commit, keep_alive) =
         (guard.early_commit.clone(), guard.live.config.limits.keep_alive);
-    let headers = headers::for_backend(&sent, id, call.form_type.take());
+    let mut headers = headers::for_backend(&sent, id, call.form_type.take());
+    guard.trace.iter().for_each(|trace| trace.pass_on(&mut headers));
     drop(sent);
     let mut routing = Box::pin(route(guard, call, headers, session));
     // `early_commit` is only set while `routing` is being polled, so it needs no waker.

@@ -15,6 +15,7 @@ use crate::live::Live;
 pub(crate) use control::keep_saving;
 pub(crate) use enrolment::Enrolment;
 pub(crate) use register::Register;
+pub(crate) use running::now;
 pub(crate) use shadow::send_copy;
 
 pub(crate) const CONTROL: usize = 0;
@@ -30,7 +31,7 @@ pub(crate) struct Experiment {
 
 impl Experiment {
     pub fn new(spec: &Arc<tailwise_config::Experiment>, pools: &[PoolId], live: &Live) -> Self {
-        let unassigned = live.backends().filter(|it| spec.arm_with(&it.name).is_none());
+        let unassigned = live.backends().filter(|it| spec.arm_with(&it.spec).is_none());
         let unassigned: Arc<[_]> = unassigned.map(|backend| backend.id).collect();
         let seed = |name: &str| xxh3_64(format!("{}\n{name}", spec.salt).as_bytes());
         Self {

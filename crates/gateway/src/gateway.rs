@@ -1,5 +1,6 @@
 //! The gateway's shared state, and its life from start to drain.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use hyper::service::service_fn;
-use tailwise_config::Config;
+use tailwise_config::{Addresses, Config};
 use tailwise_journal::Journal;
 use tailwise_scheduler::Learnt;
 use tokio::net::TcpListener;
@@ -20,6 +21,7 @@ use crate::auth::Failures;
 use crate::backend::Backend;
 use crate::buffers::Buffers;
 use crate::catalog::Catalog;
+use crate::cluster::Replicas;
 use crate::continuations::Continuations;
 use crate::crashers::Crashers;
 use crate::dispatcher::Dispatcher;
@@ -30,8 +32,11 @@ use crate::metrics::Metrics;
 use crate::reload::Reloader;
 use crate::tenants::Tenants;
 use crate::tokenizers::Tokenizers;
+use crate::traces::Traces;
 use crate::unread::Watch;
-use crate::{ConfigFile, Entrance, api, experiment, learnt, listener, probe, reload};
+use crate::{
+    ConfigFile, Entrance, api, discovery, experiment, learnt, listener, probe, reload, traces,
+};
 
 const MAX_ADMIN_CONNECTIONS: u32 = 256;
 const DRAIN_POLL: Duration = Duration::from_millis(10);
@@ -65,6 +70,8 @@ pub struct Gateway {
     pub(crate) buffers: Buffers,
     pub(crate) continuations: Continuations,
     pub(crate) crashers: Crashers,
+    pub(crate) replicas: Option<Arc<Replicas>>,
+    pub(crate) traces: Traces,
     /// Bounds the threads that work on large prompts.
     pub(crate) measuring: Arc<Semaphore>,
     /// Requests that have arrived and are not yet recorded.
@@ -79,10 +86,11 @@ impl Gateway {
     pub async fn start(config: Config, file: Option<ConfigFile>) -> Result<Arc<Self>, StartError> {
         let tokenizers = Tokenizers::new(&config);
         tokenizers.load_configured(&config).await?;
+        let addresses = discovery::refresh(&config, &Addresses::new(), &mut HashSet::new()).await;
         let cores = config.threads.or(std::thread::available_parallelism().ok());
         let gateway = Arc::new(Self {
             live: ArcSwap::from_pointee(Live::new(config.clone(), Tenants::default(), Vec::new())),
-            reloader: Reloader::new(config.clone(), file),
+            reloader: Reloader::new(config.clone(), file, addresses.clone()),
             failures: Failures::default(),
             catalog: Catalog::default(),
             tokenizers,
@@ -96,17 +104,24 @@ impl Gateway {
             buffers: Buffers::default(),
             continuations: Continuations::default(),
             crashers: Crashers::default(),
+            replicas: config.cluster.as_ref().map(Replicas::new),
+            traces: Traces::default(),
             measuring: Arc::new(Semaphore::new(cores.map_or(1, usize::from))),
             active: AtomicUsize::new(0),
             draining: AtomicBool::new(false),
             cutting_off: AtomicBool::new(false),
         });
         gateway.experiments.load_for(&config)?;
-        apply(&gateway, config, &[]);
+        apply(&gateway, config.with_members(&addresses), &[]);
         probe::start(&gateway).await;
         gateway.save_experiments();
         tokio::spawn(experiment::keep_saving(gateway.clone()));
         tokio::spawn(reload::watch_files(gateway.clone()));
+        tokio::spawn(reload::watch_dns(gateway.clone()));
+        tokio::spawn(traces::keep_sending(gateway.clone()));
+        if let Some(replicas) = &gateway.replicas {
+            replicas.join(&gateway).await;
+        }
         Ok(gateway)
     }
 
@@ -138,6 +153,10 @@ impl Gateway {
         };
         listener::serve(listener, entrance, service_for, drain).await;
         self.idle(SETTLE_TIME).await;
+        if let Some(replicas) = &self.replicas {
+            replicas.cluster.leave().await;
+        }
+        self.traces.flush(&self).await;
         self.journal.close();
         self.learnt.save(&self);
         self.save_experiments();

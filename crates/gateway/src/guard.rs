@@ -1,5 +1,6 @@
 //! The one owner of a request's places, with its tenant and on a backend, and of its record.
 
+mod decide;
 mod settle;
 
 use std::sync::atomic::Ordering;
@@ -11,17 +12,18 @@ use tailwise_core::{Endpoint, Moment, Outcome, Prediction, Record, TokenCount};
 use tailwise_prompt::Calibration;
 use tailwise_protocol::{ErrorCode, StreamObserver, Usage};
 use tailwise_scheduler::{
-    Decision, Failure, Placement, PoolId, Progress, Refusal, Request, Scheduler, Scope, TenantId,
-    Ticket,
+    Decision, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Scheduler, Scope,
+    TenantId, Ticket,
 };
 
 use crate::backend::Backend;
-use crate::dispatcher::Asked;
+use crate::cluster::Member;
 use crate::experiment::Enrolment;
 use crate::explain::{Routing, Slot};
 use crate::intake::Call;
 use crate::live::Live;
 use crate::tenants::Tenant;
+use crate::traces::Trace;
 use crate::{Gateway, RequestId};
 
 /// It holds the ticket from before the request is queued, so a cancel cannot race a grant.
@@ -45,6 +47,9 @@ pub(crate) struct Guard {
     queued_since: Option<Moment>,
     ticket: Option<Ticket>,
     pub backend: Option<Arc<Backend>>,
+    pub trace: Option<Trace>,
+    /// Its part in a cluster.
+    member: Option<Box<Member>>,
     explanation: Option<Slot>,
     broke: bool,
     has_one_reply: bool,
@@ -76,6 +81,8 @@ impl Guard {
             queued_since: None,
             ticket: None,
             backend: None,
+            trace: None,
+            member: None,
             explanation: None,
             broke: false,
             has_one_reply: true,
@@ -116,7 +123,7 @@ impl Guard {
         self.has_one_reply = call.choices == 1 && call.prompt.inputs == 1;
         let (pool, scope) = match (call.only.as_ref().and_then(|it| it.first()), &self.enrolment) {
             (Some(id), _) => {
-                let pool = call.route.pool_of(&self.gateway.live().backend(*id).name);
+                let pool = call.route.pool_of(self.gateway.live().backend(*id));
                 (pool, Scope { only: call.only.clone(), ..Scope::default() })
             }
             (None, Some(enrolment)) => enrolment.home(),
@@ -139,7 +146,16 @@ impl Guard {
             progress: self.progress.clone(),
             scope,
         };
-        self.decide(|scheduler, now| scheduler.submit(now, request)).await
+        self.member = self.gateway.replicas.as_ref().map(|it| Member::new(it, &request));
+        let (dispatcher, member) = (&self.gateway.dispatcher, &mut self.member);
+        let asked = dispatcher.ask(|scheduler, now| {
+            let ticket = scheduler.submit(now, request);
+            if let Some(member) = member {
+                member.untold_charge = Some(scheduler.reserved_tokens(ticket));
+            }
+            ticket
+        });
+        self.decide(asked).await
     }
 
     /// Asks other backends than its arm's. `None` if there are no more, or they would refuse too.
@@ -154,20 +170,21 @@ impl Guard {
             scheduler.transfer(now, ticket, pool, scope);
             ticket
         };
-        Some(self.decide(transfer).await)
+        Some(self.decide(self.gateway.dispatcher.ask(transfer)).await)
     }
 
     /// Gives the backend up, with a failure or just to be placed anew.
     pub async fn resubmit(&mut self, failure: Option<Failure>) -> Decision {
         let ticket = self.ticket.ok_or(Refusal::NoBackend)?;
-        self.decide(|scheduler, now| {
+        self.member.iter_mut().for_each(|member| member.leave_backend(Ending::Unused));
+        let asked = self.gateway.dispatcher.ask(|scheduler, now| {
             match failure {
                 Some(failure) => scheduler.retry(now, ticket, failure),
                 None => scheduler.reconsider(now, ticket),
             }
             ticket
-        })
-        .await
+        });
+        self.decide(asked).await
     }
 
     pub fn sending(&mut self, fleet: &Live, placement: &mut Placement) {
@@ -186,7 +203,10 @@ impl Guard {
         let ttft = waited.saturating_add(placement.prediction.ttft);
         record.prediction = Some(Prediction { ttft, ..placement.prediction });
         if let Some(enrolment) = &self.enrolment {
-            enrolment.sent_to(&backend.name, record);
+            enrolment.sent_to(&backend.spec, record);
+        }
+        if let Some(member) = &mut self.member {
+            member.started(record, backend, &self.progress);
         }
         let considered = std::mem::take(&mut placement.considered);
         let routing = Routing {
@@ -207,6 +227,7 @@ impl Guard {
     }
 
     pub fn first_token(&self) {
+        self.member.iter().for_each(|member| member.first_token());
         if let Some(ticket) = self.ticket {
             self.gateway.dispatcher.with(|scheduler, now| scheduler.first_token(now, ticket));
         }
@@ -214,6 +235,8 @@ impl Guard {
 
     pub fn end(&mut self, outcome: Outcome) {
         self.record.outcome = outcome;
+        // Its client's next request may go to another replica.
+        self.member.iter_mut().for_each(|member| member.leave_tenant());
         self.ended = Some(self.gateway.dispatcher.now());
     }
 
@@ -234,40 +257,6 @@ impl Guard {
         tracing::warn!(request = &*self.record.id, backend, cause, "stream failed");
         self.broke = true;
         self.fail(code);
-    }
-
-    async fn decide(&mut self, event: impl FnOnce(&mut Scheduler, Moment) -> Ticket) -> Decision {
-        let (ticket, asked) = self.gateway.dispatcher.ask(event);
-        self.ticket = Some(ticket);
-        let decision = match asked {
-            Asked::Decided(decision) => decision,
-            Asked::Queued(decision) => {
-                self.queued_since = Some(self.gateway.dispatcher.now());
-                let decision = decision.await.unwrap_or(Err(Refusal::NoBackend));
-                self.leave_queue();
-                decision
-            }
-        };
-        if let Err(Refusal::Shed { .. } | Refusal::QueueTimeout { .. }) = decision {
-            self.explain_refusal(ticket);
-        }
-        decision
-    }
-
-    fn explain_refusal(&mut self, ticket: Ticket) {
-        let routing = self.gateway.dispatcher.with(|scheduler, now| Routing {
-            reason: None,
-            considered: scheduler.considered_for(now, ticket),
-            waited: now.since(self.arrived),
-            names: self.gateway.live.load().names.clone(),
-        });
-        self.gateway.explanations.routed(&mut self.explanation, &self.record, routing);
-    }
-
-    fn leave_queue(&mut self) {
-        if let Some(since) = self.queued_since.take() {
-            self.record.queued += self.gateway.dispatcher.now().since(since);
-        }
     }
 }
 

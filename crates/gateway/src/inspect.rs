@@ -93,7 +93,7 @@ impl Gateway {
             facts.iter().flat_map(|facts| offers::offers(&live.config, &backend.spec, facts));
         let learnt = self.learnt_about(backend);
         let model = |NamedOffer { public_name, offer, .. }| {
-            let pool = self.catalog.find(&public_name).map(|route| route.pool_of(&backend.name));
+            let pool = self.catalog.find(&public_name).map(|route| route.pool_of(backend));
             json!({
                 "name": public_name,
                 "backend_model": &*offer.model,

@@ -134,6 +134,7 @@ async fn keep_house(gateway: Arc<Gateway>) {
     loop {
         sleep(HOUSEKEEPING_PERIOD).await;
         gateway.metrics.fold_samples();
+        gateway.replicas.iter().for_each(|it| it.forget_silent_peers(&gateway));
         let live = gateway.live();
         gateway.unread.cut_off_after(live.config.limits.client_timeout);
         live.seats.iter().for_each(|backend| backend.upstream.close_stale());

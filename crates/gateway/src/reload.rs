@@ -1,19 +1,22 @@
-//! Where new configs come from: the file, when it changes or on request, and the admin API's edits.
+//! Where new configs come from: the file, when it changes or on request, DNS, and the admin
+//! API's edits.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
-use tailwise_config::{Config, Edits, Flags, Stamps};
+use tailwise_config::{Addresses, Config, Edits, Flags, Stamps};
 use tailwise_protocol::{ApiError, ErrorCode};
 use tokio::task::spawn_blocking;
 
-use crate::Gateway;
 use crate::apply::{apply, meet_newcomers};
+use crate::{Gateway, discovery};
 
 /// A change is loaded once it has stood for a whole period, so that no half-written file is.
 const WATCH_PERIOD: Duration = Duration::from_millis(500);
+const DNS_PERIOD: Duration = Duration::from_secs(2);
 
 /// The file that a config was loaded from.
 #[derive(Clone, Debug)]
@@ -34,6 +37,7 @@ struct Sources {
     /// The last good file, without the edits.
     base: Config,
     edits: Edits,
+    addresses: Addresses,
 }
 
 #[derive(Clone)]
@@ -48,12 +52,12 @@ pub(crate) struct Status {
 }
 
 impl Reloader {
-    pub fn new(base: Config, file: Option<ConfigFile>) -> Self {
+    pub fn new(base: Config, file: Option<ConfigFile>, addresses: Addresses) -> Self {
         let (path, edits) = (file.as_ref().map(|file| file.path.clone()), Edits::default());
         let status =
             Status { path, generation: 1, applied_at: SystemTime::now(), error: None, edits };
         Self {
-            sources: Sources { file, base, edits: Edits::default() }.into(),
+            sources: Sources { file, base, edits: Edits::default(), addresses }.into(),
             status: status.into(),
         }
     }
@@ -95,6 +99,12 @@ impl Gateway {
     }
 
     pub async fn remove_backend(self: &Arc<Self>, name: String) -> Result<(), ApiError> {
+        if let Some(group) = self.live().backend_named(&name).and_then(|it| it.spec.group.as_ref())
+        {
+            let message =
+                format!("{group:?} discovers it; drain it, or take it out of DNS or the file");
+            return Err(ErrorCode::InvalidRequest.because(message));
+        }
         self.edit(move |edits, _| {
             edits.remove(&name);
             tracing::info!(backend = name, "backend removed through the admin API");
@@ -130,13 +140,18 @@ impl Gateway {
         }
         self.tokenizers.load_configured(&config).await.map_err(|error| error.to_string())?;
         self.experiments.load_for(&config).map_err(|error| error.to_string())?;
+        let is_known = |host| sources.addresses.contains_key(host);
+        if !config.groups.iter().filter_map(|group| group.host()).all(is_known) {
+            sources.addresses =
+                discovery::refresh(&config, &sources.addresses, &mut HashSet::new()).await;
+        }
         sources.base = config;
         self.put_in_force(sources).await
     }
 
     async fn put_in_force(self: &Arc<Self>, sources: &mut Sources) -> Result<(), String> {
         sources.edits.rebase(&sources.base);
-        let config = sources.edits.over(&sources.base);
+        let config = sources.edits.over(&sources.base).with_members(&sources.addresses);
         let met = meet_newcomers(&self.live(), &config).await;
         let gateway = self.clone();
         let applying = spawn_blocking(move || {
@@ -177,5 +192,22 @@ pub(crate) async fn watch_files(gateway: Arc<Gateway>) {
             let _ = gateway.reload("a changed file").await;
         }
         last_seen = seen;
+    }
+}
+
+pub(crate) async fn watch_dns(gateway: Arc<Gateway>) {
+    let mut failing = HashSet::new();
+    loop {
+        tokio::time::sleep(DNS_PERIOD).await;
+        // The lookup may be slow, and must not hold up a reload.
+        let before = gateway.reloader.sources.lock().await.addresses.clone();
+        let addresses = discovery::refresh(&gateway.live().config, &before, &mut failing).await;
+        let mut sources = gateway.reloader.sources.lock().await;
+        if addresses != before && sources.addresses == before {
+            let members: usize = addresses.values().map(|it| it.len()).sum();
+            tracing::info!(members, "DNS has changed the backends");
+            sources.addresses = addresses;
+            let _ = gateway.put_in_force(&mut sources).await;
+        }
     }
 }

@@ -70,7 +70,7 @@ fn adopt(gateway: &Arc<Gateway>, backend: &Backend, mut facts: Facts) {
 /// Looks for what is known from elsewhere about the models that a backend has published.
 pub(crate) fn follow_up(gateway: &Arc<Gateway>, backend: &Backend, mut published: Published) {
     for (route, named) in &published {
-        gateway.learnt.restore(gateway, backend, route.pool_of(&backend.name), &named.offer.model);
+        gateway.learnt.restore(gateway, backend, route.pool_of(backend), &named.offer.model);
     }
     published.retain(|(route, _)| route.tokenizer.get().is_none());
     tokio::spawn(find_tokenizers(gateway.clone(), published));

@@ -36,6 +36,11 @@ pub(crate) struct Backend {
     pub starts_since_batch: u32,
     /// Its server errors whose requests are still being tried elsewhere.
     pub unsettled_errors: u32,
+    /// Other gateways' requests in the ledger.
+    pub adopted: u32,
+    /// How many of its slots other gateways leave to this one, while they are contested.
+    pub allowance: Option<u32>,
+    pub identity: Option<u64>,
     erred_until: Moment,
     busy_until: Moment,
     outside: Outside,
@@ -54,6 +59,11 @@ struct Outside {
 impl Backend {
     pub fn in_flight(&self) -> u32 {
         self.ledger.in_flight()
+    }
+
+    pub fn allowed_more(&self) -> f64 {
+        let own = f64::from(self.in_flight() - self.adopted);
+        self.allowance.map_or(f64::INFINITY, |most| f64::from(most) - own)
     }
 
     pub fn is_in_service(&self) -> bool {
@@ -86,6 +96,9 @@ impl Backend {
     }
 
     pub fn room(&self, now: Moment) -> Room {
+        if self.allowed_more() < 1.0 {
+            return Room::Full;
+        }
         let room = self.parallelism.room(now, self.in_flight());
         if self.said_busy_lately(now) { room.max(Room::Doubtful) } else { room }
     }

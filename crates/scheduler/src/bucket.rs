@@ -7,7 +7,7 @@ use tailwise_core::Moment;
 const MINUTE: f64 = 60.0;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Bucket {
+pub struct Bucket {
     per_minute: Option<u32>,
     /// As of `at`. It passes the limit when requests use more than they reserved.
     spent: f64,

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use tailwise_core::Moment;
 use tailwise_prompt::Count;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::Request;
 use crate::backend::Backend;
@@ -31,6 +32,8 @@ pub(crate) struct Candidate {
     pub home_bonus: f64,
     /// The blocks that count when breaking a tie.
     pub warmth: usize,
+    /// For a prefix that no backend holds: a draw on which every gateway agrees. Zero otherwise.
+    pub lot: u32,
 }
 
 impl Candidate {
@@ -68,6 +71,12 @@ pub(crate) fn candidates(
             credited_tokens: overlap.tokens,
             home_bonus: 0.0,
             warmth: overlap.blocks,
+            lot: backend
+                .identity
+                .zip(request.prompt.blocks.first())
+                .map_or(0, |(identity, block)| {
+                    xxh3_64_with_seed(&block.hash.to_le_bytes(), identity) as u32
+                }),
         }
     };
     let mut candidates: Vec<_> = eligible.iter().map(candidate).collect();
@@ -88,6 +97,7 @@ fn apply_affinity(pool: &Pool, request: &Request, candidates: &mut [Candidate]) 
         (pool.session_home(request), (held > 0 && !is_popular).then_some(warmest.replica));
     let home = if is_preamble { named.or(own) } else { own.or(named) };
     for candidate in candidates {
+        candidate.lot *= u32::from(held == 0);
         let is_swamped = candidate.load > least_load.saturating_mul(2).saturating_add(4);
         if home == Some(candidate.replica) && !is_swamped {
             candidate.home_bonus = HOME_BONUS;
@@ -102,7 +112,7 @@ fn apply_affinity(pool: &Pool, request: &Request, candidates: &mut [Candidate]) 
     }
 }
 
-/// The least loaded; then the warmest; then whichever has had least lately.
+/// The least loaded; then the warmest; then by lot; then whichever has had least lately.
 pub(crate) fn spread<T>(
     pool: &Pool,
     among: impl Iterator<Item = T>,
@@ -113,6 +123,8 @@ pub(crate) fn spread<T>(
     };
     among.min_by(|a, b| {
         let (a, b) = (candidate(a), candidate(b));
-        (a.load, b.warmth).cmp(&(b.load, a.warmth)).then_with(|| history(a).cmp(&history(b)))
+        (a.load, b.warmth, a.lot)
+            .cmp(&(b.load, a.warmth, b.lot))
+            .then_with(|| history(a).cmp(&history(b)))
     })
 }

@@ -123,7 +123,7 @@ impl<'a> Lane<'a> {
             step: speed.seconds(Work::decode(1.0, streams, context)),
             tpot: tighter(pool.tpot(), ledger.tightest_tpot),
             slots,
-            free_slots: most_own.unwrap_or(slots) - own,
+            free_slots: (most_own.unwrap_or(slots) - own).min(backend.allowed_more()),
             may_probe: backend.parallelism.room(now, backend.in_flight()) == Room::Doubtful,
             kv_free: replica.kv_free(ledger, FULL_KV) - outside_context,
             hard_kv: backend.kv_left().into(),

@@ -29,9 +29,9 @@ mod types;
 mod usage;
 mod warm_up;
 
-pub use bucket::Allowance;
+pub use bucket::{Allowance, Bucket};
 pub use guardrail::{Count, Harm, Harms};
 pub use health::Health;
-pub use scheduler::{Knowledge, Learnt, Scheduler};
+pub use scheduler::{Denial, Knowledge, Learnt, Scheduler};
 pub use tenant::{Share, TenantId, TenantRules, TenantStatus};
 pub use types::*;

@@ -5,12 +5,14 @@ mod blame;
 mod dispatch;
 mod fleet;
 mod learnt;
+mod peers;
 mod plain;
 mod round;
 mod steer;
 mod waiting;
 
 pub use learnt::{Knowledge, Learnt};
+pub use peers::Denial;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
@@ -64,12 +66,22 @@ struct Flight {
     /// Those that gave it a server error, until it is known whose fault that was.
     erred: Vec<BackendId>,
     faults: u32,
+    /// It is another gateway's.
+    is_adopted: bool,
 }
 
 impl Flight {
     fn new(request: Request) -> Self {
         let (state, claim) = (State::Idle, Claim::default());
-        Self { request, state, claim, tried: Vec::new(), erred: Vec::new(), faults: 0 }
+        Self {
+            request,
+            state,
+            claim,
+            tried: Vec::new(),
+            erred: Vec::new(),
+            faults: 0,
+            is_adopted: false,
+        }
     }
 }
 
@@ -113,10 +125,8 @@ impl Scheduler {
     }
 
     pub fn submit(&mut self, now: Moment, request: Request) -> Ticket {
-        let ticket = Ticket(self.next_ticket);
-        self.next_ticket += 1;
         self.retry_budget.earn();
-        self.flights.insert(ticket, Flight::new(request));
+        let ticket = self.enter(Flight::new(request));
         self.arrive(now, ticket);
         ticket
     }
@@ -178,11 +188,12 @@ impl Scheduler {
         self.admit(now, ticket);
     }
 
-    pub fn finish(&mut self, now: Moment, ticket: Ticket, ending: Ending) {
+    /// Returns the tokens that its attempts have used.
+    pub fn finish(&mut self, now: Moment, ticket: Ticket, ending: Ending) -> f64 {
         self.leave_cap(ticket);
         self.settle_blame(now, ticket, matches!(ending, Ending::Served(_)));
         let freed = self.release(now, ticket, ending);
-        let Some(flight) = self.flights.remove(&ticket) else { return };
+        let Some(flight) = self.flights.remove(&ticket) else { return 0.0 };
         match freed {
             Some(backend) => self.pump_backend(now, backend),
             // It may have been the one that room was saved for.
@@ -192,6 +203,7 @@ impl Scheduler {
             None => {}
         }
         self.depart(now, &flight);
+        flight.claim.used_tokens
     }
 
     /// When [`Self::tick`] is next due. Any other call may bring it forward.
@@ -222,6 +234,13 @@ impl Scheduler {
         }
     }
 
+    fn enter(&mut self, flight: Flight) -> Ticket {
+        let ticket = Ticket(self.next_ticket);
+        self.next_ticket += 1;
+        self.flights.insert(ticket, flight);
+        ticket
+    }
+
     /// Gives back whatever the request holds, and names the backend if that was a slot.
     fn release(&mut self, now: Moment, ticket: Ticket, ending: Ending) -> Option<BackendId> {
         self.dequeue(ticket);
@@ -231,6 +250,7 @@ impl Scheduler {
         };
         let (request, backend) = (&flight.request, &mut self.backends[id.0]);
         let (run, meanwhile) = backend.ledger.end(now, ticket)?;
+        backend.adopted -= u32::from(flight.is_adopted);
         let pool = &mut self.pools[request.pool.0];
         let mut reply_tokens = run.progress.get();
         if let Ending::Served(served) = ending {

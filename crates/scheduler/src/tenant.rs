@@ -61,6 +61,8 @@ pub(crate) struct Account {
     pub closing: u32,
     /// Its tickets that are not yet finished, refused ones included.
     pub tickets: u32,
+    /// How many places other gateways leave it. That counts only while requests wait for one.
+    pub allowance: Option<u32>,
     admitted: u32,
     requests: Bucket,
     tokens: Bucket,
@@ -95,22 +97,31 @@ impl Account {
         } else if !waits.1.is_zero() {
             return Err(Refusal::TokenRate { limit, tokens: tokens as u32, retry_after: waits.1 });
         }
-        let room = self.rules.max_queue.unwrap_or(u32::MAX) as usize + self.closing as usize;
-        if !self.has_place() && self.waiting.len() >= room {
+        if !self.has_place() && !self.has_queue_room() {
             return Err(self.at_cap(now, false));
         }
-        self.requests.spend(now, 1.0);
-        self.tokens.spend(now, tokens);
+        self.spend(now, 1.0, tokens);
         Ok(tokens)
     }
 
-    /// `surplus` is what a request really took, less what it reserved.
-    pub fn settle(&mut self, now: Moment, surplus: f64) {
-        self.tokens.spend(now, surplus);
+    /// A negative amount is a refund.
+    pub fn spend(&mut self, now: Moment, requests: f64, tokens: f64) {
+        self.requests.spend(now, requests);
+        self.tokens.spend(now, tokens);
     }
 
     pub fn has_place(&self) -> bool {
-        self.rules.max_concurrency.is_none_or(|cap| self.admitted < cap)
+        let allowance = self.allowance.filter(|_| !self.waiting.is_empty()).unwrap_or(u32::MAX);
+        self.rules.max_concurrency.is_none_or(|cap| self.admitted < cap.min(allowance))
+    }
+
+    pub fn has_queue_room(&self) -> bool {
+        self.waiting.len()
+            < self.rules.max_queue.unwrap_or(u32::MAX) as usize + self.closing as usize
+    }
+
+    pub fn give_up_place(&mut self) {
+        self.admitted -= 1;
     }
 
     pub fn take_place(&mut self, now: Moment) {
@@ -119,7 +130,7 @@ impl Account {
     }
 
     pub fn return_place(&mut self, held: Duration) {
-        self.admitted -= 1;
+        self.give_up_place();
         let first = self.hold_time.is_zero();
         self.hold_time = if first { held } else { (self.hold_time * 7 + held) / 8 };
     }

@@ -346,7 +346,7 @@ pub struct Served {
 pub struct BackendStatus {
     pub health: Health,
     pub in_flight: u32,
-    /// Requests that the engine reports and the gateway did not send.
+    /// Requests that the engine or another gateway reports, and this one did not send.
     pub outside: u32,
     pub slots: Option<u32>,
     pub prefix_blocks: usize,

@@ -49,6 +49,21 @@ impl Gateway {
         })
     }
 
+    /// Takes over another replica's stop, or its resumption.
+    pub(crate) fn follow_replica(&self, experiment: &str, arm: &str, stop: Option<Stop>) {
+        self.experiments.with(experiment, |running, log| {
+            if let Some(stop) = stop {
+                tracing::warn!(experiment, arm, reason = stop.reason, "a replica stopped this arm");
+                log.stopped.insert(arm.into(), stop);
+            } else if log.stopped.remove(arm).is_some() {
+                tracing::info!(experiment, arm, "a replica resumed this arm");
+            }
+            running.settle(log);
+            Some(())
+        });
+        self.experiments.save_now.notify_one();
+    }
+
     /// Blocks on the disk. A failure is logged, and the next call tries again.
     pub(crate) fn save_experiments(&self) {
         self.note_arms_facts();
@@ -61,7 +76,7 @@ impl Gateway {
         let pairs =
             live.config.experiments.iter().flat_map(|it| live.backends().map(move |b| (it, b)));
         for (spec, backend) in pairs {
-            let Some(arm) = spec.arm_with(&backend.name) else { continue };
+            let Some(arm) = spec.arm_with(&backend.spec) else { continue };
             let Some(facts) = backend.seen.facts.read().clone() else { continue };
             let offers = offers::offers(&live.config, &backend.spec, &facts);
             let Some(named) = offers.iter().find(|it| it.public_name == spec.model) else {

@@ -72,7 +72,7 @@ impl Enrolment {
         self.fallbacks.get_or_insert_with(|| fallbacks(gateway, &self.experiment.spec.model)).pop()
     }
 
-    pub fn sent_to(&self, backend: &str, record: &mut Record) {
+    pub fn sent_to(&self, backend: &tailwise_config::Backend, record: &mut Record) {
         let is_home = self.experiment.spec.arm_with(backend) == Some(self.arm);
         if let Some(trial) = record.trial.as_mut().filter(|_| !self.is_copy()) {
             trial.role = if is_home { Role::Member } else { Role::Diverted };

@@ -81,6 +81,6 @@ pub(super) fn runs(spec: &Experiment, log: Option<&Log>, arm: usize) -> bool {
     arm == CONTROL || (spec.arms[arm].share > 0.0 && !is_stopped)
 }
 
-pub(super) fn now() -> u64 {
+pub(crate) fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
 }

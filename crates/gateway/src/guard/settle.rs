@@ -18,6 +18,9 @@ impl Guard {
             if let Some(tenant) = &self.tenant {
                 tenant.usage.count(&record);
             }
+            if let Some(trace) = self.trace.filter(|trace| trace.is_sampled) {
+                gateway.traces.add(trace, &record);
+            }
             if self.live.config.log.requests {
                 log::request_ended(&record);
             }
@@ -81,8 +84,13 @@ impl Drop for Guard {
             Outcome::Cancelled => Ending::Abandoned,
             _ => Ending::Unused,
         };
+        if let Some(member) = &mut self.member {
+            member.leave_backend(ending);
+            member.leave_tenant();
+        }
         if let Some(ticket) = self.ticket {
-            let capped_for = self.gateway.dispatcher.finish(ticket, ending);
+            let (capped_for, used_tokens) = self.gateway.dispatcher.finish(ticket, ending);
+            self.member.take().into_iter().for_each(|mut member| member.settle(used_tokens));
             self.record.tenant_queued = capped_for.min(self.record.queued);
         }
         let Record { id, arrived_at, endpoint, slo, .. } = &self.record;

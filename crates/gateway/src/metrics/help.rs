@@ -21,6 +21,16 @@ pub(super) fn describe() {
         "Requests by assigned arm: met, missed, failed_over, unjudged or, for a shadow, skipped."
     );
     describe_gauge!("tailwise_experiment_arm_stopped", "1 while the arm is stopped.");
+    describe_gauge!(
+        "tailwise_cluster_up",
+        "0 while this replica keeps to its share, without Redis."
+    );
+    describe_gauge!("tailwise_cluster_replicas", "Replicas at the last count, this one included.");
+    describe_counter!(
+        "tailwise_cluster_claims_total",
+        "Times that a request has waited for Redis."
+    );
+    describe_counter!("tailwise_traces_dropped_total", "Traces that the collector did not get.");
     describe_counter!("tailwise_journal_records_total", "Records written to the journal.");
     describe_counter!("tailwise_journal_dropped_total", "Records that the journal lost.");
     describe_counter!(

@@ -1,5 +1,7 @@
 //! The metrics that are read off at each scrape, so that a series ends with what it describes.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use metrics::{Label, counter, gauge};
 use tailwise_scheduler::Health;
 
@@ -34,6 +36,14 @@ pub(super) fn report(gateway: &Gateway) {
         }
     }
     gauge!("tailwise_buffered_bytes").set(gateway.buffers.used() as f64);
+    if let Some(status) = gateway.replicas.as_ref().map(|it| it.cluster.status()) {
+        gauge!("tailwise_cluster_up").set(f64::from(status.is_up));
+        gauge!("tailwise_cluster_replicas").set(status.replicas);
+        counter!("tailwise_cluster_claims_total").absolute(status.claims);
+    }
+    if live.config.tracing.is_some() {
+        counter!("tailwise_traces_dropped_total").absolute(gateway.traces.dropped.load(Relaxed));
+    }
     let journal = gateway.journal.stats();
     counter!("tailwise_journal_records_total").absolute(journal.written);
     counter!("tailwise_journal_dropped_total").absolute(journal.dropped);

@@ -12,10 +12,12 @@ use crate::{Refusal, TenantId, TenantRules, TenantStatus, Ticket};
 #[derive(Debug, Default)]
 pub(super) struct Claim {
     /// Since when it has held a place.
-    admitted: Option<Moment>,
-    capped_since: Option<Moment>,
+    pub admitted: Option<Moment>,
+    pub capped_since: Option<Moment>,
+    /// Its tenant's queue is full, and it waits only for news from other gateways.
+    pub is_in_passing: bool,
     closing: bool,
-    reserved_tokens: f64,
+    pub reserved_tokens: f64,
     /// By its attempts so far.
     pub used_tokens: f64,
 }
@@ -104,7 +106,7 @@ impl Scheduler {
         let Some(account) = self.tenants.get_mut(&id) else { return };
         account.tickets -= 1;
         account.closing -= u32::from(claim.closing);
-        account.settle(now, claim.used_tokens - claim.reserved_tokens);
+        account.spend(now, 0.0, claim.used_tokens - claim.reserved_tokens);
         if let Some(admitted) = claim.admitted {
             account.return_place(now.since(admitted));
             self.admit_waiting(now, id);
@@ -115,8 +117,9 @@ impl Scheduler {
     pub(super) fn expire_capped(&mut self, now: Moment) {
         while let Some(&(_, ticket)) = self.cap_expiries.first().filter(|(until, _)| *until <= now)
         {
+            let waited = self.flights.get(&ticket).is_some_and(|it| !it.claim.is_in_passing);
             let Some(account) = self.leave_cap(ticket) else { return };
-            let refusal = account.at_cap(now, true);
+            let refusal = account.at_cap(now, waited);
             self.refuse(ticket, refusal);
         }
     }
@@ -132,7 +135,7 @@ impl Scheduler {
         Some(account)
     }
 
-    fn admit_waiting(&mut self, now: Moment, id: TenantId) {
+    pub(super) fn admit_waiting(&mut self, now: Moment, id: TenantId) {
         let next =
             |account: &Account| account.waiting.first().copied().filter(|_| account.has_place());
         while let Some(ticket) = self.tenants.get(&id).and_then(next) {

@@ -175,7 +175,7 @@ fn expected_output(pool: &Pool, request: &Request) -> f64 {
     }
 }
 
-fn demand(now: Moment, pool: &Pool, request: &Request, prompt_tokens: u32) -> Demand {
+pub(super) fn demand(now: Moment, pool: &Pool, request: &Request, prompt_tokens: u32) -> Demand {
     let slo = &request.slo;
     let left = |target: Option<Duration>| {
         target.map_or(f64::INFINITY, |it| (request.arrived + it).seconds_after(now))

@@ -134,8 +134,8 @@ impl Scheduler {
         let replicas = backend.pools.iter().flat_map(|pool| &self.pools[pool.0].replicas);
         BackendStatus {
             health: backend.breaker.health(),
-            in_flight: backend.in_flight(),
-            outside: backend.outside(now),
+            in_flight: backend.in_flight() - backend.adopted,
+            outside: backend.outside(now).saturating_add(backend.adopted),
             slots: backend.parallelism.slots(),
             prefix_blocks: replicas
                 .filter(|it| it.backend == id)

@@ -1,0 +1,203 @@
+//! What this replica holds and waits for, and how that goes into a call and comes out of one.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use tokio::sync::oneshot;
+
+use crate::news::Outbox;
+use crate::portion::Portion;
+use crate::{Claim, Cluster, Denied, Grant, Place, Rate, Resource, Status, Verdict};
+
+/// A Redis that comes back empty knows nothing of the other replicas until they too have called.
+const REUNION: Duration = Duration::from_secs(3);
+
+pub(crate) struct Book {
+    pub wanted: HashMap<Resource, u32>,
+    pub outbox: Outbox,
+    pub is_leaving: bool,
+    held: HashMap<Resource, u32>,
+    /// Each is a request that holds a place in the scheduler, which bounds them.
+    pending: Vec<Pending>,
+    surpluses: HashMap<Resource, Rate>,
+    portion: Portion,
+    standing: Standing,
+    calls: u64,
+    claims: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Down,
+    Rejoining(Instant),
+    Up,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Pending {
+    #[serde(flatten)]
+    claim: Claim,
+    #[serde(skip)]
+    answer: oneshot::Sender<Verdict>,
+}
+
+pub(crate) struct Judged(Pending, Result<(), Denied>);
+
+/// The argument of `sync.lua`.
+#[derive(Serialize)]
+pub(crate) struct Call {
+    replica: String,
+    number: u64,
+    is_leaving: bool,
+    held: HashMap<Resource, u32>,
+    claims: Vec<Pending>,
+    surpluses: Vec<Rate>,
+    wants: Vec<Place>,
+}
+
+/// The replicas and this one's rank; for each claim, the place in it of the limit that denied it
+/// (zero for none) and a figure; for each want, its allowance.
+pub(crate) type Reply = (u32, u32, Vec<Vec<u64>>, Vec<u32>);
+
+#[derive(Default)]
+pub(crate) struct Outcome {
+    pub judged: Vec<Judged>,
+    pub allowances: Vec<(Place, u32)>,
+}
+
+impl Book {
+    pub fn new() -> Self {
+        Self {
+            wanted: HashMap::new(),
+            outbox: Outbox::default(),
+            is_leaving: false,
+            held: HashMap::new(),
+            pending: Vec::new(),
+            surpluses: HashMap::new(),
+            portion: Portion::whole(),
+            standing: Standing::Down,
+            calls: 0,
+            claims: 0,
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        let is_up = self.standing == Standing::Up;
+        Status { is_up, replicas: self.portion.replicas, claims: self.claims }
+    }
+
+    /// `None` if it waits for the next call.
+    pub fn submit(&mut self, claim: Claim, answer: oneshot::Sender<Verdict>) -> Option<Judged> {
+        let pending = Pending { claim, answer };
+        if self.standing != Standing::Up {
+            return Some(self.judge_alone(pending));
+        }
+        self.claims += 1;
+        self.pending.push(pending);
+        None
+    }
+
+    pub fn release(&mut self, resource: Resource) {
+        let others = self.held.remove(&resource).filter(|held| *held > 1);
+        self.held.extend(others.map(|held| (resource, held - 1)));
+    }
+
+    pub fn settle(&mut self, surplus: Rate) {
+        if self.standing == Standing::Up {
+            self.surpluses
+                .entry(surplus.resource)
+                .or_insert(Rate { amount: 0.0, ..surplus })
+                .amount += surplus.amount;
+        } else {
+            self.portion.spend(surplus);
+        }
+    }
+
+    pub fn call(&mut self, replica: u64) -> Call {
+        self.calls += 1;
+        Call {
+            replica: format!("{replica:016x}"),
+            number: self.calls,
+            is_leaving: self.is_leaving,
+            held: self.held.clone(),
+            claims: std::mem::take(&mut self.pending),
+            surpluses: self.surpluses.drain().map(|(_, rate)| rate).collect(),
+            wants: self.wanted.iter().map(|(&resource, &cap)| Place { resource, cap }).collect(),
+        }
+    }
+
+    pub fn answered(
+        &mut self,
+        call: Call,
+        (replicas, rank, verdicts, allowances): Reply,
+    ) -> Outcome {
+        if self.standing == Standing::Down {
+            self.standing = Standing::Rejoining(Instant::now());
+        }
+        if let Standing::Rejoining(since) = self.standing
+            && replicas < self.portion.replicas
+            && since.elapsed() < REUNION
+        {
+            return self.decide_alone(call);
+        }
+        self.standing = Standing::Up;
+        (self.portion.replicas, self.portion.rank) = (replicas.max(1), rank);
+        self.portion.buckets.clear();
+        let judged = call.claims.into_iter().zip(verdicts).map(|(pending, verdict)| {
+            let verdict = read_verdict(&pending.claim, &verdict);
+            self.enter(pending, verdict)
+        });
+        let judged = judged.collect();
+        self.take_wants(judged, call.wants.into_iter().zip(allowances).collect())
+    }
+
+    pub fn failed(&mut self, mut call: Call) -> Outcome {
+        self.standing = Standing::Down;
+        call.claims.append(&mut self.pending);
+        self.decide_alone(call)
+    }
+
+    fn decide_alone(&mut self, call: Call) -> Outcome {
+        let judged = call.claims.into_iter().map(|it| self.judge_alone(it)).collect();
+        let allowances = call.wants.into_iter().map(|it| (it, self.portion.of(it.cap))).collect();
+        self.take_wants(judged, allowances)
+    }
+
+    /// The wants are taken out before the host is asked, so that one made meanwhile is kept.
+    fn take_wants(&mut self, judged: Vec<Judged>, allowances: Vec<(Place, u32)>) -> Outcome {
+        allowances.iter().for_each(|(place, _)| _ = self.wanted.remove(&place.resource));
+        Outcome { judged, allowances }
+    }
+
+    fn judge_alone(&mut self, pending: Pending) -> Judged {
+        let verdict = self.portion.judge(&pending.claim, &self.held);
+        self.enter(pending, verdict)
+    }
+
+    fn enter(&mut self, pending: Pending, verdict: Result<(), Denied>) -> Judged {
+        for place in pending.claim.places.iter().filter(|_| verdict.is_ok()) {
+            *self.held.entry(place.resource).or_default() += 1;
+        }
+        Judged(pending, verdict)
+    }
+}
+
+fn read_verdict(claim: &Claim, verdict: &[u64]) -> Result<(), Denied> {
+    let &[nth, figure] = verdict else { return Ok(()) };
+    let Some(at) = (nth as usize).checked_sub(1) else { return Ok(()) };
+    if let Some(&rate) = claim.rates.get(at) {
+        return Err(Denied::Rate { rate, wait: Duration::from_millis(figure) });
+    }
+    let place = claim.places.get(at - claim.rates.len());
+    place.map_or(Ok(()), |&place| Err(Denied::Full { place, allowance: figure as u32 }))
+}
+
+impl Judged {
+    /// Not under the book's lock: if the client has left, the grant is dropped here.
+    pub fn deliver(self, cluster: &Arc<Cluster>) {
+        let Self(Pending { claim, answer }, verdict) = self;
+        let _ = answer.send(verdict.map(|()| Grant::of(&claim, cluster)));
+    }
+}

@@ -1,0 +1,148 @@
+//! What replicas share, in Redis: leases, rate limits and news of their requests.
+//!
+//! One call is under way at a time. It carries all that this replica holds, as counts and not as
+//! changes, so a call that is lost or a Redis that restarts is made good by the next.
+
+mod book;
+mod claim;
+mod link;
+mod news;
+mod portion;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use redis::AsyncCommands;
+use redis::aio::MultiplexedConnection;
+use tokio::sync::{Notify, oneshot, watch};
+
+use book::Book;
+pub use claim::{Charge, Claim, Denied, Grant, Lease, Place, Rate, Resource, Verdict};
+pub use news::{End, News, Start};
+
+/// A note that no replica has written again for this long is dropped.
+const NOTE_LIFE: Duration = Duration::from_secs(7 * 86_400);
+
+/// The gateway, as the cluster calls it. No call may block.
+pub trait Host: Send + Sync + 'static {
+    fn hear(&self, peer: u64, news: Vec<News>);
+    /// Each of its own runs, with the chunks so far.
+    fn running(&self) -> Vec<(u64, u32)>;
+    /// How many of something that it wants it may hold now. Returns whether it still wants more.
+    fn allow(&self, resource: Resource, allowance: u32) -> bool;
+}
+
+pub struct Cluster {
+    /// New at every start.
+    id: u64,
+    settings: Mutex<tailwise_config::Cluster>,
+    connection: Mutex<Option<MultiplexedConnection>>,
+    book: Mutex<Book>,
+    has_work: Notify,
+    /// Counts the calls that have been answered, or have failed.
+    rounds: watch::Sender<u64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Status {
+    /// Redis decides on limits.
+    pub is_up: bool,
+    /// As last counted, this one included.
+    pub replicas: u32,
+    pub claims: u64,
+}
+
+impl Cluster {
+    pub fn new(settings: tailwise_config::Cluster) -> Arc<Self> {
+        Arc::new(Self {
+            id: fastrand::u64(..),
+            settings: settings.into(),
+            connection: Mutex::default(),
+            book: Book::new().into(),
+            has_work: Notify::new(),
+            rounds: watch::Sender::new(0),
+        })
+    }
+
+    /// Returns after the first try at Redis, whatever came of it.
+    pub async fn join(self: &Arc<Self>, host: Arc<dyn Host>) {
+        let mut rounds = self.rounds.subscribe();
+        tokio::spawn(link::keep_up(self.clone(), host));
+        let _ = rounds.changed().await;
+    }
+
+    /// Gives up this replica's share at once, where a killed one's must expire.
+    pub async fn leave(&self) {
+        let mut rounds = self.rounds.subscribe();
+        self.change(|book| book.is_leaving = true);
+        // The first may be a call that was already under way.
+        let two_rounds = async {
+            let _ = rounds.changed().await;
+            self.has_work.notify_one();
+            let _ = rounds.changed().await;
+        };
+        let _ = tokio::time::timeout(self.timeout(), two_rounds).await;
+    }
+
+    /// A new address or password counts from the next connection.
+    pub fn configure(&self, settings: tailwise_config::Cluster) {
+        let address = |it: &tailwise_config::Cluster| it.redis.get_connection_info().addr().clone();
+        let before = std::mem::replace(&mut *self.settings.lock(), settings.clone());
+        if address(&before) != address(&settings) {
+            *self.connection.lock() = None;
+        }
+    }
+
+    /// All of it or none, in one round trip; while Redis is down, out of this replica's portion.
+    pub async fn claim(self: &Arc<Self>, claim: Claim) -> Verdict {
+        let (answer, verdict) = oneshot::channel();
+        let judged = self.book.lock().submit(claim, answer);
+        match judged {
+            Some(judged) => judged.deliver(self),
+            None => self.has_work.notify_one(),
+        }
+        verdict.await.unwrap_or_else(|_| Ok(Grant::default()))
+    }
+
+    /// Joins the line of replicas that wait for it, until [`Host::allow`] says otherwise.
+    pub fn want(&self, place: Place) {
+        self.change(|book| _ = book.wanted.insert(place.resource, place.cap));
+    }
+
+    /// Passes it to the other replicas, unless Redis is down or far behind.
+    pub fn tell(&self, news: &News) {
+        self.change(|book| book.outbox.push(news));
+    }
+
+    pub fn status(&self) -> Status {
+        self.book.lock().status()
+    }
+
+    /// `None` while Redis is down.
+    pub async fn read_notes(&self, names: &[String]) -> Option<Vec<Option<String>>> {
+        let keys: Vec<_> = names.iter().map(|name| self.key(name)).collect();
+        let mut connection = self.connection.lock().clone()?;
+        redis::cmd("MGET").arg(keys).query_async(&mut connection).await.ok()
+    }
+
+    /// Returns whether it was stored.
+    pub async fn write_note(&self, name: &str, text: &str) -> bool {
+        let Some(mut connection) = self.connection.lock().clone() else { return false };
+        connection.set_ex::<_, _, ()>(self.key(name), text, NOTE_LIFE.as_secs()).await.is_ok()
+    }
+
+    /// The version keeps apart releases that would misread each other.
+    fn key(&self, name: &str) -> String {
+        format!("{}:v1:{name}", self.settings.lock().namespace)
+    }
+
+    fn timeout(&self) -> Duration {
+        self.settings.lock().timeout
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Book)) {
+        change(&mut self.book.lock());
+        self.has_work.notify_one();
+    }
+}

@@ -1,0 +1,188 @@
+//! The connection to Redis, and the loop that calls it.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use redis::{AsyncConnectionConfig, ErrorKind, Msg, PushInfo, RedisResult};
+use tokio::time::{sleep, timeout};
+
+use crate::book::{Call, Outcome, Reply};
+use crate::{Cluster, Host, News, news};
+
+const SCRIPT: &str = include_str!("sync.lua");
+const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
+/// How often Redis is called at the least: when idle, and with requests that run or wait.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+const BUSY_PERIOD: Duration = Duration::from_millis(25);
+/// Progress is reported less often by this much for each run, which bounds its bytes a second.
+const PERIOD_PER_RUN: Duration = Duration::from_micros(50);
+/// A new connection takes several round trips.
+const CONNECT_TIMEOUTS: u32 = 4;
+
+pub(crate) async fn keep_up(cluster: Arc<Cluster>, host: Arc<dyn Host>) {
+    let mut is_reported = false;
+    loop {
+        let Err(error) = converse(&cluster, &host, &mut is_reported).await;
+        *cluster.connection.lock() = None;
+        let outcome = {
+            let mut book = cluster.book.lock();
+            book.outbox.take_message(cluster.id);
+            let call = book.call(cluster.id);
+            book.failed(call)
+        };
+        conclude(&cluster, &*host, outcome);
+        if !std::mem::replace(&mut is_reported, true) {
+            let (cause, replicas) =
+                (tailwise_config::explain_tls(&error), cluster.status().replicas);
+            tracing::warn!(
+                cause,
+                replicas,
+                "no Redis; keeping to this replica's share of each limit"
+            );
+        }
+        sleep(RECONNECT_PAUSE).await;
+    }
+}
+
+/// Connects, and calls until that fails.
+async fn converse(
+    cluster: &Arc<Cluster>,
+    host: &Arc<dyn Host>,
+    is_reported: &mut bool,
+) -> RedisResult<Infallible> {
+    let script = connect(cluster, host).await?;
+    let (mut next_report, mut has_runs) = (Instant::now(), false);
+    let mut last_report = next_report;
+    loop {
+        // A report that lists a run must not pass the news of its start, nor lag behind it.
+        if Instant::now() >= next_report || !has_runs {
+            let mut book = cluster.book.lock();
+            let runs = host.running();
+            has_runs = !runs.is_empty();
+            next_report =
+                Instant::now() + (BUSY_PERIOD + PERIOD_PER_RUN * runs.len() as u32).min(HEARTBEAT);
+            if has_runs || last_report.elapsed() >= HEARTBEAT / 2 {
+                book.outbox.push(&News::Running(runs));
+                last_report = Instant::now();
+            }
+        }
+        let (call, message) = {
+            let mut book = cluster.book.lock();
+            (book.call(cluster.id), book.outbox.take_message(cluster.id))
+        };
+        match send(cluster, &script, &call, message).await {
+            Ok(reply) => {
+                let outcome = cluster.book.lock().answered(call, reply);
+                conclude(cluster, &**host, outcome);
+            }
+            Err(error) => {
+                let outcome = cluster.book.lock().failed(call);
+                conclude(cluster, &**host, outcome);
+                return Err(error);
+            }
+        }
+        let status = cluster.status();
+        if status.is_up && std::mem::take(is_reported) {
+            tracing::info!(replicas = status.replicas, "Redis is back; limits are shared again");
+        }
+        let is_busy = has_runs || !status.is_up || !cluster.book.lock().wanted.is_empty();
+        let _ = timeout(if is_busy { BUSY_PERIOD } else { HEARTBEAT }, cluster.has_work.notified())
+            .await;
+    }
+}
+
+/// Returns the script's hash.
+async fn connect(cluster: &Arc<Cluster>, host: &Arc<dyn Host>) -> RedisResult<String> {
+    let (client, patience) =
+        (cluster.settings.lock().redis.clone(), cluster.timeout() * CONNECT_TIMEOUTS);
+    let (listener, host) = (cluster.clone(), host.clone());
+    let on_push = move |push: PushInfo| {
+        let message = Msg::from_push_info(push);
+        if let Some((peer, news)) =
+            message.and_then(|it| news::read(it.get_payload_bytes(), listener.id))
+        {
+            let frees_a_place = news.iter().any(|it| matches!(it, News::Ended(..)));
+            host.hear(peer, news);
+            if frees_a_place && !listener.book.lock().wanted.is_empty() {
+                listener.has_work.notify_one();
+            }
+        }
+        Ok::<(), Infallible>(())
+    };
+    let options = AsyncConnectionConfig::new()
+        .set_connection_timeout(Some(patience))
+        .set_response_timeout(Some(patience))
+        .set_push_sender(on_push);
+    let mut connection = client.get_multiplexed_async_connection_with_config(&options).await?;
+    connection.subscribe(channel(cluster)).await?;
+    let script = redis::cmd("SCRIPT").arg("LOAD").arg(SCRIPT).query_async(&mut connection).await?;
+    *cluster.connection.lock() = Some(connection);
+    Ok(script)
+}
+
+async fn send(
+    cluster: &Cluster,
+    script: &str,
+    call: &Call,
+    message: Option<Vec<u8>>,
+) -> RedisResult<Reply> {
+    let moved = (ErrorKind::Client, "its address has changed");
+    let mut connection = cluster.connection.lock().clone().ok_or(moved)?;
+    let keys = [cluster.key("replicas"), cluster.key("rates")];
+    let call = serde_json::to_vec(call).map_err(std::io::Error::from)?;
+    let mut both = redis::pipe();
+    both.cmd("EVALSHA").arg(script).arg(keys.len()).arg(&keys).arg(call);
+    if let Some(message) = message {
+        both.publish(channel(cluster), message).ignore();
+    }
+    let late = |_| (ErrorKind::Client, "no answer within cluster.timeout");
+    let (reply,) =
+        timeout(cluster.timeout(), both.query_async(&mut connection)).await.map_err(late)??;
+    Ok(reply)
+}
+
+/// Channels, unlike keys, are common to all of a server's databases.
+fn channel(cluster: &Cluster) -> String {
+    let database = cluster.settings.lock().redis.get_connection_info().redis_settings().db();
+    cluster.key(&format!("news:{database}"))
+}
+
+fn conclude(cluster: &Arc<Cluster>, host: &dyn Host, outcome: Outcome) {
+    outcome.judged.into_iter().for_each(|judged| judged.deliver(cluster));
+    for (place, allowance) in outcome.allowances {
+        if host.allow(place.resource, allowance) {
+            cluster.book.lock().wanted.entry(place.resource).or_insert(place.cap);
+        }
+    }
+    cluster.rounds.send_modify(|rounds| *rounds += 1);
+}
+
+impl Cluster {
+    /// Asks Redis once for all that a replica will need of it.
+    pub async fn check(settings: &tailwise_config::Cluster) -> Result<(), String> {
+        struct Nobody;
+
+        impl Host for Nobody {
+            fn hear(&self, _: u64, _: Vec<News>) {}
+
+            fn running(&self) -> Vec<(u64, u32)> {
+                Vec::new()
+            }
+
+            fn allow(&self, _: crate::Resource, _: u32) -> bool {
+                false
+            }
+        }
+
+        let (cluster, host): (_, Arc<dyn Host>) = (Self::new(settings.clone()), Arc::new(Nobody));
+        cluster.book.lock().is_leaving = true;
+        let call = cluster.book.lock().call(cluster.id);
+        let tried = async {
+            send(&cluster, &connect(&cluster, &host).await?, &call, Some(Vec::new())).await
+        };
+        let result = tried.await.map(drop).map_err(|error| tailwise_config::explain_tls(&error));
+        *cluster.connection.lock() = None;
+        result
+    }
+}

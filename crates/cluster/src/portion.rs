@@ -1,0 +1,60 @@
+//! This replica's part of each limit, which is all that it uses while Redis is down.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use tailwise_core::Moment;
+use tailwise_scheduler::Bucket;
+
+use crate::{Claim, Denied, Rate, Resource};
+
+pub(crate) struct Portion {
+    pub replicas: u32,
+    /// Its place among them, from zero.
+    pub rank: u32,
+    pub buckets: HashMap<Resource, Bucket>,
+    origin: Instant,
+}
+
+impl Portion {
+    pub fn whole() -> Self {
+        Self { replicas: 1, rank: 0, buckets: HashMap::new(), origin: Instant::now() }
+    }
+
+    /// The parts add up to the limit, except that no replica gets none.
+    pub fn of(&self, limit: u32) -> u32 {
+        (limit / self.replicas + u32::from(self.rank < limit % self.replicas)).max(1)
+    }
+
+    pub fn judge(&mut self, claim: &Claim, held: &HashMap<Resource, u32>) -> Result<(), Denied> {
+        for &rate in &claim.rates {
+            // One that is larger than the whole portion goes when none of that is spent.
+            let amount = rate.amount.min(self.of(rate.per_minute).into());
+            let (now, bucket) = self.bucket(rate);
+            let wait = bucket.wait_for(now, amount);
+            if !wait.is_zero() {
+                return Err(Denied::Rate { rate, wait });
+            }
+        }
+        for &place in &claim.places {
+            let allowance = self.of(place.cap);
+            if held.get(&place.resource).is_some_and(|held| *held >= allowance) {
+                return Err(Denied::Full { place, allowance });
+            }
+        }
+        claim.rates.iter().for_each(|rate| self.spend(*rate));
+        Ok(())
+    }
+
+    pub fn spend(&mut self, rate: Rate) {
+        let (now, bucket) = self.bucket(rate);
+        bucket.spend(now, rate.amount);
+    }
+
+    fn bucket(&mut self, rate: Rate) -> (Moment, &mut Bucket) {
+        let (now, limit) = (Moment::ORIGIN + self.origin.elapsed(), self.of(rate.per_minute));
+        let bucket = self.buckets.entry(rate.resource).or_default();
+        bucket.set_limit(now, Some(limit));
+        (now, bucket)
+    }
+}

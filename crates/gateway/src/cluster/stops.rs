@@ -1,0 +1,78 @@
+//! Keeps the replicas agreed on which arms are stopped, through a note in Redis for each arm.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tailwise_cluster::Cluster;
+use tailwise_journal::Stop;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::Gateway;
+use crate::experiment::{CONTROL, now};
+
+const PERIOD: Duration = Duration::from_millis(500);
+
+/// Whether each arm was stopped when this replica and Redis last agreed, by its note's name.
+#[derive(Default)]
+pub(super) struct Agreement(HashMap<String, bool>);
+
+#[derive(Deserialize, Serialize)]
+struct Note {
+    /// In seconds since 1970.
+    at: u64,
+    stop: Option<Stop>,
+}
+
+impl Agreement {
+    pub async fn keep(mut self, gateway: Arc<Gateway>, cluster: Arc<Cluster>) {
+        loop {
+            tokio::time::sleep(PERIOD).await;
+            self.reach(&gateway, &cluster).await;
+        }
+    }
+
+    pub async fn reach(&mut self, gateway: &Gateway, cluster: &Cluster) {
+        let (mut names, mut arms) = (Vec::new(), Vec::new());
+        for (spec, log) in gateway.experiments() {
+            let design = log.epochs.last().map_or("", |epoch| &epoch.design);
+            for arm in &spec.arms[CONTROL + 1..] {
+                let key = xxh3_64(format!("{}\n{design}\n{}", spec.name, arm.name).as_bytes());
+                names.push(format!("arm:{key:x}"));
+                arms.push((
+                    spec.name.clone(),
+                    arm.name.clone(),
+                    log.stopped.get(&*arm.name).cloned(),
+                ));
+            }
+        }
+        self.0.retain(|name, _| names.contains(name));
+        if names.is_empty() {
+            return;
+        }
+        let Some(notes) = cluster.read_notes(&names).await else { return };
+        for ((name, (experiment, arm, own)), note) in names.into_iter().zip(arms).zip(notes) {
+            let note = note.and_then(|text| serde_json::from_str::<Note>(&text).ok());
+            let mut is_stopped = own.is_some();
+            let is_own_newer = match (self.0.get(&name), &note) {
+                (Some(agreed), Some(_)) => *agreed != is_stopped,
+                (None, Some(note)) => own.as_ref().is_some_and(|stop| stop.at > note.at),
+                (_, None) => is_stopped,
+            };
+            if is_own_newer {
+                let text =
+                    serde_json::to_string(&Note { at: now(), stop: own }).unwrap_or_default();
+                if !cluster.write_note(&name, &text).await {
+                    continue;
+                }
+            } else if let Some(Note { stop, .. }) =
+                note.filter(|it| it.stop.is_some() != is_stopped)
+            {
+                is_stopped = stop.is_some();
+                gateway.follow_replica(&experiment, &arm, stop);
+            }
+            self.0.insert(name, is_stopped);
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! OpenTelemetry traces: their context, and sending them as OTLP over HTTP.
+
+mod spans;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue, Method};
+use parking_lot::Mutex;
+use tailwise_config::Tracing;
+use tailwise_core::Record;
+use tokio::time::timeout;
+
+use crate::upstream::Upstream;
+use crate::{Gateway, headers};
+
+const TRACEPARENT: &str = "traceparent";
+const MAX_WAITING: usize = 8192;
+const BATCH: usize = 256;
+const PERIOD: Duration = Duration::from_secs(1);
+/// For all the batches of one period.
+const SEND_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_ANSWER_BYTES: u64 = 1 << 20;
+
+/// One request's place in a trace.
+#[derive(Clone, Copy)]
+pub(crate) struct Trace {
+    id: u128,
+    span: u64,
+    parent: Option<u64>,
+    pub is_sampled: bool,
+}
+
+impl Trace {
+    /// Goes on with the client's trace, and keeps to its choice of whether to sample.
+    pub fn of(headers: &HeaderMap, settings: &Tracing) -> Self {
+        let span = fastrand::u64(1..);
+        let given = headers.get(TRACEPARENT).and_then(|it| Self::parse(it.to_str().ok()?, span));
+        given.unwrap_or_else(|| {
+            let is_sampled = fastrand::f64() < settings.sample;
+            Self { id: fastrand::u128(1..), span, parent: None, is_sampled }
+        })
+    }
+
+    /// Makes the engine's spans children of this request's.
+    pub fn pass_on(&self, headers: &mut HeaderMap) {
+        let text =
+            format!("00-{:032x}-{:016x}-{:02x}", self.id, self.span, u8::from(self.is_sampled));
+        if let Ok(value) = HeaderValue::try_from(text) {
+            headers.insert(TRACEPARENT, value);
+        }
+        if self.parent.is_none() {
+            headers.remove("tracestate");
+        }
+    }
+
+    fn parse(text: &str, span: u64) -> Option<Self> {
+        let mut fields = text.split('-');
+        let mut number = |digits: usize| {
+            let is_hex = |byte: u8| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
+            let field = fields.next().filter(|it| it.len() == digits && it.bytes().all(is_hex))?;
+            u128::from_str_radix(field, 16).ok()
+        };
+        let (version, id, parent, flags) = (number(2)?, number(32)?, number(16)?, number(2)?);
+        // Only a later version may have more fields.
+        let is_known = version != 0xff && (version > 0 || fields.next().is_none());
+        let trace = Self { id, span, parent: Some(parent as u64), is_sampled: flags & 1 == 1 };
+        (is_known && id != 0 && parent != 0).then_some(trace)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Traces {
+    waiting: Mutex<Vec<(Trace, Record)>>,
+    /// Held while sending, so that the last flush waits for the one before.
+    sending: tokio::sync::Mutex<()>,
+    is_failing: AtomicBool,
+    pub dropped: AtomicU64,
+}
+
+impl Traces {
+    pub fn add(&self, trace: Trace, record: &Record) {
+        let mut record = record.clone();
+        record.prefix_hashes = Vec::new();
+        let mut waiting = self.waiting.lock();
+        if waiting.len() < MAX_WAITING {
+            waiting.push((trace, record));
+        } else {
+            self.dropped.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    /// What the collector does not take is dropped, and counted.
+    pub async fn flush(&self, gateway: &Gateway) {
+        let _alone = self.sending.lock().await;
+        let (waiting, live) = (std::mem::take(&mut *self.waiting.lock()), gateway.live());
+        let Some(settings) = live.config.tracing.as_ref().filter(|_| !waiting.is_empty()) else {
+            return;
+        };
+        let collector = Upstream::new(&settings.collector, live.config.limits.connect_timeout);
+        let mut unsent = waiting.len();
+        let sending = async {
+            for batch in waiting.chunks(BATCH) {
+                send(&collector, settings, batch.to_vec()).await?;
+                unsent -= batch.len();
+            }
+            Ok(())
+        };
+        let sent = timeout(SEND_TIMEOUT, sending).await;
+        let sent = sent.unwrap_or_else(|_| Err(format!("no answer within {SEND_TIMEOUT:?}")));
+        self.dropped.fetch_add(unsent as u64, Ordering::Relaxed);
+        if let (false, Err(cause)) = (self.is_failing.swap(sent.is_err(), Ordering::Relaxed), sent)
+        {
+            tracing::warn!(cause, "the collector (tracing.otlp) takes no traces; dropping them");
+        }
+    }
+}
+
+async fn send(
+    collector: &Upstream,
+    settings: &Tracing,
+    batch: Vec<(Trace, Record)>,
+) -> Result<(), String> {
+    let service = settings.service_name.clone();
+    let body = tokio::task::spawn_blocking(move || spans::export(&service, &batch).to_string());
+    let body = vec![body.await.map_err(|error| error.to_string())?.into()];
+    let mut headers = settings.headers.clone();
+    headers.insert(CONTENT_TYPE, headers::JSON);
+    let answer = collector.send(Method::POST, "/v1/traces", &headers, body).await;
+    let answer =
+        answer.map_err(|error| format!("{error}; it must speak OTLP over HTTP, not gRPC"))?;
+    let status = answer.status();
+    let _ = answer.into_body().read_whole(MAX_ANSWER_BYTES).await;
+    status.is_success().then_some(()).ok_or_else(|| format!("it answered with status {status}"))
+}
+
+pub(crate) async fn keep_sending(gateway: Arc<Gateway>) {
+    loop {
+        tokio::time::sleep(PERIOD).await;
+        gateway.traces.flush(&gateway).await;
+    }
+}
