@@ -134,7 +134,8 @@ fn assert_fits(value: &Value, schema: &Value, description: &Value) {
         }
         Value::Object(members) => {
             if let Some(listed) = schema["properties"].as_object() {
-                assert!(members.keys().eq(listed.keys()), "{value} against {schema}");
+                let is_whole = listed.keys().all(|key| members.contains_key(key));
+                assert!(is_whole && members.len() == listed.len(), "{value} against {schema}");
                 members.iter().for_each(|(key, it)| assert_fits(it, &listed[key], description));
             }
             vec!["object"]

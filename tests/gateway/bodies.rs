@@ -109,7 +109,11 @@ fn keys_and_hop_by_hop_headers_stop_at_the_gateway() {
     let request =
         dropped.iter().fold(chat("Hi"), |request, (name, value)| request.header(name, value));
     mocks[0].answer(|call| {
-        call.reply_with("connection: x-hop\r\nx-hop: 1\r\nx-engine: 2\r\n", 200, "{}")
+        call.reply_with(
+            "connection: x-hop\r\nx-hop: 1\r\nx-engine: 2\r\n",
+            200,
+            r#"{"choices":[]}"#,
+        )
     });
     let reply =
         gateway.call(&request.header("traceparent", "00-1").header("x-request-id", "mine-1"));

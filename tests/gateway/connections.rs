@@ -13,21 +13,31 @@ use tokio_rustls::rustls::pki_types::PrivateKeyDer;
 
 use crate::support::*;
 
+fn http2_client(runtime: &Runtime, gateway: &Gateway) -> http2::SendRequest<Full<Bytes>> {
+    runtime.block_on(async {
+        let socket = TokioIo::new(TcpStream::connect(gateway.api).await.unwrap());
+        // A stream that is not read must not use up the connection's window.
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        let (sender, connection) =
+            builder.initial_stream_window_size(65_535).handshake(socket).await.unwrap();
+        tokio::spawn(connection);
+        sender
+    })
+}
+
+fn http2_stream(gateway: &Gateway) -> http::Request<Full<Bytes>> {
+    let request = http::Request::post(format!("http://{}{CHAT}", gateway.api));
+    request.body(stream("Hi").body.into()).unwrap()
+}
+
 #[test]
 fn http2_streams_share_a_connection_and_are_cancelled_one_by_one() {
     let mocks = Mock::fleet(["a"]);
     let (gateway, gate) = (Gateway::over(&mocks, ""), Gate::on(&mocks));
     let runtime = Runtime::new().unwrap();
-    let mut sender = runtime.block_on(async {
-        let socket = TokioIo::new(TcpStream::connect(gateway.api).await.unwrap());
-        let (sender, connection) = http2::handshake(TokioExecutor::new(), socket).await.unwrap();
-        tokio::spawn(connection);
-        sender
-    });
+    let mut sender = http2_client(&runtime, &gateway);
     let [(kept, kept_call), (left, left_call)] = [(); 2].map(|()| {
-        let request = http::Request::post(format!("http://{}{CHAT}", gateway.api));
-        let reply =
-            sender.send_request(request.body(Full::<Bytes>::from(stream("Hi").body)).unwrap());
+        let reply = sender.send_request(http2_stream(&gateway));
         let mut call = gate.next();
         call.begin(&token("one"));
         (runtime.block_on(reply).unwrap(), call)
@@ -39,6 +49,27 @@ fn http2_streams_share_a_connection_and_are_cancelled_one_by_one() {
     let body = runtime.block_on(kept.into_body().collect()).unwrap().to_bytes();
     assert_eq!(body, token("one") + FINISH + DONE);
     assert_eq!(gateway.column("outcome", 2), json!(["ok", "cancelled"]));
+}
+
+#[test]
+fn an_http2_stream_that_is_not_read_loses_its_slot_to_the_next_on_its_connection() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, "backends.a.slots = 1\nlimits.client_timeout = '2s'");
+    let (gate, runtime) = (Gate::on(&mocks), Runtime::new().unwrap());
+    let mut sender = http2_client(&runtime, &gateway);
+    let (unread, mut call) = (sender.send_request(http2_stream(&gateway)), gate.next());
+    call.begin(ROLE);
+    let event = token(&"x".repeat(100_000));
+    std::thread::spawn(move || (0..2000).all(|_| call.send(&event)));
+    let next = sender.send_request(http2_stream(&gateway));
+    gate.next().ok();
+    let [next, unread] = [next, unread].map(|reply| {
+        let body = runtime.block_on(async { reply.await?.into_body().collect().await });
+        String::from_utf8(body.unwrap().to_bytes().into()).unwrap()
+    });
+    assert_eq!(next, token("Hi") + FINISH + DONE);
+    assert_has(unread.trim_end().rsplit("\n\n").next().unwrap(), "request_timeout");
+    assert_eq!(gateway.column("outcome", 2), json!(["cancelled", "ok"]));
 }
 
 /// Terminates TLS in front of `plain`. Returns the address and the certificate.

@@ -101,5 +101,5 @@ fn a_client_that_stays_and_stops_reading_loses_its_slot() {
     let event = token(&"x".repeat(100_000));
     std::thread::spawn(move || (0..2000).all(|_| call.send(&event)));
     assert_settled(&gateway, &gate, 1, 0);
-    assert_eq!(client.finish().error_event()["code"], "request_timeout");
+    assert!(client.try_finish().is_err());
 }

@@ -62,9 +62,15 @@ fn a_model_that_ollama_cannot_load_fails_over() {
     let mocks = [Mock::new("a", Face::Ollama), Mock::new("b", Face::Generic)];
     mocks[0].page("/api/ps", 200, json!({"models": []}));
     mocks[0].page("/api/generate", 500, json!({"error": "out of memory"}));
-    let gateway = Gateway::over(&mocks, "");
-    assert_eq!([(); 2].map(|()| gateway.call(&chat(&words(0, 1000))).served_by()), ["b", "b"]);
-    assert!(mocks[0].hits("/api/generate") > 0 && mocks[0].hits(CHAT) == 0);
+    let (gateway, gate) = (Gateway::over(&mocks, "backends.b.slots = 1"), Gate::on(&mocks));
+    // A model is loaded only when the backend that has it is full.
+    let (_first, call) = (gateway.open(&chat("Hi")), gate.next());
+    let mut second = gateway.open(&chat(&words(0, 1000)));
+    gateway.wait_for_metric("failed_attempts_total backend=a", 1);
+    call.ok();
+    gate.next().ok();
+    assert_eq!(second.finish().served_by(), "b");
+    assert_eq!([mocks[0].hits("/api/generate"), mocks[0].hits(CHAT)], [1, 0]);
 }
 
 /// Two requests that each fit llama.cpp's context, and do not fit it together.

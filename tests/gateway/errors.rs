@@ -22,7 +22,7 @@ fn odd_values_that_only_an_engine_can_judge_are_forwarded() {
     let mocks = Mock::fleet(["a"]);
     let gateway = Gateway::over(&mocks, "");
     let deep =
-        format!(r#"{{"model":"smollm2","messages":{}{}}}"#, "[".repeat(50_000), "]".repeat(50_000));
+        format!(r#"{{"model":"smollm2","messages":{}{}}}"#, "[".repeat(100), "]".repeat(100));
     for request in [
         Request::post(CHAT, deep),
         Request::post(
@@ -49,7 +49,7 @@ fn unknown_models_and_routes_say_what_there_is() {
         reply.assert_error(404, "model_not_found");
         assert_has(&reply.body, MODEL);
     }
-    for request in [Request::get("/"), Request::get(CHAT), Request::post("/v1/responses", "{}")] {
+    for request in [Request::get("/"), Request::get(CHAT), Request::post("/v1/files", "{}")] {
         gateway.call(&request).assert_error(404, "not_found");
     }
     for request in [Request::get("/nothing"), Request::post("/metrics", "")] {

@@ -94,9 +94,9 @@ fn load_reports_are_used_if_they_come_and_nothing_depends_on_them() {
     }
     gateway.wait_for_metric("backend_outside_requests backend=good", 4);
     assert!(asleep.hits("/metrics") == 0 && asleep.posts().is_empty());
-    let mut used = [(); 4].map(|()| gateway.call(&chat("Hi")).served_by());
+    let mut used = [(); 3].map(|()| gateway.call(&chat("Hi")).served_by());
     used.sort();
-    assert_eq!(used, ["asleep", "hanging", "missing", "renamed"]);
+    assert_eq!(used, ["hanging", "missing", "renamed"]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::SystemTime;
 
 use serde_json::json;
-use tailwise_core::{Endpoint, Outcome, Record};
+use tailwise_core::{Outcome, Record};
 
 use super::{Call, Trace};
 
