@@ -56,6 +56,18 @@ pub fn embedding(input: Value) -> Request {
     Request::post("/v1/embeddings", json!({"model": MODEL, "input": input}))
 }
 
+pub fn response(text: &str) -> Request {
+    Request::post("/v1/responses", json!({"model": MODEL, "input": text}))
+}
+
+pub fn message(text: &str) -> Request {
+    Request::post("/v1/messages", chat(text).body).with("max_tokens", 4)
+}
+
+pub fn rerank(query: &str) -> Request {
+    Request::post("/v1/rerank", json!({"model": MODEL, "query": query, "documents": ["a", "b"]}))
+}
+
 /// About one token a word, by the gateway's estimate and by the emulator's count.
 pub fn words(topic: usize, count: usize) -> String {
     format!("topic{topic}{}", " word".repeat(count))

@@ -30,6 +30,8 @@ pub struct Seen {
     pub connection: usize,
     pub head: Head,
     pub body: String,
+    /// The body as it came, which may not be text.
+    pub bytes: Vec<u8>,
 }
 
 impl Seen {

@@ -72,6 +72,11 @@ impl Client {
         self.wire.get_mut().write_all(text.as_bytes()).unwrap();
     }
 
+    /// False once the server has hung up.
+    pub fn try_write(&mut self, bytes: impl AsRef<[u8]>) -> bool {
+        self.wire.get_mut().write_all(bytes.as_ref()).is_ok()
+    }
+
     pub fn head(&mut self) -> &Head {
         self.head.get_or_insert_with(|| Head::read(&mut self.wire).unwrap())
     }
@@ -92,7 +97,7 @@ impl Client {
         let head = self.head.take().map_or_else(|| Head::read(&mut self.wire), Ok)?;
         match head.header("transfer-encoding") {
             Some(_) => while self.read_chunk()? {},
-            None => self.body = head.read_sized_body(&mut self.wire)?,
+            None => self.body = String::from_utf8(head.read_sized_body(&mut self.wire)?).unwrap(),
         }
         let status = head.start[1].parse().unwrap();
         Ok(Reply { status, head, body: std::mem::take(&mut self.body) })

@@ -68,6 +68,13 @@ impl Gateway {
         Client::connect(self.api).send(request)
     }
 
+    /// For a body that is not text. `request` has none of its own.
+    pub fn upload(&self, request: Request, body: &[u8]) -> Client {
+        let mut client = self.open(&request.header("content-length", &body.len().to_string()));
+        assert!(client.try_write(body));
+        client
+    }
+
     pub fn call(&self, request: &Request) -> Reply {
         self.open(request).finish()
     }

@@ -109,7 +109,8 @@ fn serve(
     let mut wire = wire::wire(socket);
     loop {
         let head = Head::read(&mut wire).ok()?;
-        let seen = Seen { connection, body: head.read_sized_body(&mut wire).ok()?, head };
+        let bytes = head.read_sized_body(&mut wire).ok()?;
+        let seen = Seen { connection, head, body: String::from_utf8_lossy(&bytes).into(), bytes };
         let (page, script) = {
             let shared = state.upgrade()?;
             let mut state = shared.lock().unwrap();

@@ -33,15 +33,15 @@ impl Head {
         self.headers.iter().find(|(found, _)| found == name).map(|(_, value)| value.as_str())
     }
 
-    pub fn read_sized_body(&self, wire: &mut Wire) -> io::Result<String> {
-        text(wire, self.header("content-length").map_or(0, |length| length.parse().unwrap()))
+    pub fn read_sized_body(&self, wire: &mut Wire) -> io::Result<Vec<u8>> {
+        bytes(wire, self.header("content-length").map_or(0, |length| length.parse().unwrap()))
     }
 }
 
 /// Empty for the last chunk.
 pub fn read_chunk(wire: &mut Wire) -> io::Result<String> {
     let size = usize::from_str_radix(&line(wire)?, 16).unwrap();
-    let chunk = text(wire, size)?;
+    let chunk = String::from_utf8(bytes(wire, size)?).unwrap();
     line(wire).map(|_| chunk)
 }
 
@@ -61,8 +61,8 @@ fn line(wire: &mut Wire) -> io::Result<String> {
     }
 }
 
-fn text(wire: &mut Wire, length: usize) -> io::Result<String> {
+fn bytes(wire: &mut Wire, length: usize) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; length];
     wire.read_exact(&mut bytes)?;
-    Ok(String::from_utf8(bytes).unwrap())
+    Ok(bytes)
 }
