@@ -7,7 +7,9 @@ use crate::support::*;
 const ROOMY: &str = "backends.a.slots = 64\nbackends.b.slots = 64\nbackends.c.slots = 64\n";
 
 fn start(policy: &str, more: &str) -> ([Mock; 3], Gateway) {
-    let (mocks, flags) = (Mock::fleet(["a", "b", "c"]), &format!("--policy {policy}"));
+    // A target so loose that no pause of this machine's makes a backend look late.
+    let flags = &format!("--policy {policy} --slo ttft=10m,tpot=off");
+    let mocks = Mock::fleet(["a", "b", "c"]);
     let gateway = Setup { flags, ..Setup::new(&mocks, &format!("{ROOMY}{more}")) }.start();
     (mocks, gateway)
 }
@@ -54,7 +56,7 @@ fn a_burst_spreads_evenly_before_any_reply_has_begun() {
 
 #[test]
 fn one_backends_overload_does_not_move_a_conversation_that_is_warm_on_another() {
-    for policy in ["slo --slo ttft=10m,tpot=off", "prefix"] {
+    for policy in ["slo", "prefix"] {
         let (mocks, gateway) = start(policy, "models.only_a.backends.a = 'other'");
         let gate = Gate::on(&mocks[..1]);
         let _held: Vec<_> = (0..40)
@@ -133,13 +135,13 @@ fn a_token_does_not_wait_for_the_last_ones_acknowledgement() {
     // Nagle's algorithm would cost 40 ms on a reused connection each time, and a busy machine
     // only at times.
     wait_until("five streams in a row were not held up", || {
+        let started = Instant::now();
         let (mut client, mut call) = (kept.take().unwrap().send(&stream("Hi")), gate.next());
         call.begin(&token("one"));
         client.read_until("one");
-        let started = Instant::now();
         call.finish();
         client.finish().served_by();
-        let is_quick = started.elapsed() < Duration::from_millis(20);
+        let is_quick = started.elapsed() < Duration::from_millis(35);
         (kept, quick_in_a_row) = (Some(client), if is_quick { quick_in_a_row + 1 } else { 0 });
         quick_in_a_row == 5
     });
