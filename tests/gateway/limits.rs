@@ -1,7 +1,5 @@
 //! Past a limit comes a refusal that names it, and slow clients hold nothing for ever.
 
-use std::collections::VecDeque;
-
 use crate::support::*;
 
 /// False too if the connection is cut, as it may be while the gateway is full.
@@ -105,11 +103,14 @@ fn running_out_of_file_descriptors_is_survived_and_blamed_on_no_backend() {
 
     // So that no pooled connection is left to stand in for a new one.
     mocks[0].answer(|call| call.reply_with("connection: close\r\n", 200, r#"{"choices":[]}"#));
-    let mut flood = VecDeque::new();
-    loop {
-        // Those past the limit hold a descriptor while they are told so.
-        flood.extend((0..20).map(|_| Client::connect(gateway.api)));
-        flood.drain(..flood.len().saturating_sub(100));
+    let mut flood = Vec::new();
+    for round in 0.. {
+        // Those past the limit hold a descriptor for the second in which they are told so.
+        if round % 5 == 0 {
+            flood = (0..100).map(|_| Client::connect(gateway.api)).collect();
+        }
+        // Lets the flood take the descriptor that the last request gave back.
+        pause(150);
         early = early.send(&chat("Hi"));
         let reply = early.finish();
         if reply.status != 200 {
@@ -117,7 +118,7 @@ fn running_out_of_file_descriptors_is_survived_and_blamed_on_no_backend() {
             assert_has(&reply.body, "no socket to spare");
             break;
         }
-        assert!(mocks[0].hits(CHAT) < 100, "the descriptors never ran out");
+        assert!(round < 300, "the descriptors never ran out");
     }
     call.finish();
     running.finish().served_by();
