@@ -11,7 +11,6 @@ use tailwise_prompt::Prompt;
 use tailwise_scheduler::*;
 use tailwise_sim::Scenario;
 
-const PROMPT_TOKENS: u32 = 2048;
 const SHARED_BLOCKS: u64 = 8;
 const STREAMS_EACH: usize = 8;
 
@@ -25,6 +24,7 @@ struct Bench {
     requests: u64,
     tenants: u64,
     slo: Slo,
+    prompt_tokens: u32,
 }
 
 impl Bench {
@@ -78,10 +78,11 @@ impl Bench {
             requests: 0,
             tenants,
             slo: rules.slo,
+            prompt_tokens: 2048,
         }
     }
 
-    /// A quarter of the prompt is common to all.
+    /// The first 512 tokens are common to all.
     fn request(&mut self) -> Request {
         self.requests += 1;
         let hash = |block| if block < SHARED_BLOCKS { block } else { self.requests << 16 | block };
@@ -93,9 +94,9 @@ impl Bench {
             arrived: self.now,
             endpoint: Endpoint::Chat,
             prompt: Arc::new(Prompt::from_hashes(
-                PROMPT_TOKENS,
+                self.prompt_tokens,
                 64,
-                (0..u64::from(PROMPT_TOKENS) / 64).map(hash),
+                (0..u64::from(self.prompt_tokens) / 64).map(hash),
             )),
             max_output: None,
             choices: 1,
@@ -106,14 +107,13 @@ impl Bench {
         }
     }
 
-    /// One request arrives and the oldest past `keep` end. Returns the time for each of the two.
-    fn turn(&mut self, keep: usize) -> (Duration, Duration) {
+    /// One request arrives and the oldest past `keep` end. Returns the scheduler's time.
+    fn turn(&mut self, keep: usize) -> Duration {
         self.now = self.now + self.gap;
         let request = self.request();
         request.progress.set(100);
         let began = Instant::now();
         self.scheduler.submit(self.now, request);
-        let submitted = Instant::now();
         if self.running.len() >= keep
             && let Some(oldest) = self.running.pop_front()
         {
@@ -124,17 +124,36 @@ impl Bench {
             self.scheduler.first_token(self.now, ticket);
             self.running.push_back(ticket);
         }
-        (submitted - began, submitted.elapsed())
+        began.elapsed()
+    }
+
+    fn time(&mut self, turns: u64, keep: usize) -> Duration {
+        (0..turns).map(|_| self.turn(keep)).sum()
     }
 }
 
 fn decision(criterion: &mut Criterion) {
-    let mut group = criterion.benchmark_group("decision, by backends");
+    let mut group = criterion.benchmark_group("whole request, by backends");
     for backends in [2, 16, 256] {
         let (mut bench, keep) = (Bench::new(backends, Slots::Unknown, 1), backends * STREAMS_EACH);
         (0..backends * 200).for_each(|_| _ = bench.turn(keep));
         group.bench_function(BenchmarkId::from_parameter(backends), |timer| {
-            timer.iter_custom(|turns| (0..turns).map(|_| bench.turn(keep).0).sum());
+            timer.iter_custom(|turns| bench.time(turns, keep));
+        });
+        assert_eq!(bench.scheduler.queued(bench.pool), 0);
+    }
+    group.finish();
+}
+
+/// Each prompt is looked up in two full indexes, enters one, and evicts as much.
+fn prefix_index(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("prefix index, by prompt tokens");
+    for prompt_tokens in [256, 2048, 16_000] {
+        let mut bench = Bench { prompt_tokens, ..Bench::new(2, Slots::Unknown, 1) };
+        bench.gap *= 100;
+        bench.time(2000, 1);
+        group.bench_function(BenchmarkId::from_parameter(prompt_tokens), |timer| {
+            timer.iter_custom(|turns| bench.time(turns, 1));
         });
         assert_eq!(bench.scheduler.queued(bench.pool), 0);
     }
@@ -150,9 +169,7 @@ fn whole_request(group: &mut BenchmarkGroup<'_, WallTime>, id: u64, queued: usiz
     let keep = 8 * STREAMS_EACH;
     (0..tenants).for_each(|_| _ = bench.turn(keep));
     group.bench_function(BenchmarkId::from_parameter(id), |timer| {
-        timer.iter_custom(|turns| {
-            (0..turns).map(|_| bench.turn(keep)).map(|(arrival, rest)| arrival + rest).sum()
-        });
+        timer.iter_custom(|turns| bench.time(turns, keep));
     });
     assert!(bench.scheduler.queued(bench.pool) >= queued / 2);
 }
@@ -176,6 +193,6 @@ fn tenants(criterion: &mut Criterion) {
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_secs(1)).measurement_time(Duration::from_secs(2));
-    targets = decision, backlog, tenants
+    targets = decision, prefix_index, backlog, tenants
 }
 criterion_main!(benches);

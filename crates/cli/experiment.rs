@@ -25,8 +25,8 @@ pub struct ReportArgs {
     /// As in [experiments.NAME]
     name: String,
     /// The gateway's config file
-    #[arg(long, value_name = "FILE")]
-    config: PathBuf,
+    #[arg(long, value_name = "FILE", required_unless_present = "data_dir")]
+    config: Option<PathBuf>,
     /// The gateway's data folder, if it is not the config's
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
@@ -39,11 +39,12 @@ pub struct ReportArgs {
 }
 
 pub fn run(Command::Report(args): Command) -> anyhow::Result<()> {
-    let config =
-        Config::load(&args.config, &Flags { data_dir: args.data_dir, ..Flags::default() })?;
-    let (name, folder) = (&args.name, config.data_dir.display());
-    let spec = config.experiments.iter().find(|it| *it.name == *name);
-    let logs = History::read(&config.data_dir)?.experiments;
+    let config = args.config.map(|path| Config::load(&path, &Flags::default())).transpose()?;
+    let data_dir = args.data_dir.or_else(|| Some(config.as_ref()?.data_dir.clone()));
+    let data_dir = data_dir.context("give --config or --data-dir")?;
+    let (name, folder) = (&args.name, data_dir.display());
+    let spec = config.iter().flat_map(|it| &it.experiments).find(|it| *it.name == *name);
+    let logs = History::read(&data_dir)?.experiments;
     let found = logs.get(name).and_then(|log| Some((log, log.latest_comparison()?)));
     let (log, latest) = found.with_context(|| {
         format!(
@@ -57,18 +58,21 @@ pub fn run(Command::Report(args): Command) -> anyhow::Result<()> {
     })?;
 
     let mut evidence = Evidence::new(name, epoch.clone());
-    evidence.read(&config.data_dir)?;
+    evidence.read(&data_dir)?;
     let question =
         spec.map_or(DEFAULT_QUESTION, |it| Question { metric: it.metric, margin: it.margin });
     let mut report = evidence.report(question, log, SystemTime::now());
-    report.findings.extend(spec.map_or_else(|| Some(ended()), |it| outdated(it, &config, epoch)));
+    report.findings.extend(match spec.zip(config.as_ref()) {
+        Some((spec, config)) => outdated(spec, config, epoch),
+        None => Some(ended()),
+    });
     args.format.print(&report, report.to_page())
 }
 
 fn ended() -> Finding {
     Finding {
         kind: "ended",
-        text: "The config no longer has this experiment, so SLO attainment decides.".into(),
+        text: "No config was given that has this experiment, so SLO attainment decides.".into(),
         evidence: "For another metric, pass a config that has its table.".into(),
     }
 }

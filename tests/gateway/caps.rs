@@ -55,9 +55,7 @@ fn past_its_queue_or_its_wait_a_request_gets_a_429_that_is_no_miss() {
     let mut pair = [(); 2].map(|()| gateway.open(&chat("Hi").key("k")));
     let replies = pair.each_mut().map(Client::finish);
     replies.iter().for_each(|reply| reply.assert_error(429, "concurrency_limit_exceeded"));
-    for part in
-        ["may run 1 requests at once (max_concurrency)", "(max_queue)", "(limits.queue_timeout)"]
-    {
+    for part in ["limit of 1 at once (max_concurrency)", "(max_queue)", "(limits.queue_timeout)"] {
         assert_has(&format!("{}{}", replies[0].body, replies[1].body), part);
     }
     let mut other = gateway.open(&chat("Hi").key("u"));

@@ -60,3 +60,15 @@ fn models_that_fall_back_on_each_other_do_not_loop() {
     gateway.call(&big()).assert_error(502, "backend_error");
     assert_eq!(mocks.each_ref().map(|mock| mock.hits(CHAT)), [1, 1]);
 }
+
+#[test]
+fn a_response_that_it_gave_can_be_continued_under_the_first_models_name() {
+    let mocks = [Mock::closed("a", Face::Generic), Mock::new("b", Face::Generic)];
+    let gateway = Setup::new(&mocks, MODELS).start_without_waiting();
+    gateway.wait_for_metric("backend_up backend=b", 1);
+    mocks[1].answer(|call| call.reply(200, r#"{"id":"resp_1","status":"completed"}"#));
+    let first = response("Hi").with("model", "big");
+    for request in [first.clone(), first.with("previous_response_id", "resp_1")] {
+        assert_eq!(gateway.call(&request).served_by(), "b");
+    }
+}

@@ -146,3 +146,16 @@ fn a_token_does_not_wait_for_the_last_ones_acknowledgement() {
         quick_in_a_row == 5
     });
 }
+
+#[test]
+fn a_burst_spreads_while_every_backend_is_in_a_long_prefill() {
+    let mocks = Mock::fleet(["a", "b", "c"]);
+    let (gateway, gate) =
+        (Setup { flags: "", ..Setup::new(&mocks, ROOMY) }.start(), Gate::on(&mocks));
+    let send = |topic| (gateway.open(&stream(&words(topic, 50))), gate.next());
+    let _early: Vec<_> = (0..7).map(send).collect();
+    pause(2500);
+    let late: Vec<_> = (7..30).map(send).collect();
+    let spread = shares(late.iter().map(|(_, call)| call.backend));
+    assert!(spread.iter().all(|share| *share >= 3), "{spread:?}");
+}

@@ -21,7 +21,7 @@ pub struct Args {
     /// Requests a second, for every case [default: each case's own]
     #[arg(long, value_name = "RATE,...", value_delimiter = ',', value_parser = parse_rate)]
     pub rates: Vec<f64>,
-    /// Each is PROGRAM[:topN][:balanceN][:completions], such as haproxy:top5 [default: all]
+    /// Each is PROGRAM[:topN][:balanceN][:completions][:replicasN], such as haproxy:top5 [default: all]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     pub contenders: Vec<Contender>,
     /// The tailwise binary

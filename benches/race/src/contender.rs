@@ -53,6 +53,8 @@ pub struct Contender {
     /// The gap in requests between engines at which a cache-aware peer gives up affinity.
     pub balance: Option<u32>,
     pub api: Api,
+    /// Tailwise's, which share a Redis behind a round-robin balancer.
+    pub replicas: Option<usize>,
 }
 
 impl Contender {
@@ -68,7 +70,7 @@ impl Contender {
     }
 }
 
-/// Reads `PROGRAM[:topN][:balanceN][:completions]`.
+/// Reads `PROGRAM[:topN][:balanceN][:completions][:replicasN]`.
 impl FromStr for Contender {
     type Err = anyhow::Error;
 
@@ -78,7 +80,8 @@ impl FromStr for Contender {
         let Some(program) = Program::ALL.into_iter().find(|program| program.name() == name) else {
             bail!("{name:?} is not one of: {}", Program::ALL.map(Program::name).join(", "));
         };
-        let mut contender = Self { program, top: None, balance: None, api: Api::Chat };
+        let mut contender =
+            Self { program, top: None, balance: None, api: Api::Chat, replicas: None };
         for part in parts {
             if let Some(Ok(count @ 1..)) = part.strip_prefix("top").map(str::parse) {
                 contender.top = Some(count);
@@ -87,8 +90,14 @@ impl FromStr for Contender {
                     matches!(program, Program::Smg | Program::VllmRouter | Program::SglangRouter);
                 ensure!(has_threshold, "{name} has no balance threshold");
                 contender.balance = Some(gap);
+            } else if let Some(Ok(count @ 1..=16)) = part.strip_prefix("replicas").map(str::parse) {
+                ensure!(program == Program::Tailwise, "only tailwise is raced in replicas");
+                contender.replicas = Some(count);
             } else {
-                ensure!(part == "completions", "{part:?} is not topN, balanceN or completions");
+                ensure!(
+                    part == "completions",
+                    "{part:?} is not topN, balanceN, completions or replicasN"
+                );
                 contender.api = Api::Completions;
             }
         }
@@ -101,7 +110,8 @@ impl fmt::Display for Contender {
         let top = self.top.map(|count| format!(":top{count}")).unwrap_or_default();
         let balance = self.balance.map(|gap| format!(":balance{gap}")).unwrap_or_default();
         let api = if self.api == Api::Completions { ":completions" } else { "" };
-        write!(out, "{}{top}{balance}{api}", self.program.name())
+        let replicas = self.replicas.map(|count| format!(":replicas{count}")).unwrap_or_default();
+        write!(out, "{}{top}{balance}{api}{replicas}", self.program.name())
     }
 }
 

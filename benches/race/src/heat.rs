@@ -10,8 +10,8 @@ use tailwise_emulator::{Emulator, Options, Profile};
 use tailwise_workload::{Lag, Replay, Trace};
 
 use crate::contender::Contender;
+use crate::replicas::Entrant;
 use crate::results::{LagMs, Outcome, Point};
-use crate::router::Router;
 use crate::score::{Score, Slo};
 use crate::tuning::Setting;
 
@@ -36,8 +36,8 @@ impl Heat {
         let fleet = self.start_fleet().await?;
         let slo = Slo::at_speed(speed);
         let backends = fleet.iter().map(Emulator::address).zip(self.engines.clone()).collect();
-        let setting = Setting { backends, trace: &self.trace, slo };
-        let router = Router::start(self.contender, &self.binary, &setting).await?;
+        let setting = Setting { backends, trace: &self.trace, slo, redis: None };
+        let router = Entrant::start(self.contender, &self.binary, setting).await?;
 
         let replay = Replay {
             target: router.address,

@@ -6,6 +6,7 @@ mod chart;
 mod contender;
 mod heat;
 mod plan;
+mod replicas;
 mod report;
 mod results;
 mod router;

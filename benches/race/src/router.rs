@@ -83,7 +83,7 @@ impl Router {
 }
 
 /// Bound but not listening: the router can take the port, and the kernel gives it to nobody else.
-fn reserve_port() -> std::io::Result<TcpSocket> {
+pub fn reserve_port() -> std::io::Result<TcpSocket> {
     let socket = TcpSocket::new_v4()?;
     socket.set_reuseaddr(true)?;
     socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;

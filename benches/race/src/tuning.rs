@@ -18,6 +18,7 @@ pub struct Setting<'a> {
     pub backends: Vec<(SocketAddr, Profile)>,
     pub trace: &'a Trace,
     pub slo: Slo,
+    pub redis: Option<SocketAddr>,
 }
 
 /// Writes any config file into `folder`, where the program must run.
@@ -41,12 +42,21 @@ pub fn arguments(
         contender.balance.unwrap_or(USUAL_BALANCE),
     );
     let line = match contender.program {
-        Program::Tailwise => format!(
-            "serve --listen {listen} --admin-listen {metrics} --slo ttft={}us,tpot={}us --backend {}",
-            setting.slo.ttft.as_micros(),
-            setting.slo.tpot.as_micros(),
-            urls.join(" --backend "),
-        ),
+        Program::Tailwise => {
+            let backends =
+                urls.iter().enumerate().map(|(at, url)| format!("backends.e{at}.url = '{url}'\n"));
+            let cluster =
+                setting.redis.map(|address| format!("cluster.redis = 'redis://{address}'\n"));
+            std::fs::write(
+                folder.join("tailwise.toml"),
+                backends.chain(cluster).collect::<String>(),
+            )?;
+            format!(
+                "serve --config tailwise.toml --listen {listen} --admin-listen {metrics} --slo ttft={}us,tpot={}us",
+                setting.slo.ttft.as_micros(),
+                setting.slo.tpot.as_micros(),
+            )
+        }
         Program::Nginx => {
             std::fs::write(folder.join("nginx.conf"), nginx(setting, listen))?;
             "-p ./ -e stderr -c nginx.conf".into()

@@ -94,8 +94,8 @@ async fn converse(
 
 /// Returns the script's hash.
 async fn connect(cluster: &Arc<Cluster>, host: &Arc<dyn Host>) -> RedisResult<String> {
-    let (client, patience) =
-        (cluster.settings.lock().redis.clone(), cluster.timeout() * CONNECT_TIMEOUTS);
+    let client = cluster.settings.lock().redis.clone();
+    let patience = cluster.timeout() * CONNECT_TIMEOUTS;
     let (listener, host) = (cluster.clone(), host.clone());
     let on_push = move |push: PushInfo| {
         let message = Msg::from_push_info(push);

@@ -25,64 +25,75 @@ use crate::live::Live;
 use crate::tenants::Tenant;
 use crate::{Gateway, RequestId, exchange, headers, intake};
 
-pub(crate) async fn handle(
+/// The guard is made before the future, which hyper never polls if the client has already left.
+pub(crate) fn handle(
     gateway: Arc<Gateway>,
     peer: IpAddr,
     request: Request<Incoming>,
-) -> Result<Response<ReplyBody>, Infallible> {
-    let id = RequestId::of(request.headers());
-    let live = gateway.live();
+) -> impl Future<Output = Result<Response<ReplyBody>, Infallible>> {
+    let (id, live) = (RequestId::of(request.headers()), gateway.live());
     let origin = live.access.check(&request);
     let path = request.uri().path();
-    let endpoint = Endpoint::ALL.iter().find(|endpoint| endpoint.path() == path);
-    let mut response = match (&origin, endpoint) {
-        (Err(error), _) => {
-            error.to_response_on(endpoint.map_or(Endpoint::Chat, |it| *it)).map(ReplyBody::whole)
+    let endpoint = Endpoint::ALL.iter().copied().find(|endpoint| endpoint.path() == path);
+    let guard =
+        endpoint.filter(|_| origin.is_ok() && request.method() == Method::POST).and_then(|it| {
+            let caller = live.recognise(request.headers())?;
+            Some(Guard::new(gateway.clone(), live.clone(), caller, &id, it))
+        });
+    async move {
+        let mut response = match (guard, &origin) {
+            (Some(guard), _) => routed(&gateway, guard, &id, request).await,
+            (None, Err(error)) => {
+                error.to_response_on(endpoint.unwrap_or(Endpoint::Chat)).map(ReplyBody::whole)
+            }
+            (None, Ok(Some(_))) if request.method() == Method::OPTIONS => {
+                preflight(request.headers())
+            }
+            (None, Ok(_)) => Box::pin(unrouted(&gateway, &live, peer, endpoint, request)).await,
+        };
+        id.stamp(response.headers_mut());
+        if let Ok(Some(origin)) = origin {
+            let headers = response.headers_mut();
+            headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+            headers.insert(ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
+            headers.append(VARY, HeaderValue::from_static("origin"));
         }
-        (Ok(_), Some(endpoint)) if request.method() == Method::POST => {
-            routed(&gateway, live, peer, &id, *endpoint, request).await
-        }
-        (Ok(Some(_)), _) if request.method() == Method::OPTIONS => preflight(request.headers()),
-        (Ok(_), _) => {
-            let page = page(&gateway, &live, peer, &request).await;
-            page.map_or_else(|error| error.to_response(), json_response).map(ReplyBody::whole)
-        }
-    };
-    id.stamp(response.headers_mut());
-    if let Ok(Some(origin)) = origin {
-        let headers = response.headers_mut();
-        headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-        headers.insert(ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
-        headers.append(VARY, HeaderValue::from_static("origin"));
+        Ok(response)
     }
-    Ok(response)
 }
 
 async fn routed(
-    gateway: &Arc<Gateway>,
-    live: Arc<Live>,
-    peer: IpAddr,
+    gateway: &Gateway,
+    guard: Box<Guard>,
     id: &RequestId,
-    endpoint: Endpoint,
     request: Request<Incoming>,
 ) -> Response<ReplyBody> {
-    let tenant = match gateway.identify(&live, request.headers(), peer).await {
-        Ok(tenant) => tenant,
-        Err(error) => {
-            let (head, body) = request.into_parts();
-            intake::discard(&head.headers, body);
-            return error.to_response_on(endpoint).map(ReplyBody::whole);
-        }
-    };
-    let limited = tenant.as_ref().filter(|it| it.has_rate_limit()).map(|it| it.id);
-    let is_multiplexed = request.version() == Version::HTTP_2;
-    let guard = Guard::new(gateway.clone(), live, tenant, id, endpoint);
+    let limited = guard.tenant.as_ref().filter(|it| it.has_rate_limit()).map(|it| it.id);
+    let (endpoint, is_multiplexed) = (guard.record.endpoint, request.version() == Version::HTTP_2);
     let mut response = exchange::serve(guard, id, request).await;
     if let Some(id) = limited {
         let status = gateway.dispatcher.with(|scheduler, now| scheduler.tenant_status(now, id));
         headers::state_rate_limits(response.headers_mut(), &status);
     }
     response.map(|body| if is_multiplexed { gateway.unread.over(body, endpoint) } else { body })
+}
+
+/// A page, or the refusal of a call's key.
+async fn unrouted(
+    gateway: &Gateway,
+    live: &Live,
+    peer: IpAddr,
+    endpoint: Option<Endpoint>,
+    request: Request<Incoming>,
+) -> Response<ReplyBody> {
+    let Some(endpoint) = endpoint.filter(|_| request.method() == Method::POST) else {
+        let page = page(gateway, live, peer, &request).await;
+        return page.map_or_else(|error| error.to_response(), json_response).map(ReplyBody::whole);
+    };
+    let (head, body) = request.into_parts();
+    let error = gateway.refuse_key(&head.headers, peer).await;
+    intake::discard(&head.headers, body);
+    error.to_response_on(endpoint).map(ReplyBody::whole)
 }
 
 async fn page(
@@ -93,6 +104,9 @@ async fn page(
 ) -> Result<Value, ApiError> {
     let (method, path) = (request.method(), request.uri().path());
     let unknown = || {
+        if Endpoint::ALL.iter().any(|it| it.path().strip_prefix("/v1") == Some(path)) {
+            return ErrorCode::NotFound.because("no such route; the base URL must end in /v1");
+        }
         let posts: Vec<_> = Endpoint::ALL.iter().map(|endpoint| endpoint.path()).collect();
         ErrorCode::NotFound.because(format!(
             "no such route; the gateway serves GET /v1/models, /health, /ready and POST {}",

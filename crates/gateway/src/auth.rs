@@ -44,19 +44,31 @@ impl Failures {
     }
 }
 
+/// `None` is one without a tenant, where the config lets those in.
+pub(crate) type Caller = Option<Arc<Tenant>>;
+
+impl Live {
+    pub fn recognise(&self, headers: &HeaderMap) -> Option<Caller> {
+        let tenant = keys(headers).find_map(|key| self.tenants.with_key(key)).cloned();
+        (tenant.is_some() || self.config.auth == Auth::None).then_some(tenant)
+    }
+}
+
 impl Gateway {
-    /// `None` is a caller without a tenant, where the config lets those in.
     pub(crate) async fn identify(
         &self,
         live: &Live,
         headers: &HeaderMap,
         peer: IpAddr,
-    ) -> Result<Option<Arc<Tenant>>, ApiError> {
-        let tenant = keys(headers).find_map(|key| live.tenants.with_key(key)).cloned();
-        if tenant.is_some() || live.config.auth == Auth::None {
-            return Ok(tenant);
+    ) -> Result<Caller, ApiError> {
+        match live.recognise(headers) {
+            Some(caller) => Ok(caller),
+            None => Err(self.refuse_key(headers, peer).await),
         }
-        Err(self.turn_away("api", headers, peer, "API key").await)
+    }
+
+    pub(crate) async fn refuse_key(&self, headers: &HeaderMap, peer: IpAddr) -> ApiError {
+        self.turn_away("api", headers, peer, "API key").await
     }
 
     pub async fn admit_to_admin<B>(

@@ -98,6 +98,10 @@ impl Route {
         self.contexts.lock().values().filter_map(|context| context.known()).max()
     }
 
+    pub fn is_offered_by(&self, backend: &Backend) -> bool {
+        self.contexts.lock().contains_key(&backend.id.0)
+    }
+
     fn is_listed(&self) -> bool {
         self.configured || !self.contexts.lock().is_empty()
     }

@@ -9,6 +9,7 @@ use tailwise_engines::quirks;
 use tailwise_protocol::{ApiError, ErrorCode};
 use xxhash_rust::xxh3::xxh3_128;
 
+use crate::detour::Detour;
 use crate::guard::Guard;
 use crate::intake::Call;
 
@@ -77,6 +78,16 @@ impl Guard {
                 backend.name
             );
             return Err(ErrorCode::InvalidRequest.because(message));
+        }
+        if !call.route.is_offered_by(backend) {
+            let fallback = match Detour::of(self, call) {
+                Detour::Open(fallback) if fallback.is_offered_by(backend) => fallback,
+                _ => {
+                    let message = "previous_response_id names a response of another model; send the whole conversation as input";
+                    return Err(ErrorCode::InvalidRequest.because(message));
+                }
+            };
+            (call.route, call.fell_back) = (fallback, true);
         }
         call.only = Some([backend.id].into());
         self.record.conversation = origin.and_then(|it| it.conversation);

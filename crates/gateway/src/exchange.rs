@@ -91,7 +91,7 @@ pub(crate) fn serve_copy(
     })
 }
 
-/// Returns the name of the last backend that was tried, with the answer for the client.
+/// Returns the answer for the client, and the backend that it is from or that was tried last.
 async fn route(
     mut guard: Box<Guard>,
     mut call: Call,
@@ -120,7 +120,9 @@ async fn route(
         let mut placement = match decision {
             Ok(placement) => placement,
             Err(refusal @ (Refusal::NoBackend | Refusal::NoRetry)) => {
-                break last_answer.unwrap_or_else(|| refused(refusal));
+                let Some((answer, backend)) = last_answer else { break refused(refusal) };
+                last_backend = backend;
+                break answer;
             }
             Err(refusal) => break refused(refusal),
         };
@@ -177,7 +179,7 @@ async fn route(
                     break Answer::Refused(ErrorCode::BackendError.because(message));
                 }
                 if !is_not_served_here || last_answer.is_none() {
-                    last_answer = Some(setback.answer);
+                    last_answer = Some((setback.answer, last_backend.clone()));
                 }
                 decision = guard.resubmit(Some(setback.failure)).await;
             }

@@ -160,6 +160,10 @@ fn scan(
     if tenant.is_some_and(|tenant| !tenant.spec.may_use(&view.model)) {
         return Err(gateway.catalog.refuse(ErrorCode::Forbidden, &view.model, tenant));
     }
+    if view.names_adapter && tenant.is_some_and(|tenant| tenant.spec.models.is_some()) {
+        let message = "this key is limited to some models; name an adapter in model, not lora_path";
+        return Err(ErrorCode::Forbidden.because(message));
+    }
     live.tenants.salt(tenant, &mut view)?;
     let route = gateway.catalog.find(&view.model).ok_or_else(|| match gateway.can_serve() {
         true => gateway.catalog.refuse(ErrorCode::ModelNotFound, &view.model, tenant),

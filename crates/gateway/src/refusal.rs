@@ -58,7 +58,7 @@ pub(crate) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiErro
                 false => "no more may wait (max_queue)".into(),
             };
             let message = format!(
-                "this tenant may run {limit} requests at once (max_concurrency), and {why}"
+                "this tenant is at its limit of {limit} at once (max_concurrency), and {why}"
             );
             (ConcurrencyLimitExceeded, retry_after, message)
         }

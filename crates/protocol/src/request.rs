@@ -20,6 +20,8 @@ pub struct RequestView<'a> {
     pub choices: u32,
     /// The response that it goes on from.
     pub continues: Option<String>,
+    /// It picks an adapter apart from its model, as SGLang allows.
+    pub names_adapter: bool,
     pub rewrite: Rewrite,
     whole: Json<'a>,
     /// A system prompt that is no message, or a rerank's query.
@@ -32,7 +34,7 @@ pub struct RequestView<'a> {
 }
 
 /// Top-level keys that the gateway and the engine must agree on.
-const KEYS: [&str; 19] = [
+const KEYS: [&str; 20] = [
     "model",
     "messages",
     "stream",
@@ -52,6 +54,7 @@ const KEYS: [&str; 19] = [
     "background",
     "query",
     "documents",
+    "lora_path",
 ];
 
 /// The key and the value of each of [`KEYS`] that a body has.
@@ -64,6 +67,7 @@ impl<'a> RequestView<'a> {
         let named = fields.get("model").and_then(|json| Some((json.span_in(body), json.text()?)));
         let (at, model) = named.ok_or_else(|| invalid("\"model\" is required, as a string"))?;
         let mut view = Self { whole, ..Self::opaque(endpoint, model.into_owned(), at) };
+        view.names_adapter = fields.get("lora_path").is_some_and(|it| !it.is_blank());
         if let Some(salt) = fields.get("cache_salt") {
             view.rewrite.salt_at = salt.span_in(body);
             view.cache_salt = (!salt.is_null()).then(|| salt.canonical());
@@ -87,6 +91,7 @@ impl<'a> RequestView<'a> {
             max_output: None,
             choices: 1,
             continues: None,
+            names_adapter: false,
             rewrite: Rewrite { salt_at: at.end..at.end, model: at, ..Rewrite::default() },
             whole: Json::NULL,
             preface: None,

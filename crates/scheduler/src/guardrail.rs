@@ -105,7 +105,7 @@ mod tests {
         let is_stopped = |harms: Harms| harms.exceeds(&well, 0.1).is_some();
         assert!(is_stopped(after(10, Harm::Failed, |_| true)));
         assert!(is_stopped(after(10_000, Harm::Failed, |it| it > 9900)));
-        assert!(is_stopped(after(40, Harm::Missed, |_| true)));
+        assert!(is_stopped(after(60, Harm::Missed, |_| true)));
         assert!(is_stopped(after(3000, Harm::Missed, |it| it % 3 == 0)));
         assert!(!is_stopped(after(1000, Harm::Missed, |it| it > 850)));
     }

@@ -117,7 +117,9 @@ impl<'a> Lane<'a> {
             speed,
             free_at,
             fuzz: free_at * speed.error,
-            suspicion: (ledger.overdue(now) - speed.seconds(Work::REQUEST)).max(0.0),
+            // It grows with each request that is sent, or the least overdue would get them all.
+            suspicion: (ledger.overdue(now) - speed.seconds(Work::REQUEST)).max(0.0)
+                * f64::from(ledger.awaiting_first_token),
             streams,
             context,
             step: speed.seconds(Work::decode(1.0, streams, context)),

@@ -29,8 +29,8 @@ use crate::replica::Lesson;
 use crate::speed::Work;
 use crate::tenant::Account;
 use crate::{
-    BackendId, Decision, Ending, Failure, PoolId, Refusal, Request, Scope, Settings, TenantId,
-    Ticket,
+    BackendId, Decision, Ending, Failure, Health, PoolId, Refusal, Request, Scope, Settings,
+    TenantId, Ticket,
 };
 use admission::Claim;
 
@@ -160,7 +160,13 @@ impl Scheduler {
         flight.faults += u32::from(took_work);
         let may_repeat =
             flight.faults < self.settings.max_attempts && !flight.request.scope.is_copy;
-        if !took_work || (may_repeat && self.retry_budget.spend()) {
+        // The budget guards a fleet that fails as a whole. One dead backend may hold more than it.
+        let is_up = |id: BackendId| self.backends[id.0].breaker.health() == Health::Up;
+        let mut fleet = self.pools[flight.request.pool.0].replicas.iter();
+        let is_rescue = flight.faults == 1
+            && !is_up(backend)
+            && fleet.any(|it| !it.withdrawn && is_up(it.backend));
+        if !took_work || (may_repeat && (is_rescue || self.retry_budget.spend())) {
             self.admit(now, ticket);
         } else {
             self.decisions.push_back((ticket, Err(Refusal::NoRetry)));

@@ -17,7 +17,9 @@ pub(super) fn stop(Stopped { arm, reason, .. }: &Stopped) -> Finding {
     Finding {
         kind: "arm_stopped",
         text: format!("{arm} is stopped, and the control has its users."),
-        evidence: format!("Why: {reason}. Resume it through the admin API."),
+        evidence: format!(
+            "Why: {reason}. To resume it, POST to /api/experiments/NAME/arms/ARM/resume at the admin address."
+        ),
     }
 }
 

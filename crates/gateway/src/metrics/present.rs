@@ -55,7 +55,10 @@ pub(super) fn report(gateway: &Gateway) {
 fn report_tenant(gateway: &Gateway, tenant: &Tenant) {
     let status = gateway.dispatcher.with(|scheduler, now| scheduler.tenant_status(now, tenant.id));
     let (name, usage) = (&tenant.spec.name, &tenant.usage);
-    if status.in_flight == 0 && usage.by_outcome().all(|(_, count)| count == 0) {
+    if status.in_flight == 0
+        && status.queued == 0
+        && usage.by_outcome().all(|(_, count)| count == 0)
+    {
         return;
     }
     gauge!("tailwise_tenant_in_flight", "tenant" => name.clone()).set(status.in_flight);

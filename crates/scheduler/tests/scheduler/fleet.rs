@@ -136,6 +136,13 @@ impl Fleet {
         self.scheduler.retry(self.now, ticket, failure);
     }
 
+    /// Takes back its placement.
+    pub fn deny(&mut self, ticket: Ticket, denial: Denial) {
+        assert!(self.backend(ticket).is_some());
+        self.decisions.remove(&ticket);
+        self.scheduler.deny(self.now, ticket, denial);
+    }
+
     /// Runs a request through with its first token after 10 ms, and says where it went.
     pub fn serve(&mut self, request: Request) -> usize {
         let ticket = self.submit(request);

@@ -116,3 +116,15 @@ fn traffic_leaves_a_backend_whose_first_tokens_never_come() {
     }
     assert_eq!(swallowed, 1);
 }
+
+#[test]
+fn a_frozen_backends_requests_all_move_even_past_the_retry_budget() {
+    let mut fleet = Fleet::alike(Policy::LeastRequests, 2, Capacity::default());
+    fleet.scheduler.set_draining(fleet.now, BackendId(1), true);
+    let stuck: Vec<_> = (0..1000).map(|_| fleet.send(10)).collect();
+    fleet.scheduler.set_draining(fleet.now, BackendId(1), false);
+    for ticket in stuck {
+        fleet.fail(ticket, Failure::Fault);
+        assert_eq!(fleet.backend(ticket), Some(1));
+    }
+}

@@ -5,6 +5,7 @@
 mod eligibility;
 mod fleet;
 mod health;
+mod peers;
 mod policies;
 mod queueing;
 mod reconfiguring;

@@ -1,0 +1,100 @@
+"""Caps, slots and rates hold across replicas."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness.process import wait_for
+from harness.replicas import begin, call
+
+TENANT = "tenants.t.keys = ['key']\n"
+LIMITS = {"tenant": TENANT + "tenants.t.max_concurrency = ", "backend": "backends.b0.slots = "}
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_a_hundred_calls_at_once_fill_the_limit_and_never_pass_it(start_replicas, stubs, limit):
+    stub = stubs[0]
+    replicas = start_replicas(3, [stub], f"{LIMITS[limit]}5")
+    stub.hold_s = 0.02
+    stub.open.clear()
+    with ThreadPoolExecutor(100) as pool:
+        replies = pool.map(lambda nth: call(replicas[nth % 3]), range(100))
+        wait_for("the limit to fill", lambda: stub.running >= 5, 60)
+        stub.open.set()
+        assert [reply.status for reply in replies] == [200] * 100
+    assert stub.peak == 5
+    for name in ["in_flight", "outside_requests"]:
+        gauge = f"tailwise_backend_{name}"
+        wait_for(gauge, lambda it=gauge: not any(one.metric(it) for one in replicas), 60)
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_a_replica_with_a_backlog_does_not_starve_another(start_replicas, stubs, limit):
+    stub = stubs[0]
+    busy, quiet = start_replicas(2, [stub], f"{LIMITS[limit]}1")
+    stub.hold_s = 0.05
+    stub.open.clear()
+
+    def queued(gateway):
+        return sum(gateway.metric(f"tailwise_{it}queued_requests") for it in ["", "tenant_"])
+
+    with ThreadPoolExecutor(31) as pool:
+        replies = [pool.submit(call, busy, "backlog") for _ in range(30)]
+        wait_for("a backlog", lambda: queued(busy) == 29, 60)
+        replies.append(pool.submit(call, quiet, "quiet"))
+        wait_for("the other to wait", lambda: queued(quiet) == 1, 60)
+        stub.open.set()
+        assert {reply.result().status for reply in replies} == {200}
+    assert stub.seen.index("quiet") < 15
+    assert stub.peak == 1
+
+
+def test_without_a_queue_a_full_cap_refuses_and_a_free_one_does_not(start_replicas, stubs):
+    a, b = start_replicas(2, stubs[:1], f"{LIMITS['tenant']}1\ntenants.t.max_queue = 0")
+    stubs[0].open.clear()
+    running = begin(a)
+    refused = call(b)
+    assert refused.status == 429
+    assert "no more may wait" in refused.text
+    assert int(refused.headers["retry-after"]) >= 1
+    stubs[0].open.set()
+    running.read()
+    assert [call([b, a][nth % 2]).status for nth in range(20)] == [200] * 20
+
+
+def test_requests_a_minute_are_counted_together(start_replicas, stubs):
+    config = TENANT + "tenants.t.requests_per_minute = 3"
+    replicas = start_replicas(2, stubs[:1], config)
+    with ThreadPoolExecutor(12) as pool:
+        statuses = [it.status for it in pool.map(lambda nth: call(replicas[nth % 2]), range(12))]
+    assert sorted(statuses) == [200] * 3 + [429] * 9
+    # It has heard nothing of the others' requests, so only Redis can know.
+    (newcomer,) = start_replicas(1, stubs[:1], config)
+    refused = call(newcomer)
+    assert (refused.status, "requests_per_minute" in refused.text) == (429, True)
+
+
+def test_tokens_are_reserved_together_and_settled_from_usage(start_replicas, stubs):
+    config = TENANT + "tenants.t.tokens_per_minute = 1000"
+    (a,) = start_replicas(1, stubs[:1], config)
+    stubs[0].open.clear()
+    running = begin(a, max_tokens=900)
+    (b,) = start_replicas(1, stubs[:1], config)
+    assert "tokens_per_minute" in call(b, max_tokens=900).text
+    stubs[0].open.set()
+    running.read()
+    # Without the refund, that would take 48 s.
+    wait_for("the refund", lambda: call(b, max_tokens=900).status == 200, 20)
+
+
+@pytest.mark.parametrize(
+    ("config", "trips"),
+    [
+        (TENANT, 0),
+        (f"{LIMITS['tenant']}2\n{LIMITS['backend']}2\ntenants.t.tokens_per_minute = 99999", 1),
+    ],
+)
+def test_all_limits_take_one_round_trip_and_no_limit_none(start_replicas, stubs, config, trips):
+    gateway, _ = start_replicas(2, stubs[:1], config)
+    assert [call(gateway).status for _ in range(10)] == [200] * 10
+    assert gateway.metric("tailwise_cluster_claims_total") == 10 * trips

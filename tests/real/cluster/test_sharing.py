@@ -1,0 +1,76 @@
+"""Replicas route as one gateway would."""
+
+from harness.process import wait_for
+from harness.replicas import begin, call, post
+
+PREFIX = "models.m.policy = 'prefix'"
+EXPERIMENT = """
+experiments.x.model = 'm'
+experiments.x.control = 'old'
+experiments.x.arms.old = { backends = ['b0'], share = 0.5 }
+experiments.x.arms.new = { backends = ['b1'], share = 0.5 }
+"""
+
+
+def topic(nth):
+    return f"topic {nth} " * 200
+
+
+def routes(gateway, header="x-tailwise-backend", count=12):
+    return [call(gateway, topic(nth)).headers[header] for nth in range(count)]
+
+
+def test_a_replica_knows_anothers_load_and_what_it_left_in_a_cache(start_replicas, stubs):
+    a, b = start_replicas(2, stubs[:2], PREFIX)
+
+    def wait_for_outside(count):
+        wait_for("news", lambda: b.metric("tailwise_backend_outside_requests") == count, 60)
+
+    for stub in stubs:
+        stub.open.clear()
+    # Half of these cannot be at the home that a cold prefix would have.
+    streams = [begin(a, topic(nth)) for nth in range(12)]
+    wait_for_outside(12)
+    assert b.metric("tailwise_backend_in_flight") == 0
+    for stub in stubs:
+        stub.open.set()
+    for stream in streams:
+        stream.read()
+    wait_for_outside(0)
+    assert routes(b) == [stream.headers["x-tailwise-backend"] for stream in streams]
+
+
+def test_a_cold_prefix_has_the_same_home_without_any_talk(start_replicas, stubs, redis):
+    a, b = start_replicas(2, stubs, PREFIX)
+    redis.kill()
+    call(b, "This would shift a rotation by one.")
+    homes = routes(a, count=20)
+    assert routes(b, count=20) == homes
+    assert len(set(homes)) > 1
+
+
+def test_a_response_goes_on_through_another_replica(start_replicas, stubs):
+    a, b = start_replicas(2, stubs)
+    first = post(a.url, "/v1/responses", {"model": "m", "input": "one"})
+    body = {"model": "m", "input": "two", "previous_response_id": "resp_one"}
+    wait_for("news", lambda: post(b.url, "/v1/responses", body).status == 200, 60)
+    assert stubs[int(first.headers["x-tailwise-backend"][1:])].seen == ["one", "two"]
+
+
+def test_arms_and_their_stops_agree(start_replicas, stubs):
+    a, b = start_replicas(2, stubs[:2], EXPERIMENT)
+    arms = routes(a, "x-tailwise-arm")
+    assert (routes(b, "x-tailwise-arm"), set(arms)) == (arms, {"old", "new"})
+
+    def wait_for_stop(gateway, value):
+        stopped = "tailwise_experiment_arm_stopped"
+        wait_for("agreement", lambda: gateway.metric(stopped) == value, 60)
+
+    assert post(a.admin_url, "/api/experiments/x/arms/new/stop", {}).status == 204
+    wait_for_stop(b, 1)
+    (newcomer,) = start_replicas(1, stubs[:2], EXPERIMENT)
+    assert set(routes(b) + routes(newcomer)) == {"b0"}
+    assert post(b.admin_url, "/api/experiments/x/arms/new/resume", {}).status == 204
+    wait_for_stop(a, 0)
+    wait_for_stop(newcomer, 0)
+    assert routes(a, "x-tailwise-arm") == arms

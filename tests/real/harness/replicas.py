@@ -1,0 +1,38 @@
+"""A Redis, and plain HTTP calls to the gateways that share it."""
+
+import http.client
+import json
+import socket
+from urllib.parse import urlsplit
+
+from harness.process import Process, free_port
+
+
+class Redis(Process):
+    def __init__(self, folder, *arguments, port=None, tls=False):
+        self.port = port or free_port()
+        ports = ["--port", 0, "--tls-port", self.port] if tls else ["--port", self.port]
+        command = ["redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", folder]
+        super().__init__([*command, *ports, *arguments], folder / "redis.log", {})
+        self.wait_until("Redis", lambda: socket.create_connection(("127.0.0.1", self.port)))
+
+
+def post(url, path, body):
+    """Returns once the reply's headers have come."""
+    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=120)
+    connection.request("POST", path, json.dumps(body), {"authorization": "Bearer key"})
+    return connection.getresponse()
+
+
+def begin(gateway, text="Hi", **more):
+    messages = [{"role": "user", "content": text}]
+    body = {"model": "m", "messages": messages, "stream": True} | more
+    return post(gateway.url, "/v1/chat/completions", body)
+
+
+def call(gateway, text="Hi", **more):
+    """The reply, read to its end."""
+    reply = begin(gateway, text, **more)
+    reply.text = reply.read().decode()
+    assert reply.status != 200 or reply.text.endswith("[DONE]\n\n"), reply.text
+    return reply
