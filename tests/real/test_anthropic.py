@@ -54,7 +54,7 @@ def test_tokens_are_counted_by_an_engine_that_can(pool, start_gateway):
 
 def test_counting_on_ollama_alone_is_refused(pool, start_gateway):
     gateway = start_gateway(pool["ollama"])
-    with pytest.raises((anthropic.BadRequestError, anthropic.NotFoundError)):
+    with pytest.raises(anthropic.NotFoundError):
         messages(gateway).count_tokens(**PROMPT)
     assert messages(gateway).create(**REQUEST).content
 

@@ -32,7 +32,7 @@ def test_a_response_that_was_not_kept_cannot_be_continued(engine, start_gateway)
     """Ollama itself would answer, without the earlier turn."""
     responses = start_gateway(engine).client.responses
     first = responses.create(**REQUEST)
-    with pytest.raises((openai.BadRequestError, openai.NotFoundError)):
+    with pytest.raises(openai.BadRequestError, match=r"does not (keep|support)"):
         responses.create(**REQUEST, previous_response_id=first.id)
     with pytest.raises(openai.NotFoundError, match="previous_response_id"):
         responses.create(**REQUEST, previous_response_id="resp_unknown")
