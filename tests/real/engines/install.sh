@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# install.sh DIR [vllm]: puts llama.cpp, Ollama, Node.js and a 135M chat model in DIR (1.9 GB).
+# install.sh DIR [vllm]: puts llama.cpp, Ollama, Node.js and a 135M chat model in DIR (1.8 GB).
 # With `vllm`, also the official vLLM wheel (9 GB). It installs only what is missing.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
