@@ -17,6 +17,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// An OpenAI-compatible gateway for self-hosted LLM engines
 #[derive(Parser)]
 #[command(name = "tailwise", version)]

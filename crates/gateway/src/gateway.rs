@@ -13,7 +13,7 @@ use tailwise_config::{Addresses, Config};
 use tailwise_journal::Journal;
 use tailwise_scheduler::Learnt;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, sleep};
 
 use crate::apply::{apply, journal_options};
@@ -29,6 +29,7 @@ use crate::experiment::Register;
 use crate::explain::Explanations;
 use crate::live::Live;
 use crate::metrics::Metrics;
+use crate::outbox::Outbox;
 use crate::reload::Reloader;
 use crate::tenants::Tenants;
 use crate::tokenizers::Tokenizers;
@@ -63,6 +64,7 @@ pub struct Gateway {
     pub(crate) dispatcher: Dispatcher,
     pub(crate) journal: Journal,
     pub(crate) metrics: Metrics,
+    pub(crate) outbox: Outbox,
     pub(crate) explanations: Explanations,
     pub(crate) experiments: Register,
     pub(crate) learnt: learnt::Store,
@@ -97,6 +99,7 @@ impl Gateway {
             dispatcher: Dispatcher::new(&config.limits),
             journal: Journal::open(&config.data_dir, journal_options(&config))?,
             metrics: Metrics::new(),
+            outbox: Outbox::default(),
             explanations: Explanations::default(),
             experiments: Register::new(config.data_dir.clone()),
             learnt: learnt::Store::open(&config.data_dir),
@@ -128,35 +131,25 @@ impl Gateway {
     /// Serves the API until `stop` resolves, then drains and flushes the journal. The drain ends
     /// early if `stop` resolves again.
     pub async fn run(self: Arc<Self>, listener: TcpListener, mut stop: impl AsyncFnMut()) {
-        let drain = async {
-            stop().await;
-            self.draining.store(true, Ordering::Relaxed);
-            self.experiments.shadows.lock().abort_all();
-            tracing::info!(requests = self.active.load(Ordering::Relaxed), "draining");
-            tokio::select! {
-                () = self.idle(self.live().config.limits.drain_timeout) => {}
-                () = stop() => {}
-            }
-            self.cutting_off.store(true, Ordering::Relaxed);
-        };
-        let service_for = |peer| {
-            let gateway = self.clone();
-            service_fn(move |request| api::handle(gateway.clone(), peer, request))
-        };
-        let entrance = || {
-            let config = &self.live.load().config;
-            Entrance {
-                tls: config.tls.clone(),
-                patience: config.limits.client_timeout,
-                max_connections: config.limits.max_connections,
-            }
-        };
-        listener::serve(listener, entrance, service_for, drain).await;
+        let (close, closed) = oneshot::channel();
+        // As a task it runs on a worker, so that a new connection wakes no other thread.
+        let serving = tokio::spawn(self.clone().accept(listener, closed));
+        stop().await;
+        self.draining.store(true, Ordering::Relaxed);
+        self.experiments.shadows.lock().abort_all();
+        tracing::info!(requests = self.active.load(Ordering::Relaxed), "draining");
+        tokio::select! {
+            () = self.idle(self.live().config.limits.drain_timeout) => {}
+            () = stop() => {}
+        }
+        self.cutting_off.store(true, Ordering::Relaxed);
+        let _ = (close.send(()), serving.await);
         self.idle(SETTLE_TIME).await;
         if let Some(replicas) = &self.replicas {
             replicas.cluster.leave().await;
         }
         self.traces.flush(&self).await;
+        self.empty_outbox();
         self.journal.close();
         self.learnt.save(&self);
         self.save_experiments();
@@ -164,6 +157,7 @@ impl Gateway {
 
     /// The Prometheus page.
     pub fn render_metrics(&self) -> String {
+        self.empty_outbox();
         self.metrics.render(self)
     }
 
@@ -193,6 +187,22 @@ impl Gateway {
 
     pub(crate) fn learnt_about(&self, backend: &Backend) -> Vec<Learnt> {
         self.dispatcher.with(|scheduler, _| scheduler.learnt_about(backend.id).collect())
+    }
+
+    async fn accept(self: Arc<Self>, listener: TcpListener, closed: oneshot::Receiver<()>) {
+        let service_for = |peer| {
+            let gateway = self.clone();
+            service_fn(move |request| Box::pin(api::handle(gateway.clone(), peer, request)))
+        };
+        let entrance = || {
+            let config = &self.live.load().config;
+            Entrance {
+                tls: config.tls.clone(),
+                patience: config.limits.client_timeout,
+                max_connections: config.limits.max_connections,
+            }
+        };
+        listener::serve(listener, entrance, service_for, async { _ = closed.await }).await;
     }
 
     async fn idle(&self, longest: Duration) {

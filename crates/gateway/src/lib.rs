@@ -33,6 +33,7 @@ mod live;
 pub mod log;
 mod metrics;
 mod offers;
+mod outbox;
 mod pipe;
 mod probe;
 mod refusal;

@@ -13,13 +13,17 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::survey::survey;
-use crate::{Gateway, learnt};
+use crate::{Gateway, learnt, outbox};
 
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_millis(500);
 const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 /// While a backend is down, and the least time between two probes.
 const RETRY_PERIOD: Duration = Duration::from_millis(250);
 const SURVEY_PERIOD: Duration = Duration::from_secs(5);
+/// A larger fleet is probed as much less often.
+const MOST_AT_FULL_RATE: usize = 32;
+/// Beyond this, load reports would expire before the next.
+const MOST_STRETCH: usize = 8;
 /// Without traffic the engines' load is of no use, and scraping could keep them from sleeping.
 const IDLE_AFTER: Duration = Duration::from_secs(60);
 /// Start-up waits this long for the first backend to answer, and then this long for the rest.
@@ -36,6 +40,7 @@ pub(crate) async fn start(gateway: &Arc<Gateway>) {
     let ticking = gateway.clone();
     tokio::spawn(async move { ticking.dispatcher.keep_ticking().await });
     tokio::spawn(learnt::keep_saving(gateway.clone()));
+    tokio::spawn(outbox::keep_emptying(gateway.clone()));
     tokio::spawn(keep_house(gateway.clone()));
     let mut deadline = Instant::now() + FIRST_ANSWER;
     let live = gateway.live();
@@ -48,19 +53,25 @@ pub(crate) async fn start(gateway: &Arc<Gateway>) {
     }
 }
 
+fn stretch(gateway: &Gateway) -> u32 {
+    gateway.live.load().config.backends.len().div_ceil(MOST_AT_FULL_RATE).clamp(1, MOST_STRETCH)
+        as u32
+}
+
 async fn watch_health(gateway: Arc<Gateway>, id: BackendId) {
     let health = || gateway.dispatcher.with(|scheduler, _| scheduler.health(id));
     let mut next_survey = Instant::now();
     let mut last_error = None;
     loop {
-        let backend = &gateway.live().backend(id).clone();
+        let (backend, stretch) = (&gateway.live().backend(id).clone(), stretch(&gateway));
         let was_down = health() == Health::Down;
         let mut result = Ok(());
         if was_down || Instant::now() >= next_survey {
             result = survey(&gateway, backend, was_down).await;
             let has_models =
                 backend.seen.facts.read().as_ref().is_some_and(|facts| !facts.models.is_empty());
-            next_survey = Instant::now() + if has_models { SURVEY_PERIOD } else { Duration::ZERO };
+            next_survey =
+                Instant::now() + if has_models { SURVEY_PERIOD * stretch } else { Duration::ZERO };
         }
         if result.is_ok() {
             result = check_health(&backend.prober(), backend.engine()).await;
@@ -85,7 +96,9 @@ async fn watch_health(gateway: Arc<Gateway>, id: BackendId) {
         backend.seen.probed.notify_one();
         sleep(RETRY_PERIOD).await;
         if !is_down
-            && timeout(HEALTH_PERIOD - RETRY_PERIOD, backend.seen.resurvey.notified()).await.is_ok()
+            && timeout(HEALTH_PERIOD * stretch - RETRY_PERIOD, backend.seen.resurvey.notified())
+                .await
+                .is_ok()
         {
             next_survey = Instant::now();
         }
@@ -98,7 +111,7 @@ async fn watch_load(gateway: Arc<Gateway>, id: BackendId) {
     let mut warned = false;
     loop {
         let period = quirks(gateway.live().backend(id).engine()).load_period;
-        sleep(period).await;
+        sleep(period * stretch(&gateway)).await;
         let backend = gateway.live().backend(id).clone();
         let journal = gateway.journal.stats();
         let requests = journal.written + journal.dropped;

@@ -13,6 +13,8 @@ const ESTIMATED_NOISE: f64 = 0.06;
 const UNEVEN_PARTS: [(Feature, f64); 2] = [(Feature::ToolTokens, 0.05), (Feature::Media, 0.25)];
 /// How far a weight may move between two samples, as a share of its prior spread.
 const DRIFT: f64 = 0.02;
+/// After this many close predictions in a row, only one in as many is learnt from.
+const SETTLED: u32 = 16;
 /// The regression cuts its weights off at zero, and is then sure of a sum that is wrong. What a
 /// template adds is often zero, so those weights are stored this much higher, clear of the cut.
 const LIFT: [f64; FEATURES] = {
@@ -37,6 +39,8 @@ pub struct Calibration {
     model: Regression<FEATURES>,
     /// The features whose last sample did not fit. A misfit with none of them is taken for a fluke.
     suspects: [bool; FEATURES],
+    /// Samples in a row that were predicted closely.
+    confirmations: u32,
 }
 
 impl Default for Calibration {
@@ -49,7 +53,7 @@ impl Calibration {
     /// `weights` are those that [`Self::weights`] gave.
     pub fn starting_at(weights: [f64; FEATURES]) -> Self {
         let model = Regression::new(weights, PRIOR.map(|(_, spread)| spread));
-        Self { model, suspects: [true; FEATURES] }
+        Self { model, suspects: [true; FEATURES], confirmations: 0 }
     }
 
     pub fn weights(&self) -> &[f64] {
@@ -83,6 +87,10 @@ impl Calibration {
         let noise = self.noise(prompt, reported);
         let lifted = reported + lift(prompt);
         let surprise = (lifted - self.model.predict(features)).abs();
+        self.confirmations = if surprise <= noise { self.confirmations.wrapping_add(1) } else { 0 };
+        if self.confirmations > SETTLED && !self.confirmations.is_multiple_of(SETTLED) {
+            return;
+        }
         let fits = surprise <= 3.0 * (self.model.variance(features) + noise * noise).sqrt();
         let mut loose = features.map(|amount| amount > 0.0);
         for (loose, suspect) in loose.iter_mut().zip(&mut self.suspects).filter(|(it, _)| **it) {

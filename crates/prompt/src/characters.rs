@@ -4,15 +4,22 @@ use crate::shape::{Feature, Shape};
 
 /// Byte-wide sums over runs too short to overflow them compile to vector instructions.
 const RUN_BYTES: usize = 240;
+/// A long text is sampled: at least this many runs, and at least one in so many.
+const LEAST_RUNS: usize = 32;
+const SPARSEST: usize = 4;
 
 pub(crate) fn add_characters(text: &str, shape: &mut Shape) {
     let bytes = text.as_bytes();
     let following = bytes.get(1..).unwrap_or_default();
-    for (run, next) in bytes.chunks(RUN_BYTES).zip(following.chunks(RUN_BYTES)) {
-        add_ascii(run, next, shape);
+    let runs = bytes.chunks(RUN_BYTES).zip(following.chunks(RUN_BYTES));
+    let all = runs.len();
+    let sample = runs.step_by((all / LEAST_RUNS).clamp(1, SPARSEST));
+    let sampled: usize = sample.clone().map(|(_, next)| next.len()).sum();
+    for (run, next) in sample {
+        add_ascii(run, next, following.len() as f64 / sampled as f64, shape);
     }
     if let Some(last) = bytes.last() {
-        add_ascii(&[*last], b"\n", shape);
+        add_ascii(&[*last], b"\n", 1.0, shape);
     }
     if !text.is_ascii() {
         text.chars().filter(|it| !it.is_ascii()).for_each(|it| shape[script(it)] += 1.0);
@@ -20,7 +27,7 @@ pub(crate) fn add_characters(text: &str, shape: &mut Shape) {
 }
 
 /// `following` holds the byte after each of `run`.
-fn add_ascii(run: &[u8], following: &[u8], shape: &mut Shape) {
+fn add_ascii(run: &[u8], following: &[u8], weight: f64, shape: &mut Shape) {
     let is_lower = |byte: u8| byte.wrapping_sub(b'a') < 26;
     let is_upper = |byte: u8| byte.wrapping_sub(b'A') < 26;
     let is_digit = |byte: u8| byte.wrapping_sub(b'0') < 10;
@@ -52,7 +59,7 @@ fn add_ascii(run: &[u8], following: &[u8], shape: &mut Shape) {
         (Feature::Digits, digits),
         (Feature::Symbols, ascii - lower - upper - spaces - digits),
     ] {
-        shape[feature] += f64::from(count);
+        shape[feature] += f64::from(count) * weight;
     }
 }
 

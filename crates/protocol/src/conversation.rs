@@ -70,7 +70,9 @@ fn walk_message(message: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
     });
     match kind.and_then(Json::text).as_deref() {
         Some("function_call") => return walk_call(message, "arguments", emit),
-        Some("reasoning") => return emit(Piece::Reasoning(content.map_or("", Json::raw))),
+        Some("reasoning") => {
+            return emit(Piece::Reasoning(&content.map(Json::canonical).unwrap_or_default()));
+        }
         _ => emit(Piece::Message(&role.or(kind).and_then(Json::text).unwrap_or_default())),
     }
     if let Some(name) = name {

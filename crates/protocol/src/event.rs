@@ -17,6 +17,8 @@ pub(crate) struct Event<'a> {
     pub usage: Usage,
     /// It carries text, reasoning or a tool call.
     pub has_output: bool,
+    /// A value that is output, and could be any other text to the same effect.
+    pub text: Option<Json<'a>>,
     /// How many choices it finishes.
     pub finished: u32,
     pub finish_reason: Option<FinishReason>,
@@ -37,6 +39,12 @@ impl<'a> Event<'a> {
             Endpoint::Responses => responses::read(object),
             _ => chat::read(object),
         })
+    }
+
+    /// Its text, if the event tells nothing else.
+    pub fn only_text(&self) -> Option<Json<'a>> {
+        let says_more = self.finished > 0 || self.usage != Usage::default();
+        self.text.filter(|text| text.is_string() && !says_more)
     }
 
     fn finish(&mut self, reason: &str) {

@@ -68,7 +68,11 @@ impl<'a> Json<'a> {
         if memchr::memchr(b'\\', inner.as_bytes()).is_none() {
             return Some(Cow::Borrowed(inner));
         }
-        serde_json::Deserializer::from_str(self.0).deserialize_bytes(Unescaped).ok().map(Cow::Owned)
+        unescape_short(inner)
+            .or_else(|| {
+                serde_json::Deserializer::from_str(self.0).deserialize_bytes(Unescaped).ok()
+            })
+            .map(Cow::Owned)
     }
 
     /// Keys as they are written, with their values. Empty unless this is an object.
@@ -169,6 +173,23 @@ fn string_length(bytes: &[u8]) -> usize {
 
 pub(crate) fn quote(text: &str) -> String {
     serde_json::to_string(text).unwrap_or_default()
+}
+
+/// The escapes that English text has, in one copy. `None` if there is any other.
+fn unescape_short(mut rest: &str) -> Option<String> {
+    let mut text = String::with_capacity(rest.len());
+    while let Some(at) = memchr::memchr(b'\\', rest.as_bytes()) {
+        text.push_str(&rest[..at]);
+        text.push(match rest.as_bytes().get(at + 1)? {
+            b'n' => '\n',
+            b't' => '\t',
+            b'r' => '\r',
+            same @ (b'"' | b'\\' | b'/') => char::from(*same),
+            _ => return None,
+        });
+        rest = &rest[at + 2..];
+    }
+    Some(text + rest)
 }
 
 struct Unescaped;

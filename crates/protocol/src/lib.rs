@@ -7,6 +7,7 @@ mod error;
 mod event;
 mod form;
 mod json;
+mod pattern;
 mod reply;
 mod request;
 mod rewrite;

@@ -57,15 +57,28 @@ pub(crate) fn events(bytes: &[u8]) -> impl Iterator<Item = Range<usize>> {
 
 /// An event's data; `None` for a comment. Data on several lines is joined, and so not borrowed.
 pub(crate) fn data(event: &[u8]) -> Option<Cow<'_, [u8]>> {
+    data_lines(event).map(Cow::Borrowed).reduce(|mut joined, line| {
+        joined.to_mut().push(b' ');
+        joined.to_mut().extend_from_slice(&line);
+        joined
+    })
+}
+
+/// The bytes of `event` that became `span` of its joined data, if they are on one line.
+pub(crate) fn unjoined(event: &[u8], span: Range<usize>) -> Option<&[u8]> {
+    let mut start = span.start;
+    for line in data_lines(event) {
+        if start <= line.len() {
+            return line.get(start..start + span.len());
+        }
+        start -= line.len() + 1;
+    }
+    None
+}
+
+fn data_lines(event: &[u8]) -> impl Iterator<Item = &[u8]> {
     let mut start = 0;
     let ends = memchr::memchr_iter(b'\n', event).chain([event.len()]);
-    let lines = ends.map(|end| &event[std::mem::replace(&mut start, end + 1)..end]);
-    lines
-        .filter_map(|line| line.strip_prefix(b"data:"))
-        .map(|value| Cow::Borrowed(value.trim_ascii()))
-        .reduce(|mut joined, line| {
-            joined.to_mut().push(b' ');
-            joined.to_mut().extend_from_slice(&line);
-            joined
-        })
+    let lines = ends.map(move |end| &event[std::mem::replace(&mut start, end + 1)..end]);
+    lines.filter_map(|line| line.strip_prefix(b"data:")).map(<[u8]>::trim_ascii)
 }

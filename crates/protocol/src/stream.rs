@@ -9,6 +9,7 @@ use tailwise_core::{Endpoint, FinishReason, Gaps, Moment};
 
 use crate::event::Event;
 use crate::json::Json;
+use crate::pattern::Pattern;
 use crate::splice::Splices;
 use crate::{EngineError, Usage, json, sse};
 
@@ -37,6 +38,7 @@ pub enum StreamEnd {
 pub struct StreamObserver {
     endpoint: Endpoint,
     framer: sse::Framer,
+    pattern: Pattern,
     quoted_model: String,
     keep_usage: bool,
     max_event_bytes: usize,
@@ -59,6 +61,7 @@ impl StreamObserver {
         Self {
             endpoint: options.endpoint,
             framer: sse::Framer::default(),
+            pattern: Pattern::default(),
             quoted_model: json::quote(options.public_model),
             keep_usage: options.keep_usage,
             max_event_bytes: options.max_event_bytes,
@@ -80,6 +83,16 @@ impl StreamObserver {
     pub fn feed(&mut self, now: Moment, chunk: Bytes) -> Bytes {
         if self.end.is_some() {
             return Bytes::new();
+        }
+        if self.framer.held_bytes() == 0
+            && let Some(model) = self.pattern.fit(&chunk)
+        {
+            self.last_event = now;
+            self.count_output(now);
+            let Some(model) = model else { return chunk };
+            return [&chunk[..model.start], self.quoted_model.as_bytes(), &chunk[model.end..]]
+                .concat()
+                .into();
         }
         let whole = self.framer.push(chunk);
         let out = self.pass(now, whole);
@@ -135,17 +148,22 @@ impl StreamObserver {
             if object.is_last {
                 end = self.end_with(span.clone());
             }
+            let model = object.model.filter(|it| it.raw() != quoted_model);
+            if let (Some(text), Cow::Borrowed(_)) = (object.only_text(), &data) {
+                let event = &events[span.clone()];
+                let Range { start, end } = text.span_in(event);
+                self.pattern.learn(event, start + 1..end - 1, model.map(|it| it.span_in(event)));
+            }
             if object.is_usage_only && !self.keep_usage {
                 splices.replace(span, "");
-            } else if let Some(model) = object.model.filter(|it| it.raw() != quoted_model) {
+            } else if let Some(model) = model {
                 match data {
                     Cow::Borrowed(_) => splices.replace(model.span_in(&events), &quoted_model),
                     // Joined data has no place in `events`, but the value is on one of its lines.
                     Cow::Owned(_) => {
-                        let event = &events[span.clone()];
-                        if let Some(at) = memchr::memmem::find(event, model.raw().as_bytes()) {
-                            let start = span.start + at;
-                            splices.replace(start..start + model.raw().len(), &quoted_model);
+                        if let Some(it) = sse::unjoined(&events[span], model.span_in(&data)) {
+                            let start = it.as_ptr().addr() - events.as_ptr().addr();
+                            splices.replace(start..start + it.len(), &quoted_model);
                         }
                     }
                 }
@@ -174,12 +192,16 @@ impl StreamObserver {
             self.response_id = event.id.and_then(Json::text).map(Into::into);
         }
         if event.has_output {
-            match self.first_token {
-                Some(_) => self.gaps.record(now.since(self.last_token)),
-                None => self.first_token = Some(now),
-            }
-            self.last_token = now;
-            self.chunks = self.chunks.saturating_add(1);
+            self.count_output(now);
         }
+    }
+
+    fn count_output(&mut self, now: Moment) {
+        match self.first_token {
+            Some(_) => self.gaps.record(now.since(self.last_token)),
+            None => self.first_token = Some(now),
+        }
+        self.last_token = now;
+        self.chunks = self.chunks.saturating_add(1);
     }
 }

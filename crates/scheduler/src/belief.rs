@@ -1,8 +1,8 @@
 //! What one backend is believed to have in its prefix cache.
 
-use foldhash::fast::FixedState;
-use lru::LruCache;
 use tailwise_prompt::Block;
+
+use crate::recency::Recency;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Bounds {
@@ -31,21 +31,14 @@ struct Entry {
 
 /// An LRU of blocks. A block is always more recent than those after it, so what is held of any
 /// prompt is a prefix of it.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Belief {
-    entries: LruCache<u64, Entry, FixedState>,
+    entries: Recency<Entry>,
     tokens: u64,
     pinned_tokens: u64,
     prompts: u32,
     /// Something has been evicted, so the bounds have had a say in what it believes.
     pub has_evicted: bool,
-}
-
-impl Default for Belief {
-    fn default() -> Self {
-        let entries = LruCache::unbounded_with_hasher(FixedState::default());
-        Self { entries, tokens: 0, pinned_tokens: 0, prompts: 0, has_evicted: false }
-    }
 }
 
 impl Belief {
@@ -63,8 +56,8 @@ impl Belief {
     }
 
     pub fn overlap(&self, blocks: &[Block], prompt_tokens: u32) -> Overlap {
-        let held = leading(blocks, |block| self.entries.contains(&block.hash));
-        let entry = |block: &Block| self.entries.peek(&block.hash).copied().unwrap_or_default();
+        let held = leading(blocks, |block| self.entries.peek(block.hash).is_some());
+        let entry = |block: &Block| self.entries.peek(block.hash).copied().unwrap_or_default();
         let Some(last) = blocks[..held].last() else { return Overlap::default() };
         let last_entry = entry(last);
         let tokens = tokens_before(last, prompt_tokens).saturating_add(last_entry.reply_tokens);
@@ -88,7 +81,7 @@ impl Belief {
             let start =
                 blocks[..at].last().map_or(0, |before| tokens_before(before, prompt_tokens));
             let tokens = tokens_before(block, prompt_tokens).saturating_sub(start);
-            let entry = self.entries.get_or_insert_mut(block.hash, Entry::default);
+            let entry = self.entries.touch(block.hash);
             // A reply that the prompt has taken in is counted by the blocks that now hold it.
             let new =
                 Entry { tokens, reply_tokens: 0, pins: entry.pins + 1, last_prompt: self.prompts };
@@ -102,7 +95,8 @@ impl Belief {
     pub fn unpin(&mut self, blocks: &[Block], mut reply_tokens: u32, bounds: Bounds) {
         for block in blocks.iter().rev() {
             let reply_tokens = std::mem::take(&mut reply_tokens);
-            if let Some(entry) = self.entries.get_mut(&block.hash) {
+            if self.entries.peek(block.hash).is_some() {
+                let entry = self.entries.touch(block.hash);
                 let reply_tokens = reply_tokens.max(entry.reply_tokens);
                 let new = Entry {
                     pins: entry.pins.saturating_sub(1),
@@ -120,7 +114,7 @@ impl Belief {
     /// Takes back blocks that the engine never got to compute.
     pub fn remove(&mut self, blocks: &[Block]) {
         for block in blocks {
-            if let Some(old) = self.entries.pop(&block.hash) {
+            if let Some(old) = self.entries.remove(block.hash) {
                 self.account(old, Entry::default());
             }
         }
@@ -128,7 +122,7 @@ impl Belief {
 
     fn trim(&mut self, bounds: Bounds) {
         let mut spared = 0;
-        while let Some((&hash, &oldest)) = self.entries.peek_lru() {
+        while let Some((hash, &oldest)) = self.entries.oldest() {
             let displaced =
                 u64::from(self.prompts.wrapping_sub(oldest.last_prompt)) >= bounds.prompts;
             if !displaced && self.entries.len() <= bounds.blocks {
@@ -138,12 +132,12 @@ impl Belief {
                     break;
                 }
                 if oldest.pins > 0 {
-                    self.entries.promote(&hash);
+                    self.entries.touch(hash);
                     spared += 1;
                     continue;
                 }
             }
-            self.entries.pop_lru();
+            self.entries.remove(hash);
             self.account(oldest, Entry::default());
             self.has_evicted = true;
         }
@@ -256,7 +250,7 @@ mod tests {
             assert!(belief.tokens <= 200 && belief.blocks() <= 18);
             assert_eq!(
                 belief.tokens,
-                belief.entries.iter().map(|(_, entry)| entry.weight()).sum::<u64>()
+                belief.entries.values().map(|entry| entry.weight()).sum::<u64>()
             );
         }
     }

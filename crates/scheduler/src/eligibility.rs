@@ -13,7 +13,7 @@ pub(crate) struct Eligible {
 }
 
 /// Reasons to use a backend only if no other will do, worst first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Doubts {
     silent: bool,
     refused_endpoint: bool,
@@ -36,14 +36,27 @@ pub(crate) fn eligible(
     request: &Request,
     tried: &[BackendId],
 ) -> Result<Vec<Eligible>, Refusal> {
+    eligible_among(0..pool.replicas.len(), now, pool, backends, request, tried).map(|it| it.0)
+}
+
+/// Also tells whether there is any doubt about them.
+pub(crate) fn eligible_among(
+    indexes: impl ExactSizeIterator<Item = usize>,
+    now: Moment,
+    pool: &Pool,
+    backends: &[Backend],
+    request: &Request,
+    tried: &[BackendId],
+) -> Result<(Vec<Eligible>, bool), Refusal> {
     let is_text = request.endpoint != Endpoint::Completions
         || (request.prompt.token_ids == 0 && request.prompt.inputs == 1);
     let mut best = None;
-    let mut chosen = Vec::with_capacity(pool.replicas.len());
+    let mut chosen = Vec::with_capacity(indexes.len());
     let mut unsuitable = None;
     let mut some_would_fit = false;
     let excluded = request.scope.excluded.as_deref().unwrap_or_default();
-    for (index, replica) in pool.replicas.iter().enumerate() {
+    for index in indexes {
+        let replica = &pool.replicas[index];
         let is_allowed = request.scope.only.as_ref().is_none_or(|it| it.contains(&replica.backend));
         if replica.withdrawn || !is_allowed || excluded.contains(&replica.backend) {
             continue;
@@ -102,7 +115,7 @@ pub(crate) fn eligible(
         }
     }
     match unsuitable {
-        _ if !chosen.is_empty() => Ok(chosen),
+        _ if !chosen.is_empty() => Ok((chosen, best != Some(Doubts::default()))),
         Some(refusal) if !some_would_fit => Err(refusal),
         _ => Err(Refusal::NoBackend),
     }

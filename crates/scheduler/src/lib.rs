@@ -19,6 +19,7 @@ mod parallelism;
 mod plan;
 mod pool;
 mod queue;
+mod recency;
 mod replica;
 mod scheduler;
 mod slowdown;

@@ -8,6 +8,7 @@ mod learnt;
 mod peers;
 mod plain;
 mod round;
+mod shortlist;
 mod steer;
 mod waiting;
 

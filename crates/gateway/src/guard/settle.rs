@@ -14,7 +14,6 @@ impl Guard {
         let gateway = &self.gateway;
         if !record.has_role(Role::Shadow) {
             gateway.explanations.ended(&mut self.explanation, &record);
-            gateway.metrics.observe(&record);
             if let Some(tenant) = &self.tenant {
                 tenant.usage.count(&record);
             }
@@ -34,7 +33,7 @@ impl Guard {
         if let Some(enrolment) = &self.enrolment {
             gateway.experiments.observe(&record, enrolment.harm(&record));
         }
-        gateway.journal.append(record);
+        gateway.file(record);
     }
 
     /// Moves what was observed into the record, and returns what the scheduler may learn from.

@@ -26,14 +26,17 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
     for choice in choices.into_iter().flat_map(Json::elements) {
         choice.each_member(|key, value| match key {
             _ if value.is_blank() => {}
-            "text" => event.has_output = true,
+            "text" => event.text = Some(value),
             "delta" => value.each_member(|key, value| {
-                event.has_output |= !value.is_blank() && OUTPUTS.contains(&key);
+                if !value.is_blank() && OUTPUTS.contains(&key) {
+                    event.text = Some(value);
+                }
             }),
             "finish_reason" => event.finish(&value.text().unwrap_or_default()),
             _ => {}
         });
     }
+    event.has_output = event.text.is_some();
     event
 }
 

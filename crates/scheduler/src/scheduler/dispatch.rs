@@ -11,6 +11,7 @@ use crate::lane::{Demand, Lane};
 use crate::ledger::{Run, Seen};
 use crate::plan::{Choice, DISPATCHES_BEFORE_RECHECK, Pick, Waiter, choose, quotes};
 use crate::pool::Pool;
+use crate::speed::Speed;
 use crate::{Considered, Context, Placement, Refusal, Request, Ticket};
 
 /// Streams are kept a little inside their TPOT target, for the stalls that are not foreseen.
@@ -21,23 +22,23 @@ const MAX_CONSIDERED: usize = 16;
 impl Scheduler {
     pub(super) fn lanes<'a>(&self, now: Moment, pool: &'a Pool) -> Vec<Lane<'a>> {
         let mut best_speed = None;
-        let lane = |(index, replica): (usize, &'a crate::replica::Replica)| {
-            let speed = match replica.speed.is_measured() {
-                true => &replica.speed,
-                false => {
-                    best_speed.get_or_insert_with(|| pool.best_speed()).unwrap_or(&replica.speed)
-                }
-            };
-            Lane::new(
-                now,
-                pool,
-                index,
-                &self.backends[replica.backend.0],
-                speed,
-                self.settings.terms,
-            )
+        (0..pool.replicas.len()).map(|at| self.lane(now, pool, at, &mut best_speed)).collect()
+    }
+
+    /// `best_speed` is found once, if some backend is unmeasured.
+    pub(super) fn lane<'a>(
+        &self,
+        now: Moment,
+        pool: &'a Pool,
+        index: usize,
+        best_speed: &mut Option<Option<&'a Speed>>,
+    ) -> Lane<'a> {
+        let replica = &pool.replicas[index];
+        let speed = match replica.speed.is_measured() {
+            true => &replica.speed,
+            false => best_speed.get_or_insert_with(|| pool.best_speed()).unwrap_or(&replica.speed),
         };
-        pool.replicas.iter().enumerate().map(lane).collect()
+        Lane::new(now, pool, index, &self.backends[replica.backend.0], speed, self.settings.terms)
     }
 
     pub(super) fn waiter(&self, now: Moment, ticket: Ticket) -> Result<Waiter, Refusal> {

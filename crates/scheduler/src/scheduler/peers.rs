@@ -47,7 +47,7 @@ impl Scheduler {
             candidates(now, pool, &self.backends, &request, &[Eligible { replica, count }])
                 .pop()?;
         let demand = demand(now, pool, &request, count.tokens);
-        let quote = self.lanes(now, pool)[replica].quote(&candidate, demand);
+        let quote = self.lane(now, pool, replica, &mut None).quote(&candidate, demand);
 
         let account = self.tenants.get_mut(&request.tenant)?;
         account.tickets += 1;

@@ -18,6 +18,9 @@ const DEFERRAL_TARGETS: f64 = 10.0;
 
 impl Scheduler {
     pub(super) fn admit_by_deadline(&mut self, now: Moment, id: PoolId, ticket: Ticket) {
+        if let Some(pick) = self.shortlisted(now, ticket) {
+            return self.take(now, id, ticket, Step::Start { pick, on_credit: false });
+        }
         let mut waiter = match self.waiter(now, ticket) {
             Ok(waiter) => waiter,
             Err(refusal) => return self.refuse(ticket, refusal),

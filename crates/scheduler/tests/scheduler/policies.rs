@@ -88,3 +88,18 @@ fn each_model_has_its_own_rotation() {
     });
     assert_eq!(order, [0, 0, 1, 1]);
 }
+
+#[test]
+fn a_large_pool_keeps_conversations_and_finds_its_last_free_slot() {
+    let mut fleet = Fleet::alike(Policy::Slo, 100, crate::fleet::slots(1));
+    let requests: Vec<_> = (0..20).map(|_| fleet.request(2000)).collect();
+    let mut homes = || -> Vec<_> {
+        let again = |it: &Request| fleet.serve(Request { arrived: fleet.now, ..it.clone() });
+        requests.iter().map(again).collect()
+    };
+    assert_eq!(homes(), homes());
+    let tickets: Vec<_> = (0..100).map(|_| fleet.send(10)).collect();
+    let mut used: Vec<_> = tickets.into_iter().filter_map(|it| fleet.backend(it)).collect();
+    used.sort_unstable();
+    assert_eq!(used, (0..100).collect::<Vec<_>>());
+}
