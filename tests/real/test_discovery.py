@@ -1,6 +1,6 @@
 """A name with several addresses, through the system's resolver with a hosts file of its own."""
 
-import glob
+from pathlib import Path
 
 from harness.gateway import Gateway
 from harness.process import wait_for
@@ -31,7 +31,7 @@ def test_members_follow_dns_without_dropping_a_stream(cleanup, tmp_path, monkeyp
         "models.public = { backends.pool = 'm', policy = 'round-robin' }"
     )
     with monkeypatch.context() as patch:
-        patch.setenv("LD_PRELOAD", glob.glob("/usr/lib/*/libnss_wrapper.so")[0])
+        patch.setenv("LD_PRELOAD", str(next(Path("/usr/lib").glob("*/libnss_wrapper.so"))))
         patch.setenv("NSS_WRAPPER_HOSTS", str(hosts))
         gateway = cleanup.enter_context(Gateway(tmp_path, "--config", config))
     gateway.wait_until_ready(1)

@@ -243,7 +243,7 @@ mod tests {
             let letters: String = (0..rng.usize(1..9)).map(|_| rng.char('a'..='b')).collect();
             let (blocks, tokens) = prompt(&letters);
             let held: Vec<_> =
-                blocks.iter().map(|block| belief.entries.contains(&block.hash)).collect();
+                blocks.iter().map(|block| belief.entries.peek(block.hash).is_some()).collect();
             assert!(held.is_sorted_by(|a, b| a >= b), "{letters}: {held:?}");
             belief.pin(&blocks, tokens, bounds);
             belief.unpin(&blocks, rng.u32(..30), bounds);

@@ -70,13 +70,12 @@ def test_without_redis_each_keeps_to_its_share_and_the_counts_heal(
 
 
 def test_tls_and_a_password(stubs, cleanup, tmp_path):
-    subprocess.run(
+    command = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=redis"
         " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
-        " -keyout key.pem -out cert.pem".split(),
-        cwd=tmp_path,
-        check=True,
+        " -keyout key.pem -out cert.pem"
     )
+    subprocess.run(command.split(), cwd=tmp_path, check=True)
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     files = ["--tls-cert-file", cert, "--tls-key-file", key, "--tls-ca-cert-file", cert]
     redis = cleanup.enter_context(Redis(tmp_path, *files, "--requirepass", "hunter2", tls=True))

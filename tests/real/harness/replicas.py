@@ -3,13 +3,16 @@
 import http.client
 import json
 import socket
+from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import urlsplit
 
+from harness.gateway import Gateway
 from harness.process import Process, free_port
 
 
 class Redis(Process):
-    def __init__(self, folder, *arguments, port=None, tls=False):
+    def __init__(self, folder: Path, *arguments: object, port: int = 0, tls: bool = False) -> None:
         self.port = port or free_port()
         ports = ["--port", 0, "--tls-port", self.port] if tls else ["--port", self.port]
         command = ["redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", folder]
@@ -17,22 +20,29 @@ class Redis(Process):
         self.wait_until("Redis", lambda: socket.create_connection(("127.0.0.1", self.port)))
 
 
-def post(url, path, body):
+@dataclass
+class Reply:
+    status: int
+    headers: http.client.HTTPMessage
+    text: str
+
+
+def post(url: str, path: str, body: object) -> http.client.HTTPResponse:
     """Returns once the reply's headers have come."""
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=120)
     connection.request("POST", path, json.dumps(body), {"authorization": "Bearer key"})
     return connection.getresponse()
 
 
-def begin(gateway, text="Hi", **more):
+def begin(gateway: Gateway, text: str = "Hi", **more: object) -> http.client.HTTPResponse:
     messages = [{"role": "user", "content": text}]
     body = {"model": "m", "messages": messages, "stream": True} | more
     return post(gateway.url, "/v1/chat/completions", body)
 
 
-def call(gateway, text="Hi", **more):
+def call(gateway: Gateway, text: str = "Hi", **more: object) -> Reply:
     """The reply, read to its end."""
-    reply = begin(gateway, text, **more)
-    reply.text = reply.read().decode()
+    stream = begin(gateway, text, **more)
+    reply = Reply(stream.status, stream.headers, stream.read().decode())
     assert reply.status != 200 or reply.text.endswith("[DONE]\n\n"), reply.text
     return reply
