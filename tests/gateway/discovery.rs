@@ -24,7 +24,7 @@ fn list_only(gateway: &Gateway, mock: &Mock) {
 fn members_come_and_go_without_dropping_a_stream() {
     let mocks = Mock::fleet(["a", "b"]);
     let [a, b] = &mocks;
-    let gateway = start(&format!("\u{feff}# GPUs\r\n\r\n {0}/v1 # old\r\n{0}", a.url()), "");
+    let gateway = start(&format!("\u{feff}\r\n# GPUs\r {0}/v1 # old\r{0}", a.url()), "");
     assert_eq!(gateway.metric("backend_slots"), 3.0);
     let gate = Gate::on(&mocks[..1]);
     let mut client = gateway.open(&stream("Hi"));

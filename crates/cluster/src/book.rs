@@ -83,6 +83,11 @@ impl Book {
         }
     }
 
+    /// Something is still to be told, or to be asked again.
+    pub fn is_unsettled(&self) -> bool {
+        self.standing != Standing::Up || !self.wanted.is_empty() || !self.surpluses.is_empty()
+    }
+
     pub fn status(&self) -> Status {
         let is_up = self.standing == Standing::Up;
         Status { is_up, replicas: self.portion.replicas, claims: self.claims }
@@ -144,7 +149,7 @@ impl Book {
         }
         self.standing = Standing::Up;
         (self.portion.replicas, self.portion.rank) = (replicas.max(1), rank);
-        self.portion.buckets.clear();
+        self.portion.take_spent().into_iter().for_each(|spent| self.settle(spent));
         let judged = call.claims.into_iter().zip(verdicts).map(|(pending, verdict)| {
             let verdict = read_verdict(&pending.claim, &verdict);
             self.enter(pending, verdict)

@@ -29,8 +29,9 @@ pub trait Host: Send + Sync + 'static {
     fn hear(&self, peer: u64, news: Vec<News>);
     /// Each of its own runs, with the chunks so far.
     fn running(&self) -> Vec<(u64, u32)>;
-    /// How many of something that it wants it may hold now. Returns whether it still wants more.
-    fn allow(&self, resource: Resource, allowance: u32) -> bool;
+    /// How many of something that it wants it may hold now. If it still wants more, returns the
+    /// cap, which a reload may have changed.
+    fn allow(&self, resource: Resource, allowance: u32) -> Option<u32>;
 }
 
 pub struct Cluster {

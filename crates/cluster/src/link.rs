@@ -86,7 +86,7 @@ async fn converse(
         if status.is_up && std::mem::take(is_reported) {
             tracing::info!(replicas = status.replicas, "Redis is back; limits are shared again");
         }
-        let is_busy = has_runs || !status.is_up || !cluster.book.lock().wanted.is_empty();
+        let is_busy = has_runs || cluster.book.lock().is_unsettled();
         let _ = timeout(if is_busy { BUSY_PERIOD } else { HEARTBEAT }, cluster.has_work.notified())
             .await;
     }
@@ -151,8 +151,8 @@ fn channel(cluster: &Cluster) -> String {
 fn conclude(cluster: &Arc<Cluster>, host: &dyn Host, outcome: Outcome) {
     outcome.judged.into_iter().for_each(|judged| judged.deliver(cluster));
     for (place, allowance) in outcome.allowances {
-        if host.allow(place.resource, allowance) {
-            cluster.book.lock().wanted.entry(place.resource).or_insert(place.cap);
+        if let Some(cap) = host.allow(place.resource, allowance) {
+            cluster.book.lock().wanted.entry(place.resource).or_insert(cap);
         }
     }
     cluster.rounds.send_modify(|rounds| *rounds += 1);
@@ -170,8 +170,8 @@ impl Cluster {
                 Vec::new()
             }
 
-            fn allow(&self, _: crate::Resource, _: u32) -> bool {
-                false
+            fn allow(&self, _: crate::Resource, _: u32) -> Option<u32> {
+                None
             }
         }
 

@@ -12,7 +12,8 @@ pub(crate) struct Portion {
     pub replicas: u32,
     /// Its place among them, from zero.
     pub rank: u32,
-    pub buckets: HashMap<Resource, Bucket>,
+    /// Each with its whole limit.
+    buckets: HashMap<Resource, (Bucket, u32)>,
     origin: Instant,
 }
 
@@ -51,9 +52,21 @@ impl Portion {
         bucket.spend(now, rate.amount);
     }
 
+    /// What it has spent and not yet earned back, which Redis must now be told.
+    pub fn take_spent(&mut self) -> Vec<Rate> {
+        let now = Moment::ORIGIN + self.origin.elapsed();
+        let spent = |(resource, (bucket, per_minute)): (Resource, (Bucket, u32))| Rate {
+            resource,
+            per_minute,
+            amount: bucket.spent(now),
+        };
+        self.buckets.drain().map(spent).collect()
+    }
+
     fn bucket(&mut self, rate: Rate) -> (Moment, &mut Bucket) {
         let (now, limit) = (Moment::ORIGIN + self.origin.elapsed(), self.of(rate.per_minute));
-        let bucket = self.buckets.entry(rate.resource).or_default();
+        let (bucket, whole) = self.buckets.entry(rate.resource).or_default();
+        *whole = rate.per_minute;
         bucket.set_limit(now, Some(limit));
         (now, bucket)
     }

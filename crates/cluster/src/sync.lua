@@ -32,17 +32,25 @@ local function allowance(place)
   return math.max(left, 0)
 end
 
+local function store(rate, amount)
+  redis.call('HSET', KEYS[2], rate.resource, cjson.encode({ amount, now, rate.per_minute }))
+  redis.call('PEXPIRE', KEYS[2], RATES_LIFE_MS)
+end
+
 local function spent(rate)
   local stored = redis.call('HGET', KEYS[2], rate.resource)
   if not stored then return 0 end
-  local amount, at = unpack(cjson.decode(stored))
-  return math.max(amount - math.max(now - at, 0) / MINUTE_MS * rate.per_minute, 0)
+  local amount, at, per_minute = unpack(cjson.decode(stored))
+  -- A lowered limit turns nothing that was spent into debt.
+  local is_lowered = rate.per_minute < per_minute
+  if is_lowered then amount = math.min(amount, rate.per_minute) end
+  amount = math.max(amount - math.max(now - at, 0) / MINUTE_MS * rate.per_minute, 0)
+  if is_lowered then store(rate, amount) end
+  return amount
 end
 
 local function spend(rate)
-  local amount = math.max(spent(rate) + rate.amount, 0)
-  redis.call('HSET', KEYS[2], rate.resource, cjson.encode({ amount, now }))
-  redis.call('PEXPIRE', KEYS[2], RATES_LIFE_MS)
+  store(rate, math.max(spent(rate) + rate.amount, 0))
 end
 
 local function judge(claim)

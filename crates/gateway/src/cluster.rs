@@ -68,15 +68,24 @@ impl Host for Hosting {
         self.1.runs.lock().iter().map(|(run, progress)| (*run, progress.get())).collect()
     }
 
-    fn allow(&self, resource: Resource, allowance: u32) -> bool {
-        let Some(gateway) = self.0.upgrade() else { return false };
-        gateway.dispatcher.with(|scheduler, now| match resource {
-            Resource::Tenant(id) => scheduler.allow_tenant(now, id, allowance),
-            Resource::Backend(identity) => (gateway.live.load().seats.iter())
-                .find(|backend| backend.identity == identity)
-                .is_some_and(|backend| scheduler.allow_backend(now, backend.id, allowance)),
-            Resource::Requests(_) | Resource::Tokens(_) => false,
-        })
+    fn allow(&self, resource: Resource, allowance: u32) -> Option<u32> {
+        let gateway = self.0.upgrade()?;
+        let (live, dispatcher) = (gateway.live(), &gateway.dispatcher);
+        let within = |cap: Option<u32>| cap.map_or(u32::MAX, |_| allowance);
+        match resource {
+            Resource::Tenant(id) => {
+                let cap = live.tenants.with_id(id).and_then(|it| it.spec.max_concurrency);
+                let is_needed = dispatcher.with(|it, now| it.allow_tenant(now, id, within(cap)));
+                cap.filter(|_| is_needed)
+            }
+            Resource::Backend(identity) => {
+                let backend = live.seats.iter().find(|backend| backend.identity == identity)?;
+                let (id, cap) = (backend.id, backend.slots());
+                let is_needed = dispatcher.with(|it, now| it.allow_backend(now, id, within(cap)));
+                cap.filter(|_| is_needed)
+            }
+            Resource::Requests(_) | Resource::Tokens(_) => None,
+        }
     }
 }
 

@@ -18,6 +18,7 @@ const SALT_PREFIX: &str = "tailwise-";
 pub(crate) struct Tenants {
     by_name: BTreeMap<Arc<str>, Arc<Tenant>>,
     by_key: HashMap<KeyHash, Arc<Tenant>>,
+    by_id: HashMap<TenantId, Arc<Tenant>>,
     has_private_caches: bool,
 }
 
@@ -54,6 +55,7 @@ impl Tenants {
             });
             tenants.has_private_caches |= spec.private_cache;
             tenants.by_key.extend(spec.keys.iter().map(|key| (*key, tenant.clone())));
+            tenants.by_id.insert(tenant.id, tenant.clone());
             tenants.by_name.insert(spec.name.clone(), tenant);
         }
         tenants
@@ -65,6 +67,10 @@ impl Tenants {
 
     pub fn named(&self, name: &str) -> Option<&Arc<Tenant>> {
         self.by_name.get(name)
+    }
+
+    pub fn with_id(&self, id: TenantId) -> Option<&Arc<Tenant>> {
+        self.by_id.get(&id)
     }
 
     /// Only hashes are compared, so the time that it takes says nothing about any key.

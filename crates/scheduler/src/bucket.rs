@@ -51,7 +51,7 @@ impl Bucket {
         Some(Allowance { limit, remaining, reset: self.wait_for(now, limit.into()) })
     }
 
-    fn spent(&self, now: Moment) -> f64 {
+    pub fn spent(&self, now: Moment) -> f64 {
         let refill = |limit| now.seconds_after(self.at) / MINUTE * f64::from(limit);
         self.per_minute.map_or(0.0, |limit| (self.spent - refill(limit)).max(0.0))
     }

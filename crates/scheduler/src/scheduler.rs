@@ -69,6 +69,8 @@ struct Flight {
     faults: u32,
     /// It is another gateway's.
     is_adopted: bool,
+    /// When it would have given up in the queue, which still holds if its placement is denied.
+    queued_until: Option<Moment>,
 }
 
 impl Flight {
@@ -82,6 +84,7 @@ impl Flight {
             erred: Vec::new(),
             faults: 0,
             is_adopted: false,
+            queued_until: None,
         }
     }
 }
@@ -255,6 +258,7 @@ impl Scheduler {
         let State::Running(id) = std::mem::replace(&mut flight.state, State::Idle) else {
             return None;
         };
+        flight.queued_until = None;
         let (request, backend) = (&flight.request, &mut self.backends[id.0]);
         let (run, meanwhile) = backend.ledger.end(now, ticket)?;
         backend.adopted -= u32::from(flight.is_adopted);

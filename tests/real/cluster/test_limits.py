@@ -5,10 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.process import wait_for
-from harness.replicas import begin, call
+from harness.replicas import begin, call, reload
 
 TENANT = "tenants.t.keys = ['key']\n"
 LIMITS = {"tenant": TENANT + "tenants.t.max_concurrency = ", "backend": "backends.b0.slots = "}
+
+
+def queued(gateway):
+    return sum(gateway.metric(f"tailwise_{it}queued_requests") for it in ["", "tenant_"])
 
 
 @pytest.mark.parametrize("limit", LIMITS)
@@ -35,9 +39,6 @@ def test_a_replica_with_a_backlog_does_not_starve_another(start_replicas, stubs,
     stub.hold_s = 0.05
     stub.open.clear()
 
-    def queued(gateway):
-        return sum(gateway.metric(f"tailwise_{it}queued_requests") for it in ["", "tenant_"])
-
     with ThreadPoolExecutor(31) as pool:
         replies = [pool.submit(call, busy, "backlog") for _ in range(30)]
         wait_for("a backlog", lambda: queued(busy) == 29, 60)
@@ -47,6 +48,31 @@ def test_a_replica_with_a_backlog_does_not_starve_another(start_replicas, stubs,
         assert {reply.result().status for reply in replies} == {200}
     assert stub.seen.index("quiet") < 15
     assert stub.peak == 1
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_a_raised_limit_reaches_the_requests_that_wait(start_replicas, stubs, limit):
+    stub = stubs[0]
+    a, b = start_replicas(2, [stub], f"{LIMITS[limit]}1")
+    stub.open.clear()
+    running = begin(a)
+    with ThreadPoolExecutor(4) as pool:
+        replies = [pool.submit(call, b) for _ in range(4)]
+        wait_for("a queue", lambda: queued(b) == 4, 60)
+        reload(b, f"{LIMITS[limit]}1", f"{LIMITS[limit]}3")
+        wait_for("the new limit to fill", lambda: stub.running == 3, 60)
+        stub.open.set()
+        assert {running.status, *(reply.result().status for reply in replies)} == {200}
+
+
+def test_a_lowered_rate_leaves_no_debt(start_replicas, stubs):
+    rate = "tenants.t.tokens_per_minute = "
+    (gateway,) = start_replicas(1, stubs[:1], f"{TENANT}{rate}100000")
+    stubs[0].open.clear()
+    running = begin(gateway, max_tokens=90000)
+    reload(gateway, f"{rate}100000", f"{rate}1200")
+    wait_for("room for a short request", lambda: begin(gateway, max_tokens=1).status == 200, 60)
+    assert running.status == 200
 
 
 def test_without_a_queue_a_full_cap_refuses_and_a_free_one_does_not(start_replicas, stubs):

@@ -1,5 +1,6 @@
 """A replica or Redis dies, stalls, or cannot be reached."""
 
+import json
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -67,6 +68,21 @@ def test_without_redis_each_keeps_to_its_share_and_the_counts_heal(
     with ThreadPoolExecutor() as pool:
         bodies = list(pool.map(lambda it: it.read(), running))
     assert sum(body.endswith(b"[DONE]\n\n") for body in bodies) == stub.peak == 4
+
+
+def test_what_was_spent_without_redis_still_counts(start_replicas, stubs, redis, cleanup, tmp_path):
+    replicas = start_replicas(2, stubs[:1], f"{CAP}9\ntenants.t.requests_per_minute = 2")
+    redis.kill()
+    assert [call(one).status for one in replicas * 2] == [200, 200, 429, 429]
+    cleanup.enter_context(Redis(tmp_path, port=redis.port))
+
+    def is_told():
+        fields = ["redis-cli", "-p", str(redis.port), "hvals", "tailwise:v1:rates"]
+        stored = subprocess.run(fields, capture_output=True, text=True, check=True).stdout.strip()
+        return stored and json.loads(stored)[0] > 1
+
+    wait_for("both to report", is_told, 25)
+    assert [call(one).status for one in replicas] == [429, 429]
 
 
 def test_tls_and_a_password(stubs, cleanup, tmp_path):

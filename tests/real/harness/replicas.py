@@ -46,3 +46,9 @@ def call(gateway: Gateway, text: str = "Hi", **more: object) -> Reply:
     reply = Reply(stream.status, stream.headers, stream.read().decode())
     assert reply.status != 200 or reply.text.endswith("[DONE]\n\n"), reply.text
     return reply
+
+
+def reload(gateway: Gateway, old: str, new: str) -> None:
+    config = gateway.folder / "tailwise.toml"
+    config.write_text(config.read_text().replace(old, new))
+    assert post(gateway.admin_url, "/api/reload", {}).status == 200

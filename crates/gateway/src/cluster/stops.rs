@@ -58,7 +58,7 @@ impl Agreement {
             let is_own_newer = match (self.0.get(&name), &note) {
                 (Some(agreed), Some(_)) => *agreed != is_stopped,
                 (None, Some(note)) => own.as_ref().is_some_and(|stop| stop.at > note.at),
-                (_, None) => is_stopped,
+                (agreed, None) => is_stopped || agreed == Some(&true),
             };
             if is_own_newer {
                 let text =

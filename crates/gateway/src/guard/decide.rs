@@ -1,8 +1,6 @@
 //! Waiting for the scheduler's decision, and for the other replicas' consent.
 
-use std::time::Duration;
-
-use tailwise_scheduler::{Decision, Denial, Refusal, Ticket};
+use tailwise_scheduler::{Decision, Refusal, Ticket};
 
 use super::Guard;
 use crate::cluster::Member;
@@ -33,16 +31,8 @@ impl Guard {
             let claimed =
                 member.claim(tenant.map(|it| &**it), fleet.backend(placement.backend)).await;
             let Err(denied) = claimed else { return decision };
-            let denial = match Member::denial(denied) {
-                Denial::BackendFull { .. }
-                    if self.record.queued >= fleet.config.limits.queue_timeout =>
-                {
-                    Denial::Refused(Refusal::QueueTimeout { retry_after: Duration::ZERO })
-                }
-                denial => denial,
-            };
             let asked = dispatcher.ask(|scheduler, now| {
-                scheduler.deny(now, ticket, denial);
+                scheduler.deny(now, ticket, Member::denial(denied));
                 ticket
             });
             member.wait_after(denied);

@@ -72,8 +72,9 @@ impl Scheduler {
     }
 
     pub(super) fn start(&mut self, now: Moment, ticket: Ticket, pick: Pick) {
-        self.dequeue(ticket);
+        let until = self.dequeue(ticket);
         let Some(flight) = self.flights.get_mut(&ticket) else { return };
+        flight.queued_until = until.or(flight.queued_until);
         let (request, pool) = (&flight.request, &mut self.pools[flight.request.pool.0]);
         let (Choice { candidate: chosen, quote }, reason) = (pick.choice, pick.reason);
         let considered = considered(pool, pick);

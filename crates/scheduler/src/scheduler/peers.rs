@@ -69,11 +69,13 @@ impl Scheduler {
 
     /// Takes back a placement that was not sent. A new decision follows.
     pub fn deny(&mut self, now: Moment, ticket: Ticket, denial: Denial) {
+        let until = self.flights.get(&ticket).and_then(|flight| flight.queued_until);
         let Some(backend) = self.release(now, ticket, Ending::Unused) else { return };
         match denial {
             Denial::TenantFull { allowance } => self.return_to_cap(now, ticket, allowance),
             Denial::BackendFull { allowance } => {
                 self.backends[backend.0].allowance = Some(allowance);
+                self.flights.entry(ticket).and_modify(|flight| flight.queued_until = until);
                 self.admit(now, ticket);
             }
             Denial::Refused(refusal) => {

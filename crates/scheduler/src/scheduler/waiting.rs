@@ -69,8 +69,12 @@ impl Scheduler {
 
     /// Queues it, or moves it within the queue, where it keeps its time limit.
     pub(super) fn enqueue(&mut self, now: Moment, ticket: Ticket, latest_start: Option<Moment>) {
-        let until = self.dequeue(ticket).unwrap_or(now + self.settings.queue_timeout);
-        let Some(Flight { request, state, .. }) = self.flights.get_mut(&ticket) else { return };
+        let until = self.dequeue(ticket);
+        let Some(Flight { request, state, queued_until, .. }) = self.flights.get_mut(&ticket)
+        else {
+            return;
+        };
+        let until = until.or(*queued_until).unwrap_or(now + self.settings.queue_timeout);
         let place =
             Place { ticket, tenant: request.tenant, latest_start, rejects: request.rejects() };
         *state = State::Queued { until, place };

@@ -88,3 +88,14 @@ fn a_contested_backend_is_avoided_until_it_has_room_and_no_longer() {
         assert_eq!(fleet.backend(next), Some(1 - first));
     }
 }
+
+#[test]
+fn a_denial_does_not_extend_the_time_in_the_queue() {
+    let mut fleet = Fleet::alike(Policy::Slo, 1, slots(1));
+    let [running, waiting] = [10, 10].map(|tokens| fleet.send(tokens));
+    fleet.pass(50.0);
+    fleet.finish(running);
+    fleet.deny(waiting, Denial::BackendFull { allowance: 0 });
+    fleet.pass(11.0);
+    assert!(matches!(fleet.refusal(waiting), Refusal::QueueTimeout { .. }));
+}

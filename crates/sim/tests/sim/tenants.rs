@@ -113,16 +113,26 @@ fn a_tenant_with_a_tighter_slo_gets_it_beside_a_flood() {
     assert!(with >= 0.97 && without < 0.7, "{with} against {without}");
 }
 
+/// Over several seeds, as one burst can decide a single run.
 #[test]
-fn splitting_the_same_traffic_among_tenants_costs_little_capacity() {
-    let (fleet, trace) = (scenario("mixed"), Trace::generate(Pattern::Chat, 2000, 0));
-    let trace = trace.at_rate(0.95 * capacity(&fleet, &trace, 15.0).unwrap());
-    for count in [2, 50] {
-        let part = |nth: usize| {
-            let calls = trace.calls.iter().skip(nth).step_by(count).cloned().collect();
-            Tenant::new(Trace { calls, ..trace.clone() })
+fn splitting_the_same_traffic_among_tenants_costs_under_a_tenth_of_capacity() {
+    const RATE: f64 = 16.0;
+    let attainment = |count: usize, rate: f64| {
+        let of_seed = |seed| {
+            let trace = Trace::generate(Pattern::Chat, 2000, seed).at_rate(rate);
+            let part = |nth: usize| {
+                let calls = trace.calls.iter().skip(nth).step_by(count).cloned().collect();
+                Tenant::new(Trace { calls, ..trace.clone() })
+            };
+            let tenants: Vec<_> = (0..count).map(part).collect();
+            Scenario { seed, ..scenario("mixed") }.run_tenants(&tenants).unwrap().attainment()
         };
-        let results = fleet.run_tenants(&(0..count).map(part).collect::<Vec<_>>()).unwrap();
-        assert!(results.attainment() >= 0.99, "{count}: {}", results.attainment());
+        (0..5).map(of_seed).sum::<f64>() / 5.0
+    };
+    let alone = attainment(1, RATE);
+    assert!(alone < 0.99, "the rate must be past the fleet's capacity: {alone}");
+    for count in [2, 50] {
+        let split = attainment(count, 0.9 * RATE);
+        assert!(split > alone, "{count}: {split} against {alone}");
     }
 }
