@@ -65,11 +65,12 @@ fn without_a_session_id_the_opening_names_the_conversation() {
 fn a_slow_arm_loses_and_the_command_and_the_admin_api_agree() {
     let mocks = Mock::fleet(["a", "b"]);
     mocks[1].answer(|call| {
-        pause(400);
+        pause(600);
         call.ok();
     });
+    // With one slot, its concurrency does not depend on how busy this machine is.
     let labels = "backends.a.labels.quantization = 'Q4'\nbackends.b.labels.quantization = 'FP16'\n\
-                  backends.a.context = 4096\nbackends.b.context = 8192\n";
+                  backends.a.slots = 1\nbackends.a.context = 4096\nbackends.b.context = 8192\n";
     let gateway = Gateway::over(&mocks, &format!("{labels}{A_B}metric = 'ttft'"));
     std::thread::scope(|scope| {
         let gateway = &gateway;
