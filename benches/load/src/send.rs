@@ -11,6 +11,9 @@ use tokio::time::timeout;
 use crate::client::{Call, Client, REPLY_TIMEOUT, Reply, Target};
 use crate::pace;
 
+/// Past this an open loop waits, which counts as latency. A proxy may accept no more connections.
+const MOST_OPEN: usize = 2000;
+
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
@@ -46,6 +49,9 @@ pub async fn run(options: Options) -> anyhow::Result<Value> {
         let count = (options.seconds * f64::from(per_second)).ceil() as u64;
         let mut schedule = pace::schedule(count.min(options.requests), per_second);
         while let Some(due) = schedule.recv().await {
+            if running.len() >= MOST_OPEN {
+                timings.push(running.join_next().await.context("no requests")???);
+            }
             running.spawn(exchange(client.clone(), options.call, due));
             while let Some(ended) = running.try_join_next() {
                 timings.push(ended??);
