@@ -25,6 +25,8 @@ struct Bench {
     tenants: u64,
     slo: Slo,
     prompt_tokens: u32,
+    /// The time so far in arrivals alone.
+    deciding: Duration,
 }
 
 impl Bench {
@@ -79,6 +81,7 @@ impl Bench {
             tenants,
             slo: rules.slo,
             prompt_tokens: 2048,
+            deciding: Duration::ZERO,
         }
     }
 
@@ -114,6 +117,7 @@ impl Bench {
         request.progress.set(100);
         let began = Instant::now();
         self.scheduler.submit(self.now, request);
+        self.deciding += began.elapsed();
         if self.running.len() >= keep
             && let Some(oldest) = self.running.pop_front()
         {
@@ -133,11 +137,18 @@ impl Bench {
 }
 
 fn decision(criterion: &mut Criterion) {
-    let mut group = criterion.benchmark_group("whole request, by backends");
+    let mut group = criterion.benchmark_group("by backends");
     for backends in [2, 16, 256] {
         let (mut bench, keep) = (Bench::new(backends, Slots::Unknown, 1), backends * STREAMS_EACH);
         (0..backends * 200).for_each(|_| _ = bench.turn(keep));
-        group.bench_function(BenchmarkId::from_parameter(backends), |timer| {
+        group.bench_function(BenchmarkId::new("decision", backends), |timer| {
+            timer.iter_custom(|turns| {
+                bench.deciding = Duration::ZERO;
+                bench.time(turns, keep);
+                bench.deciding
+            });
+        });
+        group.bench_function(BenchmarkId::new("whole request", backends), |timer| {
             timer.iter_custom(|turns| bench.time(turns, keep));
         });
         assert_eq!(bench.scheduler.queued(bench.pool), 0);
