@@ -206,7 +206,7 @@ impl Guard {
             enrolment.sent_to(&backend.spec, record);
         }
         if let Some(member) = &mut self.member {
-            member.started(record, backend, &self.progress);
+            member.started(record, backend);
         }
         let considered = std::mem::take(&mut placement.considered);
         let routing = Routing {

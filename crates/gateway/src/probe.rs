@@ -22,7 +22,6 @@ const RETRY_PERIOD: Duration = Duration::from_millis(250);
 const SURVEY_PERIOD: Duration = Duration::from_secs(5);
 /// A larger fleet is probed as much less often.
 const MOST_AT_FULL_RATE: usize = 32;
-/// Beyond this, load reports would expire before the next.
 const MOST_STRETCH: usize = 8;
 /// Without traffic the engines' load is of no use, and scraping could keep them from sleeping.
 const IDLE_AFTER: Duration = Duration::from_secs(60);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tailwise_cluster::{Charge, Claim, Denied, End, Lease, News, Place, Rate, Resource, Start};
 use tailwise_core::Record;
-use tailwise_scheduler::{Denial, Ending, Progress, Refusal, Request, Served};
+use tailwise_scheduler::{Denial, Ending, Refusal, Request, Served};
 
 use super::Replicas;
 use crate::backend::Backend;
@@ -85,7 +85,7 @@ impl Member {
         }
     }
 
-    pub fn started(&mut self, record: &Record, backend: &Backend, progress: &Progress) {
+    pub fn started(&mut self, record: &Record, backend: &Backend) {
         let Request {
             prompt, endpoint, tenant, max_output, choices, streams, session, slo, ..
         } = &self.request;
@@ -107,7 +107,7 @@ impl Member {
         };
         // Listed before its start is told and until its end is, so that no report drops it early.
         let run = *self.run.insert(fastrand::u64(..));
-        self.replicas.runs.lock().insert(run, progress.clone());
+        self.replicas.runs.lock().insert(run, self.request.progress.clone());
         self.replicas.cluster.tell(&News::Started(run, start));
     }
 
