@@ -12,10 +12,12 @@ use crate::{Health, PoolId, Ticket};
 
 /// How long a backend that said "busy" comes last.
 const BUSY_PAUSE: Duration = Duration::from_millis(500);
-/// A load report older than this is ignored.
-const REPORT_LIFE: Duration = Duration::from_secs(10);
+/// A load report is believed for twice the time since the one before, within these bounds.
+const REPORT_LIFE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(60));
 /// Requests sent closer together than this may reach the engine in either order.
 const REORDERING: Duration = Duration::from_millis(50);
+/// First tokens that are closer than this share of the wait for them came side by side.
+const TOGETHER: f64 = 0.125;
 
 #[derive(Debug, Default)]
 pub(crate) struct Backend {
@@ -25,6 +27,8 @@ pub(crate) struct Backend {
     pub kv_limit: Option<u32>,
     pub pools: Vec<PoolId>,
     pub last_finish: Moment,
+    /// When the request that then ended got its first token, or began if it did not stream.
+    last_finisher_spoke: Moment,
     /// When a token or a reply last came.
     pub last_output: Moment,
     /// It has answered since it was last known to be gone.
@@ -53,6 +57,7 @@ struct Outside {
     requests: u32,
     last_excess: u32,
     reported_at: Moment,
+    believed_until: Moment,
     peak_in_flight: u32,
 }
 
@@ -80,11 +85,7 @@ impl Backend {
     }
 
     pub fn outside(&self, now: Moment) -> u32 {
-        if self.outside.requests > 0 && now.since(self.outside.reported_at) < REPORT_LIFE {
-            self.outside.requests
-        } else {
-            0
-        }
+        if now < self.outside.believed_until { self.outside.requests } else { 0 }
     }
 
     pub fn load(&self, now: Moment) -> u32 {
@@ -127,7 +128,7 @@ impl Backend {
     }
 
     /// A first token that is very late, and on time if counted from another request's end, was
-    /// queued in the engine.
+    /// queued in the engine. Unless the other's came with it: then both were only slow.
     pub fn first_token(&mut self, now: Moment, ticket: Ticket) {
         self.last_output = now;
         self.ledger.first_token(now, ticket);
@@ -136,6 +137,9 @@ impl Backend {
         if waited > 2.0 * run.expected && now.seconds_after(self.last_finish) < 2.0 * run.expected {
             run.unhindered = false;
             let started = run.started;
+            if now.seconds_after(self.last_finisher_spoke) < TOGETHER * now.seconds_after(started) {
+                return;
+            }
             let is_running = |other: &&Run| {
                 other.seen.first_token.is_some() || (!other.streams && other.started < started)
             };
@@ -144,7 +148,7 @@ impl Backend {
         }
     }
 
-    pub fn served(&mut self, now: Moment) {
+    pub fn served(&mut self, now: Moment, run: &Run) {
         if self.breaker.health() == Health::Ejected {
             self.warm_up.begin(now);
         }
@@ -152,6 +156,7 @@ impl Backend {
         self.breaker.served();
         self.flowed = true;
         (self.last_finish, self.last_output) = (now, now);
+        self.last_finisher_spoke = run.seen.first_token.unwrap_or(run.started);
     }
 
     pub fn said_busy(&mut self, now: Moment) {
@@ -172,10 +177,12 @@ impl Backend {
     /// Reports lag, so only an excess over the ledger's recent peak, twice in a row, is believed.
     pub fn load_reported(&mut self, now: Moment, requests: u32) {
         let excess = requests.saturating_sub(self.outside.peak_in_flight);
+        let life = (2 * now.since(self.outside.reported_at)).clamp(REPORT_LIFE.0, REPORT_LIFE.1);
         self.outside = Outside {
             requests: excess.min(self.outside.last_excess),
             last_excess: excess,
             reported_at: now,
+            believed_until: now + life,
             peak_in_flight: self.in_flight(),
         };
     }

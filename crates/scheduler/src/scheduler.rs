@@ -322,14 +322,14 @@ fn was_hanging(now: Moment, pool: &Pool, backend: &Backend, run: &Run) -> bool {
 
 fn learn(pool: &mut Pool, backend: &mut Backend, request: &Request, lesson: &Lesson<'_>) {
     if request.endpoint.is_opaque() {
-        return backend.served(lesson.now);
+        return backend.served(lesson.now, lesson.run);
     }
     pool.served(lesson.now.since(lesson.run.started), lesson.served.output_tokens.unwrap_or(0));
     let replica = &mut pool.replicas[lesson.run.replica];
     if backend.parallelism.is_presumed() {
         backend.parallelism.saw_at_once(1 + replica.ran_beside(lesson, backend));
     }
-    backend.served(lesson.now);
+    backend.served(lesson.now, lesson.run);
     replica.offer.unloaded = false;
     // Engines differ in how they count and run several replies to one request.
     if request.has_one_reply() {

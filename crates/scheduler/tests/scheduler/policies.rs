@@ -75,6 +75,23 @@ fn least_requests_counts_traffic_that_the_gateway_did_not_send() {
 }
 
 #[test]
+fn a_load_report_lasts_until_the_next_is_overdue() {
+    for (period, believed, forgotten) in [(2.0, 9.0, 11.0), (16.0, 31.0, 33.0), (900.0, 59.0, 61.0)]
+    {
+        let mut fleet = Fleet::alike(Policy::LeastRequests, 2, Capacity::default());
+        for _ in 0..2 {
+            fleet.pass(period);
+            fleet.scheduler.load_reported(fleet.now, BackendId(0), 3);
+        }
+        let outside = [believed, forgotten - believed].map(|seconds| {
+            fleet.pass(seconds);
+            fleet.status(0).outside
+        });
+        assert_eq!(outside, [3, 0], "{period}");
+    }
+}
+
+#[test]
 fn each_model_has_its_own_rotation() {
     let mut fleet = Fleet::alike(Policy::RoundRobin, 2, Capacity::default());
     let other = fleet.scheduler.add_pool(rules(Policy::RoundRobin));

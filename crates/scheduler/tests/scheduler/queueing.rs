@@ -94,3 +94,19 @@ fn a_presumed_slot_count_rises_only_when_streams_overlap() {
         assert_eq!((fleet.status(0).slots, fleet.status(0).in_flight), expected, "{policy}");
     }
 }
+
+#[test]
+fn short_replies_that_are_slow_together_are_not_taken_for_a_queue() {
+    for (&policy, one_at_a_time) in Policy::ALL.iter().flat_map(|it| [(it, true), (it, false)]) {
+        let mut fleet = Fleet::alike(policy, 1, Capacity::default());
+        let burst = [10; 6].map(|tokens| fleet.send(tokens));
+        fleet.pass(if one_at_a_time { 0.0 } else { 0.6 });
+        for ticket in burst {
+            fleet.pass(0.001);
+            fleet.scheduler.first_token(fleet.now, ticket);
+            fleet.pass(if one_at_a_time { 0.6 } else { 0.001 });
+            fleet.finish(ticket);
+        }
+        assert_eq!(fleet.status(0).slots, one_at_a_time.then_some(1), "{policy}");
+    }
+}
