@@ -100,9 +100,16 @@ fn a_tenant_sees_and_uses_only_its_models() {
     for model in ["secret", "secret:latest", "imaginary"] {
         ask(model).assert_error(403, "forbidden");
     }
-    let adapted = chat("Hi").with("lora_path", "secret");
-    gateway.call(&adapted.clone().key("old-key")).assert_error(403, "forbidden");
-    gateway.call(&adapted.key("other-key")).served_by();
+    for (field, value) in [
+        ("lora_path", json!("secret")),
+        ("lora", json!([{"id": 0, "scale": 1}])),
+        ("lora_request", json!({"lora_name": "secret"})),
+    ] {
+        let adapted = chat("Hi").with(field, value);
+        gateway.call(&adapted.clone().key("old-key")).assert_error(403, "forbidden");
+        gateway.call(&adapted.key("other-key")).served_by();
+    }
+    gateway.call(&chat("Hi").with("lora", json!([])).key("old-key")).served_by();
     let absent = ask("absent");
     absent.assert_error(404, "model_not_found");
     assert!(!absent.body.contains("secret"), "{absent:?}");

@@ -160,8 +160,10 @@ fn scan(
     if tenant.is_some_and(|tenant| !tenant.spec.may_use(&view.model)) {
         return Err(gateway.catalog.refuse(ErrorCode::Forbidden, &view.model, tenant));
     }
-    if view.names_adapter && tenant.is_some_and(|tenant| tenant.spec.models.is_some()) {
-        let message = "this key is limited to some models; name an adapter in model, not lora_path";
+    let is_limited = tenant.is_some_and(|tenant| tenant.spec.models.is_some());
+    if let Some(field) = view.adapter_field.filter(|_| is_limited) {
+        let message =
+            format!("this key is limited to some models; name an adapter in model, not {field}");
         return Err(ErrorCode::Forbidden.because(message));
     }
     live.tenants.salt(tenant, &mut view)?;

@@ -20,8 +20,8 @@ pub struct RequestView<'a> {
     pub choices: u32,
     /// The response that it goes on from.
     pub continues: Option<String>,
-    /// It picks an adapter apart from its model, as SGLang allows.
-    pub names_adapter: bool,
+    /// The field by which it picks an adapter apart from its model.
+    pub adapter_field: Option<&'static str>,
     pub rewrite: Rewrite,
     whole: Json<'a>,
     /// A system prompt that is no message, or a rerank's query.
@@ -34,7 +34,7 @@ pub struct RequestView<'a> {
 }
 
 /// Top-level keys that the gateway and the engine must agree on.
-const KEYS: [&str; 20] = [
+const KEYS: [&str; 22] = [
     "model",
     "messages",
     "stream",
@@ -55,7 +55,11 @@ const KEYS: [&str; 20] = [
     "query",
     "documents",
     "lora_path",
+    "lora",
+    "lora_request",
 ];
+/// SGLang's, llama.cpp's and TensorRT-LLM's.
+const ADAPTER_KEYS: [&str; 3] = ["lora_path", "lora", "lora_request"];
 
 /// The key and the value of each of [`KEYS`] that a body has.
 struct Fields<'a>(Vec<(&'static str, Json<'a>, Json<'a>)>);
@@ -67,7 +71,8 @@ impl<'a> RequestView<'a> {
         let named = fields.get("model").and_then(|json| Some((json.span_in(body), json.text()?)));
         let (at, model) = named.ok_or_else(|| invalid("\"model\" is required, as a string"))?;
         let mut view = Self { whole, ..Self::opaque(endpoint, model.into_owned(), at) };
-        view.names_adapter = fields.get("lora_path").is_some_and(|it| !it.is_blank());
+        view.adapter_field =
+            ADAPTER_KEYS.into_iter().find(|key| fields.get(key).is_some_and(|it| !it.is_blank()));
         if let Some(salt) = fields.get("cache_salt") {
             view.rewrite.salt_at = salt.span_in(body);
             view.cache_salt = (!salt.is_null()).then(|| salt.canonical());
@@ -91,7 +96,7 @@ impl<'a> RequestView<'a> {
             max_output: None,
             choices: 1,
             continues: None,
-            names_adapter: false,
+            adapter_field: None,
             rewrite: Rewrite { salt_at: at.end..at.end, model: at, ..Rewrite::default() },
             whole: Json::NULL,
             preface: None,
