@@ -63,3 +63,20 @@ fn the_prefix_index_is_bounded() {
     }
     assert!((1.0..=50.0).contains(&gateway.metric("backend_prefix_blocks")));
 }
+
+#[test]
+fn the_counters_that_alerts_read_are_there_before_their_first_request() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, "");
+    let series = |backend| {
+        let labels = format!("model=\"{MODEL}\",backend=\"{backend}\",verdict=\"missed\"");
+        format!("tailwise_slo_requests_total{{{labels}}}")
+    };
+    for backend in ["a", ""] {
+        assert_has(&gateway.metrics(), &format!("{} 0\n", series(backend)));
+    }
+    mocks[0].answer(Call::reset);
+    assert_eq!(gateway.call(&stream("Hi")).status, 502);
+    gateway.wait_for_metric("slo_requests_total verdict=missed", 1);
+    assert_eq!(gateway.metrics().matches("verdict=\"missed\"").count(), 2);
+}

@@ -130,7 +130,29 @@ impl Metrics {
         names.extend(live.names.iter().cloned());
     }
 
+    /// Prometheus sees no increase in a series that it has not seen at zero, so it would miss
+    /// the first burst of failures.
+    fn start_at_zero(gateway: &Gateway) {
+        let live = gateway.live();
+        for route in gateway.catalog.listed() {
+            let offering = live.backends().filter(|it| route.is_offered_by(it));
+            for backend in offering.map(|it| it.name.clone()).chain(["".into()]) {
+                for (name, key, value) in [
+                    ("tailwise_slo_requests_total", "verdict", Verdict::Met.as_str()),
+                    ("tailwise_slo_requests_total", "verdict", Verdict::Missed.as_str()),
+                    ("tailwise_requests_total", "outcome", Outcome::Error.as_str()),
+                    ("tailwise_requests_total", "outcome", Outcome::Rejected.as_str()),
+                ] {
+                    let (model, backend) = (route.name.clone(), backend.clone());
+                    counter!(name, "model" => model, "backend" => backend, key => value)
+                        .increment(0);
+                }
+            }
+        }
+    }
+
     pub fn render(&self, gateway: &Gateway) -> String {
+        self.record(|| Self::start_at_zero(gateway));
         let present = PrometheusBuilder::new().build_recorder();
         with_local_recorder(&present, || {
             help::describe();
