@@ -5,12 +5,14 @@ COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/src/target \
     cargo build --locked --release --package tailwise \
-    && install --strip target/release/tailwise /usr/local/bin/tailwise
+    && install --strip target/release/tailwise /usr/local/bin/tailwise \
+    && deploy/notices >THIRD-PARTY-NOTICES
 
 FROM debian:bookworm-slim
 # The roots for https backends and for tokenizer downloads.
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /usr/local/bin/tailwise /usr/local/bin/
+COPY --from=build /src/THIRD-PARTY-NOTICES /usr/share/doc/tailwise/
 COPY LICENSE /usr/share/doc/tailwise/
 # A new volume takes the owner of the folder that it covers.
 RUN useradd --uid 10001 --user-group --no-log-init --home-dir /var/lib/tailwise tailwise \

@@ -13,6 +13,7 @@ DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 def test_the_context_has_all_that_the_build_reads(tmp_path):
     for name in re.findall(r"(?m)^!(.+)$", (ROOT / ".dockerignore").read_text()):
         copy = shutil.copytree if (ROOT / name).is_dir() else shutil.copy
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         copy(ROOT / name, tmp_path / name)
     run("cargo", "metadata", "--format-version=1", "--no-deps", "--offline", cwd=tmp_path)
     embedded = [

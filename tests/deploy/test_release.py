@@ -35,6 +35,14 @@ def test_the_archive_has_its_papers_and_examples(unpacked):
     assert "valid" in check_config(unpacked / "config/minimal.toml")
 
 
+def test_the_archive_credits_the_crates_and_the_c_code_inside_them(unpacked):
+    sections = (unpacked / "THIRD-PARTY-NOTICES").read_text().split("\n======== ")
+    notices = {section.split()[0]: section for section in sections}
+    assert "Permission is hereby granted" in notices["tokio"]
+    assert "Microsoft" in notices["libmimalloc-sys"]
+    assert "rcgen" not in notices
+
+
 def test_each_shell_has_its_own_completions(unpacked):
     folder = unpacked / "completions"
     script = "source tailwise.bash; complete -p tailwise"
