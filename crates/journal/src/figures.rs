@@ -19,15 +19,15 @@ const SELECT: &str = "SELECT seq, arrived_at_us, tenant, model, backend, engine,
     preemptions, slo_ttft_us, slo_ttft_per_1k_tokens_us, slo_percentile, verdict, gaps_total_us, \
     gaps FROM requests";
 
-/// Boxed, because a record is large and changes hands many times.
-type Batch = Result<Vec<Box<Record>>, Error>;
+/// Side by side, as scattered memory is slow to pass between cores.
+type Batch = Result<Vec<Record>, Error>;
 
 /// Records with only the columns above, the last written first. It ends after its first error.
 pub struct Figures {
     /// The threads take batches in turn.
     batches: Vec<(Receiver<Batch>, JoinHandle<()>)>,
     turn: usize,
-    batch: std::vec::IntoIter<Box<Record>>,
+    batch: std::vec::IntoIter<Record>,
 }
 
 impl Figures {
@@ -35,7 +35,7 @@ impl Figures {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = if last - first < 64 * ROWS_PER_READ { 1 } else { cores.min(MAX_THREADS) };
         let spawn = |nth: usize| {
-            let (sender, receiver) = sync_channel(8);
+            let (sender, receiver) = sync_channel(2);
             let data_dir = PathBuf::from(data_dir);
             let thread = std::thread::spawn(move || {
                 let reader = match Reader::open(&data_dir) {
@@ -77,7 +77,7 @@ impl Iterator for Figures {
                 }
             }
         }
-        self.batch.next_back().map(Ok)
+        self.batch.next_back().map(|record| Ok(Box::new(record)))
     }
 }
 
@@ -118,11 +118,10 @@ impl Shared {
         Ok(Some(labels))
     }
 
-    fn decode(&mut self, row: &Row) -> rusqlite::Result<Box<Record>> {
+    fn decode(&mut self, row: &Row) -> rusqlite::Result<Record> {
         let cells = &mut Cells::after_first(row);
         let arrived_at = std::time::UNIX_EPOCH + cells.next::<Micros>()?.0;
-        let mut record =
-            Box::new(Record::new(self.id.clone(), arrived_at, Endpoint::Chat, Slo::default()));
+        let mut record = Record::new(self.id.clone(), arrived_at, Endpoint::Chat, Slo::default());
         record.tenant = self.name(cells)?;
         record.model = self.name(cells)?;
         record.backend = self.name(cells)?;
