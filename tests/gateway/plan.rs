@@ -75,7 +75,8 @@ fn a_journal_and_a_bench_result_are_enough_to_size_and_to_forecast() {
     let forecast = sandbox.json("plan what-if --scale 2 --bench new.json --add new=3 --remove big");
     let backend = &forecast["backends"][0];
     assert_eq!(json!([backend["name"], backend["count"], backend["slots"]]), json!(["new", 3, 8]));
-    assert_eq!(forecast["rate"].as_f64(), forecast["recorded_rate"].as_f64().map(|it| it * 2.0));
+    let [rate, recorded] = ["rate", "recorded_rate"].map(|it| forecast[it].as_f64().unwrap());
+    assert!((rate / recorded - 2.0).abs() < 1e-9, "{forecast}");
     assert!(forecast["errors"]["tpot_p50"].is_number());
     assert_has(&sandbox.run("plan what-if --add other", 1), "\"other\" is not one of: [\"big\"]");
 }
