@@ -7,8 +7,8 @@ from harness.stub import Stub
 
 
 @pytest.fixture
-def redis(cleanup, tmp_path):
-    return cleanup.enter_context(Redis(tmp_path))
+def redis(request, cleanup, tmp_path):
+    return cleanup.enter_context(Redis(tmp_path, kind=getattr(request, "param", "redis")))
 
 
 @pytest.fixture

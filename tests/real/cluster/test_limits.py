@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.process import wait_for
-from harness.replicas import begin, call, reload
+from harness.replicas import SERVERS, begin, call, reload
 
 TENANT = "tenants.t.keys = ['key']\n"
 LIMITS = {"tenant": TENANT + "tenants.t.max_concurrency = ", "backend": "backends.b0.slots = "}
@@ -16,6 +16,7 @@ def queued(gateway):
 
 
 @pytest.mark.parametrize("limit", LIMITS)
+@pytest.mark.parametrize("redis", SERVERS, indirect=True)
 def test_a_hundred_calls_at_once_fill_the_limit_and_never_pass_it(start_replicas, stubs, limit):
     stub = stubs[0]
     replicas = start_replicas(3, [stub], f"{LIMITS[limit]}5")
@@ -100,6 +101,7 @@ def test_requests_a_minute_are_counted_together(start_replicas, stubs):
     assert (refused.status, "requests_per_minute" in refused.text) == (429, True)
 
 
+@pytest.mark.parametrize("redis", SERVERS, indirect=True)
 def test_tokens_are_reserved_together_and_settled_from_usage(start_replicas, stubs):
     config = TENANT + "tenants.t.tokens_per_minute = 1000"
     (a,) = start_replicas(1, stubs[:1], config)

@@ -1,7 +1,9 @@
 """Replicas route as one gateway would."""
 
+import pytest
+
 from harness.process import wait_for
-from harness.replicas import begin, call, post
+from harness.replicas import SERVERS, Redis, begin, call, post
 
 PREFIX = "models.m.policy = 'prefix'"
 EXPERIMENT = """
@@ -20,6 +22,11 @@ def routes(gateway, header="x-tailwise-backend", count=12):
     return [call(gateway, topic(nth)).headers[header] for nth in range(count)]
 
 
+def wait_for_stop(gateway, value):
+    wait_for("agreement", lambda: gateway.metric("tailwise_experiment_arm_stopped") == value, 60)
+
+
+@pytest.mark.parametrize("redis", SERVERS, indirect=True)
 def test_a_replica_knows_anothers_load_and_what_it_left_in_a_cache(start_replicas, stubs):
     a, b = start_replicas(2, stubs[:2], PREFIX)
 
@@ -57,15 +64,11 @@ def test_a_response_goes_on_through_another_replica(start_replicas, stubs):
     assert stubs[int(first.headers["x-tailwise-backend"][1:])].seen == ["one", "two"]
 
 
+@pytest.mark.parametrize("redis", SERVERS, indirect=True)
 def test_arms_and_their_stops_agree(start_replicas, stubs):
     a, b = start_replicas(2, stubs[:2], EXPERIMENT)
     arms = routes(a, "x-tailwise-arm")
     assert (routes(b, "x-tailwise-arm"), set(arms)) == (arms, {"old", "new"})
-
-    def wait_for_stop(gateway, value):
-        stopped = "tailwise_experiment_arm_stopped"
-        wait_for("agreement", lambda: gateway.metric(stopped) == value, 60)
-
     assert post(a.admin_url, "/api/experiments/x/arms/new/stop", {}).status == 204
     wait_for_stop(b, 1)
     (newcomer,) = start_replicas(1, stubs[:2], EXPERIMENT)
@@ -74,3 +77,32 @@ def test_arms_and_their_stops_agree(start_replicas, stubs):
     wait_for_stop(a, 0)
     wait_for_stop(newcomer, 0)
     assert routes(a, "x-tailwise-arm") == arms
+
+
+def test_one_replicas_guardrail_stops_the_arm_on_another(start_replicas, stubs):
+    a, b = start_replicas(2, stubs[:2], EXPERIMENT)
+    stubs[1].fails = True
+    topics = iter(range(10_000))
+
+    def is_stopped_after_a_call():
+        assert call(a, topic(next(topics))).status == 200
+        return a.metric("tailwise_experiment_arm_stopped") == 1
+
+    wait_for("the guardrail", is_stopped_after_a_call, 60)
+    stubs[1].fails = False
+    wait_for_stop(b, 1)
+    assert set(routes(b)) == {"b0"}
+
+
+def test_an_empty_redis_is_told_of_a_stop_and_of_a_resumption(
+    start_replicas, stubs, redis, cleanup, tmp_path
+):
+    (a,) = start_replicas(1, stubs[:2], EXPERIMENT)
+    for action, is_stopped in [("stop", 1), ("resume", 0)]:
+        assert post(a.admin_url, f"/api/experiments/x/arms/new/{action}", {}).status == 204
+        redis.kill()
+        redis = cleanup.enter_context(Redis(tmp_path, port=redis.port))
+        (newcomer,) = start_replicas(1, stubs[:2], EXPERIMENT)
+        for gateway in [a, newcomer]:
+            wait_for_stop(gateway, is_stopped)
+            assert ("b1" in routes(gateway)) != is_stopped

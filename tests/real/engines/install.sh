@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# install.sh DIR [vllm]: puts llama.cpp, Ollama, Node.js and a 135M chat model in DIR (1.8 GB).
+# install.sh DIR [vllm]: puts llama.cpp, Ollama, Valkey, Node.js and a 135M chat model in DIR (1.8 GB).
 # With `vllm`, also the official vLLM wheel (9 GB). It installs only what is missing.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -18,6 +18,7 @@ conda_install() {
 
 conda_install llamacpp llama-server 'llama.cpp=9222=cpu*'
 conda_install ollama ollama 'ollama=0.24.0=cpu*'
+conda_install valkey valkey-server 'valkey-server=9.1.0'
 conda_install node node 'nodejs=24.16.0'
 
 if [ ! -x tools/bin/uv ]; then

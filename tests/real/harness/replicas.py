@@ -7,15 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from harness.engine import INSTALLED
 from harness.gateway import Gateway
 from harness.process import Process, free_port
 
+SERVERS = {"redis": "redis-server", "valkey": INSTALLED / "valkey/bin/valkey-server"}
+
 
 class Redis(Process):
-    def __init__(self, folder: Path, *arguments: object, port: int = 0, tls: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *arguments: object,
+        port: int = 0,
+        tls: bool = False,
+        kind: str = "redis",
+    ) -> None:
         self.port = port or free_port()
         ports = ["--port", 0, "--tls-port", self.port] if tls else ["--port", self.port]
-        command = ["redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", folder]
+        command = [SERVERS[kind], "--bind", "127.0.0.1", "--save", "", "--dir", folder]
         super().__init__([*command, *ports, *arguments], folder / "redis.log", {})
         self.wait_until("Redis", lambda: socket.create_connection(("127.0.0.1", self.port)))
 

@@ -16,6 +16,7 @@ class Stub(ThreadingHTTPServer):
         self.seen = []
         self.hosts = set()
         self.hold_s = 0.0
+        self.fails = False
         self.open = threading.Event()
         self.open.set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -49,6 +50,9 @@ class Handler(BaseHTTPRequestHandler):
             stub.seen.append(body["input"])
             reply = {"id": f"resp_{body['input']}", "status": "completed", "output": []}
             self.answer(200, json.dumps(reply))
+            return
+        if stub.fails:
+            self.answer(502, "{}")
             return
         with stub.lock:
             stub.seen.append(body["messages"][-1]["content"])
