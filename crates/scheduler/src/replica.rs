@@ -1,5 +1,7 @@
 //! One model on one backend, and what has been learnt about it.
 
+mod first_token;
+
 use std::time::Duration;
 
 use tailwise_core::{Endpoint, Moment};
@@ -12,6 +14,7 @@ use crate::slowdown::Slowdown;
 use crate::speed::{Speed, Work};
 use crate::usage::Usage;
 use crate::{BackendId, CacheSize, Offer, Request, Served};
+pub(crate) use first_token::Luck;
 
 /// How long an endpoint that was refused is avoided.
 const UNSUPPORTED_PAUSE: Duration = Duration::from_secs(60);
@@ -39,6 +42,7 @@ pub(crate) struct Replica {
     /// The pool's dispatch count when it was last chosen.
     pub last_used: u64,
     unsupported_until: [Moment; Endpoint::ALL.len()],
+    pub luck: Luck,
 }
 
 /// A run that has ended well.
@@ -63,6 +67,7 @@ impl Replica {
             calibration: None,
             last_used: 0,
             unsupported_until: Default::default(),
+            luck: Luck::USUAL,
         }
     }
 
@@ -124,16 +129,6 @@ impl Replica {
         }
     }
 
-    /// A stream teaches at its first token and not at its end, so that a cold start is short.
-    pub fn learn_first_token(&mut self, now: Moment, run: &mut Run) {
-        let cached = self.learn_wait(now, run, None, Work::default());
-        run.seen.likely_cached = Some(cached);
-        if let Some(chunks) = run.seen.steps_in_prefill.filter(|_| run.unhindered) {
-            let steps = f64::from(chunks) * self.speed.tokens_per_chunk;
-            self.speed.learn_step_tokens(run.prompt_tokens.saturating_sub(cached), steps);
-        }
-    }
-
     /// Until streams have begun to end, those that run are all there is to learn from.
     pub fn learn_from_running(&mut self, run: &Run, meanwhile: Meanwhile) {
         if self.speed.is_measured() && self.speed.samples < SAMPLES_TO_SETTLE {
@@ -143,13 +138,11 @@ impl Replica {
     }
 
     pub fn learn(&mut self, lesson: &Lesson<'_>) {
-        let Lesson { now, run, served, meanwhile } = *lesson;
+        let Lesson { run, served, meanwhile, .. } = *lesson;
         let steps = f64::from(served.output_tokens.unwrap_or(0).saturating_sub(1));
         let decode = meanwhile.work(steps);
-        let likely_cached = run
-            .seen
-            .likely_cached
-            .unwrap_or_else(|| self.learn_wait(now, run, served.cached_tokens, decode));
+        let likely_cached =
+            run.seen.likely_cached.unwrap_or_else(|| self.learn_wait_at_end(lesson, decode));
         self.learn_cache_size(run, served.cached_tokens.unwrap_or(likely_cached));
         if let Some(took) = served.decode_time.filter(|_| self.speed.is_measured() && steps >= 4.0)
         {
@@ -158,29 +151,6 @@ impl Replica {
             let per_chunk = ((steps + 1.0) / f64::from(run.progress.get().max(1))).clamp(1.0, 16.0);
             self.speed.tokens_per_chunk += (per_chunk - self.speed.tokens_per_chunk) / 16.0;
         }
-    }
-
-    /// Learns from the time since dispatch, which took in the prompt and then did `decode`.
-    /// Returns the tokens that were cached, as reported or as the time suggests.
-    fn learn_wait(&mut self, now: Moment, run: &Run, reported: Option<u32>, decode: Work) -> u32 {
-        let took = now.seconds_after(run.started);
-        let work_if = |cached: u32| {
-            let (uncached, (streams, context)) =
-                (run.prompt_tokens.saturating_sub(cached), run.seen.batch);
-            let steps =
-                Work::decode(self.speed.steps_to_first_token(uncached), streams.into(), context);
-            Work::REQUEST + run.seen.ahead + Work::prefill(cached, uncached) + steps + decode
-        };
-        let [hit, miss] = [run.overlap.tokens, 0].map(|cached| self.speed.seconds(work_if(cached)));
-        let is_telling = run.unhindered && miss > 2.0 * hit && self.speed.samples > 20;
-        let looks_missed = is_telling && took > (hit + miss) / 2.0 && took < 1.5 * miss;
-        let cached = reported.unwrap_or(if looks_missed { 0 } else { run.overlap.tokens });
-        if run.unhindered {
-            let work = work_if(cached);
-            self.slowdown.observe(&self.speed, work, took);
-            self.speed.learn_first_token(work, took);
-        }
-        cached
     }
 
     fn learn_cache_size(&mut self, run: &Run, cached: u32) {

@@ -6,7 +6,7 @@ use tailwise_prompt::Calibration;
 
 use super::Scheduler;
 use crate::lengths::Lengths;
-use crate::replica::{CACHE_SCALES, Replica};
+use crate::replica::{CACHE_SCALES, Luck, Replica};
 use crate::speed::{Speed, Work};
 use crate::{BackendId, PoolId};
 
@@ -105,6 +105,7 @@ impl Scheduler {
         replica.speed.error = bounded(known.error, (0.02, 1.0));
         replica.speed.step_tokens = bounded(known.step_tokens, (64.0, 1e6));
         replica.speed.tokens_per_chunk = bounded(known.tokens_per_chunk, (1.0, 16.0));
+        replica.luck = Luck::AFTER_RESTART;
         replica.cache_scale = bounded(known.cache_scale, CACHE_SCALES);
         replica.calibration =
             within(&known.token_weights, 1e6).map(|it| Box::new(Calibration::starting_at(it)));

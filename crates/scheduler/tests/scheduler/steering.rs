@@ -9,6 +9,15 @@ use crate::fleet::{Fleet, SETTINGS, offer, rules, slots};
 
 /// Serves one request alone: `ttft` gives the seconds to its first token, from its backend.
 fn serve(fleet: &mut Fleet, tokens: u32, ttft: impl Fn(usize) -> f64) -> usize {
+    serve_reporting(fleet, tokens, None, ttft)
+}
+
+fn serve_reporting(
+    fleet: &mut Fleet,
+    tokens: u32,
+    cached_tokens: Option<u32>,
+    ttft: impl Fn(usize) -> f64,
+) -> usize {
     let request = fleet.request(tokens);
     let progress = request.progress.clone();
     let ticket = fleet.submit(request);
@@ -20,6 +29,7 @@ fn serve(fleet: &mut Fleet, tokens: u32, ttft: impl Fn(usize) -> f64) -> usize {
     let decode_time = Duration::from_millis(10) * (output_tokens - 1);
     fleet.pass(decode_time.as_secs_f64());
     let served = Served {
+        cached_tokens,
         output_tokens: Some(output_tokens),
         decode_time: Some(decode_time),
         ..Served::default()
@@ -258,4 +268,37 @@ fn a_backend_that_hangs_and_is_then_restarted_has_an_empty_cache() {
     assert!(fleet.status(0).health == Health::Down && fleet.status(0).prefix_blocks > 0);
     fleet.scheduler.probe_failed(fleet.now, BackendId(0));
     assert_eq!(fleet.status(0).prefix_blocks, 0);
+}
+
+#[test]
+fn cache_hits_that_were_not_foreseen_do_not_pass_for_speed_but_a_faster_engine_does() {
+    let mut fleet = measured(1, Capacity::default(), OnOverload::Defer);
+    let mut rate_after = |really_computed: fn(u32) -> f64| {
+        for round in 0..60 {
+            let tokens = 2000 + round * 1777 % 4000;
+            serve(&mut fleet, tokens, |_| 0.02 + f64::from(tokens) * really_computed(round) / 1e4);
+        }
+        fleet.scheduler.learnt_about(BackendId(0)).next().unwrap().prefill_tokens_per_s
+    };
+    let with_hits = rate_after(|round| if round % 3 == 0 { 1.0 } else { 0.05 });
+    assert!((9000.0..11_500.0).contains(&with_hits), "{with_hits}");
+    let faster = rate_after(|_| 0.25);
+    assert!((30_000.0..50_000.0).contains(&faster), "{faster}");
+}
+
+#[test]
+fn a_run_of_unforeseen_hits_teaches_no_speed_if_it_is_reported_or_follows_a_restart() {
+    let learnt = |fleet: &Fleet| fleet.scheduler.learnt_about(BackendId(0)).next().unwrap();
+    let reporting = measured(1, Capacity::default(), OnOverload::Defer);
+    let (mut restarted, before) =
+        (Fleet::alike(Policy::Slo, 1, Capacity::default()), learnt(&reporting));
+    assert!(restarted.scheduler.restore(BackendId(0), before.pool, &before.knowledge));
+    for (mut fleet, reports) in [(reporting, true), (restarted, false)] {
+        for round in 0..50 {
+            let tokens = 2000 + round * 1777 % 4000;
+            serve_reporting(&mut fleet, tokens, reports.then_some(tokens - 100), |_| 0.03);
+        }
+        let rate = learnt(&fleet).prefill_tokens_per_s;
+        assert!((8000.0..12_500.0).contains(&rate), "{reports}: {rate}");
+    }
 }
