@@ -3,7 +3,7 @@
 import pytest
 
 from harness.process import wait_for
-from harness.replicas import SERVERS, Redis, begin, call, post
+from harness.replicas import SERVERS, Redis, begin, call, post, reload
 
 PREFIX = "models.m.policy = 'prefix'"
 EXPERIMENT = """
@@ -77,6 +77,19 @@ def test_arms_and_their_stops_agree(start_replicas, stubs):
     wait_for_stop(a, 0)
     wait_for_stop(newcomer, 0)
     assert routes(a, "x-tailwise-arm") == arms
+
+
+def test_a_resumption_under_other_shares_outlasts_them(start_replicas, stubs):
+    a, b = start_replicas(2, stubs[:2], EXPERIMENT)
+    for action, is_stopped, old, new in [("stop", 1, "0.5", "0.4"), ("resume", 0, "0.4", "0.5")]:
+        assert post(a.admin_url, f"/api/experiments/x/arms/new/{action}", {}).status == 204
+        wait_for_stop(b, is_stopped)
+        for gateway in [a, b]:
+            shares = "share = {0} }}\nexperiments.x.arms.new = {{ backends = ['b1'], share = {1}"
+            reload(gateway, *(shares.format(it, round(1 - float(it), 1)) for it in [old, new]))
+    # It asks Redis before it serves.
+    (newcomer,) = start_replicas(1, stubs[:2], EXPERIMENT)
+    assert set(routes(newcomer)) == {"b0", "b1"}
 
 
 def test_one_replicas_guardrail_stops_the_arm_on_another(start_replicas, stubs):

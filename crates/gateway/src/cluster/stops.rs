@@ -36,9 +36,8 @@ impl Agreement {
     pub async fn reach(&mut self, gateway: &Gateway, cluster: &Cluster) {
         let (mut names, mut arms) = (Vec::new(), Vec::new());
         for (spec, log) in gateway.experiments() {
-            let design = log.epochs.last().map_or("", |epoch| &epoch.design);
             for arm in &spec.arms[CONTROL + 1..] {
-                let key = xxh3_64(format!("{}\n{design}\n{}", spec.name, arm.name).as_bytes());
+                let key = xxh3_64(format!("{}\n{}", spec.name, arm.name).as_bytes());
                 names.push(format!("arm:{key:x}"));
                 arms.push((
                     spec.name.clone(),
