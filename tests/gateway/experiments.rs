@@ -137,6 +137,35 @@ fn a_prompt_too_long_for_its_arm_goes_to_another_and_one_too_long_for_all_is_tol
 }
 
 #[test]
+fn a_failure_of_the_only_arm_that_fits_is_not_blamed_on_the_prompt() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let config = format!("backends.a.context = 500\nbackends.b.context = 8000\n{A_B}");
+    let gateway = Gateway::over(&mocks, &config);
+    let long = |session: usize, count| {
+        gateway.call(&chat(&words(0, count)).header("x-session-id", &session.to_string()))
+    };
+    for session in 0..8 {
+        assert_has(&long(session, 30_000).json().to_string(), "is 8000 tokens");
+    }
+    mocks[1].answer(|call| call.reply(500, "{}"));
+    long(0, 2000).assert_error(502, "backend_error");
+    mocks[1].page("/v1/models", 503, "{}");
+    gateway.wait_for_metric("backend_up backend=b", 0);
+    mocks[1].answer(|call| call.reply(503, "{}"));
+    assert!((0..8).all(|session| long(session, 2000).status == 503));
+}
+
+#[test]
+fn an_opaque_request_goes_to_another_arm_while_the_control_is_down() {
+    let mocks = [Mock::closed("a", Face::Generic), Mock::new("b", Face::Generic)];
+    let gateway = Setup::new(&mocks, A_B).start_without_waiting();
+    gateway.wait_for_metric("backend_up backend=b", 1);
+    mocks[1].answer(|call| call.reply_with("x-tailwise-arm: inner\r\n", 200, "{}"));
+    let reply = gateway.call(&Request::post("/v1/moderations", json!({"model": MODEL})));
+    assert_eq!((&*reply.served_by(), reply.head.header("x-tailwise-arm")), ("b", None));
+}
+
+#[test]
 fn other_tenants_get_the_control_and_the_backends_in_no_arm() {
     let mocks = Mock::fleet(["a", "b", "spare"]);
     let tenants = "tenants.qa.keys = ['q']\ntenants.prod.keys = ['p']\n";

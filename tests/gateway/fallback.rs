@@ -72,3 +72,19 @@ fn a_response_that_it_gave_can_be_continued_under_the_first_models_name() {
         assert_eq!(gateway.call(&request).served_by(), "b");
     }
 }
+
+#[test]
+fn it_is_spread_over_the_arms_of_its_experiment_and_needs_only_one() {
+    let (a, b) = (Mock::new("a", Face::Generic), Mock::new("b", Face::Generic));
+    let mocks = [a, b, Mock::closed("c", Face::Generic)];
+    let big_model = format!("models.big = {{ backends.c = 'large', fallback = '{MODEL}' }}");
+    let gateway = Setup::new(&mocks, &format!("{big_model}\n{A_B}")).start_without_waiting();
+    gateway.wait_for_metric("backend_up", 2);
+    let routes = |model: &str| -> Vec<_> {
+        (0..16).map(|it| gateway.call(&turn(it).with("model", model)).served_by()).collect()
+    };
+    assert_eq!(routes("big"), routes(MODEL));
+    mocks[0].answer(|call| call.reply(500, "{}"));
+    assert_eq!(routes("big"), ["b"; 16]);
+    assert_eq!(gateway.metric("fallbacks_total model=big"), 32.0);
+}

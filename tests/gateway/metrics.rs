@@ -75,8 +75,9 @@ fn the_counters_that_alerts_read_are_there_before_their_first_request() {
     for backend in ["a", ""] {
         assert_has(&gateway.metrics(), &format!("{} 0\n", series(backend)));
     }
+    assert_has(&gateway.metrics(), &format!("{} 0\n", series("").replace(MODEL, "")));
     mocks[0].answer(Call::reset);
     assert_eq!(gateway.call(&stream("Hi")).status, 502);
     gateway.wait_for_metric("slo_requests_total verdict=missed", 1);
-    assert_eq!(gateway.metrics().matches("verdict=\"missed\"").count(), 2);
+    assert_eq!(gateway.metrics().matches("verdict=\"missed\"").count(), 3);
 }

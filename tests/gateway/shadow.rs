@@ -76,3 +76,11 @@ impl Gateway {
         copies()
     }
 }
+
+#[test]
+fn a_shadows_context_is_not_offered_to_clients() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let contexts = "backends.a.context = 500\nbackends.b.context = 8000";
+    let gateway = Gateway::over(&mocks, &format!("{contexts}\n{}", shadowed("shadow = 1")));
+    assert_eq!(gateway.call(&Request::get("/v1/models")).json()["data"][0]["max_model_len"], 500);
+}

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use tailwise_config::Routing;
-use tailwise_core::Moment;
+use tailwise_core::{Moment, Record};
 use tailwise_engines::ModelFacts;
 use tailwise_prompt::Tokenizer;
 use tailwise_protocol::{ApiError, ErrorCode};
@@ -33,7 +33,7 @@ pub(crate) struct Route {
     /// In seconds since 1970.
     pub created: u64,
     configured: bool,
-    /// The context on each backend that offers it, by id.
+    /// The context on each backend that offers it, by id. A shadow's is of no use to clients.
     contexts: Mutex<BTreeMap<usize, Context>>,
 }
 
@@ -78,19 +78,25 @@ impl Route {
     }
 
     pub fn pool_of(&self, backend: &Backend) -> PoolId {
-        self.pools[self
-            .experiment
-            .as_ref()
-            .and_then(|it| it.spec.arm_with(&backend.spec))
-            .unwrap_or(CONTROL)]
+        self.pools[self.arm_with(backend)]
     }
 
     /// Those that answer clients, which a shadow's does not.
     pub fn serving_pools(&self) -> impl Iterator<Item = PoolId> {
-        let is_shadow = |at: usize| {
-            self.experiment.as_ref().and_then(|it| it.spec.arms.get(at)?.max_copies).is_some()
-        };
-        self.pools.iter().enumerate().filter(move |(at, _)| !is_shadow(*at)).map(|(_, pool)| *pool)
+        self.pools.iter().enumerate().filter(|(at, _)| !self.is_shadow(*at)).map(|(_, pool)| *pool)
+    }
+
+    /// Its experiment, unless that leaves the request's tenant out.
+    pub fn experiment_for(&self, record: &Record) -> Option<&Arc<Experiment>> {
+        self.experiment.as_ref().filter(|it| it.spec.includes(record.tenant.as_deref()))
+    }
+
+    fn arm_with(&self, backend: &Backend) -> usize {
+        self.experiment.as_ref().and_then(|it| it.spec.arm_with(&backend.spec)).unwrap_or(CONTROL)
+    }
+
+    fn is_shadow(&self, arm: usize) -> bool {
+        self.experiment.as_ref().and_then(|it| it.spec.arms.get(arm)?.max_copies).is_some()
     }
 
     /// The longest that any backend is known to have.
@@ -190,7 +196,9 @@ impl Routes {
             }
             let new = || Route::new(name, live, None, scheduler, tokenizers);
             let route = self.0.entry(name.clone()).or_insert_with(new);
-            route.contexts.lock().insert(backend.id.0, named.offer.context);
+            let is_shadow = route.is_shadow(route.arm_with(backend));
+            let context = if is_shadow { Context::Unknown } else { named.offer.context };
+            route.contexts.lock().insert(backend.id.0, context);
             published.push((route.clone(), named));
         }
         let capacity = facts.map_or(Capacity::default(), |it| offers::capacity(&backend.spec, &it));

@@ -80,8 +80,8 @@ impl Guard {
             return Err(ErrorCode::InvalidRequest.because(message));
         }
         if !call.route.is_offered_by(backend) {
-            let fallback = match Detour::of(self, call) {
-                Detour::Open(fallback) if fallback.is_offered_by(backend) => fallback,
+            let fallback = match Detour::of(self, call).fallback {
+                Some(fallback) if fallback.is_offered_by(backend) => fallback,
                 _ => {
                     let message = "previous_response_id names a response of another model; send the whole conversation as input";
                     return Err(ErrorCode::InvalidRequest.because(message));

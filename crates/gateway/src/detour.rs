@@ -1,18 +1,28 @@
-//! A model's fallback, for when none of its backends can be reached.
+//! Where a request goes when its pool refuses it: to other arms, or to its model's fallback.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tailwise_scheduler::{Decision, Refusal, Scope};
+use tailwise_scheduler::{Decision, PoolId, Refusal, Scope};
 
 use crate::catalog::Route;
+use crate::experiment::CONTROL;
 use crate::guard::Guard;
 use crate::intake::Call;
 
-pub(crate) enum Detour {
-    None,
-    Open(Arc<Route>),
-    /// With the route that it came from.
-    Taken(Arc<Route>),
+pub(crate) struct Detour {
+    own: Arc<Route>,
+    pub fallback: Option<Arc<Route>>,
+    /// It has somewhere to go besides its first pool.
+    pub is_open: bool,
+    /// From the first refusal on: what the client would be told, and where is left to ask.
+    plan: Option<(Refusal, VecDeque<Stop>)>,
+}
+
+struct Stop {
+    pool: PoolId,
+    is_fallback: bool,
+    takes_ejected: bool,
 }
 
 impl Detour {
@@ -22,36 +32,72 @@ impl Detour {
         let is_allowed = |name: &&String| {
             is_free && guard.tenant.as_ref().is_none_or(|it| it.spec.may_use(name))
         };
-        let route = call
-            .route
-            .fallback
-            .as_ref()
-            .filter(is_allowed)
-            .and_then(|it| guard.gateway.catalog.find(it));
-        route.map_or(Self::None, Self::Open)
+        let name = call.route.fallback.as_ref().filter(is_allowed);
+        let fallback = name.and_then(|it| guard.gateway.catalog.find(it));
+        let has_arms = is_free && call.route.experiment_for(&guard.record).is_some();
+        let is_open = has_arms || fallback.is_some();
+        Self { own: call.route.clone(), fallback, is_open, plan: None }
     }
 
-    pub fn is_open(&self) -> bool {
-        matches!(self, Self::Open(_))
-    }
-
-    /// If the fallback cannot serve either, the request goes back to try its own ejected backends.
-    pub async fn take(
+    /// Asks pool after pool, until one places it or refuses it for a reason that all would.
+    pub async fn follow(
         &mut self,
         guard: &mut Guard,
         call: &mut Call,
-        refusal: Refusal,
-    ) -> Option<Decision> {
-        match std::mem::replace(self, Self::None) {
-            Self::Open(fallback) if refusal == Refusal::NoBackend => {
-                guard.gateway.metrics.fell_back(&call.route.name);
-                *self = Self::Taken(std::mem::replace(&mut call.route, fallback));
+        mut decision: Decision,
+    ) -> Decision {
+        while let Some(&refusal) = decision.as_ref().err().filter(|it| it.is_of_the_pool()) {
+            let (telling, mut stops) = self.plan.take().unwrap_or_else(|| {
+                guard.enrolment.iter_mut().for_each(|it| it.refused(&guard.gateway, refusal));
+                (refusal, self.stops(guard))
+            });
+            let telling = telling.or_more_telling(refusal);
+            let may_fall_back = self.fallback.is_some() && telling == Refusal::NoBackend;
+            while stops.pop_front_if(|it| it.is_fallback && !may_fall_back).is_some() {}
+            let next = stops.pop_front();
+            self.plan = Some((telling, stops));
+            let Some(Stop { pool, is_fallback, takes_ejected }) = next else { return Err(telling) };
+
+            if is_fallback && !call.fell_back {
+                guard.gateway.metrics.fell_back(&self.own.name);
             }
-            Self::Taken(own) if refusal.is_of_the_pool() => call.route = own,
-            _ => return None,
+            call.fell_back = is_fallback;
+            call.route =
+                self.fallback.as_ref().filter(|_| is_fallback).unwrap_or(&self.own).clone();
+            guard.record.model = Some(call.route.name.clone());
+            let scope = Scope { has_fallback: !takes_ejected, ..Scope::default() };
+            decision = guard.transfer(pool, scope).await;
         }
-        call.fell_back = matches!(self, Self::Taken(_));
-        guard.record.model = Some(call.route.name.clone());
-        guard.transfer(call.route.pool(), Scope::default()).await
+        decision
     }
+
+    /// The model's sound backends, then the fallback's, and last the model's ejected ones.
+    fn stops(&self, guard: &Guard) -> VecDeque<Stop> {
+        // The config may be newer than the request.
+        let own = guard.gateway.catalog.find(&self.own.name).unwrap_or_else(|| self.own.clone());
+        let own = pools(guard, &own);
+        let fallback = self.fallback.as_ref().map(|it| pools(guard, it)).unwrap_or_default();
+        let rounds = [
+            (&own, false, false),
+            (&fallback, true, false),
+            (&fallback, true, true),
+            (&own, false, true),
+        ];
+        let stops = rounds.into_iter().flat_map(|(pools, is_fallback, takes_ejected)| {
+            pools.iter().map(move |&pool| Stop { pool, is_fallback, takes_ejected })
+        });
+        stops.collect()
+    }
+}
+
+/// Those that may serve it. Its conversation's arm is first, so that what falls back on a model
+/// loads the arms by their shares.
+fn pools(guard: &Guard, route: &Route) -> Vec<PoolId> {
+    let Some(experiment) = route.experiment_for(&guard.record) else { return vec![route.pool()] };
+    let (_, running) = guard.gateway.experiments.standing(&experiment.spec);
+    let serves = |at: &usize| running[*at] && experiment.spec.arms[*at].max_copies.is_none();
+    let mut arms: Vec<_> = (CONTROL..experiment.pools.len()).filter(serves).collect();
+    let home = guard.record.conversation.map(|it| experiment.arm_of(it));
+    arms.sort_by_key(|arm| Some(*arm) != home);
+    arms.into_iter().map(|arm| experiment.pools[arm]).collect()
 }

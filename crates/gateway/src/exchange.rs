@@ -102,18 +102,10 @@ async fn route(
     let limits = &live.config.limits;
     let (mut last_backend, mut last_answer, mut first_dispatch) = (None, None, None);
     let (mut detour, mut victims) = (Detour::of(&guard, &call), Vec::new());
-    let mut decision = guard.submit(&call, session, detour.is_open()).await;
+    let mut decision = guard.submit(&call, session, detour.is_open).await;
     let answer = loop {
-        while let Err(refusal) = decision
-            && call.only.is_none()
-        {
-            decision = match guard.divert(refusal).await {
-                Some(another) => another,
-                None if let Some(another) = detour.take(&mut guard, &mut call, refusal).await => {
-                    another
-                }
-                None => break,
-            };
+        if decision.is_err() && detour.is_open {
+            decision = Box::pin(detour.follow(&mut guard, &mut call, decision)).await;
         }
         let refused =
             |refusal| Answer::Refused(refusal::explain(refusal, &call.route.name, limits));
@@ -163,8 +155,8 @@ async fn route(
                 // "Not served here" would blame the client for another backend's failure.
                 let is_not_served_here =
                     matches!(setback.failure, Failure::Unsupported | Failure::Declined);
-                if (is_not_served_here || setback.failure == Failure::Busy) && detour.is_open() {
-                    detour = Detour::None;
+                if (is_not_served_here || setback.failure == Failure::Busy) && !call.fell_back {
+                    detour.fallback = None;
                 }
                 victims.extend(setback.may_have_crashed.then(|| backend.clone()));
                 if setback.may_have_crashed

@@ -158,19 +158,13 @@ impl Guard {
         self.decide(asked).await
     }
 
-    /// Asks other backends than its arm's. `None` if there are no more, or they would refuse too.
-    pub async fn divert(&mut self, refusal: Refusal) -> Option<Decision> {
-        let (pool, scope) = self.enrolment.as_mut()?.next_pool(&self.gateway, refusal)?;
-        self.transfer(pool, scope).await
-    }
-
-    pub async fn transfer(&mut self, pool: PoolId, scope: Scope) -> Option<Decision> {
-        let ticket = self.ticket?;
+    pub async fn transfer(&mut self, pool: PoolId, scope: Scope) -> Decision {
+        let ticket = self.ticket.ok_or(Refusal::NoBackend)?;
         let transfer = |scheduler: &mut Scheduler, now| {
             scheduler.transfer(now, ticket, pool, scope);
             ticket
         };
-        Some(self.decide(self.gateway.dispatcher.ask(transfer)).await)
+        self.decide(self.gateway.dispatcher.ask(transfer)).await
     }
 
     /// Gives the backend up, with a failure or just to be placed anew.

@@ -69,7 +69,9 @@ pub(crate) fn for_backend(
 }
 
 pub(crate) fn for_client(backend: &HeaderMap) -> HeaderMap {
-    end_to_end(backend, |name| name.starts_with("access-control-") || name == "alt-svc")
+    end_to_end(backend, |name| {
+        name.starts_with("access-control-") || name.starts_with("x-tailwise-") || name == "alt-svc"
+    })
 }
 
 pub(crate) fn mark_as_stream(headers: &mut HeaderMap) {

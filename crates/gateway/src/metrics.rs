@@ -134,20 +134,22 @@ impl Metrics {
     /// the first burst of failures.
     fn start_at_zero(gateway: &Gateway) {
         let live = gateway.live();
+        let start = |model: &Arc<str>, backend: &Arc<str>| {
+            for (name, key, value) in [
+                ("tailwise_slo_requests_total", "verdict", Verdict::Met.as_str()),
+                ("tailwise_slo_requests_total", "verdict", Verdict::Missed.as_str()),
+                ("tailwise_requests_total", "outcome", Outcome::Error.as_str()),
+                ("tailwise_requests_total", "outcome", Outcome::Rejected.as_str()),
+            ] {
+                let (model, backend) = (model.clone(), backend.clone());
+                counter!(name, "model" => model, "backend" => backend, key => value).increment(0);
+            }
+        };
+        let none = Arc::default();
+        start(&none, &none);
         for route in gateway.catalog.listed() {
             let offering = live.backends().filter(|it| route.is_offered_by(it));
-            for backend in offering.map(|it| it.name.clone()).chain(["".into()]) {
-                for (name, key, value) in [
-                    ("tailwise_slo_requests_total", "verdict", Verdict::Met.as_str()),
-                    ("tailwise_slo_requests_total", "verdict", Verdict::Missed.as_str()),
-                    ("tailwise_requests_total", "outcome", Outcome::Error.as_str()),
-                    ("tailwise_requests_total", "outcome", Outcome::Rejected.as_str()),
-                ] {
-                    let (model, backend) = (route.name.clone(), backend.clone());
-                    counter!(name, "model" => model, "backend" => backend, key => value)
-                        .increment(0);
-                }
-            }
+            offering.map(|it| &it.name).chain([&none]).for_each(|it| start(&route.name, it));
         }
     }
 

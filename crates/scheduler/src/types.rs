@@ -304,6 +304,17 @@ impl Refusal {
     pub fn is_of_the_pool(self) -> bool {
         matches!(self, Self::NoBackend | Self::PromptForm | Self::Endpoint | Self::Context { .. })
     }
+
+    /// Of two pools' refusals, the one that came nearer to serving it. A request that some backend
+    /// could have served is not the client's fault.
+    pub fn or_more_telling(self, other: Self) -> Self {
+        std::cmp::max_by_key(self, other, |refusal| match *refusal {
+            Self::Endpoint => (0, 0),
+            Self::PromptForm => (1, 0),
+            Self::Context { context, .. } => (2, context),
+            _ => (3, 0),
+        })
+    }
 }
 
 /// Why an attempt failed, or a stream broke.

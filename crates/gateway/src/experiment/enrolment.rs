@@ -1,4 +1,4 @@
-//! One request's part in an experiment: its arm, where else it may go, and how it counts.
+//! One request's part in an experiment: its arm, and how it counts.
 
 use std::sync::Arc;
 
@@ -14,8 +14,7 @@ pub(crate) struct Enrolment {
     pub arm: usize,
     /// The arm that is to get a copy, until that is sent.
     pub shadow: Option<usize>,
-    /// `Some` once its arm has refused it. They are taken from the end.
-    fallbacks: Option<Vec<(PoolId, Scope)>>,
+    was_refused: bool,
     /// Its arm had a backend in service, and could not be trusted with it.
     was_let_down: bool,
 }
@@ -23,8 +22,8 @@ pub(crate) struct Enrolment {
 impl Enrolment {
     /// Assigns the request, if its model has an experiment that includes it.
     pub fn of(gateway: &Gateway, call: &Call, record: &mut Record) -> Option<Self> {
-        let experiment = call.route.experiment.as_ref().filter(|_| !call.endpoint.is_opaque());
-        let experiment = experiment.filter(|it| it.spec.includes(record.tenant.as_deref()))?;
+        let experiment =
+            call.route.experiment_for(record).filter(|_| !call.endpoint.is_opaque())?;
         let whole_prompt = || call.prompt.replay_hashes.last().copied().unwrap_or(0);
         let conversation = *record.conversation.get_or_insert_with(whole_prompt);
         let (epoch, running) = gateway.experiments.standing(&experiment.spec);
@@ -43,7 +42,7 @@ impl Enrolment {
     }
 
     pub fn new(experiment: Arc<Experiment>, arm: usize) -> Self {
-        Self { experiment, arm, shadow: None, fallbacks: None, was_let_down: false }
+        Self { experiment, arm, shadow: None, was_refused: false, was_let_down: false }
     }
 
     pub fn is_copy(&self) -> bool {
@@ -59,17 +58,12 @@ impl Enrolment {
         )
     }
 
-    /// Where to ask next, if other backends might not refuse.
-    pub fn next_pool(&mut self, gateway: &Gateway, refusal: Refusal) -> Option<(PoolId, Scope)> {
-        if !refusal.is_of_the_pool() || self.is_copy() {
-            return None;
-        }
-        if self.fallbacks.is_none() {
-            let home = self.experiment.pools[self.arm];
-            self.was_let_down = refusal == Refusal::NoBackend
-                && gateway.dispatcher.with(|scheduler, _| scheduler.is_in_service(home));
-        }
-        self.fallbacks.get_or_insert_with(|| fallbacks(gateway, &self.experiment.spec.model)).pop()
+    /// Its own arm will not take it.
+    pub fn refused(&mut self, gateway: &Gateway, refusal: Refusal) {
+        let home = self.experiment.pools[self.arm];
+        self.was_refused = true;
+        self.was_let_down = refusal == Refusal::NoBackend
+            && gateway.dispatcher.with(|scheduler, _| scheduler.is_in_service(home));
     }
 
     pub fn sent_to(&self, backend: &tailwise_config::Backend, record: &mut Record) {
@@ -84,7 +78,7 @@ impl Enrolment {
     pub fn harm(&self, record: &Record) -> Option<Harm> {
         match record.verdict {
             _ if self.is_copy() => None,
-            _ if self.fallbacks.is_some() => self.was_let_down.then_some(Harm::Failed),
+            _ if self.was_refused => self.was_let_down.then_some(Harm::Failed),
             // The control has the same clients, so only an arm that refuses more is stopped.
             _ if record.outcome == Outcome::ClientError && record.attempts > 0 => {
                 Some(Harm::Failed)
@@ -95,20 +89,4 @@ impl Enrolment {
             Verdict::Met | Verdict::Unjudged => Some(Harm::None),
         }
     }
-}
-
-/// Every pool that serves users, the model's own first; then the same with ejected backends
-/// allowed, the model's own last, so that its refusal is the one that the client gets.
-fn fallbacks(gateway: &Gateway, model: &str) -> Vec<(PoolId, Scope)> {
-    // The config may be newer than the request.
-    let Some(route) = gateway.catalog.find(model) else { return Vec::new() };
-    let mut pools = vec![route.pool()];
-    if let Some(Experiment { spec, pools: by_arm, .. }) = route.experiment.as_deref() {
-        let (_, running) = gateway.experiments.standing(spec);
-        let serves = |at: &usize| running[*at] && spec.arms[*at].max_copies.is_none();
-        pools.extend((CONTROL + 1..by_arm.len()).filter(serves).map(|at| by_arm[at]));
-    }
-    let step =
-        |has_fallback| move |pool: &PoolId| (*pool, Scope { has_fallback, ..Scope::default() });
-    pools.iter().map(step(false)).chain(pools.iter().rev().map(step(true))).collect()
 }
