@@ -155,6 +155,8 @@ fn a_rerun_refuses_a_trace_that_has_changed() {
     sandbox.write("t.jsonl", &(row(0) + &row(5)));
     sandbox.run(&format!("bench --url {} --trace t.jsonl --out a.json", mock.url()), 0);
     sandbox.run("bench rerun a.json --out b.json", 0);
+    let crowded = format!("bench --url {} --trace t.jsonl --concurrency 3", mock.url());
+    assert_has(&sandbox.run(&crowded, 1), "only 2 requests of the trace");
     sandbox.write("t.jsonl", &(row(0) + &row(6)));
     assert_has(&sandbox.run("bench rerun a.json --out c.json", 1), "the trace has changed");
 }

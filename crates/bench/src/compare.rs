@@ -72,9 +72,10 @@ fn highest_rate(target: &Measured) -> Option<Finding> {
     rates.sort_by(f64::total_cmp);
     let (median, name) = (*rates.get(rates.len().checked_sub(1)? / 2)?, &target.contract.name);
     let (text, point) = match target.points.iter().find(|point| point.rate == Some(median)) {
-        Some(point) if target.limit_not_found => {
-            (format!("No limit was found for {name}; raise --requests."), point)
-        }
+        Some(point) if target.limit_not_found => (
+            format!("No limit was found for {name}; raise --requests, or use a longer trace."),
+            point,
+        ),
         Some(point) => (format!("{name} holds the SLO up to {median} requests a second."), point),
         None => (format!("{name} held the SLO at no rate that was tried."), target.points.first()?),
     };

@@ -8,7 +8,7 @@ use tailwise_prompt::Tokenizer;
 use tailwise_workload::{Call, Trace};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
-use crate::{Spec, Workload};
+use crate::{Load, Spec, Workload};
 
 const BLOCK_TOKENS: u32 = 16;
 const LEAST_WORDS: usize = 16;
@@ -45,6 +45,13 @@ impl Prompts {
         let most = spec.requests.map_or(usize::MAX, |count| count as usize);
         let trace = Trace::read(path)?.first_fitting(most, max_tokens.unwrap_or(u32::MAX));
         let start = trace.calls.first().context("no request of the trace fits --max-tokens")?.at;
+        if let Load::Concurrency(levels) = &spec.load {
+            let count = trace.calls.len();
+            ensure!(
+                levels.iter().all(|level| *level as usize <= count),
+                "only {count} requests of the trace are used, so --concurrency may be no more"
+            );
+        }
         let trace_hash = Some(hash_of(&trace, start));
         let mut trace = trace.scattered(spec.seed);
         trace.calls.iter_mut().for_each(|call| call.at = call.at.saturating_sub(start));

@@ -32,6 +32,7 @@ struct MooncakeRow {
 /// Where Azure's columns are, and what parts them.
 struct Columns {
     separator: char,
+    count: usize,
     indexes: [usize; 3],
 }
 
@@ -118,11 +119,15 @@ impl Columns {
         };
         Ok(Self {
             separator,
+            count: cells(header, separator).count(),
             indexes: [index("TIMESTAMP")?, index("ContextTokens")?, index("GeneratedTokens")?],
         })
     }
 
     fn call(&self, line: &str) -> Result<Call, String> {
+        if cells(line, self.separator).skip(self.count).any(|cell| !cell.is_empty()) {
+            return Err(format!("it has more cells than the header's {}", self.count));
+        }
         let [time, input, output] =
             self.indexes.map(|at| cells(line, self.separator).nth(at).unwrap_or_default());
         let count = |cell: &str| {
@@ -151,7 +156,12 @@ impl Columns {
 }
 
 fn cells(line: &str, separator: char) -> impl Iterator<Item = &str> {
-    line.split(separator).map(|cell| cell.trim().trim_matches('"'))
+    let mut is_quoted = false;
+    let parts_cells = move |character| {
+        is_quoted ^= character == '"';
+        character == separator && !is_quoted
+    };
+    line.split(parts_cells).map(|cell| cell.trim().trim_matches('"'))
 }
 
 #[cfg(test)]
@@ -191,6 +201,7 @@ mod tests {
             plain.replace('\n', "\r"),
             plain.replace('-', "/"),
             plain.replace(",600", ",600.0"),
+            plain.replace("TIME", "Note,TIME").replace("2023-", "\"a, \"\"b\"\"\",2023-"),
         ] {
             assert_eq!(Trace::parse(&text).unwrap(), trace, "{text}");
         }
@@ -202,6 +213,8 @@ mod tests {
         for (text, line, cause) in [
             (format!("{header}16/11/2023,1,1"), 3, "is not a time"),
             (format!("{header}2023-11-16 18:00:00,1.5,1"), 3, "whole number"),
+            (format!("{header}2023-11-16 18:00:00,\"1,396\",20"), 3, "\"1,396\" is not a whole"),
+            (format!("{header}2023-11-16 18:00:00,1,396,20"), 3, "more cells than"),
             ("time,in,out".into(), 1, "the column TIMESTAMP"),
             (r#"{"timestamp":0,"input_length":1}"#.into(), 1, "output_length"),
         ] {
