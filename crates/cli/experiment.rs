@@ -66,6 +66,7 @@ pub fn run(Command::Report(args): Command) -> anyhow::Result<()> {
         Some((spec, config)) => outdated(spec, config, epoch),
         None => Some(ended()),
     });
+    report.findings.extend(config.and_then(|it| it.cluster).map(|_| one_replica()));
     args.format.print(&report, report.to_page())
 }
 
@@ -74,6 +75,16 @@ fn ended() -> Finding {
         kind: "ended",
         text: "No config was given that has this experiment, so SLO attainment decides.".into(),
         evidence: "For another metric, pass a config that has its table.".into(),
+    }
+}
+
+fn one_replica() -> Finding {
+    Finding {
+        kind: "one_replica",
+        text: "These are the requests of one replica.".into(),
+        evidence: "Its share is a fair sample. Keep to one replica's verdict, as picking among \
+            several makes a false winner likelier."
+            .into(),
     }
 }
 

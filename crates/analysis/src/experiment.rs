@@ -81,7 +81,7 @@ impl Evidence {
             reason: stop.reason.clone(),
         });
         let stopped: Vec<_> = stopped.collect();
-        let mut findings: Vec<_> = stopped.iter().map(caveats::stop).collect();
+        let mut findings: Vec<_> = stopped.iter().map(|it| caveats::stop(it, log)).collect();
         findings.extend(unfair.iter().cloned().chain(caveats::reversals(&by_concurrency)));
         ExperimentReport {
             name: self.experiment.clone(),

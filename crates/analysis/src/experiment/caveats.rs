@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use tailwise_journal::Log;
+
 use super::compare::NOTABLY_UNANSWERED;
 use super::sample::Sample;
 use super::{ArmReport, Level, Standing, Stopped};
@@ -13,12 +15,15 @@ const UNLIKE_LENGTHS: f64 = 1.1;
 const NOTABLY_SKIPPED: f64 = 0.1;
 const LEAST_REQUESTS: u64 = 20;
 
-pub(super) fn stop(Stopped { arm, reason, .. }: &Stopped) -> Finding {
+pub(super) fn stop(Stopped { arm, reason, .. }: &Stopped, log: &Log) -> Finding {
+    let last = log.epochs.iter().rfind(|epoch| epoch.arms.iter().any(|it| it.name == *arm));
+    let figures =
+        last.map(|it| format!(" It last ran in epoch {}.", it.number)).unwrap_or_default();
     Finding {
         kind: "arm_stopped",
         text: format!("{arm} is stopped, and the control has its users."),
         evidence: format!(
-            "Why: {reason}. To resume it, POST to /api/experiments/NAME/arms/ARM/resume at the admin address."
+            "Why: {reason}.{figures} To resume it, POST to /api/experiments/NAME/arms/ARM/resume at the admin address."
         ),
     }
 }
