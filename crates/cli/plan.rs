@@ -6,10 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
-use tailwise_analysis::Report;
+use tailwise_analysis::{Curve, Key, Report};
 use tailwise_config::SloPatch;
 use tailwise_core::{OnOverload, Policy, Record};
-use tailwise_sim::plan::{Change, Hardware, History, Memory, Sizing};
+use tailwise_sim::plan::{Change, Hardware, History, Memory, Sizing, keep_present};
 use tailwise_workload::Recording;
 
 use crate::bench::read_all;
@@ -122,16 +122,30 @@ pub fn run(Args { command, format }: Args) -> anyhow::Result<()> {
 
 fn size(args: SizeArgs, format: Format) -> anyhow::Result<()> {
     ensure!(args.per_user > 0.0 && args.per_user.is_finite(), "--per-user must be above zero");
-    let curves = match args.bench.is_empty() {
-        true => Report::build(&args.select.into_selection()?, &[])?.curves,
-        false => Report::from_records(bench_records(&args.bench)?, &[])?.curves,
+    let (curves, notes) = match args.bench.is_empty() {
+        true => present_fleet(args.select)?,
+        false => (Report::from_records(bench_records(&args.bench)?, &[])?.curves, Vec::new()),
     };
     ensure!(
         !curves.is_empty(),
         "no backend has been measured; widen the period, and leave out --tenant and --arm"
     );
-    let sizing = Sizing::new(args.users.get(), args.per_user, &curves);
+    let mut sizing = Sizing::new(args.users.get(), args.per_user, &curves);
+    sizing.notes = notes;
     format.print(&sizing, sizing.to_page())
+}
+
+fn present_fleet(select: SelectArgs) -> anyhow::Result<(Vec<Curve>, Vec<String>)> {
+    let Report { groups, mut curves, .. } =
+        Report::build(&select.into_selection()?, &[Key::Model])?;
+    let generating = groups.iter().filter(|row| row.output_tokens > 0);
+    let models: Vec<_> = generating.filter_map(|row| row.key(Key::Model)).collect();
+    ensure!(
+        models.len() <= 1,
+        "the traffic is for several models; pick one with --model: {models:?}"
+    );
+    let notes = keep_present(&mut curves);
+    Ok((curves, notes))
 }
 
 fn what_if(args: WhatIfArgs, format: Format) -> anyhow::Result<()> {

@@ -26,6 +26,10 @@ fn memory_is_split_by_kv_heads_and_the_real_count_of_parameters() {
     assert_has(&sandbox.run("plan memory model --gpu 40GiB --gpus 3", 1), "must divide");
     assert_has(&sandbox.run("plan memory model --gpu 40GiB --overhead 2", 1), "needs a unit");
     assert_has(&sandbox.run("plan memory model --gpu 12GiB", 0), "The model does not fit.");
+    let doubtful = sandbox.run("plan memory model --gpu 80GB --context 200000", 0);
+    assert_has(&doubtful, "context ends at 131072");
+    assert_has(&doubtful, "decimal GB");
+    assert_eq!(bf16["notes"], json!([]));
 }
 
 #[test]
@@ -79,4 +83,17 @@ fn a_journal_and_a_bench_result_are_enough_to_size_and_to_forecast() {
     assert!((rate / recorded - 2.0).abs() < 1e-9, "{forecast}");
     assert!(forecast["errors"]["tpot_p50"].is_number());
     assert_has(&sandbox.run("plan what-if --add other", 1), "\"other\" is not one of: [\"big\"]");
+}
+
+#[test]
+fn backends_of_different_models_are_not_added_up() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let gateway = Gateway::over(&mocks, "models.x.backends.a = 'x'\nmodels.y.backends.b = 'y'");
+    for model in ["x", "y"] {
+        assert_eq!(gateway.call(&stream("Hi").with("model", model)).status, 200);
+    }
+    gateway.records(2);
+    let size = "plan size --users 1 --per-user 1";
+    assert_has(&gateway.sandbox.run(size, 1), "pick one with --model");
+    assert_eq!(gateway.sandbox.json(&format!("{size} --model y"))["backends"][0]["name"], "b");
 }

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use tailwise_core::Record;
+use tailwise_core::{Outcome, Record, Verdict};
 
 use crate::findings::{Drift, Finding};
 use crate::sweep::{Levels, Sweep, band};
@@ -23,7 +24,10 @@ struct Backend {
 }
 
 impl Backends {
-    pub fn add(&mut self, record: Box<Record>) -> Result<(), Error> {
+    pub fn add(&mut self, mut record: Box<Record>) -> Result<(), Error> {
+        if !record.tenant_queued.is_zero() {
+            leave_out_tenant_wait(&mut record);
+        }
         let Some((name, held)) = record.backend.as_ref().zip(record.dispatched_after) else {
             return Ok(());
         };
@@ -37,8 +41,7 @@ impl Backends {
                 waiters: 0,
             }),
         };
-        let waited = held.saturating_sub(record.tenant_queued);
-        backend.waiters += u64::from(waited > record.e2e.saturating_sub(held) / 2);
+        backend.waiters += u64::from(held > record.e2e.saturating_sub(held) / 2);
         backend.sweep.add(record, |record, level| backend.drift.add(record, band(level)));
         Ok(())
     }
@@ -57,6 +60,19 @@ impl Backends {
             curves.push(curve);
         }
         (curves, findings)
+    }
+}
+
+/// A wait behind a tenant's cap is not the backend's doing, and nor is a miss that it may explain.
+fn leave_out_tenant_wait(record: &mut Record) {
+    let (wait, was_prompt) = (record.tenant_queued, record.started_late() == Some(false));
+    record.arrived_at += wait.min(record.e2e).min(Duration::from_secs(u32::MAX.into()));
+    let times = [record.ttft.as_mut(), record.dispatched_after.as_mut(), Some(&mut record.e2e)];
+    times.into_iter().flatten().for_each(|time| *time = time.saturating_sub(wait));
+    let is_own_miss =
+        was_prompt || record.started_late() == Some(true) || record.outcome == Outcome::Error;
+    if record.verdict == Verdict::Missed && !is_own_miss {
+        record.verdict = Verdict::Excluded;
     }
 }
 

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use serde::{Serialize, Serializer};
 use tailwise_core::Labels;
 
@@ -56,6 +58,9 @@ pub struct Row {
     pub e2e_ms: Latency,
     /// Those of the four above that have samples, and too few for a P99.
     pub few_samples: Vec<&'static str>,
+    /// The first arrival and the last finish, from the Unix epoch.
+    #[serde(skip)]
+    pub window: Option<(Duration, Duration)>,
 }
 
 impl Row {

@@ -181,6 +181,7 @@ impl Tally {
                 .zip(self.slo_percentile)
                 .map(|(share, percentile)| share * 100.0 >= percentile - 1e-10),
             few_samples: samples.into_iter().filter_map(too_few).collect(),
+            window: self.window,
             ttft_ms: self.ttft.summary(),
             tpot_ms: self.tpot.summary(),
             itl_ms: self.itl.summary(),

@@ -152,4 +152,10 @@ impl Record {
             prefix_hashes: Vec::new(),
         }
     }
+
+    /// `None` if its first token was not seen, or had no target.
+    pub fn started_late(&self) -> Option<bool> {
+        let prompt_tokens = self.prompt_tokens.map_or(0, |count| count.tokens);
+        Some(self.ttft? > self.slo.ttft_target(prompt_tokens)?)
+    }
 }

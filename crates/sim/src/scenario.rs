@@ -13,6 +13,8 @@ use crate::world::World;
 #[derive(Clone, Debug)]
 pub struct Scenario {
     pub fleet: Vec<Profile>,
+    /// How long a request takes to reach each engine. Those not listed are on the local network.
+    pub delays: Vec<Duration>,
     pub rules: Rules,
     pub on_overload: OnOverload,
     pub settings: Settings,
@@ -74,6 +76,7 @@ impl Scenario {
         let slo = Slo { ttft: Some(Duration::from_secs(3)), ..Slo::default() };
         Self {
             fleet,
+            delays: Vec::new(),
             rules: Rules { policy: Policy::Slo, slo },
             on_overload: OnOverload::Defer,
             settings: Settings {

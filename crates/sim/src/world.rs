@@ -265,11 +265,8 @@ impl<'a> World<'a> {
         let (owner, call) = self.calls[index];
         let request =
             prompts::for_engine(index as u64, call, self.tenants[owner].trace.block_tokens);
-        match machine
-            .engine
-            .as_mut()
-            .map(|engine| engine.submit(self.now + DISPATCH_DELAY, request))
-        {
+        let delay = *self.scenario.delays.get(placement.backend.0).unwrap_or(&DISPATCH_DELAY);
+        match machine.engine.as_mut().map(|engine| engine.submit(self.now + delay, request)) {
             None => self.scheduler.retry(self.now, ticket, Failure::Unreachable),
             Some(Err(tailwise_emulator::model::Refusal::QueueFull)) => {
                 self.scheduler.retry(self.now, ticket, Failure::Busy)

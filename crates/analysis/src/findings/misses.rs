@@ -74,8 +74,7 @@ impl Misses {
 fn cause(record: &Record) -> (Cause, Option<Arc<str>>) {
     let wait = record.ttft.unwrap_or(record.e2e);
     let held = record.dispatched_after.unwrap_or(record.e2e);
-    let target = record.slo.ttft_target(record.prompt_tokens.map_or(0, |count| count.tokens));
-    let started_late = record.ttft.zip(target).is_some_and(|(ttft, target)| ttft > target);
+    let started_late = record.started_late() == Some(true);
     let cause = match record.outcome {
         Outcome::Rejected => return (Cause::Shed, None),
         Outcome::Error => Cause::Failed,

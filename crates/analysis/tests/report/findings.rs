@@ -81,3 +81,17 @@ fn misses_are_put_down_to_where_their_time_went() {
     assert_finds(&records, "60% of misses waited in tenant x's own queue.");
     assert_finds(&records, "40% of misses had a late first token on a.");
 }
+
+#[test]
+fn a_wait_behind_a_tenants_cap_is_not_held_against_the_backend() {
+    for (own_ttft, is_blamed) in [(100, false), (2100, true)] {
+        let mut records = closed_loop("a", 1, 20, |_| (3000 + own_ttft, 5));
+        for record in &mut records {
+            (record.tenant_queued, record.dispatched_after) = (ms(3000), Some(ms(3000)));
+        }
+        let report = Report::from_records(&records, &[]).unwrap();
+        assert_eq!(report.total.slo_missed, 20);
+        assert_eq!(report.curves[0].total.ttft_ms.p50, Some(own_ttft as f64));
+        assert_eq!(report.curves[0].first_outside_slo().is_some(), is_blamed);
+    }
+}

@@ -3,7 +3,7 @@
 //! Each stretch of a request is one equation: its length is its decode steps, at the batch and
 //! context that ran meanwhile, plus the prefill that was done meanwhile.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use tailwise_core::{EngineKind, Outcome, Record};
 use tailwise_emulator::Profile;
@@ -18,6 +18,8 @@ const TERMS: usize = 5;
 pub struct Fitted {
     pub name: String,
     pub profile: Profile,
+    /// What every request takes besides, as on the way to a distant server.
+    pub delay: Duration,
     /// The most requests that it was seen to decode at once.
     pub peak_concurrency: u32,
     /// The median share by which the profile misses the time of a stretch.
@@ -63,7 +65,7 @@ pub fn fit(name: &str, records: &[&Record]) -> Option<Fitted> {
         return None;
     }
     let (weights, error) = solve(&equations);
-    let [base_ms, per_sequence_ms, per_1k_context_ms, prefill_ms, _] = weights;
+    let [base_ms, per_sequence_ms, per_1k_context_ms, prefill_ms, delay_ms] = weights;
     // Streams that only touch, as one slot passes on, are not two at once.
     let lasting = timeline.array_windows().filter(|[from, to]| to.at - from.at > 2.0 * base_ms);
     let peak_concurrency =
@@ -85,12 +87,13 @@ pub fn fit(name: &str, records: &[&Record]) -> Option<Fitted> {
         kv_tokens: last.engine_state.kv_tokens.unwrap_or(usual_kv),
         ..usual
     };
-    Some(Fitted { name: name.into(), profile, peak_concurrency, error })
+    let delay = Duration::try_from_secs_f64(delay_ms / 1e3).unwrap_or_default();
+    Some(Fitted { name: name.into(), profile, delay, peak_concurrency, error })
 }
 
 fn span(record: &Record, origin: SystemTime) -> Option<Span> {
     let arrived = record.arrived_at.duration_since(origin).ok()?;
-    let at = |after: std::time::Duration| (arrived + after).as_secs_f64() * 1e3;
+    let at = |after: Duration| (arrived + after).as_secs_f64() * 1e3;
     let (prompt, output) =
         (f64::from(record.prompt_tokens?.tokens), f64::from(record.output_tokens?.tokens));
     let cached = record.cached_tokens.or(record.prediction.map(|it| it.cached_tokens)).unwrap_or(0);

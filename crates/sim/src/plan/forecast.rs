@@ -11,7 +11,7 @@ use tailwise_analysis::{Key, Report, Row};
 use tailwise_core::{OnOverload, Outcome, Policy, Record, Slo};
 use tailwise_workload::{Recording, Trace};
 
-use super::{Fitted, fit};
+use super::{Fitted, fit, keep_present};
 use crate::{Results, Scenario, capacity};
 
 /// A longer silence is cut to this, so that rates are those of the time in use.
@@ -58,6 +58,7 @@ pub struct Forecast {
 struct Backend {
     name: String,
     count: usize,
+    delay_ms: f64,
     prefill_tokens_per_s: f64,
     step_ms: f64,
     per_sequence_ms: f64,
@@ -94,9 +95,11 @@ impl History {
             "a forecast needs {LEAST_REQUESTS} recorded requests, and there are {count}"
         );
         self.records.sort_by_key(|record| record.arrived_at);
-        let mut notes = Vec::new();
-        let (fleet, spare) =
+        let mut present = Report::from_records(&self.records, &[])?.curves;
+        let mut notes = keep_present(&mut present);
+        let (mut fleet, spare) =
             (fit_all(&self.records, &mut notes), fit_all(&self.measured, &mut notes));
+        fleet.retain(|it| present.iter().any(|curve| curve.backend == it.name));
         ensure!(!fleet.is_empty(), "no backend has served enough to tell its speed");
         let changed = change.applied_to(&fleet, &spare)?;
 
@@ -204,6 +207,7 @@ impl History {
         (scenario.rules.slo, scenario.rules.policy) = (slo, self.policy);
         let streams = self.records.iter().filter(|record| record.streamed).count();
         Scenario {
+            delays: fleet.iter().map(|it| it.delay).collect(),
             on_overload: self.on_overload,
             streaming: streams as f64 / self.records.len() as f64,
             ..scenario
@@ -263,6 +267,7 @@ fn describe(fitted: &Fitted, fleet: &[&Fitted]) -> Backend {
     Backend {
         name: fitted.name.clone(),
         count: fleet.iter().filter(|it| std::ptr::eq(**it, fitted)).count(),
+        delay_ms: fitted.delay.as_secs_f64() * 1e3,
         prefill_tokens_per_s: profile.prefill_tokens_per_s,
         step_ms: profile.base_ms,
         per_sequence_ms: profile.per_sequence_ms,

@@ -50,6 +50,7 @@ pub struct Memory {
     pub kv_tokens: u64,
     context: u64,
     pub requests: u64,
+    notes: Vec<String>,
 }
 
 impl Memory {
@@ -109,7 +110,15 @@ impl Memory {
         let [total, overhead] =
             [hardware.gpu_bytes, hardware.overhead_bytes].map(|it| it as f64 * f64::from(gpus));
         let kv_cache = (total * utilization - weights - overhead).max(0.0);
+        let trained = config["max_position_embeddings"].as_f64().filter(|most| *most < context);
+        let notes = [
+            trained.map(|most| format!("The model's own context ends at {most} tokens.")),
+            hardware.gpu_bytes.is_multiple_of(1_000_000_000).then(|| {
+                "--gpu is in decimal GB. A card that is sold as 40GB has about 40GiB.".into()
+            }),
+        ];
         Ok(Self {
+            notes: notes.into_iter().flatten().collect(),
             parameters: (in_layers + embeddings) as u64,
             kv_bytes_per_token: per_token as u64,
             total_bytes: total as u64,
@@ -156,6 +165,7 @@ impl Memory {
             title: "Tailwise memory plan".into(),
             findings: vec![finding],
             sheets: vec![sheet],
+            notes: self.notes.clone(),
             ..Page::default()
         }
     }

@@ -12,6 +12,7 @@ pub struct Sizing {
     /// The sum over the backends.
     pub fleet_users: u32,
     pub backends: Vec<Backend>,
+    pub notes: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -43,7 +44,14 @@ impl Sizing {
         };
         let backends = curves.iter().zip(held).map(backend).collect();
         let needed_tokens_per_s = f64::from(users) * per_user_tokens_per_s;
-        Self { users, per_user_tokens_per_s, needed_tokens_per_s, fleet_users, backends }
+        Self {
+            users,
+            per_user_tokens_per_s,
+            needed_tokens_per_s,
+            fleet_users,
+            backends,
+            notes: Vec::new(),
+        }
     }
 
     pub fn to_page(&self) -> Page {
@@ -107,6 +115,7 @@ impl Sizing {
                     "+ It was not measured at a concurrency that would tell; sweep it with `tailwise bench`.".into()
                 })
                 .into_iter()
+                .chain(self.notes.clone())
                 .collect(),
             curves: Vec::new(),
         }

@@ -1,7 +1,9 @@
+use std::time::Duration;
+
 use tailwise_analysis::Report;
 use tailwise_core::{OnOverload, Policy, Record};
 use tailwise_emulator::{Curve, Profile};
-use tailwise_sim::plan::{Change, History, Sizing, fit};
+use tailwise_sim::plan::{Change, Forecast, History, Sizing, fit, keep_present};
 use tailwise_sim::{Scenario, capacity};
 use tailwise_workload::{Pattern, Trace};
 
@@ -19,6 +21,16 @@ fn journal(fleet: &Scenario, trace: &Trace) -> Vec<Record> {
         record.engine_state.slots = Some(profile.slots).filter(|slots| *slots == 8);
     }
     records
+}
+
+fn forecast(records: &[Record], change: &Change) -> Forecast {
+    let (policy, on_overload) = (Policy::Slo, OnOverload::Defer);
+    let history = History { records: records.into(), measured: Vec::new(), policy, on_overload };
+    history.forecast(change).unwrap()
+}
+
+fn unchanged(fleet: &Scenario) -> Change {
+    Change { scale: 1.0, add: vec![], remove: vec![], slo: fleet.rules.slo }
 }
 
 #[test]
@@ -47,11 +59,7 @@ fn the_forecast_capacity_is_within_15_percent_also_of_a_changed_fleet() {
     for (add, remove, truth) in
         [(vec![], vec![], fleet.fleet.clone()), (vec![("1".into(), 2)], vec!["2".into()], changed)]
     {
-        let (policy, on_overload) = (Policy::Slo, OnOverload::Defer);
-        let history =
-            History { records: records.clone(), measured: Vec::new(), policy, on_overload };
-        let forecast =
-            history.forecast(&Change { scale: 1.0, add, remove, slo: fleet.rules.slo }).unwrap();
+        let forecast = forecast(&records, &Change { add, remove, ..unchanged(&fleet) });
         let real = capacity(&Scenario { fleet: truth, ..fleet.clone() }, &trace, 15.0).unwrap();
         println!("forecast {:.1}, simulated {real:.1}, {:?}", forecast.capacity, forecast.errors);
         assert!((forecast.capacity / real - 1.0).abs() < 0.15, "{} for {real}", forecast.capacity);
@@ -63,13 +71,8 @@ fn the_forecast_capacity_is_within_15_percent_also_of_a_changed_fleet() {
 fn whole_replies_are_judged_and_the_capacity_does_not_depend_on_the_scale() {
     let fleet = Scenario { streaming: 0.0, ..Scenario::new(vec![Profile::ALL[1]]) };
     let records = journal(&fleet, &Trace::generate(Pattern::NoReuse, 200, 0).at_rate(0.3));
-    let [light, crushing] = [1.0, 1000.0].map(|scale| {
-        let (policy, on_overload) = (Policy::Slo, OnOverload::Defer);
-        let history =
-            History { records: records.clone(), measured: Vec::new(), policy, on_overload };
-        let change = Change { scale, add: vec![], remove: vec![], slo: fleet.rules.slo };
-        history.forecast(&change).unwrap()
-    });
+    let [light, crushing] =
+        [1.0, 1000.0].map(|scale| forecast(&records, &Change { scale, ..unchanged(&fleet) }));
     assert_eq!(
         [&light, &crushing].map(|it| it.to_page().findings[0].kind),
         ["slo_held", "slo_failed"]
@@ -87,4 +90,42 @@ fn sizing_holds_more_users_at_a_lower_speed_and_none_above_the_engines_own() {
     assert_eq!(fast.backends[0].alone, Some(20u32.div_ceil(fast.fleet_users)));
     assert_eq!(fast.backends[0].to_add, fast.backends[0].alone.map(|count| count - 1));
     assert_eq!((impossible.fleet_users, impossible.backends[0].alone), (0, None));
+}
+
+#[test]
+fn a_distant_backends_delay_is_replayed() {
+    let delays = vec![Duration::from_secs(4)];
+    let fleet = Scenario { delays, ..Scenario::new(vec![Profile::ALL[1]]) };
+    let records = journal(&fleet, &Trace::generate(Pattern::NoReuse, 200, 0).at_rate(0.1));
+    let forecast = forecast(&records, &unchanged(&fleet));
+    assert!(forecast.errors["ttft_p50"].unwrap().abs() < 0.1, "{:?}", forecast.errors);
+    assert_eq!(forecast.capacity, 0.0);
+    assert!(forecast.to_page().findings[2].evidence.contains("SLO attainment +0 points"));
+}
+
+#[test]
+fn members_that_were_replaced_are_not_counted_and_other_backends_are_doubted() {
+    let fleet = Scenario::new(vec![Profile::ALL[1]]);
+    let steady = journal(&fleet, &Trace::generate(Pattern::NoReuse, 300, 0).at_rate(1.5));
+    let served_by = |name: fn(usize) -> String| -> Vec<_> {
+        let rename = |(nth, record): (_, &Record)| Record {
+            backend: Some(name(nth).into()),
+            ..record.clone()
+        };
+        steady.iter().enumerate().map(rename).collect()
+    };
+    let present = |records: &[Record]| {
+        let mut curves = Report::from_records(records, &[]).unwrap().curves;
+        let notes = keep_present(&mut curves).concat();
+        (curves.len(), notes)
+    };
+    let in_turn = served_by(|nth| format!("pods/{}", nth / 100));
+    let (count, notes) = present(&in_turn);
+    assert!(count == 1 && notes.ends_with("silent: pods/0, pods/1."), "{notes}");
+    assert_eq!(present(&served_by(|nth| format!("pods/{}", nth % 3))), (3, String::new()));
+    let (count, notes) = present(&served_by(|nth| format!("gpu{}", nth / 100)));
+    assert!(count == 3 && notes.contains("gpu0"), "{notes}");
+
+    let [one, replaced] = [&steady, &in_turn].map(|it| forecast(it, &unchanged(&fleet)).capacity);
+    assert!((replaced / one - 1.0).abs() < 0.15, "{replaced} for {one}");
 }

@@ -11,8 +11,13 @@ impl Forecast {
             ..Page::default()
         };
         let row = |it: &Backend| {
-            let timings =
-                [it.prefill_tokens_per_s, it.step_ms, it.per_sequence_ms, it.per_1k_context_ms];
+            let timings = [
+                it.delay_ms,
+                it.prefill_tokens_per_s,
+                it.step_ms,
+                it.per_sequence_ms,
+                it.per_1k_context_ms,
+            ];
             let sizes = [it.slots.to_string(), it.kv_tokens.to_string(), percent(it.fit_error)];
             [it.name.clone(), it.count.to_string()]
                 .into_iter()
@@ -23,6 +28,7 @@ impl Forecast {
         let headings = [
             "backend",
             "count",
+            "delay\nms",
             "prefill\ntok/s",
             "step\nms",
             "ms a\nstream",
@@ -43,8 +49,12 @@ impl Forecast {
 
         let [rate, capacity] = [self.rate, self.capacity].map(|it| figure(Some(it)));
         let holds = self.forecast.slo_held == Some(true);
-        let error = |(field, name, _): &Figure| {
-            Some(format!("{name} {:+.0}%", self.errors[field]? * 100.0))
+        let error = |(field, name, pick): &Figure| match *field {
+            "slo_attainment" => {
+                let points = (pick(&self.replayed)? - pick(&self.recorded)?) * 100.0;
+                Some(format!("{name} {points:+.0} points"))
+            }
+            _ => Some(format!("{name} {:+.0}%", self.errors[field]? * 100.0)),
         };
         page.findings = vec![
             Finding {
