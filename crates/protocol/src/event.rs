@@ -8,6 +8,7 @@ use tailwise_core::{Endpoint, FinishReason};
 
 use crate::Usage;
 use crate::json::Json;
+pub(crate) use chat::OUTPUTS;
 
 #[derive(Default)]
 pub(crate) struct Event<'a> {

@@ -4,12 +4,13 @@ use bytes::Bytes;
 use tailwise_core::{Endpoint, FinishReason};
 
 use crate::ErrorCode;
-use crate::event::Event;
+use crate::event::{Event, OUTPUTS};
 use crate::json::{self, Json};
 use crate::splice::Splices;
 
 /// Enough of an engine's message to tell the client what went wrong.
 const MAX_MESSAGE_CHARS: usize = 500;
+const BYTES_A_TOKEN: usize = 4;
 
 /// Token counts as the engine reported them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -93,6 +94,8 @@ pub struct WholeReply {
     /// The engine's bytes, under the public model name.
     pub body: Bytes,
     pub usage: Usage,
+    /// From the length of its text, if the engine did not count it.
+    pub rough_output_tokens: Option<u32>,
     pub finish_reason: Option<FinishReason>,
     pub response_id: Option<String>,
 }
@@ -110,13 +113,46 @@ impl WholeReply {
                 false => Err(EngineError::read(&body)),
             };
         };
-        let Event { usage, finish_reason, .. } = event;
+        let Event { mut usage, finish_reason, .. } = event;
+        let mut rough_output_tokens = None;
+        if !endpoint.generates() && usage.prompt.is_none() {
+            usage = other_usage(&body).unwrap_or_default();
+        } else if endpoint.generates() && usage.output.is_none() {
+            rough_output_tokens = Some(text_bytes(&body).div_ceil(BYTES_A_TOKEN) as u32);
+        }
         let response_id = event.id.and_then(Json::text).map(Into::into);
         let public_model = json::quote(public_model);
         let mut splices = Splices::default();
         if let Some(model) = event.model.filter(|model| model.raw() != public_model) {
             splices.replace(model.span_in(&body), &public_model);
         }
-        Ok(Self { body: splices.apply(body), usage, finish_reason, response_id })
+        Ok(Self {
+            body: splices.apply(body),
+            usage,
+            rough_output_tokens,
+            finish_reason,
+            response_id,
+        })
     }
+}
+
+/// As rerankers and speech models write it.
+fn other_usage(body: &[u8]) -> Option<Usage> {
+    let usage = Json::object(body)?.get("usage")?;
+    let count = |key| usage.get(key).and_then(Json::count);
+    let prompt = count("input_tokens").or(count("total_tokens"));
+    Some(Usage { prompt, cached: None, output: count("output_tokens") })
+}
+
+fn text_bytes(body: &[u8]) -> usize {
+    let choices = Json::object(body).and_then(|it| it.get("choices")).unwrap_or(Json::NULL);
+    let mut bytes = 0;
+    for holder in choices.elements().map(|choice| choice.get("message").unwrap_or(choice)) {
+        holder.each_member(|key, value| {
+            if (key == "text" || OUTPUTS.contains(&key)) && !value.is_blank() {
+                bytes += value.raw().len() - 2.min(value.raw().len());
+            }
+        });
+    }
+    bytes
 }

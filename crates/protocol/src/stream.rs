@@ -135,7 +135,9 @@ impl StreamObserver {
             let Some(data) = sse::data(&events[span.clone()]) else { continue };
             self.last_event = now;
             if *data == *b"[DONE]" {
-                end = self.end_with(span);
+                // These APIs have their own closing events, and `[DONE]` is none of them.
+                let has_own = matches!(self.endpoint, Endpoint::Messages | Endpoint::Responses);
+                end = self.end_with(span, !has_own || self.finish_reason.is_some());
                 break;
             }
             let Some(object) = Event::read(self.endpoint, &data) else { continue };
@@ -146,7 +148,7 @@ impl StreamObserver {
             }
             self.observe(now, &object);
             if object.is_last {
-                end = self.end_with(span.clone());
+                end = self.end_with(span.clone(), true);
             }
             let model = object.model.filter(|it| it.raw() != quoted_model);
             if let (Some(text), Cow::Borrowed(_)) = (object.only_text(), &data) {
@@ -178,8 +180,8 @@ impl StreamObserver {
     }
 
     /// Takes the event that closes a stream, and returns where the client's bytes end.
-    fn end_with(&mut self, last: Range<usize>) -> usize {
-        let is_real = self.has_begun();
+    fn end_with(&mut self, last: Range<usize>, is_due: bool) -> usize {
+        let is_real = is_due && self.has_begun();
         self.end = Some(if is_real { StreamEnd::Complete } else { StreamEnd::Truncated });
         if is_real { last.end } else { last.start }
     }

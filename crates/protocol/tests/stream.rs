@@ -213,10 +213,10 @@ fn responses_and_messages_are_read_renamed_and_never_whole_when_cut() {
             assert_eq!(seen.response_id.is_some(), endpoint == Endpoint::Responses);
 
             let cut = text.rfind("event: message_delta").or(text.rfind("event: ")).unwrap();
-            assert_eq!(
-                watch_on(endpoint, &[&text.as_bytes()[..cut]], false).1.end,
-                Some(StreamEnd::Truncated)
-            );
+            for ending in ["", "data: [DONE]\n\n"] {
+                let pieces = [&text.as_bytes()[..cut], ending.as_bytes()];
+                assert_eq!(watch_on(endpoint, &pieces, false).1.end, Some(StreamEnd::Truncated));
+            }
 
             let text = capture(&format!("{engine}/{endpoint}.json"));
             let reply = WholeReply::read(endpoint, text.clone().into(), "pub").unwrap();
@@ -242,4 +242,16 @@ fn a_reply_that_the_engine_gave_up_is_a_failure() {
         watch(&[b"data: <html>\n\ndata: [DONE]\n\n"], true).1.end,
         Some(StreamEnd::Truncated)
     );
+}
+
+#[test]
+fn usage_is_read_under_other_names_and_a_reply_without_it_is_sized() {
+    let read = |endpoint, body: &'static str| WholeReply::read(endpoint, body.into(), "p").unwrap();
+    let ranked = read(Endpoint::Rerank, r#"{"results":[],"usage":{"total_tokens":900}}"#);
+    assert_eq!((ranked.usage.prompt, ranked.usage.output), (Some(900), None));
+    let heard = r#"{"usage":{"input_tokens":14,"output_tokens":45,"total_tokens":59}}"#;
+    assert_eq!(read(Endpoint::Transcriptions, heard).usage, usage(14, None, 45));
+    let bare =
+        read(Endpoint::Chat, r#"{"choices":[{"message":{"content":"Four short words here"}}]}"#);
+    assert_eq!((bare.usage, bare.rough_output_tokens), (Usage::default(), Some(6)));
 }

@@ -4,7 +4,7 @@ use super::{Event, is_error};
 use crate::Usage;
 use crate::json::Json;
 
-const OUTPUTS: [&str; 6] =
+pub(crate) const OUTPUTS: [&str; 6] =
     ["content", "reasoning", "reasoning_content", "refusal", "tool_calls", "function_call"];
 
 pub(super) fn read(object: Json<'_>) -> Event<'_> {

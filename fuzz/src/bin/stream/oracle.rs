@@ -83,7 +83,9 @@ pub fn read(options: &StreamOptions<'_>, stream: &[u8]) -> Option<(Observed, Vec
             }
             says.add_to(&mut seen);
         }
-        if is_last && seen.chunks == 0 && seen.finish_reason.is_none() {
+        let needs_finish =
+            value.is_none() && matches!(options.endpoint, Endpoint::Messages | Endpoint::Responses);
+        if is_last && (seen.chunks == 0 || needs_finish) && seen.finish_reason.is_none() {
             seen.end = Some(End::Truncated);
             break;
         }
