@@ -144,6 +144,7 @@ fn present_fleet(select: SelectArgs) -> anyhow::Result<(Vec<Curve>, Vec<String>)
         models.len() <= 1,
         "the traffic is for several models; pick one with --model: {models:?}"
     );
+    curves.retain(|curve| curve.total.output_tokens > 0);
     let notes = keep_present(&mut curves);
     Ok((curves, notes))
 }

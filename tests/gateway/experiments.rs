@@ -243,3 +243,25 @@ fn replies_that_do_not_stream_are_not_passed_off_as_equivalent() {
     gateway.records(10);
     assert_has(experiment_report(&gateway, "")["summary"].as_str().unwrap(), "an e2e target");
 }
+
+#[test]
+fn an_arm_with_no_backend_or_a_stopped_one_changes_no_answer_about_context() {
+    let mocks = [Mock::new("a", Face::Generic), Mock::closed("b", Face::Generic)];
+    let config = format!("backends.a.context = 500\nbackends.b.context = 8000\n{A_B}");
+    let gateway = Setup::new(&mocks, &config).start_without_waiting();
+    gateway.wait_for_metric("backend_up backend=a", 1);
+    for session in 0..8 {
+        let long = chat(&words(0, 2000)).header("x-session-id", &session.to_string());
+        gateway.call(&long).assert_error(400, "context_length_exceeded");
+    }
+    mocks[1].open();
+    gateway.wait_for_fleet();
+    let context =
+        || gateway.call(&Request::get("/v1/models")).json()["data"][0]["max_model_len"].clone();
+    assert_eq!(context(), 8000);
+    assert_eq!(
+        gateway.call_admin(&Request::post("/api/experiments/x/arms/new/stop", "")).status,
+        204
+    );
+    assert_eq!(context(), 500);
+}

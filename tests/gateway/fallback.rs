@@ -59,6 +59,8 @@ fn models_that_fall_back_on_each_other_do_not_loop() {
     mocks.iter().for_each(|mock| mock.answer(|call| call.reply(500, "{}")));
     gateway.call(&big()).assert_error(502, "backend_error");
     assert_eq!(mocks.each_ref().map(|mock| mock.hits(CHAT)), [1, 1]);
+    let record = &gateway.records(1)[0];
+    assert_eq!(json!([record["model"], record["backend"]]), json!(["small", "b"]));
 }
 
 #[test]
@@ -87,4 +89,24 @@ fn it_is_spread_over_the_arms_of_its_experiment_and_needs_only_one() {
     mocks[0].answer(|call| call.reply(500, "{}"));
     assert_eq!(routes("big"), ["b"; 16]);
     assert_eq!(gateway.metric("fallbacks_total model=big"), 32.0);
+}
+
+#[test]
+fn it_may_be_on_the_server_that_failed_the_model() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, &MODELS.replace("backends.b", "backends.a"));
+    mocks[0].answer(|call| {
+        if call.seen.json()["model"] == "large" { call.reply(500, "{}") } else { call.ok() }
+    });
+    assert_eq!(gateway.call(&big()).status, 200);
+    assert_eq!(gateway.column("model", 1), json!(["small"]));
+}
+
+#[test]
+fn its_lack_of_a_route_is_not_blamed_on_the_client() {
+    let mocks = [Mock::closed("a", Face::Generic), Mock::new("b", Face::Generic)];
+    let gateway = Setup::new(&mocks, MODELS).start_without_waiting();
+    gateway.wait_for_metric("backend_up backend=b", 1);
+    mocks[1].answer(|call| call.reply(404, "{}"));
+    gateway.call(&response("Hi").with("model", "big")).assert_error(503, "no_backend");
 }

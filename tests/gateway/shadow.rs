@@ -84,3 +84,35 @@ fn a_shadows_context_is_not_offered_to_clients() {
     let gateway = Gateway::over(&mocks, &format!("{contexts}\n{}", shadowed("shadow = 1")));
     assert_eq!(gateway.call(&Request::get("/v1/models")).json()["data"][0]["max_model_len"], 500);
 }
+
+#[test]
+fn a_request_that_waits_in_an_arm_is_not_served_by_it_once_it_is_a_shadow() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let gateway = Gateway::over(&mocks, &format!("backends.b.slots = 1\n{A_B}"));
+    let in_new = gateway.routes(0..10).iter().position(|it| it == "new/b").unwrap();
+    let gate = Gate::on(&mocks[1..]);
+    let (mut running, call) = (gateway.open(&turn(in_new)), gate.next());
+    let mut queued = gateway.open(&turn(in_new));
+    gateway.wait_for_metric("queued_requests", 1);
+    gateway
+        .reload(&config_for(&mocks, &format!("backends.b.slots = 1\n{}", shadowed("shadow = 1"))));
+    call.ok();
+    assert_eq!([running.finish().served_by(), queued.finish().served_by()], ["b", "a"]);
+}
+
+#[test]
+fn a_copys_response_is_never_the_one_that_is_continued() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let gateway = Gateway::over(&mocks, &shadowed("shadow = 1"));
+    let same = |call: Call| call.reply(200, r#"{"id":"resp_1","status":"completed"}"#);
+    mocks[0].answer(same);
+    let gate = Gate::on(&mocks[1..]);
+    assert_eq!(gateway.call(&response("Hi")).served_by(), "a");
+    same(gate.next());
+    gateway.journal_copies(1);
+    mocks[1].answer(same);
+    assert_eq!(
+        gateway.call(&response("Hi").with("previous_response_id", "resp_1")).served_by(),
+        "a"
+    );
+}

@@ -128,7 +128,7 @@ async fn page(
         "/v1/models" => {
             let tenant = gateway.identify(live, request.headers(), peer).await?;
             let listed = gateway.catalog.listed_for(tenant.as_deref());
-            let models: Vec<_> = listed.iter().map(|route| describe(route)).collect();
+            let models: Vec<_> = listed.iter().map(|route| describe(gateway, route)).collect();
             Ok(json!({"object": "list", "data": models}))
         }
         _ => {
@@ -143,7 +143,7 @@ fn one_model(gateway: &Gateway, name: &str, tenant: Option<&Tenant>) -> Result<V
     let route =
         gateway.catalog.find(name).filter(|_| tenant.is_none_or(|it| it.spec.may_use(name)));
     let missing = || gateway.catalog.refuse(ErrorCode::ModelNotFound, name, tenant);
-    route.map(|route| describe(&route)).ok_or_else(missing)
+    route.map(|route| describe(gateway, &route)).ok_or_else(missing)
 }
 
 pub(crate) fn accepting(gateway: &Gateway) -> Result<(), ApiError> {
@@ -154,14 +154,15 @@ pub(crate) fn accepting(gateway: &Gateway) -> Result<(), ApiError> {
 }
 
 /// Clients look for the context under vLLM's key or under OpenRouter's.
-fn describe(route: &Route) -> Value {
+fn describe(gateway: &Gateway, route: &Route) -> Value {
+    let context = route.context(&gateway.experiments);
     json!({
         "id": &*route.name,
         "object": "model",
         "created": route.created,
         "owned_by": "tailwise",
-        "max_model_len": route.context(),
-        "context_length": route.context(),
+        "max_model_len": context,
+        "context_length": context,
     })
 }
 

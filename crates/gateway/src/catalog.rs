@@ -13,7 +13,7 @@ use tailwise_protocol::{ApiError, ErrorCode};
 use tailwise_scheduler::{Capacity, Context, PoolId, Rules, Scheduler};
 
 use crate::backend::Backend;
-use crate::experiment::{CONTROL, Experiment};
+use crate::experiment::{CONTROL, Experiment, Register};
 use crate::live::Live;
 use crate::offers::{self, NamedOffer};
 use crate::tenants::Tenant;
@@ -33,8 +33,8 @@ pub(crate) struct Route {
     /// In seconds since 1970.
     pub created: u64,
     configured: bool,
-    /// The context on each backend that offers it, by id. A shadow's is of no use to clients.
-    contexts: Mutex<BTreeMap<usize, Context>>,
+    /// The arm and the context of each backend that offers it, by id.
+    contexts: Mutex<BTreeMap<usize, (usize, Context)>>,
 }
 
 impl Route {
@@ -54,7 +54,11 @@ impl Route {
         let mut pools = before.map_or_else(Vec::new, |route| route.pools.clone());
         let needed = experiment.map_or(1, |it| it.arms.len()).max(pools.len());
         pools.resize_with(needed, || scheduler.add_pool(rules));
-        pools.iter().for_each(|pool| scheduler.set_rules(*pool, rules));
+        for (at, pool) in pools.iter().enumerate() {
+            scheduler.set_rules(*pool, rules);
+            scheduler
+                .set_shadow(*pool, experiment.and_then(|it| it.arms.get(at)?.max_copies).is_some());
+        }
         let tokenizer = match before.filter(|it| it.routing.tokenizer == routing.tokenizer) {
             Some(before) => before.tokenizer.get().cloned(),
             None => routing.tokenizer.as_ref().and_then(|source| tokenizers.get(source)),
@@ -81,9 +85,16 @@ impl Route {
         self.pools[self.arm_with(backend)]
     }
 
-    /// Those that answer clients, which a shadow's does not.
-    pub fn serving_pools(&self) -> impl Iterator<Item = PoolId> {
-        self.pools.iter().enumerate().filter(|(at, _)| !self.is_shadow(*at)).map(|(_, pool)| *pool)
+    /// Those that answer clients, which a shadow or a stopped arm does not. With no experiment,
+    /// the model is its own control.
+    pub fn serving_arms(&self, register: &Register) -> Vec<usize> {
+        let Some(Experiment { spec, .. }) = self.experiment.as_deref() else {
+            return vec![CONTROL];
+        };
+        let (_, running) = register.standing(spec);
+        (0..running.len())
+            .filter(|at| running[*at] && spec.arms[*at].max_copies.is_none())
+            .collect()
     }
 
     /// Its experiment, unless that leaves the request's tenant out.
@@ -95,13 +106,11 @@ impl Route {
         self.experiment.as_ref().and_then(|it| it.spec.arm_with(&backend.spec)).unwrap_or(CONTROL)
     }
 
-    fn is_shadow(&self, arm: usize) -> bool {
-        self.experiment.as_ref().and_then(|it| it.spec.arms.get(arm)?.max_copies).is_some()
-    }
-
-    /// The longest that any backend is known to have.
-    pub fn context(&self) -> Option<u32> {
-        self.contexts.lock().values().filter_map(|context| context.known()).max()
+    /// The longest that any backend that answers clients is known to have.
+    pub fn context(&self, register: &Register) -> Option<u32> {
+        let (arms, contexts) = (self.serving_arms(register), self.contexts.lock());
+        let serving = contexts.values().filter(|(arm, _)| arms.contains(arm));
+        serving.filter_map(|(_, context)| context.known()).max()
     }
 
     pub fn is_offered_by(&self, backend: &Backend) -> bool {
@@ -196,9 +205,10 @@ impl Routes {
             }
             let new = || Route::new(name, live, None, scheduler, tokenizers);
             let route = self.0.entry(name.clone()).or_insert_with(new);
-            let is_shadow = route.is_shadow(route.arm_with(backend));
-            let context = if is_shadow { Context::Unknown } else { named.offer.context };
-            route.contexts.lock().insert(backend.id.0, context);
+            route
+                .contexts
+                .lock()
+                .insert(backend.id.0, (route.arm_with(backend), named.offer.context));
             published.push((route.clone(), named));
         }
         let capacity = facts.map_or(Capacity::default(), |it| offers::capacity(&backend.spec, &it));

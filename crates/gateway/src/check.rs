@@ -69,10 +69,9 @@ pub async fn check(config: &Config) -> Findings {
             .errors
             .push("no backend lists a model; load one, or map one under [models]".into());
     }
+    let is_served =
+        |name: &&String| pools.keys().any(|it| ModelFacts::plain(it) == ModelFacts::plain(name));
     for tenant in &config.tenants {
-        let is_served = |name: &&String| {
-            pools.keys().any(|it| ModelFacts::plain(it) == ModelFacts::plain(name))
-        };
         for name in tenant.models.iter().flatten().filter(|name| !is_served(name)) {
             findings
                 .warnings
@@ -80,9 +79,7 @@ pub async fn check(config: &Config) -> Findings {
         }
     }
     for model in &config.models {
-        if let Some(name) =
-            model.fallback.as_ref().filter(|it| !pools.contains_key(ModelFacts::plain(it)))
-        {
+        if let Some(name) = model.fallback.as_ref().filter(|name| !is_served(name)) {
             findings
                 .warnings
                 .push(format!("model {}: no backend serves its fallback {name:?}", model.name));

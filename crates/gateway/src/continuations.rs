@@ -5,6 +5,7 @@ use std::time::Duration;
 use lru::LruCache;
 use parking_lot::Mutex;
 use tailwise_cluster::News;
+use tailwise_core::Role;
 use tailwise_engines::quirks;
 use tailwise_protocol::{ApiError, ErrorCode};
 use xxhash_rust::xxh3::xxh3_128;
@@ -48,6 +49,7 @@ impl Continuations {
 
 impl Guard {
     pub fn remember_response(&self, id: Option<&str>) {
+        let id = id.filter(|_| !self.record.has_role(Role::Shadow));
         let Some((id, backend)) = id.zip(self.backend.as_ref()) else { return };
         let (id, backend) = (xxh3_128(id.as_bytes()), backend.identity);
         let (tenant, conversation) = (self.tenant_id().0, self.record.conversation);

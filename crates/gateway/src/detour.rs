@@ -15,14 +15,16 @@ pub(crate) struct Detour {
     pub fallback: Option<Arc<Route>>,
     /// It has somewhere to go besides its first pool.
     pub is_open: bool,
-    /// From the first refusal on: what the client would be told, and where is left to ask.
-    plan: Option<(Refusal, VecDeque<Stop>)>,
+    /// Where is left to ask, from the first refusal on.
+    stops: Option<VecDeque<Stop>>,
+    /// What the client would be told. `None` until a pool with backends has refused.
+    telling: Option<Refusal>,
 }
 
 struct Stop {
     pool: PoolId,
+    scope: Scope,
     is_fallback: bool,
-    takes_ejected: bool,
 }
 
 impl Detour {
@@ -36,7 +38,7 @@ impl Detour {
         let fallback = name.and_then(|it| guard.gateway.catalog.find(it));
         let has_arms = is_free && call.route.experiment_for(&guard.record).is_some();
         let is_open = has_arms || fallback.is_some();
-        Self { own: call.route.clone(), fallback, is_open, plan: None }
+        Self { own: call.route.clone(), fallback, is_open, stops: None, telling: None }
     }
 
     /// Asks pool after pool, until one places it or refuses it for a reason that all would.
@@ -47,17 +49,25 @@ impl Detour {
         mut decision: Decision,
     ) -> Decision {
         while let Some(&refusal) = decision.as_ref().err().filter(|it| it.is_of_the_pool()) {
-            let (telling, mut stops) = self.plan.take().unwrap_or_else(|| {
-                guard.enrolment.iter_mut().for_each(|it| it.refused(&guard.gateway, refusal));
-                (refusal, self.stops(guard))
-            });
-            let telling = telling.or_more_telling(refusal);
+            let mut stops = match self.stops.take() {
+                Some(stops) => {
+                    self.telling = Some(self.telling.unwrap_or(refusal).or_more_telling(refusal));
+                    stops
+                }
+                // The first pool is asked again with the others, if it has any backend.
+                None => {
+                    guard.enrolment.iter_mut().for_each(|it| it.refused(&guard.gateway, refusal));
+                    self.plan(guard, call)
+                }
+            };
+            let telling = self.telling.unwrap_or(Refusal::NoBackend);
             let may_fall_back = self.fallback.is_some() && telling == Refusal::NoBackend;
             while stops.pop_front_if(|it| it.is_fallback && !may_fall_back).is_some() {}
-            let next = stops.pop_front();
-            self.plan = Some((telling, stops));
-            let Some(Stop { pool, is_fallback, takes_ejected }) = next else { return Err(telling) };
-
+            let Some(Stop { pool, scope, is_fallback }) = self.stops.insert(stops).pop_front()
+            else {
+                return Err(telling);
+            };
+            self.telling = self.telling.or(is_fallback.then_some(telling));
             if is_fallback && !call.fell_back {
                 guard.gateway.metrics.fell_back(&self.own.name);
             }
@@ -65,39 +75,53 @@ impl Detour {
             call.route =
                 self.fallback.as_ref().filter(|_| is_fallback).unwrap_or(&self.own).clone();
             guard.record.model = Some(call.route.name.clone());
-            let scope = Scope { has_fallback: !takes_ejected, ..Scope::default() };
             decision = guard.transfer(pool, scope).await;
         }
         decision
     }
 
     /// The model's sound backends, then the fallback's, and last the model's ejected ones.
-    fn stops(&self, guard: &Guard) -> VecDeque<Stop> {
+    fn plan(&self, guard: &Guard, call: &Call) -> VecDeque<Stop> {
         // The config may be newer than the request.
-        let own = guard.gateway.catalog.find(&self.own.name).unwrap_or_else(|| self.own.clone());
-        let own = pools(guard, &own);
-        let fallback = self.fallback.as_ref().map(|it| pools(guard, it)).unwrap_or_default();
-        let rounds = [
-            (&own, false, false),
-            (&fallback, true, false),
-            (&fallback, true, true),
-            (&own, false, true),
-        ];
-        let stops = rounds.into_iter().flat_map(|(pools, is_fallback, takes_ejected)| {
-            pools.iter().map(move |&pool| Stop { pool, is_fallback, takes_ejected })
-        });
-        stops.collect()
+        let catalog = &guard.gateway.catalog;
+        let own = catalog.find(&self.own.name);
+        let fallback = self.fallback.as_ref().and_then(|it| catalog.find(&it.name));
+        let mut stops = VecDeque::new();
+        let sound = Scope { has_fallback: true, ..Scope::default() };
+        let mut add = |route: &Route, scope: &Scope, is_fallback| {
+            let pools = pools(guard, route).into_iter();
+            stops.extend(pools.map(|pool| Stop { pool, scope: scope.clone(), is_fallback }));
+        };
+        own.iter().for_each(|own| add(own, &sound, false));
+        if let Some(fallback) = &fallback {
+            add(fallback, &sound, true);
+            add(fallback, &Scope::default(), true);
+        }
+        own.iter().for_each(|own| add(own, &Scope::default(), false));
+        if let Some(home) = fallback.and_then(|it| home_in(guard, call, &it)) {
+            stops.insert(stops.iter().take_while(|it| !it.is_fallback).count(), home);
+        }
+        guard
+            .gateway
+            .dispatcher
+            .with(|scheduler, _| stops.retain(|it| scheduler.is_offered(it.pool)));
+        stops
     }
 }
 
-/// Those that may serve it. Its conversation's arm is first, so that what falls back on a model
-/// loads the arms by their shares.
+/// Those that may serve it.
 fn pools(guard: &Guard, route: &Route) -> Vec<PoolId> {
-    let Some(experiment) = route.experiment_for(&guard.record) else { return vec![route.pool()] };
-    let (_, running) = guard.gateway.experiments.standing(&experiment.spec);
-    let serves = |at: &usize| running[*at] && experiment.spec.arms[*at].max_copies.is_none();
-    let mut arms: Vec<_> = (CONTROL..experiment.pools.len()).filter(serves).collect();
-    let home = guard.record.conversation.map(|it| experiment.arm_of(it));
-    arms.sort_by_key(|arm| Some(*arm) != home);
-    arms.into_iter().map(|arm| experiment.pools[arm]).collect()
+    if route.experiment_for(&guard.record).is_none() {
+        return vec![route.pool()];
+    }
+    route.serving_arms(&guard.gateway.experiments).iter().map(|arm| route.pools[*arm]).collect()
+}
+
+/// Its arm in the fallback's experiment, so that what falls back loads the arms by their shares.
+fn home_in(guard: &Guard, call: &Call, fallback: &Route) -> Option<Stop> {
+    let experiment = fallback.experiment_for(&guard.record)?;
+    let arm = experiment.arm_of(guard.record.conversation.unwrap_or_else(|| call.fingerprint()));
+    let is_serving = fallback.serving_arms(&guard.gateway.experiments).contains(&arm);
+    let (pool, scope) = experiment.home(if is_serving { arm } else { CONTROL });
+    Some(Stop { pool, scope, is_fallback: true })
 }

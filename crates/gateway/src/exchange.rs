@@ -101,7 +101,7 @@ async fn route(
     let (gateway, live) = (guard.gateway.clone(), guard.live.clone());
     let limits = &live.config.limits;
     let (mut last_backend, mut last_answer, mut first_dispatch) = (None, None, None);
-    let (mut detour, mut victims) = (Detour::of(&guard, &call), Vec::new());
+    let (mut detour, mut victims, mut last_model) = (Detour::of(&guard, &call), Vec::new(), None);
     let mut decision = guard.submit(&call, session, detour.is_open).await;
     let answer = loop {
         if decision.is_err() && detour.is_open {
@@ -144,6 +144,7 @@ async fn route(
         guard.sending(&fleet, &mut placement);
         experiment::send_copy(&mut guard, &call, &headers, session);
         last_backend = Some(backend.name_header.clone());
+        last_model.clone_from(&guard.record.model);
         let tried = match verified {
             Ok(()) => attempt.run(&placement, &guard.early_commit).await,
             Err(setback) => Err(setback),
@@ -170,12 +171,16 @@ async fn route(
                         "two backends died while they had this request, so no other gets it";
                     break Answer::Refused(ErrorCode::BackendError.because(message));
                 }
-                if !is_not_served_here || last_answer.is_none() {
+                if !is_not_served_here || (last_answer.is_none() && !call.fell_back) {
                     last_answer = Some((setback.answer, last_backend.clone()));
                 }
                 decision = guard.resubmit(Some(setback.failure)).await;
             }
         }
     };
+    // The record names the last backend, and so must name the model that it was asked for.
+    if let Answer::Refused(_) | Answer::EngineRefused(_) = answer {
+        guard.record.model = last_model.or(guard.record.model.take());
+    }
     (guard, last_backend, answer)
 }

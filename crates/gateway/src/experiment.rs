@@ -8,7 +8,7 @@ mod shadow;
 
 use std::sync::Arc;
 
-use tailwise_scheduler::{BackendId, PoolId};
+use tailwise_scheduler::{BackendId, PoolId, Scope};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::live::Live;
@@ -48,6 +48,13 @@ impl Experiment {
         let arms = self.spec.arms.iter().enumerate().filter(|(_, it)| it.max_copies.is_none());
         let times = arms.map(|(at, arm)| (at, -self.draw(at, conversation).ln() / arm.share));
         times.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(CONTROL, |(at, _)| at)
+    }
+
+    /// Where a member of `arm` is sent first.
+    pub fn home(&self, arm: usize) -> (PoolId, Scope) {
+        let excluded = self.unassigned.clone().filter(|_| arm == CONTROL);
+        let is_copy = self.spec.arms[arm].max_copies.is_some();
+        (self.pools[arm], Scope { excluded, only: None, has_fallback: !is_copy, is_copy })
     }
 
     /// Whole conversations are copied, so that the shadow's cache is as warm as the control's.

@@ -181,8 +181,11 @@ impl Gateway {
     /// Some model has a backend in service.
     pub(crate) fn can_serve(&self) -> bool {
         let routes = self.catalog.listed();
-        let mut pools = routes.iter().flat_map(|route| route.serving_pools());
-        self.dispatcher.with(|scheduler, _| pools.any(|pool| scheduler.is_in_service(pool)))
+        let mut pools = Vec::new();
+        for route in routes {
+            pools.extend(route.serving_arms(&self.experiments).iter().map(|at| route.pools[*at]));
+        }
+        self.dispatcher.with(|scheduler, _| pools.iter().any(|it| scheduler.is_in_service(*it)))
     }
 
     pub(crate) fn learnt_about(&self, backend: &Backend) -> Vec<Learnt> {

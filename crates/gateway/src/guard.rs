@@ -35,6 +35,8 @@ pub(crate) struct Guard {
     pub record: Record,
     pub enrolment: Option<Enrolment>,
     pub usage: Usage,
+    /// Too rough to record, but without it the reply would be learnt as prefill.
+    pub rough_output_tokens: Option<u32>,
     pub progress: Progress,
     /// Set, to the backend's name, when a stream's headers must go out without its first token.
     pub early_commit: Arc<OnceLock<HeaderValue>>,
@@ -72,6 +74,7 @@ impl Guard {
             tenant,
             enrolment: None,
             usage: Usage::default(),
+            rough_output_tokens: None,
             progress: Progress::default(),
             early_commit: Arc::default(),
             stream: None,

@@ -64,6 +64,11 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    /// Stands for the conversation where there is none.
+    pub fn fingerprint(&self) -> u64 {
+        self.prompt.replay_hashes.last().copied().unwrap_or(0)
+    }
+
     pub fn model_in_reply(&self) -> &str {
         if self.fell_back { &self.route.name } else { &self.model }
     }

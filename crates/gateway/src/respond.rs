@@ -51,6 +51,7 @@ pub(crate) fn respond(
             guard.end(Outcome::Ok);
             guard.remember_response(whole.response_id.as_deref());
             (guard.usage, guard.record.finish_reason) = (whole.usage, whole.finish_reason);
+            guard.rough_output_tokens = whole.rough_output_tokens;
             ReplyBody::guarded(guard.gateway.buffers.hold_reply(whole.body), guard)
         }),
         Answer::Stream(response) => {

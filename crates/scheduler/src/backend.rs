@@ -128,7 +128,8 @@ impl Backend {
     }
 
     /// A first token that is very late, and on time if counted from another request's end, was
-    /// queued in the engine. Unless the other's came with it: then both were only slow.
+    /// queued in the engine. Unless the other's came with it, or a later request's came first: then
+    /// it was only slow.
     pub fn first_token(&mut self, now: Moment, ticket: Ticket) {
         self.last_output = now;
         self.ledger.first_token(now, ticket);
@@ -137,14 +138,21 @@ impl Backend {
         if waited > 2.0 * run.expected && now.seconds_after(self.last_finish) < 2.0 * run.expected {
             run.unhindered = false;
             let started = run.started;
-            if now.seconds_after(self.last_finisher_spoke) < TOGETHER * now.seconds_after(started) {
+            let overtook =
+                |it: &Run| it.seen.first_token.is_some() && started + REORDERING < it.started;
+            if now.seconds_after(self.last_finisher_spoke) < TOGETHER * now.seconds_after(started)
+                || self.ledger.runs().any(overtook)
+            {
                 return;
             }
             let is_running = |other: &&Run| {
                 other.seen.first_token.is_some() || (!other.streams && other.started < started)
             };
-            self.parallelism
-                .saw_queueing(now, self.ledger.runs().filter(is_running).count() as u32);
+            let running = self.ledger.runs().filter(is_running).count() as u32;
+            self.ledger
+                .run_mut(ticket)
+                .into_iter()
+                .for_each(|it| it.seen.queued_behind = Some(running));
         }
     }
 
@@ -193,6 +201,6 @@ impl Backend {
         if moving > 0 {
             (self.flowed, self.last_output) = (true, now);
         }
-        self.parallelism.saw_at_once(steady);
+        self.parallelism.saw_streaming(now, steady);
     }
 }

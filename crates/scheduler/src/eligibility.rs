@@ -5,7 +5,7 @@ use tailwise_prompt::Count;
 
 use crate::backend::Backend;
 use crate::pool::Pool;
-use crate::{BackendId, Context, Health, Offer, Refusal, Request};
+use crate::{BackendId, Context, Health, Offer, PoolId, Refusal, Request};
 
 pub(crate) struct Eligible {
     pub replica: usize,
@@ -34,7 +34,7 @@ pub(crate) fn eligible(
     pool: &Pool,
     backends: &[Backend],
     request: &Request,
-    tried: &[BackendId],
+    tried: &[(PoolId, BackendId)],
 ) -> Result<Vec<Eligible>, Refusal> {
     eligible_among(0..pool.replicas.len(), now, pool, backends, request, tried).map(|it| it.0)
 }
@@ -46,8 +46,11 @@ pub(crate) fn eligible_among(
     pool: &Pool,
     backends: &[Backend],
     request: &Request,
-    tried: &[BackendId],
+    tried: &[(PoolId, BackendId)],
 ) -> Result<(Vec<Eligible>, bool), Refusal> {
+    if pool.is_shadow && !request.scope.is_copy && request.scope.only.is_none() {
+        return Err(Refusal::NoBackend);
+    }
     let is_text = request.endpoint != Endpoint::Completions
         || (request.prompt.token_ids == 0 && request.prompt.inputs == 1);
     let mut best = None;
@@ -89,7 +92,7 @@ pub(crate) fn eligible_among(
         some_would_fit = true;
         let backend = &backends[replica.backend.0];
         let breaker = &backend.breaker;
-        if !backend.may_be_tried() || tried.contains(&replica.backend) {
+        if !backend.may_be_tried() || tried.contains(&(request.pool, replica.backend)) {
             continue;
         }
         let doubts = Doubts {

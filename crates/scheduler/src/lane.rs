@@ -18,7 +18,7 @@ pub(crate) use quote::{Demand, LATENCY_WEIGHT};
 
 /// What loading a model is taken to cost.
 const LOAD_SECONDS: f64 = 5.0;
-/// A batch grows until a step takes this share of the TPOT target.
+/// A batch grows until it has used this share of what one stream leaves of the TPOT target.
 const FULL_STEP: f64 = 0.8;
 /// Running requests may hold this share of the KV memory.
 const FULL_KV: f64 = 0.95;
@@ -46,6 +46,8 @@ pub(crate) struct Lane<'a> {
     pool: &'a Pool,
     terms: Terms,
     speed: &'a Speed,
+    /// A prefill holds up the others, and the running streams.
+    takes_turns: bool,
     /// When another prefill could begin, and the standard deviation of that.
     free_at: f64,
     fuzz: f64,
@@ -72,8 +74,8 @@ pub(crate) struct Lane<'a> {
     crowd: f64,
     /// The policy may hold a request that has a slot.
     holds: bool,
-    /// How far ahead of its start a request is sent. That is far while the prefill rate is in
-    /// doubt, since prompts that overlap are what tells a fixed delay from work.
+    /// How far ahead of its start a request is sent. That is far while the prefill is in doubt,
+    /// since prompts that overlap are what tells a fixed delay from work.
     lead: f64,
     /// A request is planned to start here later, so no other may start now.
     promised: bool,
@@ -99,12 +101,18 @@ impl<'a> Lane<'a> {
         let streams = (own + outside).min(slots);
         let outside_context = outside * pool.mean.prompt_tokens;
         let context = ledger.context() + outside_context;
-        let free_at = ledger.prefill_ahead(now);
+        let takes_turns = !replica.prefills.overlap;
+        let free_at = if takes_turns { ledger.prefill_ahead(now) } else { 0.0 };
         let holds = terms.late_binding && pool.rules.policy == Policy::Slo;
+        let is_tested = replica.prefills.is_due_a_test()
+            && ledger.awaiting_first_token <= 1
+            && free_at > pool.lead();
         let lead = if !holds || !replica.speed.is_measured() {
             f64::INFINITY
-        } else if speed.is_in_doubt_about(pool.mean.prefill) {
+        } else if speed.is_in_doubt_about(pool.mean.prefill) || replica.prefills.is_in_doubt() {
             pool.patience() * DOUBTFUL_LEAD
+        } else if is_tested {
+            free_at.min(pool.patience() * DOUBTFUL_LEAD)
         } else {
             pool.lead()
         };
@@ -115,6 +123,7 @@ impl<'a> Lane<'a> {
             pool,
             terms,
             speed,
+            takes_turns,
             free_at,
             fuzz: free_at * speed.error,
             // It grows with each request that is sent, or the least overdue would get them all.
@@ -129,7 +138,7 @@ impl<'a> Lane<'a> {
             may_probe: backend.parallelism.room(now, backend.in_flight()) == Room::Doubtful,
             kv_free: replica.kv_free(ledger, FULL_KV) - outside_context,
             hard_kv: backend.kv_left().into(),
-            prefill_share: usage.prefill.min(FULL_USAGE),
+            prefill_share: if takes_turns { usage.prefill.min(FULL_USAGE) } else { 0.0 },
             price: 0.0,
             watched: Default::default(),
             watching: 0,
@@ -188,8 +197,9 @@ impl<'a> Lane<'a> {
     pub fn book(&mut self, candidate: &Candidate, quote: &Quote) {
         self.promised |= !quote.starts_now;
         self.may_probe = false;
-        self.free_at = quote.start + quote.occupancy;
-        self.fuzz = self.fuzz.hypot(quote.occupancy * self.speed.error);
+        let occupancy = if self.takes_turns { quote.occupancy } else { 0.0 };
+        self.free_at = quote.start + occupancy;
+        self.fuzz = self.fuzz.hypot(occupancy * self.speed.error);
         self.streams = (self.streams + 1.0).min(self.slots);
         self.context += f64::from(candidate.count.tokens);
         self.step = self.speed.seconds(Work::decode(1.0, self.streams, self.context));
@@ -232,13 +242,13 @@ impl<'a> Lane<'a> {
             needed = needed
                 .max(((kv_need - self.kv_free) / each_holds.max(1.0)).ceil().min(self.streams));
         }
-        if let Some(full) = tighter(self.tpot, demand.tpot)
-            .map(|target| target * FULL_STEP * (1.0 - headroom))
-            .filter(|full| step_after > *full && self.lead.is_finite())
-        {
+        let is_near = |target: &f64| step_after > target * FULL_STEP * (1.0 - headroom);
+        let target = tighter(self.tpot, demand.tpot).filter(is_near);
+        if let Some(target) = target.filter(|_| self.lead.is_finite()) {
             let alone = self.speed.seconds(Work::decode(1.0, 1.0, candidate.count.tokens.into()));
-            // Where one request alone is too slow, a smaller batch saves nobody.
-            if alone < full {
+            let full = alone + (target - alone) * FULL_STEP * (1.0 - headroom);
+            // Where one request alone is about too slow, a smaller batch saves nobody.
+            if alone < target * FULL_STEP && step_after > full {
                 needed =
                     needed.max(((step_after - full) / (step_after - alone) * self.streams).ceil());
             }
@@ -249,7 +259,7 @@ impl<'a> Lane<'a> {
     /// The misses that a prefill would cause in running streams if it began `after` the lane is
     /// free, and how much longer it must wait to cause none.
     fn stall(&self, demand: Demand, prefill: f64, steps: f64, after: f64) -> (f64, f64) {
-        let Some(target) = self.tpot.filter(|_| self.terms.stalls) else {
+        let Some(target) = self.tpot.filter(|_| self.terms.stalls && self.takes_turns) else {
             return (0.0, 0.0);
         };
         let gain_per_token = target - self.step;

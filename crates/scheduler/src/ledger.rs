@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use tailwise_core::Moment;
 
 use crate::belief::Overlap;
+use crate::prefills::Prefills;
 use crate::speed::Work;
 use crate::{PoolId, Progress, Ticket};
 
@@ -56,6 +57,8 @@ pub(crate) struct Seen {
     /// The tokens that a neighbour got before this one's first.
     pub steps_in_prefill: Option<u32>,
     pub likely_cached: Option<u32>,
+    /// It seems to have waited in the engine, which then ran this many.
+    pub queued_behind: Option<u32>,
     witness: Option<(Ticket, u32)>,
     /// The totals when it began to decode, or for all that is known might have.
     totals: Totals,
@@ -81,8 +84,8 @@ pub(crate) struct Meanwhile {
 
 impl Meanwhile {
     /// All of it, given how many steps the run saw.
-    pub fn work(&self, steps: f64) -> Work {
-        self.mean_step.scaled(steps) + self.prefill
+    pub fn work(&self, steps: f64, prefills: &Prefills) -> Work {
+        self.mean_step.scaled(steps) + prefills.in_the_way(self.prefill)
     }
 }
 

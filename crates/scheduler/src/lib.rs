@@ -18,6 +18,7 @@ mod lengths;
 mod parallelism;
 mod plan;
 mod pool;
+mod prefills;
 mod queue;
 mod recency;
 mod replica;

@@ -28,6 +28,8 @@ pub(crate) struct Parallelism {
     pub learnt: u32,
     /// How many were running the last two times that a request had to wait in the engine.
     queued_behind: [u32; 2],
+    /// The most streams that lately moved together, and until when that counts.
+    proven: (u32, Moment),
     next_probe: Moment,
     pause: Duration,
 }
@@ -62,8 +64,16 @@ impl Parallelism {
 
     pub fn saw_at_once(&mut self, requests: u32) {
         if self.slots().is_some_and(|slots| requests > slots) {
-            *self = Self { declared: self.declared, learnt: requests, ..Self::default() };
+            let Self { declared, proven, .. } = *self;
+            *self = Self { declared, proven, learnt: requests, ..Self::default() };
         }
+    }
+
+    pub fn saw_streaming(&mut self, now: Moment, streams: u32) {
+        if streams >= self.proven.0 || now >= self.proven.1 {
+            self.proven = (streams, now + LONGEST_PAUSE);
+        }
+        self.saw_at_once(streams);
     }
 
     /// A request started only when another ended, and `running` then ran. A full KV memory does
@@ -71,7 +81,8 @@ impl Parallelism {
     pub fn saw_queueing(&mut self, now: Moment, running: u32) {
         let before = self.queued_behind;
         self.queued_behind = [running, before[0]];
-        if before == [running; 2] && (self.slots().is_none() || running < self.learnt) {
+        let is_consistent = before == [running; 2] && running >= self.proven.0;
+        if is_consistent && (self.slots().is_none() || running < self.learnt) {
             self.learnt = running;
             self.probed(now);
         }

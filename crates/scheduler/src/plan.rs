@@ -10,6 +10,7 @@ use crate::{Quote, Reason, TenantId, Ticket};
 const MAX_YIELDS: usize = 4;
 /// How much more prefill that one must have, for the swap to be worth the churn.
 const YIELD_RATIO: f64 = 1.5;
+const DISPATCHES_TO_PROMISE: f64 = 100.0;
 /// A backend passed over this many times gets a request, so that its speed is judged again.
 pub(crate) const DISPATCHES_BEFORE_RECHECK: u64 = 100;
 
@@ -22,15 +23,17 @@ pub(crate) struct Waiter {
     pub protected: bool,
     /// It would rather be refused than late.
     pub rejects: bool,
+    pub most_risk: f64,
     /// It has been deferred for long enough.
     pub has_aged: bool,
 }
 
 impl Waiter {
     /// The chance of a miss above which it yields. One that is admitted under `reject` has been
-    /// promised the SLO.
-    fn most_risk(&self) -> f64 {
-        if self.rejects { 0.05 } else { 0.5 }
+    /// promised the SLO, but a new pool's predictions are too rough to turn it away on a small risk.
+    pub fn most_risk(pool: &Pool, rejects: bool) -> f64 {
+        let maturity = (pool.dispatches as f64 / DISPATCHES_TO_PROMISE).min(1.0);
+        0.5 - if rejects { 0.45 * maturity * maturity } else { 0.0 }
     }
 
     /// Under `reject` every target is promised, as far as an idle fleet could meet it.
@@ -48,7 +51,7 @@ impl Waiter {
         let would_do = |it: &&Candidate| {
             !self.rejects
                 || lanes[it.replica].idle_risk(it, self.demand)
-                    <= self.demand.unavoidable_risk + self.most_risk()
+                    <= self.demand.unavoidable_risk + self.most_risk
         };
         let times = self.candidates.iter().filter(would_do);
         times.map(|it| lanes[it.replica].idle_ttft(it, caution)).fold(f64::INFINITY, f64::min)
@@ -95,7 +98,7 @@ impl Pick {
     /// Its chance of being late, with `more`, is over what the waiter accepts. A recheck is rare
     /// and must go ahead, or it would be due for ever.
     pub fn risks(&self, more: f64, waiter: &Waiter) -> bool {
-        self.reason != Reason::Recheck && self.choice.quote.late + more > waiter.most_risk()
+        self.reason != Reason::Recheck && self.choice.quote.late + more > waiter.most_risk
     }
 }
 

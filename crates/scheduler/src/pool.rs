@@ -18,6 +18,8 @@ use crate::{Request, Rules};
 
 /// How many dispatches are looked back on to find popular prefixes and even out ties.
 const RECENT_REQUESTS: usize = 32;
+/// For how many dispatches after a stream the steps are kept short for the next.
+const PACED_DISPATCHES: u64 = 500;
 const DEFAULT_PATIENCE: f64 = 2.0;
 const MAX_SESSIONS: usize = 65_536;
 /// The KV room kept for a reply of unstated length, unless longer ones have been seen.
@@ -26,6 +28,8 @@ const LEAST_REPLY_ALLOWANCE: f64 = 1024.0;
 #[derive(Debug)]
 pub(crate) struct Pool {
     pub rules: Rules,
+    /// Its replies are thrown away, so it takes only copies.
+    pub is_shadow: bool,
     pub replicas: Vec<Replica>,
     pub calibration: Calibration,
     pub queue: Queue,
@@ -37,6 +41,7 @@ pub(crate) struct Pool {
     recent: VecDeque<(Arc<Prompt>, usize)>,
     sessions: LruCache<u64, usize, FixedState>,
     longest_reply: f64,
+    paced_until: u64,
     pub floods: Floods,
 }
 
@@ -51,6 +56,7 @@ impl Pool {
     pub fn new(rules: Rules) -> Self {
         Self {
             rules,
+            is_shadow: false,
             replicas: Vec::new(),
             calibration: Calibration::default(),
             queue: Queue::default(),
@@ -61,6 +67,7 @@ impl Pool {
             recent: VecDeque::new(),
             sessions: LruCache::unbounded_with_hasher(FixedState::default()),
             longest_reply: 0.0,
+            paced_until: 0,
             floods: Floods::default(),
         }
     }
@@ -77,8 +84,10 @@ impl Pool {
         self.mean.prompt_tokens + self.lengths.mean
     }
 
+    /// `None` while no request is judged by it.
     pub fn tpot(&self) -> Option<f64> {
-        self.rules.slo.tpot.map(|target| target.as_secs_f64())
+        let is_in_use = self.dispatches < self.paced_until;
+        self.rules.slo.tpot.filter(|_| is_in_use).map(|target| target.as_secs_f64())
     }
 
     /// A wait this short is not worth a trip through the queue.
@@ -102,6 +111,9 @@ impl Pool {
     pub fn dispatched(&mut self, request: &Request, chosen: &Candidate) {
         let replica = chosen.replica;
         self.dispatches += 1;
+        if request.streams {
+            self.paced_until = self.dispatches + PACED_DISPATCHES;
+        }
         let weight = f64::from(!request.endpoint.is_opaque()) / self.dispatches.min(100) as f64;
         self.mean.prefill =
             self.mean.prefill.scaled(1.0 - weight) + chosen.prefill().scaled(weight);

@@ -10,6 +10,7 @@ use tailwise_prompt::Calibration;
 use crate::backend::Backend;
 use crate::belief::{Belief, Bounds};
 use crate::ledger::{Ledger, Meanwhile, Run};
+use crate::prefills::Prefills;
 use crate::slowdown::Slowdown;
 use crate::speed::{Speed, Work};
 use crate::usage::Usage;
@@ -19,6 +20,9 @@ pub(crate) use first_token::Luck;
 /// How long an endpoint that was refused is avoided.
 const UNSUPPORTED_PAUSE: Duration = Duration::from_secs(60);
 const SAMPLES_TO_SETTLE: u32 = 200;
+/// A reply that lasts under this share of the wait for it was ready before it began.
+const INSTANT: f64 = 0.01;
+const HELD_BACK_MEMORY: u32 = 16;
 /// How far a cache may turn out to be from its stated size, and by how much one surprise moves it.
 pub(crate) const CACHE_SCALES: (f64, f64) = (0.1, 16.0);
 const CACHE_STEP: f64 = 1.08;
@@ -35,6 +39,7 @@ pub(crate) struct Replica {
     /// The cache's real size over its stated one.
     pub cache_scale: f64,
     pub speed: Speed,
+    pub prefills: Prefills,
     pub slowdown: Slowdown,
     pub usage: Usage,
     /// `None` until it has reported usage; the pool's stands in.
@@ -43,6 +48,8 @@ pub(crate) struct Replica {
     pub last_used: u64,
     unsupported_until: [Moment; Endpoint::ALL.len()],
     pub luck: Luck,
+    /// For how many more replies it is expected that one may be held back.
+    may_hold_back: u32,
 }
 
 /// A run that has ended well.
@@ -53,10 +60,22 @@ pub(crate) struct Lesson<'a> {
     pub meanwhile: Meanwhile,
 }
 
+impl Lesson<'_> {
+    /// All of its tokens came at once, so its first says nothing of when the engine began.
+    pub fn was_held_back(&self) -> bool {
+        let is_instant = |first: Moment| {
+            self.now.seconds_after(first) < INSTANT * first.seconds_after(self.run.started)
+        };
+        self.served.output_tokens.is_some_and(|tokens| tokens > 4)
+            && self.run.seen.first_token.is_some_and(is_instant)
+    }
+}
+
 impl Replica {
     pub fn new(backend: BackendId, offer: Offer) -> Self {
         Self {
             backend,
+            prefills: Prefills::of(&offer),
             offer,
             withdrawn: false,
             belief: Belief::default(),
@@ -68,6 +87,7 @@ impl Replica {
             last_used: 0,
             unsupported_until: Default::default(),
             luck: Luck::USUAL,
+            may_hold_back: 0,
         }
     }
 
@@ -133,19 +153,22 @@ impl Replica {
     pub fn learn_from_running(&mut self, run: &Run, meanwhile: Meanwhile) {
         if self.speed.is_measured() && self.speed.samples < SAMPLES_TO_SETTLE {
             let steps = f64::from(run.progress.get() - 1) * self.speed.tokens_per_chunk;
-            self.speed.learn(meanwhile.work(steps), meanwhile.seconds);
+            self.speed.learn(meanwhile.work(steps, &self.prefills), meanwhile.seconds);
         }
     }
 
     pub fn learn(&mut self, lesson: &Lesson<'_>) {
         let Lesson { run, served, meanwhile, .. } = *lesson;
         let steps = f64::from(served.output_tokens.unwrap_or(0).saturating_sub(1));
-        let decode = meanwhile.work(steps);
+        let decode = meanwhile.work(steps, &self.prefills);
         let likely_cached =
             run.seen.likely_cached.unwrap_or_else(|| self.learn_wait_at_end(lesson, decode));
         self.learn_cache_size(run, served.cached_tokens.unwrap_or(likely_cached));
-        if let Some(took) = served.decode_time.filter(|_| self.speed.is_measured() && steps >= 4.0)
-        {
+        let was_held_back = lesson.was_held_back();
+        self.may_hold_back =
+            if was_held_back { HELD_BACK_MEMORY } else { self.may_hold_back.saturating_sub(1) };
+        let is_timed = self.speed.is_measured() && steps >= 4.0 && !was_held_back;
+        if let Some(took) = served.decode_time.filter(|_| is_timed) {
             self.slowdown.observe(&self.speed, decode, took.as_secs_f64());
             self.speed.learn(decode, took.as_secs_f64());
             let per_chunk = ((steps + 1.0) / f64::from(run.progress.get().max(1))).clamp(1.0, 16.0);

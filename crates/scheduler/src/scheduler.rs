@@ -63,7 +63,8 @@ struct Flight {
     request: Request,
     state: State,
     claim: Claim,
-    tried: Vec<BackendId>,
+    /// A server that fails one model may yet serve its fallback.
+    tried: Vec<(PoolId, BackendId)>,
     /// Those that gave it a server error, until it is known whose fault that was.
     erred: Vec<BackendId>,
     faults: u32,
@@ -157,7 +158,7 @@ impl Scheduler {
     pub fn retry(&mut self, now: Moment, ticket: Ticket, failure: Failure) {
         let Some(backend) = self.release(now, ticket, Ending::Broken(failure)) else { return };
         let Some(flight) = self.flights.get_mut(&ticket) else { return };
-        flight.tried.push(backend);
+        flight.tried.push((flight.request.pool, backend));
         flight.erred.extend((failure == Failure::Erred).then_some(backend));
         // The other failures cost the fleet no work, and each rules out a backend.
         let took_work = matches!(failure, Failure::Fault | Failure::Erred | Failure::Busy);
@@ -326,6 +327,9 @@ fn learn(pool: &mut Pool, backend: &mut Backend, request: &Request, lesson: &Les
     }
     pool.served(lesson.now.since(lesson.run.started), lesson.served.output_tokens.unwrap_or(0));
     let replica = &mut pool.replicas[lesson.run.replica];
+    if let Some(running) = lesson.run.seen.queued_behind.filter(|_| !lesson.was_held_back()) {
+        backend.parallelism.saw_queueing(lesson.now, running);
+    }
     if backend.parallelism.is_presumed() {
         backend.parallelism.saw_at_once(1 + replica.ran_beside(lesson, backend));
     }

@@ -17,6 +17,8 @@ const SCALE_DRIFT: f64 = 0.01;
 const OUTLIER: f64 = 3.0;
 /// The step size assumed until one is seen: large, since that stalls streams most.
 const PRIOR_STEP_TOKENS: f64 = 4096.0;
+/// From dispatch to a short prompt's first token: half of the step under way, then its own.
+const OPENING_STEPS: f64 = 1.5;
 
 /// An amount of work for an engine.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -76,6 +78,7 @@ pub(crate) struct Speed {
     /// Prompt tokens that the engine takes in between two tokens of its running streams.
     pub step_tokens: f64,
     pub tokens_per_chunk: f64,
+    opening_steps: f64,
 }
 
 impl Default for Speed {
@@ -100,6 +103,7 @@ impl Speed {
             bias: 0.0,
             step_tokens: PRIOR_STEP_TOKENS,
             tokens_per_chunk: 1.0,
+            opening_steps: OPENING_STEPS,
         }
     }
 
@@ -122,9 +126,20 @@ impl Speed {
         self.model.variance(&work.0).sqrt() >= bar * self.seconds(work)
     }
 
-    /// The steps from dispatch to a first token: half of the one under way, then its own.
     pub fn steps_to_first_token(&self, uncached: u32) -> f64 {
-        1.5 + f64::from(uncached) / self.step_tokens
+        self.opening_steps + self.steps_of_prefill(uncached)
+    }
+
+    pub fn steps_of_prefill(&self, uncached: u32) -> f64 {
+        f64::from(uncached) / self.step_tokens * self.opening_steps / OPENING_STEPS
+    }
+
+    /// A first token that comes sooner than a step did not wait for one. If the model said that it
+    /// had, the step would be learnt too short.
+    pub fn learn_opening(&mut self, step: Work, took: f64) {
+        let seen = (took / self.seconds(step).max(1e-9)).min(OPENING_STEPS);
+        let pace = if seen < self.opening_steps.min(1.0) { 0.5 } else { 0.05 };
+        self.opening_steps += (seen - self.opening_steps) * pace;
     }
 
     pub fn learn_first_token(&mut self, work: Work, took: f64) {
@@ -167,7 +182,7 @@ impl Speed {
     /// A running stream got `steps` tokens while `uncached` prompt tokens were computed.
     pub fn learn_step_tokens(&mut self, uncached: u32, steps: f64) {
         if f64::from(uncached) >= self.step_tokens.min(PRIOR_STEP_TOKENS) {
-            let seen = (f64::from(uncached) / (steps - 1.5).max(0.5)).max(64.0);
+            let seen = (f64::from(uncached) / (steps - OPENING_STEPS).max(0.5)).max(64.0);
             self.step_tokens *= (seen / self.step_tokens).powf(0.1);
         }
     }

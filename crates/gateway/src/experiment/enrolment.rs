@@ -24,8 +24,7 @@ impl Enrolment {
     pub fn of(gateway: &Gateway, call: &Call, record: &mut Record) -> Option<Self> {
         let experiment =
             call.route.experiment_for(record).filter(|_| !call.endpoint.is_opaque())?;
-        let whole_prompt = || call.prompt.replay_hashes.last().copied().unwrap_or(0);
-        let conversation = *record.conversation.get_or_insert_with(whole_prompt);
+        let conversation = *record.conversation.get_or_insert_with(|| call.fingerprint());
         let (epoch, running) = gateway.experiments.standing(&experiment.spec);
         let arm =
             Some(experiment.arm_of(conversation)).filter(|it| running[*it]).unwrap_or(CONTROL);
@@ -50,12 +49,7 @@ impl Enrolment {
     }
 
     pub fn home(&self) -> (PoolId, Scope) {
-        let excluded = self.experiment.unassigned.clone().filter(|_| self.arm == CONTROL);
-        let is_copy = self.is_copy();
-        (
-            self.experiment.pools[self.arm],
-            Scope { excluded, only: None, has_fallback: !is_copy, is_copy },
-        )
+        self.experiment.home(self.arm)
     }
 
     /// Its own arm will not take it.

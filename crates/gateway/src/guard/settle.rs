@@ -68,7 +68,7 @@ impl Guard {
         Served {
             prompt_tokens: usage.prompt,
             cached_tokens: usage.cached,
-            output_tokens: record.output_tokens.map(|count| count.tokens),
+            output_tokens: record.output_tokens.map(|it| it.tokens).or(self.rough_output_tokens),
             decode_time: decode_time.filter(|_| !self.held_back),
         }
     }

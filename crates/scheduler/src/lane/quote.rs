@@ -106,7 +106,7 @@ impl Lane<'_> {
                 starts_now: has_room && self.free_at + pause <= self.lead,
                 late: late.max(avoidable),
                 prefill,
-                occupancy: prefill + (steps - 1.5) * self.step,
+                occupancy: prefill + speed.steps_of_prefill(candidate.uncached()) * self.step,
                 work,
                 kv_need,
                 makes_way: demand.makes_way,

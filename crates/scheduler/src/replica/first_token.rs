@@ -8,6 +8,9 @@ use crate::speed::Work;
 
 /// Until it has more samples, no timing is a surprise.
 const SAMPLES_TO_EXPECT: u32 = 20;
+const SAMPLES_TO_COMPARE: u32 = 2;
+/// Until then, each sample moves the weights far.
+const YOUNG_SAMPLES: u32 = 60;
 
 /// How many more prefills that are far too quick pass for cache hits, on an engine that does not
 /// report its hits. After that, it is the engine that has become faster.
@@ -21,7 +24,7 @@ impl Luck {
 
     fn holds(&mut self, is_too_quick: bool) -> bool {
         let holds = is_too_quick && self.0 > 0;
-        self.0 = if is_too_quick { self.0.saturating_sub(1) } else { self.0.max(Self::USUAL.0) };
+        self.0 = self.0.saturating_sub(1).max(if is_too_quick { 0 } else { Self::USUAL.0 });
         holds
     }
 }
@@ -41,11 +44,11 @@ impl<'a> Wait<'a> {
 }
 
 impl Replica {
-    /// A stream teaches at its first token, so that a cold start is short. One that looks like a
-    /// cache hit that was not foreseen waits for its end, when the engine may say.
+    /// A stream teaches at its first token, so that a cold start is short. One that may have been
+    /// held back, or a cache hit that was not foreseen, waits for its end, which will tell.
     pub fn learn_first_token(&mut self, now: Moment, run: &mut Run) {
         let wait = Wait::until(now, run, Work::default());
-        if self.is_too_quick(wait) == Some(true) {
+        if self.may_hold_back > 0 || self.is_too_quick(wait) == Some(true) {
             return;
         }
         let cached = self.learn_wait(wait, None);
@@ -57,7 +60,7 @@ impl Replica {
     }
 
     pub(super) fn learn_wait_at_end(&mut self, lesson: &Lesson<'_>, decode: Work) -> u32 {
-        let wait = match lesson.run.seen.first_token {
+        let wait = match lesson.run.seen.first_token.filter(|_| !lesson.was_held_back()) {
             Some(at) => Wait::until(at, lesson.run, Work::default()),
             None => Wait::until(lesson.now, lesson.run, decode),
         };
@@ -75,11 +78,31 @@ impl Replica {
         let was_lucky =
             reported.is_none() && self.is_too_quick(wait).is_some_and(|it| self.luck.holds(it));
         if run.unhindered && !was_lucky {
-            let work = self.work(wait, cached);
+            let work = self.learn_manner(wait, cached);
             self.slowdown.observe(&self.speed, work, took);
             self.speed.learn_first_token(work, took);
         }
         cached
+    }
+
+    /// Learns what is not a matter of weights, and returns the work that the wait was for.
+    fn learn_manner(&mut self, wait: Wait<'_>, cached: u32) -> Work {
+        let Wait { run, took, .. } = wait;
+        if self.speed.samples < SAMPLES_TO_COMPARE {
+            return self.work(wait, cached);
+        }
+        if wait.decode == Work::default() {
+            let (streams, context) = run.seen.batch;
+            self.speed.learn_opening(Work::decode(1.0, streams.into(), context), took);
+        }
+        let alone = self.work(wait, cached) - self.prefills.in_the_way(run.seen.ahead);
+        let [own, ahead] = [alone, run.seen.ahead].map(|work| self.speed.seconds(work));
+        // Or the weights would be bent to fit the wrong answer, and then seem to confirm it.
+        let is_untested = self.prefills.is_due_a_test() && self.speed.samples < YOUNG_SAMPLES;
+        let may_have_overlapped =
+            (is_untested || self.prefills.is_in_doubt()) && took < own + ahead / 2.0;
+        self.prefills.observe(took, own, ahead, self.speed.error);
+        if may_have_overlapped { alone } else { self.work(wait, cached) }
     }
 
     /// Whether its prefill took under half the time that it should. `None` if that cannot be told.
@@ -97,6 +120,7 @@ impl Replica {
             (run.prompt_tokens.saturating_sub(cached), run.seen.batch);
         let steps =
             Work::decode(self.speed.steps_to_first_token(uncached), streams.into(), context);
-        Work::REQUEST + run.seen.ahead + Work::prefill(cached, uncached) + steps + decode
+        let ahead = self.prefills.in_the_way(run.seen.ahead);
+        Work::REQUEST + ahead + Work::prefill(cached, uncached) + steps + decode
     }
 }

@@ -56,6 +56,7 @@ impl Scheduler {
             candidates,
             protected: false,
             rejects,
+            most_risk: Waiter::most_risk(pool, rejects),
             has_aged: self.has_aged(now, ticket),
         })
     }

@@ -40,6 +40,11 @@ impl Scheduler {
         self.pools[pool.0].rules = rules;
     }
 
+    /// Only inside [`Self::reconfigure`]. What already waits there is refused.
+    pub fn set_shadow(&mut self, pool: PoolId, is_shadow: bool) {
+        self.pools[pool.0].is_shadow = is_shadow;
+    }
+
     /// It starts down, with no models. It takes over the id of one of the `retired` that has
     /// nothing running, so that backends that come and go take no more memory.
     pub fn add_backend(&mut self, mut retired: impl Iterator<Item = BackendId>) -> BackendId {
@@ -148,6 +153,11 @@ impl Scheduler {
 
     pub fn queued(&self, pool: PoolId) -> usize {
         self.pools[pool.0].queue.len()
+    }
+
+    /// Some backend lists its model, whether or not that is up.
+    pub fn is_offered(&self, pool: PoolId) -> bool {
+        self.pools[pool.0].replicas.iter().any(|replica| !replica.withdrawn)
     }
 
     /// One of its backends would be tried.

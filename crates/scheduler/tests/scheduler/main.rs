@@ -10,5 +10,7 @@ mod policies;
 mod queueing;
 mod reconfiguring;
 mod shares;
+mod spare_room;
 mod steering;
 mod tenants;
+mod toy;

@@ -47,6 +47,16 @@ fn measured(count: usize, capacity: Capacity, on_overload: OnOverload) -> Fleet 
         let tokens = 200 + round * 1777 % 9000;
         serve(&mut fleet, tokens, |_| 0.02 + f64::from(tokens) / 10_000.0);
     }
+    // Each is sent a second prompt early, and is seen to take them in turn.
+    let tickets: Vec<_> = (0..2 * count).map(|_| fleet.send(2000)).collect();
+    for round in tickets.chunks(count) {
+        fleet.pass(0.22);
+        for ticket in round {
+            fleet.scheduler.first_token(fleet.now, *ticket);
+            fleet.scheduler.finish(fleet.now, *ticket, Ending::Abandoned);
+        }
+    }
+    fleet.pass(5.0);
     fleet
 }
 
@@ -229,6 +239,7 @@ fn a_backend_on_which_clients_give_up_unanswered_is_ejected() {
             fleet.scheduler.finish(fleet.now, ticket, Ending::Abandoned);
             lost += 1;
         } else {
+            fleet.pass(0.04);
             fleet.finish(ticket);
         }
     }

@@ -29,9 +29,10 @@ pub fn keep_present(curves: &mut Vec<Curve>) -> Vec<String> {
     notes.into_iter().filter_map(note).collect()
 }
 
-/// A discovered member is named `ENTRY/ADDRESS`.
+/// A discovered member is named `ENTRY/HOST:PORT`.
 fn entry(curve: &Curve) -> Option<&str> {
-    Some(curve.backend.split_once('/')?.0)
+    let (entry, address) = curve.backend.split_once('/')?;
+    address.contains([':', '.']).then_some(entry)
 }
 
 fn period(curve: &Curve) -> (Duration, Duration) {

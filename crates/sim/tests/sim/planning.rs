@@ -119,11 +119,11 @@ fn members_that_were_replaced_are_not_counted_and_other_backends_are_doubted() {
         let notes = keep_present(&mut curves).concat();
         (curves.len(), notes)
     };
-    let in_turn = served_by(|nth| format!("pods/{}", nth / 100));
+    let in_turn = served_by(|nth| format!("pods/a:{}", nth / 100));
     let (count, notes) = present(&in_turn);
-    assert!(count == 1 && notes.ends_with("silent: pods/0, pods/1."), "{notes}");
-    assert_eq!(present(&served_by(|nth| format!("pods/{}", nth % 3))), (3, String::new()));
-    let (count, notes) = present(&served_by(|nth| format!("gpu{}", nth / 100)));
+    assert!(count == 1 && notes.ends_with("silent: pods/a:0, pods/a:1."), "{notes}");
+    assert_eq!(present(&served_by(|nth| format!("pods/a:{}", nth % 3))), (3, String::new()));
+    let (count, notes) = present(&served_by(|nth| format!("rack/gpu{}", nth / 100)));
     assert!(count == 3 && notes.contains("gpu0"), "{notes}");
 
     let [one, replaced] = [&steady, &in_turn].map(|it| forecast(it, &unchanged(&fleet)).capacity);
