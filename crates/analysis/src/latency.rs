@@ -3,6 +3,8 @@ use std::time::Duration;
 use serde::Serialize;
 use tailwise_core::Gaps;
 
+use crate::pile::Pile;
+
 /// In milliseconds; all `None` if nothing was observed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Latency {
@@ -38,7 +40,7 @@ const MOST_KEPT: usize = 4096;
 #[derive(Default)]
 pub(crate) struct Samples {
     /// Microseconds. Four bytes reach 71 minutes, and halve a large report's memory.
-    usual: Vec<u32>,
+    usual: Pile,
     longer: Vec<Duration>,
     total_micros: u128,
     /// `Some` if they are bounded. While it is empty they are still exact.
@@ -69,18 +71,14 @@ impl Samples {
 
     fn spill(&mut self) {
         let Some(histogram) = &mut self.histogram else { return };
-        let usual = self.usual.drain(..).map(|micros| Duration::from_micros(micros.into()));
+        let usual = self.usual.drain().map(|micros| Duration::from_micros(micros.into()));
         usual
             .chain(self.longer.drain(..))
             .for_each(|it| histogram.count(Gaps::bucket_for(it).into(), 1));
     }
 
     pub fn absorb(&mut self, mut other: Self) {
-        // Copying the smaller into the larger keeps the peak of memory low.
-        if other.usual.len() > self.usual.len() {
-            std::mem::swap(self, &mut other);
-        }
-        self.usual.append(&mut other.usual);
+        self.usual.absorb(other.usual);
         self.longer.append(&mut other.longer);
         self.total_micros += other.total_micros;
         if let Some((histogram, more)) = self.histogram.as_mut().zip(other.histogram) {
@@ -100,7 +98,7 @@ impl Samples {
         let count = self.usual.len() + self.longer.len();
         Latency::of(count as u64, self.total_micros, |rank| {
             match (rank as usize).checked_sub(self.usual.len()) {
-                None => f64::from(*self.usual.select_nth_unstable(rank as usize).1),
+                None => f64::from(self.usual.nth_smallest(rank as usize)),
                 Some(rank) => self.longer.select_nth_unstable(rank).1.as_micros() as f64,
             }
         })

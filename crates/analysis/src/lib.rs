@@ -9,6 +9,7 @@ mod findings;
 mod key;
 mod latency;
 mod overview;
+mod pile;
 pub mod present;
 mod report;
 mod row;
