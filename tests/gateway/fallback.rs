@@ -98,8 +98,24 @@ fn it_may_be_on_the_server_that_failed_the_model() {
     mocks[0].answer(|call| {
         if call.seen.json()["model"] == "large" { call.reply(500, "{}") } else { call.ok() }
     });
-    assert_eq!(gateway.call(&big()).status, 200);
-    assert_eq!(gateway.column("model", 1), json!(["small"]));
+    assert!((0..12).all(|_| gateway.call(&big()).status == 200));
+    assert_eq!(gateway.column("model", 12), json!(vec!["small"; 12]));
+    let health = || gateway.admin_json("/api/backends").to_string();
+    assert!(!health().contains("ejected") && !health().contains("warming_up"), "{}", health());
+    mocks[0].answer(|call| call.reply(500, "{}"));
+    assert!((0..40).any(|_| gateway.call(&big()).status != 200 && health().contains("ejected")));
+}
+
+#[test]
+fn a_server_that_broke_is_not_asked_for_it_and_one_that_erred_only_last() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let gateway = Gateway::over(&mocks, &format!("{MODELS}models.small.backends.a = 'little'"));
+    mocks[0].answer(|call| call.reply(500, "{}"));
+    assert_eq!((&*gateway.call(&big()).served_by(), mocks[0].hits(CHAT)), ("b", 1));
+    mocks[0].answer(|call| call.reply(200, "<html>"));
+    mocks[1].answer(|call| call.reply(500, "{}"));
+    gateway.call(&big()).assert_error(502, "backend_error");
+    assert!(mocks[0].posts().iter().all(|post| post.json()["model"] == "large"));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! One routed request: read it, try backends until one answers, and commit to that answer.
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::Poll;
 
 use futures_util::TryFutureExt;
@@ -14,6 +15,7 @@ use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::attempt::Attempt;
+use crate::backend::Backend;
 use crate::body::ReplyBody;
 use crate::detour::Detour;
 use crate::guard::Guard;
@@ -101,7 +103,8 @@ async fn route(
     let (gateway, live) = (guard.gateway.clone(), guard.live.clone());
     let limits = &live.config.limits;
     let (mut last_backend, mut last_answer, mut first_dispatch) = (None, None, None);
-    let (mut detour, mut victims, mut last_model) = (Detour::of(&guard, &call), Vec::new(), None);
+    let (mut detour, mut last_model) = (Detour::of(&guard, &call), None);
+    let mut victims: Vec<Arc<Backend>> = Vec::new();
     let mut decision = guard.submit(&call, session, detour.is_open).await;
     let answer = loop {
         if decision.is_err() && detour.is_open {
@@ -159,10 +162,10 @@ async fn route(
                 if (is_not_served_here || setback.failure == Failure::Busy) && !call.fell_back {
                     detour.fallback = None;
                 }
-                victims.extend(setback.may_have_crashed.then(|| backend.clone()));
-                if setback.may_have_crashed
-                    && Box::pin(gateway.crashers.suspect(&call.body, &victims)).await
-                {
+                let is_victim =
+                    setback.may_have_crashed && !victims.iter().any(|it| it.id == backend.id);
+                victims.extend(is_victim.then(|| backend.clone()));
+                if is_victim && Box::pin(gateway.crashers.suspect(&call.body, &victims)).await {
                     tracing::error!(
                         request = &*guard.record.id,
                         "backends die when they get this request; it goes to no more"

@@ -118,7 +118,7 @@ impl WholeReply {
         if !endpoint.generates() && usage.prompt.is_none() {
             usage = other_usage(&body).unwrap_or_default();
         } else if endpoint.generates() && usage.output.is_none() {
-            rough_output_tokens = Some(text_bytes(&body).div_ceil(BYTES_A_TOKEN) as u32);
+            rough_output_tokens = text_bytes(&body).map(|it| it.div_ceil(BYTES_A_TOKEN) as u32);
         }
         let response_id = event.id.and_then(Json::text).map(Into::into);
         let public_model = json::quote(public_model);
@@ -144,8 +144,8 @@ fn other_usage(body: &[u8]) -> Option<Usage> {
     Some(Usage { prompt, cached: None, output: count("output_tokens") })
 }
 
-fn text_bytes(body: &[u8]) -> usize {
-    let choices = Json::object(body).and_then(|it| it.get("choices")).unwrap_or(Json::NULL);
+fn text_bytes(body: &[u8]) -> Option<usize> {
+    let choices = Json::object(body)?.get("choices")?;
     let mut bytes = 0;
     for holder in choices.elements().map(|choice| choice.get("message").unwrap_or(choice)) {
         holder.each_member(|key, value| {
@@ -154,5 +154,5 @@ fn text_bytes(body: &[u8]) -> usize {
             }
         });
     }
-    bytes
+    Some(bytes)
 }

@@ -12,12 +12,21 @@ pub(crate) struct Eligible {
     pub count: Count,
 }
 
+/// A backend that has failed the request.
+#[derive(Debug)]
+pub(crate) struct Tried {
+    pub backend: BackendId,
+    /// It answered with an error, and so may yet serve the model's fallback.
+    pub only_in: Option<PoolId>,
+}
+
 /// Reasons to use a backend only if no other will do, worst first.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Doubts {
     silent: bool,
     refused_endpoint: bool,
     ejected: bool,
+    failed_another_model: bool,
     may_not_fit: bool,
     warming_up: bool,
 }
@@ -34,7 +43,7 @@ pub(crate) fn eligible(
     pool: &Pool,
     backends: &[Backend],
     request: &Request,
-    tried: &[(PoolId, BackendId)],
+    tried: &[Tried],
 ) -> Result<Vec<Eligible>, Refusal> {
     eligible_among(0..pool.replicas.len(), now, pool, backends, request, tried).map(|it| it.0)
 }
@@ -46,7 +55,7 @@ pub(crate) fn eligible_among(
     pool: &Pool,
     backends: &[Backend],
     request: &Request,
-    tried: &[(PoolId, BackendId)],
+    tried: &[Tried],
 ) -> Result<(Vec<Eligible>, bool), Refusal> {
     if pool.is_shadow && !request.scope.is_copy && request.scope.only.is_none() {
         return Err(Refusal::NoBackend);
@@ -92,13 +101,16 @@ pub(crate) fn eligible_among(
         some_would_fit = true;
         let backend = &backends[replica.backend.0];
         let breaker = &backend.breaker;
-        if !backend.may_be_tried() || tried.contains(&(request.pool, replica.backend)) {
+        let failures = || tried.iter().filter(|it| it.backend == replica.backend);
+        let rules_out = |it: &Tried| it.only_in.is_none_or(|pool| pool == request.pool);
+        if !backend.may_be_tried() || failures().any(rules_out) {
             continue;
         }
         let doubts = Doubts {
             silent: !backend.is_in_service(),
             refused_endpoint: replica.lately_refused(now, request.endpoint),
             ejected: breaker.health() == Health::Ejected && !breaker.allows_trial(now),
+            failed_another_model: failures().next().is_some(),
             may_not_fit: matches!(fit, Fit::Doubtful),
             warming_up: backend
                 .warm_up_allowance(now)

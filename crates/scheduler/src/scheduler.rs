@@ -23,6 +23,7 @@ use tailwise_core::Moment;
 
 use crate::backend::Backend;
 use crate::budget::RetryBudget;
+use crate::eligibility::Tried;
 use crate::ledger::Run;
 use crate::pool::Pool;
 use crate::queue::Place;
@@ -63,8 +64,7 @@ struct Flight {
     request: Request,
     state: State,
     claim: Claim,
-    /// A server that fails one model may yet serve its fallback.
-    tried: Vec<(PoolId, BackendId)>,
+    tried: Vec<Tried>,
     /// Those that gave it a server error, until it is known whose fault that was.
     erred: Vec<BackendId>,
     faults: u32,
@@ -158,7 +158,8 @@ impl Scheduler {
     pub fn retry(&mut self, now: Moment, ticket: Ticket, failure: Failure) {
         let Some(backend) = self.release(now, ticket, Ending::Broken(failure)) else { return };
         let Some(flight) = self.flights.get_mut(&ticket) else { return };
-        flight.tried.push((flight.request.pool, backend));
+        let has_answered = !matches!(failure, Failure::Fault | Failure::Unreachable);
+        flight.tried.push(Tried { backend, only_in: has_answered.then_some(flight.request.pool) });
         flight.erred.extend((failure == Failure::Erred).then_some(backend));
         // The other failures cost the fleet no work, and each rules out a backend.
         let took_work = matches!(failure, Failure::Fault | Failure::Erred | Failure::Busy);
