@@ -4,7 +4,7 @@ use crate::contender::Program;
 use crate::report;
 use crate::standings::{Curve, Table};
 
-const WIDTH: f64 = 920.0;
+const WIDTH: f64 = 1000.0;
 const HEADER_HEIGHT: f64 = 64.0;
 const PANEL_HEIGHT: f64 = 300.0;
 const PLOT_LEFT: f64 = 64.0;
