@@ -13,7 +13,7 @@ use tailwise_protocol::{RequestView, walk_prompt};
 /// The keys that may come only once, and only in lower case.
 const GUARDED: &str = "model messages stream stream_options max_tokens max_completion_tokens \
     max_output_tokens n prompt input tools suffix cache_salt system instructions \
-    previous_response_id background query documents lora_path";
+    previous_response_id background query documents lora_path lora lora_request";
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| Input::of(bytes).into_iter().for_each(check));
 
@@ -71,7 +71,8 @@ fn check_fields(view: &RequestView<'_>, body: &Value) {
     assert_eq!(view.wants_usage, is_openai && view.stream && asks_usage);
     assert_eq!(view.choices, count(&body["n"]).filter(|_| is_openai).unwrap_or(1).max(1));
     assert_eq!(view.cache_salt().is_some(), !body["cache_salt"].is_null());
-    assert_eq!(view.names_adapter, !is_blank(&body["lora_path"]));
+    let adapter = ["lora_path", "lora", "lora_request"].into_iter().find(|it| !is_blank(&body[it]));
+    assert_eq!(view.adapter_field, adapter);
     let limit = match endpoint {
         Endpoint::Responses => count(&body["max_output_tokens"]),
         Endpoint::Messages => count(&body["max_tokens"]),
