@@ -214,11 +214,7 @@ fn new_shares_start_an_epoch_and_move_few_conversations_and_other_changes_do_not
 fn a_request_queued_in_an_arm_outlives_its_experiment() {
     let mocks = Mock::fleet(["a", "b"]);
     let gateway = Gateway::over(&mocks, &format!("backends.b.slots = 1\n{A_B}"));
-    let in_new = gateway.routes(0..10).iter().position(|it| it == "new/b").unwrap();
-    let gate = Gate::on(&mocks[1..]);
-    let (mut running, call) = (gateway.open(&turn(in_new)), gate.next());
-    let mut queued = gateway.open(&turn(in_new));
-    gateway.wait_for_metric("queued_requests", 1);
+    let (_gate, call, [mut running, mut queued]) = gateway.queue_in_new_arm(&mocks[1..]);
     gateway.reload(&config_for(&mocks, "backends.b.slots = 1"));
     assert_eq!(queued.finish().served_by(), "a");
     call.ok();

@@ -89,11 +89,7 @@ fn a_shadows_context_is_not_offered_to_clients() {
 fn a_request_that_waits_in_an_arm_is_not_served_by_it_once_it_is_a_shadow() {
     let mocks = Mock::fleet(["a", "b"]);
     let gateway = Gateway::over(&mocks, &format!("backends.b.slots = 1\n{A_B}"));
-    let in_new = gateway.routes(0..10).iter().position(|it| it == "new/b").unwrap();
-    let gate = Gate::on(&mocks[1..]);
-    let (mut running, call) = (gateway.open(&turn(in_new)), gate.next());
-    let mut queued = gateway.open(&turn(in_new));
-    gateway.wait_for_metric("queued_requests", 1);
+    let (_gate, call, [mut running, mut queued]) = gateway.queue_in_new_arm(&mocks[1..]);
     gateway
         .reload(&config_for(&mocks, &format!("backends.b.slots = 1\n{}", shadowed("shadow = 1"))));
     call.ok();

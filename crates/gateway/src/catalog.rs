@@ -97,6 +97,10 @@ impl Route {
             .collect()
     }
 
+    pub fn serving_pools(&self, register: &Register) -> Vec<PoolId> {
+        self.serving_arms(register).iter().map(|arm| self.pools[*arm]).collect()
+    }
+
     /// Its experiment, unless that leaves the request's tenant out.
     pub fn experiment_for(&self, record: &Record) -> Option<&Arc<Experiment>> {
         self.experiment.as_ref().filter(|it| it.spec.includes(record.tenant.as_deref()))

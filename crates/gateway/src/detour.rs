@@ -82,25 +82,18 @@ impl Detour {
 
     /// The model's sound backends, then the fallback's, and last the model's ejected ones.
     fn plan(&self, guard: &Guard, call: &Call) -> VecDeque<Stop> {
+        let (sound, any) = (Scope { has_fallback: true, ..Scope::default() }, Scope::default());
         // The config may be newer than the request.
         let catalog = &guard.gateway.catalog;
-        let own = catalog.find(&self.own.name);
+        let own = catalog.find(&self.own.name).map(|it| pools(guard, &it)).unwrap_or_default();
         let fallback = self.fallback.as_ref().and_then(|it| catalog.find(&it.name));
-        let mut stops = VecDeque::new();
-        let sound = Scope { has_fallback: true, ..Scope::default() };
-        let mut add = |route: &Route, scope: &Scope, is_fallback| {
-            let pools = pools(guard, route).into_iter();
-            stops.extend(pools.map(|pool| Stop { pool, scope: scope.clone(), is_fallback }));
-        };
-        own.iter().for_each(|own| add(own, &sound, false));
-        if let Some(fallback) = &fallback {
-            add(fallback, &sound, true);
-            add(fallback, &Scope::default(), true);
+        let mut stops: VecDeque<_> = round(&own, &sound, false).collect();
+        if let Some(fallback) = fallback {
+            let pools = pools(guard, &fallback);
+            stops.extend(home_in(guard, call, &fallback));
+            stops.extend(round(&pools, &sound, true).chain(round(&pools, &any, true)));
         }
-        own.iter().for_each(|own| add(own, &Scope::default(), false));
-        if let Some(home) = fallback.and_then(|it| home_in(guard, call, &it)) {
-            stops.insert(stops.iter().take_while(|it| !it.is_fallback).count(), home);
-        }
+        stops.extend(round(&own, &any, false));
         guard
             .gateway
             .dispatcher
@@ -109,12 +102,16 @@ impl Detour {
     }
 }
 
+fn round(pools: &[PoolId], scope: &Scope, is_fallback: bool) -> impl Iterator<Item = Stop> {
+    pools.iter().map(move |&pool| Stop { pool, scope: scope.clone(), is_fallback })
+}
+
 /// Those that may serve it.
 fn pools(guard: &Guard, route: &Route) -> Vec<PoolId> {
     if route.experiment_for(&guard.record).is_none() {
         return vec![route.pool()];
     }
-    route.serving_arms(&guard.gateway.experiments).iter().map(|arm| route.pools[*arm]).collect()
+    route.serving_pools(&guard.gateway.experiments)
 }
 
 /// Its arm in the fallback's experiment, so that what falls back loads the arms by their shares.

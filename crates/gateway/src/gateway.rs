@@ -181,10 +181,8 @@ impl Gateway {
     /// Some model has a backend in service.
     pub(crate) fn can_serve(&self) -> bool {
         let routes = self.catalog.listed();
-        let mut pools = Vec::new();
-        for route in routes {
-            pools.extend(route.serving_arms(&self.experiments).iter().map(|at| route.pools[*at]));
-        }
+        let pools: Vec<_> =
+            routes.iter().flat_map(|it| it.serving_pools(&self.experiments)).collect();
         self.dispatcher.with(|scheduler, _| pools.iter().any(|it| scheduler.is_in_service(*it)))
     }
 

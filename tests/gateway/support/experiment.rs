@@ -1,4 +1,4 @@
-use super::{Gateway, Reply, Request, Value, stream};
+use super::{Call, Client, Gate, Gateway, Mock, Reply, Request, Value, stream};
 
 /// The experiment `x`, over the backends `a` and `b`.
 pub const A_B: &str = "[experiments.x]\nmodel = 'smollm2'\ncontrol = 'old'\n\
@@ -24,6 +24,16 @@ impl Gateway {
     pub fn routes(&self, conversations: std::ops::Range<usize>) -> Vec<String> {
         let route = |reply: Reply| format!("{}/{}", reply.arm(), reply.served_by());
         conversations.map(|it| route(self.call(&turn(it)))).collect()
+    }
+
+    /// One request is held on `b`, which must have one slot, and a second waits behind it.
+    pub fn queue_in_new_arm(&self, b: &[Mock]) -> (Gate, Call, [Client; 2]) {
+        let in_new = self.routes(0..10).iter().position(|it| it == "new/b").unwrap();
+        let gate = Gate::on(b);
+        let (running, call) = (self.open(&turn(in_new)), gate.next());
+        let queued = self.open(&turn(in_new));
+        self.wait_for_metric("queued_requests", 1);
+        (gate, call, [running, queued])
     }
 
     pub fn restarted(mut self) -> Self {
