@@ -61,6 +61,9 @@ pub(crate) struct Backend {
     pub discover: Option<Discover>,
     #[serde(default, deserialize_with = "secret")]
     pub api_key: Option<String>,
+    pub api_key_header: Option<String>,
+    #[serde(default)]
+    pub forward_headers: Vec<String>,
     pub tls: Option<tls::Backend>,
     #[serde(default, deserialize_with = "spelt")]
     pub engine: Option<EngineKind>,
@@ -86,6 +89,10 @@ pub(crate) struct Model {
     pub backends: Option<BTreeMap<String, NameOrMember>>,
     pub tokenizer: Option<String>,
     pub fallback: Option<String>,
+    pub aliases: Vec<String>,
+    pub defaults: toml::Table,
+    pub caps: toml::Table,
+    pub remove: Vec<String>,
     pub slo: SloPatch,
     #[serde(deserialize_with = "spelt")]
     pub policy: Option<Policy>,

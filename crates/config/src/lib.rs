@@ -1,5 +1,6 @@
 //! The config file, validated once into types that the rest can trust.
 
+mod alias;
 mod cluster;
 mod discovery;
 mod edits;
@@ -11,6 +12,8 @@ mod flags;
 mod key;
 mod limits;
 mod model;
+mod parameters;
+mod provider;
 mod secret;
 mod slo;
 mod tenant;
@@ -25,6 +28,7 @@ use std::path::Path;
 
 use files::Files;
 
+pub use alias::Alias;
 pub use cluster::Cluster;
 pub use discovery::{Addresses, Group};
 pub use edits::Edits;

@@ -1,12 +1,14 @@
 //! `[models."NAME"]`
 
+use std::collections::HashMap;
+
 use tailwise_core::{OnOverload, Policy, Slo};
 
 use crate::error::{Problem, suggest};
 use crate::files::Files;
 use crate::tenant::plain;
 use crate::validate::{MAX_NAME_BYTES, is_name};
-use crate::{Config, Flags, Member, Model, Routing, TokenizerSource, file};
+use crate::{Alias, Config, Flags, Member, Model, Routing, TokenizerSource, file, parameters};
 
 pub(crate) fn validate(
     name: String,
@@ -55,8 +57,12 @@ pub(crate) fn validate(
             "\"reject\" needs the slo policy and a ttft or e2e target; set those, or use \"defer\"";
         return Err(Problem::new(&["models", &name, "on_overload"], fix));
     }
+    let parameters = parameters::validate(written.defaults, written.caps, written.remove)
+        .map_err(|(key, fix)| Problem::new(&["models", &name, key], fix))?;
     Ok(Model {
         name,
+        aliases: written.aliases.into_iter().map(Alias).collect(),
+        parameters,
         members: Some(members).filter(|it| !it.is_empty()),
         fallback: written.fallback,
         routing,
@@ -92,6 +98,24 @@ pub(crate) fn check_fallbacks(config: &Config) -> Result<(), Problem> {
             continue;
         };
         return Err(Problem::new(&["models", name, "fallback"], fix));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_aliases(config: &Config) -> Result<(), Problem> {
+    let mut owners: HashMap<_, _> =
+        config.models.iter().map(|it| (plain(&it.name), &it.name)).collect();
+    for Model { name, aliases, .. } in &config.models {
+        for Alias(alias) in aliases {
+            let fix = match owners.insert(plain(alias), name) {
+                _ if !is_name(alias) => bad_model_name(),
+                Some(owner) => {
+                    format!("{alias:?} already names the model {owner:?}; remove it here")
+                }
+                None => continue,
+            };
+            return Err(Problem::new(&["models", name, "aliases"], fix));
+        }
     }
     Ok(())
 }

@@ -34,6 +34,8 @@ pub struct Tenant {
     pub slo: SloPatch,
     pub on_overload: Option<OnOverload>,
     pub private_cache: bool,
+    /// Its requests may steer an engine, with fields and headers that others may not send.
+    pub trusted: bool,
 }
 
 #[derive(Deserialize)]
@@ -60,6 +62,8 @@ pub(crate) struct Written {
     on_overload: Option<OnOverload>,
     #[serde(default)]
     private_cache: bool,
+    #[serde(default)]
+    trusted: bool,
 }
 
 impl Tenant {
@@ -118,6 +122,7 @@ fn tenant(name: &str, written: Written, files: &Files, flags: &Flags) -> Result<
         slo: flags.slo.or(written.slo),
         on_overload: written.on_overload,
         private_cache: written.private_cache,
+        trusted: written.trusted,
     })
 }
 

@@ -4,14 +4,15 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use http::HeaderName;
 use serde::Deserialize;
-use tailwise_core::{EngineKind, Labels, OnOverload, Policy, Slo};
+use tailwise_core::{EngineKind, Labels, OnOverload, Parameters, Policy, Slo};
 use tokio_rustls::rustls::{ClientConfig, ServerConfig};
 
 use crate::values::spelt;
 use crate::{
-    Auth, BackendUrl, Cluster, Experiment, Group, JournalLimits, Limits, LogFormat, Secret, Tenant,
-    Tracing,
+    Alias, Auth, BackendUrl, Cluster, Experiment, Group, JournalLimits, Limits, LogFormat, Secret,
+    Tenant, Tracing,
 };
 
 #[derive(Clone, Debug)]
@@ -71,6 +72,10 @@ pub struct Backend {
     pub group: Option<String>,
     pub url: BackendUrl,
     pub api_key: Option<Secret>,
+    /// Where the key goes as it is, if not in `Authorization` as a bearer token.
+    pub api_key_header: Option<HeaderName>,
+    /// The clients' headers that it gets although it is hosted.
+    pub forward_headers: Vec<HeaderName>,
     /// For an `https` URL.
     pub tls: Option<Arc<ClientConfig>>,
     pub engine: Option<EngineKind>,
@@ -95,6 +100,8 @@ pub struct Model {
     pub members: Option<Vec<Member>>,
     /// The model that answers while this one has no backend.
     pub fallback: Option<String>,
+    pub aliases: Vec<Alias>,
+    pub parameters: Parameters,
     pub routing: Routing,
 }
 

@@ -19,9 +19,33 @@ pub struct BackendUrl {
     pub authority: String,
     /// What comes before `/v1`: empty, or a path that does not end in `/`.
     pub base_path: String,
+    /// A hosted API's routes follow its base path with no `/v1` between.
+    pub omits_v1: bool,
+    /// Sent with every request. It may hold a key, so it is never shown.
+    pub query: Option<String>,
+    pub(crate) ends_in_v1: EndsInV1,
+}
+
+/// How a URL was written, which makes no difference to the server that it names.
+#[derive(Clone, Copy, Debug, Eq)]
+pub(crate) struct EndsInV1(pub bool);
+
+impl PartialEq for EndsInV1 {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl BackendUrl {
+    /// The path and query for a route such as `/v1/models`.
+    pub fn target(&self, route: &str) -> String {
+        let route = route.strip_prefix("/v1").filter(|_| self.omits_v1).unwrap_or(route);
+        match &self.query {
+            Some(query) => format!("{}{route}?{query}", self.base_path),
+            None => format!("{}{route}", self.base_path),
+        }
+    }
+
     pub fn short_name(&self) -> String {
         match self.address {
             Some(address) => format!("{}{}", SocketAddr::new(address, self.port), self.base_path),
@@ -43,8 +67,8 @@ impl FromStr for BackendUrl {
             _ => return Err(malformed().into()),
         };
         let authority = uri.authority().filter(|it| !it.host().is_empty()).ok_or_else(malformed)?;
-        if authority.as_str().contains('@') || uri.query().is_some() {
-            return Err("a URL takes no password or query; give a key as api_key".into());
+        if authority.as_str().contains('@') {
+            return Err("a URL takes no password; give a key as api_key".into());
         }
         let port = match authority.port_u16() {
             None if authority.as_str() == authority.host() => [80, 443][usize::from(tls)],
@@ -59,6 +83,9 @@ impl FromStr for BackendUrl {
             port,
             authority: authority.as_str().to_ascii_lowercase(),
             base_path: path.strip_suffix("/v1").unwrap_or(path).to_owned(),
+            omits_v1: false,
+            query: uri.query().map(str::to_owned),
+            ends_in_v1: EndsInV1(path.is_empty() || path.ends_with("/v1")),
         })
     }
 }

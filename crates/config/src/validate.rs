@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use tailwise_core::{OnOverload, Policy, Slo};
+use tailwise_core::{EngineKind, OnOverload, Policy, Slo};
 use tokio_rustls::rustls::ServerConfig;
 
 use crate::error::Problem;
 use crate::file::{self, File};
 use crate::files::Files;
+use crate::provider::Provider;
 use crate::{
     Admin, Allowed, Auth, Backend, Config, Flags, Group, Log, Routing, Secret, cluster, discovery,
     experiment, model, tenant, tls, tracing,
@@ -92,6 +93,7 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
         .map(|(name, written)| model::validate(name, written, &entries, slo, files, flags))
         .collect::<Result<_, _>>()?;
     model::check_fallbacks(&config)?;
+    model::check_aliases(&config)?;
     config.tenants = tenant::validate(file.tenants, &config, files, flags)?;
     config.experiments = experiment::validate(file.experiments, &config)?;
     Ok(config)
@@ -170,7 +172,37 @@ pub(crate) fn backend(
     }
     let file::Backend { url, api_key, tls, engine, slots, context, kv_tokens, labels, .. } =
         written;
-    let url = url.ok_or_else(|| Problem::new(&["backends", &name], "add the missing key url"))?;
+    let mut url =
+        url.ok_or_else(|| Problem::new(&["backends", &name], "add the missing key url"))?;
+    let provider =
+        Provider::at(&url.host).filter(|_| engine.is_none_or(|it| it == EngineKind::Hosted));
+    // A provider that is known by its address may be written without its `/v1`, as engines are.
+    let has_version = url.base_path.contains("/v") || url.base_path.contains("/deployments/");
+    url.omits_v1 = !url.ends_in_v1.0
+        && (engine == Some(EngineKind::Hosted) || (provider.is_some() && has_version));
+    let engine = engine.or(provider.as_ref().map(|_| EngineKind::Hosted));
+    let at = |key: &str, fix: &str| Problem::new(&["backends", &name, key], fix);
+    if engine != Some(EngineKind::Hosted) && url.query.is_some() {
+        return Err(at(
+            "url",
+            "only a backend with engine = \"hosted\" takes a query; give a key as api_key",
+        ));
+    } else if engine != Some(EngineKind::Hosted) && !written.forward_headers.is_empty() {
+        return Err(at(
+            "forward_headers",
+            "an engine gets the clients' headers anyway; remove this, or set engine = \"hosted\"",
+        ));
+    } else if api_key.is_none() && written.api_key_header.is_some() {
+        return Err(at("api_key_header", "there is no key to put in it; add api_key"));
+    }
+    let header = |key, name: &str| {
+        name.parse().map_err(|_| at(key, "write a header's name alone, such as \"x-api-key\""))
+    };
+    let api_key_header =
+        written.api_key_header.as_deref().or(provider.and_then(|it| it.key_header));
+    let api_key_header = api_key_header.map(|it| header("api_key_header", it)).transpose()?;
+    let forward_headers = written.forward_headers.iter().map(|it| header("forward_headers", it));
+    let forward_headers = forward_headers.collect::<Result<_, _>>()?;
     if labels.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_LABEL_BYTES
     {
         let fix =
@@ -183,7 +215,20 @@ pub(crate) fn backend(
         tls => url.tls.then(|| tls.unwrap_or_default().load(files)).transpose(),
     };
     let tls = tls.map_err(|fix| Problem::new(&["backends", &name, "tls"], fix))?;
-    Ok(Backend { name, group: None, url, api_key, tls, engine, slots, context, kv_tokens, labels })
+    Ok(Backend {
+        name,
+        group: None,
+        url,
+        api_key,
+        api_key_header,
+        forward_headers,
+        tls,
+        engine,
+        slots,
+        context,
+        kv_tokens,
+        labels,
+    })
 }
 
 fn allowed(hosts: Vec<String>, origins: Vec<String>) -> Result<Allowed, Problem> {

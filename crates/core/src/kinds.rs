@@ -104,6 +104,11 @@ named_enum! {
         Sglang = "sglang",
         Tgi = "tgi",
         TensorRtLlm = "tensorrt-llm",
+        LlamaSwap = "llama-swap",
+        LocalAi = "localai",
+        LmStudio = "lmstudio",
+        /// A provider's paid API.
+        Hosted = "hosted",
         Generic = "generic",
     }
 }

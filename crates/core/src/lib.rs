@@ -4,6 +4,7 @@ mod duration;
 mod gaps;
 mod kinds;
 mod moment;
+mod parameters;
 mod record;
 mod regression;
 mod slo;
@@ -15,6 +16,7 @@ pub use kinds::{
     Verdict,
 };
 pub use moment::Moment;
+pub use parameters::Parameters;
 pub use record::{EngineState, Labels, Prediction, Record, TokenCount, Trial};
 pub use regression::Regression;
 pub use slo::Slo;

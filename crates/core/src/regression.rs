@@ -44,6 +44,10 @@ impl<const N: usize> Regression<N> {
         }
     }
 
+    pub fn cap(&mut self, most: [f64; N]) {
+        self.weights = std::array::from_fn(|i| self.weights[i].min(most[i]));
+    }
+
     /// Learns from one sample whose own error has the standard deviation `noise`.
     pub fn observe(&mut self, features: &[f64; N], value: f64, noise: f64) {
         let pull: [f64; N] = std::array::from_fn(|i| dot(&self.covariance[i], features));

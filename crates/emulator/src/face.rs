@@ -99,7 +99,7 @@ pub(crate) fn for_engine(identity: Identity) -> Option<Box<dyn Face>> {
         EngineKind::Sglang => Some(Box::new(sketch::Sketched(identity, sglang::SKETCH))),
         EngineKind::Tgi => Some(Box::new(sketch::Sketched(identity, tgi::SKETCH))),
         EngineKind::TensorRtLlm => Some(Box::new(sketch::Sketched(identity, tensorrt::SKETCH))),
-        EngineKind::Generic => None,
+        _ => None,
     }
 }
 

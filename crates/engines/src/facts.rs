@@ -2,6 +2,8 @@ use std::time::Duration;
 
 use tailwise_core::{Endpoint, EngineKind};
 
+use crate::Blame;
+
 /// What a backend says of itself. What it does not say is `None`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Facts {
@@ -14,6 +16,8 @@ pub struct Facts {
     /// Overfilling `kv_tokens` fails every running request.
     pub kv_overflow_is_fatal: bool,
     pub cache: Cache,
+    /// Its models are listed as a provider's would be.
+    pub looks_hosted: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -29,6 +33,8 @@ pub struct ModelFacts {
     pub revision: Option<String>,
     /// A request would first have to load it, or wake it.
     pub unloaded: bool,
+    /// The server forwards its requests to a provider.
+    pub is_remote: bool,
     /// The share of the model that is in GPU memory.
     pub on_gpu: Option<f64>,
 }
@@ -56,7 +62,12 @@ pub struct Load {
 /// How an engine departs from what the OpenAI API leads one to expect.
 #[derive(Debug)]
 pub struct Quirks {
-    pub(crate) health_path: &'static str,
+    pub(crate) health_path: Option<&'static str>,
+    /// How often its health is checked while it is up.
+    pub probe_period: Duration,
+    pub output_limit: OutputLimit,
+    /// It sends nothing while the model writes a tool call, which can take minutes.
+    pub buffers_tool_calls: bool,
     /// It cuts a prompt that is too long, and says nothing.
     pub truncates: bool,
     /// The context to assume until it tells.
@@ -76,25 +87,23 @@ pub struct Quirks {
     pub has_slots: bool,
     /// How often its load is worth reading. Two readings must be two samples.
     pub load_period: Duration,
-    /// From an error's status and message, where the status alone misleads.
-    pub blame: fn(u16, &str) -> Option<Blame>,
-    /// A `cache_salt` keeps a prompt's cached blocks from other requests.
-    pub takes_cache_salt: bool,
+    /// From an error's status and message, where the usual reading misleads.
+    pub(crate) blame: fn(u16, &str) -> Option<Blame>,
+    /// Where a `cache_salt` keeps a prompt's cached blocks from other requests.
+    pub takes_cache_salt: &'static [Endpoint],
     /// It closes the connection after a stream, whatever its headers said.
     pub closes_after_stream: bool,
     /// A model that it does not list cannot be asked for.
     pub lists_every_model: bool,
 }
 
-/// Whose fault an engine's error is.
+/// The highest output limit that an engine takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blame {
-    /// Any backend would refuse it.
-    Request,
-    /// This backend will not take it, and another may.
-    Mismatch,
-    Busy,
-    Backend,
+pub enum OutputLimit {
+    Any,
+    Context,
+    /// What the prompt leaves of the context.
+    Room,
 }
 
 impl Facts {
@@ -107,6 +116,7 @@ impl Facts {
             kv_tokens: None,
             kv_overflow_is_fatal: false,
             cache: Cache::Recent,
+            looks_hosted: false,
         }
     }
 

@@ -6,7 +6,7 @@ pub trait Fetch: Sync {
     /// GETs `path`, or POSTs `json` to it.
     fn fetch(
         &self,
-        path: &'static str,
+        path: &str,
         json: Option<Bytes>,
     ) -> impl Future<Output = Result<Page, ProbeError>> + Send;
 }
@@ -22,17 +22,17 @@ pub enum ProbeError {
     #[error("{0}")]
     Unreachable(String),
     #[error("{0} did not answer in time")]
-    Timeout(&'static str),
+    Timeout(String),
     #[error("{0} refused the key; set or correct the backend's api_key")]
-    Unauthorized(&'static str),
+    Unauthorized(String),
     #[error("{0} answered with status {1}")]
-    Status(&'static str, u16),
+    Status(String, u16),
     #[error("it is asleep, and serves nothing until it is woken")]
     Asleep,
     #[error("the gateway could not ask: {0}")]
     NotAsked(String),
     #[error("{0} did not hold what was expected")]
-    Unexpected(&'static str),
+    Unexpected(String),
 }
 
 impl Page {
@@ -44,17 +44,17 @@ impl Page {
 }
 
 /// A page from a server that is ready. It may be a 404: not every build has every route.
-pub(crate) async fn answer(server: &impl Fetch, path: &'static str) -> Result<Page, ProbeError> {
+pub(crate) async fn answer(server: &impl Fetch, path: &str) -> Result<Page, ProbeError> {
     let page = server.fetch(path, None).await?;
     match page.status {
-        401 | 403 => Err(ProbeError::Unauthorized(path)),
-        status @ (300..=399 | 500 | 502..) => Err(ProbeError::Status(path, status)),
+        401 | 403 => Err(ProbeError::Unauthorized(path.into())),
+        status @ (300..=399 | 500 | 502..) => Err(ProbeError::Status(path.into(), status)),
         _ => Ok(page),
     }
 }
 
 /// A page that the engine can do without: null if it is missing, late or hidden by a proxy.
-pub(crate) async fn optional(server: &impl Fetch, path: &'static str) -> Value {
+pub(crate) async fn optional(server: &impl Fetch, path: &str) -> Value {
     server.fetch(path, None).await.map(|page| page.json()).unwrap_or_default()
 }
 

@@ -6,11 +6,14 @@ use serde_json::Value;
 use tailwise_core::EngineKind;
 
 use crate::fetch::{answer, name, positive};
-use crate::{Facts, Fetch, ModelFacts, ProbeError, Quirks};
+use crate::{Facts, Fetch, ModelFacts, OutputLimit, ProbeError, Quirks};
 
 pub(crate) const QUIRKS: Quirks = Quirks {
     // `/health` is missing on some servers, and runs a generation on others.
-    health_path: "/v1/models",
+    health_path: Some("/v1/models"),
+    probe_period: Duration::from_secs(1),
+    output_limit: OutputLimit::Room,
+    buffers_tool_calls: false,
     truncates: false,
     default_context: None,
     default_slots: None,
@@ -22,12 +25,13 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     has_slots: false,
     load_period: Duration::from_secs(2),
     blame: |_, _| None,
-    takes_cache_salt: false,
+    takes_cache_salt: &[],
     closes_after_stream: false,
     lists_every_model: false,
 };
 
 /// The entries of `/v1/models`.
+#[derive(Default)]
 pub(crate) struct Listing(Vec<Value>);
 
 pub(crate) async fn listing(server: &impl Fetch) -> Result<Listing, ProbeError> {
@@ -37,15 +41,20 @@ pub(crate) async fn listing(server: &impl Fetch) -> Result<Listing, ProbeError> 
             Some(Value::Array(entries)) => Ok(Listing(entries)),
             _ => Ok(Listing(Vec::new())),
         },
-        (200, _) => Err(ProbeError::Unexpected("/v1/models")),
+        (200, Value::Array(entries)) => Ok(Listing(entries)),
+        (200, _) => Err(ProbeError::Unexpected("/v1/models".into())),
         (404 | 405 | 501, _) => Ok(Listing(Vec::new())),
-        (status, _) => Err(ProbeError::Status("/v1/models", status)),
+        (status, _) => Err(ProbeError::Status("/v1/models".into(), status)),
     }
 }
 
 impl Listing {
     pub fn owner(&self) -> &str {
         self.0.first().and_then(|entry| entry["owned_by"].as_str()).unwrap_or_default()
+    }
+
+    pub fn entries(&self) -> &[Value] {
+        &self.0
     }
 
     pub fn entry(&self, id: &str) -> &Value {
@@ -66,6 +75,7 @@ impl Listing {
                 id: name(&entry["id"])?,
                 origin: name(&base["root"]),
                 context: context(entry).or(context(base)),
+                unloaded: entry["status"]["value"].as_str().is_some_and(|it| it != "loaded"),
                 ..ModelFacts::default()
             })
         };
@@ -73,6 +83,9 @@ impl Listing {
     }
 }
 
-pub(crate) fn facts(listing: &Listing) -> Facts {
-    Facts { models: listing.models(), ..Facts::unknown(EngineKind::Generic) }
+/// All that is known of a server that tells no more than its listing.
+pub(crate) fn facts(listing: &Listing, engine: EngineKind) -> Facts {
+    let providers = ["openai", "azure-openai", "anthropic", "google", "mistralai", "deepseek"];
+    let looks_hosted = providers.contains(&listing.owner());
+    Facts { models: listing.models(), looks_hosted, ..Facts::unknown(engine) }
 }

@@ -2,11 +2,16 @@
 //!
 //! The caller supplies the I/O, as a [`Fetch`].
 
+mod errors;
 mod facts;
 mod fetch;
 mod generic;
+mod hosted;
 mod llamacpp;
+mod llamaswap;
 mod lmdeploy;
+mod lmstudio;
+mod localai;
 mod ollama;
 mod prometheus;
 mod sglang;
@@ -16,17 +21,21 @@ mod vllm;
 
 use tailwise_core::EngineKind;
 
-pub use facts::{Blame, Cache, Facts, Load, ModelFacts, Quirks};
+pub use errors::{Blame, Overflow, blame};
+pub use facts::{Cache, Facts, Load, ModelFacts, OutputLimit, Quirks};
 pub use fetch::{Fetch, Page, ProbeError};
 pub use llamacpp::is_shared_pool_overflow;
-pub use ollama::{SAFE_UNKNOWN_CONTEXT, load_model};
+pub use ollama::{SAFE_UNKNOWN_CONTEXT, load_model, would_truncate};
 
 /// Finds out what a backend is and what it serves. `configured` skips the recognition.
 pub async fn survey(
     server: &impl Fetch,
     configured: Option<EngineKind>,
 ) -> Result<Facts, ProbeError> {
-    let listing = generic::listing(server).await?;
+    let listing = match configured {
+        Some(EngineKind::Hosted) => hosted::listing(server).await?,
+        _ => generic::listing(server).await?,
+    };
     let engine = match configured {
         Some(engine) => engine,
         None if vllm::recognise(&listing) => EngineKind::Vllm,
@@ -34,6 +43,10 @@ pub async fn survey(
         None if sglang::recognise(&listing) => EngineKind::Sglang,
         None if lmdeploy::recognise(&listing) => EngineKind::LmDeploy,
         None if tensorrt::recognise(&listing) => EngineKind::TensorRtLlm,
+        None if llamaswap::recognise(&listing) => EngineKind::LlamaSwap,
+        None if lmstudio::recognise(&listing) => EngineKind::LmStudio,
+        None if hosted::recognise(&listing) => EngineKind::Hosted,
+        None if localai::recognise(&listing, server).await => EngineKind::LocalAi,
         None if ollama::recognise(&listing, server).await? => EngineKind::Ollama,
         None if tgi::recognise(server).await => EngineKind::Tgi,
         None => EngineKind::Generic,
@@ -41,18 +54,23 @@ pub async fn survey(
     match engine {
         EngineKind::Vllm => vllm::facts(&listing, server).await,
         EngineKind::Sglang => Ok(sglang::facts(&listing, server).await),
-        EngineKind::LmDeploy => Ok(lmdeploy::facts(&listing)),
         EngineKind::Tgi => tgi::facts(&listing, server).await,
         EngineKind::TensorRtLlm => Ok(tensorrt::facts(&listing, server).await),
         EngineKind::LlamaCpp => llamacpp::facts(&listing, server).await,
         EngineKind::Ollama => ollama::facts(&listing, server).await,
-        EngineKind::Generic => Ok(generic::facts(&listing)),
+        EngineKind::LmStudio => Ok(lmstudio::facts(&listing, server).await),
+        EngineKind::Hosted => Ok(hosted::facts(&listing)),
+        EngineKind::LmDeploy
+        | EngineKind::LlamaSwap
+        | EngineKind::LocalAi
+        | EngineKind::Generic => Ok(generic::facts(&listing, engine)),
     }
 }
 
 /// The cheapest proof that the engine is ready. It neither wakes nor loads a model.
 pub async fn check_health(server: &impl Fetch, engine: EngineKind) -> Result<(), ProbeError> {
-    let page = fetch::answer(server, quirks(engine).health_path).await?;
+    let Some(path) = quirks(engine).health_path else { return Ok(()) };
+    let page = fetch::answer(server, path).await?;
     match engine {
         EngineKind::LmDeploy if lmdeploy::is_asleep(&page) => Err(ProbeError::Asleep),
         _ => Ok(()),
@@ -71,7 +89,7 @@ pub async fn read_load(
         EngineKind::LmDeploy => lmdeploy::load(server).await.map(Some),
         EngineKind::Tgi => tgi::load(server).await.map(Some),
         EngineKind::TensorRtLlm => tensorrt::load(server).await.map(Some),
-        EngineKind::Ollama | EngineKind::Generic => Ok(None),
+        _ => Ok(None),
     }
 }
 
@@ -84,6 +102,10 @@ pub fn quirks(engine: EngineKind) -> &'static Quirks {
         EngineKind::LmDeploy => &lmdeploy::QUIRKS,
         EngineKind::Tgi => &tgi::QUIRKS,
         EngineKind::TensorRtLlm => &tensorrt::QUIRKS,
+        EngineKind::LlamaSwap => &llamaswap::QUIRKS,
+        EngineKind::LocalAi => &localai::QUIRKS,
+        EngineKind::LmStudio => &lmstudio::QUIRKS,
+        EngineKind::Hosted => &hosted::QUIRKS,
         EngineKind::Generic => &generic::QUIRKS,
     }
 }

@@ -1,15 +1,18 @@
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
 use tailwise_core::EngineKind;
 
-use crate::fetch::{answer, name, positive};
+use crate::fetch::{answer, name, optional, positive};
 use crate::generic::{self, Listing};
 use crate::prometheus::Metrics;
-use crate::{Blame, Facts, Fetch, Load, ProbeError, Quirks};
+use crate::{Blame, Facts, Fetch, Load, ModelFacts, OutputLimit, ProbeError, Quirks};
 
 pub(crate) const QUIRKS: Quirks = Quirks {
-    health_path: "/health",
+    health_path: Some("/health"),
     closes_after_stream: true,
     lists_every_model: true,
     has_slots: true,
+    output_limit: OutputLimit::Any,
     blame,
     ..generic::QUIRKS
 };
@@ -24,36 +27,51 @@ pub(crate) fn recognise(listing: &Listing) -> bool {
 
 pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Facts, ProbeError> {
     let props = answer(server, "/props").await?.json();
-    let slots = positive(&props["total_slots"]);
     let mut models = listing.models();
-    // In router mode it lists models that it would have to load.
-    for model in &mut models {
-        let status = listing.entry(&model.id)["status"]["value"].as_str();
-        model.unloaded = status.is_some_and(|status| status != "loaded");
+    // The slots and the context of each model that runs.
+    let mut running = Vec::new();
+    if props["role"] == "router" {
+        for model in models.iter_mut().filter(|model| !model.unloaded) {
+            let props = optional(server, &of_model("/props", &model.id)).await;
+            running.push(describe(model, &props));
+        }
+    } else if let [model] = &mut models[..] {
+        running.push(describe(model, &props));
+    } else {
+        running.push((positive(&props["total_slots"]), None));
     }
-    let mut context = None;
-    if let [model] = &mut models[..] {
-        model.context = positive(&props["default_generation_settings"]["n_ctx"]).or(model.context);
-        model.unloaded |= props["is_sleeping"] == true;
-        model.origin = name(&props["model_path"])
-            .and_then(|path| Some(path.rsplit_once('/')?.0.to_owned()))
-            .filter(|folder| folder.starts_with('/'));
-        model.quantization = name(&props["model_path"]).and_then(|path| quantization_in(&path));
-        context = model.context;
-    }
-    let shared = slots == Some(SLOTS_THAT_SHARE);
+    let kv_tokens = |&(slots, context): &(Option<u32>, Option<u32>)| match slots? {
+        SLOTS_THAT_SHARE => context,
+        slots => Some(context?.saturating_mul(slots)),
+    };
     Ok(Facts {
         version: name(&props["build_info"]),
         models,
-        slots,
-        kv_tokens: if shared {
-            context
-        } else {
-            context.zip(slots).map(|(c, s)| c.saturating_mul(s))
-        },
-        kv_overflow_is_fatal: shared,
+        slots: total(running.iter().map(|(slots, _)| *slots)),
+        kv_tokens: total(running.iter().map(kv_tokens)),
+        kv_overflow_is_fatal: matches!(running[..], [(Some(SLOTS_THAT_SHARE), _)]),
         ..Facts::unknown(EngineKind::LlamaCpp)
     })
+}
+
+/// Returns its slots and its context.
+fn describe(model: &mut ModelFacts, props: &Value) -> (Option<u32>, Option<u32>) {
+    model.context = positive(&props["default_generation_settings"]["n_ctx"]).or(model.context);
+    model.unloaded |= props["is_sleeping"] == true;
+    model.origin = name(&props["model_path"])
+        .and_then(|path| Some(path.rsplit_once('/')?.0.to_owned()))
+        .filter(|folder| folder.starts_with('/'));
+    model.quantization = name(&props["model_path"]).and_then(|path| quantization_in(&path));
+    (positive(&props["total_slots"]), model.context)
+}
+
+fn total(parts: impl Iterator<Item = Option<u32>>) -> Option<u32> {
+    parts.reduce(|a, b| a?.checked_add(b?)).flatten()
+}
+
+/// A router's page for one model. Without `autoload=false`, asking would load the model.
+fn of_model(path: &str, model: &str) -> String {
+    format!("{path}?model={}&autoload=false", utf8_percent_encode(model, NON_ALPHANUMERIC))
 }
 
 /// It does not tell, but GGUF files are named for it by convention, as in `Qwen3-8B-Q4_K_M.gguf`.
@@ -83,19 +101,15 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Option<Load>, ProbeError
     }))
 }
 
-/// It answers 500 to much that is the request's fault.
+/// A full pool fails every stream at once, and the server is well again straight after.
 fn blame(status: u16, message: &str) -> Option<Blame> {
-    let has = |parts: &[&str]| status == 500 && parts.iter().any(|part| message.contains(part));
-    if has(&["requires --jinja", "input is not supported", "increase the physical batch size"]) {
-        Some(Blame::Mismatch)
-    } else {
-        has(&[
-            "[json.exception",
-            "Jinja Exception",
-            "Failed to parse tools",
-            "Failed to parse messages",
-        ])
-        .then_some(Blame::Request)
+    match status {
+        _ if is_shared_pool_overflow(EngineKind::LlamaCpp, message) => Some(Blame::Busy),
+        // A router's answer for a model that it no longer has.
+        400 if message.starts_with("model '") && message.ends_with("not found") => {
+            Some(Blame::Mismatch)
+        }
+        _ => None,
     }
 }
 

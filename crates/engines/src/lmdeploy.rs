@@ -1,13 +1,16 @@
+//! LMDeploy tells neither its context nor its memory, nor whether its prefix cache is on.
+
 use std::time::Duration;
 
-use tailwise_core::{Endpoint, EngineKind};
+use tailwise_core::Endpoint;
 
 use crate::generic::{self, Listing};
 use crate::prometheus::Metrics;
-use crate::{Facts, Fetch, Load, Page, ProbeError, Quirks};
+use crate::{Fetch, Load, OutputLimit, Page, ProbeError, Quirks};
 
 pub(crate) const QUIRKS: Quirks = Quirks {
-    health_path: "/health",
+    health_path: Some("/health"),
+    output_limit: OutputLimit::Any,
     lacks: &[Endpoint::Embeddings, Endpoint::Rerank],
     // Its gauges are refreshed no more often.
     load_period: Duration::from_secs(9),
@@ -17,11 +20,6 @@ pub(crate) const QUIRKS: Quirks = Quirks {
 
 pub(crate) fn recognise(listing: &Listing) -> bool {
     listing.owner() == "lmdeploy"
-}
-
-/// It tells neither its context nor its memory, nor whether its prefix cache is on.
-pub(crate) fn facts(listing: &Listing) -> Facts {
-    Facts { models: listing.models(), ..Facts::unknown(EngineKind::LmDeploy) }
 }
 
 pub(crate) fn is_asleep(health: &Page) -> bool {

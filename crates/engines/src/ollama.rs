@@ -1,11 +1,17 @@
+mod fit;
+
+use serde_json::Value;
 use tailwise_core::EngineKind;
 
 use crate::fetch::{answer, name, positive};
 use crate::generic::{self, Listing};
-use crate::{Cache, Facts, Fetch, ProbeError, Quirks};
+use crate::{Cache, Facts, Fetch, OutputLimit, ProbeError, Quirks};
+pub use fit::would_truncate;
 
 pub(crate) const QUIRKS: Quirks = Quirks {
-    health_path: "/api/version",
+    health_path: Some("/api/version"),
+    output_limit: OutputLimit::Any,
+    buffers_tool_calls: true,
     truncates: true,
     default_context: Some(4096),
     default_slots: Some(1),
@@ -21,10 +27,17 @@ pub(crate) const QUIRKS: Quirks = Quirks {
 /// is sent without knowing; a longer one waits for [`load_model`].
 pub const SAFE_UNKNOWN_CONTEXT: u32 = 512;
 
-/// SGLang imitates some of Ollama's routes, so it must have been ruled out.
+/// Many servers imitate its routes. Only its own models each have an owner and a tag.
 pub(crate) async fn recognise(listing: &Listing, server: &impl Fetch) -> Result<bool, ProbeError> {
+    let is_its_own = |entry: &Value| {
+        let is_tagged = entry["id"].as_str().is_some_and(|id| id.contains(':'));
+        entry["owned_by"] == "library" || (is_tagged && entry["owned_by"].is_string())
+    };
+    if !listing.entries().iter().all(is_its_own) {
+        return Ok(false);
+    }
     match server.fetch("/api/version", None).await {
-        Ok(page) => Ok(page.json()["version"].is_string()),
+        Ok(page) => Ok(page.json()["version"].is_string() && page.json()["commit"].is_null()),
         // Taking an Ollama for a generic server would let it truncate prompts.
         Err(error) if listing.owner() == "library" => Err(error),
         Err(_) => Ok(false),
@@ -38,7 +51,8 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Fact
     for model in &mut models {
         let mut entries = running["models"].as_array().into_iter().flatten();
         let entry = entries.find(|entry| entry["name"] == *model.id || entry["model"] == *model.id);
-        model.unloaded = entry.is_none() && !running.is_null();
+        model.is_remote = model.id.ends_with(":cloud") || model.id.ends_with("-cloud");
+        model.unloaded = entry.is_none() && !running.is_null() && !model.is_remote;
         if let Some(entry) = entry {
             model.context = positive(&entry["context_length"]);
             model.quantization = name(&entry["details"]["quantization_level"]);
@@ -54,9 +68,10 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Fact
 /// model anyway, since loading may evict another.
 pub async fn load_model(server: &impl Fetch, model: &str, embeds: bool) -> Result<(), ProbeError> {
     let path = if embeds { "/api/embed" } else { "/api/generate" };
+    // With no options, it is loaded as `/v1` would load it, whatever context it has now.
     let request = serde_json::json!({"model": model, "stream": false});
     match server.fetch(path, Some(request.to_string().into())).await?.status {
-        status @ (500 | 502..) => Err(ProbeError::Status(path, status)),
+        status @ (500 | 502..) => Err(ProbeError::Status(path.into(), status)),
         _ => Ok(()),
     }
 }

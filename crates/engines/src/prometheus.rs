@@ -4,16 +4,19 @@ use crate::{Fetch, ProbeError};
 
 #[derive(Default)]
 pub(crate) struct Metrics {
-    path: &'static str,
+    path: String,
     text: String,
 }
 
 impl Metrics {
-    pub async fn fetch(server: &impl Fetch, path: &'static str) -> Result<Self, ProbeError> {
+    pub async fn fetch(server: &impl Fetch, path: &str) -> Result<Self, ProbeError> {
         let page = server.fetch(path, None).await?;
         match page.status {
-            200 => Ok(Self { path, text: String::from_utf8_lossy(&page.body).into_owned() }),
-            status => Err(ProbeError::Status(path, status)),
+            200 => Ok(Self {
+                path: path.into(),
+                text: String::from_utf8_lossy(&page.body).into_owned(),
+            }),
+            status => Err(ProbeError::Status(path.into(), status)),
         }
     }
 
@@ -47,7 +50,7 @@ impl Metrics {
     /// The sum over all series, one for each data-parallel rank.
     pub fn total(&self, metric: &str) -> Result<u32, ProbeError> {
         let sum = self.values(metric).reduce(|a, b| a + b);
-        sum.map(|sum| sum as u32).ok_or(ProbeError::Unexpected(self.path))
+        sum.map(|sum| sum as u32).ok_or(ProbeError::Unexpected(self.path.clone()))
     }
 
     pub fn highest(&self, metric: &str) -> Option<f64> {

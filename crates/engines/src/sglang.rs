@@ -1,5 +1,5 @@
 use serde_json::Value;
-use tailwise_core::EngineKind;
+use tailwise_core::{Endpoint, EngineKind};
 
 use crate::fetch::{name, optional, positive};
 use crate::generic::{self, Listing};
@@ -8,8 +8,8 @@ use crate::{Cache, Facts, Fetch, Load, ProbeError, Quirks};
 
 pub(crate) const QUIRKS: Quirks = Quirks {
     // `/health` generates a token, and takes a second or more. Versions without this give a 404.
-    health_path: "/ready",
-    takes_cache_salt: true,
+    health_path: Some("/ready"),
+    takes_cache_salt: Endpoint::ALL,
     // It would serve a chat under any name.
     lists_every_model: true,
     ..generic::QUIRKS

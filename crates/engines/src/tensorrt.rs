@@ -1,4 +1,4 @@
-use tailwise_core::EngineKind;
+use tailwise_core::{Endpoint, EngineKind};
 
 use crate::fetch::{name, optional};
 use crate::generic::{self, Listing};
@@ -9,9 +9,9 @@ use crate::{Blame, Facts, Fetch, Load, ProbeError, Quirks};
 const METRICS: &str = "/prometheus/metrics";
 
 pub(crate) const QUIRKS: Quirks = Quirks {
-    health_path: "/health",
+    health_path: Some("/health"),
     takes_one_limit: true,
-    takes_cache_salt: true,
+    takes_cache_salt: &[Endpoint::Chat],
     // It would serve any name.
     lists_every_model: true,
     blame,

@@ -6,7 +6,7 @@ use crate::prometheus::Metrics;
 use crate::{Blame, Facts, Fetch, Load, ModelFacts, ProbeError, Quirks};
 
 pub(crate) const QUIRKS: Quirks = Quirks {
-    health_path: "/health",
+    health_path: Some("/health"),
     text_prompts_only: true,
     takes_one_limit: true,
     lacks: &[

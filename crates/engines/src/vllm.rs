@@ -1,14 +1,19 @@
-use tailwise_core::EngineKind;
+use tailwise_core::{Endpoint, EngineKind};
 
 use crate::fetch::{name, optional};
 use crate::generic::{self, Listing};
 use crate::prometheus::Metrics;
-use crate::{Cache, Facts, Fetch, Load, ProbeError, Quirks};
+use crate::{Blame, Cache, Facts, Fetch, Load, OutputLimit, Overflow, ProbeError, Quirks};
 
 pub(crate) const QUIRKS: Quirks = Quirks {
-    health_path: "/health",
-    takes_cache_salt: true,
+    health_path: Some("/health"),
+    output_limit: OutputLimit::Context,
+    takes_cache_salt: Endpoint::ALL,
     lists_every_model: true,
+    // Its words for a prompt that fills the context exactly.
+    blame: |_, message| {
+        message.contains("must be at least 1, got 0").then(|| Blame::Overflow(Overflow::default()))
+    },
     ..generic::QUIRKS
 };
 

@@ -8,7 +8,7 @@ use tailwise_engines::{Fetch, Page, ProbeError, check_health, read_load, survey}
 struct Pages<'a>(&'a [(&'static str, &'a str)]);
 
 impl Fetch for Pages<'_> {
-    async fn fetch(&self, path: &'static str, _: Option<Bytes>) -> Result<Page, ProbeError> {
+    async fn fetch(&self, path: &str, _: Option<Bytes>) -> Result<Page, ProbeError> {
         let body = self.0.iter().find(|(own, _)| *own == path).map(|(_, body)| body.to_string());
         Ok(Page {
             status: if body.is_some() { 200 } else { 404 },

@@ -44,7 +44,7 @@ impl Recorded {
 }
 
 impl Fetch for Recorded {
-    async fn fetch(&self, path: &'static str, _: Option<Bytes>) -> Result<Page, ProbeError> {
+    async fn fetch(&self, path: &str, _: Option<Bytes>) -> Result<Page, ProbeError> {
         Ok(self.0.get(path).cloned().unwrap_or(Page { status: 404, body: Bytes::new() }))
     }
 }
@@ -132,13 +132,13 @@ async fn failures_name_their_cause() {
     let loading = Recorded::of("llamacpp").failing("/health", 503);
     assert_eq!(
         check_health(&loading, EngineKind::LlamaCpp).await,
-        Err(ProbeError::Status("/health", 503))
+        Err(ProbeError::Status("/health".into(), 503))
     );
     let locked = Recorded::of("llamacpp").failing("/props", 401);
-    assert_eq!(survey(&locked, None).await, Err(ProbeError::Unauthorized("/props")));
+    assert_eq!(survey(&locked, None).await, Err(ProbeError::Unauthorized("/props".into())));
     let renamed = Recorded::of("vllm").edit("/metrics", "num_requests_running", "running");
     assert_eq!(
         read_load(&renamed, EngineKind::Vllm).await,
-        Err(ProbeError::Unexpected("/metrics"))
+        Err(ProbeError::Unexpected("/metrics".into()))
     );
 }

@@ -129,7 +129,11 @@ async fn page(
             let tenant = gateway.identify(live, request.headers(), peer).await?;
             let listed = gateway.catalog.listed_for(tenant.as_deref());
             let models: Vec<_> = listed.iter().map(|route| describe(gateway, route)).collect();
-            Ok(json!({"object": "list", "data": models}))
+            let id = |route: Option<&Arc<Route>>| route.map(|route| route.name.to_string());
+            let (first, last) = (id(listed.first()), id(listed.last()));
+            Ok(
+                json!({"object": "list", "data": models, "has_more": false, "first_id": first, "last_id": last}),
+            )
         }
         _ => {
             let name = percent_decode_str(path.strip_prefix("/v1/models/").ok_or_else(unknown)?);
@@ -140,8 +144,10 @@ async fn page(
 }
 
 fn one_model(gateway: &Gateway, name: &str, tenant: Option<&Tenant>) -> Result<Value, ApiError> {
-    let route =
-        gateway.catalog.find(name).filter(|_| tenant.is_none_or(|it| it.spec.may_use(name)));
+    let route = gateway
+        .catalog
+        .find(name)
+        .filter(|route| tenant.is_none_or(|it| it.spec.may_use(&route.name)));
     let missing = || gateway.catalog.refuse(ErrorCode::ModelNotFound, name, tenant);
     route.map(|route| describe(gateway, &route)).ok_or_else(missing)
 }
@@ -153,7 +159,8 @@ pub(crate) fn accepting(gateway: &Gateway) -> Result<(), ApiError> {
     }
 }
 
-/// Clients look for the context under vLLM's key or under OpenRouter's.
+/// In OpenAI's shape and Anthropic's at once. Clients also look for the context under vLLM's key or
+/// OpenRouter's.
 fn describe(gateway: &Gateway, route: &Route) -> Value {
     let context = route.context(&gateway.experiments);
     json!({
@@ -163,6 +170,10 @@ fn describe(gateway: &Gateway, route: &Route) -> Value {
         "owned_by": "tailwise",
         "max_model_len": context,
         "context_length": context,
+        "type": "model",
+        "display_name": &*route.name,
+        "created_at": jiff::Timestamp::from_second(route.created as i64).unwrap_or_default().to_string(),
+        "max_input_tokens": context,
     })
 }
 

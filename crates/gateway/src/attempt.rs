@@ -7,6 +7,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method, Response};
 use http_body_util::BodyExt;
 use tailwise_config::Limits;
+use tailwise_engines::{Quirks, quirks};
 use tailwise_protocol::{
     Dialect, EngineError, ErrorCode, StreamEnd, StreamObserver, StreamOptions, WholeReply,
 };
@@ -16,6 +17,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::backend::Backend;
 use crate::body::ReadError;
 use crate::intake::Call;
+use crate::output_limit::Ceiling;
 use crate::relay::Begun;
 use crate::respond::Answer;
 use crate::setback::Setback;
@@ -26,6 +28,7 @@ pub(crate) struct Attempt<'a> {
     pub gateway: &'a Gateway,
     pub limits: &'a Limits,
     pub backend: &'a Arc<Backend>,
+    pub placement: &'a Placement,
     pub call: &'a Call,
     pub headers: &'a HeaderMap,
     /// When the request's first attempt began. The client has heard nothing since.
@@ -35,8 +38,8 @@ pub(crate) struct Attempt<'a> {
 pub(crate) type Tried = Result<Answer, Box<Setback>>;
 
 impl Attempt<'_> {
-    pub async fn run(&self, placement: &Placement, early_commit: &OnceLock<HeaderValue>) -> Tried {
-        self.timed(pin!(self.exchange(placement)), early_commit).await
+    pub async fn run(&self, early_commit: &OnceLock<HeaderValue>) -> Tried {
+        self.timed(pin!(self.exchange()), early_commit).await
     }
 
     /// Waits for the backend, under the keep-alive and first-token deadlines.
@@ -66,21 +69,33 @@ impl Attempt<'_> {
         }
     }
 
-    async fn exchange(&self, placement: &Placement) -> Tried {
+    async fn exchange(&self) -> Tried {
+        let quirks = quirks(self.backend.engine());
+        if quirks.truncates {
+            Box::pin(self.check_fit()).await?;
+        }
+        let mut ceiling = Ceiling::new(self.call.max_output(), quirks.output_limit, self.placement);
+        loop {
+            match self.send(quirks, ceiling.limit).await {
+                Err(setback) if setback.overflow.is_some_and(|it| ceiling.lower(it)) => {}
+                tried => return tried,
+            }
+        }
+    }
+
+    async fn send(&self, quirks: &Quirks, most_output: Option<u32>) -> Tried {
         let call = self.call;
-        let quirks = tailwise_engines::quirks(self.backend.engine());
         let dialect = Dialect {
-            model: Some(&*placement.model).filter(|name| *name != call.model),
+            model: Some(&*self.placement.model).filter(|name| *name != call.model),
+            parameters: Some(&call.route.parameters),
+            most_output,
             needs_max_tokens: quirks.ignores_max_completion_tokens,
             takes_one_limit: quirks.takes_one_limit,
-            takes_cache_salt: quirks.takes_cache_salt,
+            takes_cache_salt: quirks.takes_cache_salt.contains(&call.endpoint),
         };
         let body = call.rewrite.apply(&call.body, dialect);
-        let sent = self
-            .backend
-            .upstream
-            .send(Method::POST, call.endpoint.path(), self.headers, body)
-            .await;
+        let (upstream, headers) = (&self.backend.upstream, self.backend.headers_from(self.headers));
+        let sent = upstream.send(Method::POST, call.endpoint.path(), &headers, body).await;
         let (head, mut reply) = sent.map_err(|error| self.unsent(&error))?.into_parts();
         let mut response = Response::new(());
         *response.status_mut() = head.status;
@@ -107,9 +122,15 @@ impl Attempt<'_> {
             ReadError::Broken(error) => self.fault(format!("broke off its reply ({error})")),
         })?;
         if !head.status.is_success() {
-            return self.judge_error(&EngineError::read(&body), response.map(|()| body));
+            let retry_after = headers::retry_after(&head.headers);
+            return self.judge_error(
+                &EngineError::read(&body),
+                response.map(|()| body),
+                retry_after,
+            );
         }
         match WholeReply::read(call.endpoint, body, call.model_in_reply()) {
+            Ok(whole) if whole.usage.shows_cut(self.cut_counts().as_ref()) => Err(self.truncated()),
             Ok(whole) => Ok(Answer::Whole(response.map(|()| whole))),
             Err(error) => self.judge_error_after_200(&error),
         }
@@ -124,12 +145,14 @@ impl Attempt<'_> {
             keep_usage: self.call.wants_usage,
             choices: self.call.choices.saturating_mul(self.call.prompt.inputs),
             max_event_bytes: max_reply,
+            cut_counts: self.cut_counts(),
         });
         let mut opening = Vec::new();
         while !observer.has_begun() && observer.end != Some(StreamEnd::Complete) {
             match &observer.end {
                 None if opening.len() <= max_reply => {}
                 Some(StreamEnd::Failed(error)) => return self.judge_error_after_200(error),
+                Some(StreamEnd::PromptCut) => return Err(self.truncated()),
                 Some(StreamEnd::Truncated) => {
                     return Err(self.fault("ended its stream before any token".into()));
                 }
@@ -144,8 +167,15 @@ impl Attempt<'_> {
                 None => observer.close(now),
             });
         }
-        let begun =
-            Begun { reply, observer, opening: opening.into(), backend: self.backend.clone() };
+        let begun = Begun {
+            reply,
+            observer,
+            opening: opening.into(),
+            backend: self.backend.clone(),
+            may_be_silent: quirks(self.backend.engine()).buffers_tool_calls
+                && self.call.prompt.has_tools(),
+            context: self.placement.context.known(),
+        };
         Ok(Answer::Stream(response.map(|()| Box::new(begun))))
     }
 }

@@ -1,5 +1,7 @@
 //! One server: how to reach it, and what it has said of itself.
 
+use std::borrow::Cow;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
@@ -48,6 +50,8 @@ pub(crate) struct Seen {
     pub preemptions: AtomicU32,
     /// Traffic has shown that its slots share one KV pool.
     pub overflowed: AtomicBool,
+    /// Each model's context, as read just after the gateway had it loaded.
+    pub verified_contexts: Mutex<HashMap<String, Option<u32>>>,
     /// Traffic suggests that the facts are out of date.
     pub resurvey: Notify,
     /// For the start, which waits for each backend's first probe.
@@ -56,6 +60,13 @@ pub(crate) struct Seen {
     pub surveying: tokio::sync::Mutex<()>,
     /// The tasks that probe it.
     pub watchers: Mutex<JoinSet<()>>,
+}
+
+impl Seen {
+    pub fn is_verified(&self, model: &str) -> bool {
+        let context = self.facts.read().as_ref().and_then(|facts| facts.model(model)?.context);
+        self.verified_contexts.lock().get(model) == Some(&context)
+    }
 }
 
 impl Backend {
@@ -80,6 +91,16 @@ impl Backend {
 
     pub fn engine(&self) -> EngineKind {
         self.seen.facts.read().as_ref().map_or(EngineKind::Generic, |facts| facts.engine)
+    }
+
+    /// A provider gets only the clients' headers that its API needs, or that the config names.
+    pub fn headers_from<'a>(&self, client: &'a HeaderMap) -> Cow<'a, HeaderMap> {
+        match self.engine() {
+            EngineKind::Hosted => {
+                Cow::Owned(headers::for_provider(client, &self.spec.forward_headers))
+            }
+            _ => Cow::Borrowed(client),
+        }
     }
 
     /// Configured or discovered.
@@ -135,20 +156,22 @@ impl<'a> Prober<'a> {
 }
 
 impl Fetch for Prober<'_> {
-    async fn fetch(&self, path: &'static str, json: Option<Bytes>) -> Result<Page, ProbeError> {
+    async fn fetch(&self, path: &str, json: Option<Bytes>) -> Result<Page, ProbeError> {
         let method = if json.is_some() { Method::POST } else { Method::GET };
         let headers: HeaderMap = json.iter().map(|_| (CONTENT_TYPE, headers::JSON)).collect();
         let fetch = async {
             let sent = self.upstream.send(method, path, &headers, json.into_iter().collect()).await;
             let response = sent.map_err(|error| match error {
-                SendError::ConnectTimeout(_) => ProbeError::Timeout(path),
+                SendError::ConnectTimeout(_) => ProbeError::Timeout(path.into()),
                 error @ SendError::Exhausted(_) => ProbeError::NotAsked(error.to_string()),
                 error => ProbeError::Unreachable(error.to_string()),
             })?;
             let status = response.status().as_u16();
             let body = response.into_body().read_whole(MAX_PAGE_BYTES).await;
-            Ok(Page { status, body: body.map_err(|_| ProbeError::Unexpected(path))? })
+            Ok(Page { status, body: body.map_err(|_| ProbeError::Unexpected(path.into()))? })
         };
-        tokio::time::timeout(self.timeout, fetch).await.unwrap_or(Err(ProbeError::Timeout(path)))
+        tokio::time::timeout(self.timeout, fetch)
+            .await
+            .unwrap_or_else(|_| Err(ProbeError::Timeout(path.into())))
     }
 }

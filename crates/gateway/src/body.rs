@@ -12,6 +12,7 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
+use tailwise_core::Endpoint;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use crate::buffers::Charge;
@@ -23,7 +24,16 @@ use crate::unread::Watched;
 /// A stated length is trusted this far before the bytes come.
 const MAX_PREALLOCATION: u64 = 1 << 20;
 
-pub(crate) const KEEP_ALIVE: &[u8] = b": keep-alive\n\n";
+/// Agents' idle timers count events, and not ticks.
+pub(crate) fn keep_alive_for(endpoint: Endpoint, takes_events: bool) -> Bytes {
+    Bytes::from_static(match endpoint {
+        Endpoint::Messages => b"event: ping\ndata: {\"type\":\"ping\"}\n\n",
+        Endpoint::Responses if takes_events => {
+            b"event: keepalive\ndata: {\"type\":\"keepalive\"}\n\n"
+        }
+        _ => b": keep-alive\n\n",
+    })
+}
 
 pub enum ReadError {
     TooLarge,
@@ -69,10 +79,11 @@ pub(crate) enum ReplyBody {
     Pipe(Box<Pipe>),
     /// It cannot be finished, and has no way to say so but a broken connection.
     Cut,
-    /// The headers went out before the first token. Comments keep the connection alive meanwhile.
+    /// The headers went out before the first token. The filler keeps the stream alive meanwhile.
     Awaited {
         body: BoxFuture<'static, ReplyBody>,
-        comments: Interval,
+        ticks: Interval,
+        filler: Bytes,
     },
     Watched(Arc<Mutex<Watched>>),
 }
@@ -86,10 +97,10 @@ impl ReplyBody {
         Self::Whole { bytes, _guard: Some(guard) }
     }
 
-    pub fn awaited(body: BoxFuture<'static, Self>, keep_alive: Duration) -> Self {
-        let mut comments = tokio::time::interval(keep_alive);
-        comments.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Self::Awaited { body, comments }
+    pub fn awaited(body: BoxFuture<'static, Self>, keep_alive: Duration, filler: Bytes) -> Self {
+        let mut ticks = tokio::time::interval(keep_alive);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self::Awaited { body, ticks, filler }
     }
 
     pub fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Option<io::Result<Bytes>>> {
@@ -101,13 +112,13 @@ impl ReplyBody {
             Self::Pipe(pipe) => pipe.poll_bytes(cx),
             Self::Cut => Poll::Ready(Some(Err(io::ErrorKind::TimedOut.into()))),
             Self::Watched(watched) => watched.lock().poll_bytes(cx),
-            Self::Awaited { body, comments } => {
+            Self::Awaited { body, ticks, filler } => {
                 if let Poll::Ready(body) = body.as_mut().poll(cx) {
                     *self = body;
                     return self.poll_bytes(cx);
                 }
-                ready!(comments.poll_tick(cx));
-                Poll::Ready(Some(Ok(KEEP_ALIVE.into())))
+                ready!(ticks.poll_tick(cx));
+                Poll::Ready(Some(Ok(filler.clone())))
             }
         }
     }

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
-use tailwise_config::Routing;
-use tailwise_core::{Moment, Record};
+use tailwise_config::{Alias, Routing};
+use tailwise_core::{Moment, Parameters, Record};
 use tailwise_engines::ModelFacts;
 use tailwise_prompt::Tokenizer;
 use tailwise_protocol::{ApiError, ErrorCode};
@@ -29,6 +29,7 @@ pub(crate) struct Route {
     pub experiment: Option<Arc<Experiment>>,
     pub routing: Routing,
     pub fallback: Option<String>,
+    pub parameters: Parameters,
     pub tokenizer: OnceLock<Arc<Tokenizer>>,
     /// In seconds since 1970.
     pub created: u64,
@@ -70,6 +71,7 @@ impl Route {
             pools,
             routing,
             fallback: model.and_then(|model| model.fallback.clone()),
+            parameters: model.map(|model| model.parameters.clone()).unwrap_or_default(),
             tokenizer: tokenizer.map_or_else(OnceLock::new, OnceLock::from),
             created: before.map_or_else(now, |route| route.created),
             configured: model.is_some(),
@@ -131,7 +133,11 @@ impl Route {
 pub(crate) struct Catalog(RwLock<Routes>);
 
 #[derive(Default)]
-pub(crate) struct Routes(BTreeMap<String, Arc<Route>>);
+pub(crate) struct Routes {
+    by_name: BTreeMap<String, Arc<Route>>,
+    /// Each with its model's name, in order of precedence.
+    aliases: Vec<(Alias, String)>,
+}
 
 pub(crate) type Published = Vec<(Arc<Route>, NamedOffer)>;
 
@@ -142,14 +148,15 @@ impl Catalog {
     }
 
     pub fn find(&self, name: &str) -> Option<Arc<Route>> {
-        let routes = &self.0.read().0;
-        let route = routes.get(name).or_else(|| routes.get(ModelFacts::plain(name)));
-        let route = route.or_else(|| routes.get(&format!("{name}:latest")))?;
-        route.is_listed().then(|| route.clone())
+        let Routes { by_name, aliases } = &*self.0.read();
+        let route = by_name.get(name).or_else(|| by_name.get(ModelFacts::plain(name)));
+        let route = route.or_else(|| by_name.get(&format!("{name}:latest")));
+        let by_alias = || by_name.get(&aliases.iter().find(|(alias, _)| alias.matches(name))?.1);
+        route.filter(|route| route.is_listed()).or_else(by_alias).cloned()
     }
 
     pub fn listed(&self) -> Vec<Arc<Route>> {
-        self.0.read().0.values().filter(|route| route.is_listed()).cloned().collect()
+        self.0.read().by_name.values().filter(|route| route.is_listed()).cloned().collect()
     }
 
     pub fn listed_for(&self, tenant: Option<&Tenant>) -> Vec<Arc<Route>> {
@@ -177,12 +184,17 @@ impl Routes {
     /// Remakes every route for a new config. Each backend must then be published again.
     pub fn configure(&mut self, live: &Live, scheduler: &mut Scheduler, tokenizers: &Tokenizers) {
         let named = live.config.models.iter().map(|model| &model.name);
-        let names: BTreeSet<_> = self.0.keys().chain(named).cloned().collect();
+        let names: BTreeSet<_> = self.by_name.keys().chain(named).cloned().collect();
         for name in names {
-            let before = self.0.get(&name).map(Arc::as_ref);
+            let before = self.by_name.get(&name).map(Arc::as_ref);
             let route = Route::new(&name, live, before, scheduler, tokenizers);
-            self.0.insert(name, route);
+            self.by_name.insert(name, route);
         }
+        self.aliases.clear();
+        for model in &live.config.models {
+            self.aliases.extend(model.aliases.iter().map(|it| (it.clone(), model.name.clone())));
+        }
+        self.aliases.sort_by_key(|(alias, _)| alias.precedence());
     }
 
     /// Replaces what a backend offers, by its facts. Returns each offer with its route.
@@ -195,7 +207,7 @@ impl Routes {
         tokenizers: &Tokenizers,
     ) -> Published {
         let config = &live.config;
-        for route in self.0.values() {
+        for route in self.by_name.values() {
             route.contexts.lock().remove(&backend.id.0);
         }
         let facts = backend.seen.facts.read().clone().filter(|_| !backend.retired);
@@ -203,12 +215,14 @@ impl Routes {
         let (mut published, mut left_out) = (Vec::new(), 0);
         for named in offers {
             let name = &named.public_name;
-            if !self.0.contains_key(name) && self.0.len() >= config.limits.max_models as usize {
+            if !self.by_name.contains_key(name)
+                && self.by_name.len() >= config.limits.max_models as usize
+            {
                 left_out += 1;
                 continue;
             }
             let new = || Route::new(name, live, None, scheduler, tokenizers);
-            let route = self.0.entry(name.clone()).or_insert_with(new);
+            let route = self.by_name.entry(name.clone()).or_insert_with(new);
             route
                 .contexts
                 .lock()

@@ -146,14 +146,24 @@ impl Findings {
             tenant.private_cache && offers.iter().any(|it| tenant.may_use(&it.public_name))
         };
         let exposed = config.tenants.iter().find(is_exposed);
-        if let Some(tenant) = exposed.filter(|_| !quirks(facts.engine).takes_cache_salt) {
+        if let Some(tenant) = exposed.filter(|_| quirks(facts.engine).takes_cache_salt.is_empty()) {
             warn(format!(
                 "it has no cache_salt, so private_cache does not hold there for {}; keep the \
                  tenant to models on vLLM, SGLang or TensorRT-LLM",
                 tenant.name
             ));
         }
-        if offers.is_empty() {
+        let is_hosted = facts.engine == EngineKind::Hosted;
+        let is_far_and_paid = backend.url.tls && backend.api_key.is_some();
+        if backend.engine.is_none()
+            && facts.engine == EngineKind::Generic
+            && (facts.looks_hosted || is_far_and_paid)
+        {
+            warn("it looks like a hosted API, yet every model that it lists is served and it gets the clients' headers; set engine = \"hosted\", or \"generic\" if the server is your own".into());
+        }
+        if offers.is_empty() && is_hosted {
+            warn("it is a hosted API, and gets no traffic until a [models] table maps one of its models".into());
+        } else if offers.is_empty() {
             warn("it serves no model, so it will get no traffic".into());
         }
         for offer in offers.iter().map(|named| &named.offer) {
@@ -167,7 +177,7 @@ impl Findings {
                 )),
                 _ => {}
             }
-            if !matches!(offer.context, Context::Known(_)) {
+            if !is_hosted && !matches!(offer.context, Context::Known(_)) {
                 let until = if offer.unloaded { " until it is loaded" } else { "" };
                 warn(format!("the context of {model} is unknown{until}; set context"));
             }
@@ -224,8 +234,8 @@ impl Findings {
         let mut tokenizer = routing.tokenizer.clone().or_else(local);
         match &tokenizer {
             None => self.warnings.push(format!(
-                "model {name}: no tokenizer, so token counts are estimates and prompts near the \
-                 context limit may be refused; set tokenizer"
+                "model {name}: no tokenizer, so token counts are estimates and routing is less \
+                 exact; set tokenizer"
             )),
             Some(source) => {
                 if let Err(error) = tokenizers.load(source).await {

@@ -145,6 +145,7 @@ fn adopt(gateway: &Gateway, start: Start) -> Option<(Ticket, Progress)> {
             endpoint,
             prompt: prompt.into(),
             max_output: start.max_output,
+            allows_truncation: false,
             choices: start.choices,
             streams: start.streams,
             session: start.session,

@@ -8,7 +8,7 @@ use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use hyper::body::Incoming;
-use tailwise_engines::SAFE_UNKNOWN_CONTEXT;
+use tailwise_core::Endpoint;
 use tailwise_protocol::ErrorCode;
 use tailwise_scheduler::{Failure, Refusal};
 use tokio::time::Instant;
@@ -16,13 +16,14 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::attempt::Attempt;
 use crate::backend::Backend;
-use crate::body::ReplyBody;
+use crate::body::{ReplyBody, keep_alive_for};
 use crate::detour::Detour;
 use crate::guard::Guard;
 use crate::intake::{self, Call};
 use crate::respond::{Answer, continue_stream, respond};
+use crate::tenants::may_steer;
 use crate::traces::Trace;
-use crate::{RequestId, api, experiment, headers, refusal, survey};
+use crate::{RequestId, api, count_tokens, experiment, headers, refusal, truncation};
 
 pub(crate) async fn serve(
     mut guard: Box<Guard>,
@@ -47,15 +48,24 @@ pub(crate) async fn serve(
         return respond(guard, None, Answer::Refused(error));
     }
 
-    let session = sent.get(headers::SESSION_ID).filter(|name| !name.is_empty());
-    let session = session.map(|name| xxh3_64(name.as_bytes()));
+    let session = headers::session(&sent).map(|name| xxh3_64(name.as_bytes())).or(call.cache_key);
+    // Two tenants may choose the same name.
+    let session = session.map(|hash| hash ^ guard.tenant_id().0);
     guard.describe(&call, session);
     let arm = guard.record.arm.as_deref().and_then(|name| HeaderValue::from_str(name).ok());
     let (early_commit, keep_alive) =
         (guard.early_commit.clone(), guard.live.config.limits.keep_alive);
-    let mut headers = headers::for_backend(&sent, id, call.form_type.take());
+    let mut headers =
+        headers::for_backend(&sent, id, call.form_type.take(), may_steer(guard.tenant.as_deref()));
     guard.trace.iter().for_each(|trace| trace.pass_on(&mut headers));
+    // The SDKs' stream helpers raise on an event before `response.created`, and count any bytes.
+    let takes_events = !sent.contains_key("x-stainless-lang");
+    let filler = keep_alive_for(call.endpoint, takes_events);
     drop(sent);
+    if call.endpoint == Endpoint::CountTokens {
+        let (backend, answer) = Box::pin(count_tokens::count(&mut guard, &call, &headers)).await;
+        return respond(guard, backend, answer);
+    }
     let mut routing = Box::pin(route(guard, call, headers, session));
     // `early_commit` is only set while `routing` is being polled, so it needs no waker.
     let routed = poll_fn(|cx| match (routing.as_mut().poll(cx), early_commit.get()) {
@@ -70,7 +80,8 @@ pub(crate) async fn serve(
                 let (guard, _, answer) = routing.await;
                 continue_stream(guard, answer)
             };
-            let mut response = Response::new(ReplyBody::awaited(Box::pin(body), keep_alive));
+            let mut response =
+                Response::new(ReplyBody::awaited(Box::pin(body), keep_alive, filler));
             headers::mark_as_stream(response.headers_mut());
             response.headers_mut().insert(headers::BACKEND, backend);
             response
@@ -105,6 +116,9 @@ async fn route(
     let (mut last_backend, mut last_answer, mut first_dispatch) = (None, None, None);
     let (mut detour, mut last_model) = (Detour::of(&guard, &call), None);
     let mut victims: Vec<Arc<Backend>> = Vec::new();
+    let mut verified_on = Vec::new();
+    // While every failure has been an overflow: the longest context that was too short.
+    let (mut only_overflows, mut too_short) = (call.only.is_none(), None);
     let mut decision = guard.submit(&call, session, detour.is_open).await;
     let answer = loop {
         if decision.is_err() && detour.is_open {
@@ -115,7 +129,13 @@ async fn route(
         let mut placement = match decision {
             Ok(placement) => placement,
             Err(refusal @ (Refusal::NoBackend | Refusal::NoRetry)) => {
-                let Some((answer, backend)) = last_answer else { break refused(refusal) };
+                // A backend with a longer context is down, so the client need not shorten anything.
+                let would_fit = only_overflows
+                    && too_short
+                        .is_some_and(|it| call.route.context(&gateway.experiments) > Some(it));
+                let Some((answer, backend)) = last_answer.filter(|_| !would_fit) else {
+                    break refused(refusal);
+                };
                 last_backend = backend;
                 break answer;
             }
@@ -125,31 +145,33 @@ async fn route(
         let fleet = gateway.live();
         let backend = fleet.backend(placement.backend);
         let first_dispatch = *first_dispatch.get_or_insert_with(Instant::now);
+        let considered = std::mem::take(&mut placement.considered);
         let attempt = Attempt {
             gateway: &gateway,
             limits,
             backend,
+            placement: &placement,
             call: &call,
             headers: &headers,
             first_dispatch,
         };
         let mut verified = Ok(());
-        if placement.unverified_need.is_some_and(|tokens| tokens > SAFE_UNKNOWN_CONTEXT) {
-            let loading =
-                survey::verify_context(&gateway, backend, &placement.model, call.endpoint)
-                    .map_err(|error| attempt.fault(format!("could not load the model: {error}")));
+        if attempt.must_verify_context() && !verified_on.contains(&backend.id) {
+            verified_on.push(backend.id);
+            let loading = truncation::verify_context(&gateway, &attempt)
+                .map_err(|error| attempt.fault(format!("could not load the model: {error}")));
             verified = attempt.timed(Box::pin(loading), &guard.early_commit).await;
             if verified.is_ok() {
                 decision = guard.resubmit(None).await;
                 continue;
             }
         }
-        guard.sending(&fleet, &mut placement);
+        guard.sending(&fleet, &placement, considered);
         experiment::send_copy(&mut guard, &call, &headers, session);
         last_backend = Some(backend.name_header.clone());
         last_model.clone_from(&guard.record.model);
         let tried = match verified {
-            Ok(()) => attempt.run(&placement, &guard.early_commit).await,
+            Ok(()) => attempt.run(&guard.early_commit).await,
             Err(setback) => Err(setback),
         };
         match tried {
@@ -157,8 +179,9 @@ async fn route(
             Err(setback) => {
                 setback.report(&guard, backend);
                 // "Not served here" would blame the client for another backend's failure.
-                let is_not_served_here =
-                    matches!(setback.failure, Failure::Unsupported | Failure::Declined);
+                let is_not_served_here = setback.is_mismatch();
+                only_overflows &= setback.overflow.is_some();
+                too_short = too_short.max(Some(placement.context.known().unwrap_or(u32::MAX)));
                 if (is_not_served_here || setback.failure == Failure::Busy) && !call.fell_back {
                     detour.fallback = None;
                 }
@@ -174,7 +197,9 @@ async fn route(
                         "two backends died while they had this request, so no other gets it";
                     break Answer::Refused(ErrorCode::BackendError.because(message));
                 }
-                if !is_not_served_here || (last_answer.is_none() && !call.fell_back) {
+                if !is_not_served_here
+                    || ((last_answer.is_none() || only_overflows) && !call.fell_back)
+                {
                     last_answer = Some((setback.answer, last_backend.clone()));
                 }
                 decision = guard.resubmit(Some(setback.failure)).await;

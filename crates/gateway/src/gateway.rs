@@ -76,6 +76,8 @@ pub struct Gateway {
     pub(crate) traces: Traces,
     /// Bounds the threads that work on large prompts.
     pub(crate) measuring: Arc<Semaphore>,
+    /// Bounds the token counts that engines are asked for.
+    pub(crate) counting: Semaphore,
     /// Requests that have arrived and are not yet recorded.
     pub(crate) active: AtomicUsize,
     pub(crate) draining: AtomicBool,
@@ -110,6 +112,7 @@ impl Gateway {
             replicas: config.cluster.as_ref().map(Replicas::new),
             traces: Traces::default(),
             measuring: Arc::new(Semaphore::new(cores.map_or(1, usize::from))),
+            counting: Semaphore::new(crate::count_tokens::MAX_AT_ONCE),
             active: AtomicUsize::new(0),
             draining: AtomicBool::new(false),
             cutting_off: AtomicBool::new(false),

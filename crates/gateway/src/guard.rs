@@ -12,8 +12,8 @@ use tailwise_core::{Endpoint, Moment, Outcome, Prediction, Record, TokenCount};
 use tailwise_prompt::Calibration;
 use tailwise_protocol::{ErrorCode, StreamObserver, Usage};
 use tailwise_scheduler::{
-    Decision, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Scheduler, Scope,
-    TenantId, Ticket,
+    Considered, Decision, Ending, Failure, Placement, PoolId, Progress, Refusal, Request,
+    Scheduler, Scope, TenantId, Ticket,
 };
 
 use crate::backend::Backend;
@@ -53,7 +53,10 @@ pub(crate) struct Guard {
     /// Its part in a cluster.
     member: Option<Box<Member>>,
     explanation: Option<Slot>,
-    broke: bool,
+    /// Why its stream broke.
+    broke: Option<Failure>,
+    /// The most prompt tokens and output tokens that are believed.
+    most_usage: (u32, u32),
     has_one_reply: bool,
 }
 
@@ -87,7 +90,8 @@ impl Guard {
             trace: None,
             member: None,
             explanation: None,
-            broke: false,
+            broke: None,
+            most_usage: (0, 0),
             has_one_reply: true,
             gateway,
         })
@@ -109,8 +113,10 @@ impl Guard {
         record.streamed = call.stream;
         record.conversation =
             session.or(record.conversation).or(call.prompt.opening.map(|hash| hash ^ tenant.0));
-        record.prefix_hashes.clone_from(&call.prompt.replay_hashes);
-        self.enrolment = Enrolment::of(&self.gateway, call, record);
+        if call.endpoint != Endpoint::CountTokens {
+            record.prefix_hashes.clone_from(&call.prompt.replay_hashes);
+            self.enrolment = Enrolment::of(&self.gateway, call, record);
+        }
     }
 
     pub async fn submit(
@@ -123,6 +129,7 @@ impl Guard {
         let tenant = self.tenant_id();
         self.record.prompt_tokens =
             (!call.endpoint.is_opaque()).then(|| estimate(Calibration::rough_count(&call.prompt)));
+        self.most_usage = call.most_usage();
         self.has_one_reply = call.choices == 1 && call.prompt.inputs == 1;
         let (pool, scope) = match (call.only.as_ref().and_then(|it| it.first()), &self.enrolment) {
             (Some(id), _) => {
@@ -142,10 +149,11 @@ impl Guard {
             arrived: self.arrived,
             endpoint: call.endpoint,
             prompt: call.prompt.clone(),
-            max_output: call.max_output,
+            max_output: call.max_output(),
+            allows_truncation: call.allows_truncation,
             choices: call.choices,
             streams: call.stream,
-            session: session.map(|hash| hash ^ tenant.0),
+            session,
             progress: self.progress.clone(),
             scope,
         };
@@ -184,7 +192,7 @@ impl Guard {
         self.decide(asked).await
     }
 
-    pub fn sending(&mut self, fleet: &Live, placement: &mut Placement) {
+    pub fn sending(&mut self, fleet: &Live, placement: &Placement, considered: Vec<Considered>) {
         let backend = fleet.backend(placement.backend);
         let waited = self.gateway.dispatcher.now().since(self.arrived);
         let record = &mut self.record;
@@ -205,7 +213,6 @@ impl Guard {
         if let Some(member) = &mut self.member {
             member.started(record, backend);
         }
-        let considered = std::mem::take(&mut placement.considered);
         let routing = Routing {
             reason: Some(placement.reason),
             considered,
@@ -249,10 +256,10 @@ impl Guard {
     }
 
     /// The stream broke after its first token.
-    pub fn break_off(&mut self, code: ErrorCode, cause: &str) {
+    pub fn break_off(&mut self, failure: Failure, code: ErrorCode, cause: &str) {
         let backend = self.record.backend.as_deref();
         tracing::warn!(request = &*self.record.id, backend, cause, "stream failed");
-        self.broke = true;
+        self.broke = Some(failure);
         self.fail(code);
     }
 }

@@ -3,17 +3,44 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{CONNECTION, CONTENT_TYPE};
+use http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tailwise_scheduler::TenantStatus;
 
 pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-pub(crate) const SESSION_ID: HeaderName = HeaderName::from_static("x-session-id");
 pub(crate) const BACKEND: HeaderName = HeaderName::from_static("x-tailwise-backend");
 pub(crate) const ARM: HeaderName = HeaderName::from_static("x-tailwise-arm");
 pub(crate) const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
+
+/// The gateway's own, then those of Claude Code, Codex (two spellings), OpenCode and Open WebUI.
+const SESSION_HEADERS: [&str; 6] = [
+    "x-session-id",
+    "x-claude-code-session-id",
+    "session-id",
+    "session_id",
+    "x-session-affinity",
+    "x-openwebui-chat-id",
+];
+/// How the names begin of headers that pick a place in an engine's queue, a rank or a worker.
+const STEERING_HEADERS: [&str; 7] = [
+    "x-vllm-",
+    "x-data-parallel-",
+    "x-sglang-",
+    "x-smg-",
+    "x-override-",
+    "x-dynamo-",
+    "x-prefiller-",
+];
+const PROVIDER_HEADERS: [&str; 6] = [
+    "content-type",
+    "accept",
+    "x-request-id",
+    "anthropic-version",
+    "anthropic-beta",
+    "openai-beta",
+];
 
 /// The client's `x-request-id` if that is a plain token, so that logs join up; else a new one.
 #[derive(Clone, Debug)]
@@ -37,12 +64,21 @@ impl RequestId {
     }
 }
 
+/// The name that a client has given its conversation.
+pub(crate) fn session(client: &HeaderMap) -> Option<&HeaderValue> {
+    SESSION_HEADERS.iter().find_map(|name| client.get(*name).filter(|value| !value.is_empty()))
+}
+
 pub(crate) fn for_backend(
     client: &HeaderMap,
     id: &RequestId,
     form_type: Option<HeaderValue>,
+    may_steer: bool,
 ) -> HeaderMap {
     let mut headers = end_to_end(client, |name| {
+        if !may_steer && STEERING_HEADERS.iter().any(|start| name.starts_with(start)) {
+            return true;
+        }
         // The client's credentials stay here, Ollama refuses a foreign origin, and replies must
         // come uncompressed to be observed.
         matches!(
@@ -66,6 +102,17 @@ pub(crate) fn for_backend(
     headers.insert(CONTENT_TYPE, form_type.unwrap_or(JSON));
     id.stamp(&mut headers);
     headers
+}
+
+pub(crate) fn for_provider(headers: &HeaderMap, forwarded: &[HeaderName]) -> HeaderMap {
+    end_to_end(headers, |name| {
+        !PROVIDER_HEADERS.contains(&name) && forwarded.iter().all(|it| it != name)
+    })
+}
+
+/// In seconds. The form with a date is not one that APIs send.
+pub(crate) fn retry_after(backend: &HeaderMap) -> Option<Duration> {
+    Duration::try_from_secs_f64(backend.get(RETRY_AFTER)?.to_str().ok()?.parse().ok()?).ok()
 }
 
 pub(crate) fn for_client(backend: &HeaderMap) -> HeaderMap {

@@ -15,6 +15,7 @@ use tailwise_prompt::Prompt;
 use tailwise_protocol::{ApiError, ErrorCode, RequestView, Rewrite};
 use tailwise_scheduler::BackendId;
 use tokio::time::timeout;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Gateway;
 use crate::body::{ReadError, read_whole};
@@ -23,13 +24,20 @@ use crate::catalog::Route;
 use crate::decompress::Coding;
 use crate::guard::Guard;
 use crate::live::Live;
-use crate::tenants::Tenant;
+use crate::tenants::{Tenant, may_steer};
 
 /// Bodies up to these sizes take well under a millisecond, so they stay on the I/O thread.
 const INLINE_BYTES: usize = 256 << 10;
 const INLINE_BYTES_WITH_TOKENIZER: usize = 16 << 10;
 /// How long a refused body is read and dropped, so that its sender sees the error and not a reset.
 const LINGER: Duration = Duration::from_secs(5);
+
+/// What a template, or a provider's own tools, may add to a prompt. A token is at least a byte.
+const MOST_TEMPLATE_TOKENS: u32 = 32_768;
+/// The longest context that is sold.
+const MOST_PROMPT_TOKENS: u32 = 2 << 20;
+/// Some engines leave reasoning out of the limit or ignore it, and none writes more than the second.
+const REPLY_TOKENS: (u32, u32) = (32_768, 262_144);
 
 /// A body that has arrived.
 pub(crate) struct Received {
@@ -55,7 +63,11 @@ pub(crate) struct Call {
     pub prompt: Arc<Prompt>,
     pub stream: bool,
     pub wants_usage: bool,
-    pub max_output: Option<u32>,
+    /// As the client sent it.
+    asked_output: Option<u32>,
+    pub allows_truncation: bool,
+    /// A hash of its `prompt_cache_key`.
+    pub cache_key: Option<u64>,
     pub choices: u32,
     pub continues: Option<String>,
     /// The backends that it is confined to.
@@ -67,6 +79,27 @@ impl Call {
     /// Stands for the conversation where there is none.
     pub fn fingerprint(&self) -> u64 {
         self.prompt.replay_hashes.last().copied().unwrap_or(0)
+    }
+
+    /// With its model's default and cap.
+    pub fn max_output(&self) -> Option<u32> {
+        self.route.parameters.output_limit(self.asked_output).filter(|_| self.endpoint.generates())
+    }
+
+    /// The most prompt tokens and output tokens that an engine could rightly report.
+    pub fn most_usage(&self) -> (u32, u32) {
+        let is_all_text =
+            !(self.prompt.has_media() || self.continues.is_some() || self.endpoint.is_opaque());
+        let inputs = self.prompt.inputs;
+        let prompt = match is_all_text {
+            true => {
+                (self.body.len() as u32).saturating_add(MOST_TEMPLATE_TOKENS.saturating_mul(inputs))
+            }
+            false => MOST_PROMPT_TOKENS,
+        };
+        let output = self.max_output().unwrap_or(u32::MAX).clamp(REPLY_TOKENS.0, REPLY_TOKENS.1);
+        let replies = self.choices.saturating_mul(inputs);
+        (prompt.saturating_mul(self.choices), output.saturating_mul(replies))
     }
 
     pub fn model_in_reply(&self) -> &str {
@@ -162,8 +195,19 @@ fn scan(
         None => RequestView::scan(endpoint, &body),
     }?;
     check_shape(&view, limits)?;
-    if tenant.is_some_and(|tenant| !tenant.spec.may_use(&view.model)) {
+    let route = gateway.catalog.find(&view.model);
+    let name = route.as_ref().map_or(&*view.model, |route| &route.name);
+    if tenant.is_some_and(|tenant| !tenant.spec.may_use(name)) {
         return Err(gateway.catalog.refuse(ErrorCode::Forbidden, &view.model, tenant));
+    }
+    if !may_steer(tenant) {
+        if let Some(field) = view.unseen_input() {
+            let message = format!(
+                "this key may not send {field}, as the gateway cannot count what it does; leave it out, or have the tenant marked trusted"
+            );
+            return Err(ErrorCode::Forbidden.because(message));
+        }
+        view.drop_placement_hints();
     }
     let is_limited = tenant.is_some_and(|tenant| tenant.spec.models.is_some());
     if let Some(field) = view.adapter_field.filter(|_| is_limited) {
@@ -172,13 +216,24 @@ fn scan(
         return Err(ErrorCode::Forbidden.because(message));
     }
     live.tenants.salt(tenant, &mut view)?;
-    let route = gateway.catalog.find(&view.model).ok_or_else(|| match gateway.can_serve() {
+    let route = route.ok_or_else(|| match gateway.can_serve() {
         true => gateway.catalog.refuse(ErrorCode::ModelNotFound, &view.model, tenant),
         false => ErrorCode::NoBackend.because("no backend with a model is up"),
     })?;
+    view.assume(&route.parameters);
+    let cache_key = view.text("prompt_cache_key").map(|key| xxh3_64(key.as_bytes()));
     let prompt = Arc::new(Prompt::measure(&view, route.tokenizer.get().map(|it| &**it)));
-    let RequestView { model, stream, wants_usage, max_output, choices, continues, rewrite, .. } =
-        view;
+    let RequestView {
+        model,
+        stream,
+        wants_usage,
+        max_output,
+        allows_truncation,
+        choices,
+        continues,
+        rewrite,
+        ..
+    } = view;
     Ok(Call {
         route,
         endpoint,
@@ -191,7 +246,9 @@ fn scan(
         prompt,
         stream,
         wants_usage,
-        max_output,
+        asked_output: max_output,
+        allows_truncation,
+        cache_key,
         choices,
         continues,
         _charge: Arc::new(charge),

@@ -11,7 +11,7 @@ use metrics::{counter, histogram, with_local_recorder};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 use parking_lot::Mutex;
 use tailwise_core::{Gaps, Outcome, Record, Verdict};
-use tailwise_scheduler::Failure;
+use tailwise_scheduler::{Failure, Lack};
 
 use crate::Gateway;
 use crate::live::Live;
@@ -90,9 +90,9 @@ impl Metrics {
         let cause = match failure {
             Failure::Unreachable => "unreachable",
             Failure::Fault | Failure::Erred => "fault",
-            Failure::Declined => "declined",
+            Failure::Lacks(Lack::Endpoint(_)) => "unsupported",
+            Failure::Declined | Failure::BadOutput | Failure::Lacks(_) => "declined",
             Failure::Busy => "busy",
-            Failure::Unsupported => "unsupported",
         };
         self.record(|| {
             counter!("tailwise_failed_attempts_total", "backend" => backend.clone(), "cause" => cause).increment(1);

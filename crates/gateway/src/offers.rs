@@ -1,6 +1,6 @@
 //! Joins the config with a backend's facts: what it serves, under which names and limits.
 
-use tailwise_config::{Backend, Config};
+use tailwise_config::{Backend, Config, Model};
 use tailwise_core::EngineKind;
 use tailwise_engines::{Cache, Facts, ModelFacts, quirks};
 use tailwise_scheduler::{CacheSize, Capacity, Context, Offer, Slots};
@@ -18,7 +18,7 @@ pub(crate) fn capacity(backend: &Backend, facts: &Facts) -> Capacity {
         (None, Some(slots)) => Slots::Presumed(slots),
         (None, None) => Slots::Unknown,
     };
-    let context = facts.models.first().and_then(|model| model.context);
+    let context = facts.models.iter().min_by_key(|it| it.unloaded).and_then(|model| model.context);
     let kv_limit = match backend.kv_tokens {
         _ if facts.engine != EngineKind::LlamaCpp => None,
         // Slots that each have their own context cannot overflow together.
@@ -35,10 +35,12 @@ pub(crate) fn capacity(backend: &Backend, facts: &Facts) -> Capacity {
 pub(crate) fn offers(config: &Config, backend: &Backend, facts: &Facts) -> Vec<NamedOffer> {
     let mut offers = Vec::new();
     let mut mapped: Vec<&str> = Vec::new();
+    // What a provider lists costs money and takes prompts off the premises.
+    let must_be_mapped = facts.engine == EngineKind::Hosted;
     for model in &config.models {
         let (name, context, listed) = match model.member(backend) {
             Some(member) => (&member.model, member.context, facts.model(&member.model)),
-            None if model.members.is_none() => {
+            None if model.members.is_none() && !must_be_mapped => {
                 let same = |listed: &&ModelFacts| {
                     ModelFacts::plain(&listed.id) == ModelFacts::plain(&model.name)
                 };
@@ -59,10 +61,14 @@ pub(crate) fn offers(config: &Config, backend: &Backend, facts: &Facts) -> Vec<N
             ));
         }
     }
-    let discovered = facts.models.iter().filter(|_| config.discover_models);
+    let discovered = facts.models.iter().filter(|_| config.discover_models && !must_be_mapped);
     for listed in discovered.filter(|listed| !mapped.contains(&listed.id.as_str())) {
         let name = ModelFacts::plain(&listed.id);
-        if config.models.iter().all(|model| ModelFacts::plain(&model.name) != name) {
+        let has_the_name = |model: &Model| {
+            ModelFacts::plain(&model.name) == name
+                || model.aliases.iter().any(|it| it.is_exactly(name))
+        };
+        if !config.models.iter().any(has_the_name) {
             offers.push(offer(name, &listed.id, backend.context, Some(listed), backend, facts));
         }
     }
@@ -78,10 +84,13 @@ fn offer(
     facts: &Facts,
 ) -> NamedOffer {
     let quirks = quirks(facts.engine);
+    let is_local = listed.is_none_or(|listed| !listed.is_remote);
     let context = match (configured_context, listed.and_then(|listed| listed.context)) {
         (Some(configured), Some(real)) if quirks.truncates => Context::Known(configured.min(real)),
         (Some(context), _) | (None, Some(context)) => Context::Known(context),
-        (None, None) => quirks.default_context.map_or(Context::Unknown, Context::Presumed),
+        (None, None) => {
+            quirks.default_context.filter(|_| is_local).map_or(Context::Unknown, Context::Presumed)
+        }
     };
     let cache = match (facts.cache, backend.kv_tokens) {
         (Cache::Off, _) => CacheSize::Tokens(0),
@@ -97,7 +106,8 @@ fn offer(
             context,
             cache,
             kv_tokens: backend.kv_tokens.or(facts.kv_tokens).filter(|_| !quirks.has_slots),
-            truncates: quirks.truncates,
+            truncates: quirks.truncates && is_local,
+            buffers_tool_calls: quirks.buffers_tool_calls,
             text_prompts_only: quirks.text_prompts_only,
             lacks: quirks.lacks,
             unloaded: listed.is_some_and(|listed| listed.unloaded),

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use http_body::Body;
 use tailwise_core::Outcome;
 use tailwise_protocol::ErrorCode;
+use tailwise_scheduler::Failure;
 use tokio::time::{Sleep, sleep};
 
 use crate::guard::Guard;
@@ -50,7 +51,7 @@ impl Pipe {
             }
         };
         self.reply = None;
-        self.guard.break_off(code, "broke off its reply, or fell silent");
+        self.guard.break_off(Failure::Fault, code, "broke off its reply, or fell silent");
         Poll::Ready(Some(Err(io::ErrorKind::ConnectionAborted.into())))
     }
 }

@@ -16,9 +16,10 @@ use crate::survey::survey;
 use crate::{Gateway, learnt, outbox};
 
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_millis(500);
-const HEALTH_PERIOD: Duration = Duration::from_secs(1);
-/// While a backend is down, and the least time between two probes.
-const RETRY_PERIOD: Duration = Duration::from_millis(250);
+/// A backend that is down is probed this many times as often, and at least this often. That is also
+/// the least time between two probes.
+const RETRIES_A_PERIOD: u32 = 4;
+const LONGEST_RETRY_PERIOD: Duration = Duration::from_secs(5);
 const SURVEY_PERIOD: Duration = Duration::from_secs(5);
 /// A larger fleet is probed as much less often.
 const MOST_AT_FULL_RATE: usize = 32;
@@ -78,7 +79,7 @@ async fn watch_health(gateway: Arc<Gateway>, id: BackendId) {
         gateway.dispatcher.with(|scheduler, now| match &result {
             Ok(()) => scheduler.probe_passed(now, id),
             Err(ProbeError::Timeout(_)) => scheduler.probe_timed_out(now, id),
-            Err(ProbeError::NotAsked(_)) => {}
+            Err(ProbeError::NotAsked(_) | ProbeError::Status(_, 429)) => {}
             Err(_) => scheduler.probe_failed(now, id),
         });
         let is_down = health() == Health::Down;
@@ -93,11 +94,11 @@ async fn watch_health(gateway: Arc<Gateway>, id: BackendId) {
         }
         last_error = result.err().filter(|_| is_down);
         backend.seen.probed.notify_one();
-        sleep(RETRY_PERIOD).await;
+        let period = quirks(backend.spec.engine.unwrap_or(backend.engine())).probe_period;
+        let pause = (period / RETRIES_A_PERIOD).min(LONGEST_RETRY_PERIOD);
+        sleep(pause).await;
         if !is_down
-            && timeout(HEALTH_PERIOD * stretch - RETRY_PERIOD, backend.seen.resurvey.notified())
-                .await
-                .is_ok()
+            && timeout(period * stretch - pause, backend.seen.resurvey.notified()).await.is_ok()
         {
             next_survey = Instant::now();
         }

@@ -24,15 +24,8 @@ pub(crate) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiErro
         Refusal::Endpoint => {
             (NotFound, at_once, format!("no backend of {model} serves this route"))
         }
-        Refusal::Context { prompt_tokens, margin, output_tokens, context } => {
-            let doubt =
-                if margin > 0 { format!(" (give or take {margin})") } else { String::new() };
-            let message = format!(
-                "the maximum context length of {model} is {context} tokens, and this request needs \
-                 {prompt_tokens}{doubt} for its prompt and {output_tokens} for its output; \
-                 shorten the prompt or lower max_tokens"
-            );
-            (ContextLengthExceeded, at_once, message)
+        Refusal::Context { prompt_tokens, context } => {
+            return ApiError::overflow(Some(prompt_tokens), Some(context));
         }
         Refusal::QueueFull { retry_after } => (
             Overloaded,
@@ -79,14 +72,14 @@ pub(crate) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiErro
             retry_after,
             format!(
                 "this tenant may use {limit} tokens a minute (tokens_per_minute), and has fewer \
-                 left than the {tokens} that this request reserves for its prompt and output"
+                 left than the {tokens} that this request is likely to use"
             ),
         ),
         Refusal::OverTokenLimit { prompt_tokens, limit } => (
             RequestTooLarge,
             at_once,
             format!(
-                "the prompt has about {prompt_tokens} tokens, and this tenant may use {limit} a \
+                "the prompt has at least {prompt_tokens} tokens, and this tenant may use {limit} a \
                  minute (tokens_per_minute); shorten it"
             ),
         ),

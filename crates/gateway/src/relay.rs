@@ -8,11 +8,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body::Body;
 use tailwise_core::{Moment, Outcome};
-use tailwise_protocol::{ErrorCode, StreamEnd, StreamObserver};
+use tailwise_engines::{Blame, blame};
+use tailwise_protocol::{ApiError, ErrorCode, StreamEnd, StreamObserver};
+use tailwise_scheduler::{Failure, Health};
 use tokio::time::{Instant, Sleep, sleep};
 
 use crate::backend::Backend;
-use crate::body::KEEP_ALIVE;
+use crate::body::keep_alive_for;
 use crate::guard::Guard;
 use crate::upstream::Reply;
 
@@ -28,6 +30,9 @@ pub(crate) struct Begun {
     /// The bytes that were held back until then.
     pub opening: Bytes,
     pub backend: Arc<Backend>,
+    /// The engine says nothing while the model writes a tool call, and this one may.
+    pub may_be_silent: bool,
+    pub context: Option<u32>,
 }
 
 pub(crate) struct Relay {
@@ -36,6 +41,8 @@ pub(crate) struct Relay {
     guard: Box<Guard>,
     backend: Arc<Backend>,
     opening: Bytes,
+    may_be_silent: bool,
+    context: Option<u32>,
     /// Moved only when it rings, so a chunk costs no timer work.
     alarm: Pin<Box<Sleep>>,
     yielded_at: Option<Moment>,
@@ -43,13 +50,21 @@ pub(crate) struct Relay {
 
 impl Relay {
     pub fn new(begun: Box<Begun>, mut guard: Box<Guard>) -> Box<Self> {
-        let Begun { reply, observer, opening, backend } = *begun;
+        let Begun { reply, observer, opening, backend, may_be_silent, context } = *begun;
         guard.first_token();
         guard.stream = Some(observer);
         let limits = &guard.live.config.limits;
         let alarm = Box::pin(sleep(limits.stream_idle_timeout.min(limits.keep_alive)));
-        let mut relay =
-            Box::new(Self { reply: Some(reply), guard, backend, opening, alarm, yielded_at: None });
+        let mut relay = Box::new(Self {
+            reply: Some(reply),
+            guard,
+            backend,
+            opening,
+            may_be_silent,
+            context,
+            alarm,
+            yielded_at: None,
+        });
         relay.note_progress();
         relay
     }
@@ -81,7 +96,11 @@ impl Relay {
                 Poll::Ready(Some(Err(_))) if is_complete => return Poll::Ready(None),
                 Poll::Ready(Some(Err(error))) => {
                     let cause = format!("broke off its stream ({error})");
-                    return Poll::Ready(Some(self.break_off(ErrorCode::BackendError, &cause)));
+                    return Poll::Ready(Some(self.break_off(
+                        Failure::Fault,
+                        ErrorCode::BackendError,
+                        &cause,
+                    )));
                 }
                 Poll::Pending => {
                     let silence = now.since(observer.last_event);
@@ -116,44 +135,74 @@ impl Relay {
         is_complete: bool,
     ) -> Poll<Option<Bytes>> {
         let limits = &self.guard.live.config.limits;
-        let (limit, keep_alive) = (limits.stream_idle_timeout, limits.keep_alive);
+        let (mut limit, keep_alive) = (limits.stream_idle_timeout, limits.keep_alive);
+        let (mut setting, mut failure) = ("stream_idle_timeout", Failure::Fault);
         loop {
             ready!(self.alarm.as_mut().poll(cx));
             if is_complete {
                 return Poll::Ready(None);
             }
-            if silence >= limit {
-                let cause = format!("was silent for {limit:?} (limits.stream_idle_timeout)");
-                return Poll::Ready(Some(self.break_off(ErrorCode::BackendTimeout, &cause)));
+            // While its probes pass, a tool call gets as long as a first token would.
+            let health = || self.guard.gateway.status_of(&self.backend).health;
+            if self.may_be_silent && limit < limits.first_token_timeout && health() != Health::Down
+            {
+                (limit, setting) = (limits.first_token_timeout, "first_token_timeout");
+                failure = Failure::BadOutput;
             }
-            let until_comment = keep_alive.checked_sub(silence).filter(|it| !it.is_zero());
+            if silence >= limit {
+                let cause = format!("was silent for {limit:?} (limits.{setting})");
+                return Poll::Ready(Some(self.break_off(
+                    failure,
+                    ErrorCode::BackendTimeout,
+                    &cause,
+                )));
+            }
+            let until_filler = keep_alive.checked_sub(silence).filter(|it| !it.is_zero());
             self.alarm
                 .as_mut()
-                .reset(Instant::now() + until_comment.unwrap_or(keep_alive).min(limit - silence));
-            if until_comment.is_none() {
-                return Poll::Ready(Some(KEEP_ALIVE.into()));
+                .reset(Instant::now() + until_filler.unwrap_or(keep_alive).min(limit - silence));
+            if until_filler.is_none() {
+                return Poll::Ready(Some(keep_alive_for(self.guard.record.endpoint, true)));
             }
         }
     }
 
     fn end_badly(&mut self, end: &StreamEnd) -> Bytes {
-        let cause = match end {
-            StreamEnd::Failed(_) => "sent an error in its stream",
-            StreamEnd::EventTooLarge => "sent an event over limits.max_reply",
+        let (endpoint, code) = (self.guard.record.endpoint, ErrorCode::BackendError);
+        let error = match end {
+            StreamEnd::Failed(error) => error,
+            StreamEnd::PromptCut => {
+                let error = ApiError::overflow(None, self.context);
+                self.break_off(Failure::Declined, error.code, "cut the prompt to fit its context");
+                return error.to_event(endpoint, self.response_id());
+            }
+            StreamEnd::EventTooLarge => {
+                return self.break_off(Failure::Fault, code, "sent an event over limits.max_reply");
+            }
             StreamEnd::Truncated | StreamEnd::Complete => {
-                "ended its stream before the reply was finished"
+                let cause = "ended its stream before the reply was finished";
+                return self.break_off(Failure::Fault, code, cause);
             }
         };
-        let own_event = self.break_off(ErrorCode::BackendError, cause);
-        let StreamEnd::Failed(error) = end else { return own_event };
         self.backend.heed(error);
-        error.to_event(self.guard.record.endpoint)
+        let status = error.status.unwrap_or(500);
+        let failure = match blame(self.backend.engine(), endpoint, status, &error.message) {
+            Blame::Backend | Blame::Account => Failure::Fault,
+            Blame::Busy => Failure::Busy,
+            _ => Failure::BadOutput,
+        };
+        self.break_off(failure, code, "sent an error in its stream");
+        error.to_event(endpoint, self.response_id())
     }
 
-    fn break_off(&mut self, code: ErrorCode, cause: &str) -> Bytes {
+    fn break_off(&mut self, failure: Failure, code: ErrorCode, cause: &str) -> Bytes {
         self.reply = None;
-        self.guard.break_off(code, cause);
+        self.guard.break_off(failure, code, cause);
         code.because(format!("backend {} {cause}", self.backend.name))
-            .to_event(self.guard.record.endpoint)
+            .to_event(self.guard.record.endpoint, self.response_id())
+    }
+
+    fn response_id(&self) -> Option<&str> {
+        self.guard.stream.as_ref()?.response_id.as_deref()
     }
 }

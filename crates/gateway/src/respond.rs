@@ -76,7 +76,7 @@ pub(crate) fn continue_stream(mut guard: Box<Guard>, answer: Answer) -> ReplyBod
         Answer::EngineRefused(response) => {
             guard.end(Outcome::ClientError);
             return ReplyBody::guarded(
-                EngineError::read(response.body()).to_event(endpoint),
+                EngineError::read(response.body()).to_event(endpoint, None),
                 guard,
             );
         }
@@ -84,7 +84,7 @@ pub(crate) fn continue_stream(mut guard: Box<Guard>, answer: Answer) -> ReplyBod
         _ => ErrorCode::BackendError.because("the backend did not stream its reply"),
     };
     guard.fail(error.code);
-    ReplyBody::guarded(error.to_event(endpoint), guard)
+    ReplyBody::guarded(error.to_event(endpoint, None), guard)
 }
 
 fn relay(begun: Box<Begun>, guard: Box<Guard>) -> ReplyBody {

@@ -1,11 +1,14 @@
 //! Why an attempt failed, and whose fault that is.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{Response, StatusCode};
-use tailwise_engines::{Blame, quirks};
-use tailwise_protocol::{EngineError, ErrorCode};
-use tailwise_scheduler::Failure;
+use tailwise_engines::{Blame, Overflow, blame};
+use tailwise_prompt::Calibration;
+use tailwise_protocol::{ApiError, EngineError, ErrorCode};
+use tailwise_scheduler::{Failure, Lack};
 
 use crate::attempt::{Attempt, Tried};
 use crate::backend::Backend;
@@ -21,14 +24,24 @@ pub(crate) struct Setback {
     pub answer: Answer,
     /// The engine had the request when it failed.
     pub may_have_crashed: bool,
+    pub overflow: Option<Overflow>,
     /// In the gateway's words alone, since an engine's may quote the prompt.
     cause: String,
 }
 
 impl Setback {
+    fn new(failure: Failure, answer: Answer, cause: String) -> Box<Self> {
+        Box::new(Self { failure, answer, may_have_crashed: false, overflow: None, cause })
+    }
+
+    /// The backend is well, and cannot take this request.
+    pub fn is_mismatch(&self) -> bool {
+        matches!(self.failure, Failure::Lacks(_) | Failure::Declined)
+    }
+
     pub fn report(&self, guard: &Guard, backend: &Backend) {
         guard.gateway.metrics.attempt_failed(&backend.name, self.failure);
-        if self.failure != Failure::Busy {
+        if self.failure != Failure::Busy && self.overflow.is_none() {
             let (request, backend) = (&*guard.record.id, &*backend.name);
             tracing::warn!(request, backend, cause = self.cause, "attempt failed");
         }
@@ -45,46 +58,76 @@ impl Attempt<'_> {
         let mut response = Response::new(error.body.clone());
         *response.status_mut() = status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         response.headers_mut().insert(CONTENT_TYPE, headers::JSON);
-        self.judge_error(error, response)
+        self.judge_error(error, response, None)
     }
 
-    pub fn judge_error(&self, error: &EngineError, response: Response<Bytes>) -> Tried {
-        let status = response.status().as_u16();
+    pub fn judge_error(
+        &self,
+        error: &EngineError,
+        mut response: Response<Bytes>,
+        retry_after: Option<Duration>,
+    ) -> Tried {
+        let (status, endpoint) = (response.status().as_u16(), self.call.endpoint);
         let cause = format!("answered with status {status}");
+        let own_error = |failure, code| self.setback(failure, code, cause.clone(), &error.message);
         self.backend.heed(error);
-        let blame = (quirks(self.backend.engine()).blame)(status, &error.message);
-        let failure = match (blame, status) {
-            // The engine's words about the backend's key are not for the client.
-            (None, 401 | 403 | 407) => {
-                return Err(self.fault(format!("{cause}; check its api_key")));
+        if status == 404 {
+            self.backend.seen.resurvey.notify_one();
+        }
+        let failure = match blame(self.backend.engine(), endpoint, status, &error.message) {
+            // The engine's words about the backend's key or account are not for the client.
+            Blame::Account if status == 402 => {
+                return Err(self.fault(format!("{cause}; check its credit")));
             }
-            (None, 404 | 405 | 501) => {
-                self.backend.seen.resurvey.notify_one();
-                Failure::Unsupported
+            Blame::Account => return Err(self.fault(format!("{cause}; check its api_key"))),
+            Blame::Overflow(overflow) if self.call.max_output() != Some(0) => {
+                return Err(self.overflowed(overflow));
             }
-            (Some(Blame::Mismatch), _) => Failure::Declined,
-            (Some(Blame::Busy), _) | (None, 429 | 503) => {
-                return Err(self.setback(
-                    Failure::Busy,
-                    ErrorCode::Overloaded,
-                    cause,
-                    &error.message,
-                ));
+            Blame::Request | Blame::Overflow(_) => return Ok(Answer::EngineRefused(response)),
+            Blame::Busy => {
+                return Err(self.pause(own_error(Failure::Busy, ErrorCode::Overloaded), retry_after));
             }
-            (Some(Blame::Request), _) | (None, 400..=499) => {
-                return Ok(Answer::EngineRefused(response));
+            Blame::Backend => return Err(own_error(Failure::Erred, ErrorCode::BackendError)),
+            Blame::Output => {
+                let mut setback = own_error(Failure::BadOutput, ErrorCode::BackendError);
+                setback.may_have_crashed = false;
+                return Err(setback);
             }
-            _ => {
-                return Err(self.setback(
-                    Failure::Erred,
-                    ErrorCode::BackendError,
-                    cause,
-                    &error.message,
-                ));
+            Blame::NoEndpoint => {
+                // LM Studio's comes as a 200.
+                if status == 500 {
+                    *response.status_mut() = StatusCode::NOT_FOUND;
+                }
+                Failure::Lacks(Lack::Endpoint(endpoint))
             }
+            Blame::NoTools => Failure::Lacks(Lack::Tools),
+            Blame::NoMedia => Failure::Lacks(Lack::Media),
+            Blame::Mismatch => Failure::Declined,
         };
-        let answer = Answer::EngineRefused(response);
-        Err(Box::new(Setback { failure, answer, may_have_crashed: false, cause }))
+        Err(Setback::new(failure, Answer::EngineRefused(response), cause))
+    }
+
+    /// Engines' own words for this are not ones that agents act on.
+    pub fn overflowed(&self, overflow: Overflow) -> Box<Setback> {
+        let context = overflow.context.or(self.placement.context.known());
+        let failure = context.map_or(Failure::Declined, |it| Failure::Lacks(Lack::Context(it)));
+        // Some engines stop counting at the context, and an agent drops as much as it is over by.
+        let tokens = overflow.prompt.filter(|it| Some(it.saturating_sub(1)) != context);
+        let tokens = tokens.unwrap_or_else(|| Calibration::rough_count(&self.call.prompt));
+        let answer = Answer::Refused(ApiError::overflow(Some(tokens), context));
+        let mut setback = Setback::new(failure, answer, "has too short a context".into());
+        setback.overflow = Some(overflow);
+        setback
+    }
+
+    fn pause(&self, mut setback: Box<Setback>, time: Option<Duration>) -> Box<Setback> {
+        if let (Some(time), Answer::Refused(error)) = (time, &mut setback.answer) {
+            error.retry_after = time;
+            self.gateway
+                .dispatcher
+                .with(|scheduler, now| scheduler.pause(now, self.backend.id, time));
+        }
+        setback
     }
 
     pub fn unsent(&self, error: &SendError) -> Box<Setback> {
@@ -118,8 +161,8 @@ impl Attempt<'_> {
     ) -> Box<Setback> {
         let colon = if engine_said.is_empty() { "" } else { ": " };
         let message = format!("backend {} {cause}{colon}{engine_said}", self.backend.name);
-        let (answer, may_have_crashed) =
-            (Answer::Refused(code.because(message)), code == ErrorCode::BackendError);
-        Box::new(Setback { failure, answer, may_have_crashed, cause })
+        let mut setback = Setback::new(failure, Answer::Refused(code.because(message)), cause);
+        setback.may_have_crashed = code == ErrorCode::BackendError;
+        setback
     }
 }

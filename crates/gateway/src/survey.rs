@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use tailwise_core::Endpoint;
-use tailwise_engines::{Facts, ProbeError, load_model, quirks};
+use tailwise_core::EngineKind;
+use tailwise_engines::{Facts, ProbeError};
 
-use crate::Gateway;
-use crate::backend::{Backend, Prober};
+use crate::backend::Backend;
 use crate::catalog::Published;
+use crate::{Gateway, truncation};
 
 /// `restarted` means that nothing it said before can be relied on.
 pub(crate) async fn survey(
@@ -17,36 +17,16 @@ pub(crate) async fn survey(
     restarted: bool,
 ) -> Result<(), ProbeError> {
     let _in_order = backend.seen.surveying.lock().await;
-    let configured = backend.spec.engine;
+    let hosted = Some(backend.engine()).filter(|engine| *engine == EngineKind::Hosted);
+    let configured = backend.spec.engine.or(hosted);
     let mut facts = tailwise_engines::survey(&backend.prober(), configured).await?;
     if restarted {
         backend.seen.overflowed.store(false, Ordering::Relaxed);
+        backend.seen.verified_contexts.lock().clear();
     } else if let Some(older) = &*backend.seen.facts.read() {
         facts.fill_from(older);
     }
-    adopt(gateway, backend, facts);
-    Ok(())
-}
-
-/// Finds out the context of a backend that would truncate, before a long prompt is sent to it.
-pub(crate) async fn verify_context(
-    gateway: &Arc<Gateway>,
-    backend: &Backend,
-    model: &str,
-    endpoint: Endpoint,
-) -> Result<(), ProbeError> {
-    let timeout = gateway.live().config.limits.first_token_timeout;
-    let patient = Prober { upstream: &backend.upstream, timeout };
-    load_model(&patient, model, !endpoint.generates()).await?;
-    survey(gateway, backend, false).await?;
-
-    // If it still does not tell, its default stands in until a survey finds better.
-    let _in_order = backend.seen.surveying.lock().await;
-    let Some(mut facts) = backend.seen.facts.read().clone() else { return Ok(()) };
-    let id = facts.model(model).map(|model| model.id.clone());
-    for model in facts.models.iter_mut().filter(|model| Some(&model.id) == id.as_ref()) {
-        model.context = model.context.or(quirks(facts.engine).default_context);
-    }
+    truncation::doubt_changed_contexts(backend, &mut facts);
     adopt(gateway, backend, facts);
     Ok(())
 }

@@ -98,6 +98,11 @@ impl Tenants {
     }
 }
 
+/// Without tenants, whoever calls could as well call the engine.
+pub(crate) fn may_steer(tenant: Option<&Tenant>) -> bool {
+    tenant.is_none_or(|tenant| tenant.spec.trusted)
+}
+
 impl Tenant {
     pub fn rules(&self) -> TenantRules {
         let spec = &self.spec;

@@ -53,9 +53,9 @@ impl Watched {
         }
         let message = format!("the reply was not read for {limit:?} (limits.client_timeout)");
         self.body = match &self.body {
-            ReplyBody::Stream(_) | ReplyBody::Awaited { .. } => {
-                ReplyBody::whole(ErrorCode::RequestTimeout.because(message).to_event(self.endpoint))
-            }
+            ReplyBody::Stream(_) | ReplyBody::Awaited { .. } => ReplyBody::whole(
+                ErrorCode::RequestTimeout.because(message).to_event(self.endpoint, None),
+            ),
             _ => ReplyBody::Cut,
         };
         false

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, HOST};
-use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri};
+use http::{HeaderMap, HeaderValue, Method, Request, Response};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -61,10 +61,14 @@ impl Upstream {
     pub fn new(backend: &tailwise_config::Backend, connect_timeout: Duration) -> Self {
         let mut own_headers = HeaderMap::new();
         own_headers.extend(HeaderValue::from_str(&backend.url.authority).map(|host| (HOST, host)));
-        let bearer = backend.api_key.as_ref().map(|key| format!("Bearer {}", key.expose()));
-        if let Some(Ok(mut bearer)) = bearer.map(HeaderValue::try_from) {
-            bearer.set_sensitive(true);
-            own_headers.insert(AUTHORIZATION, bearer);
+        let key = backend.api_key.as_ref().map(|key| match &backend.api_key_header {
+            Some(name) if name != AUTHORIZATION => (name.clone(), key.expose().to_owned()),
+            _ => (AUTHORIZATION, format!("Bearer {}", key.expose())),
+        });
+        if let Some((name, Ok(mut value))) = key.map(|(name, it)| (name, HeaderValue::try_from(it)))
+        {
+            value.set_sensitive(true);
+            own_headers.insert(name, value);
         }
         Self {
             url: backend.url.clone(),
@@ -78,14 +82,14 @@ impl Upstream {
     pub async fn send(
         &self,
         method: Method,
-        path: &'static str,
+        path: &str,
         headers: &HeaderMap,
         body: Vec<Bytes>,
     ) -> Result<Response<Reply>, SendError> {
         let request = || {
             let mut request = Request::new(Pieces(body.clone().into_iter()));
             *request.method_mut() = method.clone();
-            *request.uri_mut() = self.uri(path);
+            *request.uri_mut() = self.url.target(path).try_into().unwrap_or_default();
             request.headers_mut().clone_from(headers);
             for (name, value) in &self.own_headers {
                 request.headers_mut().insert(name, value.clone());
@@ -144,13 +148,6 @@ impl Upstream {
         };
         let newest = idle.iter().rposition(usable)?;
         idle.remove(newest).map(|(connection, _)| connection)
-    }
-
-    fn uri(&self, path: &'static str) -> Uri {
-        match self.url.base_path.as_str() {
-            "" => Uri::from_static(path),
-            base => format!("{base}{path}").try_into().unwrap_or_default(),
-        }
     }
 }
 

@@ -27,6 +27,24 @@ const LIFT: [f64; FEATURES] = {
     lift
 };
 
+/// The most that each weight can be, lift included. A count that needs more came from something
+/// that the gateway does not see, or from a faulty engine, and would spoil everyone's counts.
+const CEILING: [f64; FEATURES] = {
+    let mut ceiling = [0.0; FEATURES];
+    let mut feature = 0;
+    while feature < FEATURES {
+        ceiling[feature] = LIFT[feature] + PRIOR[feature].0 + 8.0 * PRIOR[feature].1;
+        feature += 1;
+    }
+    // A configured tokenizer may be another model's, and a letter can be a token.
+    ceiling[Feature::Tokens as usize] = 4.0;
+    ceiling[Feature::Lowercase as usize] = 1.5;
+    // Templates put whole instructions around a chat, and around its tools.
+    ceiling[Feature::IsChat as usize] = 1024.0;
+    ceiling[Feature::HasTools as usize] = 2048.0;
+    ceiling
+};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Count {
     pub tokens: u32,
@@ -50,8 +68,13 @@ impl Default for Calibration {
 }
 
 impl Calibration {
-    /// `weights` are those that [`Self::weights`] gave.
-    pub fn starting_at(weights: [f64; FEATURES]) -> Self {
+    /// From what [`Self::weights`] gave. `None` if no engine could have taught them.
+    pub fn restored(weights: &[f64]) -> Option<Self> {
+        let is_possible = weights.iter().zip(CEILING).all(|(it, most)| (0.0..=most).contains(it));
+        weights.try_into().ok().filter(|_| is_possible).map(Self::starting_at)
+    }
+
+    fn starting_at(weights: [f64; FEATURES]) -> Self {
         let model = Regression::new(weights, PRIOR.map(|(_, spread)| spread));
         Self { model, suspects: [true; FEATURES], confirmations: 0 }
     }
@@ -80,12 +103,15 @@ impl Calibration {
     }
 
     pub fn learn(&mut self, prompt: &Prompt, reported_tokens: u32) {
-        if prompt.token_ids > 0 || reported_tokens == 0 {
+        if prompt.token_ids > 0 || prompt.has_unseen_parts || reported_tokens == 0 {
             return;
         }
         let (features, reported) = (&prompt.shape.0, f64::from(reported_tokens));
         let noise = self.noise(prompt, reported);
         let lifted = reported + lift(prompt);
+        if lifted > weigh(prompt, CEILING) {
+            return;
+        }
         let surprise = (lifted - self.model.predict(features)).abs();
         self.confirmations = if surprise <= noise { self.confirmations.wrapping_add(1) } else { 0 };
         if self.confirmations > SETTLED && !self.confirmations.is_multiple_of(SETTLED) {
@@ -106,6 +132,7 @@ impl Calibration {
         let drift = if fits { DRIFT } else { surprise / reach.max(1.0) };
         self.model.drift(spreads.map(|spread| spread * drift));
         self.model.observe(features, lifted, noise);
+        self.model.cap(CEILING);
     }
 
     fn noise(&self, prompt: &Prompt, tokens: f64) -> f64 {
@@ -119,5 +146,9 @@ impl Calibration {
 }
 
 fn lift(prompt: &Prompt) -> f64 {
-    prompt.shape.0.iter().zip(LIFT).map(|(amount, lift)| amount * lift).sum()
+    weigh(prompt, LIFT)
+}
+
+fn weigh(prompt: &Prompt, weights: [f64; FEATURES]) -> f64 {
+    prompt.shape.0.iter().zip(weights).map(|(amount, weight)| amount * weight).sum()
 }

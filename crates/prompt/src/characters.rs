@@ -26,6 +26,17 @@ pub(crate) fn add_characters(text: &str, shape: &mut Shape) {
     }
 }
 
+/// Words that follow a space. Tokenizers split there first, so each is at least one token.
+pub(crate) fn count_words(text: &str) -> usize {
+    let bytes = text.as_bytes();
+    let runs = bytes.chunks(RUN_BYTES).zip(bytes.get(1..).unwrap_or_default().chunks(RUN_BYTES));
+    let starts_word = |(byte, next): (&u8, &u8)| u8::from((*byte == b' ') & (*next > b' '));
+    let in_run = |(run, following): (&[u8], &[u8])| {
+        usize::from(run.iter().zip(following).map(starts_word).fold(0, u8::wrapping_add))
+    };
+    runs.map(in_run).sum()
+}
+
 /// `following` holds the byte after each of `run`.
 fn add_ascii(run: &[u8], following: &[u8], weight: f64, shape: &mut Shape) {
     let is_lower = |byte: u8| byte.wrapping_sub(b'a') < 26;

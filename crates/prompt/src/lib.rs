@@ -11,5 +11,5 @@ mod tokenizer;
 
 pub use calibration::{Calibration, Count};
 pub use hub::Hub;
-pub use measure::{Block, Prompt};
+pub use measure::{Block, LeastTokens, Prompt};
 pub use tokenizer::{LoadError, Tokenizer};

@@ -5,7 +5,7 @@ use tailwise_protocol::{Piece, RequestView, walk_prompt};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::Tokenizer;
-use crate::characters::add_characters;
+use crate::characters::{add_characters, count_words};
 use crate::shape::{Feature, Shape};
 
 /// About 64 tokens of English, which is vLLM's block.
@@ -39,7 +39,19 @@ pub struct Prompt {
     pub longest_input: f32,
     /// Zero unless the prompt came as token ids.
     pub token_ids: u32,
+    /// No tokenizer or template makes fewer tokens of it, so a refusal may rest on these.
+    pub least: LeastTokens,
+    /// The engine may count much that is not in the prompt's shape, so its count teaches nothing.
+    pub has_unseen_parts: bool,
     pub(crate) shape: Shape,
+}
+
+/// Counted by the tokenizer, or as one for each word. What a template may leave out is left out:
+/// tools, media and the assistant's own turns.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LeastTokens {
+    pub in_all: u32,
+    pub in_one_input: u32,
 }
 
 impl Prompt {
@@ -54,12 +66,28 @@ impl Prompt {
             end: (nth as f32 * block_tokens as f32 / tokens as f32).min(1.0),
         };
         let blocks = hashes.into_iter().zip(1..).map(block).collect();
-        Self { blocks, inputs: 1, longest_input: 1.0, token_ids: tokens, ..Self::default() }
+        let least = LeastTokens { in_all: tokens, in_one_input: tokens };
+        Self { blocks, inputs: 1, longest_input: 1.0, token_ids: tokens, least, ..Self::default() }
+    }
+
+    pub fn has_tools(&self) -> bool {
+        self.shape[Feature::HasTools] > 0.0
+    }
+
+    pub fn has_media(&self) -> bool {
+        self.shape[Feature::Media] > 0.0
+    }
+
+    /// Some of its text was counted without a tokenizer.
+    pub fn is_estimate(&self) -> bool {
+        self.shape.is_estimate()
     }
 
     pub fn measure(request: &RequestView<'_>, tokenizer: Option<&Tokenizer>) -> Self {
         let mut walk = Walk { tokenizer, ..Walk::default() };
         walk.prompt.shape[Feature::IsChat] = f64::from(request.endpoint.converses());
+        walk.prompt.has_unseen_parts =
+            request.continues.is_some() || request.unseen_input().is_some();
         walk_prompt(request, &mut |piece| walk.take(piece));
         walk.finish()
     }
@@ -73,6 +101,8 @@ struct Walk<'a> {
     hashed_bytes: usize,
     pending_ids: Vec<u8>,
     in_user_message: bool,
+    in_assistant_message: bool,
+    least_in_input: u32,
     past_preamble: bool,
     /// In tokens, like each block's `end` until the total is known.
     input_start: f64,
@@ -101,10 +131,18 @@ impl Walk<'_> {
             }
             Piece::Text(text) => {
                 let before = self.tokens();
-                count_text(self.tokenizer, text, &mut self.prompt.shape);
+                let exact = count_text(self.tokenizer, text, &mut self.prompt.shape);
+                if !self.in_assistant_message {
+                    self.add_least(exact.unwrap_or_else(|| count_words(text)));
+                }
                 self.hash_blocks(text.as_bytes(), before);
             }
+            Piece::TemplateInput(text) => {
+                count_text(self.tokenizer, text, &mut self.prompt.shape);
+                self.prompt.has_unseen_parts |= text.len() > BLOCK_BYTES;
+            }
             Piece::ToolCall => {
+                self.in_assistant_message = true;
                 self.prompt.shape[Feature::ToolCalls] += 1.0;
                 self.mark(5, "");
             }
@@ -119,6 +157,7 @@ impl Walk<'_> {
             Piece::TokenId(id) => {
                 self.prompt.token_ids = self.prompt.token_ids.saturating_add(1);
                 self.prompt.shape[Feature::Tokens] += 1.0;
+                self.add_least(1);
                 self.pending_ids.extend(id.to_le_bytes());
                 if self.pending_ids.len() == BLOCK_BYTES {
                     self.hash_ids();
@@ -131,6 +170,13 @@ impl Walk<'_> {
         self.prompt.shape.rough_tokens()
     }
 
+    fn add_least(&mut self, tokens: usize) {
+        let (least, tokens) = (&mut self.prompt.least, tokens.try_into().unwrap_or(u32::MAX));
+        self.least_in_input = self.least_in_input.saturating_add(tokens);
+        least.in_all = least.in_all.saturating_add(tokens);
+        least.in_one_input = least.in_one_input.max(self.least_in_input);
+    }
+
     fn start_message(&mut self, role: &str) {
         self.end_message();
         let is_system = matches!(role, "system" | "developer");
@@ -141,7 +187,7 @@ impl Walk<'_> {
             self.prompt.preamble_blocks = self.prompt.blocks.len();
         }
         self.prompt.shape[Feature::Messages] += 1.0;
-        self.in_user_message = role == "user";
+        (self.in_user_message, self.in_assistant_message) = (role == "user", role == "assistant");
         self.mark(3, role);
     }
 
@@ -155,7 +201,7 @@ impl Walk<'_> {
         self.hash_ids();
         let end = self.tokens();
         self.longest_input = self.longest_input.max(end - self.input_start);
-        self.input_start = end;
+        (self.input_start, self.least_in_input) = (end, 0);
     }
 
     /// Folds structure into the chain. `kind` keeps it apart from text of the same spelling.
@@ -208,9 +254,12 @@ impl Walk<'_> {
     }
 }
 
-fn count_text(tokenizer: Option<&Tokenizer>, text: &str, shape: &mut Shape) {
-    match tokenizer.and_then(|tokenizer| tokenizer.count(text)) {
+/// Returns the tokenizer's count, if there is one.
+fn count_text(tokenizer: Option<&Tokenizer>, text: &str, shape: &mut Shape) -> Option<usize> {
+    let exact = tokenizer.and_then(|tokenizer| tokenizer.count(text));
+    match exact {
         Some(tokens) => shape[Feature::Tokens] += tokens as f64,
         None => add_characters(text, shape),
     }
+    exact
 }

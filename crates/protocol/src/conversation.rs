@@ -24,27 +24,39 @@ pub enum Piece<'a> {
     /// An image, sound or file: what identifies it, not text that the model reads.
     Media(&'a str),
     TokenId(u32),
+    /// What the request hands its template besides the messages, which may or may not be rendered.
+    TemplateInput(&'a str),
 }
+
+const MAX_BILLING_BYTES: usize = 512;
+const TEMPLATE_INPUTS: [&str; 4] =
+    ["documents", "functions", "chat_template_kwargs", "chat_template"];
 
 /// Shapes that no engine accepts are skipped: refusing them is the engine's job.
 pub fn walk_prompt(request: &RequestView<'_>, emit: &mut impl FnMut(Piece<'_>)) {
     if let Some(salt) = request.cache_salt() {
         emit(Piece::Salt(salt));
     }
-    if let Some(tools) = request.tools {
+    if let Some(tools) = request.stated("tools") {
         emit(Piece::Tools(&tools.canonical()));
     }
-    let RequestView { endpoint, preface, input, suffix, .. } = *request;
+    let RequestView { endpoint, preface, input, .. } = *request;
     if endpoint.converses() {
         if let Some(system) = preface {
             emit(Piece::Message("system"));
-            walk_content(system, emit);
+            match system.elements().next().filter(|first| is_billing_block(*first)) {
+                Some(_) => system.elements().skip(1).for_each(|part| walk_leaf(part, emit)),
+                None => walk_content(system, emit),
+            }
         }
         if input.is_string() {
             emit(Piece::Message("user"));
             emit_text(input, emit);
         }
         input.elements().for_each(|message| walk_message(message, emit));
+        for value in TEMPLATE_INPUTS.into_iter().filter_map(|name| request.stated(name)) {
+            emit(Piece::TemplateInput(&value.canonical()));
+        }
     } else if endpoint == Endpoint::Rerank {
         for text in preface.into_iter().chain(input.elements()) {
             emit(Piece::Input);
@@ -52,8 +64,15 @@ pub fn walk_prompt(request: &RequestView<'_>, emit: &mut impl FnMut(Piece<'_>)) 
         }
     } else if !endpoint.is_opaque() {
         walk_inputs(input, emit);
-        suffix.into_iter().for_each(|suffix| emit_text(suffix, emit));
+        request.stated("suffix").into_iter().for_each(|suffix| emit_text(suffix, emit));
     }
+}
+
+/// Claude Code opens its system prompt with a block that differs between requests. Engines drop
+/// it or pin it, so that their caches stay warm.
+fn is_billing_block(part: Json<'_>) -> bool {
+    let text = part.get("text").filter(|it| it.raw().len() <= MAX_BILLING_BYTES);
+    text.and_then(Json::text).is_some_and(|text| text.starts_with("x-anthropic-billing-header"))
 }
 
 /// A message, or one of the other items of a response's input.
@@ -70,8 +89,19 @@ fn walk_message(message: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
     });
     match kind.and_then(Json::text).as_deref() {
         Some("function_call") => return walk_call(message, "arguments", emit),
+        Some("custom_tool_call") => return walk_call(message, "input", emit),
         Some("reasoning") => {
-            return emit(Piece::Reasoning(&content.map(Json::canonical).unwrap_or_default()));
+            let text = content.filter(|it| !it.is_blank()).or_else(|| message.get("summary"));
+            return emit(Piece::Reasoning(&text.map(Json::canonical).unwrap_or_default()));
+        }
+        // The calls of built-in tools, such as a shell, a patch or a search, each have a shape.
+        Some(kind) if kind.ends_with("_call") => {
+            emit(Piece::ToolCall);
+            let parts = ["action", "operation", "arguments", "code"];
+            return parts
+                .iter()
+                .filter_map(|it| message.get(it))
+                .for_each(|it| emit_text(it, emit));
         }
         _ => emit(Piece::Message(&role.or(kind).and_then(Json::text).unwrap_or_default())),
     }
@@ -83,7 +113,10 @@ fn walk_message(message: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
     }
     content.into_iter().for_each(|content| walk_content(content, emit));
     for call in calls.into_iter().flat_map(Json::elements) {
-        walk_call(call.get("function").unwrap_or(call), "arguments", emit);
+        match call.get("custom") {
+            Some(custom) => walk_call(custom, "input", emit),
+            None => walk_call(call.get("function").unwrap_or(call), "arguments", emit),
+        }
     }
 }
 
@@ -99,7 +132,7 @@ fn walk_content(content: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
     }
     for part in content.elements() {
         match part.get("type").and_then(Json::text).as_deref() {
-            Some("tool_use") => walk_call(part, "input", emit),
+            Some("tool_use" | "server_tool_use") => walk_call(part, "input", emit),
             Some("tool_result") => match part.get("content").unwrap_or(Json::NULL) {
                 parts if parts.is_array() => parts.elements().for_each(|it| walk_leaf(it, emit)),
                 text => emit_text(text, emit),

@@ -6,6 +6,9 @@ use http::{HeaderValue, Response, StatusCode};
 use serde_json::json;
 use tailwise_core::Endpoint;
 
+/// In seconds. Claude Code gives up at once if it is told to wait longer.
+const LONGEST_ANTHROPIC_WAIT: u64 = 60;
+
 /// The errors that the gateway itself gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorCode {
@@ -70,6 +73,21 @@ pub struct ApiError {
 }
 
 impl ApiError {
+    /// Agents compact their history on reading this. Claude Code parses its first clause, aider
+    /// looks for its second, and the others go by the code.
+    pub fn overflow(prompt_tokens: Option<u32>, context: Option<u32>) -> Self {
+        ErrorCode::ContextLengthExceeded.because(match (prompt_tokens, context) {
+            (tokens, Some(context)) => format!(
+                "prompt is too long: {} tokens > {context} maximum; this model's maximum context \
+                 length is {context} tokens, so shorten the prompt",
+                tokens.unwrap_or(0).max(context.saturating_add(1))
+            ),
+            (_, None) => "prompt is too long: this model's maximum context length is exceeded, so \
+                          shorten the prompt"
+                .into(),
+        })
+    }
+
     fn json(&self, endpoint: Endpoint) -> serde_json::Value {
         let is_anthropic = matches!(endpoint, Endpoint::Messages | Endpoint::CountTokens);
         let kind = match self.code.status() {
@@ -106,8 +124,9 @@ impl ApiError {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         match self.code.status() {
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-                let seconds = self.retry_after.as_secs_f64().ceil().max(1.0) as u64;
-                headers.insert(RETRY_AFTER, seconds.into());
+                let most =
+                    if endpoint == Endpoint::Messages { LONGEST_ANTHROPIC_WAIT } else { u64::MAX };
+                headers.insert(RETRY_AFTER, self.seconds_to_wait().min(most).into());
             }
             StatusCode::UNAUTHORIZED => {
                 headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
@@ -117,15 +136,35 @@ impl ApiError {
         response
     }
 
-    /// The last event of a stream whose headers have been sent.
-    pub fn to_event(&self, endpoint: Endpoint) -> Bytes {
-        let mut json = self.json(endpoint);
-        // The API's own event is flat, and the SDKs raise only on the nested form.
-        if endpoint == Endpoint::Responses {
-            let (message, code) = (&self.message, self.code.as_str());
-            json = json!({"type": "error", "code": code, "message": message, "param": null, "error": json["error"]});
+    fn seconds_to_wait(&self) -> u64 {
+        self.retry_after.as_secs_f64().ceil().max(1.0) as u64
+    }
+
+    /// The end of a stream whose headers have been sent. `response_id` is that of the Responses
+    /// stream, if one has begun.
+    pub fn to_event(&self, endpoint: Endpoint, response_id: Option<&str>) -> Bytes {
+        let json = self.json(endpoint);
+        match endpoint {
+            Endpoint::Responses => self.to_failed_response(&json["error"], response_id),
+            Endpoint::Messages => format!("event: error\ndata: {json}\n\n").into(),
+            _ => format!("data: {json}\n\n").into(),
         }
-        let is_named = matches!(endpoint, Endpoint::Messages | Endpoint::Responses);
-        format!("{}data: {json}\n\n", if is_named { "event: error\n" } else { "" }).into()
+    }
+
+    /// The SDKs raise on the first event, if it has the nested form too. Codex acts on the second,
+    /// and reads how long to wait from its message.
+    fn to_failed_response(&self, nested: &serde_json::Value, id: Option<&str>) -> Bytes {
+        let (message, code) = (&self.message, self.code.as_str());
+        let error = json!({"type": "error", "code": code, "message": message, "param": null, "error": nested});
+        let cause = match self.code.status() {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                let message = format!("{message}; try again in {}s", self.seconds_to_wait());
+                json!({"code": ErrorCode::RateLimitExceeded.as_str(), "message": message})
+            }
+            _ => json!({"code": code, "message": message}),
+        };
+        let response = json!({"id": id.unwrap_or("resp_failed"), "object": "response", "status": "failed", "error": cause, "output": []});
+        let failed = json!({"type": "response.failed", "response": response});
+        format!("event: error\ndata: {error}\n\nevent: response.failed\ndata: {failed}\n\n").into()
     }
 }

@@ -3,8 +3,9 @@
 use memchr::memmem;
 use tailwise_core::Endpoint;
 
+use crate::members::Member;
 use crate::request::invalid;
-use crate::{ApiError, RequestView};
+use crate::{ApiError, RequestView, Rewrite};
 
 const MAX_BOUNDARY_BYTES: usize = 70;
 
@@ -40,9 +41,9 @@ impl RequestView<'_> {
         }
         let named = model.and_then(|at| Some((str::from_utf8(&body[at.clone()]).ok()?, at)));
         let (name, at) = named.ok_or_else(|| invalid("\"model\" is required, as a field"))?;
-        let mut view = Self::opaque(endpoint, name.to_owned(), at);
-        view.rewrite.is_form = true;
-        Ok(view)
+        let model = Member { name: "model".into(), start: at.start, value: at };
+        let rewrite = Rewrite { is_form: true, ..Rewrite::of(endpoint, vec![model]) };
+        Ok(Self::opaque(name.to_owned(), rewrite))
     }
 }
 

@@ -57,9 +57,14 @@ impl<'a> Json<'a> {
             || ((self.is_array() || self.is_object()) && is_hollow())
     }
 
-    /// A number that is not negative, however it is written.
+    /// However it is written. Python's engines take one in quotes too.
+    pub fn number(self) -> Option<f64> {
+        self.text().unwrap_or(self.0.into()).trim().parse().ok()
+    }
+
+    /// A number that is not negative.
     pub fn count(self) -> Option<u32> {
-        self.0.parse().ok().filter(|number: &f64| *number >= 0.0).map(|number| number as u32)
+        self.number().filter(|number| *number >= 0.0).map(|number| number as u32)
     }
 
     /// A string's text. Half a surrogate pair, which JSON allows, becomes U+FFFD.

@@ -3,10 +3,12 @@
 //! Nothing here does I/O or reads a clock.
 
 mod conversation;
+mod engine_fields;
 mod error;
 mod event;
 mod form;
 mod json;
+mod members;
 mod pattern;
 mod reply;
 mod request;

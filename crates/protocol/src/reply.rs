@@ -1,5 +1,7 @@
 //! An engine's whole reply, or its error.
 
+use std::ops::RangeInclusive;
+
 use bytes::Bytes;
 use tailwise_core::{Endpoint, FinishReason};
 
@@ -21,6 +23,20 @@ pub struct Usage {
 }
 
 impl Usage {
+    pub fn shows_cut(self, cut_counts: Option<&RangeInclusive<u32>>) -> bool {
+        self.prompt.zip(cut_counts).is_some_and(|(tokens, counts)| counts.contains(&tokens))
+    }
+
+    /// Without the figures that are higher than the request could have had.
+    pub fn within(self, most_prompt: u32, most_output: u32) -> Self {
+        let prompt = self.prompt.filter(|tokens| *tokens <= most_prompt);
+        Self {
+            prompt,
+            cached: self.cached.filter(|tokens| *tokens <= prompt.unwrap_or(most_prompt)),
+            output: self.output.filter(|tokens| *tokens <= most_output),
+        }
+    }
+
     pub(crate) fn or(self, older: Self) -> Self {
         Self {
             prompt: self.prompt.or(older.prompt),
@@ -43,7 +59,9 @@ pub struct EngineError {
 impl EngineError {
     /// Reads the body of a failed reply, whatever its shape.
     pub fn read(body: &[u8]) -> Self {
-        let object = Json::object(body).unwrap_or(Json::NULL);
+        let whole = str::from_utf8(body).ok().and_then(|text| Json::parse(text).ok());
+        // Gemini puts its error in a list.
+        let object = whole.map_or(Json::NULL, |it| it.elements().next().unwrap_or(it));
         let error = object.get("error").or_else(|| object.get("response")?.get("error"));
         let detail = |key| error.and_then(|error| error.get(key)).or_else(|| object.get(key));
         let status = detail("code").or(detail("http_status_code")).and_then(Json::count);
@@ -52,7 +70,7 @@ impl EngineError {
             "overloaded_error" => Some(503),
             _ => None,
         };
-        let message = detail("message").or(error).and_then(Json::text);
+        let message = detail("message").or(error).or(object.get("detail")).and_then(Json::text);
         let head = &body[..body.len().min(MAX_MESSAGE_CHARS)];
         let message = message.unwrap_or_else(|| String::from_utf8_lossy(head));
         Self {
@@ -66,11 +84,11 @@ impl EngineError {
     }
 
     /// The error as the last event of a stream. SDKs raise only on a top-level `error` key.
-    pub fn to_event(&self, endpoint: Endpoint) -> Bytes {
+    pub fn to_event(&self, endpoint: Endpoint, response_id: Option<&str>) -> Bytes {
         if matches!(endpoint, Endpoint::Messages | Endpoint::Responses) {
             let is_clients = self.status.is_some_and(|status| status < 500);
             let code = if is_clients { ErrorCode::InvalidRequest } else { ErrorCode::BackendError };
-            return code.because(&self.message).to_event(endpoint);
+            return code.because(&self.message).to_event(endpoint, response_id);
         }
         let json = match Json::object(&self.body).and_then(|it| it.get("error")) {
             Some(error) if !error.is_blank() => {

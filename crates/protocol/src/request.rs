@@ -1,14 +1,18 @@
 use std::borrow::Cow;
-use std::ops::Range;
 
-use tailwise_core::Endpoint;
+use tailwise_core::{Endpoint, Parameters};
 
-use crate::json::{self, Json};
+use crate::json::Json;
+use crate::members::Member;
 use crate::{ApiError, ErrorCode, Rewrite};
+
+/// No API has a tenth as many.
+const MAX_FIELDS: usize = 1024;
 
 /// What routing needs to know of a request's body.
 #[derive(Debug)]
 pub struct RequestView<'a> {
+    /// The API that its prompt is in, which is Messages for a token count too.
     pub endpoint: Endpoint,
     pub model: String,
     pub stream: bool,
@@ -22,19 +26,20 @@ pub struct RequestView<'a> {
     pub continues: Option<String>,
     /// The field by which it picks an adapter apart from its model.
     pub adapter_field: Option<&'static str>,
+    /// The client would rather have a long prompt cut than refused.
+    pub allows_truncation: bool,
     pub rewrite: Rewrite,
     whole: Json<'a>,
+    pub(crate) fields: Fields<'a>,
     /// A system prompt that is no message, or a rerank's query.
     pub(crate) preface: Option<Json<'a>>,
     pub(crate) input: Json<'a>,
-    pub(crate) tools: Option<Json<'a>>,
-    pub(crate) suffix: Option<Json<'a>>,
     /// In canonical form.
     pub(crate) cache_salt: Option<String>,
 }
 
 /// Top-level keys that the gateway and the engine must agree on.
-const KEYS: [&str; 22] = [
+const KEYS: [&str; 23] = [
     "model",
     "messages",
     "stream",
@@ -42,6 +47,7 @@ const KEYS: [&str; 22] = [
     "max_tokens",
     "max_completion_tokens",
     "max_output_tokens",
+    "n_predict",
     "n",
     "prompt",
     "input",
@@ -61,35 +67,37 @@ const KEYS: [&str; 22] = [
 /// SGLang's, llama.cpp's and TensorRT-LLM's.
 const ADAPTER_KEYS: [&str; 3] = ["lora_path", "lora", "lora_request"];
 
-/// The key and the value of each of [`KEYS`] that a body has.
-struct Fields<'a>(Vec<(&'static str, Json<'a>, Json<'a>)>);
+/// A body's top-level members, by their names in lower case.
+#[derive(Debug, Default)]
+pub(crate) struct Fields<'a>(Vec<(Cow<'static, str>, Json<'a>, Json<'a>)>);
 
 impl<'a> RequestView<'a> {
     pub fn scan(endpoint: Endpoint, body: &'a [u8]) -> Result<Self, ApiError> {
         let whole = parse(body)?;
         let fields = Fields::of(whole)?;
-        let named = fields.get("model").and_then(|json| Some((json.span_in(body), json.text()?)));
-        let (at, model) = named.ok_or_else(|| invalid("\"model\" is required, as a string"))?;
-        let mut view = Self { whole, ..Self::opaque(endpoint, model.into_owned(), at) };
-        view.adapter_field =
-            ADAPTER_KEYS.into_iter().find(|key| fields.get(key).is_some_and(|it| !it.is_blank()));
-        if let Some(salt) = fields.get("cache_salt") {
-            view.rewrite.salt_at = salt.span_in(body);
-            view.cache_salt = (!salt.is_null()).then(|| salt.canonical());
+        let model = fields.get("model").and_then(Json::text);
+        let model = model.ok_or_else(|| invalid("\"model\" is required, as a string"))?;
+        let rewrite = Rewrite::of(endpoint, fields.places_in(body));
+        let mut view = Self { whole, fields, ..Self::opaque(model.into_owned(), rewrite) };
+        view.adapter_field = ADAPTER_KEYS.into_iter().find(|key| view.stated(key).is_some());
+        view.cache_salt =
+            view.fields.get("cache_salt").filter(|it| !it.is_null()).map(Json::canonical);
+        if endpoint == Endpoint::CountTokens {
+            view.endpoint = Endpoint::Messages;
         }
-        if !endpoint.is_opaque() {
-            view.read_prompt(&fields)?;
+        if !view.endpoint.is_opaque() {
+            view.read_prompt()?;
         }
         if endpoint.generates() {
-            view.read_output(&fields, body)?;
+            view.read_output()?;
         }
         Ok(view)
     }
 
     /// One of which only the model is known.
-    pub(crate) fn opaque(endpoint: Endpoint, model: String, at: Range<usize>) -> Self {
+    pub(crate) fn opaque(model: String, rewrite: Rewrite) -> Self {
         Self {
-            endpoint,
+            endpoint: rewrite.endpoint,
             model,
             stream: false,
             wants_usage: false,
@@ -97,12 +105,12 @@ impl<'a> RequestView<'a> {
             choices: 1,
             continues: None,
             adapter_field: None,
-            rewrite: Rewrite { salt_at: at.end..at.end, model: at, ..Rewrite::default() },
+            allows_truncation: false,
+            rewrite,
             whole: Json::NULL,
+            fields: Fields::default(),
             preface: None,
             input: Json::NULL,
-            tools: None,
-            suffix: None,
             cache_salt: None,
         }
     }
@@ -116,70 +124,91 @@ impl<'a> RequestView<'a> {
         could && self.input.elements().nth(limit as usize).is_some()
     }
 
+    /// A top-level string that is not empty.
+    pub fn text(&self, name: &str) -> Option<Cow<'a, str>> {
+        self.stated(name)?.text()
+    }
+
+    /// The JSON of each tool that it offers.
+    pub fn tools(&self) -> impl Iterator<Item = &'a str> {
+        self.stated("tools").into_iter().flat_map(Json::elements).map(Json::raw)
+    }
+
     pub fn cache_salt(&self) -> Option<&str> {
         self.cache_salt.as_deref()
     }
 
     /// Replaces the client's, in the prompt's hashes and for the engines that take one.
     pub fn set_cache_salt(&mut self, salt: String) {
-        let key = if self.rewrite.salt_at.is_empty() { ",\"cache_salt\":" } else { "" };
-        self.rewrite.salt =
-            (!self.endpoint.is_opaque()).then(|| format!("{key}{}", json::quote(&salt)));
+        self.rewrite.salt = (!self.rewrite.endpoint.is_opaque()).then(|| salt.clone());
         self.cache_salt = Some(salt);
     }
 
-    fn read_prompt(&mut self, fields: &Fields<'a>) -> Result<(), ApiError> {
+    /// Takes in what a model's parameters will change for the engine.
+    pub fn assume(&mut self, parameters: &Parameters) {
+        self.choices = self.choices.min(parameters.cap_of(&["n"]).unwrap_or(u32::MAX)).max(1);
+        self.allows_truncation |= parameters.default_of(&["truncate_prompt_tokens"]).is_some()
+            || parameters.default_of(&["truncation"]) == Some("\"auto\"");
+    }
+
+    /// A top-level value that is not null, false or empty.
+    pub(crate) fn stated(&self, name: &str) -> Option<Json<'a>> {
+        self.fields.get(name).filter(|json| !json.is_blank())
+    }
+
+    fn read_prompt(&mut self) -> Result<(), ApiError> {
         let (key, preface, otherwise) = match self.endpoint {
-            Endpoint::Completions => ("prompt", None, None),
-            // vLLM also embeds a conversation.
-            Endpoint::Embeddings => ("input", None, fields.get("messages")),
-            Endpoint::Rerank => ("documents", fields.get("query"), Some(Json::NULL)),
-            Endpoint::Responses => ("input", fields.get("instructions"), Some(Json::NULL)),
-            Endpoint::Messages => ("messages", fields.get("system"), None),
+            // vLLM takes embeddings in place of a prompt.
+            Endpoint::Completions => {
+                ("prompt", None, self.stated("prompt_embeds").and(Some(Json::NULL)))
+            }
+            // vLLM also embeds a conversation, and llama.cpp has a name of its own.
+            Endpoint::Embeddings => {
+                ("input", None, self.stated("messages").or(self.stated("content")))
+            }
+            Endpoint::Rerank => ("documents", self.stated("query"), Some(Json::NULL)),
+            Endpoint::Responses => ("input", self.stated("instructions"), Some(Json::NULL)),
+            Endpoint::Messages => ("messages", self.stated("system"), None),
             _ => ("messages", None, None),
         };
-        let input = fields.get(key).or(otherwise);
+        let input = self.fields.get(key).or(otherwise);
         self.input = input.ok_or_else(|| invalid(format!("\"{key}\" is required")))?;
-        if key == "messages" && !self.input.is_array() {
+        // LMDeploy takes a bare prompt there.
+        if key == "messages" && !self.input.is_array() && !self.input.is_string() {
             return Err(invalid("\"messages\" must be an array"));
         }
-        self.preface = preface.filter(|json| !json.is_blank());
-        self.tools = fields.get("tools").filter(|json| !json.is_blank());
-        self.suffix = fields.get("suffix");
+        self.preface = preface;
+        self.allows_truncation = self.stated("truncate_prompt_tokens").is_some()
+            || self.stated("truncation").is_some_and(|it| it.is("auto"))
+            || self.stated("truncate").is_some();
         Ok(())
     }
 
-    fn read_output(&mut self, fields: &Fields<'a>, body: &[u8]) -> Result<(), ApiError> {
-        let count = |key| fields.get(key).and_then(Json::count);
-        self.stream = flag("stream", fields.get("stream"))?;
-        self.max_output = count("max_tokens");
+    fn read_output(&mut self) -> Result<(), ApiError> {
+        let count = |key| self.fields.get(key).and_then(Json::count);
+        self.stream = flag("stream", self.fields.get("stream"))?;
+        self.max_output = match self.endpoint {
+            Endpoint::Responses => count("max_output_tokens"),
+            Endpoint::Messages => count("max_tokens"),
+            _ => count("n_predict").or(count("max_completion_tokens")).or(count("max_tokens")),
+        };
+        self.rewrite.max_output = self.max_output;
         if self.endpoint == Endpoint::Responses {
             // It would go on running after its slot had been given back.
-            if flag("background", fields.get("background"))? {
+            if flag("background", self.fields.get("background"))? {
                 return Err(invalid("background responses are not served; use \"stream\""));
             }
-            let previous = fields.get("previous_response_id").filter(|it| !it.is_blank());
             let spelt = |id: Json<'_>| id.text().unwrap_or(id.raw().into()).into_owned();
-            (self.continues, self.max_output) = (previous.map(spelt), count("max_output_tokens"));
+            self.continues = self.stated("previous_response_id").map(spelt);
         }
         if !matches!(self.endpoint, Endpoint::Chat | Endpoint::Completions) {
             return Ok(());
         }
         self.choices = count("n").unwrap_or(1).max(1);
-        // New members go right after the model's value, where a comma is always right.
-        let new_member = self.rewrite.model.end..self.rewrite.model.end;
         if self.stream {
-            self.rewrite.usage =
-                usage_splice(fields.get("stream_options"), body, new_member.clone())?;
-            self.wants_usage = self.rewrite.usage.is_none();
-        }
-        if let Some(limit) = count("max_completion_tokens") {
-            self.max_output = Some(limit);
-            self.rewrite.second_limit = fields.span_with_comma("max_tokens", body);
-            self.rewrite.max_tokens = Some(match fields.get("max_tokens") {
-                Some(older) => (older.span_in(body), limit.to_string()),
-                None => (new_member, format!(",\"max_tokens\":{limit}")),
-            });
+            let options = with_usage(self.fields.get("stream_options").unwrap_or(Json::NULL))?;
+            self.wants_usage = options.is_none();
+            self.rewrite.common.extend(options.map(|json| ("stream_options", Some(json))));
         }
         Ok(())
     }
@@ -192,29 +221,39 @@ impl<'a> Fields<'a> {
         for (key, value) in object.members() {
             let name = key.text().unwrap_or_default();
             let folded = fold_case(&name);
-            let Some(known) = KEYS.into_iter().find(|known| *known == folded) else { continue };
-            if known != name {
-                return Err(invalid(format!("{name:?} must be written \"{known}\"")));
-            } else if fields.get(known).is_some() {
-                return Err(invalid(format!("\"{known}\" appears more than once")));
-            }
-            fields.0.push((known, key, value));
+            let name = match KEYS.into_iter().find(|known| *known == folded) {
+                Some(known) if known != name => {
+                    return Err(invalid(format!("{name:?} must be written \"{known}\"")));
+                }
+                Some(known) if fields.get(known).is_some() => {
+                    return Err(invalid(format!("\"{known}\" appears more than once")));
+                }
+                Some(known) => known.into(),
+                None if fields.0.len() >= MAX_FIELDS => {
+                    return Err(invalid(format!("the body has over {MAX_FIELDS} fields")));
+                }
+                None => folded.into_owned().into(),
+            };
+            fields.0.push((name, key, value));
         }
         Ok(fields)
     }
 
-    fn get(&self, name: &str) -> Option<Json<'a>> {
-        self.0.iter().find(|(known, ..)| *known == name).map(|(.., value)| *value)
+    pub fn all(&self, name: &str) -> impl Iterator<Item = Json<'a>> {
+        self.0.iter().filter(move |(own, ..)| own == name).map(|(.., value)| *value)
     }
 
-    /// The object must have another member.
-    fn span_with_comma(&self, name: &str, body: &[u8]) -> Option<Range<usize>> {
-        let (_, key, value) = self.0.iter().find(|(known, ..)| *known == name)?;
-        let (start, end) = (key.span_in(body).start, value.span_in(body).end);
-        match body[..start].trim_ascii_end() {
-            [before @ .., b','] => Some(before.len()..end),
-            _ => Some(start..end + memchr::memchr(b',', &body[end..])? + 1),
-        }
+    pub fn get(&self, name: &str) -> Option<Json<'a>> {
+        self.all(name).last()
+    }
+
+    fn places_in(&self, body: &[u8]) -> Vec<Member> {
+        let place = |(name, key, value): &(Cow<'static, str>, Json<'_>, Json<'_>)| Member {
+            name: name.clone(),
+            start: key.span_in(body).start,
+            value: value.span_in(body),
+        };
+        self.0.iter().map(place).collect()
     }
 }
 
@@ -235,33 +274,27 @@ fn fold_case(name: &str) -> Cow<'_, str> {
     }
 }
 
-/// The change that makes a stream report usage; `None` if it already does.
-fn usage_splice(
-    options: Option<Json<'_>>,
-    body: &[u8],
-    new_member: Range<usize>,
-) -> Result<Option<(Range<usize>, &'static str)>, ApiError> {
-    let Some(options) = options else {
-        return Ok(Some((new_member, ",\"stream_options\":{\"include_usage\":true}")));
-    };
-    let span = options.span_in(body);
+/// The `stream_options` that make a stream report usage; `None` if these already do.
+fn with_usage(options: Json<'_>) -> Result<Option<String>, ApiError> {
     if !options.is_null() && !options.is_object() {
         return Err(invalid("\"stream_options\" must be an object"));
     }
     let stated = options.members().filter(|(key, _)| key.is("include_usage")).last();
-    let include_usage = stated.map(|(_, value)| value);
-    Ok(match include_usage {
-        _ if flag("stream_options.include_usage", include_usage)? => None,
-        Some(off) => Some((off.span_in(body), "true")),
-        None if options.is_blank() => Some((span, "{\"include_usage\":true}")),
-        None => Some((span.start + 1..span.start + 1, "\"include_usage\":true,")),
-    })
+    let (include_usage, mut json) = (stated.map(|(_, value)| value), options.raw().to_owned());
+    match include_usage {
+        _ if flag("stream_options.include_usage", include_usage)? => return Ok(None),
+        Some(off) => json.replace_range(off.span_in(options.raw().as_bytes()), "true"),
+        None if options.is_blank() => json = "{\"include_usage\":true}".into(),
+        None => json.insert_str(1, "\"include_usage\":true,"),
+    }
+    Ok(Some(json))
 }
 
+/// With the other spellings that Python's engines take.
 fn flag(name: &str, value: Option<Json<'_>>) -> Result<bool, ApiError> {
-    match value.map(Json::raw) {
-        Some("true") => Ok(true),
-        None | Some("false" | "null") => Ok(false),
+    match value.map(|json| json.raw().trim_matches('"')) {
+        Some("true" | "True" | "1") => Ok(true),
+        None | Some("false" | "False" | "0" | "null") => Ok(false),
         Some(_) => Err(invalid(format!("\"{name}\" must be true or false"))),
     }
 }

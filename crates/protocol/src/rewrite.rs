@@ -1,23 +1,21 @@
 //! The few changes that a request's body gets on its way to a backend.
 
-use std::ops::Range;
-
 use bytes::Bytes;
+use tailwise_core::{Endpoint, Parameters};
 
-use crate::json;
+use crate::json::{self, Json};
+use crate::members::{Edits, Member};
 
-/// Where the body may be changed for a backend. It outlives the view, for retries.
-#[derive(Clone, Debug, Default)]
+/// What is needed to change the body for any backend. It outlives the view, for retries.
+#[derive(Clone, Debug)]
 pub struct Rewrite {
-    pub(crate) model: Range<usize>,
-    /// The body is a multipart form, where the model is plain text.
+    pub(crate) endpoint: Endpoint,
+    pub(crate) members: Vec<Member>,
+    /// The body is a multipart form, whose only known member is the model, as plain text.
     pub(crate) is_form: bool,
-    pub(crate) usage: Option<(Range<usize>, &'static str)>,
-    pub(crate) max_tokens: Option<(Range<usize>, String)>,
-    /// `max_tokens` with its comma, if `max_completion_tokens` is there too.
-    pub(crate) second_limit: Option<Range<usize>>,
-    /// The client's `cache_salt`, or where one would go.
-    pub(crate) salt_at: Range<usize>,
+    pub(crate) max_output: Option<u32>,
+    /// Changes for every backend: new values as JSON, or `None` to remove a member.
+    pub(crate) common: Vec<(&'static str, Option<String>)>,
     pub(crate) salt: Option<String>,
 }
 
@@ -26,6 +24,9 @@ pub struct Rewrite {
 pub struct Dialect<'a> {
     /// Its own name for the model.
     pub model: Option<&'a str>,
+    pub parameters: Option<&'a Parameters>,
+    /// It would refuse a higher output limit.
+    pub most_output: Option<u32>,
     /// It ignores `max_completion_tokens`.
     pub needs_max_tokens: bool,
     /// It refuses a request that has the output limit under both names.
@@ -34,35 +35,84 @@ pub struct Dialect<'a> {
 }
 
 impl Rewrite {
+    pub(crate) fn of(endpoint: Endpoint, members: Vec<Member>) -> Self {
+        Self { endpoint, members, is_form: false, max_output: None, common: Vec::new(), salt: None }
+    }
+
+    /// Gives a top-level member this text for every backend.
+    pub fn set_text(&mut self, name: &'static str, text: &str) {
+        self.common.push((name, Some(json::quote(text))));
+    }
+
     /// The body for a backend, in pieces so that the prompt is not copied.
     pub fn apply(&self, body: &Bytes, dialect: Dialect<'_>) -> Vec<Bytes> {
-        let copy = |text: &String| Bytes::from(text.clone());
-        let spell = |name: &str| if self.is_form { name.to_owned() } else { json::quote(name) };
-        let mut changes = [
-            dialect.model.map(|name| (&self.model, spell(name).into())),
-            self.usage.as_ref().map(|(at, text)| (at, Bytes::from_static(text.as_bytes()))),
-            match dialect {
-                Dialect { needs_max_tokens: true, .. } => {
-                    self.max_tokens.as_ref().map(|(at, text)| (at, copy(text)))
-                }
-                Dialect { takes_one_limit: true, .. } => {
-                    self.second_limit.as_ref().map(|at| (at, Bytes::new()))
-                }
-                _ => None,
-            },
-            self.salt
-                .as_ref()
-                .filter(|_| dialect.takes_cache_salt)
-                .map(|it| (&self.salt_at, copy(it))),
-        ];
-        changes.sort_by_key(|change| change.as_ref().map(|(at, _)| (at.start, at.end)));
-        let (mut pieces, mut kept_from) = (Vec::with_capacity(5), 0);
-        for (at, text) in changes.into_iter().flatten() {
-            pieces.extend([body.slice(kept_from..at.start), text]);
-            kept_from = at.end;
+        let mut edits = Edits::of(body, &self.members);
+        if let Some(name) = dialect.model {
+            edits.set("model", if self.is_form { name.to_owned() } else { json::quote(name) });
         }
-        pieces.push(body.slice(kept_from..));
-        pieces.retain(|piece| !piece.is_empty());
-        pieces
+        if self.is_form {
+            return edits.finish();
+        }
+        for (name, value) in &self.common {
+            match value {
+                Some(json) => edits.set(name, json),
+                None => edits.remove(name),
+            }
+        }
+        let parameters = dialect.parameters.unwrap_or(Parameters::NONE);
+        if self.endpoint != Endpoint::CountTokens {
+            apply_parameters(&mut edits, parameters);
+        }
+        if self.endpoint.generates() {
+            self.limit_output(&mut edits, parameters, dialect);
+        }
+        if let Some(salt) = self.salt.as_ref().filter(|_| dialect.takes_cache_salt) {
+            edits.set("cache_salt", json::quote(salt));
+        }
+        edits.finish()
+    }
+
+    fn limit_output(&self, edits: &mut Edits<'_>, parameters: &Parameters, dialect: Dialect<'_>) {
+        let asked = parameters.output_limit(self.max_output);
+        let limit = asked.map(|asked| asked.min(dialect.most_output.unwrap_or(asked)));
+        let is_capped = parameters.cap_of(&Parameters::OUTPUT_LIMITS).is_some();
+        if limit != self.max_output || is_capped {
+            let usual = match self.endpoint {
+                Endpoint::Responses => "max_output_tokens",
+                Endpoint::Chat if edits.has("max_completion_tokens") => "max_completion_tokens",
+                _ => "max_tokens",
+            };
+            for name in Parameters::OUTPUT_LIMITS {
+                match limit {
+                    Some(limit) if name == usual || edits.has(name) => edits.set(name, limit),
+                    Some(_) => {}
+                    None => edits.remove(name),
+                }
+            }
+        }
+        match limit.filter(|_| edits.has("max_completion_tokens")) {
+            Some(limit) if dialect.needs_max_tokens => edits.set("max_tokens", limit),
+            Some(_) if dialect.takes_one_limit => edits.remove("max_tokens"),
+            _ => {}
+        }
+    }
+}
+
+/// All but the output limit, which has several names.
+fn apply_parameters<'a>(edits: &mut Edits<'a>, parameters: &'a Parameters) {
+    let is_plain = |name: &str| !Parameters::OUTPUT_LIMITS.contains(&name);
+    for name in parameters.removed.iter().filter(|name| is_plain(name)) {
+        edits.remove(name);
+    }
+    for (name, most) in &parameters.caps {
+        let is_over = |value: Json<'_>| value.number().is_some_and(|number| number > *most);
+        if is_plain(name) && edits.has(name) && edits.sent(name).any(is_over) {
+            edits.set(name, most);
+        }
+    }
+    for (name, json) in &parameters.defaults {
+        if is_plain(name) && !edits.has(name) {
+            edits.set(name, json);
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Watches a streamed reply go by, and makes the only two changes that the client should see.
 
 use std::borrow::Cow;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -21,6 +21,8 @@ pub struct StreamOptions<'a> {
     /// How many choices must finish for the reply to be whole.
     pub choices: u32,
     pub max_event_bytes: usize,
+    /// Counts of prompt tokens which show that the engine cut the prompt.
+    pub cut_counts: Option<RangeInclusive<u32>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +33,8 @@ pub enum StreamEnd {
     /// The bytes stopped before the reply did.
     Truncated,
     EventTooLarge,
+    /// The reply is to a part of the prompt.
+    PromptCut,
 }
 
 /// What it observes does not depend on how the bytes were split.
@@ -42,6 +46,7 @@ pub struct StreamObserver {
     quoted_model: String,
     keep_usage: bool,
     max_event_bytes: usize,
+    cut_counts: Option<RangeInclusive<u32>>,
     unfinished_choices: u32,
     pub first_token: Option<Moment>,
     last_token: Moment,
@@ -65,6 +70,7 @@ impl StreamObserver {
             quoted_model: json::quote(options.public_model),
             keep_usage: options.keep_usage,
             max_event_bytes: options.max_event_bytes,
+            cut_counts: options.cut_counts.clone(),
             unfinished_choices: options.choices,
             first_token: None,
             last_token: Moment::ORIGIN,
@@ -144,6 +150,10 @@ impl StreamObserver {
             if object.is_failure {
                 self.end = Some(StreamEnd::Failed(EngineError::read(&data)));
                 end = span.start;
+                break;
+            }
+            if object.usage.shows_cut(self.cut_counts.as_ref()) {
+                (self.end, end) = (Some(StreamEnd::PromptCut), span.start);
                 break;
             }
             self.observe(now, &object);

@@ -17,6 +17,7 @@ fn observer(endpoint: Endpoint, keep_usage: bool) -> StreamObserver {
         public_model: "pub",
         keep_usage,
         choices: 1,
+        cut_counts: None,
         max_event_bytes: 4096,
     };
     StreamObserver::new(&options)
@@ -108,7 +109,9 @@ fn an_error_in_the_flat_shape_becomes_one_that_sdks_raise() {
         watch(&[b"data: {\"object\":\"error\",\"message\":\"full\",\"code\":503}\n\n"], true);
     let Some(StreamEnd::Failed(error)) = seen.end else { panic!() };
     assert_eq!(error.status, Some(503));
-    assert!(error.to_event(Endpoint::Chat).starts_with(b"data: {\"error\":{\"message\":\"full\""));
+    assert!(
+        error.to_event(Endpoint::Chat, None).starts_with(b"data: {\"error\":{\"message\":\"full\"")
+    );
 }
 
 #[test]

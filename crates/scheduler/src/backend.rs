@@ -45,6 +45,8 @@ pub(crate) struct Backend {
     /// How many of its slots other gateways leave to this one, while they are contested.
     pub allowance: Option<u32>,
     pub identity: Option<u64>,
+    /// From its `Retry-After`.
+    pub paused_until: Moment,
     erred_until: Moment,
     busy_until: Moment,
     outside: Outside,

@@ -1,11 +1,14 @@
 //! Which backends may take a request at all.
 
+use std::cmp::Reverse;
+
 use tailwise_core::{Endpoint, Moment};
 use tailwise_prompt::Count;
 
 use crate::backend::Backend;
 use crate::pool::Pool;
-use crate::{BackendId, Context, Health, Offer, PoolId, Refusal, Request};
+use crate::replica::Replica;
+use crate::{BackendId, Context, Health, Lack, PoolId, Refusal, Request};
 
 pub(crate) struct Eligible {
     pub replica: usize,
@@ -18,23 +21,38 @@ pub(crate) struct Tried {
     pub backend: BackendId,
     /// It answered with an error, and so may yet serve the model's fallback.
     pub only_in: Option<PoolId>,
+    /// What it said that it does not have.
+    pub lack: Option<Lack>,
 }
 
 /// Reasons to use a backend only if no other will do, worst first.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Doubts {
     silent: bool,
-    refused_endpoint: bool,
+    lacks_feature: bool,
     ejected: bool,
+    asked_for_pause: bool,
     failed_another_model: bool,
-    may_not_fit: bool,
+    fit: Fit,
     warming_up: bool,
 }
 
+/// How a request fits a context, best first. These are estimates, so none rules a backend out.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Fit {
-    Sure,
-    Doubtful,
-    TooLong { context: u32 },
+    #[default]
+    Whole,
+    /// The likely reply fits, and one of `max_output` would not.
+    LikelyReply,
+    PromptOnly,
+    /// An engine that refuses a long prompt comes before one that has to be asked first.
+    Doubtful {
+        truncates: bool,
+    },
+    Unlikely {
+        context: Reverse<u32>,
+        truncates: bool,
+    },
 }
 
 /// The least doubtful backends, whether or not they have room now.
@@ -64,7 +82,7 @@ pub(crate) fn eligible_among(
         || (request.prompt.token_ids == 0 && request.prompt.inputs == 1);
     let mut best = None;
     let mut chosen = Vec::with_capacity(indexes.len());
-    let mut unsuitable = None;
+    let mut unsuitable: Option<Refusal> = None;
     let mut some_would_fit = false;
     let excluded = request.scope.excluded.as_deref().unwrap_or_default();
     for index in indexes {
@@ -81,21 +99,12 @@ pub(crate) fn eligible_among(
             unsuitable.get_or_insert(Refusal::PromptForm);
             continue;
         }
-        let count =
-            replica.calibration.as_deref().unwrap_or(&pool.calibration).count(&request.prompt);
-        let fit = fit(&replica.offer, request, count);
-        if let Fit::TooLong { context } = fit {
-            if !matches!(unsuitable, Some(Refusal::Context { context: other, .. }) if other >= context)
-            {
-                let Count { tokens, margin } = longest_input(request, count);
-                let output_tokens = request.max_output.unwrap_or(0);
-                unsuitable = Some(Refusal::Context {
-                    prompt_tokens: tokens,
-                    margin,
-                    output_tokens,
-                    context,
-                });
-            }
+        let least = request.prompt.least.in_one_input;
+        let known = replica.offer.context.known();
+        if let Some(context) = known.filter(|it| least > *it && !request.allows_truncation) {
+            let likely = longest_input(request, pool.calibration.count(&request.prompt)).tokens;
+            let too_long = Refusal::Context { prompt_tokens: likely.max(least), context };
+            unsuitable = Some(unsuitable.map_or(too_long, |other| too_long.or_more_telling(other)));
             continue;
         }
         some_would_fit = true;
@@ -103,15 +112,22 @@ pub(crate) fn eligible_among(
         let breaker = &backend.breaker;
         let failures = || tried.iter().filter(|it| it.backend == replica.backend);
         let rules_out = |it: &Tried| it.only_in.is_none_or(|pool| pool == request.pool);
-        if !backend.may_be_tried() || failures().any(rules_out) {
+        let is_as_short = |it: &Tried| match (it.lack, known) {
+            (Some(Lack::Context(refused)), Some(context)) => rules_out(it) && context <= refused,
+            _ => false,
+        };
+        if !backend.may_be_tried() || failures().any(rules_out) || tried.iter().any(is_as_short) {
             continue;
         }
+        let count =
+            replica.calibration.as_deref().unwrap_or(&pool.calibration).count(&request.prompt);
         let doubts = Doubts {
             silent: !backend.is_in_service(),
-            refused_endpoint: replica.lately_refused(now, request.endpoint),
+            lacks_feature: replica.lacks.concern(now, request),
             ejected: breaker.health() == Health::Ejected && !breaker.allows_trial(now),
+            asked_for_pause: now < backend.paused_until,
             failed_another_model: failures().next().is_some(),
-            may_not_fit: matches!(fit, Fit::Doubtful),
+            fit: fit(now, pool, replica, request, count),
             warming_up: backend
                 .warm_up_allowance(now)
                 .is_some_and(|most| backend.in_flight() >= most),
@@ -126,6 +142,9 @@ pub(crate) fn eligible_among(
             chosen.clear();
         }
         if best == Some(doubts) {
+            // The engine cuts a longer prompt or refuses it, so it is never more work than this.
+            let most = known.unwrap_or(u32::MAX).saturating_mul(request.prompt.inputs);
+            let count = Count { tokens: count.tokens.min(most), ..count };
             chosen.push(Eligible { replica: index, count });
         }
     }
@@ -136,27 +155,32 @@ pub(crate) fn eligible_among(
     }
 }
 
-/// The most context that the request is likely to take.
-pub(crate) fn most_context(request: &Request, count: Count) -> u32 {
-    let Count { tokens, margin } = longest_input(request, count);
-    tokens.saturating_add(margin).saturating_add(request.max_output.unwrap_or(0))
-}
-
-fn longest_input(request: &Request, count: Count) -> Count {
+pub(crate) fn longest_input(request: &Request, count: Count) -> Count {
     let share =
         |tokens: u32| (f64::from(tokens) * f64::from(request.prompt.longest_input)).round() as u32;
     Count { tokens: share(count.tokens), margin: share(count.margin) }
 }
 
-/// Doubt about the count goes against an engine that would truncate, and for one that would
-/// refuse: there the engine has the last word.
-fn fit(offer: &Offer, request: &Request, count: Count) -> Fit {
-    let most = most_context(request, count);
-    let least = most.saturating_sub(longest_input(request, count).margin.saturating_mul(2));
-    match offer.context {
-        Context::Unknown => Fit::Sure,
-        Context::Known(context) | Context::Presumed(context) if most <= context => Fit::Sure,
-        Context::Known(context) if offer.truncates || least > context => Fit::TooLong { context },
-        Context::Known(_) | Context::Presumed(_) => Fit::Doubtful,
+fn fit(now: Moment, pool: &Pool, replica: &Replica, request: &Request, count: Count) -> Fit {
+    let stated = match replica.offer.context {
+        Context::Known(tokens) | Context::Presumed(tokens) => Some(tokens),
+        Context::Unknown => None,
+    };
+    let Some(context) = stated.into_iter().chain(replica.lacks.context(now)).min() else {
+        return Fit::Whole;
+    };
+    let (Count { tokens, margin }, truncates) =
+        (longest_input(request, count), replica.offer.truncates);
+    let room = context.saturating_sub(tokens);
+    if tokens.saturating_sub(margin) > context {
+        Fit::Unlikely { context: Reverse(context), truncates }
+    } else if margin > room || tokens > context {
+        Fit::Doubtful { truncates }
+    } else if request.max_output.is_none_or(|limit| limit <= room) {
+        Fit::Whole
+    } else if pool.lengths.mean <= room.into() {
+        Fit::LikelyReply
+    } else {
+        Fit::PromptOnly
     }
 }

@@ -7,6 +7,10 @@ const MEMORY: f64 = 2000.0;
 /// How many replies the prior, spread evenly up to 1,024 tokens, counts as.
 const PRIOR_REPLIES: f64 = 10.0;
 const PRIOR_BUCKETS: f64 = 20.0;
+/// The share of replies that count as unusually long.
+const TAIL: f64 = 0.01;
+/// One reply moves the mean as if it were at most this many times a long one.
+const OUTLIER: f64 = 4.0;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Lengths {
@@ -24,14 +28,29 @@ impl Default for Lengths {
 }
 
 impl Lengths {
+    /// The histogram bounds the mean, which heals one that an outlier once spoilt.
+    pub fn restored(longer: [f64; BUCKETS], mean: f64) -> Self {
+        let within = |(bucket, share): (usize, &f64)| share * (edge(bucket + 1) - edge(bucket));
+        let most = 1.0 + longer.iter().enumerate().map(within).sum::<f64>();
+        let mean = if (0.0..=OUTLIER * most).contains(&mean) { mean } else { most };
+        Self { longer, mean, replies: 100.0 }
+    }
+
+    /// Nearly all replies are shorter.
+    pub fn long(&self) -> f64 {
+        edge(self.longer.iter().position(|share| *share <= TAIL).unwrap_or(BUCKETS - 1))
+    }
+
     pub fn learn(&mut self, tokens: u32) {
+        let counted =
+            f64::from(tokens).min(OUTLIER * self.long().max(edge(PRIOR_BUCKETS as usize)));
         self.replies = (self.replies + 1.0).min(MEMORY);
         let position = position(tokens.into());
         for (bucket, share) in self.longer.iter_mut().enumerate() {
             *share += (f64::from(position > bucket as f64) - *share) / self.replies;
         }
-        self.mean += (f64::from(tokens) - self.mean)
-            / (self.replies - PRIOR_REPLIES / 2.0).min(MEMORY / 10.0);
+        self.mean +=
+            (counted - self.mean) / (self.replies - PRIOR_REPLIES / 2.0).min(MEMORY / 10.0);
     }
 
     pub fn share_longer_than(&self, tokens: f64) -> f64 {
@@ -46,6 +65,11 @@ impl Lengths {
         let outlasting = if least > 0.0 { self.share_longer_than(so_far + least) } else { alive };
         ((outlasting - self.share_longer_than(so_far + most)) / alive.max(1e-3)).clamp(0.0, 1.0)
     }
+}
+
+/// In tokens.
+fn edge(bucket: usize) -> f64 {
+    (bucket as f64 / 2.0).exp2()
 }
 
 fn position(tokens: f64) -> f64 {

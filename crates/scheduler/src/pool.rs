@@ -22,7 +22,7 @@ const RECENT_REQUESTS: usize = 32;
 const PACED_DISPATCHES: u64 = 500;
 const DEFAULT_PATIENCE: f64 = 2.0;
 const MAX_SESSIONS: usize = 65_536;
-/// The KV room kept for a reply of unstated length, unless longer ones have been seen.
+/// The KV room kept for a reply, unless its limit is lower or longer ones are usual.
 const LEAST_REPLY_ALLOWANCE: f64 = 1024.0;
 
 #[derive(Debug)]
@@ -40,7 +40,6 @@ pub(crate) struct Pool {
     pub service_time: Duration,
     recent: VecDeque<(Arc<Prompt>, usize)>,
     sessions: LruCache<u64, usize, FixedState>,
-    longest_reply: f64,
     paced_until: u64,
     pub floods: Floods,
 }
@@ -66,7 +65,6 @@ impl Pool {
             service_time: Duration::ZERO,
             recent: VecDeque::new(),
             sessions: LruCache::unbounded_with_hasher(FixedState::default()),
-            longest_reply: 0.0,
             paced_until: 0,
             floods: Floods::default(),
         }
@@ -134,7 +132,6 @@ impl Pool {
         let first = self.service_time.is_zero();
         self.service_time = if first { took } else { (self.service_time * 15 + took) / 16 };
         self.lengths.learn(output_tokens);
-        self.longest_reply = (self.longest_reply * 0.999).max(output_tokens.into());
     }
 
     pub fn session_home(&self, request: &Request) -> Option<usize> {
@@ -155,10 +152,10 @@ impl Pool {
 
     /// The KV tokens to set aside for a request.
     pub fn kv_need(&self, request: &Request, count: Count) -> u32 {
-        let reply = match request.max_output {
-            _ if !request.endpoint.generates() => 0,
-            Some(limit) => limit,
-            None => (self.longest_reply * 1.5).max(LEAST_REPLY_ALLOWANCE) as u32,
+        let allowance = (self.lengths.long() * 1.5).max(LEAST_REPLY_ALLOWANCE) as u32;
+        let reply = match request.endpoint.generates() {
+            true => request.max_output.unwrap_or(allowance).min(allowance),
+            false => 0,
         };
         let replies = reply.saturating_mul(request.choices).saturating_mul(request.prompt.inputs);
         count.tokens.saturating_add(count.margin).saturating_add(replies)

@@ -1,10 +1,9 @@
 //! One model on one backend, and what has been learnt about it.
 
 mod first_token;
+mod lacks;
 
-use std::time::Duration;
-
-use tailwise_core::{Endpoint, Moment};
+use tailwise_core::Moment;
 use tailwise_prompt::Calibration;
 
 use crate::backend::Backend;
@@ -16,9 +15,8 @@ use crate::speed::{Speed, Work};
 use crate::usage::Usage;
 use crate::{BackendId, CacheSize, Offer, Request, Served};
 pub(crate) use first_token::Luck;
+use lacks::Lacks;
 
-/// How long an endpoint that was refused is avoided.
-const UNSUPPORTED_PAUSE: Duration = Duration::from_secs(60);
 const SAMPLES_TO_SETTLE: u32 = 200;
 /// A reply that lasts under this share of the wait for it was ready before it began.
 const INSTANT: f64 = 0.01;
@@ -46,7 +44,7 @@ pub(crate) struct Replica {
     pub calibration: Option<Box<Calibration>>,
     /// The pool's dispatch count when it was last chosen.
     pub last_used: u64,
-    unsupported_until: [Moment; Endpoint::ALL.len()],
+    pub lacks: Lacks,
     pub luck: Luck,
     /// For how many more replies it is expected that one may be held back.
     may_hold_back: u32,
@@ -85,7 +83,7 @@ impl Replica {
             usage: Usage::default(),
             calibration: None,
             last_used: 0,
-            unsupported_until: Default::default(),
+            lacks: Lacks::default(),
             luck: Luck::USUAL,
             may_hold_back: 0,
         }
@@ -102,16 +100,8 @@ impl Replica {
     /// The process may have been replaced: its cache is empty, and its flags may differ.
     pub fn restarted(&mut self) {
         self.belief = Belief::default();
-        self.unsupported_until = Default::default();
+        self.lacks = Lacks::default();
         self.speed.doubt();
-    }
-
-    pub fn refused(&mut self, now: Moment, endpoint: Endpoint) {
-        self.unsupported_until[endpoint as usize] = now + UNSUPPORTED_PAUSE;
-    }
-
-    pub fn lately_refused(&self, now: Moment, endpoint: Endpoint) -> bool {
-        now < self.unsupported_until[endpoint as usize]
     }
 
     pub fn cache_tokens(&self) -> Option<u64> {

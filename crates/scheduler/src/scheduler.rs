@@ -2,6 +2,7 @@
 
 mod admission;
 mod blame;
+mod counting;
 mod dispatch;
 mod fleet;
 mod learnt;
@@ -31,7 +32,7 @@ use crate::replica::Lesson;
 use crate::speed::Work;
 use crate::tenant::Account;
 use crate::{
-    BackendId, Decision, Ending, Failure, Health, PoolId, Refusal, Request, Scope, Settings,
+    BackendId, Decision, Ending, Failure, Health, Lack, PoolId, Refusal, Request, Scope, Settings,
     TenantId, Ticket,
 };
 use admission::Claim;
@@ -159,10 +160,13 @@ impl Scheduler {
         let Some(backend) = self.release(now, ticket, Ending::Broken(failure)) else { return };
         let Some(flight) = self.flights.get_mut(&ticket) else { return };
         let has_answered = !matches!(failure, Failure::Fault | Failure::Unreachable);
-        flight.tried.push(Tried { backend, only_in: has_answered.then_some(flight.request.pool) });
+        let only_in = has_answered.then_some(flight.request.pool);
+        let lack = if let Failure::Lacks(lack) = failure { Some(lack) } else { None };
+        flight.tried.push(Tried { backend, only_in, lack });
         flight.erred.extend((failure == Failure::Erred).then_some(backend));
         // The other failures cost the fleet no work, and each rules out a backend.
-        let took_work = matches!(failure, Failure::Fault | Failure::Erred | Failure::Busy);
+        let took_work =
+            matches!(failure, Failure::Fault | Failure::Erred | Failure::Busy | Failure::BadOutput);
         flight.faults += u32::from(took_work);
         let may_repeat =
             flight.faults < self.settings.max_attempts && !flight.request.scope.is_copy;
@@ -270,7 +274,9 @@ impl Scheduler {
             reply_tokens = served.output_tokens.unwrap_or(0);
             learn(pool, backend, request, &Lesson { now, run: &run, served, meanwhile });
         }
-        if ending == Ending::Abandoned && was_hanging(now, pool, backend, &run) {
+        let may_be_silent =
+            pool.replicas[run.replica].offer.buffers_tool_calls && request.prompt.has_tools();
+        if ending == Ending::Abandoned && !may_be_silent && was_hanging(now, pool, backend, &run) {
             backend.breaker.faulted(now);
         }
         let used = tokens_used(&run, ending);
@@ -288,9 +294,9 @@ impl Scheduler {
             match failure {
                 Failure::Fault => backend.breaker.faulted(now),
                 Failure::Erred => backend.erred(now),
-                Failure::Declined => {}
+                Failure::Lacks(lack @ Lack::Endpoint(_)) => replica.lacks.note(now, lack),
+                Failure::Declined | Failure::BadOutput | Failure::Lacks(_) => {}
                 Failure::Busy => backend.said_busy(now),
-                Failure::Unsupported => replica.refused(now, request.endpoint),
                 Failure::Unreachable => self.mark_down(id),
             }
         }
@@ -340,8 +346,7 @@ fn learn(pool: &mut Pool, backend: &mut Backend, request: &Request, lesson: &Les
     if request.has_one_reply() {
         replica.learn(lesson);
     }
-    // One that goes on from an earlier response has more of a prompt than it shows.
-    let is_all_seen = request.choices == 1 && request.scope.only.is_none();
+    let is_all_seen = request.choices == 1 && !request.allows_truncation;
     if let Some(reported) = lesson.served.prompt_tokens.filter(|_| is_all_seen) {
         replica.learn_count(&mut pool.calibration, request, reported);
     }

@@ -83,14 +83,14 @@ impl Account {
         (self.rules, self.removed) = (rules, false);
     }
 
-    /// Lets a request in, to run or to wait, and returns the tokens that it has reserved. Its
-    /// output counts only up to the limit, as the most that it asks for is seldom what it takes.
-    pub fn reserve(&mut self, now: Moment, prompt: u32, output: f64) -> Result<f64, Refusal> {
+    /// Lets a request in, to run or to wait, and returns the tokens that it has reserved. `likely`
+    /// is an estimate, so it counts only up to the limit; its prompt has at least `least`.
+    pub fn reserve(&mut self, now: Moment, least: u32, likely: f64) -> Result<f64, Refusal> {
         let limit = self.rules.tokens_per_minute.unwrap_or(u32::MAX);
-        if prompt > limit {
-            return Err(Refusal::OverTokenLimit { prompt_tokens: prompt, limit });
+        if least > limit {
+            return Err(Refusal::OverTokenLimit { prompt_tokens: least, limit });
         }
-        let tokens = (f64::from(prompt) + output).min(limit.into()).ceil();
+        let tokens = likely.min(limit.into()).ceil();
         let waits = (self.requests.wait_for(now, 1.0), self.tokens.wait_for(now, tokens));
         if let Some(limit) = self.rules.requests_per_minute.filter(|_| waits.0 > waits.1) {
             return Err(Refusal::RequestRate { limit, retry_after: waits.0 });
@@ -102,6 +102,16 @@ impl Account {
         }
         self.spend(now, 1.0, tokens);
         Ok(tokens)
+    }
+
+    /// For a request that takes neither a place nor tokens.
+    pub fn take_request(&mut self, now: Moment) -> Result<(), Refusal> {
+        let retry_after = self.requests.wait_for(now, 1.0);
+        if let Some(limit) = self.rules.requests_per_minute.filter(|_| !retry_after.is_zero()) {
+            return Err(Refusal::RequestRate { limit, retry_after });
+        }
+        self.requests.spend(now, 1.0);
+        Ok(())
     }
 
     /// A negative amount is a refund.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use tailwise_core::{Endpoint, Moment, OnOverload, Policy, Prediction, Slo};
-use tailwise_prompt::Prompt;
+use tailwise_prompt::{Count, Prompt};
 
 use crate::{Health, TenantId};
 
@@ -81,6 +81,8 @@ pub struct Offer {
     pub kv_tokens: Option<u32>,
     /// The engine cuts a prompt that is too long instead of refusing it.
     pub truncates: bool,
+    /// It sends nothing while the model writes a tool call.
+    pub buffers_tool_calls: bool,
     /// It takes neither token ids nor a batch as a completion's prompt.
     pub text_prompts_only: bool,
     pub lacks: &'static [Endpoint],
@@ -126,7 +128,10 @@ pub struct Request {
     pub arrived: Moment,
     pub endpoint: Endpoint,
     pub prompt: Arc<Prompt>,
+    /// A ceiling, which a reply seldom reaches.
     pub max_output: Option<u32>,
+    /// Its client would rather have the prompt cut than refused.
+    pub allows_truncation: bool,
     /// Replies for each input.
     pub choices: u32,
     pub streams: bool,
@@ -187,8 +192,9 @@ pub struct Placement {
     pub prediction: Prediction,
     /// Requests on the backend, this one included.
     pub concurrency: u32,
-    /// The most context that the request may need, if the backend's is only presumed.
-    pub unverified_need: Option<u32>,
+    pub context: Context,
+    /// Of its longest input, which is what must fit the context.
+    pub count: Count,
     pub reason: Reason,
     /// The chosen backend first, then the next cheapest.
     pub considered: Vec<Considered>,
@@ -250,11 +256,9 @@ pub enum Refusal {
     PromptForm,
     /// No backend of the pool has the endpoint.
     Endpoint,
-    /// `margin` is the doubt that counts against a backend that would truncate.
+    /// Its prompt, of about `prompt_tokens`, is surely longer than the longest context.
     Context {
         prompt_tokens: u32,
-        margin: u32,
-        output_tokens: u32,
         context: u32,
     },
     QueueFull {
@@ -292,7 +296,7 @@ pub enum Refusal {
         tokens: u32,
         retry_after: Duration,
     },
-    /// Its prompt alone is more than its tenant may use in a minute.
+    /// Its prompt alone has at least `prompt_tokens`, more than its tenant may use in a minute.
     OverTokenLimit {
         prompt_tokens: u32,
         limit: u32,
@@ -330,8 +334,20 @@ pub enum Failure {
     Declined,
     /// The engine is alive and has no room.
     Busy,
-    /// The engine does not serve this endpoint for this model.
-    Unsupported,
+    /// The engine could not parse what the model wrote, which is no fault of the server's.
+    BadOutput,
+    /// The engine is well, and cannot serve requests of this kind.
+    Lacks(Lack),
+}
+
+/// What a model on one backend may not have, and another backend may.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lack {
+    Endpoint(Endpoint),
+    Tools,
+    Media,
+    /// Room for a prompt of over this many tokens.
+    Context(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -125,6 +125,7 @@ pub(crate) fn discovered(profile: &Profile) -> (Capacity, Offer) {
         cache,
         kv_tokens,
         truncates: false,
+        buffers_tool_calls: false,
         text_prompts_only: false,
         lacks: &[],
         unloaded: false,

@@ -192,6 +192,7 @@ impl<'a> World<'a> {
             endpoint: Endpoint::Chat,
             prompt: Arc::new(prompts::for_gateway(call, tenant.trace.block_tokens)),
             max_output: None,
+            allows_truncation: false,
             choices: 1,
             streams,
             session: None,

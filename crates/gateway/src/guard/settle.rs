@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use tailwise_core::{Outcome, Record, Role, TokenCount};
 use tailwise_protocol::ErrorCode;
-use tailwise_scheduler::{Ending, Failure, Served};
+use tailwise_scheduler::{Ending, Served};
 
 use super::{Guard, estimate};
 use crate::log;
@@ -49,6 +49,7 @@ impl Guard {
             record.status = Some(200);
         }
         let usage = self.stream.as_ref().map_or(self.usage, |stream| stream.usage);
+        let usage = usage.within(self.most_usage.0, self.most_usage.1);
         let reported = |tokens| TokenCount { tokens, estimated: false };
         record.prompt_tokens = usage.prompt.map(reported).or(record.prompt_tokens);
         record.cached_tokens = usage.cached;
@@ -77,10 +78,10 @@ impl Guard {
 impl Drop for Guard {
     fn drop(&mut self) {
         let served = self.complete_record();
-        let ending = match self.record.outcome {
-            _ if self.broke => Ending::Broken(Failure::Fault),
-            Outcome::Ok => Ending::Served(served),
-            Outcome::Cancelled => Ending::Abandoned,
+        let ending = match (self.broke, self.record.outcome) {
+            (Some(failure), _) => Ending::Broken(failure),
+            (_, Outcome::Ok) => Ending::Served(served),
+            (_, Outcome::Cancelled) => Ending::Abandoned,
             _ => Ending::Unused,
         };
         if let Some(member) = &mut self.member {

@@ -14,12 +14,16 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
             "response" => nested = Some(value),
             "delta" => event.has_output = !value.is_blank(),
             "item" => {
-                event.has_output =
-                    value.get("name").is_some() && value.get("arguments").is_none_or(Json::is_blank)
+                let is_call = value.get("name").or(value.get("call_id")).is_some();
+                let is_opening = |key| value.get(key).is_none_or(Json::is_blank);
+                event.has_output = is_call && is_opening("arguments") && is_opening("input");
             }
             _ => {}
         }
     });
+    // llama.cpp's error in a stream is flat, with a type of its own.
+    event.is_failure |=
+        kind.and_then(Json::text).is_some_and(|it| it.ends_with("_error") && !it.contains('.'));
     let Some(response) = nested.or(kind.is_none().then_some(object)) else { return event };
     let mut status = None;
     response.each_member(|key, value| match key {

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use tailwise_core::Moment;
+use tailwise_prompt::Calibration;
 
+use super::dispatch::expected_output;
 use super::{Flight, Scheduler, State};
 use crate::tenant::Account;
 use crate::{Refusal, TenantId, TenantRules, TenantStatus, Ticket};
@@ -74,15 +76,15 @@ impl Scheduler {
         if account.removed {
             return self.refuse(ticket, Refusal::UnknownTenant);
         }
-        let (mut prompt, mut output) = (0, 0.0);
+        let mut likely = 0.0;
         if account.rules.tokens_per_minute.is_some() {
-            prompt = pool.calibration.count(&request.prompt).tokens;
-            if request.endpoint.generates() {
-                output =
-                    request.max_output.map_or(pool.lengths.mean, f64::from) * request.replies();
-            }
+            // Other tenants' prompts teach the calibration, so it may raise this count only so far.
+            let most = Calibration::rough_count(&request.prompt).saturating_mul(2);
+            let prompt = pool.calibration.count(&request.prompt).tokens.min(most);
+            likely = f64::from(prompt) + expected_output(pool, request) * request.replies();
         }
-        match account.reserve(now, prompt, output) {
+        let least = if request.allows_truncation { 0 } else { request.prompt.least.in_all };
+        match account.reserve(now, least, likely) {
             Ok(tokens) => claim.reserved_tokens = tokens,
             Err(refusal) => return self.refuse(ticket, refusal),
         }

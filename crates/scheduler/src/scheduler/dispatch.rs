@@ -6,13 +6,13 @@ use tailwise_core::{Moment, Prediction};
 
 use super::{Scheduler, State};
 use crate::candidate::candidates;
-use crate::eligibility::{eligible, most_context};
+use crate::eligibility::{eligible, longest_input};
 use crate::lane::{Demand, Lane};
 use crate::ledger::{Run, Seen};
 use crate::plan::{Choice, DISPATCHES_BEFORE_RECHECK, Pick, Waiter, choose, quotes};
 use crate::pool::Pool;
 use crate::speed::Speed;
-use crate::{Considered, Context, Placement, Refusal, Request, Ticket};
+use crate::{Considered, Placement, Refusal, Request, Ticket};
 
 /// Streams are kept a little inside their TPOT target, for the stalls that are not foreseen.
 const PACE_MARGIN: f64 = 0.95;
@@ -124,7 +124,6 @@ impl Scheduler {
             let bounds = replica.bounds(backend, self.settings.max_prefix_blocks);
             replica.belief.pin(&request.prompt.blocks, chosen.count.tokens, bounds);
         }
-        let is_presumed = matches!(replica.offer.context, Context::Presumed(_));
         let placement = Placement {
             backend: replica.backend,
             model: replica.offer.model.clone(),
@@ -134,7 +133,8 @@ impl Scheduler {
                 ttft: seconds(quote.ttft),
             },
             concurrency: backend.in_flight(),
-            unverified_need: is_presumed.then(|| most_context(request, chosen.count)),
+            context: replica.offer.context,
+            count: longest_input(request, chosen.count),
             reason,
             considered,
         };
@@ -170,7 +170,7 @@ fn tpot(request: &Request) -> Option<f64> {
 }
 
 /// For each of its replies.
-fn expected_output(pool: &Pool, request: &Request) -> f64 {
+pub(super) fn expected_output(pool: &Pool, request: &Request) -> f64 {
     match request.max_output {
         _ if !request.endpoint.generates() => 0.0,
         Some(limit) => pool.lengths.mean.min(limit.into()),

@@ -107,14 +107,12 @@ impl Scheduler {
         replica.speed.tokens_per_chunk = bounded(known.tokens_per_chunk, (1.0, 16.0));
         replica.luck = Luck::AFTER_RESTART;
         replica.cache_scale = bounded(known.cache_scale, CACHE_SCALES);
-        replica.calibration =
-            within(&known.token_weights, 1e6).map(|it| Box::new(Calibration::starting_at(it)));
+        replica.calibration = Calibration::restored(&known.token_weights).map(Box::new);
         self.backends[id.0].parallelism.learnt = known.slots;
         if let Some(longer) =
             within(&known.replies_longer, 1.0).filter(|_| pool.service_time.is_zero())
         {
-            pool.lengths =
-                Lengths { longer, mean: bounded(known.mean_reply, (0.0, 1e6)), replies: 100.0 };
+            pool.lengths = Lengths::restored(longer, known.mean_reply);
         }
         true
     }

@@ -15,34 +15,49 @@ fn context(tokens: u32) -> Offer {
 }
 
 #[test]
-fn the_prompt_and_the_output_must_fit_the_context() {
+fn the_output_limit_is_a_preference_and_only_the_prompt_must_fit() {
     for &policy in Policy::ALL {
         let mut fleet = with_offers(policy, &[context(1000), context(2000)]);
-        for _ in 0..4 {
-            let request = Request { max_output: Some(101), ..fleet.request(900) };
+        for limit in [101, 101, 32_000, 32_000] {
+            let request = Request { max_output: Some(limit), ..fleet.request(900) };
             assert_eq!(fleet.serve(request), 1, "{policy}");
         }
-        let request = Request { max_output: Some(1101), ..fleet.request(900) };
-        let ticket = fleet.submit(request);
-        let too_long =
-            Refusal::Context { prompt_tokens: 900, margin: 0, output_tokens: 1101, context: 2000 };
-        assert_eq!(fleet.refusal(ticket), too_long);
+        let ticket = fleet.send(2001);
+        assert_eq!(fleet.refusal(ticket), Refusal::Context { prompt_tokens: 2001, context: 2000 });
+        let request = Request { allows_truncation: true, ..fleet.request(5000) };
+        fleet.serve(request);
     }
 }
 
 #[test]
-fn a_doubtful_count_goes_to_an_engine_that_refuses_and_never_to_one_that_truncates() {
+fn a_doubtful_count_goes_to_an_engine_that_refuses_before_one_that_truncates() {
     let text = "word ".repeat(1000);
     let mut unlimited = with_offers(Policy::Slo, &[offer()]);
     let ticket = unlimited.submit(unlimited.chat(&[("user", &text)]));
-    let just_enough = unlimited.decision(ticket).unwrap().unwrap().prediction.prompt_tokens + 1;
+    let estimate = unlimited.decision(ticket).unwrap().unwrap().prediction.prompt_tokens;
+    let just_enough = estimate.max(1000) + 1;
 
     let truncating = Offer { truncates: true, ..context(just_enough) };
     let mut both = with_offers(Policy::RoundRobin, &[truncating.clone(), context(just_enough)]);
     assert_eq!([0; 3].map(|_| both.serve(both.chat(&[("user", &text)]))), [1; 3]);
     let mut alone = with_offers(Policy::Slo, &[truncating]);
-    let ticket = alone.submit(alone.chat(&[("user", &text)]));
-    assert!(matches!(alone.refusal(ticket), Refusal::Context { margin: 1.., .. }));
+    assert_eq!(alone.serve(alone.chat(&[("user", &text)])), 0);
+}
+
+#[test]
+fn an_estimate_far_over_every_context_still_goes_to_the_longest() {
+    let digits = "1".repeat(20_000);
+    let mut fleet = with_offers(Policy::RoundRobin, &[context(1000), context(2000), context(500)]);
+    assert_eq!([0; 3].map(|_| fleet.serve(fleet.chat(&[("user", &digits)]))), [1; 3]);
+}
+
+#[test]
+fn an_overflow_rules_out_every_backend_that_is_no_longer() {
+    let mut fleet = with_offers(Policy::RoundRobin, &[context(1000), context(1000), offer()]);
+    let ticket = fleet.send(900);
+    assert_eq!(fleet.backend(ticket), Some(0));
+    fleet.fail(ticket, Failure::Lacks(Lack::Context(1000)));
+    assert_eq!(fleet.backend(ticket), Some(2));
 }
 
 #[test]
@@ -72,7 +87,7 @@ fn an_endpoint_that_was_refused_is_avoided_and_the_others_are_not() {
     let mut fleet = with_offers(Policy::RoundRobin, &[offer(), offer()]);
     let embedding = Request { endpoint: Endpoint::Embeddings, ..fleet.request(10) };
     let ticket = fleet.submit(embedding.clone());
-    fleet.fail(ticket, Failure::Unsupported);
+    fleet.fail(ticket, Failure::Lacks(Lack::Endpoint(Endpoint::Embeddings)));
     fleet.finish(ticket);
     assert_eq!([0; 3].map(|_| fleet.serve(embedding.clone())), [1; 3]);
     let chat = fleet.request(10);

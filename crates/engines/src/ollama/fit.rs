@@ -1,0 +1,141 @@
+//! Asks Ollama whether a prompt fits, since on `/v1` it cuts one that does not and says nothing.
+
+use serde_json::{Value, json};
+use tailwise_protocol::{EngineError, Piece, RequestView, walk_prompt};
+
+use crate::{Fetch, ProbeError};
+
+/// Ollama drops the oldest messages first, so if this one is rendered, all the others are too.
+const MARKER: &str = "zq7zq";
+/// Ollama sizes a history by counting its images, without looking at them.
+const ANY_IMAGE: &str = "AA==";
+
+/// False also if this version cannot tell. It loads the model, as the request itself would.
+pub async fn would_truncate(
+    server: &impl Fetch,
+    model: &str,
+    request: &RequestView<'_>,
+    context: u32,
+) -> Result<bool, ProbeError> {
+    let (path, mut question) = match request.endpoint.generates() {
+        true => ("/api/chat", render_only(request)),
+        false => ("/api/embed", long_inputs(request, context)),
+    };
+    if question["input"] == json!([]) {
+        return Ok(false);
+    }
+    question["model"] = model.into();
+    let page = server.fetch(path, Some(question.to_string().into())).await?;
+    let answer = page.json();
+    Ok(match answer["_debug_info"]["rendered_template"].as_str() {
+        Some(rendered) => !rendered.contains(MARKER),
+        // A version that cannot render alone has run the prompt, or what it kept of it.
+        None if page.status == 200 && request.endpoint.generates() => {
+            answer["prompt_eval_count"] == context
+        }
+        None => {
+            page.status == 400 && EngineError::read(&page.body).message.contains("context length")
+        }
+    })
+}
+
+/// Rendering takes no slot and leaves the cache alone.
+fn render_only(request: &RequestView<'_>) -> Value {
+    let mut chat = Chat { messages: vec![Message::of("user")], ..Chat::default() };
+    chat.take(Piece::Text(MARKER));
+    walk_prompt(request, &mut |piece| chat.take(piece));
+    json!({
+        "messages": chat.messages.into_iter().map(Message::into_json).collect::<Value>(),
+        "tools": request.tools().map(native_tool).collect::<Value>(),
+        "stream": false,
+        "_debug_render_only": true,
+        "options": {"num_predict": 1},
+    })
+}
+
+/// Only an input with more bytes than the context has tokens can be too long.
+fn long_inputs(request: &RequestView<'_>, context: u32) -> Value {
+    let mut inputs = Vec::new();
+    walk_prompt(request, &mut |piece| match piece {
+        Piece::Text(text) if text.len() + 2 > context as usize => inputs.push(text.to_owned()),
+        _ => {}
+    });
+    json!({"input": inputs, "truncate": false})
+}
+
+/// From the shape that chat, Responses or Messages gives it.
+fn native_tool(tool: &str) -> Value {
+    let tool: Value = serde_json::from_str(tool).unwrap_or_default();
+    let function = tool.get("function").unwrap_or(&tool);
+    let parameters = function.get("parameters").unwrap_or(&function["input_schema"]);
+    let (name, description) = (&function["name"], &function["description"]);
+    json!({"type": "function", "function": {"name": name, "description": description, "parameters": parameters}})
+}
+
+#[derive(Default)]
+struct Chat {
+    messages: Vec<Message>,
+    /// How many of the next texts belong to a tool call: its name, then its arguments.
+    call_parts: usize,
+}
+
+#[derive(Default)]
+struct Message {
+    role: String,
+    content: String,
+    thinking: String,
+    images: usize,
+    calls: Vec<[String; 2]>,
+}
+
+impl Chat {
+    fn take(&mut self, piece: Piece<'_>) {
+        let is_assistants = self.messages.last().is_some_and(|it| it.role == "assistant");
+        let role = match piece {
+            Piece::Message(role) if role.ends_with("_output") => Some("tool"),
+            Piece::Message(role) => Some(role),
+            Piece::Input => Some("user"),
+            Piece::ToolCall | Piece::Reasoning(_) if !is_assistants => Some("assistant"),
+            _ => None,
+        };
+        if let Some(role) = role {
+            self.messages.push(Message::of(role));
+            self.call_parts = 0;
+        }
+        let Some(message) = self.messages.last_mut() else { return };
+        match (piece, message.calls.last_mut()) {
+            (Piece::Text(text), Some(call)) if self.call_parts > 0 => {
+                call[2 - self.call_parts] = text.into();
+                self.call_parts -= 1;
+            }
+            (Piece::Text(text), _) => message.content += text,
+            (Piece::Reasoning(text), _) => message.thinking += text,
+            (Piece::Media(_), _) => message.images += 1,
+            (Piece::ToolCall, _) => {
+                message.calls.push(Default::default());
+                self.call_parts = 2;
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Message {
+    fn of(role: &str) -> Self {
+        Self { role: role.into(), ..Self::default() }
+    }
+
+    fn into_json(self) -> Value {
+        let call = |[name, text]: [String; 2]| {
+            let arguments = serde_json::from_str(&text).ok().filter(Value::is_object);
+            json!({"function": {"name": name, "arguments": arguments.unwrap_or(json!({"input": text}))}})
+        };
+        json!({
+            "role": self.role,
+            "content": self.content,
+            "thinking": self.thinking,
+            "images": vec![ANY_IMAGE; self.images],
+            "tool_calls": self.calls.into_iter().map(call).collect::<Value>(),
+        })
+    }
+}

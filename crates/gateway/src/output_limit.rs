@@ -1,0 +1,58 @@
+//! Lowers a request's output limit for an engine that would refuse it. Clients send a large fixed
+//! one, and mean it as a ceiling.
+
+use tailwise_engines::{OutputLimit, Overflow};
+use tailwise_prompt::Count;
+use tailwise_scheduler::Placement;
+
+/// How often a refused request is sent again with a lower limit. One is enough where the engine's
+/// error has the figures.
+const MAX_LOWERINGS: u32 = 4;
+
+pub(crate) struct Ceiling {
+    /// What the backend is sent.
+    pub limit: Option<u32>,
+    context: Option<u32>,
+    prompt: Count,
+    lowerings: u32,
+}
+
+impl Ceiling {
+    /// Lowered only if the engine would surely refuse it, since a lower one might cut the reply.
+    pub fn new(asked: Option<u32>, takes: OutputLimit, placement: &Placement) -> Self {
+        let (context, prompt) = (placement.context.known(), placement.count);
+        let mut ceiling = Self { limit: asked, context, prompt, lowerings: 0 };
+        let Some((asked, context)) = asked.zip(context) else { return ceiling };
+        let most_room = context.saturating_sub(prompt.tokens.saturating_sub(prompt.margin));
+        ceiling.limit = Some(match takes {
+            OutputLimit::Context => asked.min(context),
+            OutputLimit::Room if asked > most_room && most_room > 0 => {
+                ceiling.safe_room(context).unwrap_or(most_room)
+            }
+            OutputLimit::Room | OutputLimit::Any => asked,
+        });
+        ceiling
+    }
+
+    /// Whether there is a lower limit to try after this refusal.
+    pub fn lower(&mut self, overflow: Overflow) -> bool {
+        let Some(sent) = self.limit.filter(|_| overflow.counts_output) else { return false };
+        let context = overflow.context.or(self.context);
+        let lower = match (overflow.most_output, context, overflow.prompt) {
+            (Some(most), ..) if most < sent => most,
+            (_, Some(context), Some(prompt)) if prompt >= context => return false,
+            // SGLang wants a token to spare.
+            (_, Some(context), Some(prompt)) => (context - prompt - 1).max(1),
+            _ => context.and_then(|it| self.safe_room(it)).unwrap_or(sent).min(sent / 2),
+        };
+        self.lowerings += 1;
+        self.limit = Some(lower);
+        (1..sent).contains(&lower) && self.lowerings <= MAX_LOWERINGS
+    }
+
+    /// What the prompt very likely leaves, unless doubt takes up most of that.
+    fn safe_room(&self, context: u32) -> Option<u32> {
+        let Count { tokens, margin } = self.prompt;
+        context.checked_sub(tokens.saturating_add(margin)).filter(|room| *room > 2 * margin)
+    }
+}

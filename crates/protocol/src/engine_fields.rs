@@ -1,0 +1,53 @@
+//! Fields by which a client can steer an engine past what the gateway counts and schedules.
+
+use crate::RequestView;
+
+/// They replace the prompt, or tie the request to state or machines that the gateway cannot see.
+/// Without one the reply would be to another question, so it cannot simply be dropped.
+const UNSEEN_INPUTS: [&str; 13] = [
+    // vLLM
+    "kv_transfer_params",
+    "ec_transfer_params",
+    "vllm_xargs",
+    "prompt_embeds",
+    // TensorRT-LLM
+    "disaggregated_params",
+    "prompt_token_ids",
+    // SGLang and LMDeploy
+    "input_ids",
+    "input_embeds",
+    "session_params",
+    "bootstrap_host",
+    "custom_logit_processor",
+    "migration_request",
+    // llama.cpp's second name for `n`
+    "n_cmpl",
+];
+
+/// They pick a place in the engine's queue, a rank, a slot or a cache. The reply is the same
+/// without them.
+const PLACEMENT_HINTS: [&str; 11] = [
+    "priority",
+    "data_parallel_rank",
+    "routed_dp_rank",
+    "disagg_prefill_dp_rank",
+    "id_slot",
+    "n_cache_reuse",
+    "session_id",
+    "rid",
+    "extra_key",
+    "with_cache",
+    "preserve_cache",
+];
+
+impl RequestView<'_> {
+    /// A field that gives the engine input which the gateway does not count.
+    pub fn unseen_input(&self) -> Option<&'static str> {
+        UNSEEN_INPUTS.into_iter().find(|name| self.fields.all(name).any(|it| !it.is_blank()))
+    }
+
+    pub fn drop_placement_hints(&mut self) {
+        let sent = PLACEMENT_HINTS.into_iter().filter(|name| self.fields.get(name).is_some());
+        self.rewrite.common.extend(sent.map(|name| (name, None)));
+    }
+}

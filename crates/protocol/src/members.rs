@@ -1,0 +1,94 @@
+//! Sets and removes the top-level members of a JSON body, and keeps every other byte.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use crate::json::{self, Json};
+
+/// Where one member lies in its body.
+#[derive(Clone, Debug)]
+pub(crate) struct Member {
+    /// In lower case, since Go's parser takes a key in any case.
+    pub name: Cow<'static, str>,
+    pub start: usize,
+    pub value: Range<usize>,
+}
+
+/// The changes to one body. It must have a `model`, which cannot be removed.
+pub(crate) struct Edits<'a> {
+    body: &'a Bytes,
+    members: &'a [Member],
+    /// New values, as JSON. `None` removes the member.
+    changes: Vec<(&'a str, Option<String>)>,
+}
+
+impl<'a> Edits<'a> {
+    pub fn of(body: &'a Bytes, members: &'a [Member]) -> Self {
+        Self { body, members, changes: Vec::new() }
+    }
+
+    /// The values that the client sent under a name, of which an engine may read any.
+    pub fn sent(&self, name: &str) -> impl Iterator<Item = Json<'a>> {
+        let (body, named) = (self.body, self.members.iter().filter(move |it| it.name == name));
+        named.filter_map(move |it| Json::parse(str::from_utf8(&body[it.value.clone()]).ok()?).ok())
+    }
+
+    /// As changed so far. A null is as good as no member.
+    pub fn has(&self, name: &str) -> bool {
+        match self.changes.iter().find(|(changed, _)| *changed == name) {
+            Some((_, value)) => value.is_some(),
+            None => self.sent(name).any(|value| !value.is_null()),
+        }
+    }
+
+    pub fn set(&mut self, name: &'a str, json: impl ToString) {
+        self.change(name, Some(json.to_string()));
+    }
+
+    pub fn remove(&mut self, name: &'a str) {
+        self.change(name, None);
+    }
+
+    fn change(&mut self, name: &'a str, value: Option<String>) {
+        self.changes.retain(|(changed, _)| *changed != name);
+        self.changes.push((name, value));
+    }
+
+    /// In pieces, so that the prompt is not copied.
+    pub fn finish(self) -> Vec<Bytes> {
+        let Self { body, members, changes } = self;
+        let model = members.iter().position(|it| it.name == "model").unwrap_or(0);
+        let mut splices: Vec<(Range<usize>, Bytes)> = Vec::new();
+        for (name, value) in changes {
+            let before = splices.len();
+            for (at, member) in members.iter().enumerate().filter(|(_, it)| it.name == name) {
+                // A member that goes takes with it the comma on the model's side.
+                splices.push(match &value {
+                    Some(json) => (member.value.clone(), json.clone().into()),
+                    None if at < model => (member.start..members[at + 1].start, Bytes::new()),
+                    None if at > model => {
+                        (members[at - 1].value.end..member.value.end, Bytes::new())
+                    }
+                    None => continue,
+                });
+            }
+            if let Some((json, model)) = value.zip(members.get(model))
+                && splices.len() == before
+            {
+                let end = model.value.end;
+                splices.push((end..end, format!(",{}:{json}", json::quote(name)).into()));
+            }
+        }
+        splices.sort_by_key(|(range, _)| (range.start, range.end));
+        let (mut pieces, mut kept_from) = (Vec::with_capacity(2 * splices.len() + 1), 0);
+        for (range, text) in splices {
+            pieces.extend([body.slice(kept_from..range.start), text]);
+            kept_from = range.end;
+        }
+        pieces.push(body.slice(kept_from..));
+        pieces.retain(|piece| !piece.is_empty());
+        pieces
+    }
+}
