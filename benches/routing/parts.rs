@@ -60,7 +60,7 @@ fn stream_observer(criterion: &mut Criterion) {
             public_model,
             keep_usage: false,
             choices: 1,
-            cut_counts: None,
+            cut_count: None,
             max_event_bytes: 1 << 20,
         });
         group.bench_function(name, |timer| {

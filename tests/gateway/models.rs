@@ -75,3 +75,32 @@ fn discovery_is_bounded() {
     assert_eq!(listed(&gateway), json!([["smollm2", 2048]]));
     gateway.process.wait_for("raise limits.max_models");
 }
+
+#[test]
+fn other_weights_do_not_answer_under_a_name_that_was_mapped_to_the_old_ones() {
+    let mocks = [Mock::new("a", Face::LlamaCpp)];
+    let load = |id| {
+        mocks[0].page("/v1/models", 200, json!({"data": [{"id": id, "owned_by": "llamacpp"}]}))
+    };
+    load("big.gguf");
+    let config = "models.file.backends.a = '/models/big.gguf'\nmodels.any.backends.a = 'whatever'\nmodels.wrong.backends.a = 'small.gguf'";
+    let gateway = Gateway::over(&mocks, config);
+    let statuses =
+        || ["file", "any", "wrong"].map(|it| gateway.call(&chat("Hi").with("model", it)).status);
+    assert_eq!(statuses(), [200, 200, 503]);
+    load("small.gguf");
+    wait_until("it has been surveyed", || statuses() == [503, 503, 200]);
+    gateway.process.wait_for("it has another model now");
+}
+
+#[test]
+fn one_backends_long_list_does_not_shut_out_anothers_models() {
+    let mocks = [Mock::new("a", Face::Generic), Mock::closed("b", Face::Generic)];
+    let many: Value = (0..2000).map(|nth| json!({"id": format!("m{nth}")})).collect();
+    mocks[0].page("/v1/models", 200, json!({"data": many}));
+    let gateway = Setup::new(&mocks, "").start_without_waiting();
+    gateway.process.wait_for("some of its models are not served");
+    mocks[1].open();
+    gateway.wait_for_fleet();
+    assert_eq!(gateway.call(&chat("Hi")).served_by(), "b");
+}

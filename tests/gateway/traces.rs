@@ -104,3 +104,15 @@ fn unless_configured_the_header_passes_untouched() {
     Gateway::over(&mocks, "").call(&chat("Hi").header("traceparent", &header)).served_by();
     assert_eq!(passed_on(&mocks[0]), header);
 }
+
+#[test]
+fn a_batch_that_the_collector_is_too_busy_for_is_sent_again() {
+    let (mocks, collector) = (Mock::fleet(["a"]), Mock::fleet(["collector"]));
+    let (gateway, gate) = (traced(&mocks, &collector[0], ""), Gate::on(&collector));
+    gateway.call(&chat("Hi")).served_by();
+    let first = gate.next();
+    let batch = first.seen.body.clone();
+    first.reply(503, "{}");
+    assert_eq!(gate.next().seen.body.len(), batch.len());
+    assert_eq!(gateway.metric("traces_dropped_total"), 0.0);
+}

@@ -61,7 +61,7 @@ impl Caller {
                 public_model: &self.target.model,
                 keep_usage: true,
                 choices: 1,
-                cut_counts: None,
+                cut_count: None,
                 max_event_bytes: MAX_REPLY_BYTES,
             });
             let exchange = self.exchange(body, due, nth < turns.len(), &mut observer, &mut sample);

@@ -60,8 +60,7 @@ pub(crate) struct Written {
     slo: SloPatch,
     #[serde(default, deserialize_with = "spelt")]
     on_overload: Option<OnOverload>,
-    #[serde(default)]
-    private_cache: bool,
+    private_cache: Option<bool>,
     #[serde(default)]
     trusted: bool,
 }
@@ -121,7 +120,7 @@ fn tenant(name: &str, written: Written, files: &Files, flags: &Flags) -> Result<
         priority: written.priority.unwrap_or(Priority::Interactive),
         slo: flags.slo.or(written.slo),
         on_overload: written.on_overload,
-        private_cache: written.private_cache,
+        private_cache: written.private_cache.unwrap_or(true),
         trusted: written.trusted,
     })
 }

@@ -32,7 +32,8 @@ pub struct Overflow {
     pub counts_output: bool,
 }
 
-const PROMPT_TOO_LONG: [&str; 12] = [
+const PROMPT_TOO_LONG: [&str; 13] = [
+    "must be smaller than the model context length",
     "even without any output tokens",
     "maximum model length of",
     "exceeds the available context size",
@@ -61,7 +62,8 @@ const NO_TOOLS: [&str; 5] = [
     "does not support tools",
     "requires --jinja",
 ];
-const NO_MEDIA: [&str; 5] = [
+const NO_MEDIA: [&str; 6] = [
+    "only supports text input",
     "is not a multimodal model",
     "input is not supported",
     "does not support vision",
@@ -142,9 +144,16 @@ fn figures(message: &str, counts_output: bool) -> Overflow {
         "must have less than ",
         " > ",
     ]);
-    let prompt = after(&["prompt contains ", "request has ", "request (", "input (", "given: "])
-        .or_else(|| after(&["too long: ", "context limit: ", "resulted in "]))
-        .or_else(|| before(&[" tokens from the input", " in the messages", " in your prompt"]));
+    let prompt = after(&[
+        "prompt contains ",
+        "request has ",
+        "request (",
+        "input (",
+        "input length (",
+        "given: ",
+    ])
+    .or_else(|| after(&["too long: ", "context limit: ", "resulted in "]))
+    .or_else(|| before(&[" tokens from the input", " in the messages", " in your prompt"]));
     let most_output = after(&["supports at most "]).or(context.filter(|_| {
         message.contains("greater than max_model_len") || message.contains("output tokens for")
     }));

@@ -16,6 +16,8 @@ pub struct Facts {
     /// Overfilling `kv_tokens` fails every running request.
     pub kv_overflow_is_fatal: bool,
     pub cache: Cache,
+    /// It serves its one model whatever a request calls it.
+    pub answers_any_name: bool,
     /// Its models are listed as a provider's would be.
     pub looks_hosted: bool,
 }
@@ -116,6 +118,7 @@ impl Facts {
             kv_tokens: None,
             kv_overflow_is_fatal: false,
             cache: Cache::Recent,
+            answers_any_name: false,
             looks_hosted: false,
         }
     }
@@ -144,9 +147,11 @@ impl Facts {
             }
             _ => model.id == name || model.selector.as_deref() == Some(name),
         };
-        self.models.iter().find(same).or(match (self.engine, &self.models[..]) {
-            // With one model loaded, llama.cpp answers to any name.
-            (EngineKind::LlamaCpp, [only]) => Some(only),
+        self.models.iter().find(same).or(match &self.models[..] {
+            // The name of another file is the name of other weights.
+            [only] if name.ends_with(".gguf") => Some(only)
+                .filter(|_| self.answers_any_name && file_name(&only.id) == file_name(name)),
+            [only] if self.answers_any_name => Some(only),
             _ => None,
         })
     }
@@ -157,4 +162,8 @@ impl ModelFacts {
     pub fn plain(name: &str) -> &str {
         name.strip_suffix(":latest").unwrap_or(name)
     }
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit(['/', '\\']).next().unwrap_or(path)
 }

@@ -46,6 +46,7 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Fact
     };
     Ok(Facts {
         version: name(&props["build_info"]),
+        answers_any_name: props["role"] != "router",
         models,
         slots: total(running.iter().map(|(slots, _)| *slots)),
         kv_tokens: total(running.iter().map(kv_tokens)),

@@ -6,7 +6,7 @@ use tailwise_core::Endpoint;
 
 use crate::generic::{self, Listing};
 use crate::prometheus::Metrics;
-use crate::{Fetch, Load, OutputLimit, Page, ProbeError, Quirks};
+use crate::{Blame, Fetch, Load, OutputLimit, Page, ProbeError, Quirks};
 
 pub(crate) const QUIRKS: Quirks = Quirks {
     health_path: Some("/health"),
@@ -15,6 +15,7 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     // Its gauges are refreshed no more often.
     load_period: Duration::from_secs(9),
     lists_every_model: true,
+    blame,
     ..generic::QUIRKS
 };
 
@@ -35,4 +36,11 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
         kv_usage: metrics.highest("lmdeploy:gpu_cache_usage_perc"),
         preemptions: None,
     })
+}
+
+/// It takes no token ids as a completion's prompt, and gives logprobs only with a flag.
+fn blame(status: u16, message: &str) -> Option<Blame> {
+    let is_its_own =
+        ["preprocessing failed", "logprobs_mode"].iter().any(|it| message.contains(it));
+    (status == 400 && is_its_own).then_some(Blame::Mismatch)
 }

@@ -5,13 +5,14 @@ use tailwise_core::EngineKind;
 
 use crate::fetch::{answer, name, positive};
 use crate::generic::{self, Listing};
-use crate::{Cache, Facts, Fetch, OutputLimit, ProbeError, Quirks};
+use crate::{Blame, Cache, Facts, Fetch, OutputLimit, ProbeError, Quirks};
 pub use fit::would_truncate;
 
 pub(crate) const QUIRKS: Quirks = Quirks {
     health_path: Some("/api/version"),
     output_limit: OutputLimit::Any,
     buffers_tool_calls: true,
+    blame: |_, message| message.contains("no input provided").then_some(Blame::Request),
     truncates: true,
     default_context: Some(4096),
     default_slots: Some(1),

@@ -4,7 +4,7 @@ use tailwise_core::{Endpoint, EngineKind};
 use crate::fetch::{name, optional, positive};
 use crate::generic::{self, Listing};
 use crate::prometheus::Metrics;
-use crate::{Cache, Facts, Fetch, Load, ProbeError, Quirks};
+use crate::{Blame, Cache, Facts, Fetch, Load, ProbeError, Quirks};
 
 pub(crate) const QUIRKS: Quirks = Quirks {
     // `/health` generates a token, and takes a second or more. Versions without this give a 404.
@@ -12,6 +12,9 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     takes_cache_salt: Endpoint::ALL,
     // It would serve a chat under any name.
     lists_every_model: true,
+    blame: |_, message| {
+        message.contains("not appear to be an embedding model").then_some(Blame::NoEndpoint)
+    },
     ..generic::QUIRKS
 };
 

@@ -120,7 +120,7 @@ fn seat(
             *seen.facts.write() = Some(facts.clone());
             scheduler.probe_passed(now, id);
         }
-        let backend = Arc::new(Backend::new(id, spec, config.limits.connect_timeout, seen));
+        let backend = Arc::new(Backend::new(id, spec, config, seen));
         match seats.get_mut(id.0) {
             Some(seat) => *seat = backend,
             None => seats.push(backend),

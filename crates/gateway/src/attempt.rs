@@ -7,7 +7,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method, Response};
 use http_body_util::BodyExt;
 use tailwise_config::Limits;
-use tailwise_engines::{Quirks, quirks};
+use tailwise_engines::{OutputLimit, Quirks, quirks};
 use tailwise_protocol::{
     Dialect, EngineError, ErrorCode, StreamEnd, StreamObserver, StreamOptions, WholeReply,
 };
@@ -31,6 +31,7 @@ pub(crate) struct Attempt<'a> {
     pub placement: &'a Placement,
     pub call: &'a Call,
     pub headers: &'a HeaderMap,
+    pub has_tenants: bool,
     /// When the request's first attempt began. The client has heard nothing since.
     pub first_dispatch: Instant,
 }
@@ -74,7 +75,11 @@ impl Attempt<'_> {
         if quirks.truncates {
             Box::pin(self.check_fit()).await?;
         }
-        let mut ceiling = Ceiling::new(self.call.max_output(), quirks.output_limit, self.placement);
+        // A context that the operator set is one that the engine does not keep to by itself.
+        let is_its_own =
+            self.backend.seen.context_of(&self.placement.model) == self.placement.context.known();
+        let takes = if is_its_own { quirks.output_limit } else { OutputLimit::Room };
+        let mut ceiling = Ceiling::new(self.call.max_output(), takes, self.placement);
         loop {
             match self.send(quirks, ceiling.limit).await {
                 Err(setback) if setback.overflow.is_some_and(|it| ceiling.lower(it)) => {}
@@ -99,7 +104,7 @@ impl Attempt<'_> {
         let (head, mut reply) = sent.map_err(|error| self.unsent(&error))?.into_parts();
         let mut response = Response::new(());
         *response.status_mut() = head.status;
-        *response.headers_mut() = headers::for_client(&head.headers);
+        *response.headers_mut() = headers::for_client(&head.headers, self.has_tenants);
 
         let content_type =
             head.headers.get(CONTENT_TYPE).and_then(|it| it.to_str().ok()).unwrap_or_default();
@@ -130,7 +135,9 @@ impl Attempt<'_> {
             );
         }
         match WholeReply::read(call.endpoint, body, call.model_in_reply()) {
-            Ok(whole) if whole.usage.shows_cut(self.cut_counts().as_ref()) => Err(self.truncated()),
+            Ok(whole) if self.cut_count().is_some_and(|it| whole.usage.prompt == Some(it)) => {
+                Err(self.truncated())
+            }
             Ok(whole) => Ok(Answer::Whole(response.map(|()| whole))),
             Err(error) => self.judge_error_after_200(&error),
         }
@@ -145,7 +152,7 @@ impl Attempt<'_> {
             keep_usage: self.call.wants_usage,
             choices: self.call.choices.saturating_mul(self.call.prompt.inputs),
             max_event_bytes: max_reply,
-            cut_counts: self.cut_counts(),
+            cut_count: self.cut_count(),
         });
         let mut opening = Vec::new();
         while !observer.has_begun() && observer.end != Some(StreamEnd::Complete) {

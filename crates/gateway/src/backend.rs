@@ -2,14 +2,15 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method};
 use parking_lot::{Mutex, RwLock};
+use tailwise_config::Config;
 use tailwise_core::{EngineKind, EngineState, Labels};
 use tailwise_engines::{Facts, Fetch, Load, Page, ProbeError, check_health};
 use tailwise_protocol::EngineError;
@@ -31,6 +32,9 @@ pub(crate) struct Backend {
     /// A hash of its URL, which is the same in every config and on every replica.
     pub identity: u64,
     pub name: Arc<str>,
+    /// What clients are told. A discovered backend's own name is its address, which tenants could
+    /// call past their limits.
+    pub shown_name: Arc<str>,
     pub name_header: HeaderValue,
     pub labels: Option<Arc<Labels>>,
     pub spec: tailwise_config::Backend,
@@ -52,6 +56,8 @@ pub(crate) struct Seen {
     pub overflowed: AtomicBool,
     /// Each model's context, as read just after the gateway had it loaded.
     pub verified_contexts: Mutex<HashMap<String, Option<u32>>>,
+    /// The first model of a server that answers to any name. Names were mapped to that one.
+    pub first_model: OnceLock<String>,
     /// Traffic suggests that the facts are out of date.
     pub resurvey: Notify,
     /// For the start, which waits for each backend's first probe.
@@ -63,8 +69,12 @@ pub(crate) struct Seen {
 }
 
 impl Seen {
+    pub fn context_of(&self, model: &str) -> Option<u32> {
+        self.facts.read().as_ref()?.model(model)?.context
+    }
+
     pub fn is_verified(&self, model: &str) -> bool {
-        let context = self.facts.read().as_ref().and_then(|facts| facts.model(model)?.context);
+        let context = self.context_of(model);
         self.verified_contexts.lock().get(model) == Some(&context)
     }
 }
@@ -73,17 +83,22 @@ impl Backend {
     pub fn new(
         id: BackendId,
         spec: &tailwise_config::Backend,
-        connect_timeout: Duration,
+        config: &Config,
         seen: Arc<Seen>,
     ) -> Self {
+        let shown_name = match &spec.group {
+            Some(group) if !config.tenants.is_empty() => format!("{group}/{}", id.0),
+            _ => spec.name.clone(),
+        };
         Self {
             id,
             identity: xxh3_64(spec.url.to_string().as_bytes()),
             name: spec.name.as_str().into(),
-            name_header: HeaderValue::from_str(&spec.name).unwrap_or(HeaderValue::from(id.0)),
+            name_header: HeaderValue::from_str(&shown_name).unwrap_or(HeaderValue::from(id.0)),
+            shown_name: shown_name.into(),
             labels: (!spec.labels.is_empty()).then(|| spec.labels.clone().into()),
             spec: spec.clone(),
-            upstream: Upstream::new(spec, connect_timeout),
+            upstream: Upstream::new(spec, config.limits.connect_timeout),
             retired: false,
             seen,
         }

@@ -18,6 +18,7 @@ use tokio::time::{Interval, MissedTickBehavior};
 use crate::buffers::Charge;
 use crate::guard::Guard;
 use crate::pipe::Pipe;
+use crate::private_cache::Masked;
 use crate::relay::Relay;
 use crate::unread::Watched;
 
@@ -85,6 +86,7 @@ pub(crate) enum ReplyBody {
         ticks: Interval,
         filler: Bytes,
     },
+    Masked(Box<Masked>),
     Watched(Arc<Mutex<Watched>>),
 }
 
@@ -111,6 +113,7 @@ impl ReplyBody {
             Self::Stream(relay) => relay.poll_bytes(cx).map(|bytes| bytes.map(Ok)),
             Self::Pipe(pipe) => pipe.poll_bytes(cx),
             Self::Cut => Poll::Ready(Some(Err(io::ErrorKind::TimedOut.into()))),
+            Self::Masked(masked) => masked.poll_bytes(cx),
             Self::Watched(watched) => watched.lock().poll_bytes(cx),
             Self::Awaited { body, ticks, filler } => {
                 if let Poll::Ready(body) = body.as_mut().poll(cx) {
@@ -143,6 +146,7 @@ impl Body for ReplyBody {
         match self {
             Self::Whole { bytes, .. } => SizeHint::with_exact(bytes.len() as u64),
             Self::Watched(watched) => watched.lock().body.size_hint(),
+            Self::Masked(masked) => masked.size_hint(),
             _ => SizeHint::default(),
         }
     }

@@ -20,6 +20,8 @@ use crate::tenants::Tenant;
 use crate::tokenizers::Tokenizers;
 
 const MAX_NAMES_IN_ERROR: usize = 10;
+/// Each backend may add this many names even when others have used up `limits.max_models`.
+const RESERVED_MODELS: usize = 32;
 const MAX_QUOTED_CHARS: usize = 100;
 
 pub(crate) struct Route {
@@ -137,6 +139,8 @@ pub(crate) struct Routes {
     by_name: BTreeMap<String, Arc<Route>>,
     /// Each with its model's name, in order of precedence.
     aliases: Vec<(Alias, String)>,
+    /// How many names each backend has been the first to list, by its id.
+    introduced: BTreeMap<usize, usize>,
 }
 
 pub(crate) type Published = Vec<(Arc<Route>, NamedOffer)>;
@@ -148,7 +152,7 @@ impl Catalog {
     }
 
     pub fn find(&self, name: &str) -> Option<Arc<Route>> {
-        let Routes { by_name, aliases } = &*self.0.read();
+        let Routes { by_name, aliases, .. } = &*self.0.read();
         let route = by_name.get(name).or_else(|| by_name.get(ModelFacts::plain(name)));
         let route = route.or_else(|| by_name.get(&format!("{name}:latest")));
         let by_alias = || by_name.get(&aliases.iter().find(|(alias, _)| alias.matches(name))?.1);
@@ -213,14 +217,17 @@ impl Routes {
         let facts = backend.seen.facts.read().clone().filter(|_| !backend.retired);
         let offers = facts.iter().flat_map(|facts| offers::offers(config, &backend.spec, facts));
         let (mut published, mut left_out) = (Vec::new(), 0);
+        let most = config.limits.max_models as usize;
+        let introduced = self.introduced.entry(backend.id.0).or_default();
         for named in offers {
             let name = &named.public_name;
-            if !self.by_name.contains_key(name)
-                && self.by_name.len() >= config.limits.max_models as usize
-            {
+            let is_full = self.by_name.len() >= most && *introduced >= RESERVED_MODELS.min(most);
+            let is_new = !self.by_name.contains_key(name);
+            if is_new && is_full {
                 left_out += 1;
                 continue;
             }
+            *introduced += usize::from(is_new);
             let new = || Route::new(name, live, None, scheduler, tokenizers);
             let route = self.by_name.entry(name.clone()).or_insert_with(new);
             route

@@ -1,13 +1,12 @@
 //! What `tailwise check` finds: each backend's facts, each model's pool, and what will hurt.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use futures_util::future::join_all;
 use tailwise_cluster::Cluster;
-use tailwise_config::{Backend, Config, Experiment, Routing, Tenant};
+use tailwise_config::{Backend, Config, Experiment, Routing};
 use tailwise_core::{EngineKind, Policy};
-use tailwise_engines::{Cache, Facts, Load, ModelFacts, ProbeError, quirks, read_load};
+use tailwise_engines::{Cache, Facts, Load, ModelFacts, ProbeError, read_load};
 use tailwise_scheduler::{Context, Slots};
 
 use crate::backend::Prober;
@@ -141,17 +140,6 @@ impl Findings {
         }
         if facts.cache == Cache::Off {
             warn("its prefix cache is off, so every turn is computed anew; turn it on, as with vLLM's --enable-prefix-caching".into());
-        }
-        let is_exposed = |tenant: &&Arc<Tenant>| {
-            tenant.private_cache && offers.iter().any(|it| tenant.may_use(&it.public_name))
-        };
-        let exposed = config.tenants.iter().find(is_exposed);
-        if let Some(tenant) = exposed.filter(|_| quirks(facts.engine).takes_cache_salt.is_empty()) {
-            warn(format!(
-                "it has no cache_salt, so private_cache does not hold there for {}; keep the \
-                 tenant to models on vLLM, SGLang or TensorRT-LLM",
-                tenant.name
-            ));
         }
         let is_hosted = facts.engine == EngineKind::Hosted;
         let is_far_and_paid = backend.url.tls && backend.api_key.is_some();

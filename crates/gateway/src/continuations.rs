@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use crate::detour::Detour;
 use crate::guard::Guard;
 use crate::intake::Call;
+use crate::tenants::own_id;
 
 const MAX_RESPONSES: usize = 262_144;
 /// How long the news of a response that another replica relayed may take.
@@ -62,13 +63,20 @@ impl Guard {
     /// Confines a call to the backend of the response that it goes on from.
     pub async fn follow_response(&mut self, call: &mut Call) -> Result<(), ApiError> {
         let Some(id) = &call.continues else { return Ok(()) };
-        let key = xxh3_128(id.as_bytes());
         let (known, tenant) = (&self.gateway.continuations.0, self.tenant_id().0);
-        let find = || known.lock().get(&key).copied().filter(|it| it.tenant == tenant);
+        // The client may name it as it chose to, and not as the engine was told to.
+        let names = [id.clone(), own_id(self.tenant.as_deref(), id)];
+        let look_up = |name: &String| known.lock().get(&xxh3_128(name.as_bytes())).copied();
+        let find = || {
+            names.iter().find_map(|it| Some((it, look_up(it).filter(|it| it.tenant == tenant)?)))
+        };
         if self.gateway.replicas.is_some() && find().is_none() {
             tokio::time::sleep(NEWS_TIME).await;
         }
-        let origin = find();
+        let (name, origin) = find().unzip();
+        if let Some(name) = name.filter(|name| *name != id) {
+            call.rewrite.set_text("previous_response_id", name);
+        }
         let backend =
             origin.and_then(|origin| self.live.backends().find(|it| it.identity == origin.backend));
         let backend = backend.ok_or_else(|| {
@@ -77,7 +85,7 @@ impl Guard {
         if quirks(backend.engine()).forgets_responses {
             let message = format!(
                 "backend {} does not keep responses; send the whole conversation as input",
-                backend.name
+                backend.shown_name
             );
             return Err(ErrorCode::InvalidRequest.because(message));
         }

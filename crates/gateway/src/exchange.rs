@@ -8,7 +8,7 @@ use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use hyper::body::Incoming;
-use tailwise_core::Endpoint;
+use tailwise_core::{Endpoint, Role};
 use tailwise_protocol::ErrorCode;
 use tailwise_scheduler::{Failure, Refusal};
 use tokio::time::Instant;
@@ -87,6 +87,10 @@ pub(crate) async fn serve(
             response
         }
     };
+    // Or the headers would tell when the reply really came.
+    if let ReplyBody::Masked(masked) = response.body_mut() {
+        poll_fn(|cx| masked.poll_due(cx)).await;
+    }
     response.headers_mut().extend(arm.map(|arm| (headers::ARM, arm)));
     response
 }
@@ -153,6 +157,7 @@ async fn route(
             placement: &placement,
             call: &call,
             headers: &headers,
+            has_tenants: !live.config.tenants.is_empty(),
             first_dispatch,
         };
         let mut verified = Ok(());
@@ -170,12 +175,18 @@ async fn route(
         experiment::send_copy(&mut guard, &call, &headers, session);
         last_backend = Some(backend.name_header.clone());
         last_model.clone_from(&guard.record.model);
+        let sent_at = Instant::now();
         let tried = match verified {
             Ok(()) => attempt.run(&guard.early_commit).await,
             Err(setback) => Err(setback),
         };
         match tried {
-            Ok(answer) => break answer,
+            Ok(answer) => {
+                if live.tenants.has_several_caches && !guard.record.has_role(Role::Shadow) {
+                    guard.cache_delay = attempt.cache_delay(&answer, sent_at.elapsed());
+                }
+                break answer;
+            }
             Err(setback) => {
                 setback.report(&guard, backend);
                 // "Not served here" would blame the client for another backend's failure.

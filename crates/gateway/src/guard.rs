@@ -5,7 +5,7 @@ mod settle;
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use http::HeaderValue;
 use tailwise_core::{Endpoint, Moment, Outcome, Prediction, Record, TokenCount};
@@ -44,6 +44,8 @@ pub(crate) struct Guard {
     pub stream: Option<StreamObserver>,
     /// A client that was slow to read has stretched the stream's times.
     pub held_back: bool,
+    /// Set if the reply must not show cache hits: how much later the client gets it.
+    pub cache_delay: Option<Duration>,
     arrived: Moment,
     ended: Option<Moment>,
     queued_since: Option<Moment>,
@@ -82,6 +84,7 @@ impl Guard {
             early_commit: Arc::default(),
             stream: None,
             held_back: false,
+            cache_delay: None,
             arrived: gateway.dispatcher.now(),
             ended: None,
             queued_since: None,

@@ -33,6 +33,23 @@ const STEERING_HEADERS: [&str; 7] = [
     "x-dynamo-",
     "x-prefiller-",
 ];
+const BODY_HEADERS: [&str; 5] = [
+    "content-type",
+    "content-disposition",
+    "content-language",
+    "content-encoding",
+    "cache-control",
+];
+/// How the names begin of headers that are about the backend, and would pass for the gateway's.
+const BACKEND_HEADERS: [&str; 7] = [
+    "access-control-",
+    "x-tailwise-",
+    "alt-svc",
+    "set-cookie",
+    "x-ratelimit-",
+    "openai-",
+    "anthropic-",
+];
 const PROVIDER_HEADERS: [&str; 6] = [
     "content-type",
     "accept",
@@ -115,9 +132,12 @@ pub(crate) fn retry_after(backend: &HeaderMap) -> Option<Duration> {
     Duration::try_from_secs_f64(backend.get(RETRY_AFTER)?.to_str().ok()?.parse().ok()?).ok()
 }
 
-pub(crate) fn for_client(backend: &HeaderMap) -> HeaderMap {
-    end_to_end(backend, |name| {
-        name.starts_with("access-control-") || name.starts_with("x-tailwise-") || name == "alt-svc"
+/// Any header may tell of the operator's account, its machines or another tenant's traffic, so
+/// tenants get only those that describe the body.
+pub(crate) fn for_client(backend: &HeaderMap, has_tenants: bool) -> HeaderMap {
+    end_to_end(backend, |name| match has_tenants {
+        true => !BODY_HEADERS.contains(&name),
+        false => BACKEND_HEADERS.iter().any(|start| name.starts_with(start)),
     })
 }
 

@@ -24,7 +24,7 @@ use crate::catalog::Route;
 use crate::decompress::Coding;
 use crate::guard::Guard;
 use crate::live::Live;
-use crate::tenants::{Tenant, may_steer};
+use crate::tenants::{Tenant, may_steer, own_id};
 
 /// Bodies up to these sizes take well under a millisecond, so they stay on the I/O thread.
 const INLINE_BYTES: usize = 256 << 10;
@@ -32,6 +32,8 @@ const INLINE_BYTES_WITH_TOKENIZER: usize = 16 << 10;
 /// How long a refused body is read and dropped, so that its sender sees the error and not a reset.
 const LINGER: Duration = Duration::from_secs(5);
 
+/// Windows tools write one, and most engines skip it.
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// What a template, or a provider's own tools, may add to a prompt. A token is at least a byte.
 const MOST_TEMPLATE_TOKENS: u32 = 32_768;
 /// The longest context that is sold.
@@ -190,6 +192,9 @@ fn scan(
         body = coding.expand(&body, limits.max_body, &mut expanded)?.into();
         charge = expanded;
     }
+    if form_type.is_none() && body.starts_with(BYTE_ORDER_MARK) {
+        body = body.slice(BYTE_ORDER_MARK.len()..);
+    }
     let mut view = match &form_type {
         Some(kind) => RequestView::scan_form(endpoint, kind.to_str().unwrap_or_default(), &body),
         None => RequestView::scan(endpoint, &body),
@@ -216,6 +221,10 @@ fn scan(
         return Err(ErrorCode::Forbidden.because(message));
     }
     live.tenants.salt(tenant, &mut view)?;
+    // vLLM keeps a response under this id, over any that had it before.
+    if let Some(chosen) = view.text("request_id").filter(|_| !live.config.tenants.is_empty()) {
+        view.rewrite.set_text("request_id", &own_id(tenant, &chosen));
+    }
     let route = route.ok_or_else(|| match gateway.can_serve() {
         true => gateway.catalog.refuse(ErrorCode::ModelNotFound, &view.model, tenant),
         false => ErrorCode::NoBackend.because("no backend with a model is up"),

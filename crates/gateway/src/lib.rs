@@ -37,6 +37,7 @@ mod offers;
 mod outbox;
 mod output_limit;
 mod pipe;
+mod private_cache;
 mod probe;
 mod refusal;
 mod relay;

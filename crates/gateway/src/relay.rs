@@ -198,7 +198,7 @@ impl Relay {
     fn break_off(&mut self, failure: Failure, code: ErrorCode, cause: &str) -> Bytes {
         self.reply = None;
         self.guard.break_off(failure, code, cause);
-        code.because(format!("backend {} {cause}", self.backend.name))
+        code.because(format!("backend {} {cause}", self.backend.shown_name))
             .to_event(self.guard.record.endpoint, self.response_id())
     }
 

@@ -9,6 +9,7 @@ use crate::body::ReplyBody;
 use crate::guard::Guard;
 use crate::headers;
 use crate::pipe::Pipe;
+use crate::private_cache::Masked;
 use crate::relay::{Begun, Relay};
 use crate::upstream::Reply;
 
@@ -36,6 +37,7 @@ pub(crate) fn respond(
         Answer::Piped(response) => response.status(),
     };
     guard.record.status = Some(status.as_u16());
+    let delay = guard.cache_delay;
     let mut response = match answer {
         Answer::Refused(error) => {
             guard.fail(error.code);
@@ -65,14 +67,17 @@ pub(crate) fn respond(
         }
     };
     response.headers_mut().extend(backend.map(|name| (headers::BACKEND, name)));
-    response
+    response.map(|body| Masked::over(body, delay))
 }
 
 /// The headers of a stream have gone out, so anything but a stream is now an error event.
 pub(crate) fn continue_stream(mut guard: Box<Guard>, answer: Answer) -> ReplyBody {
     let endpoint = guard.record.endpoint;
     let error = match answer {
-        Answer::Stream(response) => return relay(response.into_body(), guard),
+        Answer::Stream(response) => {
+            let delay = guard.cache_delay;
+            return Masked::over(relay(response.into_body(), guard), delay);
+        }
         Answer::EngineRefused(response) => {
             guard.end(Outcome::ClientError);
             return ReplyBody::guarded(

@@ -85,7 +85,9 @@ impl Attempt<'_> {
             }
             Blame::Request | Blame::Overflow(_) => return Ok(Answer::EngineRefused(response)),
             Blame::Busy => {
-                return Err(self.pause(own_error(Failure::Busy, ErrorCode::Overloaded), retry_after));
+                return Err(
+                    self.pause(own_error(Failure::Busy, ErrorCode::Overloaded), retry_after)
+                );
             }
             Blame::Backend => return Err(own_error(Failure::Erred, ErrorCode::BackendError)),
             Blame::Output => {
@@ -160,7 +162,7 @@ impl Attempt<'_> {
         engine_said: &str,
     ) -> Box<Setback> {
         let colon = if engine_said.is_empty() { "" } else { ": " };
-        let message = format!("backend {} {cause}{colon}{engine_said}", self.backend.name);
+        let message = format!("backend {} {cause}{colon}{engine_said}", self.backend.shown_name);
         let mut setback = Setback::new(failure, Answer::Refused(code.because(message)), cause);
         setback.may_have_crashed = code == ErrorCode::BackendError;
         setback

@@ -33,8 +33,20 @@ pub(crate) async fn survey(
 
 fn adopt(gateway: &Arc<Gateway>, backend: &Backend, mut facts: Facts) {
     facts.kv_overflow_is_fatal |= backend.seen.overflowed.load(Ordering::Relaxed);
+    let sole = facts.models.first().filter(|_| facts.answers_any_name).map(|model| &model.id);
+    let replaced = sole.map(|id| backend.seen.first_model.get_or_init(|| id.clone()));
+    let replaced = replaced.filter(|first| Some(*first) != sole);
+    facts.answers_any_name &= replaced.is_none();
     if backend.seen.facts.write().replace(facts.clone()).as_ref() == Some(&facts) {
         return;
+    }
+    if let Some(was) = replaced {
+        let backend = &*backend.name;
+        tracing::warn!(
+            backend,
+            was,
+            "it has another model now, which is served only under its own name"
+        );
     }
     let mut routes = gateway.catalog.edit();
     // The config may have changed during the survey.

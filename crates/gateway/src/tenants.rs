@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use foldhash::HashMap;
-use tailwise_config::{Config, KeyHash};
+use tailwise_config::{Auth, Config, KeyHash};
 use tailwise_core::{Outcome, Record, Verdict};
 use tailwise_protocol::{ApiError, ErrorCode, RequestView};
 use tailwise_scheduler::{Share, TenantId, TenantRules};
@@ -20,6 +20,8 @@ pub(crate) struct Tenants {
     by_key: HashMap<KeyHash, Arc<Tenant>>,
     by_id: HashMap<TenantId, Arc<Tenant>>,
     has_private_caches: bool,
+    /// Some callers must not see what others have had cached.
+    pub has_several_caches: bool,
 }
 
 pub(crate) struct Tenant {
@@ -58,6 +60,8 @@ impl Tenants {
             tenants.by_id.insert(tenant.id, tenant.clone());
             tenants.by_name.insert(spec.name.clone(), tenant);
         }
+        let has_others = config.tenants.len() > 1 || config.auth == Auth::None;
+        tenants.has_several_caches = tenants.has_private_caches && has_others;
         tenants
     }
 
@@ -101,6 +105,11 @@ impl Tenants {
 /// Without tenants, whoever calls could as well call the engine.
 pub(crate) fn may_steer(tenant: Option<&Tenant>) -> bool {
     tenant.is_none_or(|tenant| tenant.spec.trusted)
+}
+
+/// An id that a client chose, made one that no other tenant can choose.
+pub(crate) fn own_id(tenant: Option<&Tenant>, chosen: &str) -> String {
+    format!("{:016x}-{chosen}", tenant.map_or(TenantId::NONE, |tenant| tenant.id).0)
 }
 
 impl Tenant {

@@ -4,7 +4,7 @@ mod spans;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method};
@@ -18,6 +18,8 @@ use crate::{Gateway, headers};
 
 const TRACEPARENT: &str = "traceparent";
 const MAX_WAITING: usize = 8192;
+/// The longest `Retry-After` that is obeyed.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const BATCH: usize = 256;
 const PERIOD: Duration = Duration::from_secs(1);
 /// For all the batches of one period.
@@ -77,7 +79,20 @@ pub(crate) struct Traces {
     /// Held while sending, so that the last flush waits for the one before.
     sending: tokio::sync::Mutex<()>,
     is_failing: AtomicBool,
+    paused_until: Mutex<Option<Instant>>,
     pub dropped: AtomicU64,
+}
+
+struct Unsent {
+    cause: String,
+    /// Set if OTLP says to try again.
+    retry_after: Option<Duration>,
+}
+
+impl From<String> for Unsent {
+    fn from(cause: String) -> Self {
+        Self { cause, retry_after: None }
+    }
 }
 
 impl Traces {
@@ -92,7 +107,8 @@ impl Traces {
         }
     }
 
-    /// What the collector does not take is dropped, and counted.
+    /// What the collector cannot take now waits for the next flush. What it will not is dropped,
+    /// and counted.
     pub async fn flush(&self, gateway: &Gateway) {
         let _alone = self.sending.lock().await;
         let (waiting, live) = (std::mem::take(&mut *self.waiting.lock()), gateway.live());
@@ -109,11 +125,23 @@ impl Traces {
             Ok(())
         };
         let sent = timeout(SEND_TIMEOUT, sending).await;
-        let sent = sent.unwrap_or_else(|_| Err(format!("no answer within {SEND_TIMEOUT:?}")));
-        self.dropped.fetch_add(unsent as u64, Ordering::Relaxed);
-        if let (false, Err(cause)) = (self.is_failing.swap(sent.is_err(), Ordering::Relaxed), sent)
+        let sent =
+            sent.unwrap_or_else(|_| Err(format!("no answer within {SEND_TIMEOUT:?}").into()));
+        match &sent {
+            Err(Unsent { retry_after: Some(pause), .. }) => {
+                *self.paused_until.lock() = Some(Instant::now() + LONGEST_PAUSE.min(*pause));
+                let taken = waiting.len() - unsent;
+                waiting
+                    .into_iter()
+                    .skip(taken)
+                    .for_each(|(trace, record)| self.add(trace, &record));
+            }
+            _ => _ = self.dropped.fetch_add(unsent as u64, Ordering::Relaxed),
+        }
+        if let (false, Err(Unsent { cause, .. })) =
+            (self.is_failing.swap(sent.is_err(), Ordering::Relaxed), sent)
         {
-            tracing::warn!(cause, "the collector (tracing.otlp) takes no traces; dropping them");
+            tracing::warn!(cause, "the collector (tracing.otlp) takes no traces");
         }
     }
 }
@@ -122,7 +150,7 @@ async fn send(
     collector: &Upstream,
     settings: &Tracing,
     batch: Vec<(Trace, Record)>,
-) -> Result<(), String> {
+) -> Result<(), Unsent> {
     let service = settings.service_name.clone();
     let body = tokio::task::spawn_blocking(move || spans::export(&service, &batch).to_string());
     let body = vec![body.await.map_err(|error| error.to_string())?.into()];
@@ -132,13 +160,18 @@ async fn send(
     let answer =
         answer.map_err(|error| format!("{error}; it must speak OTLP over HTTP, not gRPC"))?;
     let status = answer.status();
+    let retry_after = matches!(status.as_u16(), 429 | 502..=504)
+        .then(|| headers::retry_after(answer.headers()).unwrap_or_default());
     let _ = answer.into_body().read_whole(MAX_ANSWER_BYTES).await;
-    status.is_success().then_some(()).ok_or_else(|| format!("it answered with status {status}"))
+    let cause = format!("it answered with status {status}");
+    status.is_success().then_some(()).ok_or(Unsent { cause, retry_after })
 }
 
 pub(crate) async fn keep_sending(gateway: Arc<Gateway>) {
     loop {
         tokio::time::sleep(PERIOD).await;
-        gateway.traces.flush(&gateway).await;
+        if gateway.traces.paused_until.lock().is_none_or(|until| until <= Instant::now()) {
+            gateway.traces.flush(&gateway).await;
+        }
     }
 }

@@ -3,7 +3,6 @@
 //! An estimate can be wrong severalfold, so one that comes anywhere near the context is checked
 //! with the engine first. The reply's usage is checked too, for versions that cannot be asked.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use tailwise_engines::{
@@ -72,10 +71,10 @@ impl Attempt<'_> {
         }
     }
 
-    /// The counts of prompt tokens that show a cut. An embedding is cut two short of the context.
-    pub fn cut_counts(&self) -> Option<RangeInclusive<u32>> {
+    /// The count of prompt tokens that shows a cut. An embedding is cut two short of the context.
+    pub fn cut_count(&self) -> Option<u32> {
         let context = self.cutting_context().filter(|_| self.call.prompt.inputs == 1)?;
-        Some(context.saturating_sub(2)..=context)
+        Some(if self.call.endpoint.generates() { context } else { context.saturating_sub(2) })
     }
 
     pub fn truncated(&self) -> Box<Setback> {
@@ -94,7 +93,7 @@ pub(crate) async fn verify_context(
     load_model(&patient, model, !attempt.call.endpoint.generates()).await?;
     backend.seen.verified_contexts.lock().remove(model);
     survey(gateway, backend, false).await?;
-    let context = backend.seen.facts.read().as_ref().and_then(|facts| facts.model(model)?.context);
+    let context = backend.seen.context_of(model);
     backend.seen.verified_contexts.lock().insert(model.to_owned(), context);
     Ok(())
 }

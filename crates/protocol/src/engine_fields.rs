@@ -4,7 +4,7 @@ use crate::RequestView;
 
 /// They replace the prompt, or tie the request to state or machines that the gateway cannot see.
 /// Without one the reply would be to another question, so it cannot simply be dropped.
-const UNSEEN_INPUTS: [&str; 13] = [
+const UNSEEN_INPUTS: [&str; 15] = [
     // vLLM
     "kv_transfer_params",
     "ec_transfer_params",
@@ -16,6 +16,8 @@ const UNSEEN_INPUTS: [&str; 13] = [
     // SGLang and LMDeploy
     "input_ids",
     "input_embeds",
+    "image_data",
+    "custom_params",
     "session_params",
     "bootstrap_host",
     "custom_logit_processor",

@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O or reads a clock.
 
+mod cache_hits;
 mod conversation;
 mod engine_fields;
 mod error;
@@ -17,6 +18,7 @@ mod splice;
 mod sse;
 mod stream;
 
+pub use cache_hits::{hide_cache_hits, hide_cache_hits_in_events};
 pub use conversation::{Piece, walk_prompt};
 pub use error::{ApiError, ErrorCode};
 pub use reply::{EngineError, Usage, WholeReply};

@@ -1,7 +1,5 @@
 //! An engine's whole reply, or its error.
 
-use std::ops::RangeInclusive;
-
 use bytes::Bytes;
 use tailwise_core::{Endpoint, FinishReason};
 
@@ -23,10 +21,6 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn shows_cut(self, cut_counts: Option<&RangeInclusive<u32>>) -> bool {
-        self.prompt.zip(cut_counts).is_some_and(|(tokens, counts)| counts.contains(&tokens))
-    }
-
     /// Without the figures that are higher than the request could have had.
     pub fn within(self, most_prompt: u32, most_output: u32) -> Self {
         let prompt = self.prompt.filter(|tokens| *tokens <= most_prompt);

@@ -1,7 +1,7 @@
 //! Watches a streamed reply go by, and makes the only two changes that the client should see.
 
 use std::borrow::Cow;
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -21,8 +21,8 @@ pub struct StreamOptions<'a> {
     /// How many choices must finish for the reply to be whole.
     pub choices: u32,
     pub max_event_bytes: usize,
-    /// Counts of prompt tokens which show that the engine cut the prompt.
-    pub cut_counts: Option<RangeInclusive<u32>>,
+    /// The count of prompt tokens which shows that the engine cut the prompt.
+    pub cut_count: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,7 +46,7 @@ pub struct StreamObserver {
     quoted_model: String,
     keep_usage: bool,
     max_event_bytes: usize,
-    cut_counts: Option<RangeInclusive<u32>>,
+    cut_count: Option<u32>,
     unfinished_choices: u32,
     pub first_token: Option<Moment>,
     last_token: Moment,
@@ -70,7 +70,7 @@ impl StreamObserver {
             quoted_model: json::quote(options.public_model),
             keep_usage: options.keep_usage,
             max_event_bytes: options.max_event_bytes,
-            cut_counts: options.cut_counts.clone(),
+            cut_count: options.cut_count,
             unfinished_choices: options.choices,
             first_token: None,
             last_token: Moment::ORIGIN,
@@ -152,7 +152,7 @@ impl StreamObserver {
                 end = span.start;
                 break;
             }
-            if object.usage.shows_cut(self.cut_counts.as_ref()) {
+            if self.cut_count.is_some() && object.usage.prompt == self.cut_count {
                 (self.end, end) = (Some(StreamEnd::PromptCut), span.start);
                 break;
             }

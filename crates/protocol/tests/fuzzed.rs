@@ -30,7 +30,7 @@ fn only_the_model_is_renamed_in_an_event_of_several_lines() {
             public_model: "pub",
             keep_usage: true,
             choices: 1,
-            cut_counts: None,
+            cut_count: None,
             max_event_bytes: 4096,
         });
         let passed = observer.feed(Moment::ORIGIN, event.replace("NAME", "\"m\"").into());

@@ -17,7 +17,7 @@ fn observer(endpoint: Endpoint, keep_usage: bool) -> StreamObserver {
         public_model: "pub",
         keep_usage,
         choices: 1,
-        cut_counts: None,
+        cut_count: None,
         max_event_bytes: 4096,
     };
     StreamObserver::new(&options)

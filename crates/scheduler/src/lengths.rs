@@ -28,12 +28,14 @@ impl Default for Lengths {
 }
 
 impl Lengths {
-    /// The histogram bounds the mean, which heals one that an outlier once spoilt.
+    /// The histogram bounds the mean, so one that is far over it was spoilt by an outlier.
     pub fn restored(longer: [f64; BUCKETS], mean: f64) -> Self {
         let within = |(bucket, share): (usize, &f64)| share * (edge(bucket + 1) - edge(bucket));
         let most = 1.0 + longer.iter().enumerate().map(within).sum::<f64>();
-        let mean = if (0.0..=OUTLIER * most).contains(&mean) { mean } else { most };
-        Self { longer, mean, replies: 100.0 }
+        match (0.0..=OUTLIER * most).contains(&mean) {
+            true => Self { longer, mean, replies: 100.0 },
+            false => Self::default(),
+        }
     }
 
     /// Nearly all replies are shorter.

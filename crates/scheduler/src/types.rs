@@ -192,6 +192,10 @@ pub struct Placement {
     pub prediction: Prediction,
     /// Requests on the backend, this one included.
     pub concurrency: u32,
+    /// What its prefill and each further token would take with the backend to itself. Zero until
+    /// the backend has been measured.
+    pub idle_prefill: Duration,
+    pub idle_step: Duration,
     pub context: Context,
     /// Of its longest input, which is what must fit the context.
     pub count: Count,

@@ -1,7 +1,7 @@
 //! Asks Ollama whether a prompt fits, since on `/v1` it cuts one that does not and says nothing.
 
 use serde_json::{Value, json};
-use tailwise_protocol::{EngineError, Piece, RequestView, walk_prompt};
+use tailwise_protocol::{Piece, RequestView, walk_prompt};
 
 use crate::{Fetch, ProbeError};
 
@@ -17,50 +17,51 @@ pub async fn would_truncate(
     request: &RequestView<'_>,
     context: u32,
 ) -> Result<bool, ProbeError> {
-    let (path, mut question) = match request.endpoint.generates() {
-        true => ("/api/chat", render_only(request)),
-        false => ("/api/embed", long_inputs(request, context)),
-    };
-    if question["input"] == json!([]) {
-        return Ok(false);
+    let ask =
+        async |path, question: &Value| server.fetch(path, Some(question.to_string().into())).await;
+    if !request.endpoint.generates() {
+        let inputs = long_inputs(request, context);
+        let question = json!({"model": model, "input": inputs, "truncate": false});
+        return Ok(!inputs.is_empty() && ask("/api/embed", &question).await?.status == 400);
     }
-    question["model"] = model.into();
-    let page = server.fetch(path, Some(question.to_string().into())).await?;
-    let answer = page.json();
-    Ok(match answer["_debug_info"]["rendered_template"].as_str() {
-        Some(rendered) => !rendered.contains(MARKER),
-        // A version that cannot render alone has run the prompt, or what it kept of it.
-        None if page.status == 200 && request.endpoint.generates() => {
-            answer["prompt_eval_count"] == context
+    // Rendering takes no slot and leaves the cache alone.
+    let mut question = native_chat(model, request, Some(MARKER));
+    question["_debug_render_only"] = true.into();
+    let answer = ask("/api/chat", &question).await?.json();
+    match answer["_debug_info"]["rendered_template"].as_str() {
+        Some(rendered) if rendered.contains(MARKER) => Ok(false),
+        // Perhaps only the marker was too much. This is exact, and runs a prompt that fits.
+        Some(_) => {
+            let mut question = native_chat(model, request, None);
+            question["truncate"] = false.into();
+            Ok(ask("/api/chat", &question).await?.status != 200)
         }
-        None => {
-            page.status == 400 && EngineError::read(&page.body).message.contains("context length")
-        }
-    })
+        // A version that cannot render alone has run what it kept of the prompt.
+        None => Ok(answer["prompt_eval_count"] == context),
+    }
 }
 
-/// Rendering takes no slot and leaves the cache alone.
-fn render_only(request: &RequestView<'_>) -> Value {
-    let mut chat = Chat { messages: vec![Message::of("user")], ..Chat::default() };
-    chat.take(Piece::Text(MARKER));
+fn native_chat(model: &str, request: &RequestView<'_>, opening: Option<&str>) -> Value {
+    let mut chat = Chat::default();
+    opening.into_iter().flat_map(|it| [Piece::Input, Piece::Text(it)]).for_each(|it| chat.take(it));
     walk_prompt(request, &mut |piece| chat.take(piece));
     json!({
+        "model": model,
         "messages": chat.messages.into_iter().map(Message::into_json).collect::<Value>(),
         "tools": request.tools().map(native_tool).collect::<Value>(),
         "stream": false,
-        "_debug_render_only": true,
         "options": {"num_predict": 1},
     })
 }
 
 /// Only an input with more bytes than the context has tokens can be too long.
-fn long_inputs(request: &RequestView<'_>, context: u32) -> Value {
+fn long_inputs(request: &RequestView<'_>, context: u32) -> Vec<String> {
     let mut inputs = Vec::new();
     walk_prompt(request, &mut |piece| match piece {
         Piece::Text(text) if text.len() + 2 > context as usize => inputs.push(text.to_owned()),
         _ => {}
     });
-    json!({"input": inputs, "truncate": false})
+    inputs
 }
 
 /// From the shape that chat, Responses or Messages gives it.

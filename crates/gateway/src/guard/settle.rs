@@ -64,6 +64,9 @@ impl Guard {
             record.finish_reason = stream.finish_reason;
             record.gaps = stream.gaps;
         }
+        if let Some(delay) = self.cache_delay {
+            (record.ttft, record.e2e) = (record.ttft.map(|ttft| ttft + delay), record.e2e + delay);
+        }
         record.engine_state = self.backend.as_ref().map(|it| it.take_state()).unwrap_or_default();
         record.verdict = record.slo.judge(record);
         Served {

@@ -11,7 +11,7 @@ use crate::lane::{Demand, Lane};
 use crate::ledger::{Run, Seen};
 use crate::plan::{Choice, DISPATCHES_BEFORE_RECHECK, Pick, Waiter, choose, quotes};
 use crate::pool::Pool;
-use crate::speed::Speed;
+use crate::speed::{Speed, Work};
 use crate::{Considered, Placement, Refusal, Request, Ticket};
 
 /// Streams are kept a little inside their TPOT target, for the stalls that are not foreseen.
@@ -124,6 +124,8 @@ impl Scheduler {
             let bounds = replica.bounds(backend, self.settings.max_prefix_blocks);
             replica.belief.pin(&request.prompt.blocks, chosen.count.tokens, bounds);
         }
+        let speed = Some(&replica.speed).filter(|speed| speed.is_measured());
+        let idle = |work| seconds(speed.map_or(0.0, |speed| speed.seconds(work)));
         let placement = Placement {
             backend: replica.backend,
             model: replica.offer.model.clone(),
@@ -133,6 +135,8 @@ impl Scheduler {
                 ttft: seconds(quote.ttft),
             },
             concurrency: backend.in_flight(),
+            idle_prefill: idle(Work::REQUEST + chosen.prefill()),
+            idle_step: idle(Work::decode(1.0, 1.0, chosen.count.tokens.into())),
             context: replica.offer.context,
             count: longest_input(request, chosen.count),
             reason,

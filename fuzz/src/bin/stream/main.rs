@@ -35,7 +35,7 @@ fn check(input: Input<'_>) {
         public_model: PUBLIC,
         keep_usage: input.option(0),
         choices: 2 - u32::from(input.option(1)),
-cut_counts: None,
+cut_count: None,
         max_event_bytes: usize::MAX,
     };
     let (observed, passed) = watch(&options, [input.body]);

@@ -1,0 +1,55 @@
+//! What is learnt withstands one tenant's odd requests and an engine's absurd figures.
+
+use crate::support::*;
+
+const TENANTS: &str = "tenants.odd = { keys = ['odd'], tokens_per_minute = 1000000 }
+    tenants.plain = { keys = ['plain'], tokens_per_minute = 20000 }";
+
+fn report_usage(mock: &Mock, prompt: u64, output: u64) {
+    let reply =
+        json!({"choices": [], "usage": {"prompt_tokens": prompt, "completion_tokens": output}});
+    mock.answer(move |call| call.reply(200, &reply.to_string()));
+}
+
+fn pictures(count: usize) -> Request {
+    let image = json!({"type": "image_url", "image_url": {"url": "data:image/png;base64,QUJD"}});
+    chat("").with("messages", json!([{"role": "user", "content": vec![image; count]}]))
+}
+
+/// Three at once fit the tenant's limit only if their counts are about right.
+fn assert_counted_sanely(gateway: &Gateway, mocks: &[Mock], request: &Request) {
+    let gate = Gate::on(mocks);
+    let clients = [0; 3].map(|_| gateway.open(&request.clone().key("plain")));
+    gateway.wait_for_metric("backend_in_flight", 3);
+    [0; 3].map(|_| gate.next()).into_iter().for_each(Call::ok);
+    assert_eq!(clients.map(|mut client| client.finish().status), [200; 3]);
+}
+
+#[test]
+fn one_tenants_large_pictures_and_hidden_text_spoil_no_other_count() {
+    let documents = chat("Hi").with("documents", json!([words(0, 8000)]));
+    for (odd, plain) in
+        [(pictures(1), pictures(6)), (documents, chat("Hi")), (chat("Hi"), chat("Hi"))]
+    {
+        let mocks = Mock::fleet(["a"]);
+        let gateway = Gateway::over(&mocks, &format!("backends.a.context = 32768\n{TENANTS}"));
+        report_usage(&mocks[0], 16_000, 5);
+        (0..5).for_each(|_| drop(gateway.call(&odd.clone().key("odd")).served_by()));
+        assert_counted_sanely(&gateway, &mocks, &plain);
+        assert!(gateway.records(8)[7]["prompt_tokens"].as_u64().unwrap() < 5000);
+    }
+}
+
+#[test]
+fn a_usage_that_the_request_could_not_have_had_is_ignored() {
+    for (prompt, output) in [(9, u32::MAX.into()), (9, 1_000_000), (u32::MAX.into(), 5)] {
+        let mocks = Mock::fleet(["a"]);
+        let gateway = Gateway::over(&mocks, TENANTS);
+        report_usage(&mocks[0], prompt, output);
+        gateway.call(&chat("Hi").with("max_tokens", 5).key("plain")).served_by();
+        let record = &gateway.records(1)[0];
+        let counts = ["prompt_tokens", "output_tokens"].map(|it| record[it].as_u64().unwrap_or(0));
+        assert!(counts.iter().all(|tokens| *tokens < 20), "{record}");
+        assert_counted_sanely(&gateway, &mocks, &chat("Hi"));
+    }
+}

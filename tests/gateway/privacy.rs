@@ -1,0 +1,108 @@
+//! No tenant learns of another's prompts, or of the operator's accounts and machines.
+
+use std::time::{Duration, Instant};
+
+use crate::support::*;
+
+const TWO: &str = "tenants.t.keys = ['t']\ntenants.u.keys = ['u']\n";
+
+#[test]
+fn an_engine_that_takes_no_salt_shows_no_cache_hits_on_any_api() {
+    let mocks = [Mock::new("a", Face::LlamaCpp)];
+    let gateway = Gateway::over(&mocks, TWO);
+    for (request, name) in
+        [(chat("Hi"), "chat"), (message("Hi"), "messages"), (response("Hi"), "responses")]
+    {
+        let [whole, events] = ["json", "sse"].map(|it| capture(&format!("llamacpp/{name}.{it}")));
+        assert!(whole.contains("cache") && events.contains("cache"));
+        mocks[0].answer(move |call| match call.seen.json()["stream"] == true {
+            true => call.replay(&events),
+            false => call.reply(200, &whole),
+        });
+        let streamed = request
+            .clone()
+            .with("stream", true)
+            .with("stream_options", json!({"include_usage": true}));
+        for reply in [request, streamed].map(|it| gateway.call(&it.key("t"))) {
+            assert_has(&reply.body, "_tokens");
+            assert!(!reply.body.contains("cache") && !reply.body.contains("timings"), "{reply:?}");
+        }
+    }
+    let usage = json!({"content": [], "usage": {"input_tokens": 1, "cache_read_input_tokens": 40}});
+    mocks[0].answer(move |call| call.reply(200, &usage.to_string()));
+    assert_eq!(gateway.call(&message("Hi").key("t")).json()["usage"], json!({"input_tokens": 41}));
+    assert_eq!(gateway.records(7)[6]["cached_tokens"], 40);
+}
+
+#[test]
+fn hits_are_shown_where_a_salt_keeps_them_apart_or_nobody_is_private() {
+    let sharing = "tenants.t = { keys = ['t'], private_cache = false }\ntenants.u = { keys = ['u'], private_cache = false }";
+    for (face, config) in
+        [(Face::Vllm, TWO), (Face::LlamaCpp, sharing), (Face::LlamaCpp, "tenants.t.keys = ['t']")]
+    {
+        let mocks = [Mock::new("a", face)];
+        let gateway = Gateway::over(&mocks, config);
+        mocks[0].answer(|call| call.reply(200, &capture("llamacpp/chat.json")));
+        assert_has(&gateway.call(&chat("Hi").key("t")).body, "cached_tokens");
+    }
+}
+
+/// Only lower bounds are asserted, which a slow machine cannot break.
+#[test]
+fn a_hit_on_another_tenants_prefix_comes_no_sooner_than_a_miss() {
+    const PREFILL: Duration = Duration::from_millis(300);
+    let mocks = [Mock::new("a", Face::LlamaCpp)];
+    let gateway = Gateway::over(&mocks, TWO);
+    mocks[0].answer(|call| {
+        std::thread::sleep(PREFILL);
+        call.ok();
+    });
+    (0..4).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("t"))));
+    mocks[0].answer(Call::ok);
+    for request in [stream(&words(0, 1000)), chat(&words(1, 1000))] {
+        let started = Instant::now();
+        let mut client = gateway.open(&request.key("u"));
+        client.head();
+        assert!(started.elapsed() > PREFILL / 2, "{:?}", started.elapsed());
+        client.finish().served_by();
+    }
+    assert!(gateway.records(6)[4]["ttft_us"].as_u64().unwrap() > 150_000);
+}
+
+#[test]
+fn ids_that_clients_choose_are_their_tenants_own() {
+    let mocks = [Mock::new("a", Face::Vllm)];
+    let gateway = Gateway::over(&mocks, TWO);
+    mocks[0].answer(|call| {
+        let id = call.seen.json()["request_id"].as_str().unwrap_or("other").to_owned();
+        call.reply(200, &json!({"id": id, "status": "completed"}).to_string());
+    });
+    let opening = response("Hi").with("request_id", "ticket").header("x-session-id", "s");
+    let ids = ["t", "u"].map(|key| gateway.call(&opening.clone().key(key)).json()["id"].clone());
+    assert_ne!(ids[0], ids[1]);
+    let conversations = gateway.column("conversation", 2);
+    assert_ne!(conversations[0], conversations[1]);
+    let next = |id: &Value| {
+        gateway.call(&response("Hi").with("previous_response_id", id.clone()).key("t"))
+    };
+    for id in [&json!("ticket"), &ids[0]] {
+        next(id).served_by();
+        assert_eq!(mocks[0].posts().pop().unwrap().json()["previous_response_id"], ids[0]);
+    }
+    next(&ids[1]).assert_error(404, "not_found");
+}
+
+#[test]
+fn a_backends_cookies_account_and_address_stay_with_the_gateway() {
+    let mock = Mock::new("a", Face::Generic);
+    let setup = Setup::new(&[], "backends.gpus.discover = 'file:urls'\ntenants.t.keys = ['t']");
+    setup.sandbox.write("urls", &mock.url());
+    let gateway = setup.start();
+    for status in [200, 400, 500] {
+        let lines = "set-cookie: leak\r\nopenai-organization: leak\r\nx-ratelimit-limit-tokens: leak\r\nx-upstream: leak\r\n";
+        mock.answer(move |call| call.reply_with(lines, status, r#"{"choices":[]}"#));
+        let reply = format!("{:?}", gateway.call(&chat("Hi").key("t")));
+        assert_has(&reply, "gpus/0");
+        assert!(!reply.contains("leak") && !reply.contains(&mock.address.to_string()), "{reply}");
+    }
+}
