@@ -87,7 +87,7 @@ fn a_stream_that_stops_short_ends_in_a_named_error_event() {
         gate.next().replay(&format!("{opening}{first}"));
         let body = client.finish().body;
         let data = body.strip_prefix(&format!("{opening}{first}event: error\ndata: ")).unwrap();
-        let event: Value = serde_json::from_str(data).unwrap();
+        let event: Value = serde_json::from_str(data.lines().next().unwrap()).unwrap();
         assert_eq!([&event["type"], &event["error"]["code"]], ["error", "backend_error"]);
     }
     assert_eq!(gateway.column("outcome", 2), json!(["error", "error"]));
@@ -107,11 +107,11 @@ fn one_cap_covers_every_api_and_anthropics_clients_get_errors_in_their_shape() {
         assert_anthropic_error(&reply, 401, "invalid_api_key", "authentication_error");
         let reply = gateway.call(&keyed(request.clone().with("model", "claude")));
         assert_anthropic_error(&reply, 404, "model_not_found", "not_found_error");
-        let reply = gateway.call(&keyed(request.clone().with("model", 1)));
+        let reply = gateway.call(&keyed(request.with("model", 1)));
         assert_anthropic_error(&reply, 400, "invalid_request", "invalid_request_error");
-        let reply = gateway.call(&keyed(request));
-        assert_anthropic_error(&reply, 429, "concurrency_limit_exceeded", "rate_limit_error");
     }
+    let reply = gateway.call(&keyed(message("Hi")));
+    assert_anthropic_error(&reply, 429, "concurrency_limit_exceeded", "rate_limit_error");
     for request in [chat("Hi"), response("Hi")] {
         gateway.call(&keyed(request)).assert_error(429, "concurrency_limit_exceeded");
     }

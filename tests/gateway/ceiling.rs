@@ -93,8 +93,8 @@ fn an_overflow_has_the_words_and_the_code_that_agents_act_on_whoever_refused() {
     let gateway = Gateway::over(&mocks, "");
     let check = |reply: Reply| {
         reply.assert_error(400, "context_length_exceeded");
-        assert_has(&reply.body, "prompt is too long: ");
-        assert_has(&reply.body, " > 2048 maximum; this model's maximum context length is 2048");
+        assert_has(&reply.body, "prompt is too long");
+        assert_has(&reply.body, "; this model's maximum context length is 2048");
     };
     check(gateway.call(&message(&words(0, 20_000))));
     assert!(mocks[0].posts().is_empty());
@@ -111,6 +111,16 @@ fn an_overflow_has_the_words_and_the_code_that_agents_act_on_whoever_refused() {
         }
     }
     assert_eq!(mocks[0].posts().len(), 12);
+    mocks[0].answer(|call| {
+        call.reply(
+            400,
+            &error("request (2630 tokens) exceeds the available context size (2048 tokens)"),
+        )
+    });
+    assert_has(
+        &gateway.call(&message("Hi")).body,
+        "prompt is too long: 2630 tokens > 2048 maximum",
+    );
 }
 
 #[test]

@@ -3,18 +3,16 @@
 use crate::support::*;
 
 #[test]
-fn prompt_plus_output_must_fit_the_context() {
+fn the_prompt_must_fit_the_context_and_room_for_the_output_is_preferred() {
     let mocks = [Mock::new("a", Face::Ollama), Mock::new("b", Face::Generic)];
     let gateway = Gateway::over(&mocks, "backends.b.context = 8192");
     for request in [chat(&words(0, 3000)), chat("Hi").with("max_tokens", 3000)] {
         assert_eq!([(); 2].map(|()| gateway.call(&request).served_by()), ["b", "b"]);
     }
-    for request in [chat(&words(0, 20_000)), chat("Hi").with("max_completion_tokens", 9000)] {
-        let reply = gateway.call(&request);
-        reply.assert_error(400, "context_length_exceeded");
-        assert_has(&reply.body, "8192");
-    }
-    assert_eq!(gateway.call(&chat("Hi")).served_by(), "a");
+    let reply = gateway.call(&chat(&words(0, 20_000)));
+    reply.assert_error(400, "context_length_exceeded");
+    assert_has(&reply.body, "8192");
+    assert_eq!(gateway.call(&chat("Hi").with("max_completion_tokens", 9000)).served_by(), "a");
 }
 
 #[test]
@@ -22,8 +20,8 @@ fn token_ids_count_exactly_and_never_go_to_ollama() {
     let mocks = [Mock::new("a", Face::Ollama), Mock::new("b", Face::Vllm)];
     let gateway = Gateway::over(&mocks, "");
     let ids = |count| completion(json!(vec![7; count])).with("max_tokens", 8);
-    assert_eq!([5, 5, 2040].map(|count| gateway.call(&ids(count)).served_by()), ["b"; 3]);
-    gateway.call(&ids(2041)).assert_error(400, "context_length_exceeded");
+    assert_eq!([5, 5, 2047].map(|count| gateway.call(&ids(count)).served_by()), ["b"; 3]);
+    gateway.call(&ids(2049)).assert_error(400, "context_length_exceeded");
     gateway.call(&ids(5).with("model", "smollm2-st")).assert_error(400, "invalid_request");
 }
 

@@ -148,7 +148,7 @@ fn with_keys_any_page_may_call_and_only_listed_ones_may_read_the_reply() {
 #[test]
 fn a_private_cache_is_salted_where_the_engine_can_and_nobody_else_may_use_its_salt() {
     let mocks = [Mock::new("a", Face::Vllm), Mock::new("b", Face::LlamaCpp)];
-    let config = "tenants.search.private_cache = true\n\
+    let config = "tenants.other.private_cache = false\n\
                   models.salted.backends.a = 'smollm2'\nmodels.plain.backends.b = 'smollm2'";
     let gateway = gateway(&mocks, config);
     let salt_sent = |key, request: Request| {
@@ -169,18 +169,15 @@ fn a_private_cache_is_salted_where_the_engine_can_and_nobody_else_may_use_its_sa
 
     gateway.call(&chat("Hi").with("model", "plain").key("old-key")).served_by();
     assert!(!mocks[1].posts()[0].body.contains("cache_salt"));
-    assert_has(
-        &gateway.sandbox.run("check --config tailwise.toml", 0),
-        "backend b: it has no cache_salt",
-    );
 }
 
 #[test]
 fn an_engine_shares_no_cached_prefix_with_a_private_tenant() {
     let fleet = Emulated::start(&[("vllm-4090", 50.0)]);
     let config = format!(
-        "backends.e.url = 'http://{}'\ntenants.a = {{ keys = ['a'], private_cache = true }}\n\
-         tenants.b.keys = ['b']\ntenants.c.keys = ['c']",
+        "backends.e.url = 'http://{}'\ntenants.a.keys = ['a']\n\
+         tenants.b = {{ keys = ['b'], private_cache = false }}\n\
+         tenants.c = {{ keys = ['c'], private_cache = false }}",
         fleet.engines[0].address()
     );
     let gateway = Gateway::over(&[], &config);

@@ -53,3 +53,17 @@ fn a_usage_that_the_request_could_not_have_had_is_ignored() {
         assert_counted_sanely(&gateway, &mocks, &chat("Hi"));
     }
 }
+
+#[test]
+fn a_spoilt_learnt_file_heals() {
+    let mut learnt: Value = serde_json::from_str(include_str!("learnt_version_1.json")).unwrap();
+    learnt["entries"][0]["learnt"]["mean_reply"] = 2e7.into();
+    learnt["entries"][0]["learnt"]["token_weights"] = vec![16_000; 30].into();
+    let mocks = [Mock::new("a", Face::Vllm)];
+    let setup = Setup::new(&mocks, TENANTS);
+    setup.sandbox.write("tailwise-data/learnt.json", &learnt.to_string());
+    let gateway = setup.start();
+    assert_counted_sanely(&gateway, &mocks, &chat("Hi"));
+    assert!(gateway.records(3)[0]["prompt_tokens"].as_u64().unwrap() < 20);
+    assert_eq!(gateway.metric("backend_cache_tokens"), 2.0 * 8640.0);
+}

@@ -28,11 +28,11 @@ fn requests_a_minute_are_counted_down_and_retry_after_is_true() {
 }
 
 #[test]
-fn tokens_are_reserved_by_max_tokens_and_settled_by_the_engines_usage() {
+fn tokens_are_reserved_by_the_likely_reply_and_settled_by_the_engines_usage() {
     let mocks = Mock::fleet(["a"]);
     let gateway = Gateway::over(&mocks, "tenants.t = { keys = ['k'], tokens_per_minute = 600 }");
     let gate = Gate::on(&mocks);
-    let large = || stream("Hi").with("max_tokens", 550).key("k");
+    let large = || stream(&words(0, 350)).with("max_tokens", 32_000).key("k");
     let (mut client, mut call) = (gateway.open(&large()), gate.next());
     let refused = gateway.call(&large());
     refused.assert_error(429, "rate_limit_exceeded");

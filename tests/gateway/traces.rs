@@ -113,6 +113,7 @@ fn a_batch_that_the_collector_is_too_busy_for_is_sent_again() {
     let first = gate.next();
     let batch = first.seen.body.clone();
     first.reply(503, "{}");
-    assert_eq!(gate.next().seen.body.len(), batch.len());
+    let second = gate.next();
+    assert_eq!(second.seen.body.len(), batch.len());
     assert_eq!(gateway.metric("traces_dropped_total"), 0.0);
 }

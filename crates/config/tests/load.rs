@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use tailwise_config::{BackendUrl, Config, Error, Flags, TokenizerSource};
-use tailwise_core::Policy;
+use tailwise_core::{EngineKind, Policy};
 
 const BACKEND: &str = "[backends.a]\nurl = \"http://a:1\"\n";
 
@@ -205,5 +205,48 @@ fn a_damaged_file_loads_or_points_at_one_of_its_lines() {
             Ok(config) => assert!(!config.backends.is_empty()),
             Err(error) => assert!(matches!(error, Error::Invalid { line: 1..=19, .. }), "{error}"),
         }
+    }
+}
+
+#[test]
+fn a_provider_is_known_by_its_address_and_called_at_its_own_path() {
+    for (url, target, key_header) in [
+        ("https://api.openai.com", "/v1/models", None),
+        ("https://openrouter.ai/api", "/api/v1/models", None),
+        ("https://api.anthropic.com/v1/", "/v1/models", Some("x-api-key")),
+        ("https://generativelanguage.googleapis.com/v1beta/openai/", "/v1beta/openai/models", None),
+        (
+            "https://a.openai.azure.com/openai/deployments/d?v=1",
+            "/openai/deployments/d/models?v=1",
+            Some("api-key"),
+        ),
+    ] {
+        let config = load(format!("[backends.a]\nurl = '{url}'\napi_key = 'k'")).unwrap();
+        let backend = &config.backends[0];
+        assert_eq!(backend.engine, Some(EngineKind::Hosted), "{url}");
+        assert_eq!(backend.url.target("/v1/models"), target);
+        assert_eq!(backend.api_key_header.as_ref().map(|it| it.as_str()), key_header);
+    }
+    assert_eq!(
+        load("backends.a.url = 'https://myopenrouter.ai'").unwrap().backends[0].engine,
+        None
+    );
+}
+
+#[test]
+fn parameters_and_aliases_that_could_not_be_enforced_are_refused() {
+    for (lines, fix) in [
+        ("forward_headers = ['x-title']", "gets the clients' headers anyway"),
+        ("api_key_header = 'x-api-key'", "add api_key"),
+        ("api_key = 'k'\napi_key_header = 'x-api-key: k'", "name alone"),
+        ("[models.m]\ndefaults.stream = true", "routing depends on"),
+        ("[models.m]\nremove = ['messages']", "routing depends on"),
+        ("[models.m]\nremove = ['Seed']", "lower case"),
+        ("[models.m]\ncaps.max_tokens = '100'", "whole number"),
+        ("[models.m]\ncaps.top_p = 0.5\ndefaults.top_p = 0.9", "over its cap"),
+        ("[models.m]\naliases = ['n']\n[models.n]", "already names the model \"n\""),
+    ] {
+        let error = load(format!("{BACKEND}{lines}")).unwrap_err().to_string();
+        assert!(error.contains(fix), "{error}");
     }
 }

@@ -24,9 +24,7 @@ pub(crate) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiErro
         Refusal::Endpoint => {
             (NotFound, at_once, format!("no backend of {model} serves this route"))
         }
-        Refusal::Context { prompt_tokens, context } => {
-            return ApiError::overflow(Some(prompt_tokens), Some(context));
-        }
+        Refusal::Context { context } => return ApiError::overflow(None, Some(context)),
         Refusal::QueueFull { retry_after } => (
             Overloaded,
             retry_after,

@@ -6,7 +6,6 @@ use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{Response, StatusCode};
 use tailwise_engines::{Blame, Overflow, blame};
-use tailwise_prompt::Calibration;
 use tailwise_protocol::{ApiError, EngineError, ErrorCode};
 use tailwise_scheduler::{Failure, Lack};
 
@@ -113,10 +112,9 @@ impl Attempt<'_> {
     pub fn overflowed(&self, overflow: Overflow) -> Box<Setback> {
         let context = overflow.context.or(self.placement.context.known());
         let failure = context.map_or(Failure::Declined, |it| Failure::Lacks(Lack::Context(it)));
-        // Some engines stop counting at the context, and an agent drops as much as it is over by.
+        // vLLM stops counting one token past the context.
         let tokens = overflow.prompt.filter(|it| Some(it.saturating_sub(1)) != context);
-        let tokens = tokens.unwrap_or_else(|| Calibration::rough_count(&self.call.prompt));
-        let answer = Answer::Refused(ApiError::overflow(Some(tokens), context));
+        let answer = Answer::Refused(ApiError::overflow(tokens, context));
         let mut setback = Setback::new(failure, answer, "has too short a context".into());
         setback.overflow = Some(overflow);
         setback

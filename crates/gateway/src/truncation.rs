@@ -45,11 +45,15 @@ impl Attempt<'_> {
     /// Ollama tells a context only while the model is loaded, and a client of its own API may have
     /// loaded it with a longer one than `/v1` gets.
     pub fn must_verify_context(&self) -> bool {
-        let (known, model) = (self.placement.context.known(), &*self.placement.model);
-        let trusted = known.and(quirks(self.backend.engine()).default_context);
+        let usual = quirks(self.backend.engine()).default_context.unwrap_or(u32::MAX);
+        let safe = match self.placement.context.known() {
+            Some(context) if context <= usual => return false,
+            Some(_) => usual,
+            None => SAFE_UNKNOWN_CONTEXT,
+        };
         self.cutting_context().is_some()
-            && self.most_tokens() > trusted.unwrap_or(SAFE_UNKNOWN_CONTEXT)
-            && !self.backend.seen.is_verified(model)
+            && self.most_tokens() > safe
+            && !self.backend.seen.is_verified(&self.placement.model)
     }
 
     pub async fn check_fit(&self) -> Result<(), Box<Setback>> {

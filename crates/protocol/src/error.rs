@@ -76,16 +76,14 @@ impl ApiError {
     /// Agents compact their history on reading this. Claude Code parses its first clause, aider
     /// looks for its second, and the others go by the code.
     pub fn overflow(prompt_tokens: Option<u32>, context: Option<u32>) -> Self {
-        ErrorCode::ContextLengthExceeded.because(match (prompt_tokens, context) {
-            (tokens, Some(context)) => format!(
-                "prompt is too long: {} tokens > {context} maximum; this model's maximum context \
-                 length is {context} tokens, so shorten the prompt",
-                tokens.unwrap_or(0).max(context.saturating_add(1))
-            ),
-            (_, None) => "prompt is too long: this model's maximum context length is exceeded, so \
-                          shorten the prompt"
-                .into(),
-        })
+        let figures = prompt_tokens.zip(context).filter(|(tokens, context)| tokens > context);
+        let figures =
+            figures.map(|(tokens, context)| format!(": {tokens} tokens > {context} maximum"));
+        let context = context.map_or("exceeded".into(), |tokens| format!("{tokens} tokens"));
+        ErrorCode::ContextLengthExceeded.because(format!(
+            "prompt is too long{}; this model's maximum context length is {context}, so shorten the prompt",
+            figures.unwrap_or_default()
+        ))
     }
 
     fn json(&self, endpoint: Endpoint) -> serde_json::Value {

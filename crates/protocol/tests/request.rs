@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use serde_json::{Value, json};
-use tailwise_core::Endpoint;
+use tailwise_core::{Endpoint, Parameters};
 use tailwise_protocol::{Dialect, RequestView, walk_prompt};
 
 fn forwarded(body: &str, model: Option<&str>, needs_max_tokens: bool) -> String {
@@ -142,7 +142,7 @@ fn bad_requests_name_their_fault() {
         (b"{\"model\":\"\xff\"}", "not UTF-8"),
         (br#"{"model":1,"messages":[]}"#, "\"model\" is required"),
         (br#"{"model":"m"}"#, "\"messages\" is required"),
-        (br#"{"model":"m","messages":"hi"}"#, "must be an array"),
+        (br#"{"model":"m","messages":7}"#, "must be an array"),
         (br#"{"model":"m","messages":[],"stream":"yes"}"#, "true or false"),
         (br#"{"model":"m","messages":[],"Model":"n"}"#, "must be written \"model\""),
         (br#"{"model":"m","messages":[],"\u017ftream":true}"#, "must be written \"stream\""),
@@ -221,4 +221,41 @@ fn damaged_bodies_are_refused_or_spliced_as_a_full_parser_would() {
         assert_eq!(serde_json::from_slice::<Value>(&out.concat()).unwrap(), expected);
     }
     assert!(accepted > 500);
+}
+
+#[test]
+fn parameters_change_a_body_as_a_full_parser_would() {
+    let mut rng = fastrand::Rng::with_seed(9);
+    for _ in 0..2000 {
+        let mut members = vec![("model", json!("m")), ("messages", json!([{"a": 1}]))];
+        let mut parameters = Parameters::default();
+        let mut expected = json!({"model": "m", "messages": [{"a": 1}]});
+        for name in ["a", "b", "c", "d"] {
+            let sent = rng.bool().then(|| rng.u8(..10));
+            members.extend(sent.map(|value| (name, json!(value))));
+            let after = match rng.u8(..4) {
+                0 => sent,
+                1 => {
+                    parameters.removed.push(name.into());
+                    None
+                }
+                2 => {
+                    parameters.caps.push((name.into(), 5.0));
+                    sent.map(|value| value.min(5))
+                }
+                _ => {
+                    parameters.defaults.push((name.into(), "7".into()));
+                    sent.or(Some(7))
+                }
+            };
+            after.into_iter().for_each(|value| expected[name] = value.into());
+        }
+        rng.shuffle(&mut members);
+        let members: Vec<_> =
+            members.iter().map(|(name, it)| format!(" \"{name}\" : {it}\n")).collect();
+        let body = Bytes::from(format!("{{{}}}", members.join(",")));
+        let dialect = Dialect { parameters: Some(&parameters), ..Dialect::default() };
+        let out = RequestView::scan(Endpoint::Chat, &body).unwrap().rewrite.apply(&body, dialect);
+        assert_eq!(serde_json::from_slice::<Value>(&out.concat()).unwrap(), expected, "{body:?}");
+    }
 }

@@ -102,8 +102,7 @@ pub(crate) fn eligible_among(
         let least = request.prompt.least.in_one_input;
         let known = replica.offer.context.known();
         if let Some(context) = known.filter(|it| least > *it && !request.allows_truncation) {
-            let likely = longest_input(request, pool.calibration.count(&request.prompt)).tokens;
-            let too_long = Refusal::Context { prompt_tokens: likely.max(least), context };
+            let too_long = Refusal::Context { context };
             unsuitable = Some(unsuitable.map_or(too_long, |other| too_long.or_more_telling(other)));
             continue;
         }

@@ -260,9 +260,8 @@ pub enum Refusal {
     PromptForm,
     /// No backend of the pool has the endpoint.
     Endpoint,
-    /// Its prompt, of about `prompt_tokens`, is surely longer than the longest context.
+    /// Its prompt is surely longer than the longest context.
     Context {
-        prompt_tokens: u32,
         context: u32,
     },
     QueueFull {
@@ -319,7 +318,7 @@ impl Refusal {
         std::cmp::max_by_key(self, other, |refusal| match *refusal {
             Self::Endpoint => (0, 0),
             Self::PromptForm => (1, 0),
-            Self::Context { context, .. } => (2, context),
+            Self::Context { context } => (2, context),
             _ => (3, 0),
         })
     }

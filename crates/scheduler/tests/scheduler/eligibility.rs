@@ -23,7 +23,7 @@ fn the_output_limit_is_a_preference_and_only_the_prompt_must_fit() {
             assert_eq!(fleet.serve(request), 1, "{policy}");
         }
         let ticket = fleet.send(2001);
-        assert_eq!(fleet.refusal(ticket), Refusal::Context { prompt_tokens: 2001, context: 2000 });
+        assert_eq!(fleet.refusal(ticket), Refusal::Context { context: 2000 });
         let request = Request { allows_truncation: true, ..fleet.request(5000) };
         fleet.serve(request);
     }
