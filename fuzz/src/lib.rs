@@ -80,7 +80,22 @@ pub fn shadowed_members(json: &[u8], value: &Value) -> usize {
 }
 
 pub fn count(value: &Value) -> Option<u32> {
-    value.as_f64().filter(|number| *number >= 0.0).map(|number| number as u32)
+    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
+    number.filter(|number| *number >= 0.0).map(|number| number as u32)
+}
+
+/// `None` if no engine would take it for true or false.
+pub fn flag(value: &Value) -> Option<bool> {
+    match &*value.as_str().map_or_else(|| value.to_string(), str::to_owned) {
+        "true" | "True" | "1" => Some(true),
+        "false" | "False" | "0" | "null" => Some(false),
+        _ => None,
+    }
+}
+
+/// The output limit of a chat or a completion.
+pub fn limit(body: &Value) -> Option<u32> {
+    ["n_predict", "max_completion_tokens", "max_tokens"].iter().find_map(|name| count(&body[name]))
 }
 
 pub fn is_blank(value: &Value) -> bool {

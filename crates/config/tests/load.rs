@@ -189,7 +189,7 @@ fn every_spelling_of_a_url_means_the_same_backend() {
         assert_eq!(text.parse(), Ok(plain.clone()));
     }
     assert_eq!("http://[::1]:80".parse::<BackendUrl>().unwrap().host, "::1");
-    for text in ["ftp://a", "http://", "http://a:99999", "http://a:x", "http://a?key=1"] {
+    for text in ["ftp://a", "http://", "http://a:99999", "http://a:x"] {
         assert!(text.parse::<BackendUrl>().is_err(), "{text}");
     }
 }
@@ -237,6 +237,7 @@ fn a_provider_is_known_by_its_address_and_called_at_its_own_path() {
 fn parameters_and_aliases_that_could_not_be_enforced_are_refused() {
     for (lines, fix) in [
         ("forward_headers = ['x-title']", "gets the clients' headers anyway"),
+        ("[backends.b]\nurl = 'http://b?key=1'", "give a key as api_key"),
         ("api_key_header = 'x-api-key'", "add api_key"),
         ("api_key = 'k'\napi_key_header = 'x-api-key: k'", "name alone"),
         ("[models.m]\ndefaults.stream = true", "routing depends on"),

@@ -60,11 +60,12 @@ impl<'a> Event<'a> {
     }
 }
 
-/// Nested under `error`, or flat and marked as one.
+/// Nested under `error`, or flat and marked as one, as llama.cpp's are in a Messages stream.
 fn is_error(key: &str, value: Json<'_>) -> bool {
     match key {
         "error" => !value.is_blank(),
-        "object" | "type" => value.is("error"),
+        "object" => value.is("error"),
+        "type" => value.is("error") || value.is("server_error"),
         _ => false,
     }
 }

@@ -292,7 +292,7 @@ fn with_usage(options: Json<'_>) -> Result<Option<String>, ApiError> {
 
 /// With the other spellings that Python's engines take.
 fn flag(name: &str, value: Option<Json<'_>>) -> Result<bool, ApiError> {
-    match value.map(|json| json.raw().trim_matches('"')) {
+    match value.map(|json| json.text().unwrap_or(json.raw().into())).as_deref() {
         Some("true" | "True" | "1") => Ok(true),
         None | Some("false" | "False" | "0" | "null") => Ok(false),
         Some(_) => Err(invalid(format!("\"{name}\" must be true or false"))),

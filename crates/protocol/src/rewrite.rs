@@ -90,7 +90,8 @@ impl Rewrite {
                 }
             }
         }
-        match limit.filter(|_| edits.has("max_completion_tokens")) {
+        let has_both_names = matches!(self.endpoint, Endpoint::Chat | Endpoint::Completions);
+        match limit.filter(|_| has_both_names && edits.has("max_completion_tokens")) {
             Some(limit) if dialect.needs_max_tokens => edits.set("max_tokens", limit),
             Some(_) if dialect.takes_one_limit => edits.remove("max_tokens"),
             _ => {}

@@ -7,12 +7,12 @@ use std::fmt;
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
 use tailwise_core::Endpoint;
-use tailwise_fuzz::{Input, Parsed, count, is_blank, parse, skeleton};
+use tailwise_fuzz::{Input, Parsed, count, flag, is_blank, limit, parse, skeleton};
 use tailwise_protocol::{RequestView, walk_prompt};
 
 /// The keys that may come only once, and only in lower case.
 const GUARDED: &str = "model messages stream stream_options max_tokens max_completion_tokens \
-    max_output_tokens n prompt input tools suffix cache_salt system instructions \
+    max_output_tokens n_predict n prompt input tools suffix cache_salt system instructions \
     previous_response_id background query documents lora_path lora lora_request";
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| Input::of(bytes).into_iter().for_each(check));
@@ -27,7 +27,7 @@ fn check(Input { endpoint, body, .. }: Input<'_>) {
     let is_good = value.is_object() && has_clear_keys(body) && is_acceptable(endpoint, &value);
     assert_eq!(scanned.is_ok(), is_good, "{scanned:?}");
     let Ok(view) = scanned else { return };
-    check_fields(&view, &value);
+    check_fields(endpoint, &view, &value);
 
     let shape = skeleton(body);
     let depth = depth(&shape);
@@ -45,12 +45,15 @@ fn has_openai_options(endpoint: Endpoint) -> bool {
 }
 
 fn is_acceptable(endpoint: Endpoint, body: &Value) -> bool {
-    let is_flag = |value: &Value| value.is_null() || value.is_boolean();
+    let is_flag = |value: &Value| flag(value).is_some();
+    let has_any = |keys: &[&str]| keys.iter().any(|key| !is_blank(&body[key]));
     let has_prompt = match endpoint {
-        Endpoint::Chat | Endpoint::Messages => body["messages"].is_array(),
-        Endpoint::Completions => body.get("prompt").is_some(),
-        Endpoint::Embeddings => body.get("input").or(body.get("messages")).is_some(),
-        Endpoint::Responses => matches!(body["background"], Value::Null | Value::Bool(false)),
+        Endpoint::Chat | Endpoint::Messages | Endpoint::CountTokens => {
+            body["messages"].is_array() || body["messages"].is_string()
+        }
+        Endpoint::Completions => body.get("prompt").is_some() || has_any(&["prompt_embeds"]),
+        Endpoint::Embeddings => body.get("input").is_some() || has_any(&["messages", "content"]),
+        Endpoint::Responses => flag(&body["background"]) == Some(false),
         _ => true,
     };
     let options = &body["stream_options"];
@@ -59,15 +62,14 @@ fn is_acceptable(endpoint: Endpoint, body: &Value) -> bool {
     body["model"].is_string()
         && has_prompt
         && (!endpoint.generates() || is_flag(&body["stream"]))
-        && (!has_openai_options(endpoint) || body["stream"] != true || good_options)
+        && (!has_openai_options(endpoint) || flag(&body["stream"]) != Some(true) || good_options)
 }
 
-fn check_fields(view: &RequestView<'_>, body: &Value) {
-    let endpoint = view.endpoint;
+fn check_fields(endpoint: Endpoint, view: &RequestView<'_>, body: &Value) {
     let is_openai = has_openai_options(endpoint);
     assert_eq!(view.model, body["model"]);
-    assert_eq!(view.stream, endpoint.generates() && body["stream"] == true);
-    let asks_usage = body["stream_options"]["include_usage"] == true;
+    assert_eq!(view.stream, endpoint.generates() && flag(&body["stream"]) == Some(true));
+    let asks_usage = flag(&body["stream_options"]["include_usage"]) == Some(true);
     assert_eq!(view.wants_usage, is_openai && view.stream && asks_usage);
     assert_eq!(view.choices, count(&body["n"]).filter(|_| is_openai).unwrap_or(1).max(1));
     assert_eq!(view.cache_salt().is_some(), !body["cache_salt"].is_null());
@@ -76,7 +78,7 @@ fn check_fields(view: &RequestView<'_>, body: &Value) {
     let limit = match endpoint {
         Endpoint::Responses => count(&body["max_output_tokens"]),
         Endpoint::Messages => count(&body["max_tokens"]),
-        _ if is_openai => count(&body["max_completion_tokens"]).or(count(&body["max_tokens"])),
+        _ if is_openai => limit(body),
         _ => None,
     };
     assert_eq!(view.max_output, limit);
@@ -88,7 +90,7 @@ fn check_fields(view: &RequestView<'_>, body: &Value) {
     }
 
     let key = if endpoint == Endpoint::Responses { "input" } else { "messages" };
-    let messages = body[key].as_array().filter(|_| endpoint.converses()).map_or(0, Vec::len) as u32;
+    let messages = body[key].as_array().filter(|_| view.endpoint.converses()).map_or(0, Vec::len) as u32;
     assert!(!view.has_more_messages_than(messages));
     assert!(messages == 0 || view.has_more_messages_than(messages - 1));
 }

@@ -5,7 +5,7 @@
 use bytes::Bytes;
 use serde_json::Value;
 use tailwise_core::Endpoint;
-use tailwise_fuzz::{Input, Parsed, count, parse, shadowed_members};
+use tailwise_fuzz::{Input, Parsed, flag, limit, parse, shadowed_members};
 use tailwise_protocol::{Dialect, RequestView, WholeReply};
 
 const NAME: &str = "a \"name\"\\é";
@@ -27,6 +27,7 @@ fn check_request(input: Input<'_>, body: &Bytes) {
         takes_cache_salt: input.option(1),
         takes_one_limit: input.option(2),
         needs_max_tokens: input.option(3),
+        ..Dialect::default()
     };
     let is_salted = input.option(4);
     if is_salted {
@@ -48,10 +49,11 @@ fn check_request(input: Input<'_>, body: &Bytes) {
         expected["cache_salt"] = SALT.into();
     }
     if matches!(endpoint, Endpoint::Chat | Endpoint::Completions) {
-        if original["stream"] == true {
+        let has_usage = flag(&original["stream_options"]["include_usage"]) == Some(true);
+        if flag(&original["stream"]) == Some(true) && !has_usage {
             expected["stream_options"]["include_usage"] = true.into();
         }
-        match count(&original["max_completion_tokens"]) {
+        match limit(&original).filter(|_| !original["max_completion_tokens"].is_null()) {
             Some(limit) if dialect.needs_max_tokens => expected["max_tokens"] = limit.into(),
             Some(_) if dialect.takes_one_limit => {
                 expected.as_object_mut().unwrap().remove("max_tokens");

@@ -8,8 +8,6 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
     let mut event = Event::default();
     object.each_member(|key, value| event.is_failure |= is_error(key, value));
     let kind = object.get("type").and_then(Json::text).unwrap_or_default();
-    // llama.cpp's error in a stream is flat, with a type of its own.
-    event.is_failure |= kind.ends_with("_error") && object.get("message").is_some();
     let part = |key| object.get(key).unwrap_or(Json::NULL);
     match &*kind {
         "content_block_delta" => part("delta").each_member(|key, value| {

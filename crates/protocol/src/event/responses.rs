@@ -21,9 +21,6 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
             _ => {}
         }
     });
-    // llama.cpp's error in a stream is flat, with a type of its own.
-    event.is_failure |=
-        kind.and_then(Json::text).is_some_and(|it| it.ends_with("_error") && !it.contains('.'));
     let Some(response) = nested.or(kind.is_none().then_some(object)) else { return event };
     let mut status = None;
     response.each_member(|key, value| match key {

@@ -79,7 +79,9 @@ impl Scheduler {
         let mut likely = 0.0;
         if account.rules.tokens_per_minute.is_some() {
             // Other tenants' prompts teach the calibration, so it may raise this count only so far.
-            let most = Calibration::rough_count(&request.prompt).saturating_mul(2);
+            let most = Calibration::rough_count(&request.prompt)
+                .saturating_mul(2)
+                .max(request.prompt.token_ids);
             let prompt = pool.calibration.count(&request.prompt).tokens.min(most);
             likely = f64::from(prompt) + expected_output(pool, request) * request.replies();
         }

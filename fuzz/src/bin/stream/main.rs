@@ -68,13 +68,13 @@ fn watch<'a>(
     let StreamObserver { chunks, usage, finish_reason, response_id, end, .. } = observer;
     let end = end.map(|end| match end {
         StreamEnd::Complete => End::Complete,
-        StreamEnd::Truncated | StreamEnd::EventTooLarge => End::Truncated,
+        StreamEnd::Truncated | StreamEnd::EventTooLarge | StreamEnd::PromptCut => End::Truncated,
         StreamEnd::Failed(error) => {
             // The client must find the error as an event of its own, after what it was passed.
-            let bytes = [&passed[..], &error.to_event(options.endpoint)].concat();
+            let bytes = [&passed[..], &error.to_event(options.endpoint, None)].concat();
             let data = oracle::events(&bytes).last().and_then(oracle::Event::data).unwrap();
             match parse(&data) {
-                Parsed::Plain(event) => assert!(!event["error"].is_null()),
+                Parsed::Plain(event) => assert!(!event.get("response").unwrap_or(&event)["error"].is_null()),
                 Parsed::Exotic => {}
                 Parsed::Invalid => panic!("the error event is not JSON"),
             }

@@ -138,7 +138,7 @@ impl Says {
 }
 
 fn is_error(object: &Value) -> bool {
-    !is_blank(&object["error"]) || object["object"] == "error" || object["type"] == "error"
+    !is_blank(&object["error"]) || object["object"] == "error" || object["type"] == "error" || object["type"] == "server_error"
 }
 
 fn has_any(object: &Value, keys: &str) -> bool {
@@ -197,7 +197,9 @@ fn messages(event: &Value) -> Says {
 }
 
 fn responses(event: &Value) -> Says {
-    let starts_call = !event["item"]["name"].is_null() && is_blank(&event["item"]["arguments"]);
+    let item = &event["item"];
+    let is_call = !item["name"].is_null() || !item["call_id"].is_null();
+    let starts_call = is_call && !has_any(item, "arguments input");
     let mut says = Says { has_output: has_any(event, "delta") || starts_call, ..Says::default() };
     let (response, model) = match event.get("response") {
         Some(nested) => (nested, "/response/model"),
