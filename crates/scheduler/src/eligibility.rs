@@ -80,6 +80,8 @@ pub(crate) fn eligible_among(
     }
     let is_text = request.endpoint != Endpoint::Completions
         || (request.prompt.token_ids == 0 && request.prompt.inputs == 1);
+    // One count for all, or a conversation near the context would move between like backends.
+    let size = longest_input(request, pool.calibration.count(&request.prompt));
     let mut best = None;
     let mut chosen = Vec::with_capacity(indexes.len());
     let mut unsuitable: Option<Refusal> = None;
@@ -118,15 +120,13 @@ pub(crate) fn eligible_among(
         if !backend.may_be_tried() || failures().any(rules_out) || tried.iter().any(is_as_short) {
             continue;
         }
-        let count =
-            replica.calibration.as_deref().unwrap_or(&pool.calibration).count(&request.prompt);
         let doubts = Doubts {
             silent: !backend.is_in_service(),
             lacks_feature: replica.lacks.concern(now, request),
             ejected: breaker.health() == Health::Ejected && !breaker.allows_trial(now),
             asked_for_pause: now < backend.paused_until,
             failed_another_model: failures().next().is_some(),
-            fit: fit(now, pool, replica, request, count),
+            fit: fit(now, pool, replica, request, size),
             warming_up: backend
                 .warm_up_allowance(now)
                 .is_some_and(|most| backend.in_flight() >= most),
@@ -141,6 +141,8 @@ pub(crate) fn eligible_among(
             chosen.clear();
         }
         if best == Some(doubts) {
+            let calibration = replica.calibration.as_deref().unwrap_or(&pool.calibration);
+            let count = calibration.count(&request.prompt);
             // The engine cuts a longer prompt or refuses it, so it is never more work than this.
             let most = known.unwrap_or(u32::MAX).saturating_mul(request.prompt.inputs);
             let count = Count { tokens: count.tokens.min(most), ..count };
@@ -160,7 +162,7 @@ pub(crate) fn longest_input(request: &Request, count: Count) -> Count {
     Count { tokens: share(count.tokens), margin: share(count.margin) }
 }
 
-fn fit(now: Moment, pool: &Pool, replica: &Replica, request: &Request, count: Count) -> Fit {
+fn fit(now: Moment, pool: &Pool, replica: &Replica, request: &Request, size: Count) -> Fit {
     let stated = match replica.offer.context {
         Context::Known(tokens) | Context::Presumed(tokens) => Some(tokens),
         Context::Unknown => None,
@@ -168,8 +170,7 @@ fn fit(now: Moment, pool: &Pool, replica: &Replica, request: &Request, count: Co
     let Some(context) = stated.into_iter().chain(replica.lacks.context(now)).min() else {
         return Fit::Whole;
     };
-    let (Count { tokens, margin }, truncates) =
-        (longest_input(request, count), replica.offer.truncates);
+    let (Count { tokens, margin }, truncates) = (size, replica.offer.truncates);
     let room = context.saturating_sub(tokens);
     if tokens.saturating_sub(margin) > context {
         Fit::Unlikely { context: Reverse(context), truncates }
