@@ -2,10 +2,11 @@
 
 use std::io::Write;
 use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use tailwise_core::EngineKind;
-use tailwise_emulator::{Emulator, Options, Profile};
+use tailwise_emulator::{Emulator, Options, Profile, Script};
 use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(clap::Args)]
@@ -53,6 +54,10 @@ pub struct Args {
     /// Each engine's KV memory, in place of its profile's
     #[arg(long, value_name = "TOKENS")]
     kv_tokens: Option<u32>,
+
+    /// A JSON list of rules that give replies and tool calls in place of filler
+    #[arg(long, value_name = "FILE")]
+    script: Option<PathBuf>,
 }
 
 /// Goes by way of the names so that `--help` lists them.
@@ -80,6 +85,7 @@ async fn start(args: &Args) -> anyhow::Result<Vec<(&'static str, Emulator)>> {
         [] => Profile::fleet(&args.fleet).context("unknown fleet")?,
         chosen => chosen.to_vec(),
     };
+    let script = args.script.as_deref().map(read_script).transpose()?.unwrap_or_default();
     let mut ports = args.listen.port()..=u16::MAX;
     let mut engines = Vec::new();
     for (profile, index) in profiles.into_iter().zip(0..) {
@@ -96,10 +102,16 @@ async fn start(args: &Args) -> anyhow::Result<Vec<(&'static str, Emulator)>> {
             ..profile
         };
         let seed = args.seed.wrapping_add(index);
-        let options = Options { profile, model: args.model.clone(), speed: args.speed, seed };
+        let (model, script) = (args.model.clone(), script.clone());
+        let options = Options { profile, model, speed: args.speed, seed, script };
         engines.push((profile.name, Emulator::start(address, options).await?));
     }
     Ok(engines)
+}
+
+fn read_script(path: &Path) -> anyhow::Result<Script> {
+    let context = || format!("cannot read the script {}", path.display());
+    std::fs::read_to_string(path).with_context(context)?.parse().with_context(context)
 }
 
 /// Stdout gets only the URLs, for scripts; the rest is for people.

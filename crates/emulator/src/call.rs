@@ -1,6 +1,7 @@
 //! A request's body, read as far as all engines agree on it.
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::fault::Fault;
@@ -77,14 +78,14 @@ impl Text {
     }
 }
 
-impl Call {
-    pub fn parse(body: &[u8]) -> Result<Self, Fault> {
-        serde_json::from_slice(body).map_err(|error| match error.is_data() {
-            true => Fault::unreadable(error),
-            false => Fault::MalformedJson(error.to_string()),
-        })
-    }
+pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Fault> {
+    serde_json::from_slice(body).map_err(|error| match error.is_data() {
+        true => Fault::unreadable(error),
+        false => Fault::MalformedJson(error.to_string()),
+    })
+}
 
+impl Call {
     pub fn is_stream(&self) -> bool {
         self.stream == Some(true)
     }
@@ -99,6 +100,17 @@ impl Call {
         Ok(tools.into_iter().chain(messages.iter().map(Message::passage)).collect())
     }
 
+    pub fn offers_tool(&self, name: &str) -> bool {
+        self.tools.iter().flatten().any(|tool| tool.get("function").unwrap_or(tool)["name"] == name)
+    }
+
+    /// The texts that came after the assistant last spoke.
+    pub fn last_turn(&self) -> impl Iterator<Item = &str> {
+        let newest_first = self.messages.iter().flatten().rev();
+        let turn = newest_first.take_while(|message| message.role != "assistant");
+        turn.filter_map(|message| message.content.as_ref()).flat_map(Content::texts)
+    }
+
     pub fn single_prompt(&self) -> Result<&Text, Fault> {
         match self.prompt.as_ref().map(Texts::as_slice) {
             Some([text]) => Ok(text),
@@ -111,8 +123,7 @@ impl Call {
     pub fn marked_length(&self) -> Result<Option<u32>, Fault> {
         let last_message = self.messages.as_ref().and_then(|messages| messages.last());
         let texts = match (last_message.and_then(|last| last.content.as_ref()), &self.prompt) {
-            (Some(Content::Text(text)), _) => vec![text.as_str()],
-            (Some(Content::Parts(parts)), _) => parts.iter().filter_map(part_text).collect(),
+            (Some(content), _) => content.texts(),
             (None, Some(prompt)) => match prompt.as_slice() {
                 [Text::Words(text)] => vec![text.as_str()],
                 _ => vec![],
@@ -126,6 +137,15 @@ impl Call {
         match rest.split_once("]]").map(|(number, _)| number.parse()) {
             Some(Ok(length @ 1..)) => Ok(Some(length)),
             _ => Err(Fault::unreadable("the N in [[tokens=N]] must be a whole number, 1 or more")),
+        }
+    }
+}
+
+impl Content {
+    fn texts(&self) -> Vec<&str> {
+        match self {
+            Self::Text(text) => vec![text],
+            Self::Parts(parts) => parts.iter().filter_map(part_text).collect(),
         }
     }
 }

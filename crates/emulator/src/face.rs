@@ -19,6 +19,7 @@ use serde_json::{Value, json};
 use tailwise_core::{Endpoint, EngineKind};
 
 use crate::Profile;
+use crate::api::Dialect;
 use crate::call::Call;
 use crate::fault::Fault;
 use crate::job::{Job, Order};
@@ -42,11 +43,15 @@ pub(crate) struct Manners {
     /// Whether a stream's headers go at once. Otherwise they wait for the first token.
     pub early_headers: bool,
     pub closes_after_stream: bool,
+    /// Whether a stream is silent while a tool call is written, and then has all of it.
+    pub holds_tool_calls: bool,
     pub stream_type: &'static str,
 }
 
 pub(crate) trait Face: Send + Sync {
     fn manners(&self) -> Manners;
+
+    fn dialect(&self) -> Dialect;
 
     /// Adds the headers of every reply. `nth` counts a connection's requests from 1.
     fn stamp(&self, _reply: &mut http::response::Parts, _nth: u64) {}
@@ -117,7 +122,9 @@ pub(crate) fn json_page(status: StatusCode, body: &Value) -> Page {
 /// The status that most engines give a fault.
 fn usual_status(fault: &Fault) -> StatusCode {
     match fault {
-        Fault::UnknownPath | Fault::UnknownModel(_) => StatusCode::NOT_FOUND,
+        Fault::UnknownPath | Fault::UnknownModel(_) | Fault::UnknownResponse(_) => {
+            StatusCode::NOT_FOUND
+        }
         Fault::BodyTooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
         Fault::QueueFull => StatusCode::SERVICE_UNAVAILABLE,
         Fault::MalformedJson(_) | Fault::Invalid { .. } | Fault::PromptTooLong { .. } => {
@@ -126,7 +133,7 @@ fn usual_status(fault: &Fault) -> StatusCode {
     }
 }
 
-fn chat_prompt(conversation: Vec<Passage>) -> Vec<Token> {
+pub(crate) fn chat_prompt(conversation: Vec<Passage>) -> Vec<Token> {
     let history = conversation.into_iter().flat_map(|passage| passage.tokens);
     history.chain(tokens::reply_opening()).collect()
 }

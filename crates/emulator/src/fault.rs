@@ -14,6 +14,8 @@ pub(crate) enum Fault {
     Invalid { param: Option<&'static str>, message: String },
     #[error("{0}")]
     UnknownModel(String),
+    #[error("Response with id '{0}' not found.")]
+    UnknownResponse(String),
     #[error("the prompt has {tokens} tokens, which leaves no room in a context of {context}")]
     PromptTooLong { tokens: usize, context: u32 },
     #[error("the queue is full")]

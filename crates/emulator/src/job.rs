@@ -1,8 +1,11 @@
 //! A generation as its engine understood it, and the reply that it will get.
 
+use std::sync::Arc;
+
 use crate::call::Call;
 use crate::fault::Fault;
 use crate::model::Request;
+use crate::script::Rule;
 use crate::tokens::{self, Token};
 
 const UNNAMED_LENGTHS: std::ops::RangeInclusive<u32> = 16..=256;
@@ -37,7 +40,10 @@ pub(crate) struct Job {
     pub prompt_tokens: u32,
     pub output_tokens: u32,
     pub finish_reason: &'static str,
+    /// Makes the ids of the reply's parts unique.
+    pub nonce: u64,
     text_seed: u64,
+    rule: Option<Arc<Rule>>,
 }
 
 impl Job {
@@ -46,21 +52,28 @@ impl Job {
         number: u64,
         call: &Call,
         order: Order,
+        rule: Option<Arc<Rule>>,
         is_chat: bool,
         context: u32,
     ) -> Result<(Self, Request), Fault> {
         let mut tokens = order.prompt;
         let prompt_tokens = tokens.len() as u32;
         let text_seed = tokens::digest(0, &tokens);
-        let wanted = match order.max_tokens {
-            Some(limit) => limit,
-            None => call
+        let wanted = match (&rule, order.max_tokens) {
+            (Some(rule), _) => rule.pieces.len() as u32,
+            (None, Some(limit)) => limit,
+            (None, None) => call
                 .marked_length()?
                 .unwrap_or_else(|| fastrand::Rng::with_seed(text_seed).u32(UNNAMED_LENGTHS)),
         };
         let room = context.saturating_sub(if order.shifts_context { 1 } else { prompt_tokens });
-        let output_tokens = wanted.min(room);
-        let was_cut = order.max_tokens.is_some() || wanted > room;
+        let output_tokens = wanted.min(room).min(order.max_tokens.unwrap_or(u32::MAX));
+        let finish_reason = match &rule {
+            _ if output_tokens < wanted => "length",
+            None if order.max_tokens.is_some() => "length",
+            Some(rule) if rule.tool.is_some() => "tool_calls",
+            _ => "stop",
+        };
         let options = call.stream_options.as_ref();
         let job = Self {
             id: order.reply_id,
@@ -70,21 +83,40 @@ impl Job {
             include_usage: options.is_some_and(|options| options.include_usage == Some(true)),
             prompt_tokens,
             output_tokens,
-            finish_reason: if was_cut { "length" } else { "stop" },
+            finish_reason,
+            nonce: fastrand::u64(..),
             text_seed,
+            rule,
         };
 
         // The step model cannot shift, so it is given only as much prompt as leaves room.
         let kept = prompt_tokens.min(context - output_tokens);
         tokens.truncate(kept as usize);
-        tokens.extend((0..output_tokens).map(|index| tokens::word(job.word(index))));
+        tokens.extend((0..output_tokens).map(|index| tokens::word(job.piece(index)[1].trim_end())));
         let block_hashes = tokens::block_hashes(order.cache_salt, &tokens);
         Ok((job, Request { id: number, prompt_tokens: kept, output_tokens, block_hashes }))
     }
 
     /// The text of one output token, in two parts: any space before it, and its word.
-    pub fn piece(&self, index: u32) -> [&'static str; 2] {
-        [if self.is_chat && index == 0 { "" } else { " " }, self.word(index)]
+    pub fn piece(&self, index: u32) -> [&str; 2] {
+        match &self.rule {
+            Some(rule) => ["", &rule.pieces[index as usize]],
+            None => [if self.is_chat && index == 0 { "" } else { " " }, self.word(index)],
+        }
+    }
+
+    /// Filler needs no escaping in JSON.
+    pub fn is_filler(&self) -> bool {
+        self.rule.is_none()
+    }
+
+    /// The tool whose arguments the text is. A call that was cut short is only text.
+    pub fn tool(&self) -> Option<&str> {
+        self.rule.as_ref()?.tool.as_deref().filter(|_| self.finish_reason == "tool_calls")
+    }
+
+    pub fn call_id(&self) -> String {
+        format!("call_{:016x}", self.nonce)
     }
 
     pub fn text(&self) -> String {

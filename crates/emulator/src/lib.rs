@@ -3,6 +3,7 @@
 //! [`model::Engine`] runs in whatever time its caller supplies. [`Emulator`] runs one against the
 //! real clock, behind the wire manners of one of seven engines.
 
+mod api;
 mod call;
 mod face;
 mod fault;
@@ -10,8 +11,10 @@ mod job;
 pub mod model;
 mod pacer;
 mod profile;
+mod script;
 mod server;
 mod tokens;
 
 pub use profile::{Curve, InvalidProfile, Profile, UnknownName};
+pub use script::{InvalidScript, Script};
 pub use server::{Emulator, Options, StartError};

@@ -17,7 +17,7 @@ use crate::face::{self, Face, Identity};
 use crate::job::unix_seconds;
 use crate::model::{Engine, Load};
 use crate::pacer::Pacer;
-use crate::{InvalidProfile, Profile};
+use crate::{InvalidProfile, Profile, Script};
 
 const SPEEDS: RangeInclusive<f64> = 0.001..=1000.0;
 
@@ -29,13 +29,21 @@ pub struct Options {
     pub speed: f64,
     /// Of the noise in step times.
     pub seed: u64,
+    /// A chat that no rule matches gets filler.
+    pub script: Script,
 }
 
 impl Options {
     pub const DEFAULT_MODEL: &str = "emulated";
 
     pub fn new(profile: Profile) -> Self {
-        Self { profile, model: Self::DEFAULT_MODEL.into(), speed: 1.0, seed: 0 }
+        Self {
+            profile,
+            model: Self::DEFAULT_MODEL.into(),
+            speed: 1.0,
+            seed: 0,
+            script: Script::default(),
+        }
     }
 }
 
@@ -65,6 +73,7 @@ struct Site {
     face: Box<dyn Face>,
     pacer: Arc<Pacer>,
     context: u32,
+    script: Script,
     requests: AtomicU64,
 }
 
@@ -77,7 +86,7 @@ impl Site {
 impl Emulator {
     /// Listens on `address`, whose port may be 0, and serves on the current tokio runtime.
     pub async fn start(address: SocketAddr, options: Options) -> Result<Self, StartError> {
-        let Options { profile, model, speed, seed } = options;
+        let Options { profile, model, speed, seed, script } = options;
         if !SPEEDS.contains(&speed) {
             return Err(StartError::Speed(speed));
         }
@@ -94,6 +103,7 @@ impl Emulator {
             face,
             pacer: Arc::clone(&pacer),
             context: profile.context,
+            script,
             requests: AtomicU64::new(0),
         });
         let mut tasks = JoinSet::new();

@@ -12,6 +12,7 @@ use super::{
     Face, Identity, Manners, Page, chunk, completion, json_page, lenient_limit, literal_prompt,
     metric, page, refuse_overflow, usage_chunk, usage_with_cache, usual_status, with,
 };
+use crate::api::Dialect;
 use crate::call::Call;
 use crate::fault::Fault;
 use crate::job::{Job, Order};
@@ -59,7 +60,21 @@ impl Face for LlamaCpp {
             idle_close: Some(Duration::from_secs(5)),
             early_headers: false,
             closes_after_stream: true,
+            holds_tool_calls: false,
             stream_type: "text/event-stream",
+        }
+    }
+
+    fn dialect(&self) -> Dialect {
+        Dialect {
+            anthropic_errors: false,
+            skips_billing_block: true,
+            reports_incomplete: false,
+            numbers_events: false,
+            previous_response: |_| {
+                Err(Fault::unreadable("llama.cpp does not support 'previous_response_id'."))
+            },
+            ..Dialect::USUAL
         }
     }
 

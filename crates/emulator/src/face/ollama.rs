@@ -9,7 +9,8 @@ use super::{
     Face, Identity, Manners, Page, chat_prompt, chunk, completion, json_page, lenient_limit, page,
     usage, usage_chunk, usual_status, with,
 };
-use crate::call::{Call, Text, Texts};
+use crate::api::Dialect;
+use crate::call::{self, Call, Text, Texts};
 use crate::fault::Fault;
 use crate::job::{Job, Order};
 use crate::model::Load;
@@ -83,7 +84,18 @@ impl Face for Ollama {
             idle_close: None,
             early_headers: false,
             closes_after_stream: false,
+            holds_tool_calls: true,
             stream_type: "text/event-stream",
+        }
+    }
+
+    fn dialect(&self) -> Dialect {
+        Dialect {
+            count_tokens: false,
+            reports_cache: false,
+            reports_incomplete: false,
+            previous_response: |_| Ok(()),
+            ..Dialect::USUAL
         }
     }
 
@@ -117,7 +129,7 @@ impl Face for Ollama {
         if path != "/api/show" {
             return Err(Fault::UnknownPath);
         }
-        self.resolve_model(&Call::parse(body)?)?;
+        self.resolve_model(&call::parse(body)?)?;
         let info = json!({
             "general.architecture": "qwen2", "qwen2.context_length": self.0.profile.context,
         });

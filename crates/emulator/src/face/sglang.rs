@@ -12,6 +12,15 @@ pub(super) const SKETCH: Sketch = Sketch {
     early_headers: false,
     takes_salt: true,
     describe,
+    sum_too_long: |prompt, limit, context| {
+        Some(format!(
+            "Requested token count exceeds the model's maximum context length. This model's \
+             maximum context length is {context} tokens on this server. You requested a total of \
+             {} tokens: {prompt} tokens from the input messages and {limit} tokens for the \
+             completion.",
+            prompt + limit as usize
+        ))
+    },
     embeddings: || Ok(()),
     refuse_in_stream: |fault| {
         let error =

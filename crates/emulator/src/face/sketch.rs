@@ -12,6 +12,7 @@ use super::{
     Face, Identity, Manners, Page, chunk, completion, json_page, lenient_limit, literal_prompt,
     metric, page, refuse_overflow, usage, usage_chunk, usage_with_cache, usual_status,
 };
+use crate::api::Dialect;
 use crate::call::Call;
 use crate::fault::Fault;
 use crate::job::{Job, Order};
@@ -23,11 +24,13 @@ pub(super) struct Sketch {
     pub early_headers: bool,
     /// The role rides on every chunk, in place of one of its own.
     pub repeats_role: bool,
-    pub reports_cache: bool,
+    pub dialect: Dialect,
     pub takes_salt: bool,
     pub describe: fn(&Identity, &str, Load) -> Option<Page>,
     /// Refuses what this engine alone would.
     pub check: fn(&Identity, &Call) -> Result<(), Fault>,
+    /// The error for a prompt and a limit that together pass a context, if that is one.
+    pub sum_too_long: fn(usize, u32, u32) -> Option<String>,
     pub embeddings: fn() -> Result<(), Fault>,
     pub refuse: fn(Fault) -> Page,
     pub refuse_in_stream: fn(&Fault) -> Option<Value>,
@@ -36,10 +39,11 @@ pub(super) struct Sketch {
 pub(super) const USUAL: Sketch = Sketch {
     early_headers: true,
     repeats_role: false,
-    reports_cache: true,
+    dialect: Dialect::USUAL,
     takes_salt: false,
     describe: |_, _, _| None,
     check: |_, _| Ok(()),
+    sum_too_long: |_, _, _| None,
     embeddings: || Err(Fault::UnknownPath),
     refuse: flat_error,
     refuse_in_stream: |_| None,
@@ -75,7 +79,7 @@ pub(super) fn kv_usage(load: Load) -> f64 {
 
 impl Sketched {
     fn usage(&self, job: &Job, done: &Progress) -> Value {
-        match self.1.reports_cache {
+        match self.1.dialect.reports_cache {
             true => usage_with_cache(job, done),
             false => usage(job.prompt_tokens, job.output_tokens),
         }
@@ -92,8 +96,13 @@ impl Face for Sketched {
             idle_close: Some(Duration::from_secs(5)),
             early_headers: self.1.early_headers,
             closes_after_stream: false,
+            holds_tool_calls: false,
             stream_type: "text/event-stream",
         }
+    }
+
+    fn dialect(&self) -> Dialect {
+        self.1.dialect
     }
 
     fn describe(&self, path: &str, load: Load) -> Option<Page> {
@@ -117,11 +126,20 @@ impl Face for Sketched {
     }
 
     fn order(&self, endpoint: Endpoint, _: &Parts, call: &Call) -> Result<Order, Fault> {
+        let model = self.resolve_model(call)?;
+        let prompt = self.fit(literal_prompt(endpoint, call)?)?;
+        let max_tokens = lenient_limit(call.max_completion_tokens.or(call.max_tokens));
+        let (limit, context) = (max_tokens.unwrap_or(0), self.0.profile.context);
+        if prompt.len() + limit as usize > context as usize
+            && let Some(message) = (self.1.sum_too_long)(prompt.len(), limit, context)
+        {
+            return Err(Fault::unreadable(message));
+        }
         Ok(Order {
             reply_id: format!("{:032x}", fastrand::u128(..)),
-            model: self.resolve_model(call)?,
-            prompt: self.fit(literal_prompt(endpoint, call)?)?,
-            max_tokens: lenient_limit(call.max_completion_tokens.or(call.max_tokens)),
+            model,
+            prompt,
+            max_tokens,
             cache_salt: call
                 .cache_salt
                 .as_deref()

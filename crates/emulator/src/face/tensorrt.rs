@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::sketch::{Sketch, USUAL, flat_error, kv_usage, listing, metrics_page};
 use super::{Identity, Page, json_page, metric};
+use crate::api::Dialect;
 use crate::fault::Fault;
 use crate::model::{BLOCK_TOKENS, Load};
 
@@ -28,6 +29,7 @@ const SAMPLING_FIELDS: [&str; 16] = [
 ];
 
 pub(super) const SKETCH: Sketch = Sketch {
+    dialect: Dialect { messages: false, count_tokens: false, ..Dialect::USUAL },
     takes_salt: true,
     describe,
     check: |_, call| match call.others.keys().find(|key| !SAMPLING_FIELDS.contains(&key.as_str())) {

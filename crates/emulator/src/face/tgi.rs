@@ -5,16 +5,29 @@ use serde_json::json;
 
 use super::sketch::{Sketch, USUAL, kv_usage, listing, metrics_page};
 use super::{Identity, Page, json_page};
+use crate::api::Dialect;
 use crate::fault::Fault;
 use crate::model::Load;
 
 pub(super) const SKETCH: Sketch = Sketch {
     repeats_role: true,
-    reports_cache: false,
+    dialect: Dialect {
+        messages: false,
+        count_tokens: false,
+        responses: false,
+        reports_cache: false,
+        ..Dialect::USUAL
+    },
     describe,
     check: |_, call| match call.max_tokens.and(call.max_completion_tokens) {
         Some(_) => Err(Fault::unreadable("duplicate field `max_tokens`")),
         None => Ok(()),
+    },
+    sum_too_long: |prompt, limit, context| {
+        Some(format!(
+            "`inputs` tokens + `max_new_tokens` must be <= {context}. Given: {prompt} `inputs` \
+             tokens and {limit} `max_new_tokens`"
+        ))
     },
     refuse: |fault| {
         let (status, kind, message) = word(&fault);

@@ -12,6 +12,7 @@ use super::{
     Face, Identity, Manners, Page, chunk, completion, json_page, literal_prompt, metric, page,
     refuse_overflow, usage_chunk, usage_with_cache, usual_status, with,
 };
+use crate::api::Dialect;
 use crate::call::Call;
 use crate::fault::Fault;
 use crate::job::{Job, Order};
@@ -47,18 +48,24 @@ impl Vllm {
             + &metric("vllm:cache_config_info", &cache, 1.0)
     }
 
-    fn max_tokens(&self, call: &Call) -> Result<Option<u32>, Fault> {
+    /// The limit may not pass the context, but its sum with the prompt may.
+    fn max_tokens(&self, path: &str, call: &Call) -> Result<Option<u32>, Fault> {
         let Some(limit) = call.max_completion_tokens.or(call.max_tokens) else { return Ok(None) };
         let context = self.0.profile.context;
+        let name = match (path, call.max_completion_tokens) {
+            ("/v1/responses", _) => "max_output_tokens",
+            ("/v1/messages", _) | (_, Some(_)) => "max_completion_tokens",
+            _ => "max_tokens",
+        };
         let message = match u32::try_from(limit) {
             Ok(limit) if (1..=context).contains(&limit) => return Ok(Some(limit)),
             _ if limit < 1 => format!("max_tokens must be at least 1, got {limit}."),
             _ => format!(
-                "max_tokens={limit} cannot be greater than max_model_len={context}. Please \
-                 request fewer output tokens. (parameter=max_tokens, value={limit})"
+                "{name}={limit} cannot be greater than max_model_len={context}. Please \
+                 request fewer output tokens. (parameter={name}, value={limit})"
             ),
         };
-        Err(Fault::invalid("max_tokens", message))
+        Err(Fault::invalid(name, message))
     }
 }
 
@@ -68,8 +75,13 @@ impl Face for Vllm {
             idle_close: Some(Duration::from_secs(5)),
             early_headers: true,
             closes_after_stream: false,
+            holds_tool_calls: false,
             stream_type: "text/event-stream; charset=utf-8",
         }
+    }
+
+    fn dialect(&self) -> Dialect {
+        Dialect { skips_billing_block: true, ..Dialect::USUAL }
     }
 
     fn stamp(&self, reply: &mut http::response::Parts, _nth: u64) {
@@ -99,6 +111,9 @@ impl Face for Vllm {
         let (kind, param, message) = match fault {
             Fault::UnknownPath => return json_page(status, &json!({"detail": "Not Found"})),
             Fault::UnknownModel(message) => ("NotFoundError", Some("model"), message),
+            Fault::UnknownResponse(_) => {
+                ("invalid_request_error", Some("response_id"), fault.to_string())
+            }
             Fault::Invalid { param: Some(param), message } => {
                 ("BadRequestError", Some(param), message)
             }
@@ -151,8 +166,8 @@ impl Face for Vllm {
                 None => format!("{prefix}-{:016x}", fastrand::u64(..)),
             },
             model: self.resolve_model(call)?,
+            max_tokens: self.max_tokens(head.uri.path(), call)?,
             prompt: self.fit(literal_prompt(endpoint, call)?)?,
-            max_tokens: self.max_tokens(call)?,
             cache_salt: call.cache_salt.as_deref().map_or(0, tokens::word),
             shifts_context: false,
         })

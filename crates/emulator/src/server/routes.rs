@@ -15,13 +15,13 @@ use tailwise_core::Endpoint;
 use tokio::sync::Notify;
 
 use super::{Site, embeddings, stream};
-use crate::call::Call;
+use crate::api::{Api, Completions, Messages, Responses};
+use crate::call::{self, Call};
 use crate::face::{Page, json_page, page};
 use crate::fault::Fault;
 use crate::job::Job;
 
 const MAX_BODY_BYTES: usize = 16 << 20;
-const SERVED: [Endpoint; 3] = [Endpoint::Chat, Endpoint::Completions, Endpoint::Embeddings];
 
 pub(super) type Body = UnsyncBoxBody<Bytes, Infallible>;
 
@@ -48,20 +48,39 @@ async fn route(
         return Err(Fault::UnknownPath);
     }
     let body = read(body).await?;
-    let Some(endpoint) = SERVED.into_iter().find(|endpoint| endpoint.path() == path) else {
-        return site.face.post_native(path, &body).map(boxed);
+    let face = &*site.face;
+    let dialect = face.dialect();
+    let (api, endpoint): (&'static dyn Api, _) = match path {
+        "/v1/chat/completions" => (&Completions, Endpoint::Chat),
+        "/v1/completions" => (&Completions, Endpoint::Completions),
+        "/v1/messages" if dialect.messages => (&Messages, Endpoint::Chat),
+        "/v1/responses" if dialect.responses => (&Responses, Endpoint::Chat),
+        "/v1/messages/count_tokens" if dialect.count_tokens => {
+            let count = Messages::count_tokens(face, &body);
+            return Ok(boxed(count.unwrap_or_else(|fault| Messages.refuse(face, fault))));
+        }
+        "/v1/embeddings" => {
+            let call = call::parse(&body)?;
+            drop(body);
+            face.serves_embeddings()?;
+            return embeddings::answer(site, &call).await.map(boxed);
+        }
+        _ => return face.post_native(path, &body).map(boxed),
     };
-    let call = Call::parse(&body)?;
+    let call = match api.read(face, &body) {
+        Ok(call) => call,
+        Err(fault) => return Ok(boxed(api.refuse(face, fault))),
+    };
     drop(body);
-    if endpoint == Endpoint::Embeddings {
-        site.face.serves_embeddings()?;
-        return embeddings::answer(site, &call).await.map(boxed);
-    }
-    generate(site, endpoint, &head, &call, stream_began).await.or_else(|fault| {
-        let error = site.face.refuse_in_stream(&fault).filter(|_| call.is_stream()).ok_or(fault)?;
-        let events = format!("data: {error}\n\ndata: [DONE]\n\n");
-        Ok(boxed(page(StatusCode::OK, site.face.manners().stream_type, events)))
-    })
+    let reply = generate(site, api, endpoint, &head, &call, stream_began).await;
+    Ok(reply.unwrap_or_else(|fault| {
+        boxed(match face.refuse_in_stream(&fault).filter(|_| call.is_stream()) {
+            Some(error) => {
+                page(StatusCode::OK, face.manners().stream_type, api.error_stream(error))
+            }
+            None => api.refuse(face, fault),
+        })
+    }))
 }
 
 async fn read(body: Incoming) -> Result<Bytes, Fault> {
@@ -74,6 +93,7 @@ async fn read(body: Incoming) -> Result<Bytes, Fault> {
 
 async fn generate(
     site: &Arc<Site>,
+    api: &'static dyn Api,
     endpoint: Endpoint,
     head: &Parts,
     call: &Call,
@@ -81,17 +101,19 @@ async fn generate(
 ) -> Result<Response<Body>, Fault> {
     let order = site.face.order(endpoint, head, call)?;
     let is_chat = endpoint == Endpoint::Chat;
-    let (job, request) = Job::plan(site.next_request_id(), call, order, is_chat, site.context)?;
+    let rule = is_chat.then(|| site.script.rule_for(call)).flatten();
+    let (job, request) =
+        Job::plan(site.next_request_id(), call, order, rule, is_chat, site.context)?;
     let mut ticket = site.pacer.submit(request)?;
     if !call.is_stream() {
         let done = ticket.reach(job.output_tokens).await;
-        return Ok(boxed(json_page(StatusCode::OK, &site.face.whole_reply(&job, &done))));
+        return Ok(boxed(json_page(StatusCode::OK, &api.whole_reply(&*site.face, &job, &done))));
     }
     let manners = site.face.manners();
     if !manners.early_headers {
         ticket.reach(1).await;
     }
-    let body = stream::body(Arc::clone(site), job, ticket, Arc::clone(stream_began));
+    let body = stream::body(Arc::clone(site), api, job, ticket, Arc::clone(stream_began));
     let mut reply = Response::new(body);
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(manners.stream_type));
     Ok(reply)

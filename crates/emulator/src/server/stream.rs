@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 
 use super::Site;
 use super::routes::Body;
+use crate::api::Api;
 use crate::job::Job;
 use crate::pacer::Ticket;
 
@@ -18,20 +19,31 @@ const MAX_TOKENS_PER_FRAME: u32 = 64;
 
 struct Stream {
     site: Arc<Site>,
+    api: &'static dyn Api,
     job: Job,
     ticket: Ticket,
     began: Arc<Notify>,
-    sent: u32,
-    /// A text chunk, less its text. Rendering JSON for each token would cost a benchmark more
-    /// CPU than the gateway that it measures.
-    template: (String, String),
+    sent_tokens: u32,
+    sent_events: u32,
+    /// A delta of filler, less its text. Rendering JSON for each token would cost a benchmark
+    /// more CPU than the gateway that it measures.
+    template: Option<(String, String)>,
 }
 
-pub(super) fn body(site: Arc<Site>, job: Job, ticket: Ticket, began: Arc<Notify>) -> Body {
-    let [one, other] = ["a", "b"].map(|text| event(&site.face.text_chunk(&job, text)));
-    let text_at = one.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
-    let template = (one[..text_at].into(), one[text_at + 1..].into());
-    let stream = Stream { site, job, ticket, began, sent: 0, template };
+pub(super) fn body(
+    site: Arc<Site>,
+    api: &'static dyn Api,
+    job: Job,
+    ticket: Ticket,
+    began: Arc<Notify>,
+) -> Body {
+    let face = &*site.face;
+    let template = (job.is_filler() && api.has_uniform_deltas()).then(|| {
+        let [one, other] = ["a", "b"].map(|text| api.frame(face, api.delta(face, &job, text), 0));
+        let text_at = one.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
+        (one[..text_at].into(), one[text_at + 1..].into())
+    });
+    let stream = Stream { site, api, job, ticket, began, sent_tokens: 0, sent_events: 0, template };
     let frames = futures_util::stream::unfold(stream, async |mut stream| {
         let text = stream.next_frame().await?;
         Some((Ok(Frame::data(Bytes::from(text))), stream))
@@ -39,35 +51,51 @@ pub(super) fn body(site: Arc<Site>, job: Job, ticket: Ticket, began: Arc<Notify>
     StreamBody::new(frames).boxed_unsync()
 }
 
-fn event(chunk: &Value) -> String {
-    format!("data: {chunk}\n\n")
-}
-
 impl Stream {
     async fn next_frame(&mut self) -> Option<String> {
-        let Self { site, job, template: (before, after), .. } = self;
-        if self.sent == job.output_tokens {
+        let Self { site, api, job, template, sent_events, .. } = self;
+        let (face, first, total) = (&*site.face, self.sent_tokens, job.output_tokens);
+        if first == total {
             return None;
         }
-        let progress = self.ticket.reach(self.sent + 1).await;
-        let mut frame = String::with_capacity(before.len() + after.len() + 16);
-        if self.sent == 0 {
-            self.began.notify_one();
-            let role = site.face.role_chunk(job).filter(|_| job.is_chat);
-            frame.extend(role.as_ref().map(event));
+        let greeting =
+            if *sent_events == 0 && first == 0 { api.greeting(face, job) } else { vec![] };
+        let mut write = |frame: &mut String, events: Vec<Value>| {
+            for event in events {
+                frame.push_str(&api.frame(face, event, *sent_events));
+                *sent_events += 1;
+            }
+        };
+        let template_bytes = template.as_ref().map_or(0, |(one, other)| one.len() + other.len());
+        let mut frame = String::with_capacity(template_bytes + 16);
+        if !greeting.is_empty() {
+            write(&mut frame, greeting);
+            return Some(frame);
         }
-        let ready = progress.output_tokens.min(self.sent + MAX_TOKENS_PER_FRAME);
-        for index in self.sent..ready {
+
+        let is_held = job.tool().is_some() && face.manners().holds_tool_calls;
+        let progress = self.ticket.reach(if is_held { total } else { first + 1 }).await;
+        if first == 0 {
+            self.began.notify_one();
+            write(&mut frame, api.opening(face, job, &progress));
+        }
+        if is_held {
+            write(&mut frame, api.closing(face, job, &job.text(), &progress));
+            self.sent_tokens = total;
+            return Some(frame + api.terminator());
+        }
+        self.sent_tokens = progress.output_tokens.min(first + MAX_TOKENS_PER_FRAME);
+        for index in first..self.sent_tokens {
             let [space, word] = job.piece(index);
-            if index + 1 < job.output_tokens {
+            if index + 1 == total {
+                write(&mut frame, api.closing(face, job, &[space, word].concat(), &progress));
+                frame.push_str(api.terminator());
+            } else if let Some((before, after)) = template {
                 frame.extend([before.as_str(), space, word, after.as_str()]);
             } else {
-                let closing = site.face.closing_chunks(job, &[space, word].concat(), &progress);
-                frame.extend(closing.iter().map(event));
-                frame.push_str("data: [DONE]\n\n");
+                write(&mut frame, vec![api.delta(face, job, &[space, word].concat())]);
             }
         }
-        self.sent = ready;
         Some(frame)
     }
 }

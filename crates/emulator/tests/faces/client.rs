@@ -17,6 +17,9 @@ pub const LLAMACPP: &str = "llamacpp-4090";
 pub const OLLAMA: &str = "ollama-l40s";
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
+pub const MESSAGES: &str = "/v1/messages";
+pub const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
+pub const RESPONSES: &str = "/v1/responses";
 
 /// Only ever reached by a test that is failing.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -33,6 +36,13 @@ pub async fn start(options: Options) -> Emulator {
 
 pub async fn fast(profile: &str) -> Emulator {
     start(options(profile, 1000.0)).await
+}
+
+/// An engine that has no profile of its own.
+pub async fn fast_as(engine: &str) -> Emulator {
+    let mut options = options(VLLM, 1000.0);
+    options.profile.engine = engine.parse().unwrap();
+    start(options).await
 }
 
 /// Its first step takes most of a day.
@@ -55,6 +65,14 @@ pub async fn wait_until(engine: &Emulator, condition: impl Fn(Load) -> bool) {
 pub fn chat(text: &str, fields: Value) -> Value {
     let mut body = json!({"model": "m", "messages": [{"role": "user", "content": text}]});
     body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    body
+}
+
+/// The same request in a form that chat, Messages and Responses all read.
+pub fn any_api(text: &str, limit: u32, fields: Value) -> Value {
+    let mut body = chat(text, fields);
+    body["input"] = text.into();
+    (body["max_tokens"], body["max_output_tokens"]) = (limit.into(), limit.into());
     body
 }
 
@@ -107,11 +125,28 @@ impl Reply {
         serde_json::from_str(&self.text).unwrap()
     }
 
+    /// A stream of events that are each named for their type.
+    pub fn events(&self) -> Vec<Value> {
+        let parse = |event: &str| {
+            let (name, data) =
+                event.strip_prefix("event: ").unwrap().split_once("\ndata: ").unwrap();
+            let data: Value = serde_json::from_str(data).unwrap();
+            assert_eq!(data["type"], name);
+            data
+        };
+        self.text.split_terminator("\n\n").map(parse).collect()
+    }
+
     pub fn chunks(&self) -> Vec<Value> {
         let events = self.text.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
         let parse = |event: &str| serde_json::from_str(event.strip_prefix("data: ")?).ok();
         events.map(|event| parse(event).unwrap()).collect()
     }
+}
+
+/// The strings at `pointer`, in those values that have one.
+pub fn strings<'a>(values: &'a [Value], pointer: &str) -> Vec<&'a str> {
+    values.iter().filter_map(|value| value.pointer(pointer)?.as_str()).collect()
 }
 
 pub async fn get(engine: &Emulator, path: &str) -> Reply {

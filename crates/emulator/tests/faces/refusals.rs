@@ -48,6 +48,37 @@ async fn errors_have_each_engines_shape() {
 }
 
 #[tokio::test]
+async fn engines_disagree_on_a_limit_that_does_not_fit() {
+    // The prompt has 100 tokens, and the context 128.
+    let prompt = "word ".repeat(95);
+    for (engine, statuses) in [
+        ("vllm", [200, 200, 200, 400]),
+        ("llamacpp", [200; 4]),
+        ("ollama", [200; 4]),
+        ("sglang", [200, 400, 400, 400]),
+        ("tgi", [200, 422, 422, 422]),
+    ] {
+        let emulator = fast_as(engine).await;
+        let paths = if engine == "tgi" { &[CHAT][..] } else { &[CHAT, MESSAGES, RESPONSES] };
+        for (limit, status) in [28, 29, 128, 129].into_iter().zip(statuses) {
+            for path in paths {
+                let reply = post(&emulator, path, any_api(&prompt, limit, json!({}))).await;
+                assert_eq!(reply.status, status, "{engine} {path} {limit}: {}", reply.text);
+            }
+        }
+    }
+    let vllm = fast(VLLM).await;
+    for (path, name) in [
+        (CHAT, "max_tokens"),
+        (MESSAGES, "max_completion_tokens"),
+        (RESPONSES, "max_output_tokens"),
+    ] {
+        let text = post(&vllm, path, any_api("hi", 129, json!({}))).await.text;
+        assert!(text.contains(&format!("\"{name}=129 cannot be greater than")), "{text}");
+    }
+}
+
+#[tokio::test]
 async fn a_full_queue_gives_503() {
     let engine = frozen(VLLM).await;
     let body = chat("hi", json!({"stream": true})).to_string();
