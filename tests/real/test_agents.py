@@ -1,0 +1,157 @@
+"""The real Claude Code and Codex, through the gateway, on two scripted engines."""
+
+import json
+import re
+
+import pytest
+
+from harness.agents import ClaudeCode, Codex, Tripwire
+from harness.gateway import BINARY, Gateway
+from harness.process import Process
+
+CONTEXT = 32_768
+KEY = "a-made-up-key-for-agents"
+CONFIG = """
+[backends.a]
+url = "{}"
+[backends.b]
+url = "{}"
+[models.coder]
+aliases = ["claude-*"]
+[tenants.team]
+keys = ["{}"]
+"""
+
+each_engine = pytest.mark.parametrize("face", ["vllm", "llamacpp", "ollama"])
+
+
+@pytest.fixture
+def start(tmp_path, cleanup, face):
+    tripwire = cleanup.enter_context(Tripwire())
+
+    def start(agent_type, rules):
+        script, config = tmp_path / "script.json", tmp_path / "tailwise.toml"
+        script.write_text(json.dumps(rules))
+        command = [BINARY, "emulate", *["--profile", "vllm-4090"] * 2, "--engine", face]
+        command += ["--model", "coder", "--context", CONTEXT, "--script", script]
+        command += ["--speed", 20, "--listen", "127.0.0.1:0"]
+        engines = cleanup.enter_context(Process(command, tmp_path / "engines.log", {}))
+        listening = re.compile(r"--backend (\S+) --backend (\S+)\n")
+        urls = engines.wait_until("two engines", lambda: listening.search(engines.log())).groups()
+
+        config.write_text(CONFIG.format(*urls, KEY))
+        gateway = cleanup.enter_context(Gateway(tmp_path, "--config", config))
+        cleanup.callback(lambda: print(gateway.log()))
+        gateway.wait_until_ready(backends=2)
+        return agent_type(tmp_path / "home", gateway.url, KEY, tripwire.url), gateway
+
+    yield start
+    assert tripwire.seen == []
+
+
+def all_records(gateway):
+    gateway.wait_until("the last reply", lambda: gateway.metric("tailwise_backend_in_flight") == 0)
+    return gateway.records(gateway.metric("tailwise_requests_total"))
+
+
+@each_engine
+@pytest.mark.parametrize("agent_type", [ClaudeCode, Codex])
+def test_an_agent_finishes_a_task_on_one_backend(start, agent_type, face):
+    # Each step waits for what the last one's command printed.
+    agent, gateway = start(
+        agent_type,
+        [
+            {"when": "Find the number", **agent_type.shell("cat first.txt")},
+            {"when": "see the second file", **agent_type.shell("cat second.txt")},
+            {"when": "it is 4217", "say": "The number is 4217."},
+            {
+                "when": "Write it down",
+                **agent_type.shell("echo 4217 > out.txt && echo now on disk"),
+            },
+            {"when": "now on disk", "say": "It is in out.txt."},
+            {"say": "I am lost."},
+        ],
+    )
+    (agent.work / "first.txt").write_text("see the second file")
+    (agent.work / "second.txt").write_text("it is 4217")
+
+    assert agent.ask("Find the number.")[:2] == (0, "The number is 4217.")
+    assert agent.ask("Write it down.")[:2] == (0, "It is in out.txt.")
+
+    assert (agent.work / "out.txt").read_text() == "4217\n"
+    records = all_records(gateway)
+    assert [record["status"] for record in records] == [200] * 5
+    assert len({record["backend"] for record in records}) == 1
+    for record in records[1:]:
+        assert record["predicted_cached_tokens"] > record["prompt_tokens"] / 2
+        if face != "ollama":
+            assert record["cached_tokens"] > record["prompt_tokens"] / 2
+
+
+# Together they pass the context, and each is short enough that neither agent trims it.
+CHAPTERS, CHAPTER_WORDS = 16, 2_000
+
+
+def start_reading(start, agent_type):
+    """The script reads a chapter a step. With only a summary to go by, it reads the last."""
+
+    def read(number):
+        return agent_type.shell(f"cat {number}.txt")
+
+    agent, gateway = start(
+        agent_type,
+        [
+            {"when": agent_type.compaction_prompt, "say": "<summary>I am reading.</summary>"},
+            {"when": f"End of chapter {CHAPTERS}.", "say": "I have read the book."},
+            *({"when": f"End of chapter {n}.", **read(n + 1)} for n in range(CHAPTERS - 1, 0, -1)),
+            {"when": "I am reading", **read(CHAPTERS)},
+            {"when": "Read the book", **read(1)},
+            {"say": "I am lost."},
+        ],
+    )
+    for number in range(1, CHAPTERS + 1):
+        text = "and the cat sat on the old red hat too\n" * (CHAPTER_WORDS // 10)
+        (agent.work / f"{number}.txt").write_text(f"{text}End of chapter {number}.")
+    return agent, gateway
+
+
+def assert_compacted_on_one_backend(gateway, statuses):
+    records = all_records(gateway)
+    assert {record["status"] for record in records} == statuses
+    served = [record for record in records if record["status"] == 200]
+    assert len({record["backend"] for record in served}) == 1
+    # A prompt as long as the context would be one that Ollama had cut.
+    longest = max(record["prompt_tokens"] for record in served)
+    assert CONTEXT * 0.6 < longest < CONTEXT
+    assert served[-1]["prompt_tokens"] < longest - 2 * CHAPTER_WORDS
+
+
+@each_engine
+def test_claude_code_compacts_on_an_overflow_and_goes_on(start):
+    agent, gateway = start_reading(start, ClaudeCode)
+
+    assert agent.ask("Read the book.")[:2] == (0, "I have read the book.")
+
+    assert_compacted_on_one_backend(gateway, {200, 400})
+
+
+@each_engine
+def test_codex_ends_its_turn_on_an_overflow_and_compacts_in_the_next(start):
+    agent, gateway = start_reading(start, Codex)
+
+    overflow = agent.ask("Read the book.")
+    assert overflow.status == 1
+    assert "ran out of room" in overflow.log
+    assert agent.ask("Go on.")[:2] == (0, "I have read the book.")
+
+    assert_compacted_on_one_backend(gateway, {200, 400})
+
+
+@pytest.mark.parametrize("face", ["vllm"])
+def test_codex_compacts_in_time_if_it_knows_the_context(start):
+    agent, gateway = start_reading(start, Codex)
+
+    turn = agent.ask("Read the book.", "--config", f"model_context_window={CONTEXT}")
+
+    assert turn[:2] == (0, "I have read the book.")
+    assert_compacted_on_one_backend(gateway, {200})
