@@ -22,7 +22,7 @@ aliases = ["claude-*"]
 keys = ["{}"]
 """
 
-each_engine = pytest.mark.parametrize("face", ["vllm", "llamacpp", "ollama"])
+each_engine = pytest.mark.parametrize("face", ["vllm", "llamacpp", "ollama", "sglang"])
 
 
 @pytest.fixture

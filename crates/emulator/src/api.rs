@@ -49,11 +49,8 @@ pub(crate) trait Api: Send + Sync {
         ""
     }
 
-    /// A stream that holds nothing but `error`.
-    fn error_stream(&self, mut error: Value) -> String {
-        error["type"] = "error".into();
-        named_event(&error)
-    }
+    /// The events of a stream that is refused after its 200.
+    fn failure(&self, error: Value) -> Vec<Value>;
 
     /// Whether deltas differ in nothing but their text.
     fn has_uniform_deltas(&self) -> bool {

@@ -66,8 +66,8 @@ pub(crate) trait Face: Send + Sync {
 
     fn refuse(&self, fault: Fault) -> Page;
 
-    /// The error as a stream's only event, if the engine would have sent its 200 by then.
-    fn refuse_in_stream(&self, _fault: &Fault) -> Option<Value> {
+    /// The error for a stream to `path`, if the engine would have sent its 200 by then.
+    fn refuse_in_stream(&self, _path: &str, _fault: &Fault) -> Option<Value> {
         None
     }
 
@@ -127,9 +127,10 @@ fn usual_status(fault: &Fault) -> StatusCode {
         }
         Fault::BodyTooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
         Fault::QueueFull => StatusCode::SERVICE_UNAVAILABLE,
-        Fault::MalformedJson(_) | Fault::Invalid { .. } | Fault::PromptTooLong { .. } => {
-            StatusCode::BAD_REQUEST
-        }
+        Fault::MalformedJson(_)
+        | Fault::Invalid { .. }
+        | Fault::PromptTooLong { .. }
+        | Fault::Overflow(_) => StatusCode::BAD_REQUEST,
     }
 }
 

@@ -18,6 +18,9 @@ pub(crate) enum Fault {
     UnknownResponse(String),
     #[error("the prompt has {tokens} tokens, which leaves no room in a context of {context}")]
     PromptTooLong { tokens: usize, context: u32 },
+    /// The same, or a prompt and a limit that do not fit together, in one engine's words.
+    #[error("{0}")]
+    Overflow(String),
     #[error("the queue is full")]
     QueueFull,
 }

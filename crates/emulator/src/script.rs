@@ -43,7 +43,9 @@ impl TryFrom<WrittenRule> for Rule {
             (Some(text), None, None) if !text.is_empty() => text,
             (None, Some(_), arguments) => Value::from(arguments.unwrap_or_default()).to_string(),
             _ => {
-                return Err("a rule needs either some text in `say`, or `call` and its `arguments`");
+                return Err(
+                    "a rule needs either some text in `say`, or `call` and its `arguments`",
+                );
             }
         };
         let pieces = text.split_inclusive(char::is_whitespace).map(String::from).collect();

@@ -68,8 +68,8 @@ impl Api for Completions {
         format!("data: {chunk}\n\n")
     }
 
-    fn error_stream(&self, error: Value) -> String {
-        format!("data: {error}\n\n{}", self.terminator())
+    fn failure(&self, error: Value) -> Vec<Value> {
+        vec![error]
     }
 
     fn terminator(&self) -> &'static str {

@@ -129,6 +129,19 @@ impl Api for Messages {
         json!({"type": "content_block_delta", "index": 0, "delta": delta})
     }
 
+    fn failure(&self, error: Value) -> Vec<Value> {
+        let message = json!({
+            "id": "msg_failed", "type": "message", "role": "assistant", "content": [],
+            "usage": {"input_tokens": 0, "output_tokens": 0},
+        });
+        let kind = error["error"]["type"].as_str().unwrap_or("api_error");
+        vec![
+            json!({"type": "message_start", "message": message}),
+            json!({"type": "error", "error": {"type": kind, "message": error["error"]["message"]}}),
+            json!({"type": "message_stop"}),
+        ]
+    }
+
     fn closing(&self, face: &dyn Face, job: &Job, last: &str, done: &Progress) -> Vec<Value> {
         let delta = json!({"stop_reason": stop_reason(job), "stop_sequence": null});
         let usage = usage(face, job, done, job.output_tokens);

@@ -161,6 +161,22 @@ impl Api for Responses {
         events
     }
 
+    fn failure(&self, error: Value) -> Vec<Value> {
+        let event = |kind: &str, status: &str, error: Value| {
+            let response = json!({
+                "id": "resp_failed", "object": "response", "status": status, "output": [],
+                "error": error,
+            });
+            json!({"type": kind, "response": response})
+        };
+        let error = json!({"code": "server_error", "message": error["error"]["message"]});
+        vec![
+            event("response.created", "in_progress", Value::Null),
+            event("response.in_progress", "in_progress", Value::Null),
+            event("response.failed", "failed", error),
+        ]
+    }
+
     fn frame(&self, face: &dyn Face, mut event: Value, nth: u32) -> String {
         if face.dialect().numbers_events {
             event["sequence_number"] = nth.into();

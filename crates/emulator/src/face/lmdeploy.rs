@@ -3,7 +3,7 @@
 use http::StatusCode;
 use serde_json::json;
 
-use super::sketch::{Sketch, USUAL, kv_usage, listing, metrics_page};
+use super::sketch::{Size, Sketch, USUAL, kv_usage, listing, metrics_page};
 use super::{Identity, Page, json_page};
 use crate::fault::Fault;
 use crate::model::Load;
@@ -14,6 +14,12 @@ pub(super) const SKETCH: Sketch = Sketch {
     check: |engine, call| match &call.model {
         Some(name) if *name == engine.model => Ok(()),
         name => Err(Fault::UnknownModel(format!("The model {name:?} does not exist."))),
+    },
+    check_size: |Size { prompt, context, .. }| match prompt < context {
+        true => Ok(()),
+        false => Err(Fault::Overflow(format!(
+            "Input length ({prompt}) must be smaller than the model context length ({context})."
+        ))),
     },
     embeddings: || Err(Fault::unreadable("Unsupported by turbomind.")),
     ..USUAL

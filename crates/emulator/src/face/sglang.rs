@@ -1,34 +1,65 @@
 //! SGLang 1.0.1, started with `--enable-cache-report`.
 
 use http::StatusCode;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::sketch::{Sketch, USUAL, kv_usage, listing};
+use super::sketch::{Size, Sketch, USUAL, kv_usage, listing};
 use super::{Identity, Page, json_page};
 use crate::fault::Fault;
 use crate::model::Load;
+
+/// A prompt must leave this much of the context free.
+const RESERVED_TOKENS: usize = 6;
 
 pub(super) const SKETCH: Sketch = Sketch {
     early_headers: false,
     takes_salt: true,
     describe,
-    sum_too_long: |prompt, limit, context| {
-        Some(format!(
-            "Requested token count exceeds the model's maximum context length. This model's \
-             maximum context length is {context} tokens on this server. You requested a total of \
-             {} tokens: {prompt} tokens from the input messages and {limit} tokens for the \
-             completion.",
-            prompt + limit as usize
-        ))
-    },
+    check_size,
     embeddings: || Ok(()),
-    refuse_in_stream: |fault| {
-        let error =
-            json!({"object": "error", "message": "The request queue is full.", "code": 503});
-        matches!(fault, Fault::QueueFull).then(|| json!({"error": error}))
-    },
+    refuse_in_stream,
     ..USUAL
 };
+
+fn check_size(Size { path, prompt, limit, context }: Size) -> Result<(), Fault> {
+    if limit > context && matches!(path, "/v1/chat/completions" | "/v1/messages") {
+        return Err(Fault::unreadable(format!(
+            "max_completion_tokens is too large: {limit}.This model supports at most {context} \
+             completion tokens."
+        )));
+    }
+    let (most, total) = (context.saturating_sub(RESERVED_TOKENS), prompt + limit);
+    let maximum =
+        |tokens| format!("This model's maximum context length is {tokens} tokens on this server.");
+    if prompt > most {
+        return Err(Fault::Overflow(format!(
+            "Input length ({prompt} tokens) exceeds the maximum allowed length ({most} tokens). {}",
+            maximum(most)
+        )));
+    }
+    if total > context {
+        return Err(Fault::Overflow(format!(
+            "Requested token count exceeds the model's maximum context length. {} You requested a \
+             total of {total} tokens: {prompt} tokens from the input messages and {limit} tokens \
+             for the completion.",
+            maximum(context)
+        )));
+    }
+    Ok(())
+}
+
+fn refuse_in_stream(path: &str, fault: &Fault) -> Option<Value> {
+    let error = match fault {
+        Fault::QueueFull => {
+            json!({"object": "error", "message": "The request queue is full.", "code": 503})
+        }
+        Fault::Overflow(message) if matches!(path, "/v1/messages" | "/v1/responses") => {
+            json!({"type": "invalid_request_error", "message": message})
+        }
+        _ => return None,
+    };
+    Some(json!({"error": error}))
+}
 
 fn describe(engine: &Identity, path: &str, load: Load) -> Option<Page> {
     let profile = &engine.profile;

@@ -29,11 +29,19 @@ pub(super) struct Sketch {
     pub describe: fn(&Identity, &str, Load) -> Option<Page>,
     /// Refuses what this engine alone would.
     pub check: fn(&Identity, &Call) -> Result<(), Fault>,
-    /// The error for a prompt and a limit that together pass a context, if that is one.
-    pub sum_too_long: fn(usize, u32, u32) -> Option<String>,
+    /// Refuses, in its own words, what does not fit the context.
+    pub check_size: fn(Size) -> Result<(), Fault>,
     pub embeddings: fn() -> Result<(), Fault>,
     pub refuse: fn(Fault) -> Page,
-    pub refuse_in_stream: fn(&Fault) -> Option<Value>,
+    pub refuse_in_stream: fn(&str, &Fault) -> Option<Value>,
+}
+
+/// A request's tokens. `limit` is 0 if it has none.
+pub(super) struct Size<'a> {
+    pub path: &'a str,
+    pub prompt: usize,
+    pub limit: usize,
+    pub context: usize,
 }
 
 pub(super) const USUAL: Sketch = Sketch {
@@ -43,10 +51,10 @@ pub(super) const USUAL: Sketch = Sketch {
     takes_salt: false,
     describe: |_, _, _| None,
     check: |_, _| Ok(()),
-    sum_too_long: |_, _, _| None,
+    check_size: |_| Ok(()),
     embeddings: || Err(Fault::UnknownPath),
     refuse: flat_error,
-    refuse_in_stream: |_| None,
+    refuse_in_stream: |_, _| None,
 };
 
 pub(super) struct Sketched(pub Identity, pub Sketch);
@@ -113,8 +121,8 @@ impl Face for Sketched {
         (self.1.refuse)(fault)
     }
 
-    fn refuse_in_stream(&self, fault: &Fault) -> Option<Value> {
-        (self.1.refuse_in_stream)(fault)
+    fn refuse_in_stream(&self, path: &str, fault: &Fault) -> Option<Value> {
+        (self.1.refuse_in_stream)(path, fault)
     }
 
     fn serves_embeddings(&self) -> Result<(), Fault> {
@@ -125,20 +133,20 @@ impl Face for Sketched {
         (self.1.check)(&self.0, call).map(|()| self.0.model.clone())
     }
 
-    fn order(&self, endpoint: Endpoint, _: &Parts, call: &Call) -> Result<Order, Fault> {
+    fn order(&self, endpoint: Endpoint, head: &Parts, call: &Call) -> Result<Order, Fault> {
         let model = self.resolve_model(call)?;
-        let prompt = self.fit(literal_prompt(endpoint, call)?)?;
+        let prompt = literal_prompt(endpoint, call)?;
         let max_tokens = lenient_limit(call.max_completion_tokens.or(call.max_tokens));
-        let (limit, context) = (max_tokens.unwrap_or(0), self.0.profile.context);
-        if prompt.len() + limit as usize > context as usize
-            && let Some(message) = (self.1.sum_too_long)(prompt.len(), limit, context)
-        {
-            return Err(Fault::unreadable(message));
-        }
+        (self.1.check_size)(Size {
+            path: head.uri.path(),
+            prompt: prompt.len(),
+            limit: max_tokens.unwrap_or(0) as usize,
+            context: self.0.profile.context as usize,
+        })?;
         Ok(Order {
             reply_id: format!("{:032x}", fastrand::u128(..)),
             model,
-            prompt,
+            prompt: self.fit(prompt)?,
             max_tokens,
             cache_salt: call
                 .cache_salt

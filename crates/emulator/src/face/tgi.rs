@@ -3,7 +3,7 @@
 use http::StatusCode;
 use serde_json::json;
 
-use super::sketch::{Sketch, USUAL, kv_usage, listing, metrics_page};
+use super::sketch::{Size, Sketch, USUAL, kv_usage, listing, metrics_page};
 use super::{Identity, Page, json_page};
 use crate::api::Dialect;
 use crate::fault::Fault;
@@ -23,17 +23,18 @@ pub(super) const SKETCH: Sketch = Sketch {
         Some(_) => Err(Fault::unreadable("duplicate field `max_tokens`")),
         None => Ok(()),
     },
-    sum_too_long: |prompt, limit, context| {
-        Some(format!(
+    check_size: |Size { prompt, limit, context, .. }| match limit > 0 && prompt + limit > context {
+        true => Err(Fault::Overflow(format!(
             "`inputs` tokens + `max_new_tokens` must be <= {context}. Given: {prompt} `inputs` \
              tokens and {limit} `max_new_tokens`"
-        ))
+        ))),
+        false => Ok(()),
     },
     refuse: |fault| {
         let (status, kind, message) = word(&fault);
         json_page(status, &json!({"error": message, "error_type": kind}))
     },
-    refuse_in_stream: |fault| {
+    refuse_in_stream: |_, fault| {
         Some(json!({"error": {"message": word(fault).2, "http_status_code": 422}}))
     },
     ..USUAL

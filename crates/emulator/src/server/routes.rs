@@ -74,12 +74,12 @@ async fn route(
     drop(body);
     let reply = generate(site, api, endpoint, &head, &call, stream_began).await;
     Ok(reply.unwrap_or_else(|fault| {
-        boxed(match face.refuse_in_stream(&fault).filter(|_| call.is_stream()) {
-            Some(error) => {
-                page(StatusCode::OK, face.manners().stream_type, api.error_stream(error))
-            }
-            None => api.refuse(face, fault),
-        })
+        let Some(error) = face.refuse_in_stream(path, &fault).filter(|_| call.is_stream()) else {
+            return boxed(api.refuse(face, fault));
+        };
+        let events = api.failure(error).into_iter().zip(0..);
+        let frames: String = events.map(|(event, nth)| api.frame(face, event, nth)).collect();
+        boxed(page(StatusCode::OK, face.manners().stream_type, frames + api.terminator()))
     }))
 }
 

@@ -148,13 +148,34 @@ async fn errors_have_each_engines_shape_and_words() {
         ("vllm", MESSAGES, Some("error"), "invalid_request_error", "maximum context length is 128"),
         ("vllm", RESPONSES, None, "BadRequestError", "maximum context length is 128"),
         ("llamacpp", MESSAGES, None, "exceed_context_size_error", "(205 tokens) exceeds"),
-        ("sglang", MESSAGES, Some("error"), "invalid_request_error", "205 tokens"),
+        ("lmdeploy", MESSAGES, Some("error"), "invalid_request_error", "length (205) must"),
     ] {
         let reply = post(&fast_as(engine).await, path, &long).await;
         let body = reply.json();
         assert_eq!((reply.status, body["type"].as_str()), (400, outer), "{engine} {path}");
         assert_eq!(body["error"]["type"], kind);
         assert!(body["error"]["message"].as_str().unwrap().contains(words), "{body}");
+    }
+}
+
+#[tokio::test]
+async fn sglang_tells_of_an_overflow_inside_the_stream_except_in_a_chat() {
+    let engine = fast_as("sglang").await;
+    for (words, problem) in [(200, "allowed length (122 tokens)"), (100, "a total of 155 tokens")] {
+        let body = any_api(&"word ".repeat(words), 50, json!({"stream": true}));
+        assert_eq!(post(&engine, CHAT, &body).await.status, 400);
+        for (path, kinds, message) in [
+            (MESSAGES, ["message_start", "error", "message_stop"], "/error/message"),
+            (
+                RESPONSES,
+                ["response.created", "response.in_progress", "response.failed"],
+                "/response/error/message",
+            ),
+        ] {
+            let events = post(&engine, path, &body).await.events();
+            assert_eq!(strings(&events, "/type"), kinds);
+            assert!(strings(&events, message)[0].contains(problem), "{events:?}");
+        }
     }
 }
 
