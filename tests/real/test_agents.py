@@ -88,70 +88,65 @@ def test_an_agent_finishes_a_task_on_one_backend(start, agent_type, face):
             assert record["cached_tokens"] > record["prompt_tokens"] / 2
 
 
-# Together they pass the context, and each is short enough that neither agent trims it.
-CHAPTERS, CHAPTER_WORDS = 16, 2_000
-
-
-def start_reading(start, agent_type):
-    """The script reads a chapter a step. With only a summary to go by, it reads the last."""
+def start_reading(start, agent_type, chapters):
+    """`chapters` are lengths in words. The script reads one a step, or the last after a summary."""
 
     def read(number):
         return agent_type.shell(f"cat {number}.txt")
 
+    last = len(chapters)
     agent, gateway = start(
         agent_type,
         [
             {"when": agent_type.compaction_prompt, "say": "<summary>I am reading.</summary>"},
-            {"when": f"End of chapter {CHAPTERS}.", "say": "I have read the book."},
-            *({"when": f"End of chapter {n}.", **read(n + 1)} for n in range(CHAPTERS - 1, 0, -1)),
-            {"when": "I am reading", **read(CHAPTERS)},
+            {"when": f"End of chapter {last}.", "say": "I have read the book."},
+            *({"when": f"End of chapter {n}.", **read(n + 1)} for n in range(last - 1, 0, -1)),
+            {"when": "I am reading", **read(last)},
             {"when": "Read the book", **read(1)},
             {"say": "I am lost."},
         ],
     )
-    for number in range(1, CHAPTERS + 1):
-        text = "and the cat sat on the old red hat too\n" * (CHAPTER_WORDS // 10)
+    for number, words in enumerate(chapters, 1):
+        text = "and the cat sat on the old red hat too\n" * (words // 10)
         (agent.work / f"{number}.txt").write_text(f"{text}End of chapter {number}.")
     return agent, gateway
 
 
-def assert_compacted_on_one_backend(gateway, statuses):
+def assert_recovered_on_one_backend(gateway):
     records = all_records(gateway)
-    assert {record["status"] for record in records} == statuses
+    assert {record["status"] for record in records} == {200, 400}
     served = [record for record in records if record["status"] == 200]
     assert len({record["backend"] for record in served}) == 1
-    # A prompt as long as the context would be one that Ollama had cut.
     longest = max(record["prompt_tokens"] for record in served)
-    assert CONTEXT * 0.6 < longest < CONTEXT
-    assert served[-1]["prompt_tokens"] < longest - 2 * CHAPTER_WORDS
+    assert served[-1]["prompt_tokens"] < CONTEXT * 0.75 < longest
 
 
 @each_engine
 def test_claude_code_compacts_on_an_overflow_and_goes_on(start):
-    agent, gateway = start_reading(start, ClaudeCode)
+    agent, gateway = start_reading(start, ClaudeCode, [3_000] * 10)
 
     assert agent.ask("Read the book.")[:2] == (0, "I have read the book.")
 
-    assert_compacted_on_one_backend(gateway, {200, 400})
+    assert_recovered_on_one_backend(gateway)
 
 
 @each_engine
-def test_codex_ends_its_turn_on_an_overflow_and_compacts_in_the_next(start):
-    agent, gateway = start_reading(start, Codex)
-
-    overflow = agent.ask("Read the book.")
-    assert overflow.status == 1
-    assert "ran out of room" in overflow.log
-    assert agent.ask("Go on.")[:2] == (0, "I have read the book.")
-
-    assert_compacted_on_one_backend(gateway, {200, 400})
-
-
-@pytest.mark.parametrize("face", ["vllm"])
-def test_codex_compacts_in_time_if_it_knows_the_context(start):
-    agent, gateway = start_reading(start, Codex)
+def test_codex_trims_its_history_on_an_overflow_and_goes_on(start):
+    # Codex compacts only if it knows the context, and then at 90% of it. The long chapter takes it
+    # from below that mark to where even its request for a summary overflows.
+    agent, gateway = start_reading(start, Codex, [4_500] * 5 + [8_000, 100])
 
     turn = agent.ask("Read the book.", "--config", f"model_context_window={CONTEXT}")
 
     assert turn[:2] == (0, "I have read the book.")
-    assert_compacted_on_one_backend(gateway, {200})
+    assert_recovered_on_one_backend(gateway)
+
+
+@pytest.mark.parametrize("face", ["vllm"])
+def test_codex_names_the_overflow_if_it_does_not_know_the_context(start):
+    agent, _ = start_reading(start, Codex, [8_000] * 5)
+
+    turn = agent.ask("Read the book.")
+
+    assert turn.status == 1
+    assert "ran out of room" in turn.log

@@ -61,20 +61,59 @@ impl Ollama {
         })
     }
 
-    /// Drops the oldest turns until the rest fit, sparing system messages and the last turn.
-    fn forget_old_turns(&self, conversation: &mut Vec<Passage>) {
+    /// Whether each passage stays. The oldest turns go until the rest fit, but system messages and
+    /// the last turn are spared.
+    fn kept(&self, conversation: &[Passage]) -> Vec<bool> {
         let length: usize = conversation.iter().map(|passage| passage.tokens.len()).sum();
         let mut excess = (length + tokens::reply_opening().len())
             .saturating_sub(self.0.profile.context as usize);
-        let last = conversation.pop();
-        conversation.retain(|passage| {
-            let keep = passage.is_system || excess == 0;
+        let keep = |(index, passage): (usize, &Passage)| {
+            let keep = passage.is_system || excess == 0 || index + 1 == conversation.len();
             if !keep {
                 excess = excess.saturating_sub(passage.tokens.len());
             }
             keep
+        };
+        conversation.iter().enumerate().map(keep).collect()
+    }
+
+    fn show(&self, body: &[u8]) -> Result<Page, Fault> {
+        self.resolve_model(&call::parse(body)?)?;
+        let info = json!({
+            "general.architecture": "qwen2", "qwen2.context_length": self.0.profile.context,
         });
-        conversation.extend(last);
+        let body = json!({
+            "details": details(), "model_info": info, "capabilities": ["completion", "tools"],
+        });
+        Ok(json_page(StatusCode::OK, &body))
+    }
+
+    /// The native chat, as far as it tells whether a prompt fits. It generates nothing.
+    fn size_chat(&self, body: &[u8]) -> Result<Page, Fault> {
+        let (call, request): (Call, Value) = (call::parse(body)?, call::parse(body)?);
+        let mut reply = json!({"model": self.resolve_model(&call)?, "done": true});
+        let conversation = call.conversation()?;
+        let kept = self.kept(&conversation);
+        if request["_debug_render_only"] == true {
+            // From the end, since the tools come before the first message.
+            let messages = request["messages"].as_array().into_iter().flatten().rev();
+            let shown = messages.zip(kept.iter().rev()).filter(|(_, kept)| **kept);
+            let mut texts: Vec<_> = shown.filter_map(|(it, _)| it["content"].as_str()).collect();
+            texts.reverse();
+            reply["_debug_info"] = json!({"rendered_template": texts.join("\n")});
+        } else if request["truncate"] == false {
+            let tokens = chat_prompt(conversation).len();
+            if tokens > self.0.profile.context as usize {
+                let error = json!({"error": "the input length exceeds the context length"});
+                return Ok(json_page(StatusCode::BAD_REQUEST, &error));
+            }
+            reply["prompt_eval_count"] = tokens.into();
+        } else {
+            let message =
+                "the emulator's /api/chat needs `_debug_render_only` or `truncate: false`";
+            return Err(Fault::unreadable(message));
+        }
+        Ok(json_page(StatusCode::OK, &reply))
     }
 }
 
@@ -126,17 +165,11 @@ impl Face for Ollama {
     }
 
     fn post_native(&self, path: &str, body: &[u8]) -> Result<Page, Fault> {
-        if path != "/api/show" {
-            return Err(Fault::UnknownPath);
+        match path {
+            "/api/show" => self.show(body),
+            "/api/chat" => self.size_chat(body),
+            _ => Err(Fault::UnknownPath),
         }
-        self.resolve_model(&call::parse(body)?)?;
-        let info = json!({
-            "general.architecture": "qwen2", "qwen2.context_length": self.0.profile.context,
-        });
-        let body = json!({
-            "details": details(), "model_info": info, "capabilities": ["completion", "tools"],
-        });
-        Ok(json_page(StatusCode::OK, &body))
     }
 
     fn refuse(&self, fault: Fault) -> Page {
@@ -174,7 +207,8 @@ impl Face for Ollama {
                 return Err(Fault::invalid("prompt", message));
             }
         };
-        self.forget_old_turns(&mut conversation);
+        let mut kept = self.kept(&conversation).into_iter();
+        conversation.retain(|_| kept.next() == Some(true));
         Ok(Order {
             reply_id: format!("{prefix}-{}", fastrand::u32(..999)),
             model: self.resolve_model(call)?,

@@ -144,6 +144,20 @@ async fn ollama_drops_old_turns_and_cuts_a_long_one_in_silence() {
 }
 
 #[tokio::test]
+async fn ollamas_native_chat_tells_whether_a_prompt_fits() {
+    let engine = fast(OLLAMA).await;
+    // With 114 words, the prompt is exactly as long as the context.
+    for (words, start, status) in [(114, "first", 200), (115, "word", 400)] {
+        let messages = ["first".into(), "word ".repeat(words)]
+            .map(|text| json!({"role": "user", "content": text}));
+        let body = |key: &str, value| json!({"model": "m", "messages": messages, "tools": [{"name": "a b"}], key: value});
+        let rendered = post(&engine, "/api/chat", body("_debug_render_only", true)).await.json();
+        assert!(rendered["_debug_info"]["rendered_template"].as_str().unwrap().starts_with(start));
+        assert_eq!(post(&engine, "/api/chat", body("truncate", false)).await.status, status);
+    }
+}
+
+#[tokio::test]
 async fn embeddings_follow_their_input_in_either_encoding() {
     for profile in [VLLM, LLAMACPP, OLLAMA] {
         let engine = fast(profile).await;
