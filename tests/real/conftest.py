@@ -6,17 +6,26 @@ from harness.engine import MODEL, Engine
 from harness.gateway import Gateway, write_config
 
 
+# These two take part only in tests of `any_kind`, one at a time.
+OUTSIDE_THE_POOL = ("lmdeploy", "sglang")
+
+
 def pytest_addoption(parser):
     parser.addoption("--vllm", action="store_true", help="add real vLLM to the pool (9 GB)")
+    for kind in OUTSIDE_THE_POOL:
+        parser.addoption(f"--{kind}", action="store_true", help="add it to test_differential.py")
 
 
-def engine_kinds(config):
-    return ["llamacpp", "ollama", *(["vllm"] if config.getoption("--vllm") else [])]
+def engine_kinds(config, optional=("vllm",)):
+    return ["llamacpp", "ollama", *(kind for kind in optional if config.getoption(f"--{kind}"))]
+
+
+def every_kind(config):
+    return engine_kinds(config, optional=("vllm", *OUTSIDE_THE_POOL))
 
 
 def pytest_report_header(config):
-    hint = "" if config.getoption("--vllm") else " (--vllm adds vLLM and test_vllm.py)"
-    return f"engines: {', '.join(engine_kinds(config))}{hint}"
+    return f"engines: {', '.join(every_kind(config))} (--vllm, --lmdeploy and --sglang add one each)"
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -24,9 +33,11 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `kind` or `engine` runs once for each engine."""
+    """A test that takes `kind` or `engine` runs once for each engine of the pool."""
     if "kind" in metafunc.fixturenames:
         metafunc.parametrize("kind", engine_kinds(metafunc.config))
+    if "any_kind" in metafunc.fixturenames:
+        metafunc.parametrize("any_kind", every_kind(metafunc.config), scope="module")
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# install.sh DIR [vllm]: puts llama.cpp, Ollama, Valkey, Node.js and a 135M chat model in DIR (1.8 GB).
-# With `vllm`, also the official vLLM wheel (9 GB). It installs only what is missing.
+# install.sh DIR [ENGINE...]: puts llama.cpp, Ollama, Valkey, Node.js and a 135M chat model in DIR (1.8 GB).
+# `vllm`, `lmdeploy` and `sglang` each add that engine's official wheel (7 to 9 GB).
+# It installs only what is missing.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-mkdir -p "${1:?usage: install.sh DIR [vllm]}"
+mkdir -p "${1:?usage: install.sh DIR [vllm] [lmdeploy] [sglang]}"
 cd "$1"
 
 conda_install() {
@@ -39,7 +40,23 @@ if [ ! -f models/gpt2/tokenizer.json ]; then
   tools/bin/hf download openai-community/gpt2 tokenizer.json --local-dir models/gpt2
 fi
 
-if [ "${2:-}" = vllm ] && [ ! -x vllm/bin/vllm ]; then
-  python3 -m venv vllm
-  tools/bin/uv pip install --quiet --python vllm/bin/python 'vllm[bench]==0.35.0'
-fi
+wheel_install() {
+  local engine=$1
+  shift
+  [ -x "$engine/bin/$engine" ] && return
+  python3 -m venv "$engine"
+  tools/bin/uv pip install --quiet --python "$engine/bin/python" "$@"
+}
+
+for engine in "${@:2}"; do
+  case $engine in
+    vllm) wheel_install vllm 'vllm[bench]==0.35.0' ;;
+    lmdeploy) wheel_install lmdeploy lmdeploy==0.18.0 ;;
+    sglang) wheel_install sglang --excludes "$here/sglang-shim/gpu-only.txt" sglang==1.0.1 ;;
+    '') ;;
+    *)
+      echo "unknown engine: $engine" >&2
+      exit 2
+      ;;
+  esac
+done

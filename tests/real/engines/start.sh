@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# start.sh DIR llamacpp|ollama|vllm PORT [engine arguments]
+# start.sh DIR llamacpp|ollama|vllm|lmdeploy|sglang PORT [engine arguments]
 # Serves the model `smollm2` on 127.0.0.1 with one thread, in the foreground, with telemetry off.
 # DIR is the folder given to install.sh. CTX is a request's context. SLOTS is how many run at once
 # (not on Ollama); SLOTS=default leaves that to llama.cpp, whose slots then share CTX tokens.
@@ -45,6 +45,30 @@ case $engine in
       --served-model-name smollm2 --host 127.0.0.1 --port "$port" --dtype float32 --enforce-eager \
       --max-model-len "$context" --max-num-seqs "$slots" --kv-cache-memory-bytes 400000000 \
       --enable-prompt-tokens-details "$@"
+    ;;
+  lmdeploy)
+    # Its PyTorch engine needs CUDA, so lmdeploy-shim/ supplies attention on the CPU.
+    export LMDEPLOY_ENABLE_CHECK_ENV=0 HF_HUB_OFFLINE=1 RAY_USAGE_STATS_ENABLED=0 \
+      TOKENIZERS_PARALLELISM=false
+    exec "$root/lmdeploy/bin/python" "$here/lmdeploy-shim/lmdeploy_cpu.py" serve api_server \
+      "$root/models/SmolLM2-135M-Instruct" --model-name smollm2 --server-name 127.0.0.1 \
+      --server-port "$port" --backend pytorch --eager-mode --session-len "$context" \
+      --max-batch-size "$slots" --num-gpu-blocks 128 "$@"
+    ;;
+  sglang)
+    # Its own CPU mode. sglang-shim/ only lets it start without the compiled kernels.
+    export PYTHONPATH=$here/sglang-shim SGLANG_USE_CPU_ENGINE=1 SGLANG_HOST_IP=127.0.0.1 \
+      GLOO_SOCKET_IFNAME=lo HF_HUB_OFFLINE=1 TOKENIZERS_PARALLELISM=false \
+      SGLANG_CACHE_DIR=$root/sglang-cache
+    # By default torch would listen for its peers on every address.
+    store=$SGLANG_CACHE_DIR/store-$port
+    mkdir -p "$SGLANG_CACHE_DIR"
+    rm -f "$store"
+    export SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://$store
+    exec "$root/sglang/bin/sglang" serve --model-path "$root/models/SmolLM2-135M-Instruct" \
+      --served-model-name smollm2 --host 127.0.0.1 --port "$port" --device cpu --dtype float32 \
+      --attention-backend torch_native --disable-overlap-schedule --sleep-on-idle \
+      --context-length "$context" --max-running-requests "$slots" --max-total-tokens 8192 "$@"
     ;;
   *)
     echo "unknown engine: $engine" >&2

@@ -1,0 +1,112 @@
+"""What an engine serves when it is called directly, it serves through the gateway."""
+
+import contextlib
+from dataclasses import dataclass, replace
+
+import pytest
+
+from harness.differential import shapes, sizes
+from harness.differential.answer import send
+from harness.differential.case import CONTEXT, GENERATING, ask, limit_key
+from harness.differential.texts import Texts
+from harness.engine import MODEL, SMOLLM2, Engine
+from harness.gateway import Gateway, write_config
+
+FAMILIES = (
+    sizes.prompts,
+    sizes.histories,
+    sizes.limits,
+    sizes.truncation,
+    sizes.other_inputs,
+    shapes.fields,
+    shapes.spellings,
+    shapes.tools_and_images,
+    shapes.agents,
+)
+# The more that an engine serves, the more is compared.
+ARGUMENTS = {
+    "llamacpp": ["--embeddings", "--pooling", "mean"],
+    "vllm": ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"],
+}
+
+
+@dataclass
+class Setup:
+    engine: Engine
+    gateways: dict[str, Gateway]
+
+
+@pytest.fixture(scope="module")
+def texts(tmp_path_factory):
+    with Engine("llamacpp", tmp_path_factory.mktemp("tokenizer")) as engine:
+        engine.wait_until_ready()
+        yield Texts(engine)
+
+
+@pytest.fixture(scope="module")
+def setup(any_kind, tmp_path_factory):
+    """The gateways last for all families, so what one request teaches them meets the later ones."""
+    folder = tmp_path_factory.mktemp(any_kind)
+    with contextlib.ExitStack() as stack:
+        engine = Engine(any_kind, folder, *ARGUMENTS.get(any_kind, []), CTX=CONTEXT)
+        stack.enter_context(engine).wait_until_ready()
+        config = write_config(folder, {engine: MODEL}, tokenizer=SMOLLM2)
+        gateways = {}
+        for name, flags in (("default", ["--backend", engine.url]), ("tokenizer", ["--config", config])):
+            gateways[name] = stack.enter_context(Gateway(tmp_path_factory.mktemp(name), *flags))
+            gateways[name].wait_until_ready(backends=1)
+        yield Setup(engine, gateways)
+
+
+def is_cut_in_silence(engine, case):
+    if engine.kind != "ollama" or case.text_tokens < CONTEXT // 2 or case.asks_for_truncation():
+        return False
+    whole = replace(case, body=case.body | {"stream": False, limit_key(case.path): 1})
+    read = send(engine.url, whole).prompt_tokens
+    # It drops whole messages, or cuts one to fill the context. No case fills it exactly.
+    return read < case.text_tokens or read == CONTEXT
+
+
+def fault(direct, routed, cut):
+    if cut:
+        refused = routed.status == 400 or "context_length_exceeded" in (routed.error or "")
+        return None if refused else "the engine truncates it, and the gateway did not refuse it"
+    if direct.served and not routed.served:
+        return "only the engine serves it"
+    if direct.served and direct.prompt_tokens != routed.prompt_tokens:
+        return "the engine read another prompt"
+    if 400 <= direct.status < 500 <= routed.status:
+        return "a client's error became a server's, which clients retry"
+    return None
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+def test_the_gateway_serves_what_the_engine_serves(setup, texts, family):
+    faults, served = [], 0
+    for case in family(texts):
+        direct = send(setup.engine.url, case)
+        cut = direct.served and is_cut_in_silence(setup.engine, case)
+        served += direct.served
+        print(f"{case.name}: {'truncated' if cut else direct}")
+        for name, gateway in setup.gateways.items():
+            routed = send(gateway.url, case)
+            if found := fault(direct, routed, cut):
+                faults.append(f"{case.name}: {found}\n  engine: {direct}\n  {name}: {routed}")
+
+    if faults:
+        pytest.fail("\n".join(faults), pytrace=False)
+    # Only vLLM and Ollama truncate.
+    assert served or family is sizes.truncation, "nothing was compared"
+    assert [it.metric("tailwise_backend_up") for it in setup.gateways.values()] == [1, 1]
+
+
+@pytest.mark.parametrize("limit", [CONTEXT - 10, 32000])
+def test_an_output_limit_is_a_ceiling_even_where_the_engine_refuses_it(setup, texts, limit):
+    prompt = sizes.prompt(texts, "dutch", CONTEXT // 4)
+    cases = [ask(path, prompt, limit=limit, stream=it) for path in GENERATING for it in (False, True)]
+    answers = {
+        f"{name} {case.name}": send(gateway.url, case)
+        for case in cases
+        for name, gateway in setup.gateways.items()
+    }
+    assert {name: str(answer) for name, answer in answers.items() if not answer.served} == {}
