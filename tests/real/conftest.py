@@ -25,7 +25,9 @@ def every_kind(config):
 
 
 def pytest_report_header(config):
-    return f"engines: {', '.join(every_kind(config))} (--vllm, --lmdeploy and --sglang add one each)"
+    return (
+        f"engines: {', '.join(every_kind(config))} (--vllm, --lmdeploy and --sglang add one each)"
+    )
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from harness.differential import shapes, sizes
-from harness.differential.answer import send
+from harness.differential.answer import Answer, send
 from harness.differential.case import CONTEXT, GENERATING, ask, limit_key
 from harness.differential.texts import Texts
 from harness.engine import MODEL, SMOLLM2, Engine
@@ -27,7 +27,9 @@ FAMILIES = (
 ARGUMENTS = {
     "llamacpp": ["--embeddings", "--pooling", "mean"],
     "vllm": ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"],
+    "lmdeploy": ["--enable-prefix-caching", "--tool-call-parser", "qwen2d5"],
 }
+TRUNCATED = Answer(200, "after it left out part of the prompt")
 
 
 @dataclass
@@ -48,27 +50,34 @@ def setup(any_kind, tmp_path_factory):
     """The gateways last for all families, so what one request teaches them meets the later ones."""
     folder = tmp_path_factory.mktemp(any_kind)
     with contextlib.ExitStack() as stack:
-        engine = Engine(any_kind, folder, *ARGUMENTS.get(any_kind, []), CTX=CONTEXT)
+        engine = Engine(
+            any_kind, folder, *ARGUMENTS.get(any_kind, []), CTX=CONTEXT, SLOTS=1, TOOLS=1
+        )
         stack.enter_context(engine).wait_until_ready()
         config = write_config(folder, {engine: MODEL}, tokenizer=SMOLLM2)
         gateways = {}
-        for name, flags in (("default", ["--backend", engine.url]), ("tokenizer", ["--config", config])):
+        for name, flags in (
+            ("default", ["--backend", engine.url]),
+            ("tokenizer", ["--config", config]),
+        ):
             gateways[name] = stack.enter_context(Gateway(tmp_path_factory.mktemp(name), *flags))
             gateways[name].wait_until_ready(backends=1)
         yield Setup(engine, gateways)
 
 
-def is_cut_in_silence(engine, case):
+def is_truncated(engine, case):
     if engine.kind != "ollama" or case.text_tokens < CONTEXT // 2 or case.asks_for_truncation():
         return False
+    if case.text_tokens > CONTEXT:
+        return True
     whole = replace(case, body=case.body | {"stream": False, limit_key(case.path): 1})
     read = send(engine.url, whole).prompt_tokens
     # It drops whole messages, or cuts one to fill the context. No case fills it exactly.
-    return read < case.text_tokens or read == CONTEXT
+    return read is not None and (read < case.text_tokens or read == CONTEXT)
 
 
-def fault(direct, routed, cut):
-    if cut:
+def fault(direct, routed):
+    if direct is TRUNCATED:
         refused = routed.status == 400 or "context_length_exceeded" in (routed.error or "")
         return None if refused else "the engine truncates it, and the gateway did not refuse it"
     if direct.served and not routed.served:
@@ -84,13 +93,15 @@ def fault(direct, routed, cut):
 def test_the_gateway_serves_what_the_engine_serves(setup, texts, family):
     faults, served = [], 0
     for case in family(texts):
-        direct = send(setup.engine.url, case)
-        cut = direct.served and is_cut_in_silence(setup.engine, case)
+        direct = TRUNCATED if is_truncated(setup.engine, case) else send(setup.engine.url, case)
         served += direct.served
-        print(f"{case.name}: {'truncated' if cut else direct}")
+        print(f"{case.name}: {direct}")
         for name, gateway in setup.gateways.items():
+            # With fewer bytes than the context has tokens, the way of counting decides nothing.
+            if name == "tokenizer" and len(case.encode()) < CONTEXT:
+                continue
             routed = send(gateway.url, case)
-            if found := fault(direct, routed, cut):
+            if found := fault(direct, routed):
                 faults.append(f"{case.name}: {found}\n  engine: {direct}\n  {name}: {routed}")
 
     if faults:
@@ -103,10 +114,13 @@ def test_the_gateway_serves_what_the_engine_serves(setup, texts, family):
 @pytest.mark.parametrize("limit", [CONTEXT - 10, 32000])
 def test_an_output_limit_is_a_ceiling_even_where_the_engine_refuses_it(setup, texts, limit):
     prompt = sizes.prompt(texts, "dutch", CONTEXT // 4)
-    cases = [ask(path, prompt, limit=limit, stream=it) for path in GENERATING for it in (False, True)]
+    cases = [
+        ask(path, prompt, limit=limit, stream=it) for path in GENERATING for it in (False, True)
+    ]
     answers = {
         f"{name} {case.name}": send(gateway.url, case)
         for case in cases
         for name, gateway in setup.gateways.items()
     }
-    assert {name: str(answer) for name, answer in answers.items() if not answer.served} == {}
+    refused = [f"{name}: {answer}" for name, answer in answers.items() if not answer.served]
+    assert not refused, "\n".join(refused)

@@ -4,9 +4,13 @@ import json
 import os
 import subprocess
 
-from harness.engine import INSTALLED, MODEL, SMOLLM2
+import openai
+import pytest
+
+from harness.corpus import tool
+from harness.engine import CONTEXT, INSTALLED, MODEL, SMOLLM2
 from harness.process import PATIENCE_S, wait_for
-from harness.requests import begin_long_stream, chat
+from harness.requests import begin_long_stream, chat, filler, user
 
 
 def test_the_reports_totals_are_vllms_counters(pool, start_gateway):
@@ -33,6 +37,33 @@ def test_a_disconnect_stops_vllm(pool, start_gateway):
     wait_for("vLLM to go idle", lambda: engine.metric("vllm:num_requests_running") == 0)
     assert 0 < engine.metric("vllm:generation_tokens_total") - before < 500
     assert gateway.records(1)[0]["outcome"] == "cancelled"
+
+
+def test_a_limit_that_vllm_refuses_is_lowered(pool, start_gateway):
+    ask = {"max_tokens": 32000, "stop": "."}
+    with pytest.raises(openai.BadRequestError, match="cannot be greater than max_model_len"):
+        chat(pool["vllm"].client, **ask)
+    direct = chat(pool["vllm"].client, max_tokens=CONTEXT, stop=".")
+
+    reply = chat(start_gateway(pool["vllm"]).client, **ask)
+    assert (reply.text, reply.finish_reason) == (direct.text, "stop")
+
+
+def test_vllm_truncates_a_prompt_when_asked_to(pool, start_gateway):
+    gateway = start_gateway(pool["vllm"], tokenizer=SMOLLM2)
+    long = user(filler(2 * CONTEXT))
+    reply = chat(gateway.client, long, extra_body={"truncate_prompt_tokens": 50})
+    assert reply.usage.prompt_tokens == 50
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_tools_move_on_from_a_vllm_without_a_parser(pool, start_gateway, choice):
+    ask = {"tools": [tool("read_file", "path")], "tool_choice": choice}
+    with pytest.raises(openai.BadRequestError, match="--tool-call-parser"):
+        chat(pool["vllm"].client, **ask)
+
+    gateway = start_gateway(pool["vllm"], pool["llamacpp"], policy="round-robin")
+    assert [chat(gateway.client, **ask).backend for _ in range(2)] == ["llamacpp"] * 2
 
 
 def test_vllm_bench_serve_has_no_failures(pool, start_gateway, tmp_path):

@@ -3,7 +3,7 @@
 # Serves the model `smollm2` on 127.0.0.1 with one thread, in the foreground, with telemetry off.
 # DIR is the folder given to install.sh. CTX is a request's context. SLOTS is how many run at once
 # (not on Ollama); SLOTS=default leaves that to llama.cpp, whose slots then share CTX tokens.
-# ALIAS renames the model on llama.cpp.
+# ALIAS renames the model on llama.cpp. TOOLS=1 gives it a template with tools on Ollama.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 root=$(cd "${1:?folder}" && pwd) engine=${2:?engine} port=${3:?port}
@@ -13,7 +13,7 @@ export DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1 OMP_NUM_THREADS=1 MKL_NUM_THREA
 
 register_with_ollama() {
   for _ in $(seq 120); do
-    "$root/ollama/bin/ollama" create smollm2 -f "$root/models/Modelfile" && return
+    "$root/ollama/bin/ollama" create smollm2 -f "$modelfile" && return
     sleep 0.5
   done
 }
@@ -28,7 +28,14 @@ case $engine in
     ;;
   ollama)
     mkdir -p "$root/ollama-home"
-    export HOME=$root/ollama-home OLLAMA_MODELS=$root/models/ollama OLLAMA_HOST=127.0.0.1:$port \
+    store=$root/models/ollama modelfile=$root/models/Modelfile
+    if [ -n "${TOOLS:-}" ]; then
+      # Named for the template, so that a change to it is registered.
+      store+=-$(cksum <"$here/ollama-tools.template" | cut -d' ' -f1) modelfile+=.tools
+      printf '%s\nTEMPLATE """%s\n"""\n' "$(<"$root/models/Modelfile")" \
+        "$(<"$here/ollama-tools.template")" >"$modelfile"
+    fi
+    export HOME=$root/ollama-home OLLAMA_MODELS=$store OLLAMA_HOST=127.0.0.1:$port \
       OLLAMA_NO_CLOUD=1 OLLAMA_NOPRUNE=1 OLLAMA_KEEP_ALIVE=-1 OLLAMA_CONTEXT_LENGTH=$context
     # Only a running server can register a model, so on the first start it appears a little later.
     if ! compgen -G "$OLLAMA_MODELS/manifests/*/library/smollm2/latest" >/dev/null; then

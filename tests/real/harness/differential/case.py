@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from harness.engine import MODEL
 
-# Small, so that a prompt which fills it takes seconds.
-CONTEXT = 384
+# Small, so that a prompt which fills it takes a second or two. llama.cpp has none smaller.
+CONTEXT = 256
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
@@ -27,7 +27,7 @@ class Case:
     name: str
     path: str
     body: Body
-    # Tokens that the engine must read if it leaves none of the text out.
+    # Tokens that Ollama must read if it leaves none of the text out.
     text_tokens: int = 0
     hang_up: bool = False
     headers: dict[str, str] = field(default_factory=dict)

@@ -63,7 +63,7 @@ FIELDS: dict[str, list[Body]] = {
         {"thinking": {"type": "enabled", "budget_tokens": 1024}, "max_tokens": 2},
     ],
     RESPONSES: [
-        dict.fromkeys(("previous_response_id", "instructions", "background", "tools", "reasoning")),
+        dict.fromkeys(("previous_response_id", "instructions", "background", "reasoning")),
         {"instructions": "Be brief.", "store": False, "background": False, "include": []},
         {"previous_response_id": ""},
         {"text": {"format": {"type": "text"}}, "metadata": {}},
@@ -184,10 +184,12 @@ def pictures(path: str, count: int) -> list[Body]:
 def tools_and_images(texts: Texts) -> Iterator[Case]:
     rng = random.Random(4)
     for path in (CHAT, MESSAGES, RESPONSES):
-        # SmolLM2's template leaves tools out, so even the long one takes none of the context.
-        for description in ("Reads a file.", texts.cut("prose", 3 * CONTEXT)):
-            offer = ask(path, about=f"a tool of {len(description)} bytes", stream=rng.random() < 0.5)
-            yield replace(offer, body=offer.body | {"tools": [tool(path, description)]})
+        # SmolLM2's own template leaves tools out, so only on Ollama do they take any context.
+        for tokens in (4, 3 * CONTEXT):
+            case = ask(
+                path, about=f"{tokens} tokens", stream=rng.random() < 0.5, text_tokens=tokens
+            )
+            yield case.having(tools=[tool(path, texts.cut("prose", tokens))])
         for tokens in (4, CONTEXT // 4):
             history = tool_history(path, texts.cut("code", tokens))
             case = ask(path, history, about=f"a result of {tokens} tokens", stream=tokens > 4)
@@ -228,7 +230,7 @@ def codex(rules: str, history: list[Body]) -> Case:
 
 
 def agents(texts: Texts) -> Iterator[Case]:
-    rules, manual = texts.cut("prose", CONTEXT // 4), texts.cut("prose", CONTEXT)
+    rules, manual = texts.cut("prose", CONTEXT // 8), texts.cut("prose", 2 * CONTEXT)
     question, call, result = tool_history(MESSAGES, "42")
     thought = {"type": "thinking", "thinking": "I should read it.", "signature": "c2ln" * 2000}
     thinking = say("assistant", [thought, *call["content"]])
@@ -240,13 +242,14 @@ def agents(texts: Texts) -> Iterator[Case]:
     }.items():
         case = claude_code(rules, history)
         case = replace(case, name=f"{case.name}, {about}")
-        yield case
-        yield case.having(tools=[tool(MESSAGES, manual)])
+        yield case.having(tools=[tool(MESSAGES, "Reads a file.")])
+        yield replace(case, text_tokens=2 * CONTEXT).having(tools=[tool(MESSAGES, manual)])
     counted = {key: case.body[key] for key in ("model", "system", "messages")}
     yield Case(f"{COUNT} as Claude Code", f"{COUNT}?beta=true", counted, headers=case.headers)
 
     question, call, result = tool_history(RESPONSES, "42")
     reasoning = {"type": "reasoning", "id": "r1", "summary": [], "encrypted_content": "ZW5j" * 2000}
+    reasoning["content"] = [part("I should read it.", "reasoning_text")]
     patch = {"type": "custom_tool_call", "call_id": "c2", "name": "patch", "input": "+ a line"}
     patched = {"type": "custom_tool_call_output", "call_id": "c2", "output": "Done."}
     for about, history in {
@@ -257,6 +260,6 @@ def agents(texts: Texts) -> Iterator[Case]:
     }.items():
         case = codex(rules, history)
         case = replace(case, name=f"{case.name}, {about}")
-        yield case
+        yield case.having(tools=[tool(RESPONSES, "Reads a file.")], tool_choice="auto")
         offered = [tool(RESPONSES, manual), {"type": "web_search", "external_web_access": False}]
-        yield case.having(tool_choice="auto", parallel_tool_calls=True, tools=offered)
+        yield replace(case, text_tokens=2 * CONTEXT).having(tools=offered, parallel_tool_calls=True)

@@ -53,21 +53,23 @@ def prompts(texts: Texts) -> Iterator[Case]:
     rng = random.Random(1)
     for kind in KINDS:
         # A chat's markup takes 9 tokens on Ollama and 30 on the others.
-        under = [rng.randint(*span) for span in ((60, 200), (32, 40), (20, 30), (10, 14))]
+        under = [rng.randint(*span) for span in ((60, 120), (32, 40), (20, 30), (10, 14))]
         over = [rng.randint(*span) for span in ((-7, 0), (1, 40), (CONTEXT, 9 * CONTEXT))]
         for tokens in (8, *(CONTEXT - gap for gap in under), *(CONTEXT + gap for gap in over)):
             yield varied(rng, rng.choice(CONVERSATIONS), prompt(texts, kind, tokens), kind, tokens)
     for kind in ("dutch", "rules"):
-        for tokens in (CONTEXT + gap for gap in (-200, -12, -3, -1, 1, 300)):
+        for tokens in (CONTEXT + gap for gap in (-100, -12, -3, -1, 1, 300)):
             yield varied(rng, COMPLETIONS, prompt(texts, kind, tokens), kind, tokens)
 
 
 def histories(texts: Texts) -> Iterator[Case]:
     rng = random.Random(2)
     for kind in ("dutch", "code"):
-        for tokens in (CONTEXT + gap for gap in (-150, -44, -24, -10, 60)):
+        for tokens in (CONTEXT + gap for gap in (-100, -44, -24, -10, 60)):
             for path in rng.sample(CONVERSATIONS, 2):
-                yield varied(rng, path, history(texts, kind, tokens), f"{kind} history", tokens)
+                typed = {"type": "message"} if path == RESPONSES else {}
+                turns = [turn | typed for turn in history(texts, kind, tokens)]
+                yield varied(rng, path, turns, f"{kind} history", tokens)
 
 
 def limits(_: Texts) -> Iterator[Case]:

@@ -7,7 +7,7 @@ from harness.corpus import passages
 from harness.engine import Engine
 from harness.requests import filler
 
-KINDS = ("words", "prose", "dutch", "code", "digits", "non-latin", "base64", "rules")
+KINDS = ("prose", "dutch", "code", "digits", "non-latin", "base64", "rules")
 
 
 def source(kind: str) -> str:
@@ -28,7 +28,10 @@ class Texts:
 
     def __init__(self, llamacpp: Engine) -> None:
         self.client = llamacpp.client
-        self.ids = {kind: self.post("tokenize", content=source(kind))["tokens"] for kind in KINDS}
+        self.ids = {
+            kind: self.post("tokenize", content=source(kind))["tokens"]
+            for kind in ("words", *KINDS)
+        }
 
     def post(self, route: str, **body: object) -> dict:
         return self.client.post(f"../{route}", body=body, cast_to=object)
