@@ -5,7 +5,6 @@ import pytest
 from harness.engine import MODEL, Engine
 from harness.gateway import Gateway, write_config
 
-
 # These two take part only in tests of `any_kind`, one at a time.
 OUTSIDE_THE_POOL = ("lmdeploy", "sglang")
 

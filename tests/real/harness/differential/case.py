@@ -16,7 +16,7 @@ CONVERSATIONS = (CHAT, MESSAGES, RESPONSES)
 GENERATING = (*CONVERSATIONS, COMPLETIONS)
 
 # Any English reply soon has one of these, however high its limit.
-STOPS = [" ", "\n", "e", "o"]
+STOPS = [" ", "\n", "e", "!"]
 SHORT_REPLY = 2
 
 Body = dict[str, Any]
