@@ -7,7 +7,7 @@ import pytest
 
 from harness.differential import shapes, sizes
 from harness.differential.answer import Answer, send
-from harness.differential.case import CONTEXT, GENERATING, ask, limit_key
+from harness.differential.case import CONTEXT, limit_key
 from harness.differential.texts import Texts
 from harness.engine import MODEL, SMOLLM2, Engine
 from harness.gateway import Gateway, write_config
@@ -76,6 +76,14 @@ def is_truncated(engine, case):
     return read is not None and (read < case.text_tokens or read == CONTEXT)
 
 
+def ask_directly(engine, case):
+    if is_truncated(engine, case):
+        return TRUNCATED
+    answer, lowered = send(engine.url, case), case.with_lowest_limit()
+    # An output limit is a ceiling, so the gateway lowers one that the engine refuses.
+    return answer if answer.served or lowered.body == case.body else send(engine.url, lowered)
+
+
 def fault(direct, routed):
     if direct is TRUNCATED:
         refused = routed.status == 400 or "context_length_exceeded" in (routed.error or "")
@@ -93,7 +101,7 @@ def fault(direct, routed):
 def test_the_gateway_serves_what_the_engine_serves(setup, texts, family):
     faults, served = [], 0
     for case in family(texts):
-        direct = TRUNCATED if is_truncated(setup.engine, case) else send(setup.engine.url, case)
+        direct = ask_directly(setup.engine, case)
         served += direct.served
         print(f"{case.name}: {direct}")
         for name, gateway in setup.gateways.items():
@@ -109,18 +117,3 @@ def test_the_gateway_serves_what_the_engine_serves(setup, texts, family):
     # Only vLLM and Ollama truncate.
     assert served or family is sizes.truncation, "nothing was compared"
     assert [it.metric("tailwise_backend_up") for it in setup.gateways.values()] == [1, 1]
-
-
-@pytest.mark.parametrize("limit", [CONTEXT - 10, 32000])
-def test_an_output_limit_is_a_ceiling_even_where_the_engine_refuses_it(setup, texts, limit):
-    prompt = sizes.prompt(texts, "dutch", CONTEXT // 4)
-    cases = [
-        ask(path, prompt, limit=limit, stream=it) for path in GENERATING for it in (False, True)
-    ]
-    answers = {
-        f"{name} {case.name}": send(gateway.url, case)
-        for case in cases
-        for name, gateway in setup.gateways.items()
-    }
-    refused = [f"{name}: {answer}" for name, answer in answers.items() if not answer.served]
-    assert not refused, "\n".join(refused)

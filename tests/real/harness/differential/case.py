@@ -40,6 +40,11 @@ class Case:
         name = f"{self.name} {json.dumps(fields)[:100]}"
         return replace(self, name=name, body=self.body | fields)
 
+    def with_lowest_limit(self) -> Self:
+        keys = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+        limits = {key: self.body[key] for key in keys if isinstance(self.body.get(key), int)}
+        return self.having(**{key: 1 for key, limit in limits.items() if 1 < limit < 2**31})
+
     def asks_for_truncation(self) -> bool:
         return self.body.get("truncation") == "auto" or bool(
             self.body.get("truncate_prompt_tokens")

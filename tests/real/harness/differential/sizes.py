@@ -42,7 +42,7 @@ def varied(rng: random.Random, path: str, content: object, about: str, tokens: i
         path,
         content,
         about=f"{tokens} tokens of {about}",
-        limit=rng.choice(LIMITS),
+        limit=rng.choice((1, 1, *LIMITS)),
         stream=rng.random() < 0.5,
         # Joining the pieces may merge a few tokens.
         text_tokens=tokens - 4,
@@ -85,7 +85,7 @@ def limits(_: Texts) -> Iterator[Case]:
     yield ask(CHAT, limit=1).having(max_completion_tokens=32000, stop=" ")
     for limit in (None, 0, -1, 2**63, 1.0, "1"):
         yield ask(CHAT, limit=None).having(max_tokens=limit)
-    yield ask(CHAT, limit=CONTEXT - 60).having(n=2, temperature=0.1, seed=1)
+    yield ask(CHAT, limit=CONTEXT - 60).having(n=2, temperature=0.1)
 
 
 def truncation(texts: Texts) -> Iterator[Case]:
