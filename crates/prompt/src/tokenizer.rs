@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::Value;
 use tinyufo::TinyUfo;
-use tokenizers::pipeline::{EncodeOptions, Override, PipelineTokenizer};
+use tokenizers::{EncodeOptions, Override};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// Text is counted and remembered in spans of about this size, so a prompt that grows at its end
@@ -23,7 +23,7 @@ pub enum LoadError {
 
 /// A model's tokenizer, with a memo of the text that it has counted.
 pub struct Tokenizer {
-    pipeline: PipelineTokenizer,
+    pipeline: tokenizers::Tokenizer,
     memo: TinyUfo<u64, u32>,
     tokenized_bytes: AtomicU64,
 }
@@ -40,9 +40,8 @@ impl Tokenizer {
     pub(crate) fn parse(text: &str) -> tokenizers::Result<Self> {
         let mut file: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
         add_missing_bytes(&mut file);
-        tokenizers::canonicalize_value(&mut file)?;
         Ok(Self {
-            pipeline: tokenizers::from_json(&file.to_string())?,
+            pipeline: tokenizers::from_str(&file.to_string())?,
             memo: TinyUfo::new(MEMO_ENTRIES, MEMO_ENTRIES),
             tokenized_bytes: AtomicU64::new(0),
         })
@@ -63,11 +62,8 @@ impl Tokenizer {
         if let Some(tokens) = self.memo.get(&key) {
             return Some(tokens);
         }
-        let options = EncodeOptions {
-            padding: Override::Off,
-            truncation: Override::Off,
-            ..EncodeOptions::no_specials()
-        };
+        let mut options = EncodeOptions::no_specials();
+        (options.padding, options.truncation) = (Override::Off, Override::Off);
         let mut ids = Vec::with_capacity(span.len() / 3);
         self.pipeline.encode_into(span, &options, &mut ids).ok()?;
         self.tokenized_bytes.fetch_add(span.len() as u64, Ordering::Relaxed);
