@@ -154,3 +154,14 @@ fn a_large_limit_takes_neither_the_kv_pool_nor_the_tenants_tokens() {
     [0; 4].map(|_| gate.next()).into_iter().for_each(Call::ok);
     assert_eq!(clients.map(|mut client| client.finish().status), [200; 4]);
 }
+
+#[test]
+fn an_overflow_is_the_clients_to_fix_unless_a_backend_that_could_serve_it_is_away() {
+    let mocks = [Mock::new("a", Face::Vllm), Mock::new("b", Face::Generic)];
+    mocks[0].answer(|call| call.reply(400, &error("prompt is too long: 3000 tokens > 2048")));
+    for (longer, status) in [("context = 8192", 503), ("context = 2048", 400), ("slots = 1", 400)] {
+        let gateway = Gateway::over(&mocks, &format!("backends.b.{longer}"));
+        assert_eq!(gateway.call_admin(&Request::post("/api/backends/b/drain", "")).status, 200);
+        assert_eq!(gateway.call(&chat("Hi")).status, status, "{longer}");
+    }
+}

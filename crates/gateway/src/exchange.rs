@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderValue, Request, Response};
 use hyper::body::Incoming;
 use tailwise_core::{Endpoint, Role};
 use tailwise_protocol::ErrorCode;
-use tailwise_scheduler::{Failure, Refusal};
+use tailwise_scheduler::Failure;
 use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -20,6 +20,7 @@ use crate::body::{ReplyBody, keep_alive_for};
 use crate::detour::Detour;
 use crate::guard::Guard;
 use crate::intake::{self, Call};
+use crate::last_error::LastError;
 use crate::respond::{Answer, continue_stream, respond};
 use crate::tenants::may_steer;
 use crate::traces::Trace;
@@ -117,33 +118,24 @@ async fn route(
 ) -> (Box<Guard>, Option<HeaderValue>, Answer) {
     let (gateway, live) = (guard.gateway.clone(), guard.live.clone());
     let limits = &live.config.limits;
-    let (mut last_backend, mut last_answer, mut first_dispatch) = (None, None, None);
+    let (mut last_backend, mut last_error, mut first_dispatch) = (None, LastError::default(), None);
     let (mut detour, mut last_model) = (Detour::of(&guard, &call), None);
     let mut victims: Vec<Arc<Backend>> = Vec::new();
     let mut verified_on = Vec::new();
-    // While every failure has been an overflow: the longest context that was too short.
-    let (mut only_overflows, mut too_short) = (call.only.is_none(), None);
     let mut decision = guard.submit(&call, session, detour.is_open).await;
     let answer = loop {
         if decision.is_err() && detour.is_open {
             decision = Box::pin(detour.follow(&mut guard, &mut call, decision)).await;
         }
-        let refused =
-            |refusal| Answer::Refused(refusal::explain(refusal, &call.route.name, limits));
         let mut placement = match decision {
             Ok(placement) => placement,
-            Err(refusal @ (Refusal::NoBackend | Refusal::NoRetry)) => {
-                // A backend with a longer context is down, so the client need not shorten anything.
-                let would_fit = only_overflows
-                    && too_short
-                        .is_some_and(|it| call.route.context(&gateway.experiments) > Some(it));
-                let Some((answer, backend)) = last_answer.filter(|_| !would_fit) else {
-                    break refused(refusal);
+            Err(refusal) => {
+                let Some((answer, backend)) = last_error.instead_of(refusal) else {
+                    break Answer::Refused(refusal::explain(refusal, &call.route.name, limits));
                 };
-                last_backend = backend;
+                last_backend = Some(backend);
                 break answer;
             }
-            Err(refusal) => break refused(refusal),
         };
         // The backend may be newer than the request.
         let fleet = gateway.live();
@@ -189,11 +181,8 @@ async fn route(
             }
             Err(setback) => {
                 setback.report(&guard, backend);
-                // "Not served here" would blame the client for another backend's failure.
-                let is_not_served_here = setback.is_mismatch();
-                only_overflows &= setback.overflow.is_some();
-                too_short = too_short.max(Some(placement.context.known().unwrap_or(u32::MAX)));
-                if (is_not_served_here || setback.failure == Failure::Busy) && !call.fell_back {
+                let failure = setback.failure;
+                if (setback.is_mismatch() || failure == Failure::Busy) && !call.fell_back {
                     detour.fallback = None;
                 }
                 let is_victim =
@@ -208,12 +197,8 @@ async fn route(
                         "two backends died while they had this request, so no other gets it";
                     break Answer::Refused(ErrorCode::BackendError.because(message));
                 }
-                if !is_not_served_here
-                    || ((last_answer.is_none() || only_overflows) && !call.fell_back)
-                {
-                    last_answer = Some((setback.answer, last_backend.clone()));
-                }
-                decision = guard.resubmit(Some(setback.failure)).await;
+                last_error.note(*setback, &backend.name_header, call.fell_back);
+                decision = guard.resubmit(Some(failure)).await;
             }
         }
     };

@@ -28,6 +28,7 @@ mod headers;
 mod idle;
 mod inspect;
 mod intake;
+mod last_error;
 mod learnt;
 mod listener;
 mod live;

@@ -101,23 +101,17 @@ pub(crate) fn eligible_among(
             unsuitable.get_or_insert(Refusal::PromptForm);
             continue;
         }
-        let least = request.prompt.least.in_one_input;
-        let known = replica.offer.context.known();
-        if let Some(context) = known.filter(|it| least > *it && !request.allows_truncation) {
+        let (backend, known) = (&backends[replica.backend.0], replica.offer.context.known());
+        if let Some(context) = too_short(replica, backend, request, tried) {
             let too_long = Refusal::Context { context };
             unsuitable = Some(unsuitable.map_or(too_long, |other| too_long.or_more_telling(other)));
             continue;
         }
         some_would_fit = true;
-        let backend = &backends[replica.backend.0];
         let breaker = &backend.breaker;
         let failures = || tried.iter().filter(|it| it.backend == replica.backend);
         let rules_out = |it: &Tried| it.only_in.is_none_or(|pool| pool == request.pool);
-        let is_as_short = |it: &Tried| match (it.lack, known) {
-            (Some(Lack::Context(refused)), Some(context)) => rules_out(it) && context <= refused,
-            _ => false,
-        };
-        if !backend.may_be_tried() || failures().any(rules_out) || tried.iter().any(is_as_short) {
+        if !backend.may_be_tried() || failures().any(rules_out) {
             continue;
         }
         let doubts = Doubts {
@@ -160,6 +154,25 @@ pub(crate) fn longest_input(request: &Request, count: Count) -> Count {
     let share =
         |tokens: u32| (f64::from(tokens) * f64::from(request.prompt.longest_input)).round() as u32;
     Count { tokens: share(count.tokens), margin: share(count.margin) }
+}
+
+/// The context that rules a backend out: one that the prompt is surely longer than, or that an
+/// engine has just refused it for.
+fn too_short(
+    replica: &Replica,
+    backend: &Backend,
+    request: &Request,
+    tried: &[Tried],
+) -> Option<u32> {
+    let known = replica.offer.context.known();
+    let least = if request.allows_truncation { 0 } else { request.prompt.least.in_one_input };
+    let refused = tried.iter().filter(|it| it.only_in == Some(request.pool)).filter_map(|it| {
+        let Some(Lack::Context(context)) = it.lack else { return None };
+        // An unknown context is worth a try, and not worth a wait.
+        let is_no_longer = known.map_or(!backend.may_be_tried(), |known| known <= context);
+        (is_no_longer || it.backend == replica.backend).then_some(context)
+    });
+    known.filter(|context| least > *context).or(refused.max())
 }
 
 fn fit(now: Moment, pool: &Pool, replica: &Replica, request: &Request, size: Count) -> Fit {
