@@ -121,3 +121,18 @@ fn llamacpps_flat_error_in_a_messages_stream_is_seen() {
     assert_has(&gateway.call(&message("Hi").with("stream", true)).body, "Context size has been");
     gateway.process.wait_for("its shared KV pool overflowed");
 }
+
+#[test]
+fn an_overflow_is_not_hidden_by_a_longer_backend_that_lacks_something_else() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let overflow = r#"{"error":{"message":"Too much.","code":"context_length_exceeded"}}"#;
+    mocks[0].answer(move |call| call.reply(400, overflow));
+    for (status, refusal) in [(400, r#"{"error":"m does not support tools"}"#), (404, "{}")] {
+        let gateway = in_turn(&mocks, "backends.a.context = 4096\nbackends.b.context = 8192");
+        mocks[1].answer(move |call| call.reply(status, refusal));
+        for count in [10, 10, 5000] {
+            let reply = gateway.call(&with_tools(message(&words(0, count))));
+            reply.assert_error(400, "context_length_exceeded");
+        }
+    }
+}

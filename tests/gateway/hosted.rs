@@ -74,6 +74,20 @@ fn it_is_left_alone_for_as_long_as_it_asks() {
 }
 
 #[test]
+fn its_words_about_the_account_reach_no_client() {
+    let mocks = Mock::fleet(["paid"]);
+    let gateway = Gateway::over(
+        &mocks,
+        "backends.paid.engine = 'hosted'\nmodels.smollm2.backends.paid = 'mini'",
+    );
+    for (status, given) in [(429, 503), (400, 502)] {
+        mocks[0].answer(move |call| call.reply(status, r#"{"error":"org-1: limit reached"}"#.replace("limit", if status == 400 { "credit balance" } else { "limit" }).as_str()));
+        let reply = gateway.call(&chat("Hi"));
+        assert!(reply.status == given && !reply.body.contains("org-1"), "{reply:?}");
+    }
+}
+
+#[test]
 fn check_warns_of_a_generic_backend_that_looks_hosted() {
     let mock = Mock::new("a", Face::Generic);
     mock.page("/v1/models", 200, json!({"data": [{"id": "gpt", "owned_by": "openai"}]}));
@@ -88,6 +102,7 @@ fn servers_that_imitate_ollama_get_no_invented_limit_and_no_probe_that_loads() {
         ("llama-swap", json!("llama-swap"), ("/health", json!("OK")), None),
         ("localai", json!(null), ("/.well-known/localai.json", json!({"version": "3"})), None),
         ("lmstudio", json!("organization_owner"), ("/api/v1/models", loaded), Some(32768)),
+        ("generic", json!("system"), ("/api/ps", json!({})), None),
         ("generic", json!("koboldcpp"), ("/api/ps", json!({"models": []})), None),
     ] {
         let mocks = Mock::fleet(["a"]);

@@ -33,17 +33,23 @@ fn one_tenants_large_pictures_and_hidden_text_spoil_no_other_count() {
     {
         let mocks = Mock::fleet(["a"]);
         let gateway = Gateway::over(&mocks, &format!("backends.a.context = 32768\n{TENANTS}"));
-        report_usage(&mocks[0], 16_000, 5);
-        (0..5).for_each(|_| drop(gateway.call(&odd.clone().key("odd")).served_by()));
+        for tokens in [16_000, 16_000, 4000, 4000, 4000] {
+            report_usage(&mocks[0], tokens, 5);
+            gateway.call(&odd.clone().key("odd")).served_by();
+        }
         assert_counted_sanely(&gateway, &mocks, &plain);
-        assert!(gateway.records(8)[7]["prompt_tokens"].as_u64().unwrap() < 5000);
+        mocks[0].answer(|call| call.reply(404, "{}"));
+        let count = Request::post("/v1/messages/count_tokens", &plain.body).key("plain");
+        assert!(gateway.call(&count).json()["input_tokens"].as_u64().unwrap() < 5000);
     }
 }
 
 #[test]
 fn a_usage_that_the_request_could_not_have_had_is_ignored() {
-    for (prompt, output) in [(9, u32::MAX.into()), (9, 1_000_000), (u32::MAX.into(), 5)] {
-        let mocks = Mock::fleet(["a"]);
+    for (prompt, output) in
+        [(9, u32::MAX.into()), (9, 1_000_000), (9, 30_000), (u32::MAX.into(), 5)]
+    {
+        let mocks = [Mock::new("a", Face::Vllm)];
         let gateway = Gateway::over(&mocks, TENANTS);
         report_usage(&mocks[0], prompt, output);
         gateway.call(&chat("Hi").with("max_tokens", 5).key("plain")).served_by();

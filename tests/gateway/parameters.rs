@@ -39,6 +39,10 @@ fn defaults_fill_gaps_caps_lower_and_remove_removes() {
     for (fields, expected) in [
         ("", json!({"temperature": 0.7, "max_tokens": 100})),
         (
+            r#""Temperature":2,"Top_P":1,"Seed":1,"#,
+            json!({"temperature": 0.7, "top_p": 0.9, "max_tokens": 100}),
+        ),
+        (
             r#""temperature":0,"top_p":0.5,"max_tokens":7,"#,
             json!({"temperature": 0, "top_p": 0.5, "max_tokens": 7}),
         ),
@@ -69,10 +73,13 @@ fn a_fallback_gets_its_own_parameters() {
     let mocks = Mock::fleet(["a", "b"]);
     mocks[0].answer(|call| call.reply(500, "{}"));
     let config = "models.m = { backends.a = 'own', fallback = 'spare', defaults.top_k = 5 }
-        models.spare = { backends.b = 'own', remove = ['min_p'] }";
+        models.spare = { backends.b = 'own', remove = ['min_p'], caps.max_completion_tokens = 9 }";
     let gateway = Gateway::over(&mocks, config);
     assert_eq!(gateway.call(&chat("Hi").with("model", "m").with("min_p", 1)).served_by(), "b");
-    assert_eq!(mocks.each_ref().map(sent), [json!({"top_k": 5, "min_p": 1}), json!({})]);
+    assert_eq!(
+        mocks.each_ref().map(sent),
+        [json!({"top_k": 5, "min_p": 1}), json!({"max_completion_tokens": 9})]
+    );
 }
 
 #[test]

@@ -77,7 +77,10 @@ fn ids_that_clients_choose_are_their_tenants_own() {
         let id = call.seen.json()["request_id"].as_str().unwrap_or("other").to_owned();
         call.reply(200, &json!({"id": id, "status": "completed"}).to_string());
     });
-    let opening = response("Hi").with("request_id", "ticket").header("x-session-id", "s");
+    let opening = response("Hi")
+        .with("request_id", "ticket")
+        .with("Request_id", "")
+        .header("x-session-id", "s");
     let ids = ["t", "u"].map(|key| gateway.call(&opening.clone().key(key)).json()["id"].clone());
     assert_ne!(ids[0], ids[1]);
     let conversations = gateway.column("conversation", 2);

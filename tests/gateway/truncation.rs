@@ -55,6 +55,7 @@ fn tools_and_their_calls_are_sized_in_ollamas_own_shape() {
 fn where_it_cannot_be_asked_a_usage_that_fills_the_context_is_an_error() {
     let mocks = [Mock::new("a", Face::Ollama)];
     mocks[0].page("/api/chat", 404, "404 page not found");
+    mocks[0].page("/api/embed", 404, "404 page not found");
     let gateway = Gateway::over(&mocks, "");
     let usage = |tokens: u32| json!({"choices": [], "usage": {"prompt_tokens": tokens}});
     mocks[0].answer(move |call| match call.seen.path() {
@@ -92,4 +93,32 @@ fn a_cloud_model_has_no_invented_context() {
     let gateway = Gateway::over(&mocks, "");
     gateway.call(&chat(&words(0, 20_000)).with("model", "big:120b-cloud")).served_by();
     assert_eq!(mocks[0].posts().len(), 1);
+}
+
+#[test]
+fn the_prompt_that_is_sized_has_all_that_ollama_would_render() {
+    let mocks = [Mock::new("a", Face::Ollama)];
+    let (gateway, gate) = (Gateway::over(&mocks, ""), Gate::on(&mocks));
+    let system = json!([{"text": "x-anthropic-billing-header: 1"}, {"text": dutch()}]);
+    let result = json!({"type": "tool_result", "content": "r"});
+    let request =
+        message("").with("messages", json!([{"role": "user", "content": [result, result]}]));
+    let _client = gateway.open(&request.with("system", system));
+    let messages = gate.next().seen.json()["messages"].as_array().unwrap().clone();
+    assert_eq!(messages[1]["content"], format!("x-anthropic-billing-header: 1\n\n{}", dutch()));
+    let roles: Vec<_> = messages.iter().map(|it| it["role"].as_str().unwrap()).collect();
+    assert_eq!(roles, ["user", "system", "tool", "tool"]);
+}
+
+#[test]
+fn an_embedding_whose_usage_is_near_the_context_is_served_only_if_ollama_says_it_fits() {
+    let mocks = [Mock::new("a", Face::Ollama)];
+    let gateway = Gateway::over(&mocks, "");
+    for (read, asked, status) in [(2048, 400, 400), (2046, 200, 200), (2000, 400, 200)] {
+        mocks[0].page("/api/embed", asked, "{}");
+        mocks[0].answer(move |call| {
+            call.reply(200, &json!({"usage": {"prompt_tokens": read}}).to_string())
+        });
+        assert_eq!(gateway.call(&embedding(json!(dutch()))).status, status, "{read}");
+    }
 }

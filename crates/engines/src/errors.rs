@@ -2,6 +2,7 @@
 //! which engine it is.
 
 use tailwise_core::{Endpoint, EngineKind};
+use tailwise_protocol::EngineError;
 
 /// Whose fault an engine's error is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +33,9 @@ pub struct Overflow {
     pub counts_output: bool,
 }
 
-const PROMPT_TOO_LONG: [&str; 13] = [
+const PROMPT_TOO_LONG: [&str; 15] = [
+    "exceeds the maximum number of tokens allowed",
+    "maximum prompt length is",
     "must be smaller than the model context length",
     "even without any output tokens",
     "maximum model length of",
@@ -47,7 +50,9 @@ const PROMPT_TOO_LONG: [&str; 13] = [
     "exceeds the context window",
     "your messages resulted in",
 ];
-const OUTPUT_TOO_LONG: [&str; 6] = [
+const OUTPUT_TOO_LONG: [&str; 8] = [
+    "valid range of max_tokens",
+    "tokens` must be less than or equal to",
     "maximum context length",
     "cannot be greater than max_model_len",
     "tokens is too large",
@@ -87,11 +92,11 @@ const BAD_OUTPUT: [&str; 4] = [
 const BAD_REQUEST: [&str; 4] =
     ["[json.exception", "jinja exception", "failed to parse tools", "failed to parse messages"];
 
-pub fn blame(engine: EngineKind, endpoint: Endpoint, status: u16, message: &str) -> Blame {
-    if let Some(blame) = (crate::quirks(engine).blame)(status, message) {
+pub fn blame(engine: EngineKind, endpoint: Endpoint, status: u16, error: &EngineError) -> Blame {
+    if let Some(blame) = (crate::quirks(engine).blame)(status, &error.message) {
         return blame;
     }
-    let message = &message.to_ascii_lowercase();
+    let message = &error.message.to_ascii_lowercase();
     let has = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
     match status {
         401..=403 | 407 => Blame::Account,
@@ -109,6 +114,7 @@ pub fn blame(engine: EngineKind, endpoint: Endpoint, status: u16, message: &str)
         500.. if has(&BAD_OUTPUT) => Blame::Output,
         _ if has(&PROMPT_TOO_LONG) => Blame::Overflow(figures(message, false)),
         _ if has(&OUTPUT_TOO_LONG) => Blame::Overflow(figures(message, true)),
+        _ if error.is_overflow => Blame::Overflow(figures(message, true)),
         500 if has(&BAD_REQUEST) => Blame::Request,
         408 => Blame::Backend,
         400..500 => Blame::Request,
@@ -142,6 +148,8 @@ fn figures(message: &str, counts_output: bool) -> Overflow {
         "max_total_tokens=",
         "+ `max_new_tokens` must be <= ",
         "must have less than ",
+        "prompt length is ",
+        "tokens allowed (",
         " > ",
     ]);
     let prompt = after(&[
@@ -154,9 +162,11 @@ fn figures(message: &str, counts_output: bool) -> Overflow {
     ])
     .or_else(|| after(&["too long: ", "context limit: ", "resulted in "]))
     .or_else(|| before(&[" tokens from the input", " in the messages", " in your prompt"]));
-    let most_output = after(&["supports at most "]).or(context.filter(|_| {
-        message.contains("greater than max_model_len") || message.contains("output tokens for")
-    }));
+    let most_output = after(&["supports at most ", "max_tokens is [1, ", "or equal to `"]).or(
+        context.filter(|_| {
+            message.contains("greater than max_model_len") || message.contains("output tokens for")
+        }),
+    );
     // vLLM stops reading a very long prompt, and then gives its length in characters.
     let prompt = prompt.filter(|_| !message.contains(" characters"));
     Overflow { context, prompt, most_output, counts_output }

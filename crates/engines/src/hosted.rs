@@ -7,20 +7,27 @@ use tailwise_core::EngineKind;
 use crate::generic::{self, Listing};
 use crate::{Blame, Facts, Fetch, ProbeError, Quirks};
 
-pub(crate) const QUIRKS: Quirks = Quirks {
-    health_path: None,
-    probe_period: Duration::from_secs(300),
-    // Providers answer 403 to what their moderation refuses.
-    blame: |status, _| (status == 403).then_some(Blame::Mismatch),
-    ..generic::QUIRKS
-};
+pub(crate) const QUIRKS: Quirks =
+    Quirks { health_path: None, probe_period: Duration::from_secs(300), blame, ..generic::QUIRKS };
 
-/// Proxies that run on the operator's own machines also say `openai`, so that is no proof.
+/// Servers on the operator's own machines also say `openai` or `system`, so those are no proof.
 pub(crate) fn recognise(listing: &Listing) -> bool {
     listing.entries().iter().any(|entry| {
+        let is_gpt =
+            entry["id"].as_str().is_some_and(|id| id.starts_with("gpt") && !id.contains("oss"));
         entry["pricing"].is_object()
-            || matches!(entry["owned_by"].as_str(), Some("system" | "openai-internal"))
+            || entry["owned_by"] == "openai-internal"
+            || (entry["owned_by"] == "system" && is_gpt)
     })
+}
+
+fn blame(status: u16, message: &str) -> Option<Blame> {
+    match status {
+        _ if message.contains("credit balance") => Some(Blame::Account),
+        // Providers answer so to what their moderation refuses.
+        403 => Some(Blame::Mismatch),
+        _ => None,
+    }
 }
 
 /// Any answer will do: the list may be absent, slow, rationed or closed to this key.

@@ -78,7 +78,11 @@ impl Attempt<'_> {
         // A context that the operator set is one that the engine does not keep to by itself.
         let is_its_own =
             self.backend.seen.context_of(&self.placement.model) == self.placement.context.known();
-        let takes = if is_its_own { quirks.output_limit } else { OutputLimit::Room };
+        let takes = match if is_its_own { quirks.output_limit } else { OutputLimit::Room } {
+            // What is left of the prompt is not known.
+            OutputLimit::Room if self.call.allows_truncation => OutputLimit::Context,
+            takes => takes,
+        };
         let mut ceiling = Ceiling::new(self.call.max_output(), takes, self.placement);
         loop {
             match self.send(quirks, ceiling.limit).await {
@@ -135,10 +139,10 @@ impl Attempt<'_> {
             );
         }
         match WholeReply::read(call.endpoint, body, call.model_in_reply()) {
-            Ok(whole) if self.cut_count().is_some_and(|it| whole.usage.prompt == Some(it)) => {
-                Err(self.truncated())
+            Ok(whole) => {
+                self.check_reply(whole.usage).await?;
+                Ok(Answer::Whole(response.map(|()| whole)))
             }
-            Ok(whole) => Ok(Answer::Whole(response.map(|()| whole))),
             Err(error) => self.judge_error_after_200(&error),
         }
     }

@@ -25,7 +25,7 @@ use crate::unread::Watched;
 /// A stated length is trusted this far before the bytes come.
 const MAX_PREALLOCATION: u64 = 1 << 20;
 
-/// Agents' idle timers count events, and not ticks.
+/// Agents' idle timers count events, and not comments.
 pub(crate) fn keep_alive_for(endpoint: Endpoint, takes_events: bool) -> Bytes {
     Bytes::from_static(match endpoint {
         Endpoint::Messages => b"event: ping\ndata: {\"type\":\"ping\"}\n\n",

@@ -18,7 +18,7 @@ use crate::{headers, refusal};
 
 /// Past any of these limits the gateway gives its own count.
 const MAX_BACKENDS_ASKED: usize = 4;
-const TIME_LIMIT: Duration = Duration::from_secs(5);
+const TIME_LIMIT: Duration = Duration::from_secs(2);
 pub(crate) const MAX_AT_ONCE: usize = 64;
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
 
@@ -44,21 +44,24 @@ pub(crate) async fn count(
         let backend = fleet.backend(*id);
         let Ok(Some(response)) = timeout(TIME_LIMIT, ask(backend, model, call, headers)).await
         else {
-            break;
+            continue;
         };
         let (status, body) = (response.status(), response.body());
         let is_count =
             serde_json::from_slice(body).is_ok_and(|it: Value| it["input_tokens"].is_u64());
-        let message = EngineError::read(body).message;
-        let answer = match blame(backend.engine(), call.endpoint, status.as_u16(), &message) {
-            _ if status.is_success() && is_count => whole(response),
-            Blame::Request => Answer::EngineRefused(response),
-            Blame::NoEndpoint | Blame::Mismatch => {
-                gateway.dispatcher.with(|scheduler, now| scheduler.cannot_count(now, pool, *id));
-                continue;
-            }
-            _ => continue,
-        };
+        let answer =
+            match blame(backend.engine(), call.endpoint, status.as_u16(), &EngineError::read(body))
+            {
+                _ if status.is_success() && is_count => whole(response),
+                Blame::Request => Answer::EngineRefused(response),
+                Blame::NoEndpoint | Blame::Mismatch => {
+                    gateway
+                        .dispatcher
+                        .with(|scheduler, now| scheduler.cannot_count(now, pool, *id));
+                    continue;
+                }
+                _ => continue,
+            };
         guard.record.backend = Some(backend.name.clone());
         (guard.record.engine, guard.record.attempts) = (Some(backend.engine()), 1);
         return (Some(backend.name_header.clone()), answer);
@@ -75,8 +78,8 @@ async fn ask(
     call: &Call,
     headers: &HeaderMap,
 ) -> Option<Response<Bytes>> {
-    let dialect =
-        Dialect { model: Some(model).filter(|it| *it != call.model), ..Dialect::default() };
+    let (model, parameters) = (Some(model).filter(|it| *it != call.model), &call.route.parameters);
+    let dialect = Dialect { model, parameters: Some(parameters), ..Dialect::default() };
     let (body, headers) = (call.rewrite.apply(&call.body, dialect), backend.headers_from(headers));
     let sent = backend.upstream.send(Method::POST, call.endpoint.path(), &headers, body).await;
     let (head, reply) = sent.ok()?.into_parts();

@@ -163,7 +163,7 @@ async fn route(
                 continue;
             }
         }
-        guard.sending(&fleet, &placement, considered);
+        guard.sending(&fleet, &call, &placement, considered);
         experiment::send_copy(&mut guard, &call, &headers, session);
         last_backend = Some(backend.name_header.clone());
         last_model.clone_from(&guard.record.model);

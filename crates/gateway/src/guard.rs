@@ -132,7 +132,6 @@ impl Guard {
         let tenant = self.tenant_id();
         self.record.prompt_tokens =
             (!call.endpoint.is_opaque()).then(|| estimate(Calibration::rough_count(&call.prompt)));
-        self.most_usage = call.most_usage();
         self.has_one_reply = call.choices == 1 && call.prompt.inputs == 1;
         let (pool, scope) = match (call.only.as_ref().and_then(|it| it.first()), &self.enrolment) {
             (Some(id), _) => {
@@ -195,11 +194,18 @@ impl Guard {
         self.decide(asked).await
     }
 
-    pub fn sending(&mut self, fleet: &Live, placement: &Placement, considered: Vec<Considered>) {
+    pub fn sending(
+        &mut self,
+        fleet: &Live,
+        call: &Call,
+        placement: &Placement,
+        considered: Vec<Considered>,
+    ) {
         let backend = fleet.backend(placement.backend);
         let waited = self.gateway.dispatcher.now().since(self.arrived);
         let record = &mut self.record;
         self.backend = Some(backend.clone());
+        self.most_usage = call.most_usage(placement.context.known());
         record.backend = Some(backend.name.clone());
         record.engine = Some(backend.engine());
         record.labels.clone_from(&backend.labels);

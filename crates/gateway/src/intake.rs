@@ -89,7 +89,7 @@ impl Call {
     }
 
     /// The most prompt tokens and output tokens that an engine could rightly report.
-    pub fn most_usage(&self) -> (u32, u32) {
+    pub fn most_usage(&self, context: Option<u32>) -> (u32, u32) {
         let is_all_text =
             !(self.prompt.has_media() || self.continues.is_some() || self.endpoint.is_opaque());
         let inputs = self.prompt.inputs;
@@ -100,6 +100,11 @@ impl Call {
             false => MOST_PROMPT_TOKENS,
         };
         let output = self.max_output().unwrap_or(u32::MAX).clamp(REPLY_TOKENS.0, REPLY_TOKENS.1);
+        // A context that the operator set may be less than the engine's.
+        let room = context
+            .filter(|_| !self.endpoint.is_opaque())
+            .map_or(u32::MAX, |it| it.saturating_mul(2));
+        let (prompt, output) = (prompt.min(room.saturating_mul(inputs)), output.min(room));
         let replies = self.choices.saturating_mul(inputs);
         (prompt.saturating_mul(self.choices), output.saturating_mul(replies))
     }

@@ -39,7 +39,7 @@ impl Attempt<'_> {
                 if whole.usage.cached.is_some_and(|it| it <= placement.prediction.cached_tokens) {
                     return Some(Duration::ZERO);
                 }
-                let (most_prompt, most_output) = self.call.most_usage();
+                let (most_prompt, most_output) = self.call.most_usage(placement.context.known());
                 let output = whole.usage.within(most_prompt, most_output).output;
                 let tokens = output.or(whole.rough_output_tokens).unwrap_or(0);
                 let steps =

@@ -186,7 +186,7 @@ impl Relay {
         };
         self.backend.heed(error);
         let status = error.status.unwrap_or(500);
-        let failure = match blame(self.backend.engine(), endpoint, status, &error.message) {
+        let failure = match blame(self.backend.engine(), endpoint, status, error) {
             Blame::Backend | Blame::Account => Failure::Fault,
             Blame::Busy => Failure::Busy,
             _ => Failure::BadOutput,

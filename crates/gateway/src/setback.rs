@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{Response, StatusCode};
+use tailwise_core::EngineKind;
 use tailwise_engines::{Blame, Overflow, blame};
 use tailwise_protocol::{ApiError, EngineError, ErrorCode};
 use tailwise_scheduler::{Failure, Lack};
@@ -68,17 +69,18 @@ impl Attempt<'_> {
     ) -> Tried {
         let (status, endpoint) = (response.status().as_u16(), self.call.endpoint);
         let cause = format!("answered with status {status}");
-        let own_error = |failure, code| self.setback(failure, code, cause.clone(), &error.message);
+        // A provider's words may name the operator's account.
+        let said = if self.backend.engine() == EngineKind::Hosted { "" } else { &error.message };
+        let own_error = |failure, code| self.setback(failure, code, cause.clone(), said);
         self.backend.heed(error);
         if status == 404 {
             self.backend.seen.resurvey.notify_one();
         }
-        let failure = match blame(self.backend.engine(), endpoint, status, &error.message) {
+        let failure = match blame(self.backend.engine(), endpoint, status, error) {
             // The engine's words about the backend's key or account are not for the client.
-            Blame::Account if status == 402 => {
-                return Err(self.fault(format!("{cause}; check its credit")));
+            Blame::Account => {
+                return Err(self.fault(format!("{cause}; check its api_key and credit")));
             }
-            Blame::Account => return Err(self.fault(format!("{cause}; check its api_key"))),
             Blame::Overflow(overflow) if self.call.max_output() != Some(0) => {
                 return Err(self.overflowed(overflow));
             }

@@ -9,7 +9,7 @@ use tailwise_engines::{
     Facts, Overflow, ProbeError, SAFE_UNKNOWN_CONTEXT, load_model, quirks, would_truncate,
 };
 use tailwise_prompt::Calibration;
-use tailwise_protocol::RequestView;
+use tailwise_protocol::{RequestView, Usage};
 use tailwise_scheduler::Context;
 
 use crate::Gateway;
@@ -21,6 +21,9 @@ use crate::survey::survey;
 /// Text in a language that the vocabulary lacks, or random letters, takes up to this many times
 /// the tokens that English of the same shape would.
 const ESTIMATE_DOUBT: f64 = 3.0;
+
+/// Ollama keeps room for these in an embedding, whether or not the model has them.
+const SPECIAL_TOKENS: u32 = 2;
 
 impl Attempt<'_> {
     /// The context at which this backend would cut the prompt, if it would and may not.
@@ -56,29 +59,40 @@ impl Attempt<'_> {
             && !self.backend.seen.is_verified(&self.placement.model)
     }
 
+    /// Before a request that generates is sent.
     pub async fn check_fit(&self) -> Result<(), Box<Setback>> {
-        let Some(context) = self.cutting_context().filter(|it| self.most_tokens() > *it) else {
-            return Ok(());
-        };
-        let call = self.call;
-        // Asking about an embedding is as much work as making it, and for one the usage tells.
-        if !call.endpoint.generates() && call.prompt.inputs == 1 {
-            return Ok(());
-        }
-        let Ok(view) = RequestView::scan(call.endpoint, &call.body) else { return Ok(()) };
-        let prober =
-            Prober { upstream: &self.backend.upstream, timeout: self.limits.first_token_timeout };
-        match would_truncate(&prober, &self.placement.model, &view, context).await {
-            Ok(false) => Ok(()),
-            Ok(true) => Err(self.truncated()),
-            Err(error) => Err(self.fault(format!("could not size the prompt: {error}"))),
+        match self.call.endpoint.generates() && self.ask().await? == Some(true) {
+            true => Err(self.truncated()),
+            false => Ok(()),
         }
     }
 
-    /// The count of prompt tokens that shows a cut. An embedding is cut two short of the context.
+    /// Asking about an embedding is as much work as making it, so that waits for a usage that
+    /// could be of a cut input.
+    pub async fn check_reply(&self, usage: Usage) -> Result<(), Box<Setback>> {
+        let Some((context, read)) = self.cutting_context().zip(usage.prompt) else { return Ok(()) };
+        let was_cut = match self.call.endpoint.generates() {
+            true => self.cut_count() == Some(read),
+            false if read.saturating_add(SPECIAL_TOKENS) < context => false,
+            false => Box::pin(self.ask()).await?.unwrap_or(self.call.prompt.inputs == 1),
+        };
+        if was_cut { Err(self.truncated()) } else { Ok(()) }
+    }
+
+    /// The count of prompt tokens that shows a cut.
     pub fn cut_count(&self) -> Option<u32> {
-        let context = self.cutting_context().filter(|_| self.call.prompt.inputs == 1)?;
-        Some(if self.call.endpoint.generates() { context } else { context.saturating_sub(2) })
+        self.cutting_context().filter(|_| self.call.prompt.inputs == 1)
+    }
+
+    async fn ask(&self) -> Result<Option<bool>, Box<Setback>> {
+        let context = self.cutting_context().filter(|it| self.most_tokens() > *it);
+        let view =
+            context.and_then(|_| RequestView::scan(self.call.endpoint, &self.call.body).ok());
+        let Some((context, view)) = context.zip(view) else { return Ok(Some(false)) };
+        let prober =
+            Prober { upstream: &self.backend.upstream, timeout: self.limits.first_token_timeout };
+        let answer = would_truncate(&prober, &self.placement.model, &view, context).await;
+        answer.map_err(|error| self.fault(format!("could not size the prompt: {error}")))
     }
 
     pub fn truncated(&self) -> Box<Setback> {

@@ -102,6 +102,15 @@ impl Calibration {
         Count { tokens: tokens.round() as u32, margin: (2.0 * variance.sqrt()).ceil() as u32 }
     }
 
+    /// For what a tenant is charged or told. Other tenants' prompts teach the weights, so they may
+    /// raise this only so far, and their pictures not at all.
+    pub fn count_for_tenant(&self, prompt: &Prompt) -> u32 {
+        let media = Feature::Media as usize;
+        let excess = (self.model.weights()[media] - LIFT[media] - PRIOR[media].0).max(0.0);
+        let tokens = f64::from(self.count(prompt).tokens) - excess * prompt.shape[Feature::Media];
+        (tokens.min(2.0 * prompt.shape.rough_tokens()) as u32).max(prompt.token_ids)
+    }
+
     pub fn learn(&mut self, prompt: &Prompt, reported_tokens: u32) {
         if prompt.token_ids > 0 || prompt.has_unseen_parts || reported_tokens == 0 {
             return;

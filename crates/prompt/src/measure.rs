@@ -137,6 +137,7 @@ impl Walk<'_> {
                 }
                 self.hash_blocks(text.as_bytes(), before);
             }
+            Piece::Billing(_) => {}
             Piece::TemplateInput(text) => {
                 count_text(self.tokenizer, text, &mut self.prompt.shape);
                 self.prompt.has_unseen_parts |= text.len() > BLOCK_BYTES;

@@ -1,5 +1,7 @@
 //! A request's prompt as a flat run of pieces, in the order that a chat template renders them.
 
+use std::borrow::Cow;
+
 use tailwise_core::Endpoint;
 
 use crate::RequestView;
@@ -24,6 +26,9 @@ pub enum Piece<'a> {
     /// An image, sound or file: what identifies it, not text that the model reads.
     Media(&'a str),
     TokenId(u32),
+    /// The block that Claude Code opens its system prompt with, which differs between requests.
+    /// Most engines drop it or pin it, so that their caches stay warm.
+    Billing(&'a str),
     /// What the request hands its template besides the messages, which may or may not be rendered.
     TemplateInput(&'a str),
 }
@@ -44,8 +49,11 @@ pub fn walk_prompt(request: &RequestView<'_>, emit: &mut impl FnMut(Piece<'_>)) 
     if endpoint.converses() {
         if let Some(system) = preface {
             emit(Piece::Message("system"));
-            match system.elements().next().filter(|first| is_billing_block(*first)) {
-                Some(_) => system.elements().skip(1).for_each(|part| walk_leaf(part, emit)),
+            match system.elements().next().and_then(billing_block) {
+                Some(text) => {
+                    emit(Piece::Billing(&text));
+                    system.elements().skip(1).for_each(|part| walk_leaf(part, emit));
+                }
                 None => walk_content(system, emit),
             }
         }
@@ -68,11 +76,9 @@ pub fn walk_prompt(request: &RequestView<'_>, emit: &mut impl FnMut(Piece<'_>)) 
     }
 }
 
-/// Claude Code opens its system prompt with a block that differs between requests. Engines drop
-/// it or pin it, so that their caches stay warm.
-fn is_billing_block(part: Json<'_>) -> bool {
+fn billing_block(part: Json<'_>) -> Option<Cow<'_, str>> {
     let text = part.get("text").filter(|it| it.raw().len() <= MAX_BILLING_BYTES);
-    text.and_then(Json::text).is_some_and(|text| text.starts_with("x-anthropic-billing-header"))
+    text?.text().filter(|text| text.starts_with("x-anthropic-billing-header"))
 }
 
 /// A message, or one of the other items of a response's input.
@@ -83,7 +89,7 @@ fn walk_message(message: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
         "role" => role = Some(value),
         "name" => name = Some(value),
         "reasoning" | "reasoning_content" if !value.is_blank() => reasoning = Some(value),
-        "content" | "output" => content = Some(value),
+        "content" | "output" | "prompt_string" => content = Some(value),
         "tool_calls" => calls = Some(value),
         _ => {}
     });
@@ -133,10 +139,15 @@ fn walk_content(content: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
     for part in content.elements() {
         match part.get("type").and_then(Json::text).as_deref() {
             Some("tool_use" | "server_tool_use") => walk_call(part, "input", emit),
-            Some("tool_result") => match part.get("content").unwrap_or(Json::NULL) {
-                parts if parts.is_array() => parts.elements().for_each(|it| walk_leaf(it, emit)),
-                text => emit_text(text, emit),
-            },
+            Some("tool_result") => {
+                emit(Piece::Message("tool"));
+                match part.get("content").unwrap_or(Json::NULL) {
+                    parts if parts.is_array() => {
+                        parts.elements().for_each(|it| walk_leaf(it, emit))
+                    }
+                    text => emit_text(text, emit),
+                }
+            }
             Some("thinking" | "redacted_thinking") => {
                 emit(Piece::Reasoning(
                     &part.get("thinking").and_then(Json::text).unwrap_or_default(),

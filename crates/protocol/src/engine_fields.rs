@@ -26,9 +26,9 @@ const UNSEEN_INPUTS: [&str; 15] = [
     "n_cmpl",
 ];
 
-/// They pick a place in the engine's queue, a rank, a slot or a cache. The reply is the same
-/// without them.
-const PLACEMENT_HINTS: [&str; 11] = [
+/// They pick a place in the engine's queue, a rank, a slot or a cache, or a provider's dearer
+/// service. The request makes sense without them.
+const PLACEMENT_HINTS: [&str; 13] = [
     "priority",
     "data_parallel_rank",
     "routed_dp_rank",
@@ -40,6 +40,8 @@ const PLACEMENT_HINTS: [&str; 11] = [
     "extra_key",
     "with_cache",
     "preserve_cache",
+    "models",
+    "service_tier",
 ];
 
 impl RequestView<'_> {

@@ -79,7 +79,8 @@ impl ApiError {
         let figures = prompt_tokens.zip(context).filter(|(tokens, context)| tokens > context);
         let figures =
             figures.map(|(tokens, context)| format!(": {tokens} tokens > {context} maximum"));
-        let context = context.map_or("exceeded".into(), |tokens| format!("{tokens} tokens"));
+        let context =
+            context.map_or("less than it needs".into(), |tokens| format!("{tokens} tokens"));
         ErrorCode::ContextLengthExceeded.because(format!(
             "prompt is too long{}; this model's maximum context length is {context}, so shorten the prompt",
             figures.unwrap_or_default()

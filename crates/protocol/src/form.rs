@@ -41,7 +41,7 @@ impl RequestView<'_> {
         }
         let named = model.and_then(|at| Some((str::from_utf8(&body[at.clone()]).ok()?, at)));
         let (name, at) = named.ok_or_else(|| invalid("\"model\" is required, as a field"))?;
-        let model = Member { name: "model".into(), start: at.start, value: at };
+        let model = Member { name: "model".into(), is_exact: true, start: at.start, value: at };
         let rewrite = Rewrite { is_form: true, ..Rewrite::of(endpoint, vec![model]) };
         Ok(Self::opaque(name.to_owned(), rewrite))
     }

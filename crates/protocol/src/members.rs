@@ -12,6 +12,8 @@ use crate::json::{self, Json};
 pub(crate) struct Member {
     /// In lower case, since Go's parser takes a key in any case.
     pub name: Cow<'static, str>,
+    /// It was written so, and every parser takes it for that name.
+    pub is_exact: bool,
     pub start: usize,
     pub value: Range<usize>,
 }
@@ -39,7 +41,9 @@ impl<'a> Edits<'a> {
     pub fn has(&self, name: &str) -> bool {
         match self.changes.iter().find(|(changed, _)| *changed == name) {
             Some((_, value)) => value.is_some(),
-            None => self.sent(name).any(|value| !value.is_null()),
+            None => self.members.iter().any(|it| {
+                it.name == name && it.is_exact && self.body[it.value.clone()] != *b"null"
+            }),
         }
     }
 
@@ -62,10 +66,9 @@ impl<'a> Edits<'a> {
         let model = members.iter().position(|it| it.name == "model").unwrap_or(0);
         let mut splices: Vec<(Range<usize>, Bytes)> = Vec::new();
         for (name, value) in changes {
-            let before = splices.len();
             for (at, member) in members.iter().enumerate().filter(|(_, it)| it.name == name) {
                 // A member that goes takes with it the comma on the model's side.
-                splices.push(match &value {
+                splices.push(match value.as_ref().filter(|_| member.is_exact) {
                     Some(json) => (member.value.clone(), json.clone().into()),
                     None if at < model => (member.start..members[at + 1].start, Bytes::new()),
                     None if at > model => {
@@ -75,7 +78,7 @@ impl<'a> Edits<'a> {
                 });
             }
             if let Some((json, model)) = value.zip(members.get(model))
-                && splices.len() == before
+                && !members.iter().any(|it| it.name == name && it.is_exact)
             {
                 let end = model.value.end;
                 splices.push((end..end, format!(",{}:{json}", json::quote(name)).into()));

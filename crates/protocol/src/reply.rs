@@ -46,6 +46,8 @@ pub struct EngineError {
     /// The HTTP status that the error itself names.
     pub status: Option<u16>,
     pub message: String,
+    /// It has OpenAI's code for a request that is too long.
+    pub is_overflow: bool,
     /// The JSON as it came.
     pub body: Bytes,
 }
@@ -73,6 +75,8 @@ impl EngineError {
                 .map(|it| it as u16)
                 .or_else(by_kind),
             message: message.trim().chars().take(MAX_MESSAGE_CHARS).collect(),
+            is_overflow: detail("code")
+                .is_some_and(|it| it.is(ErrorCode::ContextLengthExceeded.as_str())),
             body: Bytes::copy_from_slice(body),
         }
     }

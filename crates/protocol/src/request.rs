@@ -126,7 +126,7 @@ impl<'a> RequestView<'a> {
 
     /// A top-level string that is not empty.
     pub fn text(&self, name: &str) -> Option<Cow<'a, str>> {
-        self.stated(name)?.text()
+        self.fields.all(name).filter_map(Json::text).filter(|text| !text.is_empty()).last()
     }
 
     /// The JSON of each tool that it offers.
@@ -180,7 +180,7 @@ impl<'a> RequestView<'a> {
         self.preface = preface;
         self.allows_truncation = self.stated("truncate_prompt_tokens").is_some()
             || self.stated("truncation").is_some_and(|it| it.is("auto"))
-            || self.stated("truncate").is_some();
+            || (self.stated("truncate").is_some() && !self.endpoint.generates());
         Ok(())
     }
 
@@ -250,6 +250,7 @@ impl<'a> Fields<'a> {
     fn places_in(&self, body: &[u8]) -> Vec<Member> {
         let place = |(name, key, value): &(Cow<'static, str>, Json<'_>, Json<'_>)| Member {
             name: name.clone(),
+            is_exact: key.is(name),
             start: key.span_in(body).start,
             value: value.span_in(body),
         };

@@ -60,8 +60,11 @@ impl Rewrite {
             }
         }
         let parameters = dialect.parameters.unwrap_or(Parameters::NONE);
+        for name in parameters.removed.iter().filter(|name| is_plain(name)) {
+            edits.remove(name);
+        }
         if self.endpoint != Endpoint::CountTokens {
-            apply_parameters(&mut edits, parameters);
+            cap_and_fill(&mut edits, parameters);
         }
         if self.endpoint.generates() {
             self.limit_output(&mut edits, parameters, dialect);
@@ -77,9 +80,14 @@ impl Rewrite {
         let limit = asked.map(|asked| asked.min(dialect.most_output.unwrap_or(asked)));
         let is_capped = parameters.cap_of(&Parameters::OUTPUT_LIMITS).is_some();
         if limit != self.max_output || is_capped {
+            let newer = ["max_completion_tokens"];
+            let prefers_newer = edits.has(newer[0])
+                || (!edits.has("max_tokens")
+                    && (parameters.cap_of(&newer).is_some()
+                        || parameters.default_of(&newer).is_some()));
             let usual = match self.endpoint {
                 Endpoint::Responses => "max_output_tokens",
-                Endpoint::Chat if edits.has("max_completion_tokens") => "max_completion_tokens",
+                Endpoint::Chat if prefers_newer => newer[0],
                 _ => "max_tokens",
             };
             for name in Parameters::OUTPUT_LIMITS {
@@ -99,15 +107,15 @@ impl Rewrite {
     }
 }
 
-/// All but the output limit, which has several names.
-fn apply_parameters<'a>(edits: &mut Edits<'a>, parameters: &'a Parameters) {
-    let is_plain = |name: &str| !Parameters::OUTPUT_LIMITS.contains(&name);
-    for name in parameters.removed.iter().filter(|name| is_plain(name)) {
-        edits.remove(name);
-    }
+/// It is not the output limit, which has several names.
+fn is_plain(name: &str) -> bool {
+    !Parameters::OUTPUT_LIMITS.contains(&name)
+}
+
+fn cap_and_fill<'a>(edits: &mut Edits<'a>, parameters: &'a Parameters) {
     for (name, most) in &parameters.caps {
         let is_over = |value: Json<'_>| value.number().is_some_and(|number| number > *most);
-        if is_plain(name) && edits.has(name) && edits.sent(name).any(is_over) {
+        if is_plain(name) && !parameters.removed.contains(name) && edits.sent(name).any(is_over) {
             edits.set(name, most);
         }
     }

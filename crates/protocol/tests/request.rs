@@ -88,7 +88,7 @@ fn the_three_conversation_apis_walk_alike() {
     ]}]});
     assert_eq!(
         pieces(Endpoint::Messages, &blocks),
-        "Message(user) Reasoning(hm) ToolCall Text(f) Text({}) Text(r)"
+        "Message(user) Reasoning(hm) ToolCall Text(f) Text({}) Message(tool) Text(r)"
     );
     let items = json!({"model": "m", "input": [
         {"type": "function_call", "name": "f", "arguments": "{}"},

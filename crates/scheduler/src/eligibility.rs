@@ -107,7 +107,10 @@ pub(crate) fn eligible_among(
             unsuitable = Some(unsuitable.map_or(too_long, |other| too_long.or_more_telling(other)));
             continue;
         }
-        some_would_fit = true;
+        let has_said_no = |it: &Tried| {
+            it.backend == replica.backend && it.only_in == Some(request.pool) && it.lack.is_some()
+        };
+        some_would_fit |= !tried.iter().any(has_said_no);
         let breaker = &backend.breaker;
         let failures = || tried.iter().filter(|it| it.backend == replica.backend);
         let rules_out = |it: &Tried| it.only_in.is_none_or(|pool| pool == request.pool);

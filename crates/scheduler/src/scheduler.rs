@@ -279,7 +279,8 @@ impl Scheduler {
         if ending == Ending::Abandoned && !may_be_silent && was_hanging(now, pool, backend, &run) {
             backend.breaker.faulted(now);
         }
-        let used = tokens_used(&run, ending);
+        let estimate = || pool.calibration.count_for_tenant(&request.prompt).min(run.prompt_tokens);
+        let used = tokens_used(&run, ending, estimate);
         flight.claim.used_tokens += used;
         pool.queue.ended(request.tenant, used - run.charged, pool.mean_tokens());
         let replica = &mut pool.replicas[run.replica];
@@ -305,14 +306,13 @@ impl Scheduler {
 }
 
 /// A backend that failed before any token has done nothing for the tenant.
-fn tokens_used(run: &Run, ending: Ending) -> f64 {
+fn tokens_used(run: &Run, ending: Ending, estimate: impl Fn() -> u32) -> f64 {
     let (prompt, output) = match (ending, run.progress.get()) {
-        (Ending::Served(served), chunks) => (
-            served.prompt_tokens.unwrap_or(run.prompt_tokens),
-            served.output_tokens.unwrap_or(chunks),
-        ),
+        (Ending::Served(served), chunks) => {
+            (served.prompt_tokens.unwrap_or_else(estimate), served.output_tokens.unwrap_or(chunks))
+        }
         (Ending::Broken(_) | Ending::Unused, 0) => (0, 0),
-        (_, chunks) => (run.prompt_tokens, chunks),
+        (_, chunks) => (estimate(), chunks),
     };
     f64::from(prompt) + f64::from(output)
 }

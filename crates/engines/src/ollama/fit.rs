@@ -10,37 +10,42 @@ const MARKER: &str = "zq7zq";
 /// Ollama sizes a history by counting its images, without looking at them.
 const ANY_IMAGE: &str = "AA==";
 
-/// False also if this version cannot tell. It loads the model, as the request itself would.
+/// `None` if this version cannot tell. It loads the model, as the request itself would.
 pub async fn would_truncate(
     server: &impl Fetch,
     model: &str,
     request: &RequestView<'_>,
     context: u32,
-) -> Result<bool, ProbeError> {
+) -> Result<Option<bool>, ProbeError> {
     let ask =
         async |path, question: &Value| server.fetch(path, Some(question.to_string().into())).await;
     if !request.endpoint.generates() {
         let inputs = long_inputs(request, context);
+        if inputs.is_empty() {
+            return Ok(Some(false));
+        }
         let question = json!({"model": model, "input": inputs, "truncate": false});
-        return Ok(!inputs.is_empty() && ask("/api/embed", &question).await?.status == 400);
+        let status = ask("/api/embed", &question).await?.status;
+        return Ok(matches!(status, 200 | 400).then_some(status == 400));
     }
     // Rendering takes no slot and leaves the cache alone.
     let mut question = native_chat(model, request, Some(MARKER));
     question["_debug_render_only"] = true.into();
     let answer = ask("/api/chat", &question).await?.json();
     match answer["_debug_info"]["rendered_template"].as_str() {
-        Some(rendered) if rendered.contains(MARKER) => Ok(false),
+        Some(rendered) if rendered.contains(MARKER) => Ok(Some(false)),
         // Perhaps only the marker was too much. This is exact, and runs a prompt that fits.
         Some(_) => {
             let mut question = native_chat(model, request, None);
             question["truncate"] = false.into();
-            Ok(ask("/api/chat", &question).await?.status != 200)
+            Ok(Some(ask("/api/chat", &question).await?.status != 200))
         }
         // A version that cannot render alone has run what it kept of the prompt.
-        None => Ok(answer["prompt_eval_count"] == context),
+        None => Ok((answer["prompt_eval_count"] == context).then_some(true)),
     }
 }
 
+/// Where the APIs' conversions differ, this is the longer, since too short a one would hide a cut.
 fn native_chat(model: &str, request: &RequestView<'_>, opening: Option<&str>) -> Value {
     let mut chat = Chat::default();
     opening.into_iter().flat_map(|it| [Piece::Input, Piece::Text(it)]).for_each(|it| chat.take(it));
@@ -100,6 +105,10 @@ impl Chat {
             _ => None,
         };
         if let Some(role) = role {
+            // Messages puts tool results in a user's turn, which Ollama then leaves out.
+            self.messages.pop_if(|it| {
+                role == "tool" && it.role == "user" && it.content.is_empty() && it.images == 0
+            });
             self.messages.push(Message::of(role));
             self.call_parts = 0;
         }
@@ -109,7 +118,10 @@ impl Chat {
                 call[2 - self.call_parts] = text.into();
                 self.call_parts -= 1;
             }
-            (Piece::Text(text), _) => message.content += text,
+            (Piece::Text(text) | Piece::Billing(text), _) => {
+                let separator = if message.content.is_empty() { "" } else { "\n\n" };
+                message.content.extend([separator, text]);
+            }
             (Piece::Reasoning(text), _) => message.thinking += text,
             (Piece::Media(_), _) => message.images += 1,
             (Piece::ToolCall, _) => {

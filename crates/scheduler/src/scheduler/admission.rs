@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use tailwise_core::Moment;
-use tailwise_prompt::Calibration;
 
 use super::dispatch::expected_output;
 use super::{Flight, Scheduler, State};
@@ -78,11 +77,7 @@ impl Scheduler {
         }
         let mut likely = 0.0;
         if account.rules.tokens_per_minute.is_some() {
-            // Other tenants' prompts teach the calibration, so it may raise this count only so far.
-            let most = Calibration::rough_count(&request.prompt)
-                .saturating_mul(2)
-                .max(request.prompt.token_ids);
-            let prompt = pool.calibration.count(&request.prompt).tokens.min(most);
+            let prompt = pool.calibration.count_for_tenant(&request.prompt);
             likely = f64::from(prompt) + expected_output(pool, request) * request.replies();
         }
         let least = if request.allows_truncation { 0 } else { request.prompt.least.in_all };

@@ -40,6 +40,6 @@ impl Scheduler {
     }
 
     pub fn estimate_tokens(&self, pool: PoolId, prompt: &Prompt) -> u32 {
-        self.pools[pool.0].calibration.count(prompt).tokens
+        self.pools[pool.0].calibration.count_for_tenant(prompt)
     }
 }
