@@ -136,3 +136,14 @@ fn an_overflow_is_not_hidden_by_a_longer_backend_that_lacks_something_else() {
         }
     }
 }
+
+#[test]
+fn an_empty_prompt_never_reaches_lmdeploy() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, "backends.a.engine = 'lmdeploy'");
+    for prompt in [json!(""), json!(["a", ""]), json!([])] {
+        gateway.call(&completion(prompt)).assert_error(400, "invalid_request");
+    }
+    gateway.call(&completion(json!(["a", " "]))).served_by();
+    assert_eq!(mocks[0].posts().len(), 1);
+}

@@ -76,7 +76,10 @@ const NO_MEDIA: [&str; 6] = [
     "missing data required for image input",
 ];
 /// Limits that concern some requests of a kind, so that the kind is not avoided.
-const MISMATCH: [&str; 4] = [
+const MISMATCH: [&str; 7] = [
+    "thinking is not supported",
+    "input item type",
+    "cannot determine type of 'item'",
     "may be provided in one prompt",
     "does not support thinking",
     "increase the physical batch size",

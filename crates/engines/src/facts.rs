@@ -78,6 +78,8 @@ pub struct Quirks {
     pub default_slots: Option<u32>,
     /// It refuses token ids and batches as a completion's prompt.
     pub text_prompts_only: bool,
+    /// An empty prompt stops its engine until it is restarted.
+    pub dies_of_empty_prompt: bool,
     pub ignores_max_completion_tokens: bool,
     /// It refuses a request that has the output limit under both names.
     pub takes_one_limit: bool,

@@ -18,6 +18,7 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     default_context: None,
     default_slots: None,
     text_prompts_only: false,
+    dies_of_empty_prompt: false,
     ignores_max_completion_tokens: false,
     takes_one_limit: false,
     lacks: &[],

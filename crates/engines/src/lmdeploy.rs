@@ -14,6 +14,7 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     lacks: &[Endpoint::Embeddings, Endpoint::Rerank],
     // Its gauges are refreshed no more often.
     load_period: Duration::from_secs(9),
+    dies_of_empty_prompt: true,
     lists_every_model: true,
     blame,
     ..generic::QUIRKS

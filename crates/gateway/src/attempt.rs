@@ -7,6 +7,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method, Response};
 use http_body_util::BodyExt;
 use tailwise_config::Limits;
+use tailwise_core::Endpoint;
 use tailwise_engines::{OutputLimit, Quirks, quirks};
 use tailwise_protocol::{
     Dialect, EngineError, ErrorCode, StreamEnd, StreamObserver, StreamOptions, WholeReply,
@@ -72,7 +73,13 @@ impl Attempt<'_> {
 
     async fn exchange(&self) -> Tried {
         let quirks = quirks(self.backend.engine());
-        if quirks.truncates {
+        let prompt = &self.call.prompt;
+        let is_empty =
+            self.call.endpoint == Endpoint::Completions && prompt.filled_inputs < prompt.inputs;
+        if quirks.dies_of_empty_prompt && is_empty {
+            let cause = "cannot take an empty prompt".into();
+            return Err(self.setback(Failure::Declined, ErrorCode::InvalidRequest, cause, ""));
+        } else if quirks.truncates {
             Box::pin(self.check_fit()).await?;
         }
         // A context that the operator set is one that the engine does not keep to by itself.

@@ -37,6 +37,8 @@ pub struct Prompt {
     pub inputs: u32,
     /// The longest input's share of the tokens: the part that must fit the context.
     pub longest_input: f32,
+    /// How many of its bare prompts or embedding inputs have anything in them.
+    pub filled_inputs: u32,
     /// Zero unless the prompt came as token ids.
     pub token_ids: u32,
     /// No tokenizer or template makes fewer tokens of it, so a refusal may rest on these.
@@ -103,6 +105,7 @@ struct Walk<'a> {
     in_user_message: bool,
     in_assistant_message: bool,
     least_in_input: u32,
+    input_is_filled: bool,
     past_preamble: bool,
     /// In tokens, like each block's `end` until the total is known.
     input_start: f64,
@@ -111,6 +114,8 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn take(&mut self, piece: Piece<'_>) {
+        self.input_is_filled |= matches!(piece, Piece::Text(text) if !text.is_empty())
+            || matches!(piece, Piece::TokenId(_));
         match piece {
             Piece::Salt(salt) => self.mark(1, salt),
             Piece::Tools(tools) => {
@@ -200,6 +205,7 @@ impl Walk<'_> {
 
     fn end_input(&mut self) {
         self.hash_ids();
+        self.prompt.filled_inputs += u32::from(std::mem::take(&mut self.input_is_filled));
         let end = self.tokens();
         self.longest_input = self.longest_input.max(end - self.input_start);
         (self.input_start, self.least_in_input) = (end, 0);
