@@ -9,9 +9,9 @@ use std::time::{Duration, Instant, SystemTime};
 use bytes::Bytes;
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use tailwise_core::{Endpoint, Moment, Record, Slo};
-use tailwise_journal::{Journal, Options};
 use tailwise_prompt::{Prompt, Tokenizer};
 use tailwise_protocol::{RequestView, StreamObserver, StreamOptions};
+use tailwise_store::journal::{Journal, Options};
 
 use prose::Prose;
 

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use tailwise_analysis::{Key, Report, Selection, in_context};
 use tailwise_config::{Config, Flags};
 use tailwise_emulator::{Emulator, Options, Profile};
-use tailwise_journal::Period;
+use tailwise_store::journal::Period;
 use tailwise_workload::ChatLoad;
 
 use crate::serve::{ProcessArgs, Server, Signals, runtime};

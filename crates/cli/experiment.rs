@@ -8,7 +8,7 @@ use tailwise_analysis::Finding;
 use tailwise_analysis::experiment::{Evidence, Question};
 use tailwise_config::{Config, Experiment, Flags};
 use tailwise_core::Metric;
-use tailwise_journal::{Epoch, History};
+use tailwise_store::state::{Epoch, History};
 
 use crate::report::PageFormat;
 

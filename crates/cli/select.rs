@@ -9,7 +9,7 @@ use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use tailwise_analysis::{Key, Selection};
 use tailwise_core::{EngineKind, parse_duration};
-use tailwise_journal::Period;
+use tailwise_store::journal::Period;
 
 #[derive(clap::Args)]
 pub struct SelectArgs {

@@ -15,7 +15,7 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 use tailwise_core::Metric;
-use tailwise_journal::Log;
+use tailwise_store::state::Log;
 
 use crate::Finding;
 pub use arm::ArmReport;

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use tailwise_core::{Outcome, Record};
-use tailwise_journal::{Period, Reader};
+use tailwise_store::journal::{Period, Reader};
 
 use crate::report::Builder;
 use crate::selection::end;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use tailwise_core::Record;
-use tailwise_journal::{Figures, Period, Query, Reader};
+use tailwise_store::journal::{Figures, Period, Query, Reader};
 
 use crate::{Error, Key};
 
@@ -94,7 +94,7 @@ pub(crate) fn end(record: &Record) -> SystemTime {
 
 fn latest(
     journals: &mut [Peekable<Figures>],
-) -> Option<Result<Box<Record>, tailwise_journal::Error>> {
+) -> Option<Result<Box<Record>, tailwise_store::Error>> {
     if let [only] = journals {
         return only.next();
     }

@@ -74,8 +74,8 @@ pub(crate) fn apply(gateway: &Arc<Gateway>, config: Config, met: &[(BackendUrl, 
     log::set_format(new.config.log.format);
 }
 
-pub(crate) fn journal_options(config: &Config) -> tailwise_journal::Options {
-    tailwise_journal::Options {
+pub(crate) fn journal_options(config: &Config) -> tailwise_store::journal::Options {
+    tailwise_store::journal::Options {
         max_age: config.journal.max_age,
         max_bytes: config.journal.max_size,
         max_pending: config.journal.max_pending as usize,

@@ -10,8 +10,8 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use hyper::service::service_fn;
 use tailwise_config::{Addresses, Config};
-use tailwise_journal::Journal;
 use tailwise_scheduler::Learnt;
+use tailwise_store::journal::Journal;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, sleep};
@@ -51,7 +51,7 @@ pub enum StartError {
     #[error(transparent)]
     Tokenizer(#[from] tailwise_prompt::LoadError),
     #[error(transparent)]
-    Journal(#[from] tailwise_journal::Error),
+    Journal(#[from] tailwise_store::Error),
 }
 
 pub struct Gateway {

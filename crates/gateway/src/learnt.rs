@@ -178,5 +178,5 @@ fn read(path: &Path) -> io::Result<(Vec<Entry>, bool)> {
 }
 
 fn write(path: &Path, file: &File) -> io::Result<()> {
-    tailwise_journal::replace_file(path, &serde_json::to_vec(file)?)
+    tailwise_store::replace_file(path, &serde_json::to_vec(file)?)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use tailwise_core::{Metric, Outcome};
-use tailwise_journal::EpochArm;
+use tailwise_store::state::EpochArm;
 
 use super::estimate::{ALPHA, Mean, share};
 use super::sample::{Point, Sample};

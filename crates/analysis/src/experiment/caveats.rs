@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tailwise_journal::Log;
+use tailwise_store::state::Log;
 
 use super::compare::NOTABLY_UNANSWERED;
 use super::sample::Sample;

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use tailwise_core::{Metric, Outcome, Record, Role, Verdict};
-use tailwise_journal::{Epoch, Period, Position, Query, Reader};
+use tailwise_store::journal::{Period, Position, Query, Reader};
+use tailwise_store::state::Epoch;
 
 use crate::Error;
 

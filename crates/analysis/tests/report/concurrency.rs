@@ -1,7 +1,7 @@
 use serde_json::json;
 use tailwise_analysis::{Key, Report, Selection};
 use tailwise_core::{Outcome, Record, Verdict};
-use tailwise_journal::{Journal, Options};
+use tailwise_store::journal::{Journal, Options};
 
 use crate::support::{closed_loop, ms, reported, request, success};
 

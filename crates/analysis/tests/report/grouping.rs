@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use tailwise_analysis::{Error, Key, Report, Selection};
 use tailwise_core::{Outcome, Record, Verdict};
-use tailwise_journal::{Journal, Options, Period};
+use tailwise_store::journal::{Journal, Options, Period};
 use tempfile::tempdir;
 
 use crate::support::{gpu, reported, request, success, total, traffic};

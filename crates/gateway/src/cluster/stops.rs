@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tailwise_cluster::Cluster;
-use tailwise_journal::Stop;
+use tailwise_store::state::Stop;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Gateway;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tailwise_config::Experiment;
-use tailwise_journal::{Log, Stop};
 use tailwise_protocol::{ApiError, ErrorCode};
+use tailwise_store::state::{Log, Stop};
 use tokio::task::spawn_blocking;
 
 use super::CONTROL;

@@ -8,8 +8,9 @@ use std::sync::atomic::AtomicU32;
 use parking_lot::Mutex;
 use tailwise_config::{Config, Experiment};
 use tailwise_core::{Record, Role, Verdict};
-use tailwise_journal::{Error, History, Log, Stop};
 use tailwise_scheduler::Harm;
+use tailwise_store::Error;
+use tailwise_store::state::{History, Log, Stop};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 

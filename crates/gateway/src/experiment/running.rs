@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicU32;
 use std::time::SystemTime;
 
 use tailwise_config::Experiment;
-use tailwise_journal::{EpochArm, Log, Stop};
 use tailwise_scheduler::Harms;
+use tailwise_store::state::{EpochArm, Log, Stop};
 
 use super::CONTROL;
 

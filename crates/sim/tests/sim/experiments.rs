@@ -2,8 +2,8 @@ mod traffic;
 
 use tailwise_analysis::experiment::{Decision, Evidence, ExperimentReport, Question, Ruling};
 use tailwise_core::{Metric, Outcome, Record, Role, Trial, Verdict};
-use tailwise_journal::Log;
 use tailwise_scheduler::{Harm, Harms};
+use tailwise_store::state::Log;
 use traffic::{Arm, EVEN, epoch, records};
 
 /// So small that only the interval stands between noise and a winner.
@@ -30,7 +30,11 @@ fn peek(arms: &[Arm], records: &[Record], question: Question) -> Decision {
     unreachable!()
 }
 
-fn report(epoch: tailwise_journal::Epoch, records: &[Record], metric: Metric) -> ExperimentReport {
+fn report(
+    epoch: tailwise_store::state::Epoch,
+    records: &[Record],
+    metric: Metric,
+) -> ExperimentReport {
     let mut evidence = Evidence::new("x", epoch);
     records.iter().for_each(|record| evidence.add(record));
     evidence.report(usual(metric), &Log::default(), std::time::SystemTime::now())

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use fastrand::Rng;
 use tailwise_core::{Endpoint, Outcome, Record, Role, Slo, TokenCount, Trial};
-use tailwise_journal::{Epoch, EpochArm};
+use tailwise_store::state::{Epoch, EpochArm};
 
 /// Of the whole fleet; each arm has its share.
 const SLOTS: f64 = 40.0;

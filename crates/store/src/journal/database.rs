@@ -8,19 +8,20 @@ use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 use rusqlite::{Connection, TransactionBehavior};
 use tailwise_core::Record;
 
-use crate::budget::{Budget, PAGE_BYTES};
-use crate::retention::Retention;
-use crate::row::{self, Encoder};
-use crate::schema::{self, DATABASE_FILE, WAL_FILE};
-use crate::secret::Secret;
-use crate::{Error, Options};
+use super::Options;
+use super::budget::{Budget, PAGE_BYTES};
+use super::retention::Retention;
+use super::row::{self, Encoder};
+use super::schema::{self, DATABASE_FILE, WAL_FILE};
+use super::secret::Secret;
+use crate::Error;
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 /// Pruning a large backlog pauses after this long, so that new records are not kept waiting.
 const PRUNE_SLICE: Duration = Duration::from_millis(50);
 
 /// The writer's open database.
-pub struct Store {
+pub struct Database {
     connection: Connection,
     path: PathBuf,
     wal_path: PathBuf,
@@ -30,7 +31,7 @@ pub struct Store {
     retention: Retention,
 }
 
-impl Store {
+impl Database {
     pub fn open(data_dir: &Path, options: Options) -> Result<Self, Error> {
         fs::create_dir_all(data_dir).map_err(|cause| match cause.kind() {
             ErrorKind::AlreadyExists => Error::io(data_dir, ErrorKind::NotADirectory.into()),

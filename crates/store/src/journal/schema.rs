@@ -2,7 +2,8 @@ use std::path::Path;
 
 use rusqlite::{Connection, TransactionBehavior};
 
-use crate::{Error, row};
+use super::row;
+use crate::Error;
 
 pub const DATABASE_FILE: &str = "journal.db";
 pub const WAL_FILE: &str = "journal.db-wal";

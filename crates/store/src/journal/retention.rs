@@ -2,8 +2,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rusqlite::{Connection, Result, TransactionBehavior};
 
-use crate::budget::{Budget, ROW_BYTES};
-use crate::row::{micros, unix_micros};
+use super::budget::{Budget, ROW_BYTES};
+use super::row::{micros, unix_micros};
 
 const LONGEST_SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 

@@ -5,16 +5,17 @@ use std::time::{Duration, Instant};
 
 use tailwise_core::Record;
 
-use crate::loss_log::LossLog;
-use crate::pending::Pending;
-use crate::store::Store;
-use crate::{Error, Options};
+use super::Options;
+use super::database::Database;
+use super::loss_log::LossLog;
+use super::pending::Pending;
+use crate::Error;
 
 const BATCH_INTERVAL: Duration = Duration::from_millis(200);
 /// How long closing waits for another program to let go of the database.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
-/// The thread that moves pending records into the store.
+/// The thread that moves pending records into the database.
 pub struct Writer {
     data_dir: PathBuf,
     options: Options,
@@ -22,7 +23,7 @@ pub struct Writer {
     incoming: Receiver<Record>,
     batch: Vec<Record>,
     /// `None` after a failure; every round then tries to open it afresh.
-    store: Option<Store>,
+    database: Option<Database>,
     log: LossLog,
 }
 
@@ -33,13 +34,13 @@ impl Writer {
         pending: Arc<Pending>,
         incoming: Receiver<Record>,
     ) -> Result<Self, Error> {
-        let store = match Store::open(&data_dir, options) {
-            Ok(store) => Some(store),
+        let database = match Database::open(&data_dir, options) {
+            Ok(database) => Some(database),
             Err(error) if error.may_pass() => None,
             Err(error) => return Err(error),
         };
         let (batch, log) = (Vec::new(), LossLog::default());
-        Ok(Self { data_dir, options, pending, incoming, batch, store, log })
+        Ok(Self { data_dir, options, pending, incoming, batch, database, log })
     }
 
     pub fn run(mut self, control: &Receiver<Options>) {
@@ -48,7 +49,7 @@ impl Writer {
             match control.recv_timeout(pause) {
                 Err(RecvTimeoutError::Disconnected) => break,
                 Ok(options) if options != self.options => {
-                    (self.options, self.store) = (options, None)
+                    (self.options, self.database) = (options, None)
                 }
                 Ok(_) | Err(RecvTimeoutError::Timeout) => {}
             }
@@ -81,24 +82,24 @@ impl Writer {
         if !matches!(result, Ok(()) | Err(Error::Busy { .. })) {
             self.pending.mark_dropped(self.batch.len());
             self.batch.clear();
-            self.store = None;
+            self.database = None;
         }
         self.log.observe(result.err(), self.pending.stats(), Instant::now());
     }
 
     fn write(&mut self, written: &mut usize) -> Result<(), Error> {
         if !self.batch.is_empty() {
-            self.store.take_if(|store| store.was_moved());
+            self.database.take_if(|database| database.was_moved());
         }
-        let store = match &mut self.store {
-            Some(store) => store,
-            closed => closed.insert(Store::open(&self.data_dir, self.options)?),
+        let database = match &mut self.database {
+            Some(database) => database,
+            closed => closed.insert(Database::open(&self.data_dir, self.options)?),
         };
         loop {
-            let inserted = store.insert_some(&self.batch[*written..])?;
+            let inserted = database.insert_some(&self.batch[*written..])?;
             self.pending.mark_written(inserted);
             *written += inserted;
-            store.prune()?;
+            database.prune()?;
             if *written == self.batch.len() {
                 return Ok(());
             }

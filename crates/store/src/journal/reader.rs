@@ -8,8 +8,9 @@ use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 use rusqlite::{Connection, OpenFlags, Params, Row};
 use tailwise_core::Record;
 
-use crate::schema::{self, Contents, DATABASE_FILE, WAL_FILE};
-use crate::{Error, Figures, row};
+use super::schema::{self, Contents, DATABASE_FILE, WAL_FILE};
+use super::{Figures, row};
+use crate::Error;
 
 /// Rows read in one transaction. Between transactions the writer can reuse its log, however slow
 /// the consumer is.

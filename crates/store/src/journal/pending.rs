@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use tailwise_core::Record;
 
-use crate::Stats;
+use super::Stats;
 
 /// The bounded, lock-free queue from requests to the writer, and the count of each record's fate.
 ///

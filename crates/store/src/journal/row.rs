@@ -6,10 +6,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use rusqlite::{Result, Row, Statement, params};
 use tailwise_core::{EngineState, Record, Slo};
 
-use crate::budget::ROW_BYTES;
-use crate::cells::{Cells, JsonLabels, Micros, Name};
-use crate::secret::Secret;
-use crate::{Period, Query, blob};
+use super::budget::ROW_BYTES;
+use super::cells::{Cells, JsonLabels, Micros, Name};
+use super::secret::Secret;
+use super::{Period, Query, blob};
 
 /// In the order in which they are bound and read, up to the last one, `prefix_hashes`. That can
 /// spill over many pages, which a reader that skips it never loads.

@@ -3,8 +3,8 @@ use std::path::{Path, PathBuf};
 
 use rusqlite::ErrorCode;
 
-use crate::Options;
-use crate::schema::VERSION;
+use crate::journal::Options;
+use crate::journal::schema::VERSION;
 
 /// Each message is complete, so none has a `source` to print a second time.
 #[derive(Debug, thiserror::Error)]

@@ -1,6 +1,6 @@
 use std::fs;
 
-use tailwise_journal::{Journal, Options, Stats};
+use tailwise_store::journal::{Journal, Options, Stats};
 use tempfile::tempdir;
 
 use crate::support::{numbered, numbers, open, sql, wait_until};

@@ -5,7 +5,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use tailwise_core::{
     Endpoint, EngineKind, FinishReason, Gaps, Outcome, Prediction, Record, Slo, TokenCount, Verdict,
 };
-use tailwise_journal::{Error, Options, Period, Query, Reader};
+use tailwise_store::Error;
+use tailwise_store::journal::{Options, Period, Query, Reader};
 use tempfile::tempdir;
 
 use crate::support::{bulky, numbered, numbers, open, read, sql, wait_until, write};

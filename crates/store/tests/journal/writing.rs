@@ -4,7 +4,7 @@ use std::sync::Barrier;
 use std::thread;
 
 use tailwise_core::Record;
-use tailwise_journal::{Options, Stats};
+use tailwise_store::journal::{Options, Stats};
 use tempfile::tempdir;
 
 use crate::support::{numbered, numbers, open, random, read, wait_until, write};

@@ -8,8 +8,9 @@ use std::thread::JoinHandle;
 use rusqlite::Row;
 use tailwise_core::{Endpoint, Labels, Record, Slo};
 
-use crate::cells::{Cells, JsonLabels, Micros, Name};
-use crate::{Error, Query, Reader, blob, row};
+use super::cells::{Cells, JsonLabels, Micros, Name};
+use super::{Query, Reader, blob, row};
+use crate::Error;
 
 const ROWS_PER_READ: i64 = 512;
 const MAX_THREADS: usize = 3;

@@ -1,7 +1,7 @@
 use std::time::{Duration, SystemTime};
 
 use tailwise_core::Record;
-use tailwise_journal::{Journal, Options, Stats};
+use tailwise_store::journal::{Journal, Options, Stats};
 use tempfile::tempdir;
 
 use crate::support::{bulky, bytes_in, numbered, numbers, sql, wait_until, write};

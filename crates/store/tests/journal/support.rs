@@ -8,7 +8,7 @@ use rusqlite::Connection;
 use tailwise_core::{
     Endpoint, EngineKind, FinishReason, Gaps, Outcome, Prediction, Record, Slo, TokenCount, Verdict,
 };
-use tailwise_journal::{Journal, Options, Query, Reader};
+use tailwise_store::journal::{Journal, Options, Query, Reader};
 
 pub fn numbered(number: usize) -> Record {
     Record::new(number.to_string().into(), SystemTime::now(), Endpoint::Chat, Slo::default())

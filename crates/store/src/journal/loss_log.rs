@@ -1,6 +1,7 @@
 use std::time::{Duration, Instant};
 
-use crate::{Error, Stats};
+use super::Stats;
+use crate::Error;
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 /// A failure that costs no record is told only if it lasts. Gateways that share a folder often

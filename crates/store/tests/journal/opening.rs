@@ -1,7 +1,8 @@
 use std::fs;
 use std::path::Path;
 
-use tailwise_journal::{Error, Journal, Options, Reader};
+use tailwise_store::Error;
+use tailwise_store::journal::{Journal, Options, Reader};
 use tempfile::tempdir;
 
 use crate::support::{bulky, sql, write};

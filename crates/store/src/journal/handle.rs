@@ -8,9 +8,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tailwise_core::Record;
 
+use super::pending::Pending;
+use super::writer::Writer;
 use crate::Error;
-use crate::pending::Pending;
-use crate::writer::Writer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Options {

@@ -1,0 +1,10 @@
+//! What a gateway keeps in its data folder: a journal that may drop records, and state that is
+//! on the disk before a change is acknowledged.
+
+mod error;
+mod files;
+pub mod journal;
+pub mod state;
+
+pub use error::Error;
+pub use files::replace_file;
