@@ -35,7 +35,7 @@ GAPS = bytes([0x80, 0x04, 9] + [3, 13] * 15)
 def grow(journal: Path, first: int, last: int) -> None:
     with contextlib.closing(sqlite3.connect(journal)) as database:
         if first == 1:
-            database.executescript((ROOT / "crates/store/src/journal/schema.sql").read_text())
+            database.executescript((ROOT / "crates/store/src/journal/schema/1.sql").read_text())
             database.executescript("PRAGMA application_id = 0x546C7773; PRAGMA user_version = 1")
         database.execute(FILL, {"first": first, "last": last, "gaps": GAPS})
         database.commit()

@@ -1,10 +1,12 @@
 //! `tailwise bench`
 
-use std::io::Write;
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use tailwise_bench::{Lengths, Load, Results, Session, Spec, Summary, TargetSpec, Workload};
 use tailwise_config::{BackendUrl, SloPatch};
 use tailwise_core::{Slo, parse_duration};
@@ -44,9 +46,9 @@ enum Command {
 
 #[derive(clap::Args)]
 struct How {
-    /// The environment variable that holds the API key
-    #[arg(long, value_name = "NAME")]
-    api_key_env: Option<String>,
+    /// The environment variable that holds the API key; with several servers, one for each that needs it
+    #[arg(long, value_name = "[NAME=]VARIABLE")]
+    api_key_env: Vec<String>,
     /// The result file, which must not exist [default: bench-TIME.json]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -141,20 +143,78 @@ pub fn read_all(files: &[PathBuf]) -> anyhow::Result<Vec<(String, Results)>> {
 }
 
 fn measure(spec: Spec, earlier: Option<&Results>, how: How) -> anyhow::Result<()> {
-    let by_time = || jiff::Timestamp::now().strftime("bench-%Y%m%d-%H%M%S.json").to_string().into();
-    let out = how.out.unwrap_or_else(by_time);
-    ensure!(!out.exists(), "{} exists; choose another --out", out.display());
+    let keys = key_variables(&how.api_key_env, &spec.targets)?;
+    let out = reserve(how.out)?;
+    let result = measure_into(&out, spec, earlier, &keys, how.format);
+    if fs::metadata(&out).is_ok_and(|file| file.len() == 0) {
+        let _ = fs::remove_file(&out);
+    }
+    result
+}
+
+/// Creates the result file, empty, so that no other benchmark takes its name.
+fn reserve(out: Option<PathBuf>) -> anyhow::Result<PathBuf> {
+    const MOST_IN_A_SECOND: u32 = 1000;
+    let time = jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S");
+    for nth in 1..=MOST_IN_A_SECOND {
+        let suffix = if nth == 1 { String::new() } else { format!("-{nth}") };
+        let path = out.clone().unwrap_or_else(|| format!("bench-{time}{suffix}.json").into());
+        match File::create_new(&path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                ensure!(out.is_none(), "{} exists; choose another --out", path.display())
+            }
+            Err(error) => bail!("cannot write {}: {error}", path.display()),
+            Ok(_) => return Ok(path),
+        }
+    }
+    bail!("bench-{time}.json exists; choose another --out")
+}
+
+/// By target. A key that names no target is taken only where it cannot reach a second server.
+fn key_variables(
+    flags: &[String],
+    targets: &[TargetSpec],
+) -> anyhow::Result<BTreeMap<String, String>> {
+    let server = |target: &TargetSpec| {
+        target.url.parse().ok().map(|url: BackendUrl| (url.tls, url.host, url.port))
+    };
+    let is_one_server = targets.windows(2).all(|pair| server(&pair[0]) == server(&pair[1]));
+    let names: Vec<_> = targets.iter().map(|target| target.name.as_str()).collect();
+    let mut variables = BTreeMap::new();
+    for flag in flags {
+        let (owners, variable) = match flag.rsplit_once('=') {
+            Some((name, variable)) if names.contains(&name) => (vec![name], variable),
+            None if is_one_server => (names.clone(), flag.as_str()),
+            _ => bail!(
+                "say whose key it is: write --api-key-env NAME=VARIABLE, with one of {names:?}"
+            ),
+        };
+        for name in owners {
+            let earlier = variables.insert(name.to_owned(), variable.to_owned());
+            ensure!(earlier.is_none(), "--api-key-env: {name} is given two keys");
+        }
+    }
+    Ok(variables)
+}
+
+fn measure_into(
+    out: &Path,
+    spec: Spec,
+    earlier: Option<&Results>,
+    keys: &BTreeMap<String, String>,
+    format: Format,
+) -> anyhow::Result<()> {
     let command = std::env::args_os().map(|word| word.to_string_lossy().into()).collect();
-    let session = Session::new(spec, command, out.clone())?;
+    let session = Session::new(spec, command, out.into())?;
     earlier.map_or(Ok(()), |earlier| session.check_repeats(earlier))?;
     let runtime = runtime(std::thread::available_parallelism().ok())?;
     let results = runtime.block_on(async {
         let mut signals = Signals::install()?;
-        session.run(how.api_key_env.as_deref(), signals.stop()).await
+        session.run(keys, signals.stop()).await
     })?;
     runtime.shutdown_background();
     let is_complete = results.complete;
-    show(&[(String::new(), results)], how.format)?;
+    show(&[(String::new(), results)], format)?;
     let _ = writeln!(std::io::stderr(), "The result is in {}.", out.display());
     ensure!(is_complete, "interrupted; the figures are of what had been measured");
     Ok(())

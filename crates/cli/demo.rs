@@ -1,17 +1,21 @@
 //! `tailwise demo`
 
 use std::io::Write;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use anyhow::Context;
 use tailwise_analysis::{Key, Report, Selection, in_context};
 use tailwise_config::{Config, Flags};
 use tailwise_emulator::{Emulator, Options, Profile};
 use tailwise_store::journal::Period;
+use tailwise_store::state::State;
 use tailwise_workload::ChatLoad;
+use tempfile::TempDir;
 
-use crate::serve::{ProcessArgs, Server, Signals, runtime};
+use crate::admin::{dashboard_link, url_of};
+use crate::serve::{ProcessArgs, Server, Signals, reachable, runtime};
 
 const MODEL: &str = Options::DEFAULT_MODEL;
 /// Conversations a second, from each tenant of `demo.toml`.
@@ -27,13 +31,22 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let flags = args.process.into_flags();
+    let mut flags = args.process.into_flags();
+    let temporary = flags.data_dir.is_none().then(|| TempDir::with_prefix("tailwise-demo-"));
+    let temporary = temporary.transpose().context("cannot make a folder; give --data-dir")?;
+    flags.data_dir = flags.data_dir.or(temporary.as_ref().map(|folder| folder.path().join("data")));
     runtime(flags.threads)?.block_on(async {
         let mut signals = Signals::install()?;
-        let (_engines, config) = start_fleet(&flags).await?;
+        let (_engines, mut config) = start_fleet(&flags).await?;
+        if temporary.is_none() {
+            // The records in a folder that was named are not the demo's to delete.
+            (config.journal.max_age, config.journal.max_size) = (Duration::MAX, u64::MAX);
+        }
         let data_dir = config.data_dir.clone();
         let server = Server::start(config, None).await?;
-        introduce(&server, &data_dir);
+        // The token of a folder that was named may be a real gateway's.
+        let token = State::at(&data_dir).admin_token()?.filter(|_| temporary.is_some());
+        introduce(&server, &data_dir, token.as_deref());
         let load = |(seed, (tenant, conversations_per_second))| ChatLoad {
             target: reachable(server.address),
             model: MODEL.into(),
@@ -61,7 +74,7 @@ async fn start_fleet(flags: &Flags) -> anyhow::Result<(Vec<Emulator>, Config)> {
     for profile in profiles {
         let engine =
             Emulator::start((Ipv4Addr::LOCALHOST, 0).into(), Options::new(profile)).await?;
-        // The journal outlives the demo, and must not pass these figures off as real.
+        // A journal that outlives the demo must not pass these figures off as real.
         text += &format!(
             "[backends.emulated-{}]\nurl = \"http://{}\"\n",
             profile.name,
@@ -72,14 +85,7 @@ async fn start_fleet(flags: &Flags) -> anyhow::Result<(Vec<Emulator>, Config)> {
     Ok((engines, Config::from_text(&text, flags)?))
 }
 
-fn reachable(mut address: SocketAddr) -> SocketAddr {
-    if address.ip().is_unspecified() {
-        address.set_ip(Ipv4Addr::LOCALHOST.into());
-    }
-    address
-}
-
-fn introduce(server: &Server, data_dir: &std::path::Path) {
+fn introduce(server: &Server, data_dir: &std::path::Path, token: Option<&str>) {
     let _ = writeln!(
         std::io::stdout(),
         "\nTailwise is routing chat traffic over six unlike engines. The engines are emulated:\n\
@@ -87,12 +93,13 @@ fn introduce(server: &Server, data_dir: &std::path::Path) {
          curl -N http://{}/v1/chat/completions -H 'content-type: application/json' \
          -d '{{\"model\":\"{MODEL}\",\"stream\":true,\"max_tokens\":20,\
          \"messages\":[{{\"role\":\"user\",\"content\":\"Hello\"}}]}}'\n\n\
-         Dashboard:  http://{admin}/\n\
+         Dashboard:  {dashboard}\n\
          Metrics:    http://{admin}/metrics\n\
          Report:     tailwise report --by backend --data-dir {data_dir:?}\n\
          Ctrl-C stops it.",
         reachable(server.address),
         admin = server.admin_address,
+        dashboard = dashboard_link(&url_of(server.admin_address, false), token),
     );
 }
 

@@ -8,7 +8,7 @@ use tailwise_analysis::Finding;
 use tailwise_analysis::experiment::{Evidence, Question};
 use tailwise_config::{Config, Experiment, Flags};
 use tailwise_core::Metric;
-use tailwise_store::state::{Epoch, History};
+use tailwise_store::state::{Epoch, State};
 
 use crate::report::PageFormat;
 
@@ -44,7 +44,10 @@ pub fn run(Command::Report(args): Command) -> anyhow::Result<()> {
     let data_dir = data_dir.context("give --config or --data-dir")?;
     let (name, folder) = (&args.name, data_dir.display());
     let spec = config.iter().flat_map(|it| &it.experiments).find(|it| *it.name == *name);
-    let logs = History::read(&data_dir)?.experiments;
+    let mut logs = State::at(&data_dir).experiments()?;
+    if let Some((spec, log)) = spec.zip(logs.get_mut(name)) {
+        log.stopped.retain(|arm, _| spec.arms[1..].iter().any(|it| *it.name == *arm));
+    }
     let found = logs.get(name).and_then(|log| Some((log, log.latest_comparison()?)));
     let (log, latest) = found.with_context(|| {
         format!(

@@ -5,11 +5,11 @@ use std::time::SystemTime;
 
 use serde_json::Value;
 use tailwise_analysis::present::inert;
-use tailwise_analysis::{Selection, exported};
+use tailwise_analysis::{Missing, Selection, exported};
 use tailwise_core::{Endpoint, Record, Slo};
 use tailwise_workload::Recording;
 
-use crate::select::{SelectArgs, print};
+use crate::select::{SelectArgs, print, warn_of};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,23 +29,35 @@ enum Format {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let selection = args.select.into_selection()?;
-    print(|out| match args.format {
+    let mut missing = Vec::new();
+    print(|out| write(&selection, args.format, out).map(|found| missing = found))?;
+    warn_of(&missing);
+    Ok(())
+}
+
+fn write(
+    selection: &Selection,
+    format: Format,
+    out: &mut impl Write,
+) -> anyhow::Result<Vec<Missing>> {
+    match format {
         Format::Jsonl => {
             selection.each_record(false, |record| Ok(writeln!(out, "{}", exported(&record))?))
         }
-        Format::Csv => write_csv(&selection, out),
+        Format::Csv => write_csv(selection, out),
         Format::Trace => {
             let mut recording = Recording::default();
-            selection.each_record(true, |record| {
+            let missing = selection.each_record(true, |record| {
                 recording.add(&record);
                 anyhow::Ok(())
             })?;
-            Ok(recording.into_trace().write_mooncake(out)?)
+            recording.into_trace().write_mooncake(out)?;
+            Ok(missing)
         }
-    })
+    }
 }
 
-fn write_csv(selection: &Selection, out: impl Write) -> anyhow::Result<()> {
+fn write_csv(selection: &Selection, out: impl Write) -> anyhow::Result<Vec<Missing>> {
     let fields = |record: &Record| match exported(record) {
         Value::Object(fields) => fields,
         _ => Default::default(),
@@ -57,10 +69,11 @@ fn write_csv(selection: &Selection, out: impl Write) -> anyhow::Result<()> {
     let mut write_header = |writer: &mut csv::Writer<_>| {
         header.take().map_or(Ok(()), |it| writer.write_record(it.keys()))
     };
-    selection.each_record(false, |record| {
+    let missing = selection.each_record(false, |record| {
         write_header(&mut writer)?;
         anyhow::Ok(writer.write_record(fields(&record).values().map(inert))?)
     })?;
     write_header(&mut writer)?;
-    Ok(writer.flush()?)
+    writer.flush()?;
+    Ok(missing)
 }

@@ -1,5 +1,6 @@
 //! The `tailwise` binary: commands, and nothing else.
 
+mod admin;
 mod bench;
 mod check;
 mod demo;
@@ -15,7 +16,9 @@ mod serve;
 use std::io::Write;
 use std::process::ExitCode;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser};
+use tailwise_config::without_passwords;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -30,6 +33,8 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Validate a config, and say what its backends are and what will hurt
     Check(check::Args),
+    /// Change a running gateway: drain, add or remove a backend, stop an arm, reload
+    Admin(admin::Args),
     /// Print throughput, latency and SLO attainment from the journal
     Report(report::Args),
     /// Print the journal's records, or a trace of them with no text
@@ -56,13 +61,24 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     Ok(std::io::stdout().write_all(&script)?)
 }
 
+/// Clap quotes a value that it refuses, and under a service manager that goes to a log.
+fn exit_with_usage(mut error: clap::Error) -> ! {
+    for kind in [ContextKind::InvalidValue, ContextKind::InvalidArg] {
+        if let Some(ContextValue::String(text)) = error.get(kind) {
+            error.insert(kind, ContextValue::String(without_passwords(text)));
+        }
+    }
+    error.exit()
+}
+
 fn main() -> ExitCode {
-    let command = Command::parse();
+    let command = Command::try_parse().unwrap_or_else(|error| exit_with_usage(error));
     let log = tailwise_gateway::log::install();
     let result = match command {
         Command::Demo(args) => demo::run(args),
         Command::Serve(args) => serve::run(*args),
         Command::Check(args) => check::run(args),
+        Command::Admin(args) => admin::run(args),
         Command::Report(args) => report::run(args),
         Command::Export(args) => export::run(args),
         Command::Experiment(command) => experiment::run(command),

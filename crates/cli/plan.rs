@@ -14,7 +14,7 @@ use tailwise_workload::Recording;
 
 use crate::bench::read_all;
 use crate::report::PageFormat as Format;
-use crate::select::SelectArgs;
+use crate::select::{SelectArgs, warn_of};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -136,8 +136,9 @@ fn size(args: SizeArgs, format: Format) -> anyhow::Result<()> {
 }
 
 fn present_fleet(select: SelectArgs) -> anyhow::Result<(Vec<Curve>, Vec<String>)> {
-    let Report { groups, mut curves, .. } =
+    let Report { groups, mut curves, missing, .. } =
         Report::build(&select.into_selection()?, &[Key::Model])?;
+    warn_of(&missing);
     let generating = groups.iter().filter(|row| row.output_tokens > 0);
     let models: Vec<_> = generating.filter_map(|row| row.key(Key::Model)).collect();
     ensure!(
@@ -155,13 +156,14 @@ fn what_if(args: WhatIfArgs, format: Format) -> anyhow::Result<()> {
         records.sort_by_key(|record| record.arrived_at);
         records.drain(..records.len().saturating_sub(most));
     };
-    args.select.into_selection()?.each_record(true, |record| {
+    let missing = args.select.into_selection()?.each_record(true, |record| {
         records.extend(Some(record).filter(Recording::wants));
         if records.len() >= 2 * most {
             keep_latest(&mut records);
         }
         anyhow::Ok(())
     })?;
+    warn_of(&missing);
     keep_latest(&mut records);
     let slo =
         args.slo.unwrap_or_default().over(records.last().map(|it| it.slo).unwrap_or_default());

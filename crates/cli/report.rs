@@ -6,7 +6,7 @@ use serde::Serialize;
 use tailwise_analysis::present::{Page, write_rows};
 use tailwise_analysis::{Key, Report, Row};
 
-use crate::select::{SelectArgs, print};
+use crate::select::{SelectArgs, print, warn_of};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,6 +42,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let report = Report::build(&args.select.into_selection()?, &args.by)?;
     let rows =
         if report.groups.is_empty() { std::slice::from_ref(&report.total) } else { &report.groups };
+    if matches!(args.format, Format::Csv) {
+        warn_of(&report.missing);
+    }
     args.format.print(&report, rows, || report.to_page())
 }
 

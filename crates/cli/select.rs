@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::ensure;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
-use tailwise_analysis::{Key, Selection};
+use tailwise_analysis::{Finding, Key, Missing, Selection};
 use tailwise_core::{EngineKind, parse_duration};
 use tailwise_store::journal::Period;
 
@@ -74,6 +74,13 @@ fn parse_time(text: &str) -> Result<SystemTime, String> {
     let ago = parse_duration(text)
         .map_err(|why| format!("{why}; or write a time such as 2026-01-31 or 2026-01-31T09:00Z"))?;
     Ok(SystemTime::now().checked_sub(ago).unwrap_or(SystemTime::UNIX_EPOCH))
+}
+
+/// For output that has no place for findings.
+pub fn warn_of(missing: &[Missing]) {
+    for Finding { text, evidence, .. } in missing.iter().map(Missing::finding) {
+        let _ = writeln!(io::stderr(), "warning: {text} {evidence}");
+    }
 }
 
 /// A reader such as `head` that has seen all that it wants is no error.

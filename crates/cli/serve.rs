@@ -1,6 +1,6 @@
 //! `tailwise serve`, and the running of a gateway that `tailwise demo` shares.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -55,7 +55,7 @@ pub struct ProcessArgs {
     /// The address of /metrics and the admin API [default: 127.0.0.1:8098]
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     admin_listen: Option<SocketAddr>,
-    /// Where the journal is kept [default: ./tailwise-data]
+    /// Where the journal and the state are kept [default: ./tailwise-data; for demo, a temporary one]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// Threads that serve requests [default: one a core, up to 4]
@@ -126,6 +126,13 @@ pub fn runtime(threads: Option<NonZeroUsize>) -> anyhow::Result<Runtime> {
         }
     };
     builder.enable_all().build().context("cannot start the runtime")
+}
+
+pub fn reachable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    address
 }
 
 pub struct Server {

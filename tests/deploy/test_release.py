@@ -66,4 +66,4 @@ def test_it_serves_outside_the_checkout(binary, command, engine_url, tmp_path):
         assert chat(api)[1].endswith("data: [DONE]\n\n")
         assert "<title>" in fetch(admin)[1]
         assert gateway.stop() == 0
-    assert (tmp_path / "tailwise-data/journal.db").is_file()
+    assert (tmp_path / "tailwise-data/journal.db").is_file() == (command == "serve")

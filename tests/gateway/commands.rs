@@ -30,7 +30,7 @@ fn emulate_prints_the_serve_line_for_its_engines() {
 fn mistakes_end_in_a_message_and_an_exit_code() {
     let (sandbox, [mock]) = (Sandbox::new(), Mock::fleet(["a"]));
     let serve = format!("serve --backend {} --admin-listen 127.0.0.1:0", mock.url());
-    sandbox.write("foreign/journal.db", &"not a database".repeat(100));
+    std::fs::create_dir_all(sandbox.path("foreign/journal.db")).unwrap();
     for (command, code, message) in [
         ("serve", 2, "--backend"),
         ("serve --backend gpu1:8000", 2, "http://"),

@@ -1,5 +1,6 @@
 mod call;
 mod client;
+mod data;
 mod emulated;
 mod experiment;
 mod face;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 
 pub use call::{Call, DONE, FINISH, ROLE, USAGE, delta, token};
 pub use client::{Client, Reply, Request};
+pub use data::{DAY_US, JOURNAL};
 pub use emulated::Emulated;
 pub use experiment::{A_B, experiment_report, turn};
 pub use face::{Face, capture};

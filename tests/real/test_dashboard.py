@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from harness.engine import MODEL
-from harness.gateway import BINARY, Gateway
+from harness.gateway import BINARY, Gateway, tailwise
 from harness.process import Process, free_port
 from harness.requests import chat
 
@@ -157,3 +157,47 @@ def test_it_works_behind_the_token_and_names_stay_text(visit, emulator, serve):
     page.get_by_role("button", name="Resume").click()
     expect(page.locator("#experiments")).to_contain_text("epoch 3")
     expect(page.locator("#status")).not_to_contain_text("is stopped")
+
+
+def test_with_tenants_it_asks_for_the_token_only_for_a_change_and_a_link_gives_it(
+    visit, emulator, serve
+):
+    gateway = serve(f"""
+        backends.a.url = '{emulator()[1]}'
+        backends.b.url = '{emulator()[1]}'
+        tenants.t.keys = ['unused']
+        [experiments.x]
+        model = '{MODEL}'
+        control = 'a'
+        arms.a = {{ backends = ['a'], share = 0.5 }}
+        arms.b = {{ backends = ['b'], share = 0.5 }}
+    """)
+
+    def admin(*words):
+        done = tailwise("admin", *words, "--url", gateway.admin_url, cwd=gateway.folder)
+        done.check_returncode()
+        return done.stdout.strip()
+
+    def press_resume(page):
+        expect(page.locator("#status")).to_contain_text("is stopped")
+        expect(page.locator("#login")).to_be_hidden()
+        page.once("dialog", lambda dialog: dialog.accept())
+        page.get_by_role("button", name="Resume").click()
+
+    admin("stop-arm", "x", "b")
+    page = visit(gateway)
+    press_resume(page)
+    page.fill("#token", "wrong")
+    page.press("#token", "Enter")
+    expect(page.locator("#login-error")).to_have_text("That is not the admin token.")
+    page.fill("#token", admin("token"))
+    page.press("#token", "Enter")
+    expect(page.locator("#experiments")).to_contain_text("epoch 3")
+    expect(page.locator("#login")).to_be_hidden()
+
+    admin("stop-arm", "x", "b")
+    page = visit(gateway)
+    page.goto(admin("dashboard"))
+    press_resume(page)
+    expect(page.locator("#experiments")).to_contain_text("epoch 5")
+    assert page.url == f"{gateway.admin_url}/"

@@ -41,11 +41,8 @@ pub(crate) fn all() -> Router<Arc<Gateway>> {
         .route("/api/reload", post(reload))
         .route("/api/backends", get(backends))
         .route("/api/backends/{name}", get(backend).put(add_backend).delete(remove_backend))
-        .route("/api/backends/{name}/drain", post(async |gateway, name| drain(gateway, name, true)))
-        .route(
-            "/api/backends/{name}/resume",
-            post(async |gateway, name| drain(gateway, name, false)),
-        )
+        .route("/api/backends/{name}/drain", post(|gateway, name| drain(gateway, name, true)))
+        .route("/api/backends/{name}/resume", post(|gateway, name| drain(gateway, name, false)))
         .route("/api/tenants", get(tenants))
         .route("/api/tenants/{name}", get(tenant))
         .route("/api/requests", get(requests))
@@ -104,8 +101,8 @@ async fn remove_backend(State(gateway): Shared, Name(name): Name) -> Answer {
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
-fn drain(State(gateway): Shared, Name(name): Name, draining: bool) -> Answer {
-    gateway.set_draining(&name, draining);
+async fn drain(State(gateway): Shared, Name(name): Name, draining: bool) -> Answer {
+    gateway.set_draining(name.clone(), draining).await?;
     found_backend(gateway.backend_named(&name))
 }
 

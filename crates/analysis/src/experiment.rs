@@ -17,7 +17,7 @@ use serde::Serialize;
 use tailwise_core::Metric;
 use tailwise_store::state::Log;
 
-use crate::Finding;
+use crate::{Finding, Missing};
 pub use arm::ArmReport;
 pub use compare::{Comparison, Standing};
 pub use estimate::Interval;
@@ -82,6 +82,7 @@ impl Evidence {
         });
         let stopped: Vec<_> = stopped.collect();
         let mut findings: Vec<_> = stopped.iter().map(|it| caveats::stop(it, log)).collect();
+        findings.extend(self.missing.iter().map(Missing::finding));
         findings.extend(unfair.iter().cloned().chain(caveats::reversals(&by_concurrency)));
         ExperimentReport {
             name: self.experiment.clone(),

@@ -27,7 +27,7 @@ pub fn of_curves(curves: &[Curve], crossings: &[Crossing]) -> Vec<Finding> {
     of_each.chain(crossings.iter().map(|it| shape::crossing(it, curves))).flatten().collect()
 }
 
-pub(crate) fn slo(total: &Row) -> Option<Finding> {
+pub(crate) fn slo(total: &Row, is_whole: bool) -> Option<Finding> {
     let (held, target) = total.slo_held.zip(total.slo_percentile)?;
     let judged = total.slo_met + total.slo_missed;
     let needed = (100.0 / (100.0 - target).max(1e-3)).round();
@@ -37,7 +37,13 @@ pub(crate) fn slo(total: &Row) -> Option<Finding> {
     };
     Some(Finding {
         kind: if held { "slo_held" } else { "slo_failed" },
-        text: format!("The SLO {}.", if held { "holds" } else { "does not hold" }),
+        text: match (is_whole, held) {
+            (true, true) => "The SLO holds.",
+            (true, false) => "The SLO does not hold.",
+            (false, true) => "The requests that are left meet the SLO.",
+            (false, false) => "The requests that are left do not meet the SLO.",
+        }
+        .into(),
         evidence: format!(
             "{} of {judged} requests met it, against a target of {target}%{caveat}.",
             total.slo_met

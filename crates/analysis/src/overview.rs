@@ -56,7 +56,7 @@ impl Overview {
         let first = (seconds(now) / step).floor() - f64::from(STEPS - 1);
         let mut steps: Vec<(Tally, _)> = (0..STEPS).map(|_| Default::default()).collect();
         let mut builder = Builder::new(&[Key::Backend], true);
-        selection.each_from_last(|record| {
+        let missing = selection.each_from_last(|record| {
             let at = (seconds(end(&record)) / step).floor() - first;
             if let Some((tally, target)) = steps.get_mut(at as usize).filter(|_| at >= 0.0) {
                 tally.add(&record);
@@ -64,7 +64,7 @@ impl Overview {
             }
             builder.add(record)
         })?;
-        let report = builder.finish()?;
+        let report = builder.finish(missing)?;
         let to_step = |(at, (mut tally, ttft_target_ms)): (u32, (Tally, _))| {
             let row = tally.row(Vec::new());
             Step {

@@ -25,13 +25,13 @@ pub struct Page {
 impl Report {
     pub fn to_page(&self) -> Page {
         let mut page = Page { title: "Tailwise report".into(), ..Page::default() };
+        page.findings.clone_from(&self.findings);
         if self.total.requests == 0 {
             page.notes.push("No recorded request is in this period and passes the filters.".into());
             return page;
         }
         page.add_rows("", self.groups.iter().chain([&self.total]));
         page.sheets.extend(sheet::labels(&self.curves));
-        page.findings.clone_from(&self.findings);
         page.add_curves(&self.curves);
         page
     }

@@ -10,7 +10,7 @@ use crate::key::Value;
 use crate::selection::end;
 use crate::sweep::{Levels, Sweep};
 use crate::tally::Tally;
-use crate::{Crossing, Curve, Error, Key, Row, Selection, crossings};
+use crate::{Crossing, Curve, Error, Key, Missing, Row, Selection, crossings};
 
 /// Serializes as the JSON of `tailwise report`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -21,6 +21,8 @@ pub struct Report {
     pub curves: Vec<Curve>,
     pub crossings: Vec<Crossing>,
     pub findings: Vec<Finding>,
+    /// What the journal lacks of the period. The figures are of the rest.
+    pub missing: Vec<Missing>,
 }
 
 impl Report {
@@ -32,8 +34,8 @@ impl Report {
         // A part of a backend's requests says nothing about its concurrency.
         let is_partial = |(key, _): &(Key, _)| matches!(key, Key::Tenant | Key::Arm);
         let mut builder = Builder::new(by, !selection.filters.iter().any(is_partial));
-        selection.each_from_last(|record| builder.add(record))?;
-        builder.finish()
+        let missing = selection.each_from_last(|record| builder.add(record))?;
+        builder.finish(missing)
     }
 
     /// Covers records that are already in hand.
@@ -45,7 +47,7 @@ impl Report {
         records.sort_by_key(|record| end(record.borrow()));
         let mut builder = Builder::new(by, true);
         records.iter().rev().try_for_each(|it| builder.add(Box::new(it.borrow().clone())))?;
-        builder.finish()
+        builder.finish(Vec::new())
     }
 }
 
@@ -99,7 +101,7 @@ impl Builder {
     }
 
     /// The total takes over each group's samples in turn, so that none is held twice.
-    pub fn finish(self) -> Result<Report, Error> {
+    pub fn finish(self, missing: Vec<Missing>) -> Result<Report, Error> {
         let (mut total, mut rows) = (Tally::default(), BTreeMap::new());
         let keys = |values: &[Value]| {
             self.by.iter().copied().zip(values.iter().map(Value::label)).collect()
@@ -129,9 +131,17 @@ impl Builder {
         let total = total.row(Vec::new());
         let (curves, of_backends) = self.backends.map(Backends::finish).unwrap_or_default();
         let crossings = crossings(&curves);
-        let mut findings: Vec<_> = findings::slo(&total).into_iter().collect();
+        let mut findings: Vec<_> = missing.iter().map(Missing::finding).collect();
+        findings.extend(findings::slo(&total, missing.is_empty()));
         findings.extend(self.misses.findings().into_iter().chain(of_backends));
         findings.extend(findings::of_curves(&curves, &crossings));
-        Ok(Report { total, groups: rows.into_values().collect(), curves, crossings, findings })
+        Ok(Report {
+            total,
+            groups: rows.into_values().collect(),
+            curves,
+            crossings,
+            findings,
+            missing,
+        })
     }
 }

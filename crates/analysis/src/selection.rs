@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use tailwise_core::Record;
 use tailwise_store::journal::{Figures, Period, Query, Reader};
 
-use crate::{Error, Key};
+use crate::{Error, Key, Missing};
 
 /// A record is written soon after its request ends, so this many are enough to put them in order.
 const REORDERED: usize = 256;
@@ -25,13 +25,14 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// Whole records: journal by journal, each in the order of writing.
+    /// Whole records: journal by journal, each in the order of writing. Returns what they lack.
     pub fn each_record<E: From<Error>>(
         &self,
         prefix_hashes: bool,
         mut take: impl FnMut(Record) -> Result<(), E>,
-    ) -> Result<(), E> {
-        for reader in self.readers()? {
+    ) -> Result<Vec<Missing>, E> {
+        let readers = self.readers()?;
+        for reader in &readers {
             for record in reader.records(self.query(prefix_hashes)).map_err(Error::from)? {
                 let record = record.map_err(Error::from)?;
                 if self.admits(&record) {
@@ -39,16 +40,17 @@ impl Selection {
                 }
             }
         }
-        Ok(())
+        Ok(self.missing(&readers)?)
     }
 
     /// What reports need of each record, from the last request to end back to the first.
     pub(crate) fn each_from_last(
         &self,
         mut take: impl FnMut(Box<Record>) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+    ) -> Result<Vec<Missing>, Error> {
+        let readers = self.readers()?;
         let start = |reader: &Reader| Ok(reader.figures(self.query(false))?.peekable());
-        let mut journals = self.readers()?.iter().map(start).collect::<Result<Vec<_>, Error>>()?;
+        let mut journals = readers.iter().map(start).collect::<Result<Vec<_>, Error>>()?;
         // The last to end is at the front.
         let mut pending: VecDeque<(SystemTime, Box<Record>)> = VecDeque::new();
         while let Some(record) = latest(&mut journals).transpose()? {
@@ -63,13 +65,19 @@ impl Selection {
                 take(record)?;
             }
         }
-        pending.into_iter().try_for_each(|(_, record)| take(record))
+        pending.into_iter().try_for_each(|(_, record)| take(record))?;
+        self.missing(&readers)
+    }
+
+    fn missing(&self, readers: &[Reader]) -> Result<Vec<Missing>, Error> {
+        let losses = readers.iter().map(|reader| reader.losses(self.period));
+        Ok(Missing::of(losses.collect::<Result<Vec<_>, _>>()?.concat()))
     }
 
     /// No user got a shadow's replies, so they count only for those who ask for its arm.
     pub(crate) fn query(&self, prefix_hashes: bool) -> Query {
         let shadows = self.filters.iter().any(|(key, _)| *key == Key::Arm);
-        Query { period: self.period, prefix_hashes, shadows, newest: self.newest }
+        Query { period: self.period, prefix_hashes, shadows, epoch: None, newest: self.newest }
     }
 
     fn readers(&self) -> Result<Vec<Reader>, Error> {

@@ -1,5 +1,6 @@
 //! A whole benchmark: the warm-up, then every load on every target, again for each repeat.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -68,13 +69,14 @@ impl Session {
     }
 
     /// The file is written after each run, and when `stop` ends the benchmark early.
+    /// `key_variables` names, by target, the environment variable that holds its key.
     pub async fn run(
         mut self,
-        api_key_env: Option<&str>,
+        key_variables: &BTreeMap<String, String>,
         stop: impl Future<Output = ()>,
     ) -> anyhow::Result<Results> {
         let outcome = tokio::select! {
-            outcome = self.measure(api_key_env) => outcome.map(|()| true),
+            outcome = self.measure(key_variables) => outcome.map(|()| true),
             () = stop => Ok(false),
         };
         self.bar.finish_and_clear();
@@ -84,10 +86,11 @@ impl Session {
         Ok(self.results)
     }
 
-    async fn measure(&mut self, api_key_env: Option<&str>) -> anyhow::Result<()> {
+    async fn measure(&mut self, key_variables: &BTreeMap<String, String>) -> anyhow::Result<()> {
         let (spec, mut targets) = (self.spec.clone(), Vec::new());
         for wanted in &spec.targets {
-            let target = Arc::new(Target::find(wanted, api_key_env).await?);
+            let variable = key_variables.get(&wanted.name).map(String::as_str);
+            let target = Arc::new(Target::find(wanted, variable).await?);
             let seconds_each = self.warm_up(&target).await?;
             self.results.targets.push(target.contract(wanted, spec.tokenizer.as_deref()).await);
             targets.push((target, seconds_each));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::error::suggest;
 use crate::files::Files;
@@ -24,11 +24,23 @@ struct Added {
     members: Vec<(String, Member)>,
 }
 
+/// The names of the backends whose edits a file has caught up with.
+pub struct Ended {
+    pub added: Vec<String>,
+    pub removed: Vec<String>,
+}
+
 impl Edits {
-    /// Adds a backend, or replaces one that was added. `json` has the keys of a `[backends.NAME]`
-    /// table, and `models`.
-    pub fn add(&mut self, base: &Config, name: &str, json: &[u8]) -> Result<(), String> {
-        let added = read(base, name, json)?;
+    /// Adds a backend, or replaces one that was added. `table` has the keys of a
+    /// `[backends.NAME]` table, and `models`.
+    pub fn add(
+        &mut self,
+        base: &Config,
+        name: &str,
+        table: Map<String, Value>,
+    ) -> Result<(), String> {
+        let added = read(name, table)?;
+        check_models(base, &added)?;
         self.added.remove(name);
         let present = self.over(base).backends;
         if present.iter().any(|it| it.name == name) || base.groups.iter().any(|it| it.name == name)
@@ -40,6 +52,17 @@ impl Edits {
             return Err(format!("{:?} has the same URL, so slots would count twice", twin.name));
         } else if present.len() >= MAX_BACKENDS {
             return Err(format!("there are {MAX_BACKENDS} backends; remove one first"));
+        }
+        self.added.insert(name.to_owned(), added);
+        Ok(())
+    }
+
+    /// Takes back an addition that was checked when it was made. [`Self::rebase`] must follow.
+    pub fn restore(&mut self, name: &str, table: Map<String, Value>) -> Result<(), String> {
+        let added = read(name, table)?;
+        if let Some((twin, _)) = self.added.iter().find(|it| it.1.backend.url == added.backend.url)
+        {
+            return Err(format!("{twin:?} has the same URL"));
         }
         self.added.insert(name.to_owned(), added);
         Ok(())
@@ -61,11 +84,14 @@ impl Edits {
     }
 
     /// Forgets the edits that a new file has caught up with.
-    pub fn rebase(&mut self, base: &Config) {
-        self.removed.retain(|name| base.backends.iter().any(|it| it.name == *name));
+    pub fn rebase(&mut self, base: &Config) -> Ended {
+        let is_gone = |name: &String| base.backends.iter().all(|it| it.name != *name);
+        let removed = self.removed.extract_if(.., is_gone).collect();
         let kept = || base.backends.iter().filter(|it| !self.removed.contains(&it.name));
-        self.added
-            .retain(|name, added| kept().all(|it| it.name != *name && it.url != added.backend.url));
+        let in_file = self.added.extract_if(.., |name, added| {
+            kept().any(|it| it.name == *name || it.url == added.backend.url)
+        });
+        Ended { added: in_file.map(|(name, _)| name).collect(), removed }
     }
 
     pub fn over(&self, base: &Config) -> Config {
@@ -86,10 +112,7 @@ impl Edits {
     }
 }
 
-fn read(base: &Config, name: &str, json: &[u8]) -> Result<Added, String> {
-    let Ok(Value::Object(mut table)) = serde_json::from_slice(json) else {
-        return Err("send a JSON object, such as {\"url\": \"http://gpu1:8000\"}".into());
-    };
+fn read(name: &str, mut table: Map<String, Value>) -> Result<Added, String> {
     let models = table.remove("models").map(BTreeMap::<String, file::NameOrMember>::deserialize);
     let models = models.transpose().map_err(|error| format!("models: {error}"))?;
     let written: file::Backend = serde_path_to_error::deserialize(Value::Object(table))
@@ -110,22 +133,19 @@ fn read(base: &Config, name: &str, json: &[u8]) -> Result<Added, String> {
     }
     let backend = validate::backend(name.to_owned(), written, &Files::in_folder(Path::new("")));
     let backend = backend.map_err(|problem| problem.fix)?;
-    let listing: Vec<_> =
-        base.models.iter().filter(|it| it.members.is_some()).map(|it| it.name.as_str()).collect();
     let mut members = Vec::new();
     for (public_name, file::NameOrMember(member)) in models.unwrap_or_default() {
-        if !listing.contains(&public_name.as_str()) {
-            let hint = if listing.is_empty() {
-                "leave it out".into()
-            } else {
-                suggest(&public_name, &listing)
-            };
-            return Err(format!(
-                "models: {public_name:?} is no model with a list of backends; {hint}"
-            ));
-        }
         let member = crate::model::member(name.to_owned(), member, &public_name)?;
         members.push((public_name, member));
     }
     Ok(Added { backend, members })
+}
+
+fn check_models(base: &Config, added: &Added) -> Result<(), String> {
+    let listing: Vec<_> =
+        base.models.iter().filter(|it| it.members.is_some()).map(|it| it.name.as_str()).collect();
+    let unlisted = added.members.iter().find(|(name, _)| !listing.contains(&name.as_str()));
+    let Some((name, _)) = unlisted else { return Ok(()) };
+    let hint = if listing.is_empty() { "leave it out".into() } else { suggest(name, &listing) };
+    Err(format!("models: {name:?} is no model with a list of backends; {hint}"))
 }

@@ -4,6 +4,9 @@ use std::path::{Path, PathBuf};
 
 use toml::de::{DeTable, DeValue};
 
+/// In bytes. Generated keys are longer.
+const LONGEST_WORD: usize = 16;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot read {}: {reason}", path.display())]
@@ -51,7 +54,8 @@ impl Error {
         let (root, syntax_errors) = DeTable::parse_recoverable(text);
         let key = key_before(root.get_ref(), offset).map(|(_, key)| key).unwrap_or_default();
         let fix = if syntax_errors.is_empty() {
-            explain(error.message(), &key)
+            let written = error.span().and_then(|span| text.get(span)).unwrap_or_default();
+            explain(&without_value(error.message(), written, &key), &key)
         } else if let Some(character) = lookalike_near(text, offset) {
             format!(
                 "not valid TOML: the line has {}; retype its spaces and quotes",
@@ -74,7 +78,51 @@ impl Error {
             [] => "the file".to_owned(),
             parts => parts.iter().map(spell).collect::<Vec<_>>().join("."),
         };
-        Self::Invalid { path: path.into(), line, key, fix }
+        Self::Invalid {
+            path: path.into(),
+            line,
+            key: without_passwords(&key),
+            fix: without_passwords(&fix),
+        }
+    }
+}
+
+/// Hides the user and password of each URL in a message. A password may hold anything, so it
+/// runs to the last `@` before a closing quote. The docs' `PASSWORD` is none.
+pub fn without_passwords(message: &str) -> String {
+    let mut parts = message.split("://");
+    let mut hidden = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let url = part.split("\" ").next().unwrap_or(part);
+        hidden += "://";
+        match url.rfind('@').filter(|at| &url[..*at] != ":PASSWORD") {
+            Some(at) => hidden.extend(["***", &part[at..]]),
+            None => hidden += part,
+        }
+    }
+    hidden
+}
+
+/// A value in the wrong place may be a secret, and the line and the key say enough. Only a short
+/// word where a word belongs is taken for a misspelling, and quoted.
+fn without_value(message: &str, written: &str, key: &[String]) -> String {
+    let mismatch =
+        ["invalid type: ", "invalid value: "].iter().find_map(|it| message.strip_prefix(it));
+    if let Some((found, expected)) = mismatch.and_then(|rest| rest.rsplit_once(", expected ")) {
+        let kind = found.split(['"', '`']).next().unwrap_or_default().trim_end();
+        return format!("invalid type: {kind}, expected {expected}");
+    }
+    let may_be_secret =
+        |value: &&str| value.len() > LONGEST_WORD || value.contains('@') || key == ["auth"];
+    match DeValue::parse(written)
+        .as_ref()
+        .ok()
+        .and_then(|value| value.get_ref().as_str())
+        .filter(may_be_secret)
+    {
+        // A message may go on to name a right spelling, which must stay.
+        Some(value) => message.replacen(&format!("{value:?}"), "the value", 1),
+        None => message.into(),
     }
 }
 

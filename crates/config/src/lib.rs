@@ -31,8 +31,8 @@ use files::Files;
 pub use alias::Alias;
 pub use cluster::Cluster;
 pub use discovery::{Addresses, Group};
-pub use edits::Edits;
-pub use error::Error;
+pub use edits::{Edits, Ended};
+pub use error::{Error, without_passwords};
 pub use experiment::{Arm, Experiment};
 pub use files::Stamps;
 pub use flags::Flags;
@@ -74,11 +74,30 @@ impl Config {
                 "{key} changes only with a restart; put it back to reload the rest"
             ));
         }
-        (running.auth == Auth::Keys && self.auth == Auth::None && !self.auth_is_stated).then(|| {
+        let had_keys = running.auth == Auth::Keys && !running.tenants.is_empty();
+        (had_keys && self.is_open_by_default()).then(|| {
             "without tenants the API would be open to all; to mean that, set auth = \"none\"; \
              to revoke a tenant's keys, set keys = []"
                 .into()
         })
+    }
+
+    /// Shuts an API that is open only for want of tenants. Returns whether it did.
+    pub fn require_keys_unless_stated(&mut self) -> bool {
+        let is_open = self.is_open_by_default();
+        if is_open {
+            self.auth = Auth::Keys;
+        }
+        is_open
+    }
+
+    /// Whether a change through the admin API needs the token in the data folder.
+    pub fn needs_generated_token(&self) -> bool {
+        self.admin.token.is_none() && (self.auth == Auth::Keys || !self.tenants.is_empty())
+    }
+
+    fn is_open_by_default(&self) -> bool {
+        self.auth == Auth::None && !self.auth_is_stated
     }
 
     /// A config that is no file. Paths in it are relative to the working directory.
@@ -107,7 +126,7 @@ impl Config {
             return Err(Error::Flags("the same --backend is given twice; remove one".into()));
         }
         validate::validate(file, &Files::in_folder(Path::new("")), flags)
-            .map_err(|problem| Error::Flags(problem.fix))
+            .map_err(|problem| Error::Flags(without_passwords(&problem.fix)))
     }
 }
 

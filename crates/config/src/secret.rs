@@ -11,8 +11,14 @@ impl Secret {
     /// Reads `env:NAME`, `file:PATH` or the value itself.
     pub(crate) fn resolve(spelling: &str, files: &Files) -> Result<Self, String> {
         let value = if let Some(name) = spelling.strip_prefix("env:") {
-            std::env::var(name)
-                .map_err(|_| format!("the environment variable {name:?} is not set; set it"))?
+            // What does not look like a variable's name may well be the secret itself.
+            let is_name = name.bytes().all(|it| matches!(it, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
+            std::env::var(name).map_err(|_| match is_name {
+                true => format!("the environment variable {name:?} is not set; set it"),
+                false => {
+                    "that environment variable is not set; give its name, not its value".into()
+                }
+            })?
         } else if let Some(path) = spelling.strip_prefix("file:") {
             String::from_utf8_lossy(&files.read(Path::new(path))?).into_owned()
         } else {

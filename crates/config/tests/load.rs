@@ -122,7 +122,7 @@ fn a_bad_file_gets_the_line_the_key_and_the_fix() {
         ("[backends.b]\nslots = 1", "line 3: backends.b: add the missing key url"),
         ("[backends.b]\nurl = \"b:8000\"", "line 4: backends.b.url: write a URL such as"),
         ("[backends.b]\nurl = \"http://A:1/v1\"", "line 4: backends.b.url: \"a\" has the same URL"),
-        ("[slo]\nttft = 2", "line 4: slo.ttft: invalid type: integer `2`, expected a duration in"),
+        ("[slo]\nttft = 2", "line 4: slo.ttft: invalid type: integer, expected a duration in"),
         ("[slo]\nttft = 2s", "line 4: slo.ttft: not valid TOML"),
         ("[slo]\npercentile = 0.99", "line 4: slo.percentile: write the percentile as a number"),
         ("[limits]\nmax_body = \"big\"", "line 4: limits.max_body: write a size"),

@@ -1,5 +1,6 @@
 //! Puts a config in force, in one step for the scheduler, the catalog and new requests alike.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
@@ -28,8 +29,14 @@ pub(crate) async fn meet_newcomers(live: &Live, config: &Config) -> Vec<(Backend
     join_all(meetings).await.into_iter().flatten().collect()
 }
 
-/// The config's tokenizers must have been loaded. Only one call may run at a time.
-pub(crate) fn apply(gateway: &Arc<Gateway>, config: Config, met: &[(BackendUrl, Facts)]) {
+/// The config's tokenizers must have been loaded. Only one call may run at a time. `drains` has
+/// the URLs of the backends that get no new requests.
+pub(crate) fn apply(
+    gateway: &Arc<Gateway>,
+    config: Config,
+    met: &[(BackendUrl, Facts)],
+    drains: &BTreeSet<String>,
+) {
     let old = gateway.live();
     let tenants = Tenants::new(&config, &old.tenants);
     let mut routes = gateway.catalog.edit();
@@ -42,6 +49,10 @@ pub(crate) fn apply(gateway: &Arc<Gateway>, config: Config, met: &[(BackendUrl, 
             let new = Arc::new(Live::new(config, tenants, seats));
             for backend in new.seats.iter().filter(|_| gateway.replicas.is_some()) {
                 scheduler.set_identity(backend.id, backend.identity);
+            }
+            for backend in new.backends().filter(|it| drains.contains(&it.spec.url.to_string())) {
+                tracing::info!(backend = &*backend.name, "backend is still drained");
+                scheduler.set_draining(now, backend.id, true);
             }
             gateway.experiments.configure(&new.config);
             routes.configure(&new, scheduler, &gateway.tokenizers);

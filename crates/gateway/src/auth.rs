@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, Request};
 use pingora_limits::rate::Rate;
-use tailwise_config::{Auth, KeyHash};
+use tailwise_config::{Auth, Config, KeyHash};
 use tailwise_protocol::{ApiError, ErrorCode};
 
 use crate::Gateway;
@@ -77,17 +77,44 @@ impl Gateway {
         peer: IpAddr,
     ) -> Result<(), ApiError> {
         let live = self.live();
-        let admin = &live.config.admin;
-        let Some(token) = &admin.token else {
-            return Access::new(admin.listen, live.config.allowed.clone(), false)
-                .check(request)
-                .map(drop);
+        let (token, what) = match &live.config.admin.token {
+            Some(token) => (token.expose().to_owned(), "admin token"),
+            None => {
+                Access::of_admin().check(request)?;
+                if request.method().is_safe() || !live.config.needs_generated_token() {
+                    return Ok(());
+                }
+                (self.generated_token().await?, "admin token (admin.token in the data folder)")
+            }
         };
-        let token = KeyHash::of(token.expose().as_bytes());
+        let token = KeyHash::of(token.as_bytes());
         if keys(request.headers()).any(|given| KeyHash::of(given) == token) {
             return Ok(());
         }
-        Err(self.turn_away("admin", request.headers(), peer, "admin token").await)
+        Err(self.turn_away("admin", request.headers(), peer, what).await)
+    }
+
+    /// Read for each change, so that replacing or deleting the file revokes the old token.
+    async fn generated_token(&self) -> Result<String, ApiError> {
+        let state = self.state.clone();
+        let failed =
+            |cause: String| ErrorCode::Overloaded.because(format!("no admin token: {cause}"));
+        let read = tokio::task::spawn_blocking(move || state.admin_token_or_new()).await;
+        read.map_err(|it| failed(it.to_string()))?.map_err(|it| failed(it.to_string()))
+    }
+
+    /// Blocks on the disk.
+    pub(crate) fn provide_admin_token(&self, config: &Config) {
+        if !config.needs_generated_token() {
+            return;
+        }
+        let path = self.state.admin_token_path();
+        match self.state.admin_token_or_new() {
+            Ok(_) => tracing::info!(?path, "changes through the admin API need the token there"),
+            Err(error) => {
+                tracing::error!(%error, "no admin token, so the admin API takes no change")
+            }
+        }
     }
 
     async fn turn_away(

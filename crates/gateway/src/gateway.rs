@@ -12,6 +12,7 @@ use hyper::service::service_fn;
 use tailwise_config::{Addresses, Config};
 use tailwise_scheduler::Learnt;
 use tailwise_store::journal::Journal;
+use tailwise_store::state::State;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, sleep};
@@ -25,6 +26,7 @@ use crate::cluster::Replicas;
 use crate::continuations::Continuations;
 use crate::crashers::Crashers;
 use crate::dispatcher::Dispatcher;
+use crate::edits::SavedEdits;
 use crate::experiment::Register;
 use crate::explain::Explanations;
 use crate::live::Live;
@@ -51,7 +53,7 @@ pub enum StartError {
     #[error(transparent)]
     Tokenizer(#[from] tailwise_prompt::LoadError),
     #[error(transparent)]
-    Journal(#[from] tailwise_store::Error),
+    Store(#[from] tailwise_store::Error),
 }
 
 pub struct Gateway {
@@ -63,6 +65,7 @@ pub struct Gateway {
     pub(crate) tokenizers: Tokenizers,
     pub(crate) dispatcher: Dispatcher,
     pub(crate) journal: Journal,
+    pub(crate) state: State,
     pub(crate) metrics: Metrics,
     pub(crate) outbox: Outbox,
     pub(crate) explanations: Explanations,
@@ -87,19 +90,27 @@ pub struct Gateway {
 
 impl Gateway {
     /// Loads the tokenizers, opens the journal, and gives the backends a moment to answer.
-    pub async fn start(config: Config, file: Option<ConfigFile>) -> Result<Arc<Self>, StartError> {
+    pub async fn start(
+        mut config: Config,
+        file: Option<ConfigFile>,
+    ) -> Result<Arc<Self>, StartError> {
+        tailwise_store::prepare_folder(&config.data_dir)?;
+        let state = State::at(&config.data_dir);
+        let mut saved = SavedEdits::load(state.clone(), &config, file.as_ref())?;
+        saved.guard_api(&mut config);
         let tokenizers = Tokenizers::new(&config);
         tokenizers.load_configured(&config).await?;
         let addresses = discovery::refresh(&config, &Addresses::new(), &mut HashSet::new()).await;
         let cores = config.threads.or(std::thread::available_parallelism().ok());
         let gateway = Arc::new(Self {
             live: ArcSwap::from_pointee(Live::new(config.clone(), Tenants::default(), Vec::new())),
-            reloader: Reloader::new(config.clone(), file, addresses.clone()),
+            reloader: Reloader::new(config.clone(), file, saved.clone(), addresses.clone()),
             failures: Failures::default(),
             catalog: Catalog::default(),
             tokenizers,
             dispatcher: Dispatcher::new(&config.limits),
             journal: Journal::open(&config.data_dir, journal_options(&config))?,
+            state,
             metrics: Metrics::new(),
             outbox: Outbox::default(),
             explanations: Explanations::default(),
@@ -118,7 +129,8 @@ impl Gateway {
             cutting_off: AtomicBool::new(false),
         });
         gateway.experiments.load_for(&config)?;
-        apply(&gateway, config.with_members(&addresses), &[]);
+        gateway.provide_admin_token(&config);
+        apply(&gateway, saved.edits.over(&config).with_members(&addresses), &[], &saved.drains);
         probe::start(&gateway).await;
         gateway.save_experiments();
         tokio::spawn(experiment::keep_saving(gateway.clone()));

@@ -32,17 +32,6 @@ impl Gateway {
         live.backend_named(name).map(|it| self.describe_backend(it, &self.status_of(it)))
     }
 
-    pub fn set_draining(&self, name: &str, draining: bool) {
-        let found = self.dispatcher.with(|scheduler, now| {
-            self.live().backend_named(name).map(|it| scheduler.set_draining(now, it.id, draining))
-        });
-        match found {
-            Some(()) if draining => tracing::info!(backend = name, "backend gets no new requests"),
-            Some(()) => tracing::info!(backend = name, "backend resumed"),
-            None => {}
-        }
-    }
-
     /// By name; or only so many of those with the most requests, the busiest first.
     pub fn tenants(&self, busiest: Option<usize>) -> Vec<Value> {
         let live = self.live();

@@ -1,9 +1,9 @@
 //! Keeps what the scheduler has learnt in `learnt.json`, so that a restart does not start cold.
 
+use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -35,7 +35,7 @@ struct Entry {
 }
 
 /// A new engine version or model starts afresh.
-#[derive(Clone, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Deserialize, Serialize)]
 struct Key {
     backend: String,
     engine: String,
@@ -65,7 +65,8 @@ pub(crate) struct Store {
     entries: Mutex<Vec<Entry>>,
     /// The last write failed. The lock keeps writes apart.
     failing: Mutex<bool>,
-    unsaved: AtomicBool,
+    /// The entries that have changed since the last write.
+    unsaved: Mutex<HashSet<Key>>,
 }
 
 impl Store {
@@ -81,7 +82,7 @@ impl Store {
             path: is_ours.then_some(path),
             entries: Mutex::new(entries),
             failing: Mutex::new(false),
-            unsaved: AtomicBool::new(false),
+            unsaved: Mutex::default(),
         }
     }
 
@@ -119,23 +120,32 @@ impl Store {
         let Some(path) = &self.path else { return };
         let mut failing = self.failing.lock();
         self.note(gateway);
-        if self.unsaved.swap(false, Ordering::Relaxed) || *failing {
-            let file = File { version: VERSION, entries: self.entries.lock().clone() };
-            let written = write(path, &file);
-            if let (Err(error), false) = (&written, *failing) {
+        let unsaved = std::mem::take(&mut *self.unsaved.lock());
+        if unsaved.is_empty() {
+            return;
+        }
+        let entries = self.entries.lock().clone();
+        let written = write(path, entries, &unsaved);
+        if let Err(error) = &written {
+            self.unsaved.lock().extend(unsaved);
+            if !*failing {
                 tracing::warn!(?path, %error, "cannot save the learnt speeds");
             }
-            *failing = written.is_err();
         }
+        *failing = written.is_err();
     }
 
     fn update(&self, entry: Entry) {
         let mut entries = self.entries.lock();
         if !entries.contains(&entry) {
             entries.retain(|other| other.key != entry.key);
+            let key = entry.key.clone();
             entries.insert(0, entry);
             entries.truncate(MAX_ENTRIES);
-            self.unsaved.store(true, Ordering::Relaxed);
+            let mut unsaved = self.unsaved.lock();
+            if unsaved.len() < MAX_ENTRIES {
+                unsaved.insert(key);
+            }
         }
     }
 }
@@ -177,6 +187,14 @@ fn read(path: &Path) -> io::Result<(Vec<Entry>, bool)> {
     Ok((File::deserialize(json)?.entries, true))
 }
 
-fn write(path: &Path, file: &File) -> io::Result<()> {
-    tailwise_store::replace_file(path, &serde_json::to_vec(file)?)
+/// Keeps what other gateways on this folder have written meanwhile.
+fn write(path: &Path, own: Vec<Entry>, changed: &HashSet<Key>) -> io::Result<()> {
+    let _lock = tailwise_store::lock_folder(&path.with_file_name(".")).map_err(io::Error::other)?;
+    let (stored, true) = read(path).unwrap_or((Vec::new(), true)) else { return Ok(()) };
+    let (newer, older): (Vec<_>, Vec<_>) =
+        own.into_iter().partition(|it| changed.contains(&it.key));
+    let mut seen = HashSet::new();
+    let entries = newer.into_iter().chain(stored).chain(older);
+    let entries = entries.filter(|it| seen.insert(it.key.clone())).take(MAX_ENTRIES).collect();
+    tailwise_store::replace_file(path, &serde_json::to_vec(&File { version: VERSION, entries })?)
 }

@@ -19,6 +19,7 @@ mod decompress;
 mod detour;
 mod discovery;
 mod dispatcher;
+mod edits;
 mod exchange;
 mod experiment;
 mod explain;

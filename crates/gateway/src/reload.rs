@@ -12,6 +12,7 @@ use tailwise_protocol::{ApiError, ErrorCode};
 use tokio::task::spawn_blocking;
 
 use crate::apply::{apply, meet_newcomers};
+use crate::edits::SavedEdits;
 use crate::{Gateway, discovery};
 
 /// A change is loaded once it has stood for a whole period, so that no half-written file is.
@@ -36,7 +37,7 @@ struct Sources {
     file: Option<ConfigFile>,
     /// The last good file, without the edits.
     base: Config,
-    edits: Edits,
+    saved: SavedEdits,
     addresses: Addresses,
 }
 
@@ -52,14 +53,16 @@ pub(crate) struct Status {
 }
 
 impl Reloader {
-    pub fn new(base: Config, file: Option<ConfigFile>, addresses: Addresses) -> Self {
-        let (path, edits) = (file.as_ref().map(|file| file.path.clone()), Edits::default());
+    pub fn new(
+        base: Config,
+        file: Option<ConfigFile>,
+        saved: SavedEdits,
+        addresses: Addresses,
+    ) -> Self {
+        let (path, edits) = (file.as_ref().map(|file| file.path.clone()), saved.edits.clone());
         let status =
             Status { path, generation: 1, applied_at: SystemTime::now(), error: None, edits };
-        Self {
-            sources: Sources { file, base, edits: Edits::default(), addresses }.into(),
-            status: status.into(),
-        }
+        Self { sources: Sources { file, base, saved, addresses }.into(), status: status.into() }
     }
 }
 
@@ -79,12 +82,12 @@ impl Gateway {
                     tracing::error!(trigger, %cause, "cannot reload; the old config stays")
                 }
             }
-            result
+            result.map_err(|cause| ErrorCode::InvalidRequest.because(cause))
         })
         .await
     }
 
-    /// `json` is as [`Edits::add`] takes it.
+    /// `json` is the table that [`Edits::add`] takes.
     pub async fn add_backend(
         self: &Arc<Self>,
         name: String,
@@ -106,24 +109,48 @@ impl Gateway {
             return Err(ErrorCode::InvalidRequest.because(message));
         }
         self.edit(move |edits, _| {
-            edits.remove(&name);
+            edits.remove(&name)?;
             tracing::info!(backend = name, "backend removed through the admin API");
             Ok(())
         })
         .await
     }
 
-    async fn edit(
+    pub async fn set_draining(
         self: &Arc<Self>,
-        change: impl FnOnce(&mut Edits, &Config) -> Result<(), String> + Send + 'static,
+        name: String,
+        draining: bool,
     ) -> Result<(), ApiError> {
         let gateway = self.clone();
         to_the_end(async move {
             let mut sources = gateway.reloader.sources.lock().await;
-            let mut edits = sources.edits.clone();
-            change(&mut edits, &sources.base)?;
-            sources.edits = edits;
-            gateway.put_in_force(&mut sources).await
+            let Some(backend) = gateway.live().backend_named(&name).cloned() else { return Ok(()) };
+            gateway.dispatcher.with(|it, now| it.set_draining(now, backend.id, draining));
+            match draining {
+                true => tracing::info!(backend = name, "backend gets no new requests"),
+                false => tracing::info!(backend = name, "backend resumed"),
+            }
+            let (mut saved, url) = (sources.saved.clone(), backend.spec.url.to_string());
+            let saving = spawn_blocking(move || (saved.set_drained(url, draining), saved));
+            let (result, saved) = saving.await.map_err(failed)?;
+            sources.saved = saved;
+            result.map_err(|error| failed(format!("it is in force, but not saved: {error}")))
+        })
+        .await
+    }
+
+    /// Nothing changes unless `change` succeeds.
+    async fn edit(
+        self: &Arc<Self>,
+        change: impl FnOnce(&mut SavedEdits, &Config) -> Result<(), ApiError> + Send + 'static,
+    ) -> Result<(), ApiError> {
+        let gateway = self.clone();
+        to_the_end(async move {
+            let mut sources = gateway.reloader.sources.lock().await;
+            let (mut saved, base) = (sources.saved.clone(), sources.base.clone());
+            let changing = spawn_blocking(move || change(&mut saved, &base).map(|()| saved));
+            sources.saved = changing.await.map_err(failed)??;
+            gateway.put_in_force(&mut sources).await.map_err(failed)
         })
         .await
     }
@@ -134,12 +161,21 @@ impl Gateway {
         let loading = spawn_blocking(move || Config::load_stamped(&path, &flags));
         let (config, stamps) = loading.await.map_err(|error| error.to_string())?;
         file.stamps = stamps;
-        let config = config.map_err(|error| error.to_string())?;
+        let mut config = config.map_err(|error| error.to_string())?;
         if let Some(obstacle) = config.obstacle_to_replacing(&sources.base) {
             return Err(format!("{}: {obstacle}", file.path.display()));
         }
         self.tokenizers.load_configured(&config).await.map_err(|error| error.to_string())?;
-        self.experiments.load_for(&config).map_err(|error| error.to_string())?;
+        let (gateway, mut saved) = (self.clone(), sources.saved.clone());
+        let storing = spawn_blocking(move || {
+            gateway.experiments.load_for(&config).map_err(|error| error.to_string())?;
+            saved.rebase(&config);
+            saved.guard_api(&mut config);
+            gateway.provide_admin_token(&config);
+            Ok::<_, String>((config, saved))
+        });
+        let (config, saved) = storing.await.map_err(|error| error.to_string())??;
+        sources.saved = saved;
         let is_known = |host| sources.addresses.contains_key(host);
         if !config.groups.iter().filter_map(|group| group.host()).all(is_known) {
             sources.addresses =
@@ -150,30 +186,34 @@ impl Gateway {
     }
 
     async fn put_in_force(self: &Arc<Self>, sources: &mut Sources) -> Result<(), String> {
-        sources.edits.rebase(&sources.base);
-        let config = sources.edits.over(&sources.base).with_members(&sources.addresses);
+        let config = sources.saved.edits.over(&sources.base).with_members(&sources.addresses);
         let met = meet_newcomers(&self.live(), &config).await;
-        let gateway = self.clone();
+        let (gateway, mut saved) = (self.clone(), sources.saved.clone());
         let applying = spawn_blocking(move || {
             // What a removed backend has taught is kept for its return.
             gateway.learnt.note(&gateway);
-            apply(&gateway, config, &met);
+            saved.end_drains(&gateway.live(), &config);
+            apply(&gateway, config, &met, &saved.drains);
             gateway.save_experiments();
+            saved
         });
-        applying.await.map_err(|error| error.to_string())?;
+        sources.saved = applying.await.map_err(|error| error.to_string())?;
         let mut status = self.reloader.status.lock();
         status.generation += 1;
-        (status.applied_at, status.edits) = (SystemTime::now(), sources.edits.clone());
+        (status.applied_at, status.edits) = (SystemTime::now(), sources.saved.edits.clone());
         Ok(())
     }
 }
 
 /// A caller that hangs up must not leave a change half made.
 async fn to_the_end(
-    change: impl Future<Output = Result<(), String>> + Send + 'static,
+    change: impl Future<Output = Result<(), ApiError>> + Send + 'static,
 ) -> Result<(), ApiError> {
-    let result = tokio::spawn(change).await.unwrap_or_else(|error| Err(error.to_string()));
-    result.map_err(|cause| ErrorCode::InvalidRequest.because(cause))
+    tokio::spawn(change).await.map_err(failed)?
+}
+
+fn failed(cause: impl ToString) -> ApiError {
+    ErrorCode::Overloaded.because(cause.to_string())
 }
 
 /// It polls, which works alike on every file system and through any swap of links.

@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 use rusqlite::ErrorCode;
 
 use crate::journal::Options;
-use crate::journal::schema::VERSION;
 
 /// Each message is complete, so none has a `source` to print a second time.
 #[derive(Debug, thiserror::Error)]
@@ -13,25 +12,24 @@ pub enum Error {
         "there is no journal at {path}; point --data-dir at the folder that `tailwise serve` uses"
     )]
     Missing { path: PathBuf },
-    #[error("{path} is not a Tailwise journal; move it away or choose another data folder")]
+    #[error("{path} is not a Tailwise database; move it away or choose another data folder")]
     Foreign { path: PathBuf },
     #[error(
-        "{path} has schema version {version} and this release knows version {VERSION}; \
+        "{path} has schema version {version} and this release knows version {known}; \
          upgrade Tailwise or choose another data folder"
     )]
-    Newer { path: PathBuf, version: i32 },
-    #[error(
-        "{path} is damaged ({detail}); move it away with its -wal and -shm files to start a new \
-         journal, and salvage its rows with sqlite3's .recover"
-    )]
+    Newer { path: PathBuf, version: usize, known: usize },
+    #[error("{path} is damaged ({detail}); sqlite3's .recover may salvage more of it")]
     Damaged { path: PathBuf, detail: String },
     #[error(
-        "cannot use {path}: {detail}; restore it, or delete it to start every experiment afresh \
-         with no arm stopped"
+        "cannot use {path}: {detail}; restore it, or delete it to forget the operator's changes, \
+         the epochs and the stopped arms that it holds"
     )]
-    BadHistory { path: PathBuf, detail: String },
-    #[error("{path} is not a journal key; restore it, or delete it to have a new one made")]
-    BadKey { path: PathBuf },
+    BadState { path: PathBuf, detail: String },
+    #[error("{path} holds {limit} entries of the kind {kind:?}, which is its limit")]
+    Full { path: PathBuf, kind: &'static str, limit: u32 },
+    #[error("{path} is not the key that sealed it")]
+    WrongKey { path: PathBuf },
     #[error(
         "the journal's max_size is {max_bytes} bytes; set it to at least {}MiB",
         Options::MIN_BYTES >> 20
@@ -53,28 +51,22 @@ impl Error {
     pub(crate) fn sqlite(path: &Path, cause: rusqlite::Error) -> Self {
         let path = path.into();
         match cause.sqlite_error_code() {
-            Some(ErrorCode::NotADatabase) => Self::Foreign { path },
             Some(ErrorCode::DatabaseBusy) => Self::Busy { path },
             // `Unknown` is SQLite's plain error: for our fixed statements, a missing table or column.
-            Some(ErrorCode::DatabaseCorrupt | ErrorCode::Unknown) | None => {
-                Self::Damaged { path, detail: cause.to_string() }
-            }
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown)
+            | None => Self::Damaged { path, detail: cause.to_string() },
             Some(_) => Self::Sqlite { path, cause },
         }
     }
 
-    /// A full disk or a held lock, as opposed to a mistake that waiting will not mend.
+    /// Trouble with the disk or with one file, as opposed to a data folder that is the wrong one.
     pub(crate) fn may_pass(&self) -> bool {
         use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
         match self {
-            Self::Busy { .. } => true,
+            Self::Busy { .. } | Self::Damaged { .. } | Self::Sqlite { .. } => true,
             Self::Io { cause, .. } => {
                 matches!(cause.kind(), StorageFull | QuotaExceeded | FileTooLarge)
             }
-            Self::Sqlite { cause, .. } => matches!(
-                cause.sqlite_error_code(),
-                Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure | ErrorCode::CannotOpen)
-            ),
             _ => false,
         }
     }

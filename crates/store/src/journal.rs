@@ -3,18 +3,23 @@
 mod blob;
 mod budget;
 mod cells;
+mod clock;
 mod database;
 mod figures;
 mod handle;
 mod loss_log;
+mod losses;
 mod pending;
 mod reader;
+mod recovery;
 mod retention;
 mod row;
-pub(crate) mod schema;
+mod schema;
 mod secret;
+mod seqs;
 mod writer;
 
 pub use figures::Figures;
 pub use handle::{Journal, Options, Stats};
+pub use losses::{Cause, Loss};
 pub use reader::{Period, Position, Query, Reader, Records};

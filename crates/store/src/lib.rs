@@ -4,7 +4,8 @@
 mod error;
 mod files;
 pub mod journal;
+mod migrations;
 pub mod state;
 
 pub use error::Error;
-pub use files::replace_file;
+pub use files::{lock_folder, prepare_folder, replace_file};

@@ -1,5 +1,11 @@
-//! What must outlast a restart.
+//! What must outlast a restart. A change is on the disk when its call returns.
 
-mod history;
+mod edits;
+mod experiments;
+mod secrets;
+mod table;
 
-pub use history::{ArmFacts, Epoch, EpochArm, History, Log, Stop};
+pub use edits::{AddedBackend, Drain, KeysRequired, RemovedBackend};
+pub use experiments::{ArmFacts, Epoch, EpochArm, Log, Stop};
+pub use secrets::Sealed;
+pub use table::{Entry, State};

@@ -36,6 +36,15 @@ impl Request {
         self.header("authorization", &format!("Bearer {key}"))
     }
 
+    /// Adds the key to a change that has none.
+    pub fn or_key(self, key: Option<String>) -> Self {
+        let has_key = ["authorization:", "x-api-key:"].iter().any(|it| self.headers.contains(it));
+        match key.filter(|_| !has_key && !self.target.starts_with("GET ")) {
+            Some(key) => self.key(&key),
+            None => self,
+        }
+    }
+
     /// `name` is in lower case.
     pub fn header(mut self, name: &str, value: &str) -> Self {
         self.headers += &format!("{name}: {value}\r\n");

@@ -79,8 +79,9 @@ impl Gateway {
         self.open(request).finish()
     }
 
+    /// As the operator, who has the token that the gateway generated.
     pub fn call_admin(&self, request: &Request) -> Reply {
-        Client::connect(self.admin).send(request).finish()
+        Client::connect(self.admin).send(&request.clone().or_key(self.generated_token())).finish()
     }
 
     #[track_caller]

@@ -19,6 +19,8 @@ let latest = null;
 let timer = null;
 let round = 0;
 let isPressed = false;
+// The path of a change that waits for the token, where reading needs none.
+let waiting = null;
 
 // Paths are relative, so that it works behind a proxy that adds a prefix.
 async function api(path, method = "GET") {
@@ -40,11 +42,32 @@ async function load() {
   return Object.assign({ config, overview, period: period.selectedOptions[0].text }, ...lists);
 }
 
-async function resume(experiment, arm) {
+function resume(experiment, arm) {
   if (!confirm(`Send users to ${arm} again? That starts a new epoch.`)) return;
-  const path = `experiments/${encodeURIComponent(experiment)}/arms/${encodeURIComponent(arm)}/resume`;
-  await api(path, "POST").catch((error) => alert(error.message));
+  change(`experiments/${encodeURIComponent(experiment)}/arms/${encodeURIComponent(arm)}/resume`);
+}
+
+async function change(path) {
+  const error = await api(path, "POST").then(() => null, (error) => error);
+  waiting = error?.status === 401 ? path : null;
+  if (waiting) askForToken();
+  else if (error) alert(error.message);
   refresh();
+}
+
+function askForToken() {
+  byId("login-error").textContent = sessionStorage.getItem(TOKEN_KEY) ? "That is not the admin token." : "";
+  sessionStorage.removeItem(TOKEN_KEY);
+  byId("login").hidden = false;
+  byId("token").focus();
+}
+
+// From the link that `tailwise admin dashboard` prints. It must not stay in the address bar.
+function takeTokenFromLink() {
+  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (!token) return;
+  sessionStorage.setItem(TOKEN_KEY, token);
+  history.replaceState(null, "", location.pathname + location.search);
 }
 
 // Keeps the reader's focus, selection and sideways scrolling.
@@ -70,7 +93,7 @@ function show({ tone = "", text = "", needsToken = false }) {
   const main = document.querySelector("main");
   main.hidden = byId("period").hidden = needsToken || !latest;
   main.classList.toggle("stale", tone === "bad");
-  byId("login").hidden = !needsToken;
+  byId("login").hidden = !needsToken && !waiting;
 }
 
 async function refresh() {
@@ -79,11 +102,9 @@ async function refresh() {
   const outcome = await load().catch((error) => error);
   if (own !== round) return;
   if (outcome.status === 401) {
-    byId("login-error").textContent = sessionStorage.getItem(TOKEN_KEY) ? "That is not the admin token." : "";
-    sessionStorage.removeItem(TOKEN_KEY);
     latest = null;
     show({ needsToken: true });
-    return byId("token").focus();
+    return askForToken();
   }
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
   if (outcome instanceof Error) {
@@ -100,11 +121,17 @@ byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.setItem(TOKEN_KEY, byId("token").value.trim());
   byId("token").value = "";
-  refresh();
+  if (waiting) change(waiting);
+  else refresh();
 });
 byId("window").addEventListener("change", refresh);
 addEventListener("resize", redraw);
 addEventListener("pointerdown", (event) => (isPressed = event.button === 0 && event.target.matches("main button")));
 for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => (isPressed = false));
-document.addEventListener("visibilitychange", () => document.hidden || !byId("login").hidden || refresh());
+document.addEventListener("visibilitychange", () => document.hidden || (!byId("login").hidden && !waiting) || refresh());
+addEventListener("hashchange", () => {
+  takeTokenFromLink();
+  refresh();
+});
+takeTokenFromLink();
 refresh();

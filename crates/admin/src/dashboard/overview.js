@@ -1,6 +1,6 @@
 // At a glance: whether the SLO holds, why not, the key figures and the curves.
 
-const URGENT_FINDINGS = ["errors", "preemptions", "slowed"];
+const URGENT_FINDINGS = ["errors", "preemptions", "slowed", "incomplete"];
 const MOST_NAMED = 5;
 const MOST_CURVES = 8;
 const LEAST_SUCCESSES = 4;

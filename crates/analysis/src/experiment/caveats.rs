@@ -23,7 +23,7 @@ pub(super) fn stop(Stopped { arm, reason, .. }: &Stopped, log: &Log) -> Finding 
         kind: "arm_stopped",
         text: format!("{arm} is stopped, and the control has its users."),
         evidence: format!(
-            "Why: {reason}.{figures} To resume it, POST to /api/experiments/NAME/arms/ARM/resume at the admin address."
+            "Why: {reason}.{figures} To resume it, run tailwise admin resume-arm EXPERIMENT ARM."
         ),
     }
 }

@@ -7,7 +7,7 @@ use tailwise_core::{Metric, Outcome, Record, Role, Verdict};
 use tailwise_store::journal::{Period, Position, Query, Reader};
 use tailwise_store::state::Epoch;
 
-use crate::Error;
+use crate::{Error, Missing};
 
 /// Past this, every other conversation is dropped, and again as often as it takes.
 const MAX_OBSERVATIONS: usize = 1 << 18;
@@ -19,6 +19,7 @@ pub struct Evidence {
     /// In the order in which they ended.
     pub(super) observations: Vec<Observation>,
     pub(super) one_in: u64,
+    pub(super) missing: Vec<Missing>,
     position: Position,
 }
 
@@ -47,21 +48,33 @@ pub(super) struct Observation {
 impl Evidence {
     pub fn new(experiment: &str, epoch: Epoch) -> Self {
         let (observations, position) = (Vec::new(), Position::default());
-        Self { experiment: experiment.into(), epoch, observations, one_in: 1, position }
+        Self {
+            experiment: experiment.into(),
+            epoch,
+            observations,
+            one_in: 1,
+            missing: Vec::new(),
+            position,
+        }
     }
 
     /// Takes in what has been written since the last call.
     pub fn read(&mut self, data_dir: &Path) -> Result<(), Error> {
         let reader = Reader::open(data_dir)?;
+        // By its number and not its start, which a clock that was set back would put too late.
+        let query = Query { epoch: Some(self.epoch.number), shadows: true, ..Query::default() };
+        let Some(mut records) = reader.records_after(&mut self.position, query)? else {
+            *self = Self::new(&self.experiment, self.epoch.clone());
+            return self.read(data_dir);
+        };
+        records.try_for_each(|it| it.map(|record| self.add(&record)))?;
         let period = Period { since: Some(self.epoch.start()), until: None };
-        let query = Query { period, shadows: true, ..Query::default() };
-        match reader.records_after(&mut self.position, query)? {
-            Some(mut records) => Ok(records.try_for_each(|it| it.map(|record| self.add(&record)))?),
-            None => {
-                *self = Self::new(&self.experiment, self.epoch.clone());
-                self.read(data_dir)
-            }
+        // Damage shows only to the read that meets it.
+        let missing = Missing::of(reader.losses(period)?);
+        if missing.len() >= self.missing.len() {
+            self.missing = missing;
         }
+        Ok(())
     }
 
     /// Records of other experiments and epochs are passed over.
@@ -81,7 +94,8 @@ impl Evidence {
     }
 
     pub(super) fn seconds_until(&self, time: SystemTime) -> f32 {
-        time.duration_since(self.epoch.start()).unwrap_or_default().as_secs_f32()
+        let since = time.duration_since(self.epoch.start());
+        since.map_or_else(|before| -before.duration().as_secs_f32(), |it| it.as_secs_f32())
     }
 
     fn observe(&self, record: &Record) -> Option<Observation> {

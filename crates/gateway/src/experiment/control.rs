@@ -21,13 +21,17 @@ impl Gateway {
     pub fn experiments(&self) -> Vec<(Arc<Experiment>, Log)> {
         let (live, register) = (self.live(), &self.experiments);
         let logged = |spec: &Arc<Experiment>| {
-            register.with(&spec.name, |running, log| Some((running.spec.clone(), log.clone())))
+            register.with(&spec.name, |running, log| {
+                Some((running.spec.clone(), running.own_part(log)))
+            })
         };
         live.config.experiments.iter().filter_map(logged).collect()
     }
 
     /// Blocks on the disk.
     pub fn set_stopped(&self, experiment: &str, arm: &str, stopped: bool) -> Result<(), ApiError> {
+        // Another gateway on this folder may have made the stop that this is to end.
+        let _ = self.experiments.save();
         let changed = self.experiments.with(experiment, |running, log| {
             if running.spec.arms.iter().position(|it| *it.name == *arm)? == CONTROL {
                 let why = "the control always runs; drain its backends, or name another control";
@@ -85,7 +89,8 @@ impl Gateway {
             let stated = facts.model(&named.offer.model).and_then(|it| it.quantization.as_ref());
             let quantization = backend.spec.labels.get("quantization").or(stated);
             self.experiments.with(&spec.name, |running, log| {
-                let epoch = log.epochs.last_mut().filter(|_| Arc::ptr_eq(&running.spec, spec))?;
+                let epoch = log.epochs.iter_mut().rfind(|it| it.number == running.epoch);
+                let epoch = epoch.filter(|_| Arc::ptr_eq(&running.spec, spec))?;
                 let known =
                     &mut epoch.arms.iter_mut().find(|it| *it.name == *spec.arms[arm].name)?.facts;
                 known.engines.insert(facts.engine.to_string());

@@ -1,4 +1,4 @@
-//! What outlives a config: the experiments in force, and the file of their epochs and stops.
+//! What outlives a config: the experiments in force, with their epochs and stops.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -10,26 +10,29 @@ use tailwise_config::{Config, Experiment};
 use tailwise_core::{Record, Role, Verdict};
 use tailwise_scheduler::Harm;
 use tailwise_store::Error;
-use tailwise_store::state::{History, Log, Stop};
+use tailwise_store::journal::Reader;
+use tailwise_store::state::{self, Log, Stop};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-use super::CONTROL;
 use super::running::{Counts, Running, runs};
 
 pub(crate) struct Register {
     data_dir: PathBuf,
     state: Mutex<State>,
-    /// What the file holds, and whether the last write failed. The lock keeps writes apart.
-    saved: Mutex<(Option<History>, bool)>,
+    /// Each log as it was last stored, and whether the last write failed. The lock keeps writes
+    /// apart.
+    saved: Mutex<(BTreeMap<String, Log>, bool)>,
     pub(super) save_now: Notify,
     pub shadows: Mutex<JoinSet<()>>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The file is not read until there is an experiment.
-    history: Option<History>,
+    /// Of the experiments that run, that are about to, or that have ended and are not yet saved.
+    logs: BTreeMap<String, Log>,
+    /// The epoch that each experiment of the coming config goes on from.
+    coming: BTreeMap<Arc<str>, u32>,
     running: BTreeMap<Arc<str>, Running>,
 }
 
@@ -51,49 +54,79 @@ impl Register {
         }
     }
 
-    /// An unreadable file is an error, as it may hold a stop. Blocks on the disk.
+    /// State that cannot be read is an error, as it may hold a stop. Blocks on the disk.
     pub fn load_for(&self, config: &Config) -> Result<(), Error> {
-        if !config.experiments.is_empty() && !self.is_loaded() {
-            let history = History::read(&self.data_dir)?;
-            self.saved.lock().0 = Some(history.clone());
-            self.state.lock().history = Some(history);
+        if config.experiments.is_empty() {
+            return Ok(());
+        }
+        let _ = self.save();
+        let store = state::State::at(&self.data_dir);
+        let mut stored = store.experiments()?;
+        let is_wanted = |name: &str| config.experiments.iter().any(|it| *it.name == *name);
+        let tidied = store.import_experiments().and(store.forget_oldest_experiments(is_wanted));
+        if let Err(error) = tidied {
+            tracing::warn!(%error, "cannot store the earlier experiments");
+        }
+        let (saved, _) = &mut *self.saved.lock();
+        for spec in &config.experiments {
+            let name = spec.name.to_string();
+            let log = stored.remove(&name).unwrap_or_default();
+            // If the state was deleted, the journal may still have records of the old epochs.
+            let last_recorded = || Reader::open(&self.data_dir)?.last_epoch_of(&name);
+            let epoch = match log.epoch() {
+                0 => last_recorded().unwrap_or(0).saturating_add(1),
+                last => last,
+            };
+            let State { logs, coming, .. } = &mut *self.state.lock();
+            coming.insert(spec.name.clone(), epoch);
+            saved.entry(name.clone()).or_insert_with(|| log.clone());
+            logs.entry(name).or_insert(log);
         }
         Ok(())
     }
 
     pub fn is_loaded(&self) -> bool {
-        self.state.lock().history.is_some()
+        !self.state.lock().logs.is_empty()
     }
 
-    /// [`Self::load_for`] comes first.
+    /// [`Self::load_for`] comes first, unless the experiments are the same.
     pub fn configure(&self, config: &Config) {
-        let State { history: Some(history), running } = &mut *self.state.lock() else { return };
-        let mut before = std::mem::take(running);
+        let State { logs, coming, running } = &mut *self.state.lock();
+        let (mut before, coming) = (std::mem::take(running), std::mem::take(coming));
         for spec in &config.experiments {
-            let (counts, copies, harms) = before
-                .remove(&spec.name)
-                .map_or_else(Default::default, |it| (it.counts, it.copies, it.harms));
-            let design = spec.design(config);
-            let mut new = Running { spec: spec.clone(), design, harms, counts, copies };
-            new.counts.retain(|name, _| spec.arms.iter().any(|arm| arm.name == *name));
-            let log = history.experiments.entry(spec.name.to_string()).or_default();
-            log.stopped
-                .retain(|name, _| spec.arms[CONTROL + 1..].iter().any(|it| *it.name == *name));
-            for (arm, Stop { reason, .. }) in &log.stopped {
+            let log = logs.entry(spec.name.to_string()).or_default();
+            let mut new = Running {
+                spec: spec.clone(),
+                design: spec.design(config),
+                epoch: coming.get(&spec.name).copied().unwrap_or(1).max(log.epoch()),
+                harms: Vec::new(),
+                counts: BTreeMap::new(),
+                copies: Arc::default(),
+            };
+            if let Some(old) = before.remove(&spec.name) {
+                // A stop ends with its arm. Those of arms that it never had are not its to end.
+                log.stopped.retain(|arm, _| new.can_stop(arm) || !old.can_stop(arm));
+                if old.design == new.design {
+                    (new.epoch, new.harms) = (old.epoch, old.harms);
+                }
+                (new.counts, new.copies) = (old.counts, old.copies);
+                new.counts.retain(|name, _| spec.arms.iter().any(|arm| arm.name == *name));
+            }
+            for (arm, Stop { reason, .. }) in log.stopped.iter().filter(|it| new.can_stop(it.0)) {
                 tracing::warn!(experiment = &*spec.name, arm, reason, "this arm is still stopped");
             }
             new.settle(log);
             running.insert(spec.name.clone(), new);
         }
-        history.forget_oldest(|name| running.contains_key(name));
         self.save_now.notify_one();
     }
 
     /// The epoch, and for each arm whether it gets traffic.
     pub fn standing(&self, spec: &Experiment) -> (u32, Vec<bool>) {
         let state = self.state.lock();
-        let log = state.history.as_ref().and_then(|it| it.experiments.get(&*spec.name));
-        (log.map_or(0, Log::epoch), (0..spec.arms.len()).map(|at| runs(spec, log, at)).collect())
+        let log = state.logs.get(&*spec.name);
+        let epoch = state.running.get(&spec.name).map_or(0, |running| running.epoch);
+        (epoch, (0..spec.arms.len()).map(|at| runs(spec, log, at)).collect())
     }
 
     /// Counts a request that has ended, and stops its arm if that clearly does harm.
@@ -109,7 +142,7 @@ impl Register {
                 Verdict::Missed => counts.missed += 1,
                 Verdict::Unjudged => counts.unjudged += 1,
             }
-            let harm = harm.filter(|_| trial.epoch == log.epoch())?;
+            let harm = harm.filter(|_| trial.epoch == running.epoch)?;
             running.harms[at].note(record.conversation?, harm);
             if running.guard(log) {
                 self.save_now.notify_one();
@@ -130,37 +163,62 @@ impl Register {
     }
 
     pub fn arms(&self) -> Vec<ArmStatus> {
-        let State { history: Some(history), running } = &*self.state.lock() else {
-            return Vec::new();
-        };
+        let State { logs, running, .. } = &*self.state.lock();
         let arms = running.values().flat_map(|it| it.spec.arms.iter().map(move |arm| (it, arm)));
         let status = |(running, arm): (&Running, &tailwise_config::Arm)| ArmStatus {
             experiment: running.spec.name.clone(),
             arm: arm.name.clone(),
-            is_stopped: (history.experiments.get(&*running.spec.name))
-                .is_some_and(|log| log.stopped.contains_key(&*arm.name)),
+            is_stopped: running.can_stop(&arm.name)
+                && logs
+                    .get(&*running.spec.name)
+                    .is_some_and(|it| it.stopped.contains_key(&*arm.name)),
             counts: running.counts.get(&arm.name).copied().unwrap_or_default(),
         };
         arms.map(status).collect()
     }
 
+    /// Stores what has changed here, and takes in what other gateways on this folder have stored.
     /// Blocks on the disk.
     pub fn save(&self) -> Result<(), Error> {
         let (saved, is_failing) = &mut *self.saved.lock();
-        let state = self.state.lock();
-        let Some(history) = state.history.as_ref().filter(|it| Some(*it) != saved.as_ref()) else {
-            return Ok(());
-        };
-        let history = history.clone();
-        drop(state);
-        let written = history.write(&self.data_dir);
-        match &written {
-            Ok(()) => *saved = Some(history),
-            Err(_) if *is_failing => {}
-            Err(error) => tracing::error!(%error, "a restart now would forget epochs and stops"),
+        let (logs, mut result) = (self.state.lock().logs.clone(), Ok(()));
+        for (name, log) in logs {
+            result = result.and(self.save_one(name, log, saved));
         }
-        *is_failing = written.is_err();
-        written
+        if let (Err(error), false) = (&result, *is_failing) {
+            tracing::error!(%error, "a restart now would forget epochs and stops");
+        }
+        *is_failing = result.is_err();
+        result
+    }
+
+    fn save_one(
+        &self,
+        name: String,
+        sent: Log,
+        saved: &mut BTreeMap<String, Log>,
+    ) -> Result<(), Error> {
+        let before = saved.get(&name).cloned().unwrap_or_default();
+        let merge = |stored: Option<Log>| {
+            let mut log = stored.unwrap_or_else(|| before.clone());
+            log.merge(&before, &sent);
+            Some(log).filter(|log| !log.epochs.is_empty())
+        };
+        let stored = state::State::at(&self.data_dir).update(&name, merge)?.unwrap_or_default();
+        let State { logs, coming, running } = &mut *self.state.lock();
+        // The guardrail may have acted while the disk was busy.
+        let mut log = stored.clone();
+        log.merge(&sent, logs.get(&name).unwrap_or(&sent));
+        if let Some(running) = running.get_mut(&*name) {
+            running.settle(&mut log);
+        } else if log == stored && !coming.contains_key(&*name) {
+            logs.remove(&name);
+            saved.remove(&name);
+            return Ok(());
+        }
+        logs.insert(name.clone(), log);
+        saved.insert(name, stored);
+        Ok(())
     }
 
     pub(super) fn with<T>(
@@ -168,7 +226,7 @@ impl Register {
         experiment: &str,
         act: impl FnOnce(&mut Running, &mut Log) -> Option<T>,
     ) -> Option<T> {
-        let State { history, running } = &mut *self.state.lock();
-        act(running.get_mut(experiment)?, history.as_mut()?.experiments.get_mut(experiment)?)
+        let State { logs, running, .. } = &mut *self.state.lock();
+        act(running.get_mut(experiment)?, logs.get_mut(experiment)?)
     }
 }

@@ -7,13 +7,15 @@ use std::time::SystemTime;
 
 use tailwise_config::Experiment;
 use tailwise_scheduler::Harms;
-use tailwise_store::state::{EpochArm, Log, Stop};
+use tailwise_store::state::{Epoch, EpochArm, Log, Stop};
 
 use super::CONTROL;
 
 pub(super) struct Running {
     pub spec: Arc<Experiment>,
     pub design: String,
+    /// The last of its log, unless another gateway on this folder runs it with another design.
+    pub epoch: u32,
     /// By arm, in this epoch.
     pub harms: Vec<Harms>,
     pub counts: BTreeMap<Arc<str>, Counts>,
@@ -44,11 +46,26 @@ impl Running {
             shadow: arm.max_copies.is_some(),
             ..EpochArm::default()
         };
-        if log.begin(&self.design, arms.into_iter().map(describe).collect(), now()) {
-            tracing::info!(experiment = &*spec.name, epoch = log.epoch(), "a new epoch begins");
+        let (design, arms) = (self.design.clone(), arms.into_iter().map(describe).collect());
+        let epoch =
+            log.find_or_begin(Epoch { number: self.epoch, started_at: now(), design, arms });
+        if std::mem::replace(&mut self.epoch, epoch) != epoch {
+            tracing::info!(experiment = &*spec.name, epoch, "a new epoch begins");
             self.harms.clear();
         }
         self.harms.resize_with(spec.arms.len(), Harms::default);
+    }
+
+    /// The log as it bears on this gateway: without later epochs, or stops of others' arms.
+    pub fn own_part(&self, log: &Log) -> Log {
+        let mut own = log.clone();
+        own.epochs.retain(|epoch| epoch.number <= self.epoch);
+        own.stopped.retain(|arm, _| self.can_stop(arm));
+        own
+    }
+
+    pub fn can_stop(&self, arm: &str) -> bool {
+        self.spec.arms[CONTROL + 1..].iter().any(|it| *it.name == *arm)
     }
 
     /// Returns whether it stopped an arm. The control is never stopped: it is where users go.

@@ -33,6 +33,7 @@ pub(super) fn describe() {
     describe_counter!("tailwise_traces_dropped_total", "Traces that the collector did not get.");
     describe_counter!("tailwise_journal_records_total", "Records written to the journal.");
     describe_counter!("tailwise_journal_dropped_total", "Records that the journal lost.");
+    describe_counter!("tailwise_journal_deleted_total", "Records that retention deleted.");
     describe_counter!(
         "tailwise_tokenized_bytes_total",
         "Text that was tokenized rather than remembered."

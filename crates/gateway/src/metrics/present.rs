@@ -47,6 +47,9 @@ pub(super) fn report(gateway: &Gateway) {
     let journal = gateway.journal.stats();
     counter!("tailwise_journal_records_total").absolute(journal.written);
     counter!("tailwise_journal_dropped_total").absolute(journal.dropped);
+    for (cause, count) in gateway.journal.deleted() {
+        counter!("tailwise_journal_deleted_total", "limit" => cause.as_str()).absolute(count);
+    }
     counter!("tailwise_tokenized_bytes_total").absolute(gateway.tokenizers.tokenized_bytes());
     gauge!("tailwise_config_valid").set(f64::from(gateway.reloader.status.lock().error.is_none()));
 }

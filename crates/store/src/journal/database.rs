@@ -1,24 +1,28 @@
 use std::fs;
-use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 use rusqlite::{Connection, TransactionBehavior};
 use tailwise_core::Record;
 
-use super::Options;
 use super::budget::{Budget, PAGE_BYTES};
+use super::clock::Clock;
+use super::pending::Pending;
 use super::retention::Retention;
 use super::row::{self, Encoder};
 use super::schema::{self, DATABASE_FILE, WAL_FILE};
 use super::secret::Secret;
-use crate::Error;
+use super::{Loss, Options, losses, recovery};
+use crate::{Error, files};
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 /// Pruning a large backlog pauses after this long, so that new records are not kept waiting.
 const PRUNE_SLICE: Duration = Duration::from_millis(50);
+/// The most that a copy of the database alone lacks, or that a power loss takes.
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The writer's open database.
 pub struct Database {
@@ -29,35 +33,71 @@ pub struct Database {
     budget: Budget,
     encoder: Encoder,
     retention: Retention,
+    /// Since when the log has rows that the database lacks.
+    only_in_wal: Option<Instant>,
+    /// Opening created it.
+    pub is_new: bool,
 }
 
 impl Database {
-    pub fn open(data_dir: &Path, options: Options) -> Result<Self, Error> {
-        fs::create_dir_all(data_dir).map_err(|cause| match cause.kind() {
-            ErrorKind::AlreadyExists => Error::io(data_dir, ErrorKind::NotADirectory.into()),
-            _ => Error::io(data_dir, cause),
-        })?;
+    /// The folder must be locked.
+    pub fn open(data_dir: &Path, options: Options, counts: Arc<Pending>) -> Result<Self, Error> {
         // First, because its errors tell a forbidden folder from a full one and SQLite's do not.
         let secret = Secret::load_or_create(data_dir)?;
         let path = data_dir.join(DATABASE_FILE);
         if path.is_dir() {
             return Err(Error::Foreign { path });
         }
+        let is_new = files::create_private(&path)?;
+        if is_new {
+            recovery::clear_side_files(data_dir)?;
+        }
         let budget = Budget::new(options.max_bytes);
+        let connection = connect(&path, budget)?;
+        let clock = Clock::load(&connection).map_err(|cause| Error::sqlite(&path, cause))?;
         Ok(Self {
-            connection: connect(&path, budget)?,
+            connection,
             wal_path: data_dir.join(WAL_FILE),
             file_id: file_id(&path),
             path,
             budget,
             encoder: Encoder::new(secret),
-            retention: Retention::new(options.max_age, budget),
+            retention: Retention::new(options.max_age, budget, clock, counts),
+            only_in_wal: None,
+            is_new,
         })
     }
 
     /// Whether the file was deleted or replaced, so that nobody would see further rows.
     pub fn was_moved(&self) -> bool {
         file_id(&self.path) != self.file_id
+    }
+
+    /// The newest rows of a file that was moved are still in the log, which stayed behind. The
+    /// open file reaches the database at its new place.
+    pub fn send_log_after(&self) -> Result<(), Error> {
+        self.empty_wal()?;
+        // Or closing could delete the log of the journal that takes its name.
+        let kept = self.connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true);
+        kept.map(drop).map_err(|cause| Error::sqlite(&self.path, cause))
+    }
+
+    pub fn note(&self, loss: &Loss) -> Result<(), Error> {
+        losses::note(&self.connection, loss).map_err(|cause| Error::sqlite(&self.path, cause))
+    }
+
+    /// Copies in what can be read of the journal in `folder`, and counts the rows.
+    pub fn salvage(&mut self, folder: &Path) -> Result<usize, Error> {
+        self.retention.note_growth();
+        recovery::salvage(folder, &mut self.connection, &self.path)
+    }
+
+    pub fn checkpoint_if_due(&mut self) -> Result<(), Error> {
+        if self.only_in_wal.take_if(|since| since.elapsed() >= CHECKPOINT_INTERVAL).is_none() {
+            return Ok(());
+        }
+        let done = self.connection.execute_batch("PRAGMA wal_checkpoint(PASSIVE)");
+        done.map_err(|cause| Error::sqlite(&self.path, cause))
     }
 
     /// Commits as many of the first records as suit one transaction, and returns how many.
@@ -67,6 +107,7 @@ impl Database {
         }
         self.make_room_in_wal()?;
         self.retention.note_growth();
+        self.only_in_wal.get_or_insert_with(Instant::now);
         self.insert(records).map_err(|cause| Error::sqlite(&self.path, cause))
     }
 
@@ -115,6 +156,10 @@ impl Database {
         if file_bytes(&self.wal_path) < self.budget.pinned_wal {
             return Ok(());
         }
+        self.empty_wal()
+    }
+
+    fn empty_wal(&self) -> Result<(), Error> {
         match self.connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0)) {
             Ok(false) => Ok(()),
             Ok(true) => Err(Error::Busy { path: self.path.clone() }),

@@ -1,6 +1,5 @@
 //! Reads what reports need of millions of records: fewer columns, on several threads.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::JoinHandle;
@@ -9,7 +8,7 @@ use rusqlite::Row;
 use tailwise_core::{Endpoint, Labels, Record, Slo};
 
 use super::cells::{Cells, JsonLabels, Micros, Name};
-use super::{Query, Reader, blob, row};
+use super::{Query, Reader, blob};
 use crate::Error;
 
 const ROWS_PER_READ: i64 = 512;
@@ -32,17 +31,18 @@ pub struct Figures {
 }
 
 impl Figures {
-    pub(crate) fn start(data_dir: &Path, (first, last): (i64, i64), query: Query) -> Self {
+    pub(super) fn start(of: &Reader, (first, last): (i64, i64), query: Query) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = if last - first < 64 * ROWS_PER_READ { 1 } else { cores.min(MAX_THREADS) };
         let spawn = |nth: usize| {
             let (sender, receiver) = sync_channel(2);
-            let data_dir = PathBuf::from(data_dir);
+            let (data_dir, met_damage) = (of.data_dir.clone(), of.met_damage.clone());
             let thread = std::thread::spawn(move || {
-                let reader = match Reader::open(&data_dir) {
+                let mut reader = match Reader::open(&data_dir) {
                     Ok(reader) => reader,
                     Err(error) => return drop(sender.send(Err(error))),
                 };
+                reader.met_damage = met_damage;
                 let mut below = Some(last - nth as i64 * ROWS_PER_READ);
                 while let Some(top) = below.filter(|top| *top >= first) {
                     let bottom = top.saturating_sub(ROWS_PER_READ - 1).max(first);
@@ -86,8 +86,11 @@ fn read(reader: &Reader, first: i64, last: i64, query: Query) -> Batch {
     // Not the default id, whose one count every thread would contend for.
     let mut shared = Shared { id: "".into(), ..Shared::default() };
     let mut records = Vec::with_capacity(ROWS_PER_READ as usize);
-    let (sql, range) = (format!("{SELECT} {}", row::FILTER), row::parameters(query, first, last));
-    reader.each_row(&sql, range, |row| shared.decode(row).map(|record| records.push(record)))?;
+    let mut take = |row: &Row| shared.decode(row).map(|record| records.push(record));
+    let mut unread = Some(first);
+    while let Some(first) = unread {
+        unread = reader.some_rows(SELECT, query, (first, last), &mut take)?;
+    }
     Ok(records)
 }
 

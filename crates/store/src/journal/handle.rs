@@ -8,6 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tailwise_core::Record;
 
+use super::Cause;
 use super::pending::Pending;
 use super::writer::Writer;
 use crate::Error;
@@ -49,8 +50,8 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Creates the folder and the journal if need be. A full disk or a held lock is not an error:
-    /// the writer keeps trying.
+    /// Creates the folder and the journal if need be. A full disk, a held lock or damage is not an
+    /// error: the writer keeps trying, or starts a new journal.
     pub fn open(data_dir: &Path, options: Options) -> Result<Self, Error> {
         if options.max_bytes < Options::MIN_BYTES {
             return Err(Error::TooSmall { max_bytes: options.max_bytes });
@@ -85,6 +86,14 @@ impl Journal {
 
     pub fn stats(&self) -> Stats {
         self.pending.stats()
+    }
+
+    /// The records that retention has deleted since [`Self::open`].
+    pub fn deleted(&self) -> [(Cause, u64); 2] {
+        [
+            (Cause::MaxAge, self.pending.deleted_by_age.load(Ordering::Relaxed)),
+            (Cause::MaxSize, self.pending.deleted_by_size.load(Ordering::Relaxed)),
+        ]
     }
 
     /// Writes what is pending and waits for the writer to end.

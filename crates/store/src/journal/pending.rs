@@ -1,11 +1,13 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::SystemTime;
 
 use tailwise_core::Record;
 
-use super::Stats;
+use super::row::unix_micros;
+use super::{Cause, Loss, Stats};
 
 /// The bounded, lock-free queue from requests to the writer, and the count of each record's fate.
 ///
@@ -18,6 +20,12 @@ pub struct Pending {
     held: AtomicUsize,
     written: AtomicU64,
     dropped: AtomicU64,
+    /// The earliest and the latest arrival of those dropped since [`Self::take_dropped`].
+    dropped_between: [AtomicI64; 2],
+    pub deleted_by_age: AtomicU64,
+    pub deleted_by_size: AtomicU64,
+    /// Kept here, as a failing disk has the database opened again with every batch.
+    pub has_warned_of_clock: AtomicBool,
 }
 
 const SEALED: usize = usize::MAX;
@@ -31,6 +39,10 @@ impl Pending {
             held: 0.into(),
             written: 0.into(),
             dropped: 0.into(),
+            dropped_between: [i64::MAX.into(), 0.into()],
+            deleted_by_age: 0.into(),
+            deleted_by_size: 0.into(),
+            has_warned_of_clock: false.into(),
         };
         (Arc::new(pending), receiver)
     }
@@ -38,7 +50,9 @@ impl Pending {
     pub fn push(&self, record: Record) {
         let limit = self.limit.load(Relaxed);
         let place = self.held.try_update(Relaxed, Relaxed, |n| (n < limit).then(|| n + 1));
+        let arrived_at = record.arrived_at;
         if place.is_err() || self.sender.send(record).is_err() {
+            self.note_dropped(arrived_at);
             self.dropped.fetch_add(1, Relaxed);
         }
     }
@@ -52,8 +66,27 @@ impl Pending {
         self.release(records, &self.written);
     }
 
-    pub fn mark_dropped(&self, records: usize) {
-        self.release(records, &self.dropped);
+    pub fn mark_dropped(&self, records: &[Record]) {
+        records.iter().for_each(|record| self.note_dropped(record.arrived_at));
+        self.release(records.len(), &self.dropped);
+    }
+
+    /// Those that were dropped since the last call. `taken` counts them over all calls.
+    pub fn take_dropped(&self, taken: &mut u64) -> Option<Loss> {
+        let dropped = self.dropped.load(Relaxed);
+        let requests = Some(dropped - std::mem::replace(taken, dropped)).filter(|it| *it > 0)?;
+        let [first, last] = &self.dropped_between;
+        let (first, last) = (first.swap(i64::MAX, Relaxed), last.swap(0, Relaxed));
+        // A record that was being dropped during the last call gave its time to that one.
+        let now = unix_micros(SystemTime::now());
+        let (first, last) = if first <= last { (first, last) } else { (now, now) };
+        Some(Loss::new(Cause::Dropped, first, last, Some(requests)))
+    }
+
+    fn note_dropped(&self, arrived_at: SystemTime) {
+        let [first, last] = &self.dropped_between;
+        first.fetch_min(unix_micros(arrived_at), Relaxed);
+        last.fetch_max(unix_micros(arrived_at), Relaxed);
     }
 
     fn release(&self, records: usize, fate: &AtomicU64) {

@@ -1,15 +1,18 @@
 use std::collections::VecDeque;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
-use rusqlite::{Connection, OpenFlags, Params, Row};
+use rusqlite::{Connection, OpenFlags, Row};
 use tailwise_core::Record;
 
-use super::schema::{self, Contents, DATABASE_FILE, WAL_FILE};
-use super::{Figures, row};
+use super::schema::{self, DATABASE_FILE, SCHEMA, WAL_FILE};
+use super::{Cause, Figures, Loss, losses, row, seqs};
 use crate::Error;
 
 /// Rows read in one transaction. Between transactions the writer can reuse its log, however slow
@@ -31,21 +34,28 @@ pub struct Query {
     pub prefix_hashes: bool,
     /// Whether to include the copies that shadow experiments send.
     pub shadows: bool,
+    /// Only those of an experiment's epoch with this number.
+    pub epoch: Option<u32>,
     /// Only among this many of the rows that were written last.
     pub newest: Option<u32>,
 }
 
 /// How far a journal has been read. The default is its start.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Position(i64);
+pub struct Position {
+    inode: Option<u64>,
+    seq: i64,
+}
 
-/// The reading end of a data folder's journal. It never changes or creates one.
+/// The reading end of a data folder's journal. It never changes or creates one, and it skips
+/// what is damaged: [`Self::losses`] tells of that.
 #[derive(Debug)]
 pub struct Reader {
     connection: Connection,
-    data_dir: PathBuf,
+    pub(super) data_dir: PathBuf,
     path: PathBuf,
-    contents: Contents,
+    version: usize,
+    pub(super) met_damage: Arc<AtomicBool>,
 }
 
 impl Reader {
@@ -69,9 +79,12 @@ impl Reader {
     }
 
     fn connect(data_dir: &Path, path: &Path, access: Access) -> Result<Self, Error> {
-        let connection = access.connect(path).map_err(|cause| Error::sqlite(path, cause))?;
-        let contents = schema::identify(&connection, path)?;
-        Ok(Self { connection, data_dir: data_dir.into(), path: path.into(), contents })
+        let failed = |cause| Error::sqlite(path, cause);
+        let connection = access.connect(path).map_err(failed)?;
+        let version = SCHEMA.version_of(&connection, path)?;
+        schema::present_as_current(&connection, version).map_err(failed)?;
+        let (data_dir, path, met_damage) = (data_dir.into(), path.into(), Arc::default());
+        Ok(Self { connection, data_dir, path, version, met_damage })
     }
 
     /// The database's canonical path: equal for two readers of the same journal.
@@ -93,12 +106,35 @@ impl Reader {
         query: Query,
     ) -> Result<Option<Records<'_>>, Error> {
         let (first, last) = self.stored(query)?;
-        let Position(seen) = std::mem::replace(position, Position(last));
-        Ok((last >= seen).then(|| self.records_among((first.max(seen + 1), last), query)))
+        let inode = self.path.metadata().ok().map(|file| file.ino());
+        let seen = std::mem::replace(position, Position { inode, seq: last });
+        let is_same = last >= seen.seq && (seen.inode.is_none() || seen.inode == inode);
+        Ok(is_same.then(|| self.records_among((first.max(seen.seq + 1), last), query)))
     }
 
     pub fn figures(&self, query: Query) -> Result<Figures, Error> {
-        Ok(Figures::start(&self.data_dir, self.stored(query)?, query))
+        Ok(Figures::start(self, self.stored(query)?, query))
+    }
+
+    /// What is missing of the period, by cause. Ask after reading it: damage shows only then, and
+    /// retention may have overtaken the reader.
+    pub fn losses(&self, period: Period) -> Result<Vec<Loss>, Error> {
+        let mut found = match self.version {
+            0 => Vec::new(),
+            _ => self.despite_damage(losses::during(&self.connection, period))?.unwrap_or_default(),
+        };
+        if self.met_damage.load(Ordering::Relaxed) {
+            found.retain(|loss| loss.cause != Cause::Damaged);
+            found.push(Loss::until_now(Cause::Damaged));
+        }
+        Ok(found)
+    }
+
+    /// The highest of its epochs that has a record; zero if none has. It reads every row.
+    pub fn last_epoch_of(&self, experiment: &str) -> Result<u32, Error> {
+        let sql = "SELECT coalesce(max(epoch), 0) FROM requests WHERE experiment = ?1";
+        let last = self.connection.query_row(sql, [experiment], |row| row.get(0));
+        Ok(self.despite_damage(last)?.unwrap_or(0))
     }
 
     /// Whether `newest` cuts the query's period short.
@@ -110,40 +146,70 @@ impl Reader {
 
     fn records_among(&self, rows: (i64, i64), query: Query) -> Records<'_> {
         let select = row::select(query.prefix_hashes);
-        let sql = format!("{select} {} ORDER BY seq LIMIT {ROWS_PER_READ}", row::FILTER);
-        Records { reader: self, sql, query, unread: Some(rows), buffer: VecDeque::new() }
+        Records { reader: self, select, query, unread: Some(rows), buffer: VecDeque::new() }
     }
 
     /// The first and the last `seq`; the wrong way round if there are none.
-    fn stored(&self, query: Query) -> Result<(i64, i64), Error> {
-        if self.contents == Contents::Blank {
+    pub(super) fn stored(&self, query: Query) -> Result<(i64, i64), Error> {
+        if self.version == 0 {
             return Ok((1, 0));
         }
-        let sql = "SELECT coalesce((SELECT min(seq) FROM requests), 1), \
-                   coalesce((SELECT max(seq) FROM requests), 0)";
-        let ends = self.connection.query_row(sql, [], |row| <(i64, i64)>::try_from(row));
-        let (first, last) = ends.map_err(|cause| Error::sqlite(&self.path, cause))?;
+        let (first, last) = match self.despite_damage(seqs::ends(&self.connection))? {
+            Some(ends) => ends,
+            None => seqs::readable_ends(&self.connection),
+        };
         let newest = query.newest.map(|count| last.saturating_sub(i64::from(count) - 1));
         Ok((newest.map_or(first, |newest| newest.max(first)), last))
     }
 
-    /// Column 0 must be `seq`.
-    pub(crate) fn each_row(
+    /// Passes on the next rows of a range, in one short transaction, and returns the `seq` to go
+    /// on from. Column 0 of `select` must be `seq`. A row that `take` fails on counts as damaged.
+    pub(super) fn some_rows(
         &self,
-        sql: &str,
-        parameters: impl Params,
-        mut take: impl FnMut(&Row) -> rusqlite::Result<()>,
-    ) -> Result<(), Error> {
-        let failed = |cause| Error::sqlite(&self.path, cause);
-        let mut statement = self.connection.prepare_cached(sql).map_err(failed)?;
-        let mut rows = statement.query(parameters).map_err(failed)?;
-        while let Some(row) = rows.next().map_err(failed)? {
-            take(row).map_err(|cause| Error::Damaged {
-                path: self.path.clone(),
-                detail: format!("the row with seq {}: {cause}", row.get(0).unwrap_or(0i64)),
-            })?;
+        select: &str,
+        query: Query,
+        (first, last): (i64, i64),
+        take: &mut impl FnMut(&Row) -> rusqlite::Result<()>,
+    ) -> Result<Option<i64>, Error> {
+        if first > last {
+            return Ok(None);
         }
-        Ok(())
+        let sql = |seqs| {
+            format!("{select} WHERE {seqs} AND {} ORDER BY seq LIMIT {ROWS_PER_READ}", row::FILTER)
+        };
+        let mut scan = |sql: &str, next: &mut i64| {
+            let mut statement = self.connection.prepare_cached(sql)?;
+            let mut rows = statement.query(row::parameters(query, *next, last))?;
+            let mut count = 0;
+            while let Some(row) = rows.next()? {
+                *next = row.get::<_, i64>(0)?.max(*next).saturating_add(1);
+                count += 1;
+                if take(row).is_err() {
+                    self.met_damage.store(true, Ordering::Relaxed);
+                }
+            }
+            Ok(count)
+        };
+        let mut next = first;
+        if let Some(count) = self.despite_damage(scan(&sql("seq BETWEEN ?1 AND ?2"), &mut next))? {
+            return Ok((count == ROWS_PER_READ && next <= last).then_some(next));
+        }
+        // A scan cannot pass a bad page, but a lookup reaches each row that is on a good one.
+        let (lookup, end) = (sql("seq = ?1"), last.min(next.saturating_add(ROWS_PER_READ as i64)));
+        for mut seq in next..=end {
+            self.despite_damage(scan(&lookup, &mut seq))?;
+        }
+        Ok((end < last).then(|| end + 1))
+    }
+
+    fn despite_damage<T>(&self, result: rusqlite::Result<T>) -> Result<Option<T>, Error> {
+        match result.map_err(|cause| Error::sqlite(&self.path, cause)) {
+            Err(Error::Damaged { .. }) => {
+                self.met_damage.store(true, Ordering::Relaxed);
+                Ok(None)
+            }
+            result => result.map(Some),
+        }
     }
 }
 
@@ -170,6 +236,8 @@ impl Access {
             | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let connection = Connection::open_with_flags(format!("file:{escaped}{parameters}"), flags)?;
         connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+        // Without this SQLite refuses all of a file that is cut short. It stays read-only.
+        connection.execute_batch("PRAGMA writable_schema = ON; PRAGMA temp_store = MEMORY")?;
         if self == Self::AloneWithWal {
             connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
         }
@@ -181,34 +249,27 @@ impl Access {
 #[derive(Debug)]
 pub struct Records<'a> {
     reader: &'a Reader,
-    sql: String,
+    select: String,
     query: Query,
     /// The first and the last `seq` that remain.
     unread: Option<(i64, i64)>,
     buffer: VecDeque<Record>,
 }
 
-impl Records<'_> {
-    fn read(&mut self, mut first: i64, last: i64) -> Result<(), Error> {
-        self.reader.each_row(&self.sql, row::parameters(self.query, first, last), |row| {
-            first = row.get::<_, i64>(0)?.saturating_add(1);
-            row::decode(row).map(|record| self.buffer.push_back(record))
-        })?;
-        self.unread = (self.buffer.len() == ROWS_PER_READ).then_some((first, last));
-        Ok(())
-    }
-}
-
 impl Iterator for Records<'_> {
     type Item = Result<Record, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if self.buffer.is_empty()
-            && let Some((first, last)) = self.unread.take()
-            && let Err(error) = self.read(first, last)
-        {
-            self.buffer.clear();
-            return Some(Err(error));
+        while self.buffer.is_empty() {
+            let (first, last) = self.unread.take()?;
+            let mut take = |row: &Row| row::decode(row).map(|it| self.buffer.push_back(it));
+            match self.reader.some_rows(&self.select, self.query, (first, last), &mut take) {
+                Ok(next) => self.unread = next.map(|next| (next, last)),
+                Err(error) => {
+                    self.buffer.clear();
+                    return Some(Err(error));
+                }
+            }
         }
         self.buffer.pop_front().map(Ok)
     }

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rusqlite::{Result, Row, Statement, params};
+use rusqlite::{Params, Result, Row, Statement, params};
 use tailwise_core::{EngineState, Record, Slo};
 
 use super::budget::ROW_BYTES;
@@ -42,14 +42,14 @@ pub fn unix_micros(time: SystemTime) -> i64 {
     time.duration_since(UNIX_EPOCH).map_or(0, micros)
 }
 
-/// Picks the rows of a query among some `seq`s. [`parameters`] fills it in.
-pub const FILTER: &str = "WHERE seq BETWEEN ?1 AND ?2 AND arrived_at_us >= ?3 \
-    AND arrived_at_us < ?4 AND (?5 OR role IS NOT 'shadow')";
+/// Picks the rows of a query. [`parameters`] fills it in, after the first and the last `seq`.
+pub const FILTER: &str = "arrived_at_us >= ?3 AND arrived_at_us < ?4 \
+    AND (?5 OR role IS NOT 'shadow') AND (?6 IS NULL OR epoch = ?6)";
 
-pub fn parameters(query: Query, first: i64, last: i64) -> (i64, i64, i64, i64, bool) {
+pub fn parameters(query: Query, first: i64, last: i64) -> impl Params {
     let Period { since, until } = query.period;
     let since = since.map_or(i64::MIN, unix_micros);
-    (first, last, since, until.map_or(i64::MAX, unix_micros), query.shadows)
+    (first, last, since, until.map_or(i64::MAX, unix_micros), query.shadows, query.epoch)
 }
 
 pub struct Encoder {

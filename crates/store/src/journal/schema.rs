@@ -1,59 +1,43 @@
+//! The journal's versions. A new one is a file in `schema/`, a step in [`SCHEMA`], and a stand-in
+//! for readers of older journals.
+
 use std::path::Path;
 
-use rusqlite::{Connection, TransactionBehavior};
+use rusqlite::Connection;
 
 use super::row;
 use crate::Error;
+use crate::migrations::Schema;
 
 pub const DATABASE_FILE: &str = "journal.db";
 pub const WAL_FILE: &str = "journal.db-wal";
-pub const VERSION: i32 = 1;
-const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Tlws");
+pub const SHM_FILE: &str = "journal.db-shm";
+pub const SCHEMA: Schema = Schema {
+    application_id: i32::from_be_bytes(*b"Tlws"),
+    steps: &[include_str!("schema/1.sql"), include_str!("schema/2.sql")],
+};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Contents {
-    /// A database in which nothing has been created yet.
-    Blank,
-    Journal,
-}
+/// For each step after the first, a temporary view that shows a reader what the step would add.
+/// A view named `requests` can add columns to `main.requests`.
+const STAND_INS: [&str; SCHEMA.steps.len() - 1] = ["
+    CREATE TEMP VIEW losses (cause, from_us, until_us, requests) AS
+    SELECT 'retention', 0, arrived_at_us - 1, seq - 1
+    FROM (SELECT seq, arrived_at_us FROM requests ORDER BY seq LIMIT 1) WHERE seq > 1;"];
 
-/// Refuses anything that is not ours to use. Writes nothing.
-pub fn identify(connection: &Connection, path: &Path) -> Result<Contents, Error> {
-    // One statement, so that the three agree even while another gateway creates the schema.
-    let marks = connection.query_row(
-        "SELECT application_id, user_version, EXISTS (SELECT 1 FROM sqlite_schema) \
-         FROM pragma_application_id, pragma_user_version",
-        [],
-        |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)),
-    );
-    match marks.map_err(|cause| Error::sqlite(path, cause))? {
-        (0, 0, false) => Ok(Contents::Blank),
-        (APPLICATION_ID, VERSION, _) => Ok(Contents::Journal),
-        (APPLICATION_ID, version, _) if version > VERSION => {
-            Err(Error::Newer { path: path.into(), version })
-        }
-        _ => Err(Error::Foreign { path: path.into() }),
-    }
+/// A reader never upgrades a journal: it may be an archive, or an older gateway's.
+pub fn present_as_current(connection: &Connection, version: usize) -> rusqlite::Result<()> {
+    let Some(first) = version.checked_sub(1) else { return Ok(()) };
+    STAND_INS[first..].iter().try_for_each(|view| connection.execute_batch(view))
 }
 
 pub fn prepare_for_writing(connection: &mut Connection, path: &Path) -> Result<(), Error> {
     let failed = |cause| Error::sqlite(path, cause);
-    if identify(connection, path)? == Contents::Blank {
+    if SCHEMA.version_of(connection, path)? == 0 {
         // Lets the file shrink when its limit is lowered. It can only be chosen now.
         connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL").map_err(failed)?;
     }
     connection.execute_batch("PRAGMA journal_mode = WAL").map_err(failed)?;
-    let transaction =
-        connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(failed)?;
-    // Again, under the lock: another gateway may have been quicker.
-    if identify(&transaction, path)? == Contents::Blank {
-        let create = format!(
-            "{} PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION};",
-            include_str!("schema.sql")
-        );
-        transaction.execute_batch(&create).map_err(failed)?;
-    }
+    SCHEMA.migrate(connection, path)?;
     // Shows a missing table or column now, and not at the first request.
-    transaction.prepare_cached(&row::INSERT).map_err(failed)?;
-    transaction.commit().map_err(failed)
+    connection.prepare_cached(&row::INSERT).map(drop).map_err(failed)
 }

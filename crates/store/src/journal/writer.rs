@@ -5,15 +5,18 @@ use std::time::{Duration, Instant};
 
 use tailwise_core::Record;
 
-use super::Options;
 use super::database::Database;
 use super::loss_log::LossLog;
 use super::pending::Pending;
-use crate::Error;
+use super::secret::KEY_FILE;
+use super::{Cause, Loss, Options, recovery};
+use crate::{Error, lock_folder};
 
 const BATCH_INTERVAL: Duration = Duration::from_millis(200);
 /// How long closing waits for another program to let go of the database.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+/// A disk that damages every file must not be filled with journals that were set aside.
+const SET_ASIDE_INTERVAL: Duration = Duration::from_hours(1);
 
 /// The thread that moves pending records into the database.
 pub struct Writer {
@@ -25,6 +28,13 @@ pub struct Writer {
     /// `None` after a failure; every round then tries to open it afresh.
     database: Option<Database>,
     log: LossLog,
+    /// The folder has had a journal, so a new one means that the old one was taken away.
+    had_journal: bool,
+    set_aside_at: Option<Instant>,
+    /// Where a damaged journal waits to have its rows copied.
+    to_salvage: Option<PathBuf>,
+    /// The records that were dropped and are not yet noted in the journal, and all so far.
+    dropped: (Option<Loss>, u64),
 }
 
 impl Writer {
@@ -34,13 +44,25 @@ impl Writer {
         pending: Arc<Pending>,
         incoming: Receiver<Record>,
     ) -> Result<Self, Error> {
-        let database = match Database::open(&data_dir, options) {
-            Ok(database) => Some(database),
-            Err(error) if error.may_pass() => None,
-            Err(error) => return Err(error),
+        let mut writer = Self {
+            data_dir,
+            options,
+            pending,
+            incoming,
+            batch: Vec::new(),
+            database: None,
+            log: LossLog::default(),
+            had_journal: false,
+            set_aside_at: None,
+            to_salvage: None,
+            dropped: (None, 0),
         };
-        let (batch, log) = (Vec::new(), LossLog::default());
-        Ok(Self { data_dir, options, pending, incoming, batch, database, log })
+        match writer.open() {
+            Ok(database) => writer.database = Some(database),
+            Err(error) if error.may_pass() => {}
+            Err(error) => return Err(error),
+        }
+        Ok(writer)
     }
 
     pub fn run(mut self, control: &Receiver<Options>) {
@@ -49,6 +71,7 @@ impl Writer {
             match control.recv_timeout(pause) {
                 Err(RecvTimeoutError::Disconnected) => break,
                 Ok(options) if options != self.options => {
+                    self.flush();
                     (self.options, self.database) = (options, None)
                 }
                 Ok(_) | Err(RecvTimeoutError::Timeout) => {}
@@ -70,17 +93,22 @@ impl Writer {
             std::thread::sleep(BATCH_INTERVAL);
             self.flush();
         }
-        self.pending.mark_dropped(self.batch.len());
+        self.pending.mark_dropped(&self.batch);
         self.log.close(self.pending.stats());
     }
 
     fn flush(&mut self) {
         let mut written = 0;
-        let result = self.write(&mut written);
+        let mut result = self.write(&mut written);
+        if let (Err(damage), true) = (&result, self.database.is_some())
+            && self.may_set_aside(damage)
+        {
+            result = self.replace_damaged(damage).and_then(|()| self.write(&mut written));
+        }
         self.batch.drain(..written);
         // Records can wait out a lock. Any other failure may well be there for hours.
         if !matches!(result, Ok(()) | Err(Error::Busy { .. })) {
-            self.pending.mark_dropped(self.batch.len());
+            self.pending.mark_dropped(&self.batch);
             self.batch.clear();
             self.database = None;
         }
@@ -88,21 +116,76 @@ impl Writer {
     }
 
     fn write(&mut self, written: &mut usize) -> Result<(), Error> {
-        if !self.batch.is_empty() {
-            self.database.take_if(|database| database.was_moved());
+        if let Some(moved) = self.database.as_ref().filter(|it| it.was_moved()) {
+            moved.send_log_after()?;
+            self.database = None;
+            tracing::warn!(
+                "the journal was moved or deleted, and a new one is started; on another file \
+                 system, the moved one may lack its last second"
+            );
         }
-        let database = match &mut self.database {
+        let database = match self.database.take() {
             Some(database) => database,
-            closed => closed.insert(Database::open(&self.data_dir, self.options)?),
+            None => self.open()?,
         };
+        let database = self.database.insert(database);
+        if let Some(folder) = self.to_salvage.take() {
+            let records = database.salvage(&folder)?;
+            tracing::info!(records, "copied what could be read of the damaged journal");
+        }
         loop {
             let inserted = database.insert_some(&self.batch[*written..])?;
             self.pending.mark_written(inserted);
             *written += inserted;
             database.prune()?;
             if *written == self.batch.len() {
-                return Ok(());
+                break;
             }
         }
+        let (unnoted, count) = &mut self.dropped;
+        let losses = unnoted.take().into_iter().chain(self.pending.take_dropped(count));
+        *unnoted = losses.reduce(Loss::with);
+        unnoted.iter().try_for_each(|loss| database.note(loss))?;
+        *unnoted = None;
+        database.checkpoint_if_due()
+    }
+
+    fn open(&mut self) -> Result<Database, Error> {
+        let _lock = lock_folder(&self.data_dir)?;
+        self.had_journal |= self.data_dir.join(KEY_FILE).is_file();
+        let open = |it: &Self| Database::open(&it.data_dir, it.options, it.pending.clone());
+        let database = match open(self) {
+            Err(damage) if self.may_set_aside(&damage) => {
+                self.set_aside(&damage)?;
+                open(self)
+            }
+            opened => opened,
+        }?;
+        if self.to_salvage.is_some() {
+            database.note(&Loss::until_now(Cause::Damaged))?;
+        } else if self.had_journal && database.is_new {
+            database.note(&Loss::until_now(Cause::Moved))?;
+        }
+        self.had_journal = true;
+        Ok(database)
+    }
+
+    fn may_set_aside(&self, error: &Error) -> bool {
+        matches!(error, Error::Damaged { .. })
+            && self.set_aside_at.is_none_or(|at| at.elapsed() >= SET_ASIDE_INTERVAL)
+    }
+
+    fn replace_damaged(&mut self, damage: &Error) -> Result<(), Error> {
+        let _lock = lock_folder(&self.data_dir)?;
+        // Another gateway may have met the same damage first.
+        let is_in_place = self.database.take().is_some_and(|it| !it.was_moved());
+        if is_in_place { self.set_aside(damage) } else { Ok(()) }
+    }
+
+    fn set_aside(&mut self, damage: &Error) -> Result<(), Error> {
+        let kept_in = recovery::set_aside(&self.data_dir)?;
+        tracing::error!(?kept_in, "the journal is set aside, and a new one started: {damage}");
+        (self.to_salvage, self.set_aside_at) = (Some(kept_in), Some(Instant::now()));
+        Ok(())
     }
 }

@@ -26,13 +26,11 @@ fn a_write_error_costs_records_until_it_passes() {
 #[cfg(target_os = "linux")]
 fn a_disk_that_is_full_at_the_start_is_waited_out() {
     let dir = tempdir().unwrap();
-    let key = dir.path().join("journal.key");
-    std::os::unix::fs::symlink("/dev/full", &key).unwrap();
+    // The key is written by way of this file, which the failure removes.
+    let unfinished = dir.path().join(format!("journal.{}.part", std::process::id()));
+    std::os::unix::fs::symlink("/dev/full", &unfinished).unwrap();
     let journal = open(dir.path());
-    journal.append(numbered(0));
-    wait_until(|| journal.stats().dropped == 1);
-
-    fs::remove_file(key).unwrap();
+    assert!(!unfinished.is_symlink());
     journal.append(numbered(1));
     journal.close();
     assert_eq!(numbers(dir.path()), [1]);

@@ -5,7 +5,7 @@ use tailwise_store::Error;
 use tailwise_store::journal::{Journal, Options, Reader};
 use tempfile::tempdir;
 
-use crate::support::{bulky, sql, write};
+use crate::support::{sql, write};
 
 /// Both ends refuse the file by name, and leave it as it was.
 #[track_caller]
@@ -25,7 +25,7 @@ fn assert_refused(dir: &Path, words: &str) {
 fn a_newer_journal_is_refused() {
     let dir = tempdir().unwrap();
     write(dir.path(), Options::default(), []);
-    sql(dir.path()).execute_batch("PRAGMA user_version = 2").unwrap();
+    sql(dir.path()).execute_batch("PRAGMA user_version = 999").unwrap();
     assert_refused(dir.path(), "upgrade Tailwise");
 }
 
@@ -33,29 +33,17 @@ fn a_newer_journal_is_refused() {
 fn foreign_files_are_refused() {
     let dir = tempdir().unwrap();
     sql(dir.path()).execute_batch("CREATE TABLE requests (url TEXT)").unwrap();
-    assert_refused(dir.path(), "not a Tailwise journal");
-    fs::write(dir.path().join("journal.db"), "Dear diary,\n").unwrap();
-    assert_refused(dir.path(), "not a Tailwise journal");
-}
-
-#[test]
-fn a_truncated_journal_is_refused() {
-    let dir = tempdir().unwrap();
-    write(dir.path(), Options::default(), (0..100).map(bulky));
-    let file = fs::File::options().write(true).open(dir.path().join("journal.db")).unwrap();
-    file.set_len(20_000).unwrap();
-    assert_refused(dir.path(), "is damaged");
+    assert_refused(dir.path(), "not a Tailwise database");
 }
 
 #[test]
 fn mistakes_that_waiting_will_not_mend_fail_at_once() {
     let dir = tempdir().unwrap();
-    let key = dir.path().join("journal.key");
-    fs::write(&key, "short").unwrap();
+    let file = dir.path().join("file");
+    fs::write(&file, "").unwrap();
     let open = |dir: &Path, max_bytes| {
         Journal::open(dir, Options { max_bytes, ..Options::default() }).unwrap_err()
     };
-    assert!(matches!(open(dir.path(), 1 << 30), Error::BadKey { .. }));
-    assert!(open(&key, 1 << 30).to_string().contains("not a directory"));
+    assert!(open(&file, 1 << 30).to_string().contains("not a directory"));
     assert!(matches!(open(dir.path(), 1000), Error::TooSmall { .. }));
 }

@@ -6,7 +6,7 @@ use tailwise_core::{
     Endpoint, EngineKind, FinishReason, Gaps, Outcome, Prediction, Record, Slo, TokenCount, Verdict,
 };
 use tailwise_store::Error;
-use tailwise_store::journal::{Options, Period, Query, Reader};
+use tailwise_store::journal::{Cause, Options, Period, Query, Reader};
 use tempfile::tempdir;
 
 use crate::support::{bulky, numbered, numbers, open, read, sql, wait_until, write};
@@ -150,14 +150,15 @@ fn read_only_copies_of_a_running_and_a_closed_journal_are_read_whole() {
 }
 
 #[test]
-fn a_spoilt_row_is_an_error_that_names_it() {
+fn a_spoilt_row_is_skipped_and_told_of() {
     for spoil in ["gaps = x'80'", "outcome = 'fine'", "e2e_us = -1", "attempts = 'two'"] {
         let dir = tempdir().unwrap();
         write(dir.path(), Options::default(), (0..3).map(numbered));
         let update = format!("UPDATE requests SET {spoil} WHERE seq = 2");
         sql(dir.path()).execute_batch(&update).unwrap();
         let reader = Reader::open(dir.path()).unwrap();
-        let last = reader.records(Query::default()).unwrap().last().unwrap();
-        assert!(last.unwrap_err().to_string().contains("seq 2"), "{spoil}");
+        let ids = reader.records(Query::default()).unwrap().map(|it| it.unwrap().id.to_string());
+        assert_eq!(ids.collect::<Vec<_>>(), ["0", "2"], "{spoil}");
+        assert_eq!(reader.losses(Period::default()).unwrap()[0].cause, Cause::Damaged);
     }
 }

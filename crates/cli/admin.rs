@@ -1,0 +1,157 @@
+//! `tailwise admin`: changes to a running gateway, with its address and token found for you.
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
+use tailwise_config::{BackendUrl, Config, Flags};
+use tailwise_store::state::State;
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+
+use crate::serve::reachable;
+
+/// A reload may download a tokenizer, which has five minutes.
+const TIMEOUT: Duration = Duration::from_mins(6);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    /// The gateway's config file, for its admin address, token and data folder
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The folder that has admin.token [default: the config's, or ./tailwise-data]
+    #[arg(long, global = true, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// The admin listener [default: the config's, or http://127.0.0.1:8098]
+    #[arg(long, global = true, value_name = "URL")]
+    url: Option<BackendUrl>,
+    /// The environment variable that holds the token, for a gateway on another machine
+    #[arg(long, global = true, value_name = "VARIABLE")]
+    token_env: Option<String>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Send a backend no new requests
+    Drain { backend: String },
+    /// Send to a drained backend again
+    Resume { backend: String },
+    /// Add a backend, given JSON such as {"url": "http://gpu3:8000"}
+    Add {
+        backend: String,
+        /// [default: read from stdin, which keeps an api_key out of the process list]
+        json: Option<String>,
+    },
+    /// Remove a backend
+    Remove { backend: String },
+    /// Stop an arm of an experiment
+    StopArm { experiment: String, arm: String },
+    /// Resume a stopped arm
+    ResumeArm { experiment: String, arm: String },
+    /// Load the config file again
+    Reload,
+    /// Print a link to the dashboard that signs you in
+    Dashboard,
+    /// Print the admin token
+    Token,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let flags = Flags { data_dir: args.data_dir.clone(), ..Flags::default() };
+    let config = args.config.map(|path| Config::load(&path, &flags)).transpose()?;
+    let admin = config.as_ref().map(|config| &config.admin);
+    let url = match (args.url, admin) {
+        (Some(url), _) => url.to_string(),
+        (None, Some(admin)) => url_of(admin.listen, admin.tls.is_some()),
+        (None, None) => "http://127.0.0.1:8098".into(),
+    };
+    let data_dir = config.as_ref().map(|config| config.data_dir.clone()).or(args.data_dir);
+    let state = State::at(&data_dir.unwrap_or("tailwise-data".into()));
+    let token = match (args.token_env, admin.and_then(|admin| admin.token.as_ref())) {
+        (Some(name), _) => Some(std::env::var(name).ok().context("--token-env: it is not set")?),
+        (None, Some(token)) => Some(token.expose().to_owned()),
+        (None, None) => state.admin_token()?,
+    };
+    let send = |method, path: &[&str], body: &str| call(&url, token.as_deref(), method, path, body);
+    let text = match args.command {
+        Command::Drain { backend } => send("POST", &["backends", &backend, "drain"], "")?,
+        Command::Resume { backend } => send("POST", &["backends", &backend, "resume"], "")?,
+        Command::Add { backend, json } => {
+            let json = json.map_or_else(|| std::io::read_to_string(std::io::stdin()), Ok)?;
+            send("PUT", &["backends", &backend], &json)?
+        }
+        Command::Remove { backend } => send("DELETE", &["backends", &backend], "")?,
+        Command::StopArm { experiment, arm } => {
+            send("POST", &["experiments", &experiment, "arms", &arm, "stop"], "")?
+        }
+        Command::ResumeArm { experiment, arm } => {
+            send("POST", &["experiments", &experiment, "arms", &arm, "resume"], "")?
+        }
+        Command::Reload => send("POST", &["reload"], "")?,
+        Command::Dashboard => dashboard_link(&url, token.as_deref()),
+        Command::Token => token.with_context(|| {
+            let path = state.admin_token_path();
+            format!("there is no {}; give the gateway's --config or --data-dir", path.display())
+        })?,
+    };
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+pub fn url_of(listen: SocketAddr, has_tls: bool) -> String {
+    format!("{}://{}", if has_tls { "https" } else { "http" }, reachable(listen))
+}
+
+/// A browser sends no fragment, so the token reaches no proxy's log.
+pub fn dashboard_link(url: &str, token: Option<&str>) -> String {
+    let encoded = token.map(|token| utf8_percent_encode(token, NON_ALPHANUMERIC));
+    format!("{url}/{}", encoded.map(|token| format!("#token={token}")).unwrap_or_default())
+}
+
+fn call(
+    url: &str,
+    token: Option<&str>,
+    method: &str,
+    path: &[&str],
+    body: &str,
+) -> anyhow::Result<String> {
+    let path = path.iter().map(|part| format!("/{}", utf8_percent_encode(part, NON_ALPHANUMERIC)));
+    let uri = format!("{url}/api{}", path.collect::<String>());
+    let mut request = ureq::http::Request::builder().method(method).uri(uri);
+    if let Some(token) = token {
+        request = request.header("authorization", format!("Bearer {token}"));
+    }
+    let mut reply =
+        agent().run(request.body(body)?).map_err(|error| anyhow!("cannot call {url}: {error}"))?;
+    let json: Value = serde_json::from_str(&reply.body_mut().read_to_string()?).unwrap_or_default();
+    match (reply.status().as_u16(), json["error"]["message"].as_str()) {
+        (200, _) => Ok(format!("{json:#}")),
+        (204, _) => Ok("Done.".into()),
+        (401, _) => bail!("{url} needs its admin token; give the gateway's --config or --data-dir"),
+        (_, Some(message)) => bail!("{message}"),
+        (status, None) => bail!("{url} answered {status}; is it the admin listener?"),
+    }
+}
+
+/// The token goes to that address alone: through no proxy, and after no redirect.
+fn agent() -> ureq::Agent {
+    let roots = rustls_native_certs::load_native_certs().certs;
+    let roots = roots.iter().map(|der| Certificate::from_der(der).to_owned());
+    #[expect(deprecated, reason = "ring builds with a C compiler alone")]
+    let crypto = tokio_rustls::rustls::crypto::ring::default_provider();
+    let tls = TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(Arc::new(crypto))
+        .root_certs(RootCerts::from(roots));
+    let config = ureq::Agent::config_builder()
+        .tls_config(tls.build())
+        .proxy(None)
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .timeout_global(Some(TIMEOUT));
+    config.build().new_agent()
+}

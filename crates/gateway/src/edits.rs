@@ -1,0 +1,149 @@
+//! The operator's changes over the config file: backends that were added, removed or drained.
+//! Each is in the state before it is acknowledged, and is read back at the next start.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Map, Value};
+use tailwise_config::{Auth, Config, Edits};
+use tailwise_protocol::{ApiError, ErrorCode};
+use tailwise_store::Error;
+use tailwise_store::state::{AddedBackend, Drain, Entry, KeysRequired, RemovedBackend, State};
+
+use crate::ConfigFile;
+use crate::live::Live;
+
+const API: &str = "api";
+
+/// Every method but the getters blocks on the disk.
+#[derive(Clone)]
+pub(crate) struct SavedEdits {
+    state: State,
+    /// Tells this gateway's config from those of others that share the folder.
+    config: String,
+    pub edits: Edits,
+    /// By URL, which is what a backend is known by.
+    pub drains: BTreeSet<String>,
+    keys_were_required: bool,
+}
+
+impl SavedEdits {
+    pub fn load(state: State, base: &Config, file: Option<&ConfigFile>) -> Result<Self, Error> {
+        let config = match file {
+            Some(file) => std::path::absolute(&file.path).unwrap_or_default().display().to_string(),
+            None => base.backends.iter().map(|it| it.url.to_string()).collect::<Vec<_>>().join(" "),
+        };
+        let (added, removed) = (state.all::<AddedBackend>()?, state.all::<RemovedBackend>()?);
+        let mut saved = Self {
+            drains: state.all::<Drain>()?.into_keys().collect(),
+            keys_were_required: state.get::<KeysRequired>(API)?.is_some(),
+            edits: Edits::default(),
+            config,
+            state,
+        };
+        removed.keys().for_each(|name| saved.edits.remove(name));
+        for (name, backend) in &added {
+            if let Err(cause) = saved.restore(name, backend) {
+                tracing::error!(backend = name, cause, "cannot restore it; add it again");
+            }
+        }
+        // What this file does not need may still be needed by the config that it was made to.
+        let ended = saved.edits.rebase(base);
+        for name in ended.added.iter().filter(|name| added[*name].config == saved.config) {
+            saved.end::<AddedBackend>(name);
+        }
+        for name in ended.removed.iter().filter(|name| removed[*name].config == saved.config) {
+            saved.end::<RemovedBackend>(name);
+        }
+        for backend in added.keys().filter(|name| saved.edits.has_added(name)) {
+            tracing::info!(backend, "still added through the admin API");
+        }
+        for backend in saved.edits.removed().filter(|name| !saved.edits.has_added(name)) {
+            tracing::info!(backend, "still removed through the admin API");
+        }
+        Ok(saved)
+    }
+
+    /// An API that has asked for keys does not open just because its last tenant is gone.
+    pub fn guard_api(&mut self, config: &mut Config) {
+        if self.keys_were_required && config.require_keys_unless_stated() {
+            tracing::error!(
+                "this data folder has had tenants and the config has none, so the API refuses \
+                 everyone; add a tenant or, to open it, set auth = \"none\" or pass --auth none"
+            );
+        } else if config.auth == Auth::Keys {
+            self.keys_were_required = true;
+            if let Err(error) = self.state.set(API, Some(KeysRequired {})) {
+                tracing::error!(%error, "a restart without tenants would open the API");
+            }
+        }
+    }
+
+    pub fn add(&mut self, base: &Config, name: &str, json: &[u8]) -> Result<(), ApiError> {
+        let invalid = |cause: String| ErrorCode::InvalidRequest.because(cause);
+        let mut settings: Map<String, Value> = serde_json::from_slice(json).map_err(|_| {
+            invalid("send a JSON object, such as {\"url\": \"http://gpu1:8000\"}".into())
+        })?;
+        self.edits.add(base, name, settings.clone()).map_err(invalid)?;
+        let api_key = settings.remove("api_key");
+        let sealed = api_key.as_ref().and_then(Value::as_str).map(|key| self.state.seal(key));
+        let api_key = sealed.transpose().map_err(unsaved)?;
+        let added = AddedBackend { config: self.config.clone(), settings, api_key };
+        self.state.set(name, Some(added)).map_err(unsaved)
+    }
+
+    pub fn remove(&mut self, name: &str) -> Result<(), ApiError> {
+        let saved = match self.edits.has_added(name) {
+            true => self.state.set::<AddedBackend>(name, None),
+            false => self.state.set(name, Some(RemovedBackend { config: self.config.clone() })),
+        };
+        self.edits.remove(name);
+        saved.map_err(unsaved)
+    }
+
+    /// It takes effect even if it cannot be saved: an engine must be drainable on a full disk.
+    pub fn set_drained(&mut self, url: String, is_drained: bool) -> Result<(), Error> {
+        let saved = self.state.set(&url, is_drained.then_some(Drain {}));
+        _ = if is_drained { self.drains.insert(url) } else { self.drains.remove(&url) };
+        saved
+    }
+
+    /// Ends the edits that a new file has caught up with.
+    pub fn rebase(&mut self, base: &Config) {
+        let ended = self.edits.rebase(base);
+        ended.added.iter().for_each(|name| self.end::<AddedBackend>(name));
+        ended.removed.iter().for_each(|name| self.end::<RemovedBackend>(name));
+    }
+
+    /// A drain ends when its backend leaves, as another server may get the same address.
+    pub fn end_drains(&mut self, old: &Live, new: &Config) {
+        for backend in old.backends() {
+            let url = backend.spec.url.to_string();
+            if self.drains.contains(&url)
+                && new.backends.iter().all(|it| it.url != backend.spec.url)
+            {
+                self.end::<Drain>(&url);
+                self.drains.remove(&url);
+            }
+        }
+    }
+
+    fn restore(&mut self, name: &str, added: &AddedBackend) -> Result<(), String> {
+        let mut settings = added.settings.clone();
+        if let Some(sealed) = &added.api_key {
+            let key = self.state.unseal(sealed).map_err(|error| format!("api_key: {error}"))?;
+            settings.insert("api_key".into(), key.into());
+        }
+        self.edits.restore(name, settings)
+    }
+
+    fn end<T: Entry>(&self, backend: &str) {
+        match self.state.set::<T>(backend, None) {
+            Ok(()) => tracing::info!(backend, edit = T::KIND, "this edit no longer applies"),
+            Err(error) => tracing::error!(backend, %error, "a restart may bring back an edit"),
+        }
+    }
+}
+
+fn unsaved(error: Error) -> ApiError {
+    ErrorCode::Overloaded.because(format!("nothing was changed, as it cannot be saved: {error}"))
+}

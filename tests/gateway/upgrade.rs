@@ -1,0 +1,77 @@
+//! A data folder that the released version wrote opens whole.
+
+use crate::support::*;
+
+const EXPORTED: &str = include_str!("released/export.jsonl");
+const KEEP_ALL: &str = "journal.max_age = '36500d'\n";
+
+/// Every field that the released version exported has the same value.
+#[track_caller]
+fn assert_whole(sandbox: &Sandbox, count: usize) {
+    let parse = |line| serde_json::from_str::<Value>(line).unwrap();
+    let exported = sandbox.run("export --format jsonl", 0);
+    assert_eq!(exported.lines().count(), count);
+    for (then, now) in EXPORTED.lines().map(parse).zip(exported.lines().map(parse)) {
+        then.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(&now[key], value));
+    }
+}
+
+fn version(sandbox: &Sandbox) -> u8 {
+    std::fs::read(sandbox.path(JOURNAL)).unwrap()[63]
+}
+
+#[test]
+fn commands_read_it_as_it_is() {
+    let sandbox = Sandbox::released();
+    assert_whole(&sandbox, 15);
+    let report = sandbox.json("report");
+    assert_eq!(json!([report["total"]["requests"], report["missing"]]), json!([15, []]));
+    let report = sandbox.json("experiment report x --data-dir tailwise-data");
+    assert_eq!(
+        json!([report["arms"][0]["requests"], report["stopped"][0]["arm"]]),
+        json!([8, "new"])
+    );
+    assert!(version(&sandbox) == 1 && !sandbox.path("tailwise-data/state.db").exists());
+}
+
+#[test]
+fn a_gateway_migrates_the_journal_and_imports_the_experiments_once() {
+    let (mocks, config) = (Mock::fleet(["a", "b"]), format!("{KEEP_ALL}{A_B}"));
+    let sandbox = Sandbox::released();
+    let read =
+        |sandbox: &Sandbox, name| std::fs::read(sandbox.path("tailwise-data").join(name)).unwrap();
+    let (key, experiments) = (read(&sandbox, "journal.key"), read(&sandbox, "experiments.json"));
+    let mut gateway = sandbox.serve(&mocks, &config);
+    assert_eq!(gateway.routes(0..10), ["old/a"; 10]);
+    assert_eq!(experiment_report(&gateway, "--epoch 1")["arms"][1]["requests"], 3);
+    gateway.call_admin(&Request::post("/api/experiments/x/arms/new/resume", ""));
+    gateway.process.terminate();
+    let sandbox = gateway.sandbox;
+    assert_whole(&sandbox, 25);
+    assert!(version(&sandbox) > 1 && read(&sandbox, "journal.key") == key);
+    assert_eq!(read(&sandbox, "experiments.json.imported"), experiments);
+
+    std::fs::write(sandbox.path("tailwise-data/experiments.json"), experiments).unwrap();
+    assert_eq!(sandbox.serve(&mocks, &config).metric("experiment_arm_stopped"), 0.0);
+}
+
+#[test]
+fn what_its_retention_had_deleted_is_reported_before_and_after() {
+    let (mocks, sandbox) = (Mock::fleet(["a"]), Sandbox::released());
+    sandbox.sql("DELETE FROM requests WHERE seq <= 4");
+    let before = sandbox.json("report")["missing"].clone();
+    assert_eq!(json!([before[0]["cause"], before[0]["requests"]]), json!(["retention", 4]));
+    assert_eq!(sandbox.serve(&mocks, KEEP_ALL).report("")["missing"], before);
+}
+
+#[test]
+fn a_migration_that_fails_leaves_the_old_journal_whole_and_the_gateway_serving() {
+    let (mocks, sandbox) = (Mock::fleet(["a"]), Sandbox::released());
+    let holder = rusqlite::Connection::open(sandbox.path(JOURNAL)).unwrap();
+    holder.execute_batch("BEGIN IMMEDIATE").unwrap();
+    let gateway = sandbox.serve(&mocks, KEEP_ALL);
+    gateway.call(&chat("Hi")).served_by();
+    assert_whole(&gateway.sandbox, 15);
+    drop(holder);
+    gateway.records(16);
+}
