@@ -16,10 +16,12 @@ COPY --from=build /src/THIRD-PARTY-NOTICES /usr/share/doc/tailwise/
 COPY LICENSE /usr/share/doc/tailwise/
 # A new volume takes the owner of the folder that it covers.
 RUN useradd --uid 10001 --user-group --no-log-init --home-dir /var/lib/tailwise tailwise \
-    && install --directory --owner tailwise --group tailwise /var/lib/tailwise
+    && install --directory --mode 700 --owner tailwise --group tailwise /var/lib/tailwise
 # Kubernetes can check runAsNonRoot only against a number.
 USER 10001:10001
 WORKDIR /var/lib/tailwise
+# Or drains, stops and the journal would end with the container.
+VOLUME /var/lib/tailwise
 EXPOSE 8099 8098
 ENTRYPOINT ["tailwise"]
 CMD ["serve", "--config", "/etc/tailwise/tailwise.toml", "--data-dir", "/var/lib/tailwise"]

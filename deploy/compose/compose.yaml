@@ -37,7 +37,7 @@ services:
   prometheus:
     image: prom/prometheus:v3.5.0
     restart: unless-stopped
-    ports: ["127.0.0.1:9090:9090"]
+    # No port: it has no password, and holds what the admin token guards.
     secrets: [admin-token]
     volumes:
       - ./prometheus.yml:/etc/prometheus/prometheus.yml:ro

@@ -44,6 +44,10 @@ def test_ports_are_published_on_loopback_only(services):
     assert {port.get("host_ip") for port in ports} == {"127.0.0.1"}
 
 
+def test_prometheus_has_no_password_and_so_no_port(services):
+    assert "ports" not in services["prometheus"]
+
+
 def test_the_config_loads_and_its_drain_fits(services):
     gateway = services["gateway"]
     assert "valid" in check_config(CONFIG, gateway["environment"])

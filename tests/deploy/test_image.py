@@ -32,6 +32,11 @@ def test_it_builds_with_the_crates_rust_version():
     assert f"FROM rust:{package['rust-version']}-" in DOCKERFILE
 
 
+def test_its_data_folder_is_a_volume():
+    (command,) = map(json.loads, re.findall(r"(?m)^CMD (.*)", DOCKERFILE))
+    assert f"\nVOLUME {command[command.index('--data-dir') + 1]}\n" in DOCKERFILE
+
+
 def test_its_command_serves_a_mounted_config(tmp_path, engine_url):
     (tmp_path / "tailwise.toml").write_text(f'backends.a.url = "{engine_url}"')
     relocated = re.sub("/etc/tailwise|/var/lib/tailwise", str(tmp_path), DOCKERFILE)

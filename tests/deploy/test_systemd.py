@@ -34,6 +34,10 @@ def test_the_unit_is_hardened():
     assert float(re.search(r"Overall exposure level for \S+ ([\d.]+)", report)[1]) <= 1.5
 
 
+def test_only_its_user_can_read_its_data():
+    assert settings("StateDirectoryMode") + settings("UMask") == ["0700", "0077"]
+
+
 def test_sysusers_makes_the_user(tmp_path):
     users = FOLDER / "tailwise.sysusers"
     (tmp_path / "etc").mkdir()

@@ -6,6 +6,7 @@ image:
   pullSecrets: []
 
 # Required: the text of a Tailwise config file. Running pods reload it when it changes.
+# It goes in a ConfigMap, so it must name its secrets as "file:KEY" or "env:NAME".
 # The chart sets listen, data_dir, admin.listen, admin.token and cluster.redis.
 config: ""
 
@@ -25,7 +26,7 @@ redis:
 
 # A volume for each replica. It must not be a network file system, such as NFS.
 journal:
-  # If false, the journal and the learnt speeds end with the pod.
+  # If false, the journal, the learnt speeds, admin edits, drains and stops end with the pod.
   persistent: true
   # Leave room above journal.max_size, 1 GiB by default. An upgrade cannot change a claim.
   size: 2Gi

@@ -13,7 +13,7 @@ config: |
   backends = { big = "Qwen/Qwen2.5-7B" }
 
   [tenants.search]
-  keys = ["file:search-key"]
+  keys = ["file:search-key", "sha256:0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef"]
   tokens_per_minute = 2_000_000
   weight = 0.5
 env: [{name: VLLM_KEY, value: an-engine-key}]

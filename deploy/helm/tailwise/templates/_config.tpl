@@ -9,6 +9,19 @@
     "admin.listen" ($config.admin).listen "admin.token" ($config.admin).token "cluster.redis" ($config.cluster).redis -}}
   {{- if $value }}{{ fail (printf "the chart sets %s: remove it from config" $key) }}{{ end -}}
 {{- end -}}
+{{- range $name, $backend := $config.backends -}}
+  {{- include "tailwise.refuseLiteral" (list (printf "backends.%s.api_key" $name) $backend.api_key) -}}
+{{- end -}}
+{{- range $name, $tenant := $config.tenants -}}
+  {{- range get $tenant "keys" | default list -}}
+    {{- if not (hasPrefix "sha256:" .) -}}
+      {{- include "tailwise.refuseLiteral" (list (printf "tenants.%s.keys" $name) .) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- range $name, $value := ($config.tracing).headers -}}
+  {{- include "tailwise.refuseLiteral" (list (printf "tracing.headers.%s" $name) $value) -}}
+{{- end -}}
 {{- $own := dict "listen" "0.0.0.0:8099" "data_dir" "/var/lib/tailwise"
     "admin" (dict "listen" "0.0.0.0:8098" "token" "file:admin-token") -}}
 {{- if ne .Values.redis.source "none" -}}
@@ -18,6 +31,13 @@
   {{- fail "replicas share caps and slots through Redis: set redis.source to bundled or external" -}}
 {{- end -}}
 {{- mergeOverwrite $own $config | toToml -}}
+{{- end }}
+
+{{/* Takes a key and its value. More people may read a ConfigMap than a Secret. */}}
+{{- define "tailwise.refuseLiteral" -}}
+{{- if and (last .) (not (regexMatch "^(env|file):" (toString (last .)))) -}}
+  {{- fail (printf "%s would be in a ConfigMap: put it in secrets, and write \"file:KEY\"" (first .)) -}}
+{{- end -}}
 {{- end }}
 
 {{/* A config's limits.drain_timeout, in whole seconds. */}}

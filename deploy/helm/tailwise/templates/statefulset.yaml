@@ -27,7 +27,7 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
-        # Otherwise each mount would make journal.key readable by the group.
+        # Otherwise each mount would make the keys and the state readable by the group.
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       {{- with .Values.image.pullSecrets }}
@@ -90,6 +90,7 @@ spec:
         # One volume, so that a config and the secrets that it names are swapped together.
         - name: config
           projected:
+            defaultMode: 0440
             sources:
               - configMap: {name: {{ $name }}}
               - secret: {name: {{ include "tailwise.secretName" . }}}
