@@ -107,16 +107,19 @@ def start_reading(start, agent_type, chapters):
         ],
     )
     for number, words in enumerate(chapters, 1):
-        text = "and the cat sat on the old red hat too\n" * (words // 10)
+        # Short words, as Codex keeps only 10 kB of what a command prints.
+        text = "a b c d e f g h i j\n" * (words // 10)
         (agent.work / f"{number}.txt").write_text(f"{text}End of chapter {number}.")
     return agent, gateway
 
 
-def assert_recovered_on_one_backend(gateway):
+def assert_stayed_and_compacted(gateway):
     records = all_records(gateway)
-    assert {record["status"] for record in records} == {200, 400}
+    statuses = [record["status"] for record in records]
+    assert set(statuses) == {200, 400}
+    # Compaction replaces the cached history, so from then on either backend will do.
+    assert len({record["backend"] for record in records[: statuses.index(400)]}) == 1
     served = [record for record in records if record["status"] == 200]
-    assert len({record["backend"] for record in served}) == 1
     longest = max(record["prompt_tokens"] for record in served)
     assert served[-1]["prompt_tokens"] < CONTEXT * 0.75 < longest
 
@@ -127,24 +130,24 @@ def test_claude_code_compacts_on_an_overflow_and_goes_on(start):
 
     assert agent.ask("Read the book.")[:2] == (0, "I have read the book.")
 
-    assert_recovered_on_one_backend(gateway)
+    assert_stayed_and_compacted(gateway)
 
 
 @each_engine
 def test_codex_trims_its_history_on_an_overflow_and_goes_on(start):
-    # Codex compacts only if it knows the context, and then at 90% of it. The long chapter takes it
-    # from below that mark to where even its request for a summary overflows.
-    agent, gateway = start_reading(start, Codex, [4_500] * 5 + [8_000, 100])
+    # Codex compacts only if it knows the context, and then at 90% of it. The two long chapters take
+    # it from below that mark to where even its request for a summary overflows.
+    agent, gateway = start_reading(start, Codex, [4_200] * 5 + [4_900, 4_900, 100])
 
     turn = agent.ask("Read the book.", "--config", f"model_context_window={CONTEXT}")
 
     assert turn[:2] == (0, "I have read the book.")
-    assert_recovered_on_one_backend(gateway)
+    assert_stayed_and_compacted(gateway)
 
 
 @pytest.mark.parametrize("face", ["vllm"])
 def test_codex_names_the_overflow_if_it_does_not_know_the_context(start):
-    agent, _ = start_reading(start, Codex, [8_000] * 5)
+    agent, _ = start_reading(start, Codex, [4_900] * 7)
 
     turn = agent.ask("Read the book.")
 
