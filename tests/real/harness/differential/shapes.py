@@ -207,7 +207,6 @@ def claude_code(rules: str, history: list[Body]) -> Case:
     more = {
         "system": [part(billing), part(rules, cache_control={"type": "ephemeral"})],
         "metadata": {"user_id": json.dumps({"session_id": SESSION})},
-        "thinking": {"type": "adaptive"},
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
         "output_config": {"effort": "high"},
     }
@@ -242,7 +241,7 @@ def agents(texts: Texts) -> Iterator[Case]:
     }.items():
         case = claude_code(rules, history)
         case = replace(case, name=f"{case.name}, {about}")
-        yield case.having(tools=[tool(MESSAGES, "Reads a file.")])
+        yield case.having(thinking={"type": "adaptive"}, tools=[tool(MESSAGES, "Reads a file.")])
         yield replace(case, text_tokens=2 * CONTEXT).having(tools=[tool(MESSAGES, manual)])
     counted = {key: case.body[key] for key in ("model", "system", "messages")}
     yield Case(f"{COUNT} as Claude Code", f"{COUNT}?beta=true", counted, headers=case.headers)

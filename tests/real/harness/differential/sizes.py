@@ -118,7 +118,8 @@ def other_inputs(texts: Texts) -> Iterator[Case]:
         yield ask(path, ["a cat"], about="a batch of one")
         yield ask(path, ids[:8], about="token ids")
         yield ask(path, [ids[:8], ids[:9]], about="a batch of token ids")
-        yield ask(path, "", about="empty")
+    # Not as a completion, which would stop LMDeploy's engine for good.
+    yield ask(EMBEDDINGS, "", about="empty")
     for tokens in (CONTEXT - 8, CONTEXT - 1, CONTEXT):
         yield ask(COMPLETIONS, ids[:tokens], about=f"{tokens} token ids", limit=64, stream=True)
     for fields in ({"encoding_format": "base64"}, {"dimensions": 8}, {"user": None}):
