@@ -117,8 +117,7 @@ def assert_stayed_and_compacted(gateway):
     records = all_records(gateway)
     statuses = [record["status"] for record in records]
     assert set(statuses) == {200, 400}
-    # Compaction replaces the cached history, so from then on either backend will do.
-    assert len({record["backend"] for record in records[: statuses.index(400)]}) == 1
+    assert len({record["backend"] for record in records if record["status"] == 200}) == 1
     served = [record for record in records if record["status"] == 200]
     longest = max(record["prompt_tokens"] for record in served)
     assert served[-1]["prompt_tokens"] < CONTEXT * 0.75 < longest

@@ -6,6 +6,9 @@ use crate::lane::{Demand, LATENCY_WEIGHT, Lane};
 use crate::pool::Pool;
 use crate::{Quote, Reason, TenantId, Ticket};
 
+/// How much slower, and likelier to miss, an idle home may be than the cheapest backend.
+const IDLE_HOME_SLOWNESS: f64 = 1.2;
+const IDLE_HOME_RISK: f64 = 0.01;
 /// How many times one plan may make room for a request by dropping a costlier one.
 const MAX_YIELDS: usize = 4;
 /// How much more prefill that one must have, for the swap to be worth the churn.
@@ -162,6 +165,8 @@ pub(crate) fn choose(pool: &Pool, among: Vec<Choice>) -> Option<Pick> {
         among.iter().filter(|it| it.quote.starts_now && it.quote.cost <= best.quote.cost + tie);
     let (choice, reason) = if best.candidate.home_bonus > 0.0 {
         (best, Reason::Home)
+    } else if let Some(home) = among.iter().find(|it| is_idle_home(it, best)) {
+        (home, Reason::Home)
     } else if let Some(stale) = among.iter().find(|it| needs_recheck(pool, it)) {
         (stale, Reason::Recheck)
     } else {
@@ -171,6 +176,17 @@ pub(crate) fn choose(pool: &Pool, among: Vec<Choice>) -> Option<Pick> {
         }
     };
     Some(Pick { choice: *choice, reason, among })
+}
+
+/// An agent's request for a summary shares no prefix with its conversation. The price of its home
+/// is then high only from that conversation's own turns, and moving would strand their cache.
+fn is_idle_home(Choice { candidate, quote }: &Choice, best: &Choice) -> bool {
+    candidate.home_bonus > 0.0
+        && candidate.overlap.blocks == 0
+        && candidate.load == 0
+        && quote.starts_now
+        && quote.ttft <= best.quote.ttft * IDLE_HOME_SLOWNESS
+        && quote.risk <= best.quote.risk + IDLE_HOME_RISK
 }
 
 /// A recheck that would probably miss is much rarer, and none loads a model.
