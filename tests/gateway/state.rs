@@ -50,6 +50,21 @@ fn additions_removals_and_drains_outlast_a_crash_and_so_does_undoing_them() {
 }
 
 #[test]
+fn a_key_in_the_query_of_an_added_url_is_kept_and_not_stored_in_clear() {
+    let (mocks, pool) = (Mock::fleet(["a", "paid"]), "models.smollm2.backends.a = 'smollm2'");
+    let gateway = Gateway::over(&mocks[..1], pool);
+    let url = format!("{}/v1?key=quokka", mocks[1].url());
+    let body = json!({"url": url, "engine": "hosted", "models": {MODEL: MODEL}});
+    change(&gateway, "PUT", "backends/paid", body);
+    change(&gateway, "DELETE", "backends/a", Value::Null);
+    let gateway = gateway.killed().serve(&mocks[..1], pool);
+    assert_eq!(serving(&gateway), json!(["paid"]));
+    assert_eq!(mocks[1].posts()[0].path(), format!("{CHAT}?key=quokka"));
+    let stored = std::fs::read(gateway.sandbox.path("tailwise-data/state.db")).unwrap();
+    assert!(!String::from_utf8_lossy(&stored).contains("quokka"));
+}
+
+#[test]
 fn edits_end_for_good_when_the_file_catches_up_by_reload_or_restart() {
     let mocks = Mock::fleet(["a", "b"]);
     for by_reload in [true, false] {

@@ -1,7 +1,7 @@
 //! The operator's changes over the config file: backends that were added, removed or drained.
 //! Each is in the state before it is acknowledged, and is read back at the next start.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Map, Value};
 use tailwise_config::{Auth, Config, Edits};
@@ -84,10 +84,16 @@ impl SavedEdits {
             invalid("send a JSON object, such as {\"url\": \"http://gpu1:8000\"}".into())
         })?;
         self.edits.add(base, name, settings.clone()).map_err(invalid)?;
-        let api_key = settings.remove("api_key");
-        let sealed = api_key.as_ref().and_then(Value::as_str).map(|key| self.state.seal(key));
-        let api_key = sealed.transpose().map_err(unsaved)?;
-        let added = AddedBackend { config: self.config.clone(), settings, api_key };
+        // A URL's query may hold a key too.
+        let has_query =
+            settings.get("url").and_then(Value::as_str).is_some_and(|it| it.contains('?'));
+        let mut secrets = BTreeMap::new();
+        for key in ["api_key"].into_iter().chain(has_query.then_some("url")) {
+            if let Some(Value::String(secret)) = settings.remove(key) {
+                secrets.insert(key.into(), self.state.seal(&secret).map_err(unsaved)?);
+            }
+        }
+        let added = AddedBackend { config: self.config.clone(), settings, secrets };
         self.state.set(name, Some(added)).map_err(unsaved)
     }
 
@@ -129,9 +135,9 @@ impl SavedEdits {
 
     fn restore(&mut self, name: &str, added: &AddedBackend) -> Result<(), String> {
         let mut settings = added.settings.clone();
-        if let Some(sealed) = &added.api_key {
-            let key = self.state.unseal(sealed).map_err(|error| format!("api_key: {error}"))?;
-            settings.insert("api_key".into(), key.into());
+        for (key, sealed) in &added.secrets {
+            let secret = self.state.unseal(sealed).map_err(|error| format!("{key}: {error}"))?;
+            settings.insert(key.clone(), secret.into());
         }
         self.edits.restore(name, settings)
     }

@@ -1,5 +1,7 @@
 //! What operators change through the admin API, and what a restart must not undo.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -10,9 +12,10 @@ use super::{Entry, Sealed};
 pub struct AddedBackend {
     /// Which config it was added to.
     pub config: String,
-    /// The body of its `PUT`, without the key.
+    /// The body of its `PUT`, without its secrets.
     pub settings: Map<String, Value>,
-    pub api_key: Option<Sealed>,
+    /// The rest of that body, by key.
+    pub secrets: BTreeMap<String, Sealed>,
 }
 
 /// By the backend's name.
