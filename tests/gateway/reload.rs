@@ -112,11 +112,10 @@ fn a_changed_file_a_changed_secret_and_a_swapped_link_are_noticed() {
 }
 
 #[test]
-fn a_reload_that_would_open_the_api_or_needs_a_restart_is_refused_whole() {
+fn a_reload_that_cannot_be_applied_is_refused_whole() {
     let mocks = Mock::fleet(["a"]);
     let gateway = Gateway::over(&mocks, CAP_OF_ONE);
     for (config, cause) in [
-        ("", "set auth = \\\"none\\\""),
         (
             "tenants.t.keys = ['new']\ndata_dir = 'elsewhere'",
             "data_dir changes only with a restart",

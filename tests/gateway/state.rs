@@ -115,6 +115,10 @@ fn deleting_the_last_tenant_never_opens_the_api() {
     let mocks = Mock::fleet(["a"]);
     let gateway = Gateway::over(&mocks, "");
     gateway.reload(&config_for(&mocks, "tenants.t.keys = ['k']"));
+    gateway.reload(&config_for(&mocks, ""));
+    for request in [chat("Hi"), chat("Hi").key("k")] {
+        gateway.call(&request).assert_error(401, "invalid_api_key");
+    }
     let gateway = gateway.killed().serve(&mocks, "");
     gateway.process.wait_for("the API refuses everyone");
     gateway.reload(&config_for(&mocks, "slo.ttft = '9s'"));

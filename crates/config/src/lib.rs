@@ -69,17 +69,8 @@ impl Config {
             ("data_dir", self.data_dir == running.data_dir),
             ("[cluster], or its namespace,", namespace(self) == namespace(running)),
         ];
-        if let Some((key, _)) = fixed.iter().find(|(_, is_same)| !is_same) {
-            return Some(format!(
-                "{key} changes only with a restart; put it back to reload the rest"
-            ));
-        }
-        let had_keys = running.auth == Auth::Keys && !running.tenants.is_empty();
-        (had_keys && self.is_open_by_default()).then(|| {
-            "without tenants the API would be open to all; to mean that, set auth = \"none\"; \
-             to revoke a tenant's keys, set keys = []"
-                .into()
-        })
+        let (key, _) = fixed.iter().find(|(_, is_same)| !is_same)?;
+        Some(format!("{key} changes only with a restart; put it back to reload the rest"))
     }
 
     /// Shuts an API that is open only for want of tenants. Returns whether it did.
