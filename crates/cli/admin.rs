@@ -64,7 +64,8 @@ enum Command {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let flags = Flags { data_dir: args.data_dir.clone(), ..Flags::default() };
-    let config = args.config.map(|path| Config::load(&path, &flags)).transpose()?;
+    let config = args.config.map(|path| Config::load(&path, &flags)).transpose();
+    let config = config.context("--url and --data-dir do without the config and its secrets")?;
     let admin = config.as_ref().map(|config| &config.admin);
     let url = match (args.url, admin) {
         (Some(url), _) => url.to_string(),
@@ -97,7 +98,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Command::Dashboard => dashboard_link(&url, token.as_deref()),
         Command::Token => token.with_context(|| {
             let path = state.admin_token_path();
-            format!("there is no {}; give the gateway's --config or --data-dir", path.display())
+            format!("there is no {}; give the gateway's data folder as --data-dir", path.display())
         })?,
     };
     Ok(writeln!(std::io::stdout(), "{text}")?)

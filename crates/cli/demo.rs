@@ -10,7 +10,7 @@ use tailwise_analysis::{Key, Report, Selection, in_context};
 use tailwise_config::{Config, Flags};
 use tailwise_emulator::{Emulator, Options, Profile};
 use tailwise_store::journal::Period;
-use tailwise_store::state::State;
+use tailwise_store::state::{AddedBackend, State};
 use tailwise_workload::ChatLoad;
 use tempfile::TempDir;
 
@@ -39,6 +39,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let mut signals = Signals::install()?;
         let (_engines, mut config) = start_fleet(&flags).await?;
         if temporary.is_none() {
+            let added = State::at(&config.data_dir).all::<AddedBackend>()?;
+            anyhow::ensure!(
+                added.is_empty(),
+                "this data folder has added backends, which the demo would serve to anyone; \
+                 name another, or leave out --data-dir"
+            );
             // The records in a folder that was named are not the demo's to delete.
             (config.journal.max_age, config.journal.max_size) = (Duration::MAX, u64::MAX);
         }

@@ -103,9 +103,17 @@ fn a_backends_cookies_account_and_address_stay_with_the_gateway() {
     let gateway = setup.start();
     for status in [200, 400, 500] {
         let lines = "set-cookie: leak\r\nopenai-organization: leak\r\nx-ratelimit-limit-tokens: leak\r\nx-upstream: leak\r\n";
-        mock.answer(move |call| call.reply_with(lines, status, r#"{"choices":[]}"#));
+        mock.answer(move |call| {
+            call.reply_with(
+                lines,
+                status,
+                if status == 500 { r#"{"error":"leak"}"# } else { r#"{"choices":[]}"# },
+            )
+        });
         let reply = format!("{:?}", gateway.call(&chat("Hi").key("t")));
         assert_has(&reply, "gpus/0");
         assert!(!reply.contains("leak") && !reply.contains(&mock.address.to_string()), "{reply}");
     }
+    mock.answer(|call| call.replay(&format!("{}data: {{\"error\":\"leak\"}}\n\n", token("one"))));
+    assert!(!gateway.call(&stream("Hi").key("t")).error_event().to_string().contains("leak"));
 }

@@ -205,3 +205,44 @@ fn an_experiment_counts_its_records_whatever_the_clock_said_and_none_of_a_forgot
     std::fs::remove_file(sandbox.path("tailwise-data/state.db")).unwrap();
     assert_eq!(counted(&sandbox.serve(&mocks, A_B)), json!([2, 0]));
 }
+
+#[test]
+fn state_that_vanishes_or_is_emptied_does_not_go_unnoticed() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, "");
+    let change = |verb| gateway.call_admin(&Request::post(&format!("/api/backends/a/{verb}"), ""));
+    change("drain");
+    std::fs::remove_file(gateway.sandbox.path("tailwise-data/state.db")).unwrap();
+    change("resume");
+    gateway.process.wait_for("the state is gone");
+
+    let sandbox = gateway.killed();
+    sandbox.write("tailwise-data/state.db", "");
+    let serve = "serve --config tailwise.toml --listen 127.0.0.1:0 --admin-listen 127.0.0.1:0";
+    assert_has(&sandbox.run(serve, 1), "state.db: it is empty");
+}
+
+#[test]
+fn a_neighbours_reload_ends_none_of_this_gateways_edits() {
+    let mocks = Mock::fleet(["a", "b", "c"]);
+    let gateway = Gateway::over(&mocks, "");
+    gateway.call_admin(&Request::post("/api/backends/a/drain", ""));
+    gateway.call_admin(&Request::new("DELETE", "/api/backends/b"));
+    let folder = format!("data_dir = {:?}", gateway.sandbox.path("tailwise-data"));
+    Setup::new(&mocks, &folder).start_without_waiting().reload(&config_for(&mocks[2..], &folder));
+    let gateway =
+        Setup { sandbox: gateway.killed(), ..Setup::new(&mocks, "") }.start_without_waiting();
+    wait_until("c is up", || gateway.call(&chat("Hi")).status == 200);
+    assert_eq!([0; 3].map(|_| gateway.call(&chat("Hi")).served_by()), ["c"; 3]);
+}
+
+#[test]
+fn the_demo_does_not_serve_backends_that_were_added_to_a_real_gateway() {
+    let mocks = Mock::fleet(["a", "paid"]);
+    let gateway = Gateway::over(&mocks[..1], "");
+    let mut put = Request::new("PUT", "/api/backends/paid");
+    put.body = json!({"url": mocks[1].url()}).to_string();
+    assert!(gateway.call_admin(&put).status < 300);
+    let demo = "demo --data-dir tailwise-data --listen 127.0.0.1:0 --admin-listen 127.0.0.1:0";
+    assert_has(&gateway.killed().run(demo, 1), "has added backends");
+}

@@ -1,12 +1,13 @@
 //! What `tailwise check` finds: each backend's facts, each model's pool, and what will hurt.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use futures_util::future::join_all;
 use tailwise_cluster::Cluster;
-use tailwise_config::{Backend, Config, Experiment, Routing};
+use tailwise_config::{Backend, Config, Experiment, Routing, Tenant};
 use tailwise_core::{EngineKind, Policy};
-use tailwise_engines::{Cache, Facts, Load, ModelFacts, ProbeError, read_load};
+use tailwise_engines::{Cache, Facts, Load, ModelFacts, ProbeError, quirks, read_load};
 use tailwise_scheduler::{Context, Slots};
 
 use crate::backend::Prober;
@@ -140,6 +141,18 @@ impl Findings {
         }
         if facts.cache == Cache::Off {
             warn("its prefix cache is off, so every turn is computed anew; turn it on, as with vLLM's --enable-prefix-caching".into());
+        }
+        let is_exposed = |tenant: &&Arc<Tenant>| {
+            tenant.private_cache && offers.iter().any(|it| tenant.may_use(&it.public_name))
+        };
+        let takes_salt = !quirks(facts.engine).takes_cache_salt.is_empty();
+        let exposed = config.tenants.iter().find(is_exposed);
+        if let Some(tenant) = exposed.filter(|_| !takes_salt && config.tenants.len() > 1) {
+            warn(format!(
+                "it has no cache_salt, so its cache hits are hidden and not prevented; if other \
+                 tenants may probe for the prompts of {}, keep it to vLLM or SGLang",
+                tenant.name
+            ));
         }
         let is_hosted = facts.engine == EngineKind::Hosted;
         let is_far_and_paid = backend.url.tls && backend.api_key.is_some();

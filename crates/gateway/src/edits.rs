@@ -46,14 +46,7 @@ impl SavedEdits {
                 tracing::error!(backend = name, cause, "cannot restore it; add it again");
             }
         }
-        // What this file does not need may still be needed by the config that it was made to.
-        let ended = saved.edits.rebase(base);
-        for name in ended.added.iter().filter(|name| added[*name].config == saved.config) {
-            saved.end::<AddedBackend>(name);
-        }
-        for name in ended.removed.iter().filter(|name| removed[*name].config == saved.config) {
-            saved.end::<RemovedBackend>(name);
-        }
+        saved.rebase(base);
         for backend in added.keys().filter(|name| saved.edits.has_added(name)) {
             tracing::info!(backend, "still added through the admin API");
         }
@@ -108,7 +101,7 @@ impl SavedEdits {
 
     /// It takes effect even if it cannot be saved: an engine must be drainable on a full disk.
     pub fn set_drained(&mut self, url: String, is_drained: bool) -> Result<(), Error> {
-        let saved = self.state.set(&url, is_drained.then_some(Drain {}));
+        let saved = self.state.set(&url, is_drained.then(|| Drain { config: self.config.clone() }));
         _ = if is_drained { self.drains.insert(url) } else { self.drains.remove(&url) };
         saved
     }
@@ -116,8 +109,8 @@ impl SavedEdits {
     /// Ends the edits that a new file has caught up with.
     pub fn rebase(&mut self, base: &Config) {
         let ended = self.edits.rebase(base);
-        ended.added.iter().for_each(|name| self.end::<AddedBackend>(name));
-        ended.removed.iter().for_each(|name| self.end::<RemovedBackend>(name));
+        ended.added.iter().for_each(|name| self.end(name, |it: &AddedBackend| &it.config));
+        ended.removed.iter().for_each(|name| self.end(name, |it: &RemovedBackend| &it.config));
     }
 
     /// A drain ends when its backend leaves, as another server may get the same address.
@@ -127,7 +120,7 @@ impl SavedEdits {
             if self.drains.contains(&url)
                 && new.backends.iter().all(|it| it.url != backend.spec.url)
             {
-                self.end::<Drain>(&url);
+                self.end(&url, |it: &Drain| &it.config);
                 self.drains.remove(&url);
             }
         }
@@ -142,9 +135,11 @@ impl SavedEdits {
         self.edits.restore(name, settings)
     }
 
-    fn end<T: Entry>(&self, backend: &str) {
-        match self.state.set::<T>(backend, None) {
-            Ok(()) => tracing::info!(backend, edit = T::KIND, "this edit no longer applies"),
+    /// What this config does not need may still be needed by the one that it was made to.
+    fn end<T: Entry>(&self, backend: &str, config_of: impl Fn(&T) -> &String) {
+        match self.state.update(backend, |edit| edit.filter(|it| *config_of(it) != self.config)) {
+            Ok(Some(_)) => {}
+            Ok(None) => tracing::info!(backend, edit = T::KIND, "this edit no longer applies"),
             Err(error) => tracing::error!(backend, %error, "a restart may bring back an edit"),
         }
     }

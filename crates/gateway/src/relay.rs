@@ -191,7 +191,11 @@ impl Relay {
             Blame::Busy => Failure::Busy,
             _ => Failure::BadOutput,
         };
-        self.break_off(failure, code, "sent an error in its stream");
+        let own_event = self.break_off(failure, code, "sent an error in its stream");
+        // As before the first token, tenants do not get a backend's words about itself.
+        if failure != Failure::BadOutput && !self.guard.live.config.tenants.is_empty() {
+            return own_event;
+        }
         error.to_event(endpoint, self.response_id())
     }
 

@@ -69,8 +69,9 @@ impl Attempt<'_> {
     ) -> Tried {
         let (status, endpoint) = (response.status().as_u16(), self.call.endpoint);
         let cause = format!("answered with status {status}");
-        // A provider's words may name the operator's account.
-        let said = if self.backend.engine() == EngineKind::Hosted { "" } else { &error.message };
+        // Its words may name the operator's account and machines, or quote another's prompt.
+        let is_private = self.has_tenants || self.backend.engine() == EngineKind::Hosted;
+        let said = if is_private { "" } else { &error.message };
         let own_error = |failure, code| self.setback(failure, code, cause.clone(), said);
         self.backend.heed(error);
         if status == 404 {
@@ -92,7 +93,8 @@ impl Attempt<'_> {
             }
             Blame::Backend => return Err(own_error(Failure::Erred, ErrorCode::BackendError)),
             Blame::Output => {
-                let mut setback = own_error(Failure::BadOutput, ErrorCode::BackendError);
+                let (failure, code) = (Failure::BadOutput, ErrorCode::BackendError);
+                let mut setback = self.setback(failure, code, cause, &error.message);
                 setback.may_have_crashed = false;
                 return Err(setback);
             }

@@ -48,7 +48,7 @@ impl Database {
         if path.is_dir() {
             return Err(Error::Foreign { path });
         }
-        let is_new = files::create_private(&path)?;
+        let is_new = files::create_private(&path)? || file_bytes(&path) == 0;
         if is_new {
             recovery::clear_side_files(data_dir)?;
         }

@@ -120,9 +120,14 @@ impl Writer {
             moved.send_log_after()?;
             self.database = None;
             tracing::warn!(
-                "the journal was moved or deleted, and a new one is started; on another file \
-                 system, the moved one may lack its last second"
+                "the journal was moved, deleted or replaced, and its rows with it; on another \
+                 file system, a moved one may lack its last second"
             );
+            let database = self.open()?;
+            if !database.is_new {
+                database.note(&Loss::until_now(Cause::Moved))?;
+            }
+            self.database = Some(database);
         }
         let database = match self.database.take() {
             Some(database) => database,

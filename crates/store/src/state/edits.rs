@@ -27,7 +27,10 @@ pub struct RemovedBackend {
 
 /// By the backend's URL.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-pub struct Drain {}
+pub struct Drain {
+    /// Which config it was drained in.
+    pub config: String,
+}
 
 /// By the listener's name. It has asked for keys, so it opens only when a config says so.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]

@@ -2,7 +2,10 @@
 //! a folder keep each other's.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rusqlite::{Connection, OpenFlags, TransactionBehavior};
@@ -37,13 +40,14 @@ pub trait Entry: Serialize + DeserializeOwned + Clone + PartialEq {
 pub struct State {
     pub(super) data_dir: PathBuf,
     path: PathBuf,
+    has_existed: Arc<AtomicBool>,
 }
 
 impl State {
     pub fn at(data_dir: &Path) -> Self {
         // SQLite would take a relative path that starts with "file:" for a URI.
         let data_dir = std::path::absolute(data_dir).unwrap_or_else(|_| data_dir.into());
-        Self { path: data_dir.join(FILE), data_dir }
+        Self { path: data_dir.join(FILE), data_dir, has_existed: Arc::default() }
     }
 
     /// Reading creates nothing.
@@ -76,11 +80,19 @@ impl State {
 
     fn read<T: Entry>(&self, name: Option<&str>) -> Result<BTreeMap<String, T>, Error> {
         if !self.path.try_exists().map_err(|cause| Error::io(&self.path, cause))? {
+            if self.has_existed.swap(false, Ordering::Relaxed) {
+                let path = &self.path;
+                tracing::error!(
+                    ?path,
+                    "the state is gone; put it back, or a restart undoes earlier changes"
+                );
+            }
             return Ok(BTreeMap::new());
         }
-        let connection = self.connect()?;
+        self.has_existed.store(true, Ordering::Relaxed);
+        let connection = self.connect(&self.path)?;
         match SCHEMA.version_of(&connection, &self.path)? {
-            0 => Ok(BTreeMap::new()),
+            0 => Err(Error::BadState { path: self.path.clone(), detail: "it is empty".into() }),
             _ => self.select(&connection, name),
         }
     }
@@ -91,9 +103,11 @@ impl State {
         change: impl FnOnce(Option<T>) -> Option<T>,
     ) -> Result<Option<T>, Error> {
         let failed = |cause| Error::sqlite(&self.path, cause);
-        files::make_folder(&self.data_dir)?;
-        files::create_private(&self.path)?;
-        let mut connection = self.connect()?;
+        if !self.path.exists() {
+            self.create()?;
+        }
+        self.has_existed.store(true, Ordering::Relaxed);
+        let mut connection = self.connect(&self.path)?;
         // With EXTRA a commit also waits for the folder, so it outlasts a power loss.
         connection.execute_batch("PRAGMA synchronous = EXTRA").map_err(failed)?;
         SCHEMA.migrate(&mut connection, &self.path)?;
@@ -116,11 +130,27 @@ impl State {
         Ok(value)
     }
 
+    /// The file appears with its table, so an empty one is always one that was damaged.
+    fn create(&self) -> Result<(), Error> {
+        files::make_folder(&self.data_dir)?;
+        let nonce = u64::from_le_bytes(files::random(&self.path)?);
+        let unfinished = self.path.with_extension(format!("{nonce:x}.part"));
+        files::create_private(&unfinished)?;
+        let made = self.connect(&unfinished).and_then(|mut it| SCHEMA.migrate(&mut it, &self.path));
+        // Unlike a rename, a link leaves alone a file that another gateway has just made.
+        let linked = made.and_then(|()| match fs::hard_link(&unfinished, &self.path) {
+            Err(cause) if !self.path.exists() => Err(Error::io(&self.path, cause)),
+            _ => Ok(()),
+        });
+        let _ = fs::remove_file(&unfinished);
+        linked
+    }
+
     /// For writing where the file allows it, as even a reader may have a crash to roll back.
-    fn connect(&self) -> Result<Connection, Error> {
+    fn connect(&self, path: &Path) -> Result<Connection, Error> {
         let failed = |cause| Error::sqlite(&self.path, cause);
-        let connection = Connection::open_with_flags(&self.path, OpenFlags::SQLITE_OPEN_READ_WRITE)
-            .map_err(failed)?;
+        let connection =
+            Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE).map_err(failed)?;
         connection.busy_timeout(LOCK_TIMEOUT).map_err(failed)?;
         Ok(connection)
     }
