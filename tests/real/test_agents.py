@@ -117,7 +117,9 @@ def assert_stayed_and_compacted(gateway):
     records = all_records(gateway)
     statuses = [record["status"] for record in records]
     assert set(statuses) == {200, 400}
-    assert len({record["backend"] for record in records if record["status"] == 200}) == 1
+    # Once the summary has replaced the history, little of the conversation is cached anywhere.
+    summary = statuses.index(200, statuses.index(400))
+    assert len({it["backend"] for it in records[: summary + 1] if it["status"] == 200}) == 1
     served = [record for record in records if record["status"] == 200]
     longest = max(record["prompt_tokens"] for record in served)
     assert served[-1]["prompt_tokens"] < CONTEXT * 0.75 < longest

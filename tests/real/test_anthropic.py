@@ -52,11 +52,17 @@ def test_tokens_are_counted_by_an_engine_that_can(pool, start_gateway):
     assert {reply.headers["x-tailwise-backend"] for reply in served} == {"llamacpp", "ollama"}
 
 
-def test_counting_on_ollama_alone_is_refused(pool, start_gateway):
+def test_on_ollama_alone_the_gateway_counts(pool, start_gateway):
     gateway = start_gateway(pool["ollama"])
-    with pytest.raises(anthropic.NotFoundError):
-        messages(gateway).count_tokens(**PROMPT)
-    assert messages(gateway).create(**REQUEST).content
+    read = messages(gateway).create(**REQUEST).usage.input_tokens
+    assert messages(gateway).count_tokens(**PROMPT).input_tokens == pytest.approx(read, rel=0.2)
+
+
+def test_the_sdk_lists_the_models(pool, start_gateway):
+    client = anthropic.Anthropic(base_url=start_gateway(pool["llamacpp"]).url, api_key="unused")
+    (model,) = client.models.list()
+    assert (model.id, model.display_name, model.type) == ("smollm2", "smollm2", "model")
+    assert model.created_at.year > 2020
 
 
 def test_a_prompt_over_the_context_is_refused(engine, start_gateway):

@@ -37,7 +37,7 @@ def test_the_sdk_raises_its_own_errors(pool, start_gateway):
     assert list(node_chat(gateway, model="absent")) == [
         {"raised": "NotFoundError", "status": 404, "code": "model_not_found"}
     ]
-    assert list(node_chat(gateway, messages="Hi")) == [
+    assert list(node_chat(gateway, messages=7)) == [
         {"raised": "BadRequestError", "status": 400, "code": "invalid_request"}
     ]
 

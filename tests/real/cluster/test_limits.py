@@ -70,7 +70,7 @@ def test_a_lowered_rate_leaves_no_debt(start_replicas, stubs):
     rate = "tenants.t.tokens_per_minute = "
     (gateway,) = start_replicas(1, stubs[:1], f"{TENANT}{rate}100000")
     stubs[0].open.clear()
-    running = begin(gateway, max_tokens=90000)
+    running = begin(gateway, "word " * 80_000)
     reload(gateway, f"{rate}100000", f"{rate}1200")
     wait_for("room for a short request", lambda: begin(gateway, max_tokens=1).status == 200, 60)
     assert running.status == 200
@@ -106,13 +106,14 @@ def test_tokens_are_reserved_together_and_settled_from_usage(start_replicas, stu
     config = TENANT + "tenants.t.tokens_per_minute = 1000"
     (a,) = start_replicas(1, stubs[:1], config)
     stubs[0].open.clear()
-    running = begin(a, max_tokens=900)
+    long = "word " * 700
+    running = begin(a, long)
     (b,) = start_replicas(1, stubs[:1], config)
-    assert "tokens_per_minute" in call(b, max_tokens=900).text
+    assert "tokens_per_minute" in call(b, long).text
     stubs[0].open.set()
     running.read()
-    # Without the refund, that would take 48 s.
-    wait_for("the refund", lambda: call(b, max_tokens=900).status == 200, 20)
+    # Without the refund, that would take about 45 s.
+    wait_for("the refund", lambda: call(b, long).status == 200, 20)
 
 
 @pytest.mark.parametrize(

@@ -37,10 +37,10 @@ class Reply:
     text: str
 
 
-def post(url: str, path: str, body: object) -> http.client.HTTPResponse:
+def post(url: str, path: str, body: object, key: str = "key") -> http.client.HTTPResponse:
     """Returns once the reply's headers have come."""
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=120)
-    connection.request("POST", path, json.dumps(body), {"authorization": "Bearer key"})
+    connection.request("POST", path, json.dumps(body), {"authorization": f"Bearer {key}"})
     return connection.getresponse()
 
 
@@ -61,4 +61,6 @@ def call(gateway: Gateway, text: str = "Hi", **more: object) -> Reply:
 def reload(gateway: Gateway, old: str, new: str) -> None:
     config = gateway.folder / "tailwise.toml"
     config.write_text(config.read_text().replace(old, new))
-    assert post(gateway.admin_url, "/api/reload", {}).status == 200
+    generated = gateway.data / "admin.token"
+    token = generated.read_text().strip() if generated.exists() else "none"
+    assert post(gateway.admin_url, "/api/reload", {}, token).status == 200
