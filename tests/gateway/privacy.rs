@@ -59,14 +59,16 @@ fn a_hit_on_another_tenants_prefix_comes_no_sooner_than_a_miss() {
     });
     (0..4).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("t"))));
     mocks[0].answer(Call::ok);
-    for request in [stream(&words(0, 1000)), chat(&words(1, 1000))] {
+    for request in
+        [0, 1, 2].map(|it| stream(&words(it, 1000))).into_iter().chain([chat(&words(3, 1000))])
+    {
         let started = Instant::now();
         let mut client = gateway.open(&request.key("u"));
         client.head();
-        assert!(started.elapsed() > PREFILL / 2, "{:?}", started.elapsed());
+        assert!(started.elapsed() > PREFILL * 3 / 4, "{:?}", started.elapsed());
         client.finish().served_by();
     }
-    assert!(gateway.records(6)[4]["ttft_us"].as_u64().unwrap() > 150_000);
+    assert!(gateway.records(8)[4]["ttft_us"].as_u64().unwrap() > 150_000);
 }
 
 #[test]

@@ -20,6 +20,7 @@ use tokio::task::JoinSet;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::headers;
+use crate::private_cache::Senders;
 use crate::upstream::{SendError, Upstream};
 
 pub(crate) const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -58,6 +59,7 @@ pub(crate) struct Seen {
     pub verified_contexts: Mutex<HashMap<String, Option<u32>>>,
     /// The first model of a server that answers to any name. Names were mapped to that one.
     pub first_model: OnceLock<String>,
+    pub senders: Senders,
     /// Traffic suggests that the facts are out of date.
     pub resurvey: Notify,
     /// For the start, which waits for each backend's first probe.

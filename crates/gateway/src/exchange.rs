@@ -167,6 +167,10 @@ async fn route(
         experiment::send_copy(&mut guard, &call, &headers, session);
         last_backend = Some(backend.name_header.clone());
         last_model.clone_from(&guard.record.model);
+        let hides_hits = live.tenants.has_several_caches && attempt.shares_cache();
+        if hides_hits && attempt.may_hit_anothers_prefix() {
+            guard.ignore_wait();
+        }
         let sent_at = Instant::now();
         let tried = match verified {
             Ok(()) => attempt.run(&guard.early_commit).await,
@@ -174,7 +178,7 @@ async fn route(
         };
         match tried {
             Ok(answer) => {
-                if live.tenants.has_several_caches && !guard.record.has_role(Role::Shadow) {
+                if hides_hits && !guard.record.has_role(Role::Shadow) {
                     guard.cache_delay = attempt.cache_delay(&answer, sent_at.elapsed());
                 }
                 break answer;

@@ -239,6 +239,12 @@ impl Guard {
         }
     }
 
+    pub fn ignore_wait(&self) {
+        if let Some(ticket) = self.ticket {
+            self.gateway.dispatcher.with(|scheduler, _| scheduler.ignore_wait(ticket));
+        }
+    }
+
     pub fn first_token(&self) {
         self.member.iter().for_each(|member| member.first_token());
         if let Some(ticket) = self.ticket {

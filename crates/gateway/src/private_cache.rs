@@ -12,7 +12,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::SizeHint;
+use lru::LruCache;
+use parking_lot::Mutex;
 use tailwise_engines::quirks;
+use tailwise_prompt::Prompt;
 use tailwise_protocol::{hide_cache_hits, hide_cache_hits_in_events};
 use tokio::time::{Instant, Sleep, sleep};
 
@@ -23,15 +26,54 @@ use crate::respond::Answer;
 /// With this much held, the engine's stream is left unread.
 const MAX_HELD_BYTES: usize = 1 << 20;
 
-impl Attempt<'_> {
-    /// How much later the reply must be passed on. `None` if the engine keeps caches apart itself.
-    pub fn cache_delay(&self, answer: &Answer, took: Duration) -> Option<Duration> {
-        let (endpoint, placement) = (self.call.endpoint, self.placement);
-        if !endpoint.generates()
-            || quirks(self.backend.engine()).takes_cache_salt.contains(&endpoint)
-        {
-            return None;
+/// For each backend: as many as the scheduler remembers by default.
+const MAX_BLOCKS: usize = 65_536;
+/// A smaller share of a prompt makes little difference to its time.
+const TELLING_SHARE: f32 = 0.1;
+
+/// The salt under which each block of a prompt was sent to a backend; `None` for several.
+pub(crate) struct Senders(Mutex<LruCache<u64, Option<u64>>>);
+
+impl Default for Senders {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::unbounded()))
+    }
+}
+
+impl Senders {
+    /// Returns the share of the prompt that has also been sent under another salt.
+    fn note(&self, prompt: &Prompt) -> f32 {
+        let (mut senders, mut shared) = (self.0.lock(), 0.0);
+        for block in &prompt.blocks {
+            let sender = senders.get_or_insert_mut(block.hash ^ prompt.salt, || Some(prompt.salt));
+            if *sender != Some(prompt.salt) {
+                (*sender, shared) = (None, block.end);
+            }
+            if senders.len() > MAX_BLOCKS {
+                senders.pop_lru();
+            }
         }
+        shared
+    }
+}
+
+impl Attempt<'_> {
+    /// Its prompt goes into a cache that all tenants share.
+    pub fn shares_cache(&self) -> bool {
+        let endpoint = self.call.endpoint;
+        endpoint.generates() && !quirks(self.backend.engine()).takes_cache_salt.contains(&endpoint)
+    }
+
+    /// Such a hit would be learnt as a quick prefill, and shorten the delay that is to hide it.
+    pub fn may_hit_anothers_prefix(&self) -> bool {
+        let prediction = self.placement.prediction;
+        let own = prediction.cached_tokens as f32 / prediction.prompt_tokens.max(1) as f32;
+        self.backend.seen.senders.note(&self.call.prompt) > own + TELLING_SHARE
+    }
+
+    /// How much later the reply must be passed on. `None` for an error.
+    pub fn cache_delay(&self, answer: &Answer, took: Duration) -> Option<Duration> {
+        let placement = self.placement;
         let due = match answer {
             Answer::Stream(_) => placement.idle_prefill,
             Answer::Whole(response) => {

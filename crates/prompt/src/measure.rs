@@ -27,6 +27,8 @@ pub struct Block {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Prompt {
     pub blocks: Vec<Block>,
+    /// XORed into every hash, so that a block can also be known as an engine with no salt knows it.
+    pub salt: u64,
     /// How many blocks come before the first message that is not a system prompt.
     pub preamble_blocks: usize,
     /// The chain's hash at the end of the first user message, which every turn shares.
@@ -117,7 +119,7 @@ impl Walk<'_> {
         self.input_is_filled |= matches!(piece, Piece::Text(text) if !text.is_empty())
             || matches!(piece, Piece::TokenId(_));
         match piece {
-            Piece::Salt(salt) => self.mark(1, salt),
+            Piece::Salt(salt) => self.prompt.salt = xxh3_64_with_seed(salt.as_bytes(), 1),
             Piece::Tools(tools) => {
                 let before = self.tokens();
                 let mut own = Shape::default();
@@ -199,7 +201,7 @@ impl Walk<'_> {
 
     fn end_message(&mut self) {
         if self.in_user_message {
-            self.prompt.opening.get_or_insert(self.chain);
+            self.prompt.opening.get_or_insert(self.chain ^ self.prompt.salt);
         }
     }
 
@@ -237,10 +239,11 @@ impl Walk<'_> {
 
     fn end_block(&mut self, bytes: usize, end: f64) {
         if self.prompt.blocks.len() < MAX_BLOCKS {
-            self.prompt.blocks.push(Block { hash: self.chain, end: end as f32 });
+            let hash = self.chain ^ self.prompt.salt;
+            self.prompt.blocks.push(Block { hash, end: end as f32 });
             self.hashed_bytes += bytes;
             if self.hashed_bytes / Record::PREFIX_BLOCK_BYTES > self.prompt.replay_hashes.len() {
-                self.prompt.replay_hashes.push(self.chain);
+                self.prompt.replay_hashes.push(hash);
             }
         }
     }

@@ -155,6 +155,16 @@ impl Scheduler {
         self.pump_backend(now, id);
     }
 
+    /// The engine may have more of this prompt cached than its tenant has sent, so the wait for
+    /// its first token says nothing of speed.
+    pub fn ignore_wait(&mut self, ticket: Ticket) {
+        if let Some(Flight { state: State::Running(id), .. }) = self.flights.get(&ticket)
+            && let Some(run) = self.backends[id.0].ledger.run_mut(ticket)
+        {
+            run.unhindered = false;
+        }
+    }
+
     /// An attempt failed before its first token. A new decision follows.
     pub fn retry(&mut self, now: Moment, ticket: Ticket, failure: Failure) {
         let Some(backend) = self.release(now, ticket, Ending::Broken(failure)) else { return };

@@ -126,6 +126,7 @@ impl Scheduler {
         }
         let speed = Some(&replica.speed).filter(|speed| speed.is_measured());
         let idle = |work| seconds(speed.map_or(0.0, |speed| speed.seconds(work)));
+        let steps = replica.speed.steps_to_first_token(chosen.uncached());
         let placement = Placement {
             backend: replica.backend,
             model: replica.offer.model.clone(),
@@ -135,7 +136,7 @@ impl Scheduler {
                 ttft: seconds(quote.ttft),
             },
             concurrency: backend.in_flight(),
-            idle_prefill: idle(Work::REQUEST + chosen.prefill()),
+            idle_prefill: idle(Work::REQUEST + chosen.prefill() + Work::decode(steps, 0.0, 0.0)),
             idle_step: idle(Work::decode(1.0, 1.0, chosen.count.tokens.into())),
             context: replica.offer.context,
             count: longest_input(request, chosen.count),
