@@ -11,7 +11,7 @@ pub fn exported(record: &Record) -> Value {
     let ms = |time: Duration| time.as_micros() as f64 / 1e3;
     let Record { prediction, engine_state, slo, prompt_tokens, output_tokens, .. } = record;
     let itl_count: u64 = record.gaps.buckets().iter().map(|(_, count)| u64::from(*count)).sum();
-    let trial = record.trial.as_ref();
+    let (trial, failover) = (record.trial.as_ref(), record.failover.as_ref());
     let parts = [
         json!({
             "id": &*record.id,
@@ -64,6 +64,14 @@ pub fn exported(record: &Record) -> Value {
             "slo_tpot_ms": slo.tpot.map(ms),
             "slo_e2e_ms": slo.e2e.map(ms),
             "slo_percentile": slo.percentile,
+        }),
+        json!({
+            "server": record.server.map(|hash| format!("s{hash:016x}")),
+            "context": engine_state.context,
+            "deadline_tokens": record.deadline_tokens,
+            "failed_backend": failover.map(|failover| &*failover.backend),
+            "failed_engine": failover.map(|failover| failover.engine.as_str()),
+            "failed_for_ms": failover.map(|failover| ms(failover.time)),
         }),
     ];
     let members = |part| if let Value::Object(members) = part { Some(members) } else { None };

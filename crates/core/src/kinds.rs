@@ -160,7 +160,7 @@ named_enum! {
     Verdict {
         Met = "met",
         Missed = "missed",
-        /// A success for which no target could be observed.
+        /// No target applies to a request of its kind.
         Unjudged = "unjudged",
         /// Says nothing about the fleet: a client's fault, a tenant's limit, or a cancel before the deadline.
         Excluded = "excluded",

@@ -17,6 +17,6 @@ pub use kinds::{
 };
 pub use moment::Moment;
 pub use parameters::Parameters;
-pub use record::{EngineState, Labels, Prediction, Record, TokenCount, Trial};
+pub use record::{EngineState, Failover, Labels, Prediction, Record, TokenCount, Trial};
 pub use regression::Regression;
 pub use slo::Slo;

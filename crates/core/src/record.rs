@@ -21,6 +21,8 @@ pub struct Record {
     pub model: Option<Arc<str>>,
     /// Where the last attempt went.
     pub backend: Option<Arc<str>>,
+    /// A hash of that backend's URL, which stays the same when it is renamed.
+    pub server: Option<u64>,
     pub engine: Option<EngineKind>,
     /// That backend's labels at the time, if it had any.
     pub labels: Option<Arc<Labels>>,
@@ -38,6 +40,7 @@ pub struct Record {
     pub finish_reason: Option<FinishReason>,
     /// How many times it was sent to a backend.
     pub attempts: u32,
+    pub failover: Option<Failover>,
 
     /// Time spent waiting in the gateway's queue.
     pub queued: Duration,
@@ -55,6 +58,8 @@ pub struct Record {
     pub prompt_tokens: Option<TokenCount>,
     pub cached_tokens: Option<u32>,
     pub output_tokens: Option<TokenCount>,
+    /// The length that sets its [deadline](Slo::deadline), where `output_tokens` does not tell it.
+    pub deadline_tokens: Option<u32>,
     pub prediction: Option<Prediction>,
     /// Requests on the backend at dispatch, this one included.
     pub concurrency: Option<u32>,
@@ -78,6 +83,16 @@ pub struct Trial {
     pub pair: Option<u64>,
 }
 
+/// The attempts that backends failed before the last one began.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failover {
+    /// The one that took longest to fail.
+    pub backend: Arc<str>,
+    pub engine: EngineKind,
+    /// The time that all of them took.
+    pub time: Duration,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TokenCount {
     pub tokens: u32,
@@ -91,6 +106,8 @@ pub struct EngineState {
     /// Configured or discovered, like `kv_tokens`.
     pub slots: Option<u32>,
     pub kv_tokens: Option<u32>,
+    /// Of the request's model.
+    pub context: Option<u32>,
     /// From 0 to 1, at the engine's last report.
     pub kv_usage: Option<f64>,
     /// Of any of its requests, since the backend's record before this one.
@@ -123,6 +140,7 @@ impl Record {
             tenant: None,
             model: None,
             backend: None,
+            server: None,
             engine: None,
             labels: None,
             arm: None,
@@ -134,6 +152,7 @@ impl Record {
             error_code: None,
             finish_reason: None,
             attempts: 0,
+            failover: None,
             queued: Duration::ZERO,
             tenant_queued: Duration::ZERO,
             dispatched_after: None,
@@ -144,6 +163,7 @@ impl Record {
             prompt_tokens: None,
             cached_tokens: None,
             output_tokens: None,
+            deadline_tokens: None,
             prediction: None,
             concurrency: None,
             engine_state: EngineState::default(),
@@ -155,7 +175,36 @@ impl Record {
 
     /// `None` if its first token was not seen, or had no target.
     pub fn started_late(&self) -> Option<bool> {
-        let prompt_tokens = self.prompt_tokens.map_or(0, |count| count.tokens);
-        Some(self.ttft? > self.slo.ttft_target(prompt_tokens)?)
+        Some(self.ttft? > self.ttft_target()?)
+    }
+
+    pub fn ttft_target(&self) -> Option<Duration> {
+        self.slo.ttft_target(self.prompt_tokens.map_or(0, |count| count.tokens))
+    }
+
+    /// Whether its tokens count as used. A refused request's prompt was measured too, but no
+    /// engine is known to have read it.
+    pub fn used_tokens(&self) -> bool {
+        self.outcome == Outcome::Ok || self.output_tokens.is_some_and(|count| count.tokens > 0)
+    }
+
+    /// Makes it the record of a request that arrived so much later, and judges that.
+    pub fn leave_out_wait(&mut self, wait: Duration) {
+        let wait = wait.min(self.e2e);
+        self.arrived_at = self.arrived_at.checked_add(wait).unwrap_or(self.arrived_at);
+        let times = [self.ttft.as_mut(), self.dispatched_after.as_mut(), Some(&mut self.e2e)];
+        for time in times.into_iter().flatten() {
+            *time = time.saturating_sub(wait);
+        }
+        self.verdict = self.slo.judge(self);
+    }
+
+    /// The failover, if the request would not have missed the SLO without it.
+    pub fn missed_by_failover(&self) -> Option<&Failover> {
+        self.failover.as_ref().filter(|failover| {
+            let mut direct = self.clone();
+            direct.leave_out_wait(failover.time);
+            self.verdict == Verdict::Missed && direct.verdict != Verdict::Missed
+        })
     }
 }

@@ -126,13 +126,14 @@ impl Backend {
     }
 
     /// For one record, which takes the preemptions so far.
-    pub fn take_state(&self) -> EngineState {
+    pub fn take_state(&self, context: Option<u32>) -> EngineState {
         let slots = self.slots();
         let (facts, load) = (self.seen.facts.read(), *self.seen.load.lock());
         let preemptions = load.and_then(|load| load.preemptions);
         EngineState {
             slots,
             kv_tokens: self.spec.kv_tokens.or(facts.as_ref().and_then(|facts| facts.kv_tokens)),
+            context,
             kv_usage: load.and_then(|load| load.kv_usage),
             preemptions: preemptions.map(|_| self.seen.preemptions.swap(0, Ordering::Relaxed)),
         }

@@ -152,7 +152,7 @@ async fn route(
             has_tenants: !live.config.tenants.is_empty(),
             first_dispatch,
         };
-        let mut verified = Ok(());
+        let (began, mut verified) = (Instant::now(), Ok(()));
         if attempt.must_verify_context() && !verified_on.contains(&backend.id) {
             verified_on.push(backend.id);
             let loading = truncation::verify_context(&gateway, &attempt)
@@ -186,6 +186,9 @@ async fn route(
             Err(setback) => {
                 setback.report(&guard, backend);
                 let failure = setback.failure;
+                if !setback.is_mismatch() {
+                    guard.attempt_failed(backend, began.elapsed());
+                }
                 if (setback.is_mismatch() || failure == Failure::Busy) && !call.fell_back {
                     detour.fallback = None;
                 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use http::HeaderValue;
-use tailwise_core::{Endpoint, Moment, Outcome, Prediction, Record, TokenCount};
+use tailwise_core::{Endpoint, Failover, Moment, Outcome, Prediction, Record, Slo, TokenCount};
 use tailwise_prompt::Calibration;
 use tailwise_protocol::{ErrorCode, StreamObserver, Usage};
 use tailwise_scheduler::{
@@ -59,7 +59,11 @@ pub(crate) struct Guard {
     broke: Option<Failure>,
     /// The most prompt tokens and output tokens that are believed.
     most_usage: (u32, u32),
-    has_one_reply: bool,
+    /// How many replies the engine writes side by side.
+    replies: u32,
+    max_output: Option<u32>,
+    /// The attempts that have failed, and how long the longest of them took.
+    failed: Option<(Failover, Duration)>,
 }
 
 impl Guard {
@@ -71,8 +75,8 @@ impl Guard {
         endpoint: Endpoint,
     ) -> Box<Self> {
         gateway.active.fetch_add(1, Ordering::Relaxed);
-        let record =
-            Record::new(id.0.clone(), SystemTime::now(), endpoint, live.config.routing.slo);
+        let slo = slo_for(live.config.routing.slo, tenant.as_deref(), endpoint);
+        let record = Record::new(id.0.clone(), SystemTime::now(), endpoint, slo);
         Box::new(Self {
             record: Record { tenant: tenant.as_ref().map(|it| it.spec.name.clone()), ..record },
             live,
@@ -95,7 +99,9 @@ impl Guard {
             explanation: None,
             broke: None,
             most_usage: (0, 0),
-            has_one_reply: true,
+            replies: 1,
+            max_output: None,
+            failed: None,
             gateway,
         })
     }
@@ -107,12 +113,9 @@ impl Guard {
     /// Notes what is asked, and assigns it an arm if there is an experiment.
     pub fn describe(&mut self, call: &Call, session: Option<u64>) {
         let tenant = self.tenant_id();
-        let (record, slo) = (&mut self.record, call.route.routing.slo);
+        let record = &mut self.record;
         record.model = Some(call.route.name.clone());
-        record.slo = self.tenant.as_ref().map_or(slo, |tenant| tenant.spec.slo.over(slo));
-        if call.endpoint.is_opaque() {
-            (record.slo.ttft, record.slo.tpot, record.slo.e2e) = (None, None, None);
-        }
+        record.slo = slo_for(call.route.routing.slo, self.tenant.as_deref(), call.endpoint);
         record.streamed = call.stream;
         record.conversation =
             session.or(record.conversation).or(call.prompt.opening.map(|hash| hash ^ tenant.0));
@@ -132,7 +135,8 @@ impl Guard {
         let tenant = self.tenant_id();
         self.record.prompt_tokens =
             (!call.endpoint.is_opaque()).then(|| estimate(Calibration::rough_count(&call.prompt)));
-        self.has_one_reply = call.choices == 1 && call.prompt.inputs == 1;
+        self.replies = call.choices.saturating_mul(call.prompt.inputs).max(1);
+        self.max_output = call.max_output();
         let (pool, scope) = match (call.only.as_ref().and_then(|it| it.first()), &self.enrolment) {
             (Some(id), _) => {
                 let pool = call.route.pool_of(self.gateway.live().backend(*id));
@@ -207,9 +211,12 @@ impl Guard {
         self.backend = Some(backend.clone());
         self.most_usage = call.most_usage(placement.context.known());
         record.backend = Some(backend.name.clone());
+        record.server = Some(backend.identity);
         record.engine = Some(backend.engine());
+        record.engine_state.context = placement.context.known();
         record.labels.clone_from(&backend.labels);
         record.attempts += 1;
+        record.failover = self.failed.as_ref().map(|(failover, _)| failover.clone());
         record.dispatched_after = Some(waited);
         record.concurrency = Some(placement.concurrency);
         record.prompt_tokens =
@@ -229,6 +236,22 @@ impl Guard {
             names: fleet.names.clone(),
         };
         self.gateway.explanations.routed(&mut self.explanation, record, routing);
+    }
+
+    /// It enters the record once there is another attempt.
+    pub fn attempt_failed(&mut self, backend: &Backend, took: Duration) {
+        let this = Failover { backend: backend.name.clone(), engine: backend.engine(), time: took };
+        let (failover, longest) = match self.failed.take() {
+            None => (this, took),
+            Some((earlier, longest)) => {
+                let time = earlier.time + took;
+                (
+                    Failover { time, ..if took > longest { this } else { earlier } },
+                    longest.max(took),
+                )
+            }
+        };
+        self.failed = Some((failover, longest));
     }
 
     /// The stream is complete, and its last bytes are about to go out.
@@ -277,6 +300,12 @@ impl Guard {
         self.broke = Some(failure);
         self.fail(code);
     }
+}
+
+/// The targets are for tokens, so they say nothing of the time that audio or an image may take.
+fn slo_for(of_model: Slo, tenant: Option<&Tenant>, endpoint: Endpoint) -> Slo {
+    let slo = tenant.map_or(of_model, |tenant| tenant.spec.slo.over(of_model));
+    if endpoint.is_opaque() { Slo { ttft: None, tpot: None, e2e: None, ..slo } } else { slo }
 }
 
 fn estimate(tokens: u32) -> TokenCount {

@@ -43,10 +43,16 @@ impl Metrics {
             counter!("tailwise_requests_total", &with("outcome", record.outcome.as_str()))
                 .increment(1);
             if record.verdict != Verdict::Excluded {
-                counter!("tailwise_slo_requests_total", &with("verdict", record.verdict.as_str()))
-                    .increment(1);
+                let mut labels = with("verdict", record.verdict.as_str());
+                if let Some(failover) = record.missed_by_failover() {
+                    labels[1].1 = failover.backend.clone().into();
+                }
+                counter!("tailwise_slo_requests_total", &labels).increment(1);
+                if !record.streamed {
+                    counter!("tailwise_slo_unstreamed_requests_total", &labels).increment(1);
+                }
             }
-            if record.outcome != Outcome::Ok {
+            if !record.used_tokens() {
                 return;
             }
             for (kind, tokens) in [
@@ -62,6 +68,9 @@ impl Metrics {
                 if let Some(tokens) = tokens {
                     counter!("tailwise_tokens_total", &with("kind", kind)).increment(tokens.into());
                 }
+            }
+            if record.outcome != Outcome::Ok {
+                return;
             }
             for (name, time) in [
                 ("tailwise_queue_seconds", Some(record.queued)),

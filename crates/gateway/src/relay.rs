@@ -74,8 +74,7 @@ impl Relay {
             return Poll::Ready(Some(std::mem::take(&mut self.opening)));
         }
         let now = self.guard.gateway.dispatcher.now();
-        self.guard.held_back |=
-            self.yielded_at.take().is_some_and(|at| now.since(at) > SLOW_CLIENT);
+        self.note_slow_client(now);
         loop {
             let (Some(reply), Some(observer)) = (&mut self.reply, &mut self.guard.stream) else {
                 return Poll::Ready(None);
@@ -115,6 +114,11 @@ impl Relay {
                 return Poll::Ready(Some(bytes));
             }
         }
+    }
+
+    fn note_slow_client(&mut self, now: Moment) {
+        self.guard.held_back |=
+            self.yielded_at.take().is_some_and(|at| now.since(at) > SLOW_CLIENT);
     }
 
     /// SDKs hang up as soon as they see `[DONE]`, so the request is a success from that moment.
@@ -208,5 +212,11 @@ impl Relay {
 
     fn response_id(&self) -> Option<&str> {
         self.guard.stream.as_ref()?.response_id.as_deref()
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.note_slow_client(self.guard.gateway.dispatcher.now());
     }
 }

@@ -137,7 +137,7 @@ impl Usage {
         self.missed.add((record.verdict == Verdict::Missed).into());
         self.over_concurrency.add(is(ErrorCode::ConcurrencyLimitExceeded).into());
         self.over_rate.add(is(ErrorCode::RateLimitExceeded).into());
-        if record.outcome == Outcome::Ok {
+        if record.used_tokens() {
             self.prompt_tokens.add(record.prompt_tokens.map_or(0, |count| count.tokens));
             self.output_tokens.add(record.output_tokens.map_or(0, |count| count.tokens));
         }

@@ -18,6 +18,8 @@ pub(crate) struct Event<'a> {
     pub usage: Usage,
     /// It carries text, reasoning or a tool call.
     pub has_output: bool,
+    /// It stands for a token with no text, such as a special token or a part of a character.
+    pub is_empty_token: bool,
     /// A value that is output, and could be any other text to the same effect.
     pub text: Option<Json<'a>>,
     /// How many choices it finishes.

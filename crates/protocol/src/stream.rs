@@ -50,6 +50,8 @@ pub struct StreamObserver {
     unfinished_choices: u32,
     pub first_token: Option<Moment>,
     last_token: Moment,
+    empty_tokens: Option<EmptyTokens>,
+    finished_at: Option<Moment>,
     /// When the last event with data came; a comment is not progress.
     pub last_event: Moment,
     /// Chunks with text, reasoning or a tool call.
@@ -59,6 +61,14 @@ pub struct StreamObserver {
     pub finish_reason: Option<FinishReason>,
     pub response_id: Option<String>,
     pub end: Option<StreamEnd>,
+}
+
+/// The chunks that stood for a token with no text.
+#[derive(Clone, Copy, Debug)]
+struct EmptyTokens {
+    count: u32,
+    first: Moment,
+    last: Moment,
 }
 
 impl StreamObserver {
@@ -74,6 +84,8 @@ impl StreamObserver {
             unfinished_choices: options.choices,
             first_token: None,
             last_token: Moment::ORIGIN,
+            empty_tokens: None,
+            finished_at: None,
             last_event: Moment::ORIGIN,
             chunks: 0,
             gaps: Gaps::default(),
@@ -128,9 +140,26 @@ impl StreamObserver {
         self.first_token.is_some() || self.finish_reason.is_some()
     }
 
-    /// From the first token to the last; `None` for a single chunk.
+    /// The chunks that carried a token, with or without text.
+    pub fn token_chunks(&self) -> u32 {
+        self.chunks.saturating_add(self.empty_tokens.map_or(0, |empty| empty.count))
+    }
+
+    /// From the first token to the last; `None` for a single chunk. The engine's count of tokens
+    /// includes those with no text, so this must too.
     pub fn decode_time(&self) -> Option<Duration> {
-        self.first_token.filter(|_| self.chunks > 1).map(|first| self.last_token.since(first))
+        let (mut first, mut last, mut chunks) = (self.first_token?, self.last_token, self.chunks);
+        let counted = self.usage.output.unwrap_or(self.token_chunks());
+        // With more chunks than tokens, the empty ones were something else.
+        if let Some(empty) = self.empty_tokens.filter(|_| counted >= self.token_chunks()) {
+            (first, last) = (first.min(empty.first), last.max(empty.last));
+            chunks = self.token_chunks();
+        }
+        // The token that ends a reply is counted, and its chunk has only the finish reason.
+        if let Some(finished) = self.finished_at.filter(|_| counted > chunks) {
+            last = last.max(finished);
+        }
+        (chunks > 1).then(|| last.since(first))
     }
 
     fn pass(&mut self, now: Moment, events: Bytes) -> Bytes {
@@ -205,6 +234,13 @@ impl StreamObserver {
         }
         if event.has_output {
             self.count_output(now);
+        } else if event.is_empty_token {
+            let empty =
+                self.empty_tokens.get_or_insert(EmptyTokens { count: 0, first: now, last: now });
+            (empty.count, empty.last) = (empty.count.saturating_add(1), now);
+        }
+        if event.finished > 0 {
+            self.finished_at = Some(now);
         }
     }
 

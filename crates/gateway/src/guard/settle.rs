@@ -56,18 +56,30 @@ impl Guard {
         record.output_tokens = usage.output.map(reported);
         let mut decode_time = None;
         if let Some(stream) = self.stream.take() {
-            let output = *record.output_tokens.get_or_insert(estimate(stream.chunks));
-            decode_time = stream.decode_time().filter(|_| self.has_one_reply);
+            let output = *record.output_tokens.get_or_insert(estimate(stream.token_chunks()));
+            // A client that stopped reading and then left has not been let down by the backend.
+            let is_own_pace = !self.held_back || record.outcome == Outcome::Ok;
+            decode_time = stream.decode_time().filter(|_| self.replies == 1 && is_own_pace);
             record.tpot =
                 decode_time.and_then(|time| time.checked_div(output.tokens.saturating_sub(1)));
+            // It was waiting for one more token, so a stream that had stalled is late too.
+            record.deadline_tokens = (record.outcome == Outcome::Cancelled && is_own_pace)
+                .then(|| (output.tokens / self.replies).saturating_add(1));
             record.ttft = stream.first_token.map(|at| at.since(self.arrived));
             record.finish_reason = stream.finish_reason;
             record.gaps = stream.gaps;
+        } else if record.endpoint.generates() && record.outcome == Outcome::Ok {
+            let tokens = usage.output.or(self.rough_output_tokens).map(|all| all / self.replies);
+            record.deadline_tokens = tokens.filter(|_| tokens != usage.output);
+        } else if record.outcome == Outcome::Cancelled && !record.streamed {
+            record.deadline_tokens = self.max_output;
         }
         if let Some(delay) = self.cache_delay {
             (record.ttft, record.e2e) = (record.ttft.map(|ttft| ttft + delay), record.e2e + delay);
         }
-        record.engine_state = self.backend.as_ref().map(|it| it.take_state()).unwrap_or_default();
+        if let Some(backend) = &self.backend {
+            record.engine_state = backend.take_state(record.engine_state.context);
+        }
         record.verdict = record.slo.judge(record);
         Served {
             prompt_tokens: usage.prompt,

@@ -9,8 +9,12 @@ pub(super) fn describe() {
         "Requests by SLO verdict: met, missed or unjudged."
     );
     describe_counter!(
+        "tailwise_slo_unstreamed_requests_total",
+        "The part of tailwise_slo_requests_total that does not stream."
+    );
+    describe_counter!(
         "tailwise_tokens_total",
-        "Tokens of successes: prompt, cached, predicted_cached, output."
+        "Tokens of whole and partial replies: prompt, cached, predicted_cached, output."
     );
     describe_counter!(
         "tailwise_failed_attempts_total",
@@ -94,5 +98,8 @@ pub(super) fn describe() {
         "The tenant's requests by SLO verdict."
     );
     describe_counter!("tailwise_tenant_limited_total", "The tenant's 429s, by the kind of limit.");
-    describe_counter!("tailwise_tenant_tokens_total", "Tokens of the tenant's successes.");
+    describe_counter!(
+        "tailwise_tenant_tokens_total",
+        "Tokens of the tenant's whole and partial replies."
+    );
 }

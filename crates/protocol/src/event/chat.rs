@@ -23,20 +23,25 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
     });
     event.is_usage_only = usage.is_some() && choices.is_none();
     event.usage = counts(usage, timings);
+    let (mut has_empty_text, mut has_role) = (false, false);
     for choice in choices.into_iter().flat_map(Json::elements) {
         choice.each_member(|key, value| match key {
+            "text" if value.is("") => has_empty_text = true,
             _ if value.is_blank() => {}
             "text" => event.text = Some(value),
-            "delta" => value.each_member(|key, value| {
-                if !value.is_blank() && OUTPUTS.contains(&key) {
-                    event.text = Some(value);
-                }
+            "delta" => value.each_member(|key, value| match key {
+                "role" => has_role = !value.is_null(),
+                _ if !OUTPUTS.contains(&key) => {}
+                _ if value.is_blank() => has_empty_text |= value.is(""),
+                _ => event.text = Some(value),
             }),
             "finish_reason" => event.finish(&value.text().unwrap_or_default()),
             _ => {}
         });
     }
     event.has_output = event.text.is_some();
+    // A stream's opening chunk has the role, and may be sent before the prefill.
+    event.is_empty_token = has_empty_text && !has_role && event.finished == 0;
     event
 }
 

@@ -11,8 +11,10 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
     let part = |key| object.get(key).unwrap_or(Json::NULL);
     match &*kind {
         "content_block_delta" => part("delta").each_member(|key, value| {
-            event.has_output |=
-                matches!(key, "text" | "thinking" | "partial_json") && !value.is_blank();
+            if matches!(key, "text" | "thinking" | "partial_json") {
+                event.has_output |= !value.is_blank();
+                event.is_empty_token |= value.is("");
+            }
         }),
         "content_block_start" => event.has_output = part("content_block").get("name").is_some(),
         "message_start" => {

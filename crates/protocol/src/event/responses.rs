@@ -12,7 +12,7 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
         match key {
             "type" => kind = Some(value),
             "response" => nested = Some(value),
-            "delta" => event.has_output = !value.is_blank(),
+            "delta" => (event.has_output, event.is_empty_token) = (!value.is_blank(), value.is("")),
             "item" => {
                 let is_call = value.get("name").or(value.get("call_id")).is_some();
                 let is_opening = |key| value.get(key).is_none_or(Json::is_blank);

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, Type, ValueRef};
 use rusqlite::{Error, Result, Row};
-use tailwise_core::{Labels, Prediction, TokenCount, Trial};
+use tailwise_core::{Failover, Labels, Prediction, TokenCount, Trial};
 
 /// Reads a row's columns from left to right, as the types of a record.
 pub struct Cells<'a> {
@@ -49,6 +49,13 @@ impl<'a> Cells<'a> {
             (Some(prompt_tokens), Some(cached_tokens), Some(ttft)) => {
                 Some(Prediction { prompt_tokens, cached_tokens, ttft })
             }
+            _ => None,
+        })
+    }
+
+    pub fn failover(&mut self) -> Result<Option<Failover>> {
+        Ok(match (self.next()?, self.optional_name()?, self.optional_duration()?) {
+            (Some(backend), Some(engine), Some(time)) => Some(Failover { backend, engine, time }),
             _ => None,
         })
     }

@@ -14,10 +14,11 @@ use crate::Error;
 const ROWS_PER_READ: i64 = 512;
 const MAX_THREADS: usize = 3;
 const SELECT: &str = "SELECT seq, arrived_at_us, tenant, model, backend, engine, labels, arm, \
-    outcome, tenant_queued_us, dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
-    prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, kv_usage, \
-    preemptions, slo_ttft_us, slo_ttft_per_1k_tokens_us, slo_percentile, verdict, gaps_total_us, \
-    gaps FROM requests";
+    endpoint, streamed, outcome, status, failed_backend, failed_engine, failed_for_us, \
+    tenant_queued_us, dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
+    prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, \
+    deadline_tokens, kv_usage, preemptions, slo_ttft_us, slo_ttft_per_1k_tokens_us, slo_tpot_us, \
+    slo_e2e_us, slo_percentile, verdict, gaps_total_us, gaps FROM requests";
 
 /// Side by side, as scattered memory is slow to pass between cores.
 type Batch = Result<Vec<Record>, Error>;
@@ -132,7 +133,11 @@ impl Shared {
         record.engine = cells.optional_name()?;
         record.labels = self.labels(cells)?;
         record.arm = self.name(cells)?;
+        record.endpoint = cells.next::<Name<_>>()?.0;
+        record.streamed = cells.next()?;
         record.outcome = cells.next::<Name<_>>()?.0;
+        record.status = cells.next()?;
+        record.failover = cells.failover()?;
         record.tenant_queued = cells.next::<Micros>()?.0;
         record.dispatched_after = cells.optional_duration()?;
         record.ttft = cells.optional_duration()?;
@@ -141,10 +146,13 @@ impl Shared {
         record.prompt_tokens = cells.token_count()?;
         record.cached_tokens = cells.next()?;
         record.output_tokens = cells.token_count()?;
+        record.deadline_tokens = cells.next()?;
         record.engine_state.kv_usage = cells.next()?;
         record.engine_state.preemptions = cells.next()?;
         record.slo.ttft = cells.optional_duration()?;
         record.slo.ttft_per_1k_tokens = cells.next::<Micros>()?.0;
+        record.slo.tpot = cells.optional_duration()?;
+        record.slo.e2e = cells.optional_duration()?;
         record.slo.percentile = cells.next()?;
         record.verdict = cells.next::<Name<_>>()?.0;
         let Micros(total) = cells.next()?;

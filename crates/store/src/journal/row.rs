@@ -11,15 +11,15 @@ use super::cells::{Cells, JsonLabels, Micros, Name};
 use super::secret::Secret;
 use super::{Period, Query, blob};
 
-/// In the order in which they are bound and read, up to the last one, `prefix_hashes`. That can
-/// spill over many pages, which a reader that skips it never loads.
-const COLUMNS: &str = "arrived_at_us, id, conversation, tenant, model, backend, engine, \
+/// In the order in which they are bound and read, up to the last one, `prefix_hashes`. That is
+/// often the bulk of a row, so readers may skip it.
+const COLUMNS: &str = "arrived_at_us, id, conversation, tenant, model, backend, server, engine, \
     labels, arm, experiment, epoch, role, pair, endpoint, streamed, outcome, status, error_code, \
-    finish_reason, attempts, queued_us, tenant_queued_us, \
+    finish_reason, attempts, failed_backend, failed_engine, failed_for_us, queued_us, tenant_queued_us, \
     dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
-    prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, \
+    prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, deadline_tokens, \
     predicted_prompt_tokens, predicted_cached_tokens, predicted_ttft_us, concurrency, slots, \
-    kv_tokens, kv_usage, preemptions, slo_ttft_us, \
+    kv_tokens, context, kv_usage, preemptions, slo_ttft_us, \
     slo_ttft_per_1k_tokens_us, slo_tpot_us, slo_e2e_us, slo_percentile, verdict, gaps_total_us, \
     gaps";
 
@@ -69,7 +69,7 @@ impl Encoder {
         blob::encode_gaps(&record.gaps, &mut self.gaps);
         blob::encode_hashes(record.prefix_hashes.iter().copied().map(keyed), &mut self.hashes);
         let labels = record.labels.as_deref().and_then(|labels| serde_json::to_string(labels).ok());
-        let trial = record.trial.as_ref();
+        let (trial, failover) = (record.trial.as_ref(), record.failover.as_ref());
         statement.execute(params![
             unix_micros(record.arrived_at),
             record.id,
@@ -77,6 +77,7 @@ impl Encoder {
             record.tenant,
             record.model,
             record.backend,
+            record.server.map(u64::cast_signed),
             record.engine.map(|engine| engine.as_str()),
             labels,
             record.arm,
@@ -91,6 +92,9 @@ impl Encoder {
             record.error_code,
             record.finish_reason.map(|reason| reason.as_str()),
             record.attempts,
+            failover.map(|failover| &failover.backend),
+            failover.map(|failover| failover.engine.as_str()),
+            failover.map(|failover| micros(failover.time)),
             micros(record.queued),
             micros(record.tenant_queued),
             record.dispatched_after.map(micros),
@@ -102,12 +106,14 @@ impl Encoder {
             record.cached_tokens,
             record.output_tokens.map(|count| count.tokens),
             record.output_tokens.map(|count| count.estimated),
+            record.deadline_tokens,
             record.prediction.map(|predicted| predicted.prompt_tokens),
             record.prediction.map(|predicted| predicted.cached_tokens),
             record.prediction.map(|predicted| micros(predicted.ttft)),
             record.concurrency,
             record.engine_state.slots,
             record.engine_state.kv_tokens,
+            record.engine_state.context,
             record.engine_state.kv_usage,
             record.engine_state.preemptions,
             record.slo.ttft.map(micros),
@@ -134,6 +140,7 @@ pub fn decode(row: &Row) -> Result<Record> {
         tenant: cells.next()?,
         model: cells.next()?,
         backend: cells.next()?,
+        server: cells.next::<Option<i64>>()?.map(i64::cast_unsigned),
         engine: cells.optional_name()?,
         labels: cells.next::<Option<JsonLabels>>()?.map(|labels| labels.0.into()),
         arm: cells.next()?,
@@ -145,6 +152,7 @@ pub fn decode(row: &Row) -> Result<Record> {
         error_code: cells.next()?,
         finish_reason: cells.optional_name()?,
         attempts: cells.next()?,
+        failover: cells.failover()?,
         queued: cells.next::<Micros>()?.0,
         tenant_queued: cells.next::<Micros>()?.0,
         dispatched_after: cells.optional_duration()?,
@@ -154,11 +162,13 @@ pub fn decode(row: &Row) -> Result<Record> {
         prompt_tokens: cells.token_count()?,
         cached_tokens: cells.next()?,
         output_tokens: cells.token_count()?,
+        deadline_tokens: cells.next()?,
         prediction: cells.prediction()?,
         concurrency: cells.next()?,
         engine_state: EngineState {
             slots: cells.next()?,
             kv_tokens: cells.next()?,
+            context: cells.next()?,
             kv_usage: cells.next()?,
             preemptions: cells.next()?,
         },

@@ -14,15 +14,26 @@ pub const WAL_FILE: &str = "journal.db-wal";
 pub const SHM_FILE: &str = "journal.db-shm";
 pub const SCHEMA: Schema = Schema {
     application_id: i32::from_be_bytes(*b"Tlws"),
-    steps: &[include_str!("schema/1.sql"), include_str!("schema/2.sql")],
+    steps: &[
+        include_str!("schema/1.sql"),
+        include_str!("schema/2.sql"),
+        include_str!("schema/3.sql"),
+    ],
 };
 
 /// For each step after the first, a temporary view that shows a reader what the step would add.
 /// A view named `requests` can add columns to `main.requests`.
-const STAND_INS: [&str; SCHEMA.steps.len() - 1] = ["
+const STAND_INS: [&str; SCHEMA.steps.len() - 1] = [
+    "
     CREATE TEMP VIEW losses (cause, from_us, until_us, requests) AS
     SELECT 'retention', 0, arrived_at_us - 1, seq - 1
-    FROM (SELECT seq, arrived_at_us FROM requests ORDER BY seq LIMIT 1) WHERE seq > 1;"];
+    FROM (SELECT seq, arrived_at_us FROM requests ORDER BY seq LIMIT 1) WHERE seq > 1;",
+    "
+    CREATE TEMP VIEW requests AS
+    SELECT *, NULL AS server, NULL AS context, NULL AS deadline_tokens, NULL AS failed_backend,
+        NULL AS failed_engine, NULL AS failed_for_us
+    FROM main.requests;",
+];
 
 /// A reader never upgrades a journal: it may be an archive, or an older gateway's.
 pub fn present_as_current(connection: &Connection, version: usize) -> rusqlite::Result<()> {

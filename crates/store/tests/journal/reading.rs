@@ -37,6 +37,9 @@ fn version_1_records() -> [Record; 2] {
         finish_reason: Some(FinishReason::Stop),
         attempts: 2,
         queued: us(1500),
+        server: None,
+        failover: None,
+        deadline_tokens: None,
         tenant_queued: us(700),
         dispatched_after: Some(us(1700)),
         ttft: Some(us(80_000)),
@@ -51,6 +54,7 @@ fn version_1_records() -> [Record; 2] {
         engine_state: tailwise_core::EngineState {
             slots: Some(8),
             kv_tokens: Some(65_536),
+            context: None,
             kv_usage: Some(0.25),
             preemptions: Some(2),
         },

@@ -96,6 +96,13 @@ pub fn random(rng: &mut Rng) -> Record {
         error_code: maybe(rng, name),
         finish_reason: maybe(rng, |rng| *rng.choice(FinishReason::ALL).unwrap()),
         attempts: rng.u32(..),
+        server: maybe(rng, |rng| rng.u64(..)),
+        failover: maybe(rng, |rng| tailwise_core::Failover {
+            backend: name(rng),
+            engine: *rng.choice(EngineKind::ALL).unwrap(),
+            time: span(rng),
+        }),
+        deadline_tokens: maybe(rng, |rng| rng.u32(..)),
         queued: span(rng),
         tenant_queued: span(rng),
         dispatched_after: maybe(rng, span),
@@ -115,6 +122,7 @@ pub fn random(rng: &mut Rng) -> Record {
         engine_state: tailwise_core::EngineState {
             slots: maybe(rng, |rng| rng.u32(..)),
             kv_tokens: maybe(rng, |rng| rng.u32(..)),
+            context: maybe(rng, |rng| rng.u32(..)),
             kv_usage: maybe(rng, Rng::f64),
             preemptions: maybe(rng, |rng| rng.u32(..)),
         },
