@@ -44,6 +44,17 @@ groups:
         annotations:
           summary: "{{ $labels.model }} missed its SLO on {{ $value | humanizePercentage }} of requests in the last 6 hours."
           description: Run `tailwise report --since 6h --by concurrency` to see if the fleet is too small.
+      # Requests with no target, such as audio, burn no budget when they fail.
+      - alert: TailwiseRequestsFailing
+        expr: |
+          sum by (namespace, job, model) (rate(tailwise_requests_total{outcome="error"}[5m]))
+          / sum by (namespace, job, model) (rate(tailwise_requests_total{outcome=~"ok|error"}[5m])) > 0.1
+          and sum by (namespace, job, model) (increase(tailwise_requests_total{outcome="error"}[5m])) >= 10
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model }} fail."
+          description: Run `tailwise report --since 1h --by backend` to see where.
 
   - name: tailwise-backends
     rules:

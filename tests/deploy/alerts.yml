@@ -24,6 +24,22 @@ tests:
       # Only the long one is.
       - {eval_time: 100m, alertname: TailwiseSloFastBurn}
 
+  - name: requests fail that no target applies to
+    interval: 1m
+    input_series:
+      - {series: 'tailwise_requests_total{model="audio", outcome="ok"}', values: 0+30x20}
+      - {series: 'tailwise_requests_total{model="audio", outcome="error"}', values: 0+10x20}
+      - {series: 'tailwise_requests_total{model="well", outcome="ok"}', values: 0+990x20}
+      - {series: 'tailwise_requests_total{model="well", outcome="error"}', values: 0+10x20}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: TailwiseRequestsFailing
+        exp_alerts:
+          - exp_labels: {severity: critical, model: audio}
+            exp_annotations:
+              summary: 25% of requests for audio fail.
+              description: *by-backend
+
   - name: a tenth miss for six hours, which only a P90 target allows
     interval: 1m
     input_series:

@@ -63,7 +63,7 @@ fn past_its_queue_or_its_wait_a_request_gets_a_429_that_is_no_miss() {
     other.finish().served_by();
     call.ok();
     running.finish();
-    assert_eq!(gateway.column("verdict", 4), json!(["missed", "excluded", "excluded", "unjudged"]));
+    assert_eq!(gateway.column("verdict", 4), json!(["missed", "excluded", "excluded", "met"]));
     assert_eq!(gateway.report("")["total"]["rejected"], 2);
     assert_eq!(gateway.metric("tenant_limited_total tenant=t limit=concurrency"), 2.0);
 }

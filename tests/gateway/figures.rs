@@ -88,8 +88,8 @@ fn what_was_not_observed_is_null_and_an_estimate_is_marked() {
             .all(|it| record[it].is_null())
     );
     let total = &gateway.report("")["total"];
-    assert!(total["slo_attainment"].is_null() && total["ttft_ms"]["p50"].is_null(), "{total}");
-    assert_eq!([&total["slo_unjudged"], &total["estimated_requests"]], [1, 1]);
+    assert!(total["ttft_ms"]["p50"].is_null(), "{total}");
+    assert_eq!(total["estimated_requests"], 1);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod admin;
 mod admin_token;
 mod agents;
 mod apis;
+mod attainment;
 mod bench;
 mod blame;
 mod bodies;

@@ -71,6 +71,45 @@ fn a_hit_on_another_tenants_prefix_comes_no_sooner_than_a_miss() {
     assert!(gateway.records(8)[4]["ttft_us"].as_u64().unwrap() > 150_000);
 }
 
+/// A tenant that watches its other requests must see a prefill there too.
+#[test]
+fn a_hit_on_another_tenants_prefix_stalls_its_tenants_replies_and_keeps_its_slot() {
+    const PREFILL: Duration = Duration::from_millis(400);
+    let mocks = [Mock::new("a", Face::LlamaCpp)];
+    let gateway =
+        Gateway::over(&mocks, &format!("{TWO}backends.a.slots = 3\nbackends.a.kv_tokens = 100000"));
+    mocks[0].answer(|call| {
+        std::thread::sleep(PREFILL);
+        call.ok();
+    });
+    (0..4).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("t"))));
+    let gate = Gate::on(&mocks);
+    let mut watcher = gateway.open(&stream("Hi").key("u"));
+    let mut running = gate.next();
+    running.begin(&token("before"));
+    watcher.read_until("before");
+    let mut whole = gateway.open(&chat("Hello").key("u"));
+    let whole_call = gate.next();
+
+    let started = Instant::now();
+    let mut guess = gateway.open(&stream(&words(0, 1000)).key("u"));
+    gate.next().ok();
+    running.send(&token("during"));
+    let _next = gateway.open(&stream("Next").key("t"));
+    let took = std::thread::scope(|scope| {
+        let watching = scope.spawn(|| (watcher.read_until("during"), started.elapsed()).1);
+        let _next_call = gate.next();
+        let slot_freed = started.elapsed();
+        [slot_freed, watching.join().unwrap()]
+    });
+    assert!(took.iter().all(|time| *time > PREFILL * 3 / 4), "{took:?}");
+    guess.finish().served_by();
+    let answered = Instant::now();
+    whole_call.ok();
+    whole.finish().served_by();
+    assert!(answered.elapsed() > PREFILL * 3 / 4);
+}
+
 #[test]
 fn ids_that_clients_choose_are_their_tenants_own() {
     let mocks = [Mock::new("a", Face::Vllm)];

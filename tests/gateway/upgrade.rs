@@ -8,10 +8,15 @@ const KEEP_ALL: &str = "journal.max_age = '36500d'\n";
 /// Every field that the released version exported has the same value.
 #[track_caller]
 fn assert_whole(sandbox: &Sandbox, count: usize) {
+    assert_exports(sandbox, count, EXPORTED);
+}
+
+#[track_caller]
+fn assert_exports(sandbox: &Sandbox, count: usize, earlier: &str) {
     let parse = |line| serde_json::from_str::<Value>(line).unwrap();
     let exported = sandbox.run("export --format jsonl", 0);
     assert_eq!(exported.lines().count(), count);
-    for (then, now) in EXPORTED.lines().map(parse).zip(exported.lines().map(parse)) {
+    for (then, now) in earlier.lines().map(parse).zip(exported.lines().map(parse)) {
         then.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(&now[key], value));
     }
 }
@@ -74,4 +79,26 @@ fn a_migration_that_fails_leaves_the_old_journal_whole_and_the_gateway_serving()
     assert_whole(&gateway.sandbox, 15);
     drop(holder);
     gateway.records(16);
+}
+
+#[test]
+fn version_2_keeps_its_records_and_state_and_its_whole_replies_are_judged() {
+    let exported = include_str!("released/version_2/export.jsonl");
+    let sandbox = Sandbox::written_by("version_2/data");
+    assert_exports(&sandbox, 12, exported);
+    let total = &sandbox.json("report")["total"];
+    assert_eq!([&total["slo_met"], &total["unstreamed_slo_met"]], [12, 6]);
+    assert_eq!(version(&sandbox), 2);
+
+    let (mocks, config) =
+        (Mock::fleet(["a", "b", "gone"]), format!("{KEEP_ALL}tenants.t.keys = ['t']\n{A_B}"));
+    let mut gateway = Setup { sandbox, ..Setup::new(&mocks, &config) }.start_without_waiting();
+    let backends = gateway.admin_json("/api/backends");
+    let names: Vec<_> =
+        backends["backends"].as_array().unwrap().iter().map(|it| &it["name"]).collect();
+    assert_eq!(names, ["a", "b", "extra"]);
+    assert_eq!(gateway.metric("experiment_arm_stopped arm=new"), 1.0);
+    gateway.process.terminate();
+    assert_exports(&gateway.sandbox, 12, exported);
+    assert_eq!(version(&gateway.sandbox), 3);
 }

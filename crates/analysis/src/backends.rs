@@ -2,16 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use tailwise_core::{Outcome, Record, Verdict};
-
+use crate::failover::Part;
 use crate::findings::{Drift, Finding};
 use crate::sweep::{Levels, Sweep, band};
 use crate::tally::Tally;
-use crate::{Curve, Error, Key, Report};
+use crate::{Curve, Error, Key, Report, Row};
 
 const LEAST_WAITERS: u64 = 10;
+/// A level at which the running requests were not replaced this often was one burst, or a pile-up
+/// behind a backend that hung. Neither shows what the backend sustains.
+const LEAST_TURNOVERS: f64 = 3.0;
+/// Failed requests count as load and add no tokens.
+const MOST_ERROR_RATE: f64 = 0.1;
+/// Throughput at two levels is compared only if their mean lengths are within this factor of the
+/// backend's usual ones.
+const LIKE_LENGTHS: f64 = 2.0;
 
 #[derive(Default)]
 pub(crate) struct Backends(BTreeMap<Arc<str>, Backend>);
@@ -24,10 +30,14 @@ struct Backend {
 }
 
 impl Backends {
-    pub fn add(&mut self, mut record: Box<Record>) -> Result<(), Error> {
-        if !record.tenant_queued.is_zero() {
-            leave_out_tenant_wait(&mut record);
+    pub fn add(&mut self, mut part: Part) -> Result<(), Error> {
+        if let Part::Last(record) = &mut part
+            && !record.tenant_queued.is_zero()
+        {
+            // A wait behind a tenant's cap is not the backend's doing.
+            record.leave_out_wait(record.tenant_queued);
         }
+        let record = part.record();
         let Some((name, held)) = record.backend.as_ref().zip(record.dispatched_after) else {
             return Ok(());
         };
@@ -41,8 +51,10 @@ impl Backends {
                 waiters: 0,
             }),
         };
-        backend.waiters += u64::from(held > record.e2e.saturating_sub(held) / 2);
-        backend.sweep.add(record, |record, level| backend.drift.add(record, band(level)));
+        let has_waited =
+            matches!(part, Part::Last(_)) && held > record.e2e.saturating_sub(held) / 2;
+        backend.waiters += u64::from(has_waited);
+        backend.sweep.add(part, |record, level| backend.drift.add(record, band(level)));
         Ok(())
     }
 
@@ -55,7 +67,14 @@ impl Backends {
                 points.push(cell.row(keys()));
                 total.absorb(cell.tally);
             }
-            let curve = Curve::new(name.to_string(), total.row(keys()), points);
+            let has_several_models = total.has_several_models();
+            let total = total.row(keys());
+            let is_mixed = has_several_models && total.main_model.is_none();
+            for point in &mut points {
+                point.is_confounded = is_mixed || is_confounded(point, &total);
+            }
+            let curve = Curve::new(name.to_string(), total, points);
+            findings.extend((is_mixed && curve.points.len() > 1).then(|| mixed_models(&name)));
             findings.extend(held_to_one(&curve, waiters).into_iter().chain(drift.finding(&name)));
             curves.push(curve);
         }
@@ -63,16 +82,25 @@ impl Backends {
     }
 }
 
-/// A wait behind a tenant's cap is not the backend's doing, and nor is a miss that it may explain.
-fn leave_out_tenant_wait(record: &mut Record) {
-    let (wait, was_prompt) = (record.tenant_queued, record.started_late() == Some(false));
-    record.arrived_at += wait.min(record.e2e).min(Duration::from_secs(u32::MAX.into()));
-    let times = [record.ttft.as_mut(), record.dispatched_after.as_mut(), Some(&mut record.e2e)];
-    times.into_iter().flatten().for_each(|time| *time = time.saturating_sub(wait));
-    let is_own_miss =
-        was_prompt || record.started_late() == Some(true) || record.outcome == Outcome::Error;
-    if record.verdict == Verdict::Missed && !is_own_miss {
-        record.verdict = Verdict::Excluded;
+/// Live traffic is no controlled test: other things than the load may differ between two levels.
+fn is_confounded(point: &Row, total: &Row) -> bool {
+    let is_unlike = |length: fn(&Row) -> Option<f64>| {
+        let both = length(point).zip(length(total));
+        both.is_some_and(|(here, usual)| here.max(usual) > LIKE_LENGTHS * here.min(usual))
+    };
+    point.main_model != total.main_model
+        || (point.ok as f64) < LEAST_TURNOVERS * point.concurrency().round()
+        || point.error_rate > Some(MOST_ERROR_RATE)
+        || point.cancelled > point.ok
+        || is_unlike(|row| row.mean_prompt_tokens)
+        || is_unlike(|row| row.mean_output_tokens)
+}
+
+fn mixed_models(backend: &str) -> Finding {
+    Finding {
+        kind: "mixed_models",
+        text: format!("{backend} served several models, so its curve cannot show its capacity."),
+        evidence: "Each has a speed of its own. Add --model NAME for the curve of one.".into(),
     }
 }
 

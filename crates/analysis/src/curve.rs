@@ -45,7 +45,7 @@ impl Curve {
     }
 
     pub fn sound_points(&self) -> impl DoubleEndedIterator<Item = &Row> + Clone {
-        self.points.iter().filter(|point| point.ok >= LEAST_SUCCESSES)
+        self.points.iter().filter(|point| point.ok >= LEAST_SUCCESSES && !point.is_confounded)
     }
 
     pub(crate) fn last_inside_slo(&self) -> Option<&Row> {
@@ -98,6 +98,9 @@ pub(crate) fn busiest(curves: &[Curve]) -> Vec<&Curve> {
 }
 
 fn crossings_of(a: &Curve, b: &Curve) -> Vec<Crossing> {
+    if a.total.main_model != b.total.main_model {
+        return Vec::new();
+    }
     let mut levels: Vec<_> =
         a.sound_points().chain(b.sound_points()).map(Row::concurrency).collect();
     levels.sort_by(f64::total_cmp);

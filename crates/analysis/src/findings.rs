@@ -11,6 +11,9 @@ use crate::{Crossing, Curve, Row};
 pub(crate) use drift::Drift;
 pub(crate) use misses::Misses;
 
+const NOTABLE_ERROR_RATE: f64 = 0.01;
+const LEAST_ERRORS: u64 = 3;
+
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
     /// For programs; `docs/curves.md` lists them.
@@ -52,11 +55,15 @@ pub(crate) fn slo(total: &Row, is_whole: bool) -> Option<Finding> {
 }
 
 fn errors(Curve { backend, total, .. }: &Curve) -> Option<Finding> {
-    let rate = total.error_rate.filter(|rate| *rate >= 0.01 && total.errors >= 3)?;
-    Some(Finding {
+    let (failed, all) = (total.errors + total.failed_over, total.requests + total.failed_over);
+    let rate = failed as f64 / all as f64;
+    (rate >= NOTABLE_ERROR_RATE && failed >= LEAST_ERRORS).then(|| Finding {
         kind: "errors",
         text: format!("{backend} fails {} of its requests.", percent(rate)),
-        evidence: format!("{} of {} ended in an error.", total.errors, total.requests),
+        evidence: format!(
+            "Of {all}, {} ended in an error and {} went on to another backend.",
+            total.errors, total.failed_over
+        ),
     })
 }
 

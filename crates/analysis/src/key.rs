@@ -52,6 +52,10 @@ impl Key {
         }
     }
 
+    pub(crate) fn is_of_backend(self) -> bool {
+        matches!(self, Self::Backend | Self::Engine)
+    }
+
     /// `None` too for the keys that are not names.
     pub(crate) fn name_in(self, record: &Record) -> Option<&str> {
         match self {

@@ -5,6 +5,7 @@ mod curve;
 mod error;
 pub mod experiment;
 mod export;
+mod failover;
 mod findings;
 mod key;
 mod latency;

@@ -5,6 +5,7 @@ use serde::Serialize;
 use tailwise_core::Record;
 
 use crate::backends::Backends;
+use crate::failover::Part;
 use crate::findings::{self, Finding, Misses};
 use crate::key::Value;
 use crate::selection::end;
@@ -34,7 +35,19 @@ impl Report {
         // A part of a backend's requests says nothing about its concurrency.
         let is_partial = |(key, _): &(Key, _)| matches!(key, Key::Tenant | Key::Arm);
         let mut builder = Builder::new(by, !selection.filters.iter().any(is_partial));
-        let missing = selection.each_from_last(|record| builder.add(record))?;
+        let missing = if selection.filters.iter().any(|(key, _)| key.is_of_backend()) {
+            // A request that failed over may belong to it by either of its backends.
+            let mut wider = selection.clone();
+            wider.filters.retain(|(key, _)| !key.is_of_backend());
+            builder.total = None;
+            wider.each_from_last(|record| {
+                Part::all_of(record)
+                    .filter(|part| selection.admits(part.record()))
+                    .try_for_each(|part| builder.add_part(part))
+            })?
+        } else {
+            selection.each_from_last(|record| builder.add(record))?
+        };
         builder.finish(missing)
     }
 
@@ -57,6 +70,8 @@ pub(crate) struct Builder {
     groups: BTreeMap<Vec<Value>, Group>,
     /// The current record's values, kept to save an allocation for each record.
     values: Vec<Value>,
+    /// Set if the groups hold backends' parts of requests, which do not add up to the requests.
+    total: Option<Tally>,
     backends: Option<Backends>,
     misses: Misses,
 }
@@ -75,12 +90,34 @@ impl Builder {
             }
         }
         let (backends, misses) = (has_curves.then(Backends::default), Misses::default());
-        Self { by, groups: BTreeMap::new(), values: Vec::new(), backends, misses }
+        let total = by.iter().any(|key| key.is_of_backend()).then(Tally::default);
+        Self { by, groups: BTreeMap::new(), values: Vec::new(), total, backends, misses }
     }
 
     pub fn add(&mut self, record: Box<Record>) -> Result<(), Error> {
+        if let Some(total) = &mut self.total {
+            total.add(&record);
+            return Part::all_of(record).try_for_each(|part| self.add_part(part));
+        }
+        let whole = Part::Last(record);
+        self.add_to_group(&whole)?;
+        let (Part::Last(record) | Part::Failed(record)) = whole;
+        Part::all_of(record).try_for_each(|part| self.add_to_findings(part))
+    }
+
+    fn add_part(&mut self, part: Part) -> Result<(), Error> {
+        self.add_to_group(&part)?;
+        self.add_to_findings(part)
+    }
+
+    fn add_to_findings(&mut self, part: Part) -> Result<(), Error> {
+        self.misses.add(&part);
+        self.backends.as_mut().map_or(Ok(()), |backends| backends.add(part))
+    }
+
+    fn add_to_group(&mut self, part: &Part) -> Result<(), Error> {
         self.values.clear();
-        self.values.extend(self.by.iter().map(|key| key.value_of(&record)));
+        self.values.extend(self.by.iter().map(|key| key.value_of(part.record())));
         let is_full = self.groups.len() >= Report::MAX_GROUPS;
         let group = match self.groups.get_mut(&self.values) {
             Some(group) => group,
@@ -92,12 +129,12 @@ impl Builder {
                 },
             ),
         };
-        match group {
-            Group::Whole(tally) => tally.add(&record),
-            Group::ByLevel(sweep) => sweep.add(record.clone(), |_, _| {}),
+        match (group, part) {
+            (Group::Whole(tally), Part::Last(record)) => tally.add(record),
+            (Group::Whole(tally), Part::Failed(record)) => tally.add_failed_attempt(record),
+            (Group::ByLevel(sweep), _) => sweep.add(part.clone(), |_, _| {}),
         }
-        self.misses.add(&record);
-        self.backends.as_mut().map_or(Ok(()), |backends| backends.add(record))
+        Ok(())
     }
 
     /// The total takes over each group's samples in turn, so that none is held twice.
@@ -128,7 +165,7 @@ impl Builder {
                 return Err(Error::TooManyGroups);
             }
         }
-        let total = total.row(Vec::new());
+        let total = self.total.unwrap_or(total).row(Vec::new());
         let (curves, of_backends) = self.backends.map(Backends::finish).unwrap_or_default();
         let crossings = crossings(&curves);
         let mut findings: Vec<_> = missing.iter().map(Missing::finding).collect();

@@ -5,7 +5,7 @@ use std::iter::Peekable;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use tailwise_core::Record;
+use tailwise_core::{Outcome, Record};
 use tailwise_store::journal::{Figures, Period, Query, Reader};
 
 use crate::{Error, Key, Missing};
@@ -53,8 +53,12 @@ impl Selection {
         let mut journals = readers.iter().map(start).collect::<Result<Vec<_>, Error>>()?;
         // The last to end is at the front.
         let mut pending: VecDeque<(SystemTime, Box<Record>)> = VecDeque::new();
-        while let Some(record) = latest(&mut journals).transpose()? {
+        while let Some(mut record) = latest(&mut journals).transpose()? {
             if self.admits(&record) {
+                // Earlier releases stored other verdicts for these, from the same times and targets.
+                if !(record.streamed && record.outcome == Outcome::Ok) {
+                    record.verdict = record.slo.judge(&record);
+                }
                 let ended = end(&record);
                 let place = pending.iter().rposition(|(other, _)| *other >= ended);
                 pending.insert(place.map_or(0, |at| at + 1), (ended, record));
@@ -88,7 +92,7 @@ impl Selection {
         Ok(readers)
     }
 
-    fn admits(&self, record: &Record) -> bool {
+    pub(crate) fn admits(&self, record: &Record) -> bool {
         let has = |key: &Key, wanted: &[String]| {
             key.name_in(record).is_some_and(|name| wanted.iter().any(|it| it == name))
         };

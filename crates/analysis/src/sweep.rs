@@ -8,6 +8,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use tailwise_core::Record;
 
+use crate::failover::Part;
 use crate::selection::end;
 use crate::tally::Tally;
 use crate::{Key, Row};
@@ -67,9 +68,14 @@ impl Sweep {
     }
 
     /// Records must come from the last to end to the first. One that comes a little late is moved
-    /// back in time; a longer step is a clock that was set back, and starts afresh. One that never reached a backend goes to level zero. `placed` is told of each earlier
+    /// back in time; a longer step is a clock that was set back, and starts afresh. Failed attempts
+    /// and requests that never reached a backend go to level zero. `placed` is told of each earlier
     /// record whose level is now known.
-    pub fn add(&mut self, record: Box<Record>, mut placed: impl FnMut(&Record, u32)) {
+    pub fn add(&mut self, part: Part, mut placed: impl FnMut(&Record, u32)) {
+        let record = match part {
+            Part::Last(record) => record,
+            Part::Failed(record) => return self.cell(0).tally.add_failed_attempt(&record),
+        };
         let Some(dispatched) = record.dispatched_after else {
             return self.cell(0).tally.add(&record);
         };
@@ -99,7 +105,7 @@ impl Sweep {
     /// By level, or by band. Those with no requests of their own are left out.
     pub fn finish(mut self, placed: impl FnMut(&Record, u32)) -> Vec<(u32, Cell)> {
         self.pass_to(i64::MIN, placed);
-        (0..).zip(self.cells).filter(|(_, cell)| cell.tally.requests() > 0).collect()
+        (0..).zip(self.cells).filter(|(_, cell)| !cell.tally.is_empty()).collect()
     }
 
     fn pass_to(&mut self, time: i64, mut placed: impl FnMut(&Record, u32)) {

@@ -10,6 +10,9 @@ use crate::{Key, Row};
 /// One sample in this many lies above a P99.
 const SAMPLES_FOR_P99: u64 = 100;
 
+/// A model with this share of a group's requests accounts for its figures.
+const MAIN_MODEL_SHARE: f64 = 0.9;
+
 /// The running sums behind a [`Row`].
 #[derive(Default)]
 pub struct Tally {
@@ -17,7 +20,11 @@ pub struct Tally {
     last_labels: Option<Arc<Labels>>,
     outcomes: [u64; Outcome::ALL.len()],
     verdicts: [u64; Verdict::ALL.len()],
+    unstreamed_verdicts: [u64; Verdict::ALL.len()],
     slo_percentile: Option<f64>,
+    failed_over: u64,
+    /// Requests by model. It is no longer than the catalogs of the gateways that wrote them.
+    models: BTreeMap<Arc<str>, u64>,
     prompt_tokens: u64,
     cached_tokens: Option<u64>,
     output_tokens: u64,
@@ -44,7 +51,15 @@ impl Tally {
         Self { ttft, tpot, e2e, ..Self::default() }
     }
 
-    pub fn requests(&self) -> u64 {
+    pub fn has_several_models(&self) -> bool {
+        self.models.len() > 1
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.requests() + self.failed_over == 0
+    }
+
+    fn requests(&self) -> u64 {
         self.outcomes.iter().sum()
     }
 
@@ -62,9 +77,11 @@ impl Tally {
             u64::saturating_add,
         );
         self.outcomes[record.outcome as usize] += 1;
-        self.verdicts[record.verdict as usize] += 1;
-        if matches!(record.verdict, Verdict::Met | Verdict::Missed) {
-            combine(&mut self.slo_percentile, Some(record.slo.percentile), f64::max);
+        self.add_verdict(record);
+        match record.model.as_ref().map(|model| (model, self.models.get_mut(model))) {
+            Some((_, Some(count))) => *count += 1,
+            Some((model, None)) => drop(self.models.insert(model.clone(), 1)),
+            None => {}
         }
 
         let arrival = record.arrived_at.duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -73,16 +90,27 @@ impl Tally {
             self.on_backends = self.on_backends.saturating_add(record.e2e.saturating_sub(waited));
         }
 
-        let succeeded = record.outcome == Outcome::Ok;
-        // A refused request's prompt was measured too, but no engine is known to have read it.
-        if succeeded || record.output_tokens.is_some_and(|count| count.tokens > 0) {
+        if record.used_tokens() {
             self.add_tokens(record);
         }
-        if succeeded {
+        if record.outcome == Outcome::Ok {
             self.ttft.add(record.ttft);
             self.tpot.add(record.tpot);
             self.itl.add(&record.gaps);
             self.e2e.add(Some(record.e2e));
+        }
+    }
+
+    pub fn add_failed_attempt(&mut self, record: &Record) {
+        self.failed_over += 1;
+        self.add_verdict(record);
+    }
+
+    fn add_verdict(&mut self, record: &Record) {
+        self.verdicts[record.verdict as usize] += 1;
+        self.unstreamed_verdicts[record.verdict as usize] += u64::from(!record.streamed);
+        if matches!(record.verdict, Verdict::Met | Verdict::Missed) {
+            combine(&mut self.slo_percentile, Some(record.slo.percentile), f64::max);
         }
     }
 
@@ -98,9 +126,16 @@ impl Tally {
     }
 
     pub fn absorb(&mut self, other: Self) {
-        let counters = self.outcomes.iter_mut().chain(&mut self.verdicts);
-        for (counter, more) in counters.zip(other.outcomes.into_iter().chain(other.verdicts)) {
+        let counters = self.outcomes.iter_mut().zip(other.outcomes);
+        let counters = counters.chain(self.verdicts.iter_mut().zip(other.verdicts));
+        for (counter, more) in
+            counters.chain(self.unstreamed_verdicts.iter_mut().zip(other.unstreamed_verdicts))
+        {
             *counter += more;
+        }
+        self.failed_over += other.failed_over;
+        for (model, count) in other.models {
+            *self.models.entry(model).or_default() += count;
         }
         combine(&mut self.slo_percentile, other.slo_percentile, f64::max);
         self.prompt_tokens += other.prompt_tokens;
@@ -137,6 +172,10 @@ impl Tally {
         let judged = |verdict: Verdict| self.verdicts[verdict as usize];
         let (met, missed) = (judged(Verdict::Met), judged(Verdict::Missed));
         let attainment = ratio(met as f64, (met + missed) as f64);
+        let [unstreamed_met, unstreamed_missed] = [Verdict::Met, Verdict::Missed]
+            .map(|verdict| self.unstreamed_verdicts[verdict as usize]);
+        let is_main = |count: u64| count as f64 >= MAIN_MODEL_SHARE * self.requests() as f64;
+        let main_model = self.models.iter().find(|(_, count)| is_main(**count));
         let window = self.window.map_or(0.0, |(first, last)| (last - first).as_secs_f64());
         let on_backends = self.on_backends.as_secs_f64();
         let samples = [
@@ -181,6 +220,15 @@ impl Tally {
                 .zip(self.slo_percentile)
                 .map(|(share, percentile)| share * 100.0 >= percentile - 1e-10),
             few_samples: samples.into_iter().filter_map(too_few).collect(),
+            unstreamed_slo_attainment: ratio(
+                unstreamed_met as f64,
+                (unstreamed_met + unstreamed_missed) as f64,
+            ),
+            unstreamed_slo_met: unstreamed_met,
+            unstreamed_slo_missed: unstreamed_missed,
+            failed_over: self.failed_over,
+            main_model: main_model.map(|(model, _)| model.clone()),
+            is_confounded: false,
             window: self.window,
             ttft_ms: self.ttft.summary(),
             tpot_ms: self.tpot.summary(),

@@ -20,7 +20,7 @@ use tokio::task::JoinSet;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::headers;
-use crate::private_cache::Senders;
+use crate::private_cache::SharedCache;
 use crate::upstream::{SendError, Upstream};
 
 pub(crate) const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -59,7 +59,7 @@ pub(crate) struct Seen {
     pub verified_contexts: Mutex<HashMap<String, Option<u32>>>,
     /// The first model of a server that answers to any name. Names were mapped to that one.
     pub first_model: OnceLock<String>,
-    pub senders: Senders,
+    pub shared_cache: Arc<SharedCache>,
     /// Traffic suggests that the facts are out of date.
     pub resurvey: Notify,
     /// For the start, which waits for each backend's first probe.
@@ -118,6 +118,12 @@ impl Backend {
             }
             _ => Cow::Borrowed(client),
         }
+    }
+
+    /// The text of its own failures may name the operator's account and machines, or quote another
+    /// tenant's prompt.
+    pub fn keeps_errors_private(&self, has_tenants: bool) -> bool {
+        has_tenants || self.engine() == EngineKind::Hosted
     }
 
     /// Configured or discovered.

@@ -21,6 +21,7 @@ use crate::detour::Detour;
 use crate::guard::Guard;
 use crate::intake::{self, Call};
 use crate::last_error::LastError;
+use crate::private_cache::Mask;
 use crate::respond::{Answer, continue_stream, respond};
 use crate::tenants::may_steer;
 use crate::traces::Trace;
@@ -167,20 +168,22 @@ async fn route(
         experiment::send_copy(&mut guard, &call, &headers, session);
         last_backend = Some(backend.name_header.clone());
         last_model.clone_from(&guard.record.model);
-        let hides_hits = live.tenants.has_several_caches && attempt.shares_cache();
-        if hides_hits && attempt.may_hit_anothers_prefix() {
+        let mask = live
+            .tenants
+            .has_several_caches
+            .then(|| Mask::begin(&attempt, guard.tenant_id()))
+            .flatten();
+        if mask.as_ref().is_some_and(|mask| mask.may_hit_anothers_prefix) {
             guard.ignore_wait();
         }
-        let sent_at = Instant::now();
         let tried = match verified {
             Ok(()) => attempt.run(&guard.early_commit).await,
             Err(setback) => Err(setback),
         };
         match tried {
             Ok(answer) => {
-                if hides_hits && !guard.record.has_role(Role::Shadow) {
-                    guard.cache_delay = attempt.cache_delay(&answer, sent_at.elapsed());
-                }
+                let mask = mask.filter(|_| !guard.record.has_role(Role::Shadow));
+                guard.mask = mask.and_then(|mask| mask.fit(&attempt, &answer));
                 break answer;
             }
             Err(setback) => {

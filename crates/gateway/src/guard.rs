@@ -22,6 +22,7 @@ use crate::experiment::Enrolment;
 use crate::explain::{Routing, Slot};
 use crate::intake::Call;
 use crate::live::Live;
+use crate::private_cache::Mask;
 use crate::tenants::Tenant;
 use crate::traces::Trace;
 use crate::{Gateway, RequestId};
@@ -44,8 +45,8 @@ pub(crate) struct Guard {
     pub stream: Option<StreamObserver>,
     /// A client that was slow to read has stretched the stream's times.
     pub held_back: bool,
-    /// Set if the reply must not show cache hits: how much later the client gets it.
-    pub cache_delay: Option<Duration>,
+    /// Set if the reply must not show cache hits.
+    pub mask: Option<Mask>,
     arrived: Moment,
     ended: Option<Moment>,
     queued_since: Option<Moment>,
@@ -88,7 +89,7 @@ impl Guard {
             early_commit: Arc::default(),
             stream: None,
             held_back: false,
-            cache_delay: None,
+            mask: None,
             arrived: gateway.dispatcher.now(),
             ended: None,
             queued_since: None,

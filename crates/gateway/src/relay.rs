@@ -197,7 +197,8 @@ impl Relay {
         };
         let own_event = self.break_off(failure, code, "sent an error in its stream");
         // As before the first token, tenants do not get a backend's words about itself.
-        if failure != Failure::BadOutput && !self.guard.live.config.tenants.is_empty() {
+        let has_tenants = !self.guard.live.config.tenants.is_empty();
+        if failure != Failure::BadOutput && self.backend.keeps_errors_private(has_tenants) {
             return own_event;
         }
         error.to_event(endpoint, self.response_id())

@@ -37,7 +37,7 @@ pub(crate) fn respond(
         Answer::Piped(response) => response.status(),
     };
     guard.record.status = Some(status.as_u16());
-    let delay = guard.cache_delay;
+    let mask = guard.mask.clone();
     let mut response = match answer {
         Answer::Refused(error) => {
             guard.fail(error.code);
@@ -67,7 +67,7 @@ pub(crate) fn respond(
         }
     };
     response.headers_mut().extend(backend.map(|name| (headers::BACKEND, name)));
-    response.map(|body| Masked::over(body, delay))
+    response.map(|body| Masked::over(body, mask))
 }
 
 /// The headers of a stream have gone out, so anything but a stream is now an error event.
@@ -75,8 +75,8 @@ pub(crate) fn continue_stream(mut guard: Box<Guard>, answer: Answer) -> ReplyBod
     let endpoint = guard.record.endpoint;
     let error = match answer {
         Answer::Stream(response) => {
-            let delay = guard.cache_delay;
-            return Masked::over(relay(response.into_body(), guard), delay);
+            let mask = guard.mask.clone();
+            return Masked::over(relay(response.into_body(), guard), mask);
         }
         Answer::EngineRefused(response) => {
             guard.end(Outcome::ClientError);

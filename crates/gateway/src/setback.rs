@@ -5,7 +5,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{Response, StatusCode};
-use tailwise_core::EngineKind;
 use tailwise_engines::{Blame, Overflow, blame};
 use tailwise_protocol::{ApiError, EngineError, ErrorCode};
 use tailwise_scheduler::{Failure, Lack};
@@ -69,8 +68,7 @@ impl Attempt<'_> {
     ) -> Tried {
         let (status, endpoint) = (response.status().as_u16(), self.call.endpoint);
         let cause = format!("answered with status {status}");
-        // Its words may name the operator's account and machines, or quote another's prompt.
-        let is_private = self.has_tenants || self.backend.engine() == EngineKind::Hosted;
+        let is_private = self.backend.keeps_errors_private(self.has_tenants);
         let said = if is_private { "" } else { &error.message };
         let own_error = |failure, code| self.setback(failure, code, cause.clone(), said);
         self.backend.heed(error);

@@ -52,12 +52,12 @@ impl Watched {
             return true;
         }
         let message = format!("the reply was not read for {limit:?} (limits.client_timeout)");
-        self.body = match &self.body {
-            ReplyBody::Stream(_) | ReplyBody::Awaited { .. } => ReplyBody::whole(
-                ErrorCode::RequestTimeout.because(message).to_event(self.endpoint, None),
-            ),
-            _ => ReplyBody::Cut,
+        let is_stream = match &self.body {
+            ReplyBody::Masked(masked) => !masked.is_whole,
+            body => matches!(body, ReplyBody::Stream(_) | ReplyBody::Awaited { .. }),
         };
+        let event = ErrorCode::RequestTimeout.because(message).to_event(self.endpoint, None);
+        self.body = if is_stream { ReplyBody::whole(event) } else { ReplyBody::Cut };
         false
     }
 }

@@ -23,8 +23,7 @@ const PLAIN_USAGE: [&str; 8] = [
 
 /// For one JSON object that is passed on `late_seconds` after the engine dated it.
 pub fn hide_cache_hits(json: &[u8], late_seconds: u64) -> Option<Vec<u8>> {
-    let has = |key: &str| memmem::find(json, key.as_bytes()).is_some();
-    if late_seconds == 0 && !has("usage") && !TIMINGS.into_iter().any(has) {
+    if !may_show_hits(json, late_seconds) {
         return None;
     }
     let original: Map<String, Value> = serde_json::from_slice(json).ok()?;
@@ -41,6 +40,9 @@ pub fn hide_cache_hits(json: &[u8], late_seconds: u64) -> Option<Vec<u8>> {
 
 /// For whole events of a stream.
 pub fn hide_cache_hits_in_events(events: Bytes, late_seconds: u64) -> Bytes {
+    if !may_show_hits(&events, late_seconds) {
+        return events;
+    }
     let mut out = Vec::with_capacity(events.len());
     for event in sse::events(&events).map(|span| &events[span]) {
         match sse::data(event).and_then(|data| hide_cache_hits(&data, late_seconds)) {
@@ -53,6 +55,11 @@ pub fn hide_cache_hits_in_events(events: Bytes, late_seconds: u64) -> Bytes {
         }
     }
     out.into()
+}
+
+fn may_show_hits(bytes: &[u8], late_seconds: u64) -> bool {
+    let has = |key: &str| memmem::find(bytes, key.as_bytes()).is_some();
+    late_seconds > 0 || has("usage") || TIMINGS.into_iter().any(has)
 }
 
 fn hide_in(object: &mut Map<String, Value>) {

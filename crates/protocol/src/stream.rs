@@ -226,6 +226,10 @@ impl StreamObserver {
     }
 
     fn observe(&mut self, now: Moment, event: &Event<'_>) {
+        // No token is made after the engine has counted them.
+        if event.finished > 0 && self.usage.output.is_none() {
+            self.finished_at = Some(now);
+        }
         self.usage = event.usage.or(self.usage);
         self.unfinished_choices = self.unfinished_choices.saturating_sub(event.finished);
         self.finish_reason = event.finish_reason.or(self.finish_reason);
@@ -238,9 +242,6 @@ impl StreamObserver {
             let empty =
                 self.empty_tokens.get_or_insert(EmptyTokens { count: 0, first: now, last: now });
             (empty.count, empty.last) = (empty.count.saturating_add(1), now);
-        }
-        if event.finished > 0 {
-            self.finished_at = Some(now);
         }
     }
 

@@ -258,3 +258,35 @@ fn usage_is_read_under_other_names_and_a_reply_without_it_is_sized() {
         read(Endpoint::Chat, r#"{"choices":[{"message":{"content":"Four short words here"}}]}"#);
     assert_eq!((bare.usage, bare.rough_output_tokens), (Usage::default(), Some(6)));
 }
+
+#[test]
+fn decode_time_covers_every_token_that_the_engine_counts() {
+    let event = |json: String| format!("data: {json}\n\n");
+    let chat = |text: &str| event(format!(r#"{{"choices":[{{"delta":{{"content":"{text}"}}}}]}}"#));
+    let completion = |text: &str| event(format!(r#"{{"choices":[{{"text":"{text}"}}]}}"#));
+    let message = |text: &str| {
+        event(format!(r#"{{"type":"content_block_delta","delta":{{"text":"{text}"}}}}"#))
+    };
+    let response =
+        |text: &str| event(format!(r#"{{"type":"response.output_text.delta","delta":"{text}"}}"#));
+    let apis: [(_, &dyn Fn(&str) -> String); 4] = [
+        (Endpoint::Chat, &chat),
+        (Endpoint::Completions, &completion),
+        (Endpoint::Messages, &message),
+        (Endpoint::Responses, &response),
+    ];
+    let decode_ms = |endpoint, events: &[String]| {
+        let pieces: Vec<_> = events.iter().map(String::as_bytes).collect();
+        watch_on(endpoint, &pieces, true).1.decode_time().unwrap().as_millis()
+    };
+    for (endpoint, chunk) in apis {
+        assert_eq!(decode_ms(endpoint, &["", "", "a", "", "b", ""].map(chunk)), 5, "{endpoint}");
+    }
+
+    let finish = r#"{"choices":[{"delta":{"content":""},"finish_reason":"stop"}]}"#;
+    for (counted, expected) in [(2, 1), (3, 2), (4, 3)] {
+        let usage = format!(r#"{{"usage":{{"prompt_tokens":9,"completion_tokens":{counted}}}}}"#);
+        let events = [chat(""), chat("a"), chat("b"), event(finish.into()), event(usage)];
+        assert_eq!(decode_ms(Endpoint::Chat, &events), expected, "{counted} tokens");
+    }
+}

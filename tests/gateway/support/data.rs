@@ -9,12 +9,17 @@ pub const JOURNAL: &str = "tailwise-data/journal.db";
 pub const DAY_US: i64 = 24 * 3600 * 1_000_000;
 
 impl Sandbox {
-    /// With the data folder that the released version wrote, under its usual modes.
+    /// With the data folder that the first release wrote, under its usual modes.
     pub fn released() -> Self {
+        Self::written_by("data")
+    }
+
+    /// With a copy of a data folder in `tests/gateway/released`.
+    pub fn written_by(release: &str) -> Self {
         let sandbox = Self::new();
         fs::create_dir(sandbox.path("tailwise-data")).unwrap();
         sandbox.chmod("tailwise-data", 0o755);
-        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/gateway/released/data");
+        let folder = format!("{}/tests/gateway/released/{release}", env!("CARGO_MANIFEST_DIR"));
         for file in fs::read_dir(folder).unwrap().map(Result::unwrap) {
             let name = format!("tailwise-data/{}", file.file_name().display());
             fs::copy(file.path(), sandbox.path(&name)).unwrap();

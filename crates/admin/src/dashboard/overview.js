@@ -14,10 +14,12 @@ function headline({ overview: { total, queued }, backends, period }) {
   } else if (!total.requests) {
     return ["idle", "No traffic", `No request came in the last ${period}. Point an OpenAI client at the gateway, and this page fills in.`];
   } else if (!judged) {
-    const why = total.slo_unjudged ? "Replies that do not stream are judged only by an e2e target under [slo]." : "They were refused or cancelled for reasons of their own.";
+    const why = total.slo_unjudged ? "No target under [slo] applies to them." : "They were refused or cancelled for reasons of their own.";
     return ["idle", "The SLO cannot be judged", `None of ${plural(total.requests, "request")} in the last ${period} counts. ${why}`];
   }
-  const evidence = `${count(total.slo_met)} of ${plural(judged, "request")} met it in the last ${period}, against a target of ${total.slo_percentile}%.`;
+  const unstreamed = total.unstreamed_slo_met + total.unstreamed_slo_missed;
+  const ofUnstreamed = unstreamed > 0 && unstreamed < judged ? ` Of those that do not stream, ${count(total.unstreamed_slo_met)} of ${count(unstreamed)} did.` : "";
+  const evidence = `${count(total.slo_met)} of ${plural(judged, "request")} met it in the last ${period}, against a target of ${total.slo_percentile}%.${ofUnstreamed}`;
   return total.slo_held ? ["good", "The SLO is holding", evidence] : ["bad", "The SLO is not holding", evidence];
 }
 

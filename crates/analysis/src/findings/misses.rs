@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tailwise_core::{Outcome, Record, Verdict};
 
 use super::Finding;
+use crate::failover::Part;
 use crate::present::percent;
 
 /// A cause of a smaller share of the misses goes unmentioned.
@@ -20,14 +21,19 @@ enum Cause {
     GatewayQueue,
     Shed,
     Failed,
+    FailedOver,
     SlowStart,
     SlowReply,
 }
 
 impl Misses {
-    pub fn add(&mut self, record: &Record) {
-        if record.verdict == Verdict::Missed {
-            *self.0.entry(cause(record)).or_default() += 1;
+    pub fn add(&mut self, part: &Part) {
+        if part.record().verdict == Verdict::Missed {
+            let cause = match part {
+                Part::Last(record) => cause(record),
+                Part::Failed(record) => (Cause::FailedOver, record.backend.clone()),
+            };
+            *self.0.entry(cause).or_default() += 1;
         }
     }
 
@@ -53,6 +59,11 @@ impl Misses {
                 Cause::Failed => {
                     ("misses_errors", format!("were errors on {name}"), "failed or broke off")
                 }
+                Cause::FailedOver => (
+                    "misses_failed_over",
+                    format!("lost their time to attempts that {name} failed"),
+                    "were then served in time by another backend",
+                ),
                 Cause::SlowStart => (
                     "misses_first_token",
                     format!("had a late first token on {name}"),
@@ -60,8 +71,8 @@ impl Misses {
                 ),
                 Cause::SlowReply => (
                     "misses_slow_reply",
-                    format!("started in time and ran slowly on {name}"),
-                    "missed only the TPOT or end-to-end target",
+                    format!("ran slowly on {name}"),
+                    "missed the TPOT target, or the time allowed for the whole reply",
                 ),
             };
             let text = format!("{} of misses {what}.", percent(*count as f64 / all as f64));
@@ -81,7 +92,7 @@ fn cause(record: &Record) -> (Cause, Option<Arc<str>>) {
         _ if record.ttft.is_some() && !started_late => Cause::SlowReply,
         _ if record.tenant_queued > wait / 2 => return (Cause::TenantQueue, record.tenant.clone()),
         _ if held > wait / 2 => return (Cause::GatewayQueue, None),
-        Outcome::Ok if !started_late => Cause::SlowReply,
+        _ if !record.streamed => Cause::SlowReply,
         _ => Cause::SlowStart,
     };
     (cause, record.backend.clone())

@@ -21,7 +21,9 @@ const REQUESTS: &[Column] = &[
     ("client\nerrors", |row| row.client_errors.to_string()),
     ("rejected", |row| row.rejected.to_string()),
     ("cancelled", |row| row.cancelled.to_string()),
+    ("failed\nover", |row| row.failed_over.to_string()),
     ("unjudged", |row| row.slo_unjudged.to_string()),
+    ("unstreamed\nattainment", |row| share(row.unstreamed_slo_met, row.unstreamed_slo_missed)),
     ("SLO\nattainment", attainment),
 ];
 
@@ -51,7 +53,7 @@ const LATENCIES: &[Column] = &[
 ];
 
 const LEVEL: &[Column] = &[("concurrency", |row| level(row.concurrency()))];
-const OF_POINT: &[Column] = &[REQUESTS[0], REQUESTS[1], REQUESTS[6]];
+const OF_POINT: &[Column] = &[REQUESTS[0], REQUESTS[1], REQUESTS[8]];
 
 pub fn sheets<'a>(qualifier: &str, rows: impl Iterator<Item = &'a Row> + Clone) -> [Sheet; 4] {
     let parts = [
@@ -110,10 +112,14 @@ fn attainment(row: &Row) -> String {
     let (Some(held), Some(percentile)) = (row.slo_held, row.slo_percentile) else {
         return UNOBSERVED.into();
     };
-    // Rounded down, so that a near miss never reads as the target itself.
-    let hundredths = row.slo_met * 10_000 / (row.slo_met + row.slo_missed).max(1);
     let verdict = if held { "holds" } else { "FAILS" };
-    format!("{}.{:02}% {verdict} p{percentile}", hundredths / 100, hundredths % 100)
+    format!("{} {verdict} p{percentile}", share(row.slo_met, row.slo_missed))
+}
+
+/// Rounded down, so that a near miss never reads as the target itself.
+fn share(met: u64, missed: u64) -> String {
+    let hundredths = (met * 10_000).checked_div(met + missed);
+    or_unobserved(hundredths.map(|share| format!("{}.{:02}%", share / 100, share % 100)))
 }
 
 fn or_unobserved(value: Option<impl ToString>) -> String {

@@ -16,7 +16,7 @@ fn the_total_matches_arithmetic_done_on_paper() {
         "output_tokens_per_s": 24.0,
         "per_user_tokens_per_s": 240.0 / 13.0,
         "mean_concurrency": 1.3,
-        "slo_attainment": 0.25, "slo_met": 1, "slo_missed": 3, "slo_unjudged": 1,
+        "slo_attainment": 0.4, "slo_met": 2, "slo_missed": 3, "slo_unjudged": 0,
         "slo_percentile": 99.0, "slo_held": false,
         "ttft_ms": {"mean": 1100.0, "p50": 1100.0, "p95": 2000.0, "p99": 2080.0},
         "tpot_ms": {"mean": 20.0, "p50": 20.0, "p95": 29.0, "p99": 29.8},
@@ -25,6 +25,8 @@ fn the_total_matches_arithmetic_done_on_paper() {
         "error_rate": 1.0 / 7.0, "mean_prompt_tokens": 610.0, "mean_output_tokens": 60.0,
         "cache_hit_rate": 0.5, "kv_usage_peak": null, "preemptions": null,
         "few_samples": ["ttft_ms", "tpot_ms", "itl_ms", "e2e_ms"],
+        "unstreamed_slo_attainment": 1.0 / 3.0, "unstreamed_slo_met": 1, "unstreamed_slo_missed": 2,
+        "failed_over": 0,
     });
     let report = json!(Report::from_records(traffic(), &[]).unwrap());
     assert_eq!((&report["total"], &report["groups"]), (&expected, &json!([])));
@@ -43,7 +45,7 @@ fn a_group_has_its_own_window_and_nulls_for_what_it_never_saw() {
         (big, "per_user_tokens_per_s", json!(25.0)),
         (desk, "output_tokens_per_s", json!(40.0 / 8.0)),
         (desk, "cached_tokens", json!(null)),
-        (desk, "slo_attainment", json!(null)),
+        (desk, "slo_attainment", json!(1.0)),
         (desk, "slo_held", json!(null)),
         (desk, "ttft_ms", json!({"mean": null, "p50": null, "p95": null, "p99": null})),
         (unrouted, "backend", json!(null)),

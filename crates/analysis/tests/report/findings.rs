@@ -1,9 +1,9 @@
 use std::time::Duration;
 
 use tailwise_analysis::Report;
-use tailwise_core::{Record, Verdict};
+use tailwise_core::{Outcome, Record, Verdict};
 
-use crate::support::{closed_loop, ms};
+use crate::support::{closed_loop, ms, reported};
 
 fn sweep(backend: &str, speed: impl Fn(u64) -> (u64, u64) + Copy) -> Vec<Record> {
     [1, 2, 4, 8, 16, 32]
@@ -39,6 +39,46 @@ fn plateaus_slo_limits_and_crossings_are_found() {
     let [crossing] = &report.crossings[..] else { panic!("{:?}", report.crossings) };
     assert!(crossing.faster_below == "desk" && (1.8..2.2).contains(&crossing.concurrency));
     assert_eq!((report.curves[0].slo_held_to, report.curves[1].plateau_at), (Some(4.0), Some(8.0)));
+}
+
+#[test]
+fn unlike_work_at_two_levels_makes_no_plateau_and_no_crossing() {
+    let with = |change: &dyn Fn(&mut Record), mut records: Vec<Record>| {
+        records.iter_mut().for_each(change);
+        records
+    };
+    let of = |model: &str, records| with(&|record| record.model = Some(model.into()), records);
+    let slow = || closed_loop("b", 8, 10, |_| (10, 80));
+    let plateau = |at_eight: Vec<Record>| {
+        let records = [of("small", closed_loop("b", 1, 80, |_| (10, 10))), at_eight].concat();
+        Report::from_records(records, &[]).unwrap().curves[0].plateau_at
+    };
+    assert_eq!(plateau(of("small", slow())), Some(1.0));
+    assert_eq!(plateau(of("large", slow())), None);
+    let long = |record: &mut Record| record.prompt_tokens = reported(30_000);
+    assert_eq!(plateau(of("small", with(&long, slow()))), None);
+    let mixed = [of("small", closed_loop("b", 1, 80, |_| (10, 10))), of("large", slow())];
+    assert_finds(&mixed.concat(), "b served several models");
+
+    let desk = of("small", sweep("desk", |level| (500 * (level - 1) + 10, 5)));
+    let shared = of("large", sweep("shared", |level| (10, 10 * level.max(8) / 8)));
+    assert_eq!(Report::from_records([desk, shared].concat(), &[]).unwrap().crossings, []);
+}
+
+#[test]
+fn a_backend_that_hung_has_no_plateau() {
+    let plateau = |hung: Vec<Record>| {
+        let records = [closed_loop("b", 1, 80, |_| (10, 10)), hung].concat();
+        Report::from_records(records, &[]).unwrap().curves[0].plateau_at
+    };
+    assert_eq!(plateau(closed_loop("b", 16, 1, |_| (60_000, 10))), None, "it came back");
+    for outcome in [Outcome::Error, Outcome::Cancelled] {
+        let mut hung = closed_loop("b", 16, 12, |_| (60_000, 10));
+        for record in &mut hung[64..] {
+            (record.outcome, record.output_tokens) = (outcome, None);
+        }
+        assert_eq!(plateau(hung), None, "{outcome}");
+    }
 }
 
 #[test]

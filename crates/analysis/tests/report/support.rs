@@ -58,6 +58,7 @@ pub fn traffic() -> Vec<Record> {
         ..record
     };
     let streamed = |ttft, tpot, gap_micros: &[u64], record| Record {
+        streamed: true,
         ttft: Some(ms(ttft)),
         tpot: Some(ms(tpot)),
         gaps: gaps(gap_micros.iter().copied()),
@@ -72,7 +73,7 @@ pub fn traffic() -> Vec<Record> {
     let fast = on("big", 0, 2000, success());
     let late = on("big", 1000, 4000, request(1, Outcome::Ok, Verdict::Missed));
     let broken = on("big", 0, 3000, request(2, Outcome::Error, Verdict::Missed));
-    let whole = on("desk", 0, 4000, request(2, Outcome::Ok, Verdict::Unjudged));
+    let whole = on("desk", 0, 4000, request(2, Outcome::Ok, Verdict::Met));
     let left = on("desk", 0, 1000, request(9, Outcome::Cancelled, Verdict::Excluded));
     let shed = Record { e2e: ms(1000), ..request(3, Outcome::Rejected, Verdict::Missed) };
     vec![

@@ -74,7 +74,7 @@ impl Guard {
         } else if record.outcome == Outcome::Cancelled && !record.streamed {
             record.deadline_tokens = self.max_output;
         }
-        if let Some(delay) = self.cache_delay {
+        if let Some(delay) = self.mask.as_ref().map(|mask| mask.delay) {
             (record.ttft, record.e2e) = (record.ttft.map(|ttft| ttft + delay), record.e2e + delay);
         }
         if let Some(backend) = &self.backend {

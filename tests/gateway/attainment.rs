@@ -1,0 +1,200 @@
+//! SLO attainment is what clients saw, and each miss is put down to the right backend.
+
+use std::time::{Duration, Instant};
+
+use crate::support::*;
+
+const SLO: &str = "slo = { ttft = '1s', tpot = '200ms' }\n";
+const TTFT_MS: f64 = 1000.0;
+const TPOT_MS: f64 = 200.0;
+/// The client's clock and the gateway's start and stop a little apart.
+const DOUBT_MS: f64 = 150.0;
+
+/// How the engine answers, and after how many tokens the client leaves.
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    streams: bool,
+    first_ms: u64,
+    step_ms: u64,
+    tokens: u64,
+    leaves_after: Option<u64>,
+}
+
+fn play(mut call: Call) {
+    let body = call.seen.json();
+    let [first, step, tokens] =
+        ["first", "step", "max_tokens"].map(|key| body[key].as_u64().unwrap());
+    pause(first);
+    if body["stream"] != true {
+        pause(step * (tokens - 1));
+        let usage = json!({"prompt_tokens": 9, "completion_tokens": tokens});
+        return call.reply(200, &json!({"choices": [], "usage": usage}).to_string());
+    }
+    call.begin(&token("<1>"));
+    for nth in 2..=tokens {
+        pause(step);
+        if !call.send(&token(&format!("<{nth}>"))) {
+            return;
+        }
+    }
+    call.finish();
+}
+
+/// By how many milliseconds the client saw the request miss its worst target. Negative if it met all.
+fn lateness(gateway: &Gateway, case: Case) -> f64 {
+    let request = chat("Hi").with("stream", case.streams).with("max_tokens", case.tokens);
+    let request = request.with("first", case.first_ms).with("step", case.step_ms);
+    let (started, mut client) = (Instant::now(), gateway.open(&request));
+    let ms = || started.elapsed().as_secs_f64() * 1e3;
+    if !case.streams {
+        match case.leaves_after {
+            Some(_) => pause(case.first_ms / 2),
+            None => drop(client.finish().served_by()),
+        }
+        return ms() - TTFT_MS - TPOT_MS * (case.tokens - 1) as f64;
+    }
+    client.read_until("<1>");
+    let (ttft, read) = (ms(), case.leaves_after.unwrap_or(case.tokens));
+    client.read_until(&format!("<{read}>"));
+    let decoding = ms() - ttft - TPOT_MS * (read - 1) as f64;
+    if case.leaves_after.is_none() {
+        client.finish().served_by();
+    }
+    decoding.max(ttft - TTFT_MS)
+}
+
+#[test]
+fn it_equals_what_a_client_measures_of_streams_whole_replies_and_abandoned_requests() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, SLO);
+    mocks[0].answer(play);
+    let mut rng = fastrand::Rng::with_seed(14);
+    let cases: Vec<_> = (0..60)
+        .map(|_| {
+            let (streams, leaves) = (rng.bool(), rng.u8(..3) == 0);
+            let slow_start = if leaves && !streams { 6000 } else { 2000 };
+            Case {
+                streams,
+                first_ms: if rng.u8(..3) == 0 { slow_start } else { 400 },
+                step_ms: if rng.u8(..3) == 0 { 600 } else { 10 },
+                tokens: if leaves && streams { 500 } else { 5 },
+                leaves_after: leaves.then_some(4),
+            }
+        })
+        .collect();
+    let seen: Vec<_> = std::thread::scope(|scope| {
+        let gateway = &gateway;
+        let clients: Vec<_> = cases
+            .iter()
+            .map(|case| scope.spawn(move || (*case, lateness(gateway, *case))))
+            .collect();
+        clients.into_iter().map(|client| client.join().unwrap()).collect()
+    });
+    gateway.records(cases.len());
+
+    let total = &gateway.report("")["total"];
+    for (field, metric, counts) in [
+        ("slo", "slo_requests_total", (|_| true) as fn(&Case) -> bool),
+        ("unstreamed_slo", "slo_unstreamed_requests_total", |case| !case.streams),
+    ] {
+        let count = |is_so: &dyn Fn(&Case, f64) -> bool| {
+            seen.iter().filter(|(case, late)| counts(case) && is_so(case, *late)).count() as u64
+        };
+        let missed = |doubt: f64| count(&|_, late| late > doubt);
+        let met = |doubt: f64| count(&|case, late| case.leaves_after.is_none() && late < doubt);
+        for (verdict, expected) in [
+            ("met", met(-DOUBT_MS)..=met(DOUBT_MS)),
+            ("missed", missed(DOUBT_MS)..=missed(-DOUBT_MS)),
+        ] {
+            let reported = total[format!("{field}_{verdict}")].as_u64().unwrap();
+            assert!(expected.contains(&reported), "{field} {verdict}: {expected:?} {total}");
+            assert_eq!(gateway.metric(&format!("{metric} verdict={verdict}")), reported as f64);
+        }
+    }
+}
+
+#[test]
+fn one_error_among_whole_replies_is_one_miss_and_none_with_the_slo_off() {
+    for (config, attainment) in
+        [("slo.ttft = '1m'", json!(0.95)), ("slo = { ttft = 'off', tpot = 'off' }", Value::Null)]
+    {
+        let mocks = Mock::fleet(["a"]);
+        let gateway = Gateway::over(&mocks, config);
+        (0..19).for_each(|_| drop(gateway.call(&chat("Hi")).served_by()));
+        mocks[0].answer(|call| call.reply(500, "{}"));
+        gateway.call(&chat("Hi")).assert_error(502, "backend_error");
+        gateway.records(20);
+        let total = &gateway.report("")["total"];
+        assert_eq!(
+            [&total["slo_attainment"], &total["unstreamed_slo_attainment"]],
+            [&attainment; 2]
+        );
+    }
+}
+
+#[test]
+fn a_whole_reply_that_waited_at_the_gateway_past_the_ttft_target_misses() {
+    let mocks = Mock::fleet(["a"]);
+    let config = "slo = { ttft = '100ms', tpot = '1m' }\nbackends.a.slots = 1";
+    let (gateway, gate) = (Gateway::over(&mocks, config), Gate::on(&mocks));
+    let mut first = gateway.open(&stream("Hi"));
+    let running = gate.next();
+    let mut second = gateway.open(&chat("Hi"));
+    gateway.wait_for_metric("queued_requests", 1);
+    pause(150);
+    running.ok();
+    first.finish();
+    gate.next().reply(200, r#"{"choices":[],"usage":{"prompt_tokens":9,"completion_tokens":9}}"#);
+    second.finish();
+    assert_eq!(gateway.column("verdict", 2)[1], "missed");
+}
+
+#[test]
+fn time_lost_on_a_failing_backend_is_its_miss_and_not_the_next_ones() {
+    let mocks = [Mock::new("a", Face::Generic), Mock::new("b", Face::Vllm)];
+    let setup = Setup { flags: "--policy round-robin", ..Setup::new(&mocks, "slo.ttft = '2s'") };
+    let gateway = setup.start();
+    mocks[0].answer(|call| {
+        pause(2100);
+        call.reply(500, "{}");
+    });
+    let mut clients = [(); 6].map(|()| gateway.open(&stream("Hi")));
+    assert_eq!(clients.each_mut().map(|client| client.finish().served_by()), ["b"; 6]);
+    gateway.records(6);
+
+    let failed = mocks[0].posts().len();
+    let figures = |row: &Value| json!([row["requests"], row["failed_over"], row["slo_missed"]]);
+    for key in ["backend", "engine"] {
+        let report = gateway.report(&format!("--by {key}"));
+        let groups = report["groups"].as_array().unwrap();
+        let row = |name| groups.iter().find(|row| row[key] == name).unwrap();
+        let [a, b] = if key == "backend" { ["a", "b"] } else { ["generic", "vllm"] }.map(row);
+        assert_eq!([a, b].map(figures), [json!([0, failed, failed]), json!([6, 0, 0])]);
+        assert_eq!([&a["slo_held"], &b["slo_held"]], [false, true]);
+        assert_eq!(report["total"]["slo_missed"], failed);
+        let longest =
+            |row: &Value| Duration::from_secs_f64(row["ttft_ms"]["p99"].as_f64().unwrap() / 1e3);
+        assert!(longest(&report["total"]) > longest(b) + Duration::from_secs(2));
+        assert_has(&report["findings"].to_string(), "a fails 100% of its requests");
+    }
+    assert_eq!(figures(&gateway.report("--backend a")["total"]), json!([0, failed, failed]));
+    assert_eq!(figures(&gateway.report("--backend b")["total"]), json!([6, 0, 0]));
+    assert_eq!(gateway.metric("slo_requests_total backend=a verdict=missed"), failed as f64);
+    assert_eq!(gateway.metric("slo_requests_total backend=b verdict=missed"), 0.0);
+}
+
+#[test]
+fn a_stopped_streams_tokens_have_one_count_everywhere() {
+    let mocks = Mock::fleet(["a"]);
+    let (gateway, gate) = (Gateway::over(&mocks, "tenants.t.keys = ['t']"), Gate::on(&mocks));
+    let mut client = gateway.open(&stream("Hi").key("t"));
+    let mut call = gate.next();
+    call.begin(&(token("word").repeat(49) + &token("last")));
+    client.read_until("last");
+    drop(client);
+    gateway.records(1);
+    assert_eq!(gateway.report("")["total"]["output_tokens"], 50);
+    for metric in ["tenant_tokens_total kind=output", "tokens_total kind=output"] {
+        assert_eq!(gateway.metric(metric), 50.0);
+    }
+}
