@@ -6,7 +6,7 @@ use anyhow::{anyhow, bail};
 use tailwise_config::Backend;
 use tailwise_core::EngineKind;
 use tailwise_engines::{Facts, ModelFacts, survey};
-use tailwise_gateway::{Prober, Upstream};
+use tailwise_engines::client::{Client, Prober};
 
 use crate::TargetSpec;
 use crate::results::Contract;
@@ -16,7 +16,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) struct Target {
     pub name: String,
     pub model: String,
-    pub upstream: Upstream,
+    pub upstream: Client,
     pub engine: EngineKind,
 }
 
@@ -25,7 +25,7 @@ impl Target {
     pub async fn find(spec: &TargetSpec, api_key_env: Option<&str>) -> anyhow::Result<Self> {
         let url = spec.url.parse().map_err(|why| anyhow!("--url: {why}"))?;
         let backend = Backend::for_client(url, api_key_env).map_err(anyhow::Error::msg)?;
-        let upstream = Upstream::new(&backend, CONNECT_TIMEOUT);
+        let upstream = Client::new(&backend, CONNECT_TIMEOUT);
         let facts = facts(&upstream).await;
         let model = match (&spec.model, facts.as_ref().map(|facts| &facts.models[..])) {
             (Some(model), _) => model.clone(),
@@ -70,6 +70,6 @@ impl Target {
     }
 }
 
-async fn facts(upstream: &Upstream) -> anyhow::Result<Facts> {
-    survey(&Prober { upstream, timeout: CONNECT_TIMEOUT }, None).await.map_err(anyhow::Error::from)
+async fn facts(upstream: &Client) -> anyhow::Result<Facts> {
+    survey(&Prober { client: upstream, timeout: CONNECT_TIMEOUT }, None).await.map_err(anyhow::Error::from)
 }

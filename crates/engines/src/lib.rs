@@ -1,7 +1,8 @@
 //! How to recognise each engine, and its facts, signals and quirks. One file an engine.
 //!
-//! The caller supplies the I/O, as a [`Fetch`].
+//! The engines' files do their I/O through a [`Fetch`], which [`client`] implements over HTTP.
 
+pub mod client;
 mod errors;
 mod facts;
 mod fetch;

@@ -1,64 +1,37 @@
-//! The request's path: listeners, keys, forwarding, relay, probes and reload.
+//! The gateway: everything between a client's socket and the router.
+//!
+//! A request's path is in `proxy.rs`. The folders are listed here in the order in which they may
+//! depend on each other: each imports only those above it.
 
-mod access;
-mod api;
-mod apply;
-mod attempt;
-mod auth;
-mod backend;
-mod body;
-mod buffers;
-mod catalog;
-mod check;
-mod cluster;
-mod connect;
-mod continuations;
-mod count_tokens;
-mod crashers;
-mod decompress;
-mod detour;
-mod discovery;
-mod dispatcher;
-mod edits;
-mod exchange;
-mod experiment;
-mod explain;
-mod gateway;
-mod guard;
-mod headers;
-mod idle;
-mod inspect;
-mod intake;
-mod last_error;
-mod learnt;
-mod listener;
-mod live;
-pub mod log;
-mod metrics;
-mod offers;
-mod outbox;
-mod output_limit;
-mod pipe;
-mod private_cache;
-mod probe;
-mod refusal;
-mod relay;
-mod reload;
-mod respond;
-mod setback;
-mod survey;
+// The config in force, as data.
+mod snapshot;
+
+// Records, metrics, traces, explanations and the log.
+mod observe;
+
+// Keys, and what keeps tenants apart.
 mod tenants;
-mod tokenizers;
-mod traces;
-mod truncation;
-mod unread;
-mod upstream;
 
-pub use backend::Prober;
-pub use check::{BackendFindings, Findings, ModelFindings, check};
-pub use discovery::resolve;
-pub use gateway::{Gateway, StartError};
-pub use headers::RequestId;
-pub use listener::{Entrance, bind, serve};
-pub use reload::ConfigFile;
-pub use upstream::Upstream;
+// Probes, backends' facts and the catalog of models.
+mod fleet;
+
+// From a request's bytes to a `Call`.
+mod request;
+
+// Arms, shadows and the guardrail.
+mod experiment;
+
+// Attempts, retries and the relay of a reply.
+mod proxy;
+
+// Listeners, routes and their layers.
+mod server;
+
+// Start, reload and supervision. It alone sees every part.
+mod control;
+
+pub use control::{
+    BackendFindings, ConfigFile, Findings, Gateway, ModelFindings, StartError, check, resolve, status,
+};
+pub use observe::{Explanation, log};
+pub use server::{ListenError, ListenerSettings, RequestIdLayer, bind, serve};

@@ -1,0 +1,251 @@
+//! Where new configs come from: the file, when it changes or on request; DNS; and the admin API's
+//! edits.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::{Mutex, MutexGuard};
+use tailwise_config::{Addresses, Config, Edits, Flags, Stamps};
+use tailwise_protocol::{ApiError, ErrorCode};
+use tokio::task::spawn_blocking;
+
+use super::admin_auth::AdminAuth;
+use super::apply::Applier;
+use super::discovery;
+use super::edits::SavedEdits;
+use crate::snapshot::Snapshot;
+
+/// A change is loaded once it has stood for a whole period, so that no half-written file is.
+const WATCH_PERIOD: Duration = Duration::from_millis(500);
+const DNS_PERIOD: Duration = Duration::from_secs(2);
+
+/// The file that a config was loaded from.
+#[derive(Clone, Debug)]
+pub struct ConfigFile {
+    pub path: PathBuf,
+    pub flags: Flags,
+    pub stamps: Stamps,
+}
+
+pub struct Reloader {
+    applier: Applier,
+    admin_auth: AdminAuth,
+    /// Held for the whole of a change, so that changes come one at a time.
+    sources: tokio::sync::Mutex<Sources>,
+    status: Mutex<ReloadStatus>,
+}
+
+struct Sources {
+    file: Option<ConfigFile>,
+    /// The last good file, without the edits.
+    base: Config,
+    saved: SavedEdits,
+    addresses: Addresses,
+}
+
+pub(super) struct ReloadStatus {
+    pub path: Option<PathBuf>,
+    /// Counts the configs that have been in force.
+    pub generation: u64,
+    pub applied_at: SystemTime,
+    /// Why the file is not the config in force.
+    pub error: Option<String>,
+    pub edits: Edits,
+}
+
+impl Reloader {
+    /// For a gateway that has these sources in force. It begins to watch the file and DNS.
+    pub(super) fn start(
+        applier: Applier,
+        admin_auth: AdminAuth,
+        base: Config,
+        file: Option<ConfigFile>,
+        saved: SavedEdits,
+        addresses: Addresses,
+    ) -> Arc<Self> {
+        let (path, edits) = (file.as_ref().map(|file| file.path.clone()), saved.edits.clone());
+        let status = ReloadStatus { path, generation: 1, applied_at: SystemTime::now(), error: None, edits };
+        let sources = Sources { file, base, saved, addresses };
+        let reloader = Arc::new(Self { applier, admin_auth, sources: sources.into(), status: status.into() });
+        tokio::spawn(reloader.clone().watch_files());
+        tokio::spawn(reloader.clone().watch_dns());
+        reloader
+    }
+
+    /// Loads the file again. On an error, which is also logged, the running config stays.
+    pub async fn reload(self: &Arc<Self>, trigger: &'static str) -> Result<(), ApiError> {
+        let this = self.clone();
+        uninterrupted(async move {
+            let mut sources = this.sources.lock().await;
+            let result = this.load_file(&mut sources).await;
+            this.applier.proxy.telemetry.metrics().reloaded(result.is_ok());
+            this.status().error = result.clone().err().filter(|_| sources.file.is_some());
+            match &result {
+                Ok(()) => tracing::info!(trigger, "config reloaded"),
+                Err(cause) => tracing::error!(trigger, %cause, "cannot reload; the old config stays"),
+            }
+            result.map_err(|cause| ErrorCode::InvalidRequest.because(cause))
+        })
+        .await
+    }
+
+    /// `json` is the table that [`Edits::add`] takes.
+    pub async fn add_backend(self: &Arc<Self>, name: String, json: Vec<u8>) -> Result<(), ApiError> {
+        self.edit(move |edits, base| {
+            edits.add(base, &name, &json)?;
+            tracing::info!(backend = name, "backend added through the admin API");
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn remove_backend(self: &Arc<Self>, name: String) -> Result<(), ApiError> {
+        if let Some(group) = self.snapshot().backend_named(&name).and_then(|backend| backend.spec.group.as_ref()) {
+            let message = format!("{group:?} discovers it; drain it, or take it out of DNS or the file");
+            return Err(ErrorCode::InvalidRequest.because(message));
+        }
+        self.edit(move |edits, _| {
+            edits.remove(&name)?;
+            tracing::info!(backend = name, "backend removed through the admin API");
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn set_draining(self: &Arc<Self>, name: String, draining: bool) -> Result<(), ApiError> {
+        let this = self.clone();
+        uninterrupted(async move {
+            let (mut sources, proxy) = (this.sources.lock().await, &this.applier.proxy);
+            let Some(backend) = this.snapshot().backend_named(&name).cloned() else { return Ok(()) };
+            proxy.fleet.router.apply(|update| update.set_draining(backend.id, draining));
+            proxy.experiments.take_inventory();
+            if draining {
+                tracing::info!(backend = name, "backend gets no new requests");
+            } else {
+                tracing::info!(backend = name, "backend resumed");
+            }
+            let (mut saved, url) = (sources.saved.clone(), backend.spec.url.to_string());
+            let saving = spawn_blocking(move || (saved.set_drained(url, draining), saved));
+            let (result, saved) = saving.await.map_err(failed)?;
+            sources.saved = saved;
+            result.map_err(|error| failed(format!("it is in force, but not saved: {error}")))
+        })
+        .await
+    }
+
+    pub(super) fn status(&self) -> MutexGuard<'_, ReloadStatus> {
+        self.status.lock()
+    }
+
+    fn snapshot(&self) -> Arc<Snapshot> {
+        self.applier.proxy.fleet.snapshot()
+    }
+
+    /// Nothing changes unless `change` succeeds.
+    async fn edit(
+        self: &Arc<Self>,
+        change: impl FnOnce(&mut SavedEdits, &Config) -> Result<(), ApiError> + Send + 'static,
+    ) -> Result<(), ApiError> {
+        let this = self.clone();
+        uninterrupted(async move {
+            let mut sources = this.sources.lock().await;
+            let (mut saved, base) = (sources.saved.clone(), sources.base.clone());
+            let changing = spawn_blocking(move || change(&mut saved, &base).map(|()| saved));
+            sources.saved = changing.await.map_err(failed)??;
+            this.put_in_force(&mut sources).await.map_err(failed)
+        })
+        .await
+    }
+
+    async fn load_file(self: &Arc<Self>, sources: &mut Sources) -> Result<(), String> {
+        let file = sources.file.as_mut().ok_or("the gateway was started without --config")?;
+        let (path, flags) = (file.path.clone(), file.flags.clone());
+        let loading = spawn_blocking(move || Config::load_stamped(&path, &flags));
+        let (config, stamps) = loading.await.map_err(|error| error.to_string())?;
+        file.stamps = stamps;
+        let mut config = config.map_err(|error| error.to_string())?;
+        if let Some(obstacle) = config.obstacle_to_replacing(&sources.base) {
+            return Err(format!("{}: {obstacle}", file.path.display()));
+        }
+        let tokenizers = &self.applier.proxy.fleet.tokenizers;
+        tokenizers.load_configured(&config).await.map_err(|error| error.to_string())?;
+        let (this, mut saved) = (self.clone(), sources.saved.clone());
+        let storing = spawn_blocking(move || {
+            this.applier.proxy.experiments.load_for(&config).map_err(|error| error.to_string())?;
+            saved.rebase(&config);
+            saved.guard_api(&mut config);
+            this.admin_auth.provide_token(&config);
+            Ok::<_, String>((config, saved))
+        });
+        let (config, saved) = storing.await.map_err(|error| error.to_string())??;
+        sources.saved = saved;
+        let is_known = |host| sources.addresses.contains_key(host);
+        if !config.groups.iter().filter_map(|group| group.host()).all(is_known) {
+            sources.addresses = discovery::refresh(&config, &sources.addresses, &mut HashSet::new()).await;
+        }
+        sources.base = config;
+        self.put_in_force(sources).await
+    }
+
+    async fn put_in_force(self: &Arc<Self>, sources: &mut Sources) -> Result<(), String> {
+        let config = sources.saved.edits.over(&sources.base).with_members(&sources.addresses);
+        let ready = self.applier.probe_new_backends(&config).await;
+        let (this, mut saved) = (self.clone(), sources.saved.clone());
+        let applying = spawn_blocking(move || {
+            saved.end_drains(&this.snapshot(), &config);
+            this.applier.apply(config, &ready, &saved.drains);
+            this.applier.proxy.experiments.refresh();
+            saved
+        });
+        sources.saved = applying.await.map_err(|error| error.to_string())?;
+        let mut status = self.status();
+        status.generation += 1;
+        (status.applied_at, status.edits) = (SystemTime::now(), sources.saved.edits.clone());
+        Ok(())
+    }
+
+    /// It polls, which works alike on every file system and through any swap of links.
+    async fn watch_files(self: Arc<Self>) {
+        let mut last_seen = None;
+        loop {
+            tokio::time::sleep(WATCH_PERIOD).await;
+            let Some(ConfigFile { stamps: loaded, .. }) = self.sources.lock().await.file.clone() else { return };
+            let changes = spawn_blocking(move || Some(loaded.renewed()).filter(|now| *now != loaded));
+            let seen = changes.await.ok().flatten();
+            if seen.is_some() && seen == last_seen {
+                let _ = self.reload("a changed file").await;
+            }
+            last_seen = seen;
+        }
+    }
+
+    async fn watch_dns(self: Arc<Self>) {
+        let mut failing = HashSet::new();
+        loop {
+            tokio::time::sleep(DNS_PERIOD).await;
+            // The lookup may be slow, and must not hold up a reload.
+            let before = self.sources.lock().await.addresses.clone();
+            let addresses = discovery::refresh(&self.snapshot().config, &before, &mut failing).await;
+            let mut sources = self.sources.lock().await;
+            if addresses != before && sources.addresses == before {
+                let members: usize = addresses.values().map(|of_name| of_name.len()).sum();
+                tracing::info!(members, "DNS has changed the backends");
+                sources.addresses = addresses;
+                let _ = self.put_in_force(&mut sources).await;
+            }
+        }
+    }
+}
+
+/// Runs it as a task, so that a caller that hangs up does not leave a change half made.
+async fn uninterrupted(
+    change: impl Future<Output = Result<(), ApiError>> + Send + 'static,
+) -> Result<(), ApiError> {
+    tokio::spawn(change).await.map_err(failed)?
+}
+
+fn failed(cause: impl ToString) -> ApiError {
+    ErrorCode::Overloaded.because(cause.to_string())
+}

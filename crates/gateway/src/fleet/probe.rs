@@ -1,0 +1,160 @@
+//! The tasks that watch each backend: its health and facts, and its own report of its load.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use tailwise_engines::{Load, ProbeError, check_health, quirks, read_load};
+use tailwise_router::Report;
+use tailwise_scheduler::{BackendId, Health};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::Fleet;
+use crate::observe::Telemetry;
+use crate::snapshot::Backend;
+
+/// A backend that is down is probed this many times as often, so that its return is seen soon.
+/// That is also the least time between two probes.
+const RETRIES_PER_PERIOD: u32 = 4;
+const LONGEST_RETRY_PERIOD: Duration = Duration::from_secs(5);
+const FACTS_PERIOD: Duration = Duration::from_secs(5);
+/// A larger fleet is probed as much less often, up to a limit, so that probes cost about the same.
+const MAX_BACKENDS_AT_FULL_RATE: usize = 32;
+const MAX_SLOWDOWN: usize = 8;
+/// Without traffic the engines' load is of no use, and scraping could keep them from sleeping.
+const IDLE_AFTER: Duration = Duration::from_secs(60);
+/// Start-up waits this long for the first backend to answer, and then this long for the rest.
+const FIRST_ANSWER: Duration = Duration::from_secs(3);
+const LATER_ANSWERS: Duration = Duration::from_millis(500);
+
+pub(crate) struct Probes {
+    fleet: Arc<Fleet>,
+    telemetry: Arc<Telemetry>,
+    /// Dropping a backend's set ends its tasks.
+    tasks: Mutex<HashMap<BackendId, JoinSet<()>>>,
+}
+
+impl Probes {
+    pub fn new(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>) -> Self {
+        Self { fleet, telemetry, tasks: Mutex::default() }
+    }
+
+    /// Starts and stops tasks to match the newest snapshot.
+    pub fn follow_snapshot(&self) {
+        let mut tasks = self.tasks.lock();
+        for backend in &self.fleet.snapshot().all_backends {
+            if backend.retired {
+                tasks.remove(&backend.id);
+            } else if tasks.contains_key(&backend.id) {
+                backend.server.refresh_facts.notify_one();
+            } else {
+                let own = tasks.entry(backend.id).or_default();
+                own.spawn(watch_health(self.fleet.clone(), backend.id));
+                own.spawn(watch_load(self.fleet.clone(), self.telemetry.clone(), backend.id));
+            }
+        }
+    }
+
+    /// Returns when the backends that are up have had time to say so.
+    pub async fn first_results(&self) {
+        let (snapshot, status) = (self.fleet.snapshot(), self.fleet.router.status());
+        let mut deadline = Instant::now() + FIRST_ANSWER;
+        let mut probed: FuturesUnordered<_> =
+            snapshot.backends().map(|backend| backend.server.probed.notified()).collect();
+        while let Ok(Some(())) = timeout_at(deadline, probed.next()).await {
+            if snapshot.backends().any(|backend| status.health(backend.id) != Health::Down) {
+                deadline = deadline.min(Instant::now() + LATER_ANSWERS);
+            }
+        }
+    }
+}
+
+/// How many times less often than usual each backend is probed.
+fn slowdown(fleet: &Fleet) -> u32 {
+    let backends = fleet.current.load().config.backends.len();
+    backends.div_ceil(MAX_BACKENDS_AT_FULL_RATE).clamp(1, MAX_SLOWDOWN) as u32
+}
+
+async fn watch_health(fleet: Arc<Fleet>, id: BackendId) {
+    let is_down = || fleet.router.status().health(id) == Health::Down;
+    let (mut facts_due, mut last_error) = (Instant::now(), None);
+    loop {
+        let (backend, slowdown) = (&fleet.snapshot().backend(id).clone(), slowdown(&fleet));
+        let (was_down, mut result) = (is_down(), Ok(()));
+        if was_down || Instant::now() >= facts_due {
+            result = fleet.read_facts(backend, was_down).await;
+            let has_models =
+                backend.server.facts.read().as_ref().is_some_and(|facts| !facts.models.is_empty());
+            facts_due = Instant::now() + if has_models { FACTS_PERIOD * slowdown } else { Duration::ZERO };
+        }
+        if result.is_ok() {
+            result = check_health(&backend.prober(), backend.engine()).await;
+        }
+        match &result {
+            Ok(()) => fleet.router.report(id, Report::ProbePassed),
+            Err(ProbeError::Timeout(_)) => fleet.router.report(id, Report::ProbeTimedOut),
+            // Neither says anything of the backend's health.
+            Err(ProbeError::NotAsked(_) | ProbeError::Status(_, 429)) => {}
+            Err(_) => fleet.router.report(id, Report::ProbeFailed),
+        }
+        let is_down = is_down();
+        match &result {
+            Ok(()) if was_down => {
+                tracing::info!(backend = &*backend.name, engine = %backend.engine(), "backend is up")
+            }
+            Err(error) if is_down && last_error.as_ref() != Some(error) => {
+                tracing::warn!(backend = &*backend.name, cause = %error, "backend is down");
+            }
+            _ => {}
+        }
+        last_error = result.err().filter(|_| is_down);
+        backend.server.probed.notify_one();
+
+        let period = quirks(backend.spec.engine.unwrap_or(backend.engine())).probe_period;
+        let pause = (period / RETRIES_PER_PERIOD).min(LONGEST_RETRY_PERIOD);
+        sleep(pause).await;
+        let rest = period * slowdown - pause;
+        if !is_down && timeout(rest, backend.server.refresh_facts.notified()).await.is_ok() {
+            facts_due = Instant::now();
+        }
+    }
+}
+
+/// It is a task of its own because llama.cpp's metrics block for as long as a prefill takes.
+async fn watch_load(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>, id: BackendId) {
+    let (mut arrivals_seen, mut busy_at, mut has_warned) = (0, Instant::now(), false);
+    loop {
+        sleep(quirks(fleet.snapshot().backend(id).engine()).load_period * slowdown(&fleet)).await;
+        let (backend, arrivals) = (fleet.snapshot().backend(id).clone(), telemetry.in_flight.arrived());
+        if std::mem::replace(&mut arrivals_seen, arrivals) != arrivals || telemetry.in_flight.count() > 0 {
+            busy_at = Instant::now();
+        }
+        let mut load = None;
+        if fleet.router.status().health(id) != Health::Down && busy_at.elapsed() <= IDLE_AFTER {
+            match read_load(&backend.prober(), backend.engine()).await {
+                Ok(reported) => load = reported,
+                Err(cause) if !std::mem::replace(&mut has_warned, true) => {
+                    let backend = &*backend.name;
+                    tracing::warn!(backend, %cause, "no load report; routing by the gateway's own count");
+                }
+                Err(_) => {}
+            }
+        }
+        if let Some(load) = load {
+            fleet.router.report(id, Report::Load(load.running.saturating_add(load.waiting)));
+        }
+        keep_load(&backend, load);
+    }
+}
+
+fn keep_load(backend: &Backend, load: Option<Load>) {
+    let before = std::mem::replace(&mut *backend.server.load.lock(), load);
+    if let Some((before, now)) = before.and_then(|before| before.preemptions.zip(load?.preemptions)) {
+        backend.server.preemptions.fetch_add(now.saturating_sub(before), Ordering::Relaxed);
+    }
+}

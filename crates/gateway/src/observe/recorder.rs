@@ -1,0 +1,55 @@
+//! Passes records on to the metrics and the journal.
+//!
+//! They go in batches, because that code is out of the CPU's caches when one request ends.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tailwise_core::{Record, Role};
+use tailwise_store::journal::Journal;
+
+use super::Metrics;
+
+const BATCH_RECORDS: usize = 64;
+const FLUSH_PERIOD: Duration = Duration::from_millis(100);
+
+pub(crate) struct Recorder {
+    pub journal: Journal,
+    pub(super) metrics: Metrics,
+    batch: Mutex<Vec<Record>>,
+}
+
+impl Recorder {
+    pub(super) fn new(journal: Journal) -> Self {
+        Self { journal, metrics: Metrics::new(), batch: Mutex::default() }
+    }
+
+    pub(super) fn add(&self, record: Record) {
+        let mut batch = self.batch.lock();
+        batch.push(record);
+        if batch.len() >= BATCH_RECORDS {
+            self.pass_on(&mut batch);
+        }
+    }
+
+    /// Whoever reads the metrics or closes the journal calls this first.
+    pub fn flush(&self) {
+        self.pass_on(&mut self.batch.lock());
+    }
+
+    pub async fn keep_flushing(&self) {
+        loop {
+            tokio::time::sleep(FLUSH_PERIOD).await;
+            self.flush();
+        }
+    }
+
+    fn pass_on(&self, batch: &mut Vec<Record>) {
+        for record in batch.drain(..) {
+            if !record.has_role(Role::Shadow) {
+                self.metrics.observe(&record);
+            }
+            self.journal.append(record);
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! The path of a request, from its headers to its last byte.
+
+mod answer;
+mod attempt;
+mod body;
+mod count_tokens;
+mod driver;
+mod fallback;
+mod headers;
+mod measurements;
+mod pipe;
+mod prefill_rates;
+mod private_cache;
+mod quarantine;
+mod refusal;
+mod relay;
+mod retry;
+mod shadow;
+mod stored_response;
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use http::{HeaderMap, Request, Response};
+use hyper::body::Incoming;
+use tailwise_core::{Endpoint, Record};
+use tailwise_protocol::{ApiError, ErrorCode};
+
+use crate::experiment::{Enrolment, Experiments};
+use crate::fleet::Fleet;
+use crate::observe::{Recording, Telemetry, Trace};
+use crate::request::{Call, ParseError, Parser, RequestId};
+use crate::snapshot::Snapshot;
+use crate::tenants::Caller;
+pub(crate) use body::ReplyBody;
+use count_tokens::TokenCounter;
+use driver::Driver;
+use prefill_rates::PrefillRates;
+use private_cache::SharedCaches;
+use quarantine::Quarantine;
+use shadow::Shadows;
+
+pub(crate) struct Proxy {
+    pub fleet: Arc<Fleet>,
+    pub telemetry: Arc<Telemetry>,
+    pub experiments: Arc<Experiments>,
+    pub parser: Parser,
+    pub shadows: Shadows,
+    counter: TokenCounter,
+    quarantine: Quarantine,
+    shared_caches: SharedCaches,
+    prefill_rates: PrefillRates,
+}
+
+impl Proxy {
+    /// The recording begins before the future is polled, since hyper never polls it if the client
+    /// has already left.
+    pub fn serve(
+        self: Arc<Self>,
+        caller: Caller,
+        endpoint: Endpoint,
+        request: Request<Incoming>,
+    ) -> impl Future<Output = Response<ReplyBody>> {
+        let mut recording = self.begin_recording(&caller, endpoint, request.headers());
+        async move {
+            // 1. Read the body, scan it, find its model, and count and hash its prompt.
+            let call = match self.read(&caller, request, &mut recording).await {
+                Ok(call) => call,
+                Err(error) => return answer::unread(error, recording),
+            };
+            if endpoint == Endpoint::CountTokens {
+                return Box::pin(self.counter.serve(&self.fleet, &caller, &call, recording)).await;
+            }
+            // 2. Assign its arm, if its model has an experiment.
+            let enrolment = Enrolment::assign(&self.experiments, &call, &mut recording.record);
+            // 3. Ask the router for a lease. From here the driver owns the request.
+            let driver = Driver::admit(self, caller, call, recording, enrolment);
+            // 4. Try backends until one answers. The reply's body then polls the same driver, and
+            //    dropping the body frees the lease and writes the record.
+            driver.respond().await
+        }
+    }
+
+    pub fn new(
+        fleet: Arc<Fleet>,
+        telemetry: Arc<Telemetry>,
+        experiments: Arc<Experiments>,
+        parsing_threads: usize,
+    ) -> Self {
+        Self {
+            parser: Parser::new(fleet.clone(), parsing_threads),
+            fleet,
+            telemetry,
+            experiments,
+            shadows: Shadows::default(),
+            counter: TokenCounter::default(),
+            quarantine: Quarantine::default(),
+            shared_caches: SharedCaches::default(),
+            prefill_rates: PrefillRates::default(),
+        }
+    }
+
+    pub fn check_not_draining(&self) -> Result<(), ApiError> {
+        if self.telemetry.in_flight.is_draining() {
+            return Err(ErrorCode::NoBackend.because("the gateway is shutting down"));
+        }
+        Ok(())
+    }
+
+    pub fn check_some_backend_is_up(&self) -> Result<(), ApiError> {
+        let routes = self.fleet.catalog.listed();
+        let mut pools = routes.iter().flat_map(|route| self.experiments.serving_pools(route));
+        if pools.any(|pool| self.fleet.router.status().is_in_service(pool)) {
+            return Ok(());
+        }
+        Err(ErrorCode::NoBackend.because("no backend with a model is up"))
+    }
+
+    /// Drops what it remembers of the servers that a new snapshot lacks.
+    pub fn forget_former_backends(&self, snapshot: &Snapshot) {
+        let is_known =
+            |identity: u64| snapshot.all_backends.iter().any(|backend| backend.identity == identity);
+        self.shared_caches.retain(is_known);
+        self.prefill_rates.retain(is_known);
+    }
+
+    fn begin_recording(&self, caller: &Caller, endpoint: Endpoint, headers: &HeaderMap) -> Box<Recording> {
+        let config = &caller.snapshot.config;
+        let (id, slo) = (RequestId::of(headers).text(), caller.slo(config.routing.slo, endpoint));
+        let mut record = Record::new(id, SystemTime::now(), endpoint, slo);
+        record.tenant = caller.tenant.as_ref().map(|tenant| tenant.spec.name.clone());
+        let mut recording = Recording::begin(self.telemetry.clone(), self.fleet.router.clock(), record);
+        recording.trace = config.tracing.as_ref().map(|settings| Trace::of(headers, settings));
+        (recording.tenant, recording.is_logged) = (caller.id(), config.log.requests);
+        recording
+    }
+
+    async fn read(
+        &self,
+        caller: &Caller,
+        request: Request<Incoming>,
+        recording: &mut Recording,
+    ) -> Result<Call, ParseError> {
+        // A request that arrived before the drain began is served, however slow its body.
+        let accepted = self.check_not_draining();
+        let (limits, record) = (&caller.snapshot.config.limits, &mut recording.record);
+        let received = self.parser.receive(limits, record.endpoint, request).await;
+        if !matches!(received, Err(ParseError::BodyBroken)) {
+            accepted?;
+        }
+        let mut call = self.parser.parse(caller, received?).await.or_else(|error| {
+            // While no backend is up, none has listed its models.
+            if error.code == ErrorCode::ModelNotFound {
+                self.check_some_backend_is_up()?;
+            }
+            Err(error)
+        })?;
+        call.only = self.quarantine.backends_for(&call.body);
+        let continued = stored_response::follow(&self.fleet, caller, &mut call).await?;
+        call.describe(caller, continued, record);
+        if let Some(trace) = &recording.trace {
+            trace.pass_on(&mut call.headers);
+        }
+        Ok(call)
+    }
+}

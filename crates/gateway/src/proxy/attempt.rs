@@ -1,0 +1,241 @@
+//! One try on one backend, up to the point where its reply can be trusted.
+
+mod error;
+mod output_limit;
+mod truncation;
+
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
+
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Method, Response};
+use http_body_util::BodyExt;
+use tailwise_config::Limits;
+use tailwise_core::{Endpoint, EngineKind};
+use tailwise_engines::client::{Prober, ReadError, Reply, retry_after};
+use tailwise_engines::{OutputLimit, Quirks, quirks};
+use tailwise_protocol::{
+    Dialect, EngineError, ErrorCode, StreamEnd, StreamObserver, StreamOptions, WholeReply,
+};
+use tailwise_scheduler::{Failure, Placement};
+use tokio::time::{Instant, sleep_until};
+
+use super::answer::{Answer, Source};
+use super::headers;
+use super::pipe::Pipe;
+use super::relay::Relay;
+use crate::fleet::Fleet;
+use crate::request::Call;
+use crate::snapshot::Backend;
+use crate::tenants::Caller;
+pub(super) use error::AttemptError;
+use error::{Classifier, Tried};
+use output_limit::OutputCeiling;
+use truncation::TruncationCheck;
+
+pub(super) struct Attempt<'a> {
+    pub fleet: &'a Arc<Fleet>,
+    pub caller: &'a Caller,
+    pub call: &'a Call,
+    pub backend: &'a Arc<Backend>,
+    pub placement: &'a Placement,
+    /// When the request's first attempt began. The client has heard nothing since.
+    pub first_dispatch: Instant,
+    /// It is set when a stream's headers must go out without waiting for the first token.
+    pub early_commit: &'a OnceLock<HeaderValue>,
+}
+
+impl Attempt<'_> {
+    pub fn limits(&self) -> &Limits {
+        &self.caller.snapshot.config.limits
+    }
+
+    /// The text of a backend's own failures may name the operator's account and machines, or quote
+    /// another tenant's prompt.
+    pub fn keeps_errors_private(&self) -> bool {
+        self.caller.snapshot.has_tenants() || self.backend.engine() == EngineKind::Hosted
+    }
+
+    pub async fn run(&self) -> Tried {
+        self.timed(pin!(self.exchange())).await
+    }
+
+    pub fn must_verify_context(&self) -> bool {
+        TruncationCheck::of(self).is_some_and(|check| check.must_verify_context())
+    }
+
+    /// Has the model loaded, which is when Ollama tells its context.
+    pub async fn verify_context(self) -> Result<(), Box<AttemptError>> {
+        let (model, is_for_embeddings) = (&self.placement.model, !self.call.endpoint.generates());
+        let loading = async {
+            let verified = self.fleet.verify_context(self.backend, &self.slow_prober(), model, is_for_embeddings).await;
+            verified.map_err(|error| self.errors().fault(format!("could not load the model: {error}")))
+        };
+        self.timed(pin!(loading)).await
+    }
+
+    /// For pages that may have to wait for a model to load.
+    fn slow_prober(&self) -> Prober<'_> {
+        Prober { client: &self.backend.client, timeout: self.limits().first_token_timeout }
+    }
+
+    fn errors(&self) -> Classifier<'_> {
+        Classifier::of(self)
+    }
+
+    /// Waits for the backend, under the keep-alive and first-token deadlines.
+    async fn timed<T>(
+        &self,
+        mut exchange: impl Future<Output = Result<T, Box<AttemptError>>> + Unpin,
+    ) -> Result<T, Box<AttemptError>> {
+        let Limits { first_token_timeout, keep_alive, .. } = *self.limits();
+        let deadline = Instant::now() + first_token_timeout;
+        let commit_by = self.first_dispatch + keep_alive;
+        let first_alarm = if self.call.stream { deadline.min(commit_by) } else { deadline };
+        let mut alarm = pin!(sleep_until(first_alarm));
+        loop {
+            tokio::select! {
+                biased;
+                outcome = &mut exchange => return outcome,
+                () = &mut alarm => {}
+            }
+            if alarm.deadline() == deadline {
+                let cause = format!("gave no token within {first_token_timeout:?} (limits.first_token_timeout)");
+                return Err(self.errors().own(Failure::Fault, ErrorCode::BackendTimeout, cause, ""));
+            }
+            let _ = self.early_commit.set(self.backend.name_header.clone());
+            alarm.as_mut().reset(deadline);
+        }
+    }
+
+    /// Sends the request, and again with a lower output limit if the engine refuses the one it has.
+    async fn exchange(&self) -> Tried {
+        let (Self { call, placement, backend, .. }, quirks) = (self, quirks(self.backend.engine()));
+        let has_empty_prompt =
+            call.endpoint == Endpoint::Completions && call.prompt.filled_inputs < call.prompt.inputs;
+        if quirks.dies_of_empty_prompt && has_empty_prompt {
+            let cause = "cannot take an empty prompt".into();
+            return Err(self.errors().own(Failure::Declined, ErrorCode::InvalidRequest, cause, ""));
+        }
+        let truncation = quirks.truncates.then(|| TruncationCheck::of(self)).flatten();
+        if let Some(check) = &truncation {
+            Box::pin(check.before_sending()).await?;
+        }
+        // A context that the operator set is one that the engine does not keep to by itself.
+        let is_engines_own = backend.server.context_of(&placement.model) == placement.context.known();
+        let takes = match if is_engines_own { quirks.output_limit } else { OutputLimit::Room } {
+            // How much of the prompt the engine will keep is not known.
+            OutputLimit::Room if call.allows_truncation => OutputLimit::Context,
+            takes => takes,
+        };
+        let mut ceiling = OutputCeiling::new(call.max_output(), takes, placement);
+        loop {
+            match self.send(quirks, ceiling.limit, truncation.as_ref()).await {
+                Err(error) if error.overflow.is_some_and(|overflow| ceiling.lower(overflow)) => {}
+                tried => return tried,
+            }
+        }
+    }
+
+    async fn send(
+        &self,
+        quirks: &Quirks,
+        most_output: Option<u32>,
+        truncation: Option<&TruncationCheck<'_>>,
+    ) -> Tried {
+        let (Self { call, backend, .. }, errors) = (self, self.errors());
+        let dialect = Dialect {
+            model: Some(&*self.placement.model).filter(|name| *name != call.model),
+            parameters: Some(&call.route.parameters),
+            most_output,
+            needs_max_tokens: quirks.ignores_max_completion_tokens,
+            takes_one_limit: quirks.takes_one_limit,
+            takes_cache_salt: quirks.takes_cache_salt.contains(&call.endpoint),
+        };
+        let (body, headers) = (call.rewrite.apply(&call.body, dialect), call.headers_for(backend));
+        let sent = backend.client.send(Method::POST, call.endpoint.path(), &headers, body).await;
+        let (head, mut reply) = sent.map_err(|error| errors.unsent(&error))?.into_parts();
+        let mut response = Response::new(());
+        *response.status_mut() = head.status;
+        *response.headers_mut() = headers::for_client(&head.headers, self.caller.snapshot.has_tenants());
+
+        let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        let content_type = content_type.unwrap_or_default();
+        let is_json = content_type.contains("json");
+        let streams = content_type.starts_with("text/event-stream") || (call.stream && !is_json);
+        if streams && quirks.closes_after_stream {
+            reply.forbid_reuse();
+        }
+        if head.status.is_success() && call.endpoint.is_opaque() && !is_json {
+            return self.await_first_bytes(response, reply).await;
+        } else if head.status.is_success() && streams {
+            let cut_count = truncation.and_then(TruncationCheck::count_of_cut_prompt);
+            return self.await_first_token(response, reply, cut_count).await;
+        }
+        let body = reply.read_whole(self.limits().max_reply).await.map_err(|error| match error {
+            ReadError::TooLarge | ReadError::NoRoom => errors.too_large(),
+            ReadError::Broken(error) => errors.fault(format!("broke off its reply ({error})")),
+        })?;
+        if !head.status.is_success() {
+            let error = EngineError::read(&body);
+            return errors.classify(&error, response.map(|()| body), retry_after(&head.headers));
+        }
+        let whole = match WholeReply::read(call.endpoint, body, call.model_in_reply()) {
+            Ok(whole) => whole,
+            Err(error) => return errors.classify_after_200(&error),
+        };
+        if let Some(check) = truncation {
+            check.after_reply(whole.usage).await?;
+        }
+        Ok(Answer::Whole(response.map(|()| whole)))
+    }
+
+    async fn await_first_bytes(&self, mut response: Response<()>, mut reply: Reply) -> Tried {
+        let frame = reply.body.frame().await.transpose();
+        let frame = frame.map_err(|error| self.errors().fault(format!("broke off its reply ({error})")))?;
+        let opening = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
+        let pipe = Pipe::new(reply, opening, self.limits().stream_idle_timeout);
+        headers::forbid_buffering(response.headers_mut());
+        Ok(Answer::Streamed(response.map(|()| Source::Opaque(pipe))))
+    }
+
+    /// Holds the stream's opening back until a token or a finish shows that it is real.
+    async fn await_first_token(
+        &self,
+        mut response: Response<()>,
+        mut reply: Reply,
+        cut_count: Option<u32>,
+    ) -> Tried {
+        let (max_reply, errors) = (self.limits().max_reply as usize, self.errors());
+        let mut observer = StreamObserver::new(&StreamOptions {
+            endpoint: self.call.endpoint,
+            public_model: self.call.model_in_reply(),
+            keep_usage: self.call.wants_usage,
+            choices: self.call.choices.saturating_mul(self.call.prompt.inputs),
+            max_event_bytes: max_reply,
+            cut_count,
+        });
+        let mut opening = Vec::new();
+        while !observer.has_begun() && observer.end != Some(StreamEnd::Complete) {
+            match &observer.end {
+                None if opening.len() <= max_reply => {}
+                Some(StreamEnd::Failed(error)) => return errors.classify_after_200(error),
+                Some(StreamEnd::PromptCut) => return Err(errors.prompt_cut()),
+                Some(StreamEnd::Truncated) => {
+                    return Err(errors.fault("ended its stream before any token".into()));
+                }
+                _ => return Err(errors.too_large()),
+            }
+            let frame = reply.body.frame().await.transpose();
+            let frame = frame.map_err(|error| errors.fault(format!("broke off its stream ({error})")))?;
+            let now = self.fleet.router.clock().now();
+            opening.extend_from_slice(&match frame {
+                Some(frame) => observer.feed(now, frame.into_data().unwrap_or_default()),
+                None => observer.close(now),
+            });
+        }
+        let relay = Relay::new(self, reply, observer, opening.into());
+        headers::mark_as_stream(response.headers_mut());
+        Ok(Answer::Streamed(response.map(|()| Source::Events(relay))))
+    }
+}

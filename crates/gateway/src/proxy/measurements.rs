@@ -1,0 +1,78 @@
+//! What was measured of a reply, and what of that goes into its record and to the scheduler.
+
+use tailwise_core::{Moment, Outcome, Record, TokenCount};
+use tailwise_protocol::{StreamObserver, Usage, WholeReply};
+use tailwise_scheduler::Served;
+
+use crate::request::Call;
+
+#[derive(Default)]
+pub(super) enum Measurements {
+    /// No reply came, or none that the gateway understands.
+    #[default]
+    None,
+    Whole {
+        usage: Usage,
+        /// Too rough to record, but without it the whole reply would be learnt as prefill.
+        rough_output_tokens: Option<u32>,
+    },
+    Stream {
+        observer: Box<StreamObserver>,
+        /// A client that was slow to read has stretched the stream's times.
+        has_slow_client: bool,
+    },
+}
+
+impl Measurements {
+    pub fn of_whole(whole: &WholeReply) -> Self {
+        Self::Whole { usage: whole.usage, rough_output_tokens: whole.rough_output_tokens }
+    }
+
+    /// Returns what the scheduler may learn from. The record must have its outcome.
+    pub fn write_to(self, record: &mut Record, call: &Call, arrived: Moment) -> Served {
+        let reported = match &self {
+            Self::None => Usage::default(),
+            Self::Whole { usage, .. } => *usage,
+            Self::Stream { observer, .. } => observer.usage,
+        };
+        let usage = call.plausible(reported, record.engine_state.context);
+        let exact = |tokens| TokenCount { tokens, estimated: false };
+        record.prompt_tokens = usage.prompt.map(exact).or(record.prompt_tokens);
+        record.cached_tokens = usage.cached;
+        record.output_tokens = usage.output.map(exact);
+        let mut served = Served {
+            prompt_tokens: usage.prompt,
+            cached_tokens: usage.cached,
+            output_tokens: usage.output,
+            decode_time: None,
+        };
+        match self {
+            Self::None if record.outcome == Outcome::Cancelled && !call.stream => {
+                record.deadline_tokens = call.max_output();
+            }
+            Self::None => {}
+            Self::Whole { rough_output_tokens, .. } => {
+                served.output_tokens = usage.output.or(rough_output_tokens);
+                let of_each_reply = served.output_tokens.map(|all| all / call.replies());
+                record.deadline_tokens =
+                    of_each_reply.filter(|_| call.endpoint.generates() && of_each_reply != usage.output);
+            }
+            Self::Stream { observer, has_slow_client } => {
+                let estimate = TokenCount { tokens: observer.token_chunks(), estimated: true };
+                let tokens = record.output_tokens.get_or_insert(estimate).tokens;
+                // A client that stopped reading and then left has not been let down by the backend.
+                let is_judged = !has_slow_client || record.outcome == Outcome::Ok;
+                let decode_time = observer.decode_time().filter(|_| call.replies() == 1 && is_judged);
+                record.tpot = decode_time.and_then(|time| time.checked_div(tokens.saturating_sub(1)));
+                // It was waiting for one more token, so a stream that had stalled is late too.
+                record.deadline_tokens = (record.outcome == Outcome::Cancelled && is_judged)
+                    .then(|| (tokens / call.replies()).saturating_add(1));
+                record.ttft = observer.first_token.map(|at| at.since(arrived));
+                (record.finish_reason, record.gaps) = (observer.finish_reason, observer.gaps);
+                served.output_tokens = Some(tokens);
+                served.decode_time = decode_time.filter(|_| !has_slow_client);
+            }
+        }
+        served
+    }
+}

@@ -1,0 +1,190 @@
+//! Reads a stream of events after its first token, and tells a whole one from a broken one.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body::Body;
+use tailwise_config::Limits;
+use tailwise_core::{Endpoint, Moment};
+use tailwise_engines::client::Reply;
+use tailwise_engines::{Blame, blame, quirks};
+use tailwise_protocol::{ApiError, ErrorCode, StreamEnd, StreamObserver};
+use tailwise_router::Router;
+use tailwise_scheduler::{Failure, Health};
+use tokio::time::{Instant, Sleep, sleep};
+
+use super::answer::{Breakage, Relayed};
+use super::attempt::Attempt;
+use super::body::keep_alive_for;
+use super::measurements::Measurements;
+use crate::snapshot::{Backend, Snapshot};
+
+/// How long after `[DONE]` the engine's body gets to end, so that its connection can be reused.
+const LINGER: Duration = Duration::from_millis(250);
+/// A longer pause between two polls is the client's doing.
+const SLOW_CLIENT: Duration = Duration::from_millis(100);
+
+pub(super) struct Relay {
+    pub observer: StreamObserver,
+    /// `None` once there is nothing more to read.
+    reply: Option<Reply>,
+    /// The bytes that were held back until the first token.
+    opening: Bytes,
+    endpoint: Endpoint,
+    backend: Arc<Backend>,
+    snapshot: Arc<Snapshot>,
+    context: Option<u32>,
+    /// The engine says nothing while the model writes a tool call, and this request has tools.
+    may_be_silent: bool,
+    keeps_errors_private: bool,
+    /// Moved only when it rings, so a chunk costs no timer work.
+    alarm: Pin<Box<Sleep>>,
+    yielded_at: Option<Moment>,
+    has_slow_client: bool,
+}
+
+impl Relay {
+    pub fn new(attempt: &Attempt<'_>, reply: Reply, observer: StreamObserver, opening: Bytes) -> Box<Self> {
+        let (Attempt { backend, call, .. }, limits) = (attempt, attempt.limits());
+        let is_complete = observer.end == Some(StreamEnd::Complete);
+        let first_alarm = if is_complete { LINGER } else { limits.stream_idle_timeout.min(limits.keep_alive) };
+        Box::new(Self {
+            observer,
+            reply: Some(reply),
+            opening,
+            endpoint: call.endpoint,
+            backend: Arc::clone(backend),
+            snapshot: attempt.caller.snapshot.clone(),
+            context: attempt.placement.context.known(),
+            may_be_silent: call.prompt.has_tools() && quirks(backend.engine()).buffers_tool_calls,
+            keeps_errors_private: attempt.keeps_errors_private(),
+            alarm: Box::pin(sleep(first_alarm)),
+            yielded_at: None,
+            has_slow_client: false,
+        })
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.observer.end == Some(StreamEnd::Complete)
+    }
+
+    pub fn poll(&mut self, cx: &mut Context<'_>, router: &Router) -> Poll<Relayed> {
+        if !self.opening.is_empty() {
+            return Poll::Ready(Relayed::Bytes(std::mem::take(&mut self.opening)));
+        }
+        let now = router.clock().now();
+        self.note_slow_client(now);
+        loop {
+            let Some(reply) = &mut self.reply else { return Poll::Ready(Relayed::End) };
+            if let Some(end) = self.observer.end.take_if(|end| *end != StreamEnd::Complete) {
+                return Poll::Ready(Relayed::Broke(self.ended_badly(&end)));
+            }
+            let was_complete = self.observer.end.is_some();
+            let bytes = match Pin::new(&mut reply.body).poll_frame(cx) {
+                Poll::Ready(Some(Ok(frame))) => self.observer.feed(now, frame.into_data().unwrap_or_default()),
+                Poll::Ready(None) if was_complete => {
+                    if let Some(reply) = self.reply.take() {
+                        reply.release();
+                    }
+                    return Poll::Ready(Relayed::End);
+                }
+                Poll::Ready(None) => self.observer.close(now),
+                Poll::Ready(Some(Err(_))) if was_complete => return Poll::Ready(Relayed::End),
+                Poll::Ready(Some(Err(error))) => {
+                    let cause = format!("broke off its stream ({error})");
+                    let breakage = self.break_off(Failure::Fault, ErrorCode::BackendError, &cause);
+                    return Poll::Ready(Relayed::Broke(breakage));
+                }
+                Poll::Pending if was_complete => return self.alarm.as_mut().poll(cx).map(|()| Relayed::End),
+                Poll::Pending => return self.poll_silence(cx, router, now.since(self.observer.last_event)),
+            };
+            if !was_complete && self.is_complete() {
+                self.alarm.as_mut().reset(Instant::now() + LINGER);
+            }
+            if !bytes.is_empty() {
+                self.yielded_at = Some(now);
+                return Poll::Ready(Relayed::Bytes(bytes));
+            }
+        }
+    }
+
+    /// Closes the connection, unless it has gone back to the pool.
+    pub fn into_measurements(mut self, now: Moment) -> Measurements {
+        self.note_slow_client(now);
+        Measurements::of_stream(self.observer, self.has_slow_client)
+    }
+
+    fn note_slow_client(&mut self, now: Moment) {
+        self.has_slow_client |= self.yielded_at.take().is_some_and(|at| now.since(at) > SLOW_CLIENT);
+    }
+
+    /// Keeps a silent stream alive, until it has been silent for too long.
+    fn poll_silence(&mut self, cx: &mut Context<'_>, router: &Router, silence: Duration) -> Poll<Relayed> {
+        let Limits { stream_idle_timeout, first_token_timeout, keep_alive, .. } = self.snapshot.config.limits;
+        loop {
+            ready!(self.alarm.as_mut().poll(cx));
+            // While its probes pass, a tool call gets as long as a first token would.
+            let may_write_tool_call = self.may_be_silent
+                && stream_idle_timeout < first_token_timeout
+                && router.status().health(self.backend.id) != Health::Down;
+            let (limit, setting, failure) = if may_write_tool_call {
+                (first_token_timeout, "first_token_timeout", Failure::BadOutput)
+            } else {
+                (stream_idle_timeout, "stream_idle_timeout", Failure::Fault)
+            };
+            if silence >= limit {
+                let cause = format!("was silent for {limit:?} (limits.{setting})");
+                return Poll::Ready(Relayed::Broke(self.break_off(failure, ErrorCode::BackendTimeout, &cause)));
+            }
+            let until_filler = keep_alive.checked_sub(silence).filter(|time| !time.is_zero());
+            self.alarm.as_mut().reset(Instant::now() + until_filler.unwrap_or(keep_alive).min(limit - silence));
+            if until_filler.is_none() {
+                return Poll::Ready(Relayed::Bytes(keep_alive_for(self.endpoint, true)));
+            }
+        }
+    }
+
+    fn ended_badly(&mut self, end: &StreamEnd) -> Breakage {
+        let code = ErrorCode::BackendError;
+        let error = match end {
+            StreamEnd::Failed(error) => error,
+            StreamEnd::PromptCut => {
+                let error = ApiError::overflow(None, self.context);
+                let breakage = self.break_off(Failure::Declined, error.code, "cut the prompt to fit its context");
+                return Breakage { event: Some(error.to_event(self.endpoint, self.response_id())), ..breakage };
+            }
+            StreamEnd::EventTooLarge => {
+                return self.break_off(Failure::Fault, code, "sent an event over limits.max_reply");
+            }
+            StreamEnd::Truncated | StreamEnd::Complete => {
+                return self.break_off(Failure::Fault, code, "ended its stream before the reply was finished");
+            }
+        };
+        self.backend.learn_from(error);
+        let failure = match blame(self.backend.engine(), self.endpoint, error.status.unwrap_or(500), error) {
+            Blame::Backend | Blame::Account => Failure::Fault,
+            Blame::Busy => Failure::Busy,
+            _ => Failure::BadOutput,
+        };
+        let mut breakage = self.break_off(failure, code, "sent an error in its stream");
+        // An error about what the model wrote is the client's own business.
+        if failure == Failure::BadOutput || !self.keeps_errors_private {
+            breakage.event = Some(error.to_event(self.endpoint, self.response_id()));
+        }
+        breakage
+    }
+
+    fn break_off(&mut self, failure: Failure, code: ErrorCode, cause: &str) -> Breakage {
+        self.reply = None;
+        let error = code.because(format!("backend {} {cause}", self.backend.shown_name));
+        let event = Some(error.to_event(self.endpoint, self.response_id()));
+        Breakage { failure, code, cause: cause.into(), event }
+    }
+
+    fn response_id(&self) -> Option<&str> {
+        self.observer.response_id.as_deref()
+    }
+}

@@ -1,0 +1,138 @@
+//! When a request is tried again, and which error its client hears of if no attempt succeeds.
+//!
+//! An attempt that ends in an [`AttemptError`] is retried on another backend unless
+//! [`Retries::after`] stops it, or the router has no backend, attempt or retry budget left.
+//! `attempt/error.rs` decides which of an engine's answers are such errors.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderValue;
+use tailwise_core::Failover;
+use tailwise_protocol::{ApiError, ErrorCode};
+use tailwise_scheduler::{BackendId, Failure, Lack, Refusal};
+use tokio::time::Instant;
+
+use super::answer::Answer;
+use super::attempt::AttemptError;
+use super::quarantine::Quarantine;
+use crate::request::Call;
+use crate::snapshot::Backend;
+
+/// One request's attempts so far.
+#[derive(Default)]
+pub(super) struct Retries {
+    /// When the first began. The client has heard nothing since.
+    pub first_dispatch: Option<Instant>,
+    /// The backends on which it has had a model loaded, to read its context.
+    loaded_on: Vec<BackendId>,
+    /// The backends that had the request when they failed, and so may have died of it.
+    may_have_crashed: Vec<Arc<Backend>>,
+    /// With the time that the longest of its attempts took.
+    failover: Option<(Failover, Duration)>,
+    /// The error for the client, and the name of the backend that it is from.
+    error: Option<Box<(Answer, HeaderValue)>>,
+    /// That error says that the prompt is too long.
+    is_overflow: bool,
+    /// The gravest thing that has gone wrong.
+    worst: Option<Severity>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Severity {
+    /// A backend's context is too short.
+    Overflow,
+    /// A backend is well, and cannot take the request for another reason.
+    Mismatch,
+    /// A backend that could have served it did not.
+    Failed,
+}
+
+pub(super) enum Next {
+    Retry(Failure),
+    Stop(ApiError),
+}
+
+impl Retries {
+    pub async fn after(
+        &mut self,
+        error: AttemptError,
+        backend: &Arc<Backend>,
+        took: Duration,
+        call: &Call,
+        quarantine: &Quarantine,
+    ) -> Next {
+        if !error.is_mismatch() {
+            self.add_to_failover(backend, took);
+        }
+        let is_new = self.may_have_crashed.iter().all(|other| other.id != backend.id);
+        if error.may_have_crashed && is_new {
+            self.may_have_crashed.push(backend.clone());
+            if Box::pin(quarantine.add_if_deadly(&call.body, &self.may_have_crashed)).await {
+                let message = "two backends died while they had this request, so no other gets it";
+                return Next::Stop(ErrorCode::BackendError.because(message));
+            }
+        }
+        let failure = error.failure;
+        self.keep_if_most_useful(error, backend, call.fell_back);
+        Next::Retry(failure)
+    }
+
+    /// The error of an attempt, unless the router's own refusal says more.
+    pub fn error_instead_of(&mut self, refusal: Refusal) -> Option<(Answer, HeaderValue)> {
+        let is_more_useful = match refusal {
+            // If only contexts were too short, a backend with a longer one is down, and the client
+            // need not shorten anything.
+            Refusal::NoBackend => self.worst > Some(Severity::Overflow),
+            Refusal::Context { .. } => self.is_overflow || self.worst == Some(Severity::Failed),
+            Refusal::NoRetry | Refusal::Endpoint | Refusal::PromptForm => true,
+            _ => false,
+        };
+        self.error.take().filter(|_| is_more_useful).map(|error| *error)
+    }
+
+    /// True only once for a backend, so that a context which keeps changing cannot make a loop.
+    pub fn may_load_model_on(&mut self, backend: BackendId) -> bool {
+        let is_first = !self.loaded_on.contains(&backend);
+        self.loaded_on.extend(is_first.then_some(backend));
+        is_first
+    }
+
+    pub fn failover(&self) -> Option<Failover> {
+        self.failover.as_ref().map(|(failover, _)| failover.clone())
+    }
+
+    fn add_to_failover(&mut self, backend: &Backend, took: Duration) {
+        let this = Failover { backend: backend.name.clone(), engine: backend.engine(), time: took };
+        self.failover = Some(match self.failover.take() {
+            None => (this, took),
+            Some((earlier, longest)) => {
+                let time = earlier.time + took;
+                let slowest = if took > longest { this } else { earlier };
+                (Failover { time, ..slowest }, longest.max(took))
+            }
+        });
+    }
+
+    /// A failure replaces any earlier error, since "not served here" would blame the client for
+    /// it. Among mismatches the first is kept, or an overflow, which agents can act on. A mismatch
+    /// of the fallback model is nothing that the client asked for.
+    fn keep_if_most_useful(&mut self, error: AttemptError, backend: &Backend, fell_back: bool) {
+        let severity = match error.failure {
+            Failure::Lacks(Lack::Context(_)) => Severity::Overflow,
+            _ if error.is_mismatch() => Severity::Mismatch,
+            _ => Severity::Failed,
+        };
+        self.worst = self.worst.max(Some(severity));
+        let is_kept = match severity {
+            Severity::Failed => true,
+            _ if fell_back => false,
+            Severity::Overflow if self.worst < Some(Severity::Failed) => true,
+            _ => self.error.is_none(),
+        };
+        if is_kept {
+            self.is_overflow = severity == Severity::Overflow;
+            self.error = Some(Box::new((error.answer, backend.name_header.clone())));
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Copies of requests, sent to a candidate whose replies nobody reads.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use http_body_util::BodyExt;
+use parking_lot::Mutex;
+use tailwise_core::{Record, Role, Trial};
+use tokio::task::JoinSet;
+
+use super::{Driver, Proxy};
+use crate::experiment::Enrolment;
+use crate::observe::Recording;
+use crate::request::Call;
+use crate::tenants::Caller;
+
+/// The tasks of the copies that are running.
+#[derive(Default)]
+pub(crate) struct Shadows(Mutex<JoinSet<()>>);
+
+impl Shadows {
+    /// Copies a request that is being sent, if it is due for that. It waits for nothing.
+    pub(super) fn send_copy(
+        &self,
+        proxy: &Arc<Proxy>,
+        caller: &Caller,
+        call: &Call,
+        real: &mut Record,
+        enrolment: &mut Enrolment,
+    ) {
+        let Some((trial, copy)) = real.trial.as_mut().zip(enrolment.take_copy()) else { return };
+        // A pair without its copy tells the report that one was skipped.
+        trial.pair = Some(fastrand::u64(..));
+        // Held from before the check, so that no copy starts after `abort_all`.
+        let mut tasks = self.0.lock();
+        let place = copy.take_place(&proxy.experiments).filter(|_| !proxy.telemetry.in_flight.is_draining());
+        let Some(place) = place else { return copy.count_as_skipped(&proxy.experiments) };
+
+        let record = Record {
+            trial: Some(Trial { role: Role::Shadow, ..trial.clone() }),
+            arm: Some(copy.arm_name().clone()),
+            model: real.model.clone(),
+            tenant: real.tenant.clone(),
+            conversation: real.conversation,
+            streamed: real.streamed,
+            ..Record::new(real.id.clone(), SystemTime::now(), call.endpoint, real.slo)
+        };
+        let recording = Recording::begin(proxy.telemetry.clone(), proxy.fleet.router.clock(), record);
+        // With no tenant, it takes none of that tenant's places or tokens.
+        let caller = Caller { snapshot: caller.snapshot.clone(), tenant: None };
+        let (proxy, call) = (proxy.clone(), call.clone());
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(async move {
+            let _place = place;
+            let mut reply = Driver::admit(proxy, caller, call, recording, Some(copy)).respond().await.into_body();
+            while reply.frame().await.is_some() {}
+        });
+    }
+
+    /// A drain does not wait for copies.
+    pub fn abort_all(&self) {
+        self.0.lock().abort_all();
+    }
+}

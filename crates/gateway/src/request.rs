@@ -1,0 +1,15 @@
+//! From a request's bytes to a [`Call`].
+
+mod body;
+mod buffers;
+mod call;
+mod decompress;
+mod headers;
+mod id;
+mod parse;
+
+pub(crate) use body::discard_body;
+pub(crate) use call::Call;
+pub(crate) use headers::end_to_end;
+pub(crate) use id::RequestId;
+pub(crate) use parse::{ParseError, Parser};

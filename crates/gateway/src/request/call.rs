@@ -1,0 +1,112 @@
+//! A request that has been understood, and names a served model.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::HeaderMap;
+use tailwise_core::{Endpoint, EngineKind};
+use tailwise_prompt::Prompt;
+use tailwise_protocol::{Rewrite, Usage};
+use tailwise_scheduler::BackendId;
+
+use super::buffers::Charge;
+use super::headers;
+use crate::fleet::Route;
+use crate::snapshot::Backend;
+
+/// What a template, or a provider's own tools, may add to a prompt.
+const MAX_TEMPLATE_TOKENS: u32 = 32_768;
+/// The longest context that is sold.
+const MAX_PROMPT_TOKENS: u32 = 2 << 20;
+/// Some engines leave reasoning out of the output limit, or ignore the limit, so a count of this
+/// many is believed whatever was asked for.
+const ALWAYS_PLAUSIBLE_OUTPUT_TOKENS: u32 = 32_768;
+/// No model writes more in one reply.
+const MAX_OUTPUT_TOKENS: u32 = 262_144;
+
+#[derive(Clone)]
+pub(crate) struct Call {
+    pub route: Arc<Route>,
+    pub endpoint: Endpoint,
+    /// The name as the client spelt it.
+    pub model: String,
+    /// It has been moved to another model than the one that it names.
+    pub fell_back: bool,
+    pub body: Bytes,
+    pub rewrite: Rewrite,
+    /// Those of the client's that a backend may get.
+    pub headers: HeaderMap,
+    pub prompt: Arc<Prompt>,
+    pub stream: bool,
+    pub wants_usage: bool,
+    /// Whether an event of a type that it does not know may come before its reply.
+    pub takes_unknown_events: bool,
+    pub allows_truncation: bool,
+    pub choices: u32,
+    /// A hash of the name that the client gave its conversation, and of its tenant.
+    pub session: Option<u64>,
+    /// Its `previous_response_id`.
+    pub continues: Option<String>,
+    /// The backends that it is confined to.
+    pub only: Option<Arc<[BackendId]>>,
+    /// The output limit as the client sent it.
+    pub(super) asked_output: Option<u32>,
+    pub(super) body_bytes: usize,
+    /// The body's part of `limits.max_buffered`.
+    pub(super) charge: Option<Arc<Charge>>,
+}
+
+impl Call {
+    /// Stands for the conversation where there is none.
+    pub fn fingerprint(&self) -> u64 {
+        self.prompt.replay_hashes.last().copied().unwrap_or(0)
+    }
+
+    /// With its model's default and cap.
+    pub fn max_output(&self) -> Option<u32> {
+        self.route.parameters.output_limit(self.asked_output).filter(|_| self.endpoint.generates())
+    }
+
+    /// How many replies the engine writes side by side.
+    pub fn replies(&self) -> u32 {
+        self.choices.saturating_mul(self.prompt.inputs).max(1)
+    }
+
+    pub fn model_in_reply(&self) -> &str {
+        if self.fell_back { &self.route.name } else { &self.model }
+    }
+
+    /// A provider gets only the clients' headers that its API needs, or that the config names.
+    pub fn headers_for(&self, backend: &Backend) -> Cow<'_, HeaderMap> {
+        match backend.engine() {
+            EngineKind::Hosted => {
+                Cow::Owned(headers::for_provider(&self.headers, &backend.spec.forward_headers))
+            }
+            _ => Cow::Borrowed(&self.headers),
+        }
+    }
+
+    /// Leaves out the counts that no engine could rightly report for this request, so that one
+    /// absurd figure spoils no total and no estimate.
+    pub fn plausible(&self, usage: Usage, context: Option<u32>) -> Usage {
+        let inputs = self.prompt.inputs;
+        let is_all_text =
+            !(self.prompt.has_media() || self.continues.is_some() || self.endpoint.is_opaque());
+        // A token of text is at least a byte.
+        let of_text = (self.body_bytes as u32).saturating_add(MAX_TEMPLATE_TOKENS.saturating_mul(inputs));
+        let prompt = if is_all_text { of_text } else { MAX_PROMPT_TOKENS };
+        let output = self.max_output().unwrap_or(u32::MAX);
+        let output = output.clamp(ALWAYS_PLAUSIBLE_OUTPUT_TOKENS, MAX_OUTPUT_TOKENS);
+        // A context that the operator set may be less than the engine's.
+        let context = context.filter(|_| !self.endpoint.is_opaque());
+        let room = context.map_or(u32::MAX, |tokens| tokens.saturating_mul(2));
+        let (prompt, output) = (prompt.min(room.saturating_mul(inputs)), output.min(room));
+        usage.within(prompt.saturating_mul(self.choices), output.saturating_mul(self.replies()))
+    }
+
+    /// For when it will not be sent again. A stream may run for minutes after that.
+    pub fn release_body(&mut self) {
+        (self.body, self.headers, self.charge) = (Bytes::new(), HeaderMap::new(), None);
+    }
+}

@@ -1,0 +1,132 @@
+//! One backend: how to reach it, and what its server has said of itself.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use http::HeaderValue;
+use parking_lot::{Mutex, RwLock};
+use tailwise_config::{BackendUrl, Config};
+use tailwise_core::{EngineKind, EngineState, Labels};
+use tailwise_engines::client::{Client, Prober};
+use tailwise_engines::{Facts, Load, is_shared_pool_overflow};
+use tailwise_protocol::EngineError;
+use tailwise_scheduler::BackendId;
+use tokio::sync::Notify;
+use xxhash_rust::xxh3::xxh3_64;
+
+/// As one config has it.
+#[derive(Clone)]
+pub(crate) struct Backend {
+    pub id: BackendId,
+    /// A hash of its URL, which is the same in every config and on every replica.
+    pub identity: u64,
+    pub name: Arc<str>,
+    /// What clients are told. A discovered backend's own name is its address, which tenants could
+    /// call to get past their limits.
+    pub shown_name: Arc<str>,
+    pub name_header: HeaderValue,
+    pub labels: Option<Arc<Labels>>,
+    pub spec: tailwise_config::Backend,
+    pub client: Client,
+    /// It has been removed, and only finishes what it has.
+    pub retired: bool,
+    pub server: Arc<Server>,
+}
+
+/// What is known of the server at a URL. It outlives a config.
+#[derive(Default)]
+pub(crate) struct Server {
+    /// `None` until it has first answered.
+    pub facts: RwLock<Option<Facts>>,
+    pub load: Mutex<Option<Load>>,
+    /// Those that the engine has reported and no record has yet.
+    pub preemptions: AtomicU32,
+    /// Traffic has shown that its slots share one KV pool.
+    pub has_overflowed: AtomicBool,
+    /// Each model's context, as read just after the gateway had the model loaded.
+    pub verified_contexts: Mutex<HashMap<String, Option<u32>>>,
+    /// The first model of a server that answers to any name. Names were mapped to that one.
+    pub first_model: OnceLock<String>,
+    /// Asks for its facts to be read again, because traffic suggests that they are out of date.
+    pub refresh_facts: Notify,
+    /// Held while its facts are read, so that old ones cannot overwrite newer ones.
+    pub reading_facts: tokio::sync::Mutex<()>,
+    /// Notified after each probe. Start-up waits for the first.
+    pub probed: Notify,
+}
+
+impl Server {
+    pub fn context_of(&self, model: &str) -> Option<u32> {
+        self.facts.read().as_ref()?.model(model)?.context
+    }
+
+    pub fn is_context_verified(&self, model: &str) -> bool {
+        let context = self.context_of(model);
+        self.verified_contexts.lock().get(model) == Some(&context)
+    }
+}
+
+impl Backend {
+    pub fn new(
+        id: BackendId,
+        spec: &tailwise_config::Backend,
+        config: &Config,
+        server: Arc<Server>,
+    ) -> Self {
+        let shown_name = match &spec.group {
+            Some(group) if !config.tenants.is_empty() => format!("{group}/{}", id.0),
+            _ => spec.name.clone(),
+        };
+        Self {
+            id,
+            identity: Self::identity_of(&spec.url),
+            name: spec.name.as_str().into(),
+            name_header: HeaderValue::from_str(&shown_name).unwrap_or(HeaderValue::from(id.0)),
+            shown_name: shown_name.into(),
+            labels: (!spec.labels.is_empty()).then(|| spec.labels.clone().into()),
+            spec: spec.clone(),
+            client: Client::new(spec, config.limits.connect_timeout),
+            retired: false,
+            server,
+        }
+    }
+
+    pub fn identity_of(url: &BackendUrl) -> u64 {
+        xxh3_64(url.to_string().as_bytes())
+    }
+
+    pub fn engine(&self) -> EngineKind {
+        self.server.facts.read().as_ref().map_or(EngineKind::Generic, |facts| facts.engine)
+    }
+
+    /// For one record, which takes the preemptions so far.
+    pub fn take_state(&self, context: Option<u32>) -> EngineState {
+        let (facts, load) = (self.server.facts.read(), *self.server.load.lock());
+        let preemptions = load.and_then(|load| load.preemptions);
+        EngineState {
+            slots: self.spec.slots.or(facts.as_ref().and_then(|facts| facts.slots)),
+            kv_tokens: self.spec.kv_tokens.or(facts.as_ref().and_then(|facts| facts.kv_tokens)),
+            context,
+            kv_usage: load.and_then(|load| load.kv_usage),
+            preemptions: preemptions.map(|_| self.server.preemptions.swap(0, Ordering::Relaxed)),
+        }
+    }
+
+    /// llama.cpp does not say whether its slots share a KV pool, but its error does when one fills.
+    pub fn learn_from(&self, error: &EngineError) {
+        if is_shared_pool_overflow(self.engine(), &error.message)
+            && !self.server.has_overflowed.swap(true, Ordering::Relaxed)
+        {
+            tracing::warn!(
+                backend = &*self.name,
+                "its shared KV pool overflowed; keeping requests within it"
+            );
+            self.server.refresh_facts.notify_one();
+        }
+    }
+
+    pub fn prober(&self) -> Prober<'_> {
+        Prober::new(&self.client)
+    }
+}

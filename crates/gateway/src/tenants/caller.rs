@@ -1,0 +1,96 @@
+//! A recognised client, and what it may ask for.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+use tailwise_config::{Auth, KeyHash};
+use tailwise_core::{Endpoint, Slo};
+use tailwise_protocol::{ApiError, ErrorCode, RequestView};
+use tailwise_scheduler::TenantId;
+
+use super::keys_in;
+use crate::snapshot::{Snapshot, Tenant};
+
+/// No client may send a salt that starts so, which is what keeps the private ones private.
+const SALT_PREFIX: &str = "tailwise-";
+
+#[derive(Clone)]
+pub(crate) struct Caller {
+    /// The config that its request arrived under.
+    pub snapshot: Arc<Snapshot>,
+    /// `None` for a client without a key, where the config lets those in.
+    pub tenant: Option<Arc<Tenant>>,
+}
+
+impl Caller {
+    /// `None` if it needs a key and has no valid one.
+    pub fn recognise(snapshot: Arc<Snapshot>, headers: &HeaderMap) -> Option<Self> {
+        let tenant = keys_in(headers).find_map(|key| snapshot.tenants.with_key(key)).cloned();
+        (tenant.is_some() || snapshot.config.auth == Auth::None).then_some(Self { snapshot, tenant })
+    }
+
+    pub fn id(&self) -> TenantId {
+        self.tenant.as_ref().map_or(TenantId::NONE, |tenant| tenant.id)
+    }
+
+    pub fn may_use(&self, model: &str) -> bool {
+        self.tenant.as_ref().is_none_or(|tenant| tenant.spec.may_use(model))
+    }
+
+    /// A caller without a tenant has no limits to get past.
+    pub fn may_steer_engine(&self) -> bool {
+        self.tenant.as_ref().is_none_or(|tenant| tenant.spec.trusted)
+    }
+
+    /// The targets are for tokens, so they say nothing of the time that audio or an image may take.
+    pub fn slo(&self, of_model: Slo, endpoint: Endpoint) -> Slo {
+        let slo = self.tenant.as_ref().map_or(of_model, |tenant| tenant.spec.slo.over(of_model));
+        if endpoint.is_opaque() { Slo { ttft: None, tpot: None, e2e: None, ..slo } } else { slo }
+    }
+
+    /// Makes an id that a client chose into one that no other tenant can choose.
+    pub fn own_id(&self, chosen: &str) -> String {
+        format!("{:016x}-{chosen}", self.id().0)
+    }
+
+    /// Refuses or changes whatever in a request would reach past the caller's limits, or into
+    /// another tenant's cache or stored responses.
+    pub fn confine(&self, request: &mut RequestView<'_>) -> Result<(), ApiError> {
+        if !self.may_steer_engine() {
+            if let Some(field) = request.unseen_input() {
+                return Err(ErrorCode::Forbidden.because(format!(
+                    "this key may not send {field}, as the gateway cannot count what it does; \
+                     leave it out, or have the tenant marked trusted"
+                )));
+            }
+            request.drop_placement_hints();
+        }
+        let is_limited = self.tenant.as_ref().is_some_and(|tenant| tenant.spec.models.is_some());
+        if let Some(field) = request.adapter_field.filter(|_| is_limited) {
+            return Err(ErrorCode::Forbidden.because(format!(
+                "this key is limited to some models; name an adapter in model, not {field}"
+            )));
+        }
+        self.salt(request)?;
+        // vLLM keeps a response under this id, in place of any that had it before.
+        if let Some(chosen) = request.text("request_id").filter(|_| self.snapshot.has_tenants()) {
+            request.rewrite.set_text("request_id", &self.own_id(&chosen));
+        }
+        Ok(())
+    }
+
+    /// Gives a tenant with a private cache its salt, and keeps everyone else from copying one.
+    fn salt(&self, request: &mut RequestView<'_>) -> Result<(), ApiError> {
+        let given = request.cache_salt().unwrap_or_default();
+        if let Some(tenant) = self.tenant.as_ref().filter(|tenant| tenant.spec.private_cache) {
+            let hash = KeyHash::of(format!("{}\n{given}", tenant.spec.name).as_bytes());
+            request.set_cache_salt(format!("{SALT_PREFIX}{}", hash.to_hex()));
+        } else if self.snapshot.tenants.has_private_caches
+            && given.trim_start_matches('"').starts_with(SALT_PREFIX)
+        {
+            let message = format!("a cache_salt may not start with {SALT_PREFIX:?}; choose another");
+            return Err(ErrorCode::InvalidRequest.because(message));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,201 @@
+//! One request's hold on its tenant's cap and on a backend.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tailwise_core::Moment;
+use tailwise_scheduler::{
+    Considered, Decision, Ending, Failure, Placement, PoolId, Refusal, Request, Scheduler, Scope,
+    Ticket,
+};
+use tokio::sync::oneshot;
+
+use crate::Router;
+use crate::replicas::{Claims, denial};
+use crate::router::State;
+
+/// It lasts from admission to the reply's last byte, through any wait and any retry. Dropping it
+/// frees whatever it holds.
+///
+/// [`Router::admit`], [`Self::retry`], [`Self::reconsider`] and [`Self::transfer`] each ask for a
+/// decision, which [`Self::decision`] waits for.
+pub struct Lease {
+    router: Arc<Router>,
+    ticket: Ticket,
+    asked: Option<oneshot::Receiver<Decision>>,
+    queued: Duration,
+    queued_since: Option<Moment>,
+    /// Its part of the limits that replicas share.
+    claims: Option<Box<Claims>>,
+    is_finished: bool,
+}
+
+/// How long a request waited at the gateway.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Waits {
+    pub queued: Duration,
+    /// The part of that in which its own tenant was at its cap.
+    pub for_tenant_cap: Duration,
+}
+
+impl Lease {
+    pub(crate) fn new(router: Arc<Router>, request: Request) -> Self {
+        let mut claims = router.replicas.as_ref().map(|replicas| Claims::new(replicas, &request));
+        let (sender, asked) = oneshot::channel();
+        let ticket = router.with(|State { scheduler, waiters, .. }, now| {
+            let ticket = scheduler.submit(now, request);
+            waiters.insert(ticket, sender);
+            if let Some(claims) = &mut claims {
+                claims.reserve(scheduler.reserved_tokens(ticket));
+            }
+            ticket
+        });
+        Self {
+            router,
+            ticket,
+            asked: Some(asked),
+            queued: Duration::ZERO,
+            queued_since: None,
+            claims,
+            is_finished: false,
+        }
+    }
+
+    /// Waits for a backend or a refusal.
+    pub async fn decision(&mut self) -> Decision {
+        let decision = self.scheduled().await;
+        if self.claims.is_none() { decision } else { Box::pin(self.confirm(decision)).await }
+    }
+
+    /// The attempt failed before its first token.
+    pub fn retry(&mut self, failure: Failure) {
+        self.leave_backend(Ending::Unused);
+        self.ask(|scheduler, now, ticket| scheduler.retry(now, ticket, failure));
+    }
+
+    /// Gives back a placement that was not used, because the backend's facts have changed.
+    pub fn reconsider(&mut self) {
+        self.leave_backend(Ending::Unused);
+        self.ask(Scheduler::reconsider);
+    }
+
+    /// Offers a request that its pool has refused to another.
+    pub fn transfer(&mut self, pool: PoolId, scope: Scope) {
+        self.ask(|scheduler, now, ticket| scheduler.transfer(now, ticket, pool, scope));
+    }
+
+    /// The request goes out now, for the public model of this name.
+    pub fn sending(&mut self, placement: &Placement, model: &str) {
+        if let Some(claims) = &mut self.claims {
+            claims.announce(model, placement.prediction.prompt_tokens);
+        }
+    }
+
+    /// The engine may have more of the prompt cached than the scheduler knows, so the time to its
+    /// first token must not be learnt as the backend's speed.
+    pub fn ignore_prefill_time(&self) {
+        self.router.with(|state, _| state.scheduler.ignore_wait(self.ticket));
+    }
+
+    pub fn first_token(&self) {
+        if let Some(claims) = &self.claims {
+            claims.first_token();
+        }
+        self.router.with(|state, now| state.scheduler.first_token(now, self.ticket));
+    }
+
+    /// The reply is whole, and its last bytes are about to go out. The client's next request may
+    /// come before the lease ends, and then waits for this place under its tenant's cap instead of
+    /// being refused.
+    pub fn closing(&self) {
+        self.router.with(|state, _| state.scheduler.closing(self.ticket));
+    }
+
+    /// Frees its place under the tenant's cap for the other replicas, where the client's next
+    /// request may go.
+    pub fn leave_shared_cap(&mut self) {
+        if let Some(claims) = &mut self.claims {
+            claims.leave_tenant();
+        }
+    }
+
+    /// What each backend would have cost, to explain a refusal.
+    pub fn considered(&self) -> Vec<Considered> {
+        self.router.with(|state, now| state.scheduler.considered_for(now, self.ticket))
+    }
+
+    /// The time that it has spent waiting for decisions.
+    pub fn queued(&self) -> Duration {
+        let waiting = self.queued_since.map(|since| self.router.clock().now().since(since));
+        self.queued + waiting.unwrap_or_default()
+    }
+
+    /// Frees everything, settles its tenant's tokens, and lets the scheduler learn from it. Only
+    /// the first call does anything.
+    pub fn finish(&mut self, ending: Ending) -> Waits {
+        if std::mem::replace(&mut self.is_finished, true) {
+            return Waits::default();
+        }
+        let (ticket, queued) = (self.ticket, self.queued());
+        self.leave_backend(ending);
+        self.leave_shared_cap();
+        let (capped, used_tokens) = self.router.with(|State { scheduler, waiters, .. }, now| {
+            waiters.remove(&ticket);
+            (scheduler.capped_for(now, ticket), scheduler.finish(now, ticket, ending))
+        });
+        if let Some(claims) = self.claims.take() {
+            claims.settle(used_tokens);
+        }
+        Waits { queued, for_tenant_cap: capped.min(queued) }
+    }
+
+    fn ask(&mut self, event: impl FnOnce(&mut Scheduler, Moment, Ticket)) {
+        let (sender, asked) = oneshot::channel();
+        self.asked = Some(asked);
+        self.router.with(|state, now| {
+            state.waiters.insert(self.ticket, sender);
+            event(&mut state.scheduler, now, self.ticket);
+        });
+    }
+
+    async fn scheduled(&mut self) -> Decision {
+        let mut asked = self.asked.take().ok_or(Refusal::NoBackend)?;
+        if let Ok(decision) = asked.try_recv() {
+            return decision;
+        }
+        self.queued_since = Some(self.router.clock().now());
+        let decision = asked.await.unwrap_or(Err(Refusal::NoBackend));
+        (self.queued, self.queued_since) = (self.queued(), None);
+        decision
+    }
+
+    /// A placement stands once the limits that replicas share have room for it. If they have none,
+    /// the scheduler takes it back and decides again.
+    async fn confirm(&mut self, mut decision: Decision) -> Decision {
+        while let (Ok(placement), Some(claims)) = (&decision, &mut self.claims) {
+            // A cap may have been changed while it waited.
+            let claim =
+                self.router.with(|state, _| claims.needed(&state.directory, placement.backend));
+            let Err(denied) = claims.claim(claim).await else { break };
+            self.ask(|scheduler, now, ticket| scheduler.deny(now, ticket, denial(denied)));
+            if let Some(claims) = &self.claims {
+                claims.wait_for(denied);
+            }
+            decision = self.scheduled().await;
+        }
+        decision
+    }
+
+    /// Before the scheduler is told, so that the next request finds the slot free in Redis.
+    fn leave_backend(&mut self, ending: Ending) {
+        if let Some(claims) = &mut self.claims {
+            claims.leave_backend(ending);
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.finish(Ending::Abandoned);
+    }
+}

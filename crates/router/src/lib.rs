@@ -1,0 +1,25 @@
+//! The scheduler in real time: its lock, its tick and the other replicas.
+//!
+//! A [`Router`] has four faces:
+//!
+//! - [`Router::admit`] takes a request and returns its [`Lease`].
+//! - [`Router::apply`] changes the backends, pools and tenants, all in one step.
+//! - [`Router::report`] takes what a probe or a reply has shown of a backend.
+//! - [`Router::status`] reads the state back as plain data.
+//!
+//! All its times are on tokio's clock, so a test can pause them.
+
+mod clock;
+mod fleet;
+mod lease;
+mod replicas;
+mod responses;
+mod router;
+mod status;
+
+pub use clock::Clock;
+pub use fleet::FleetUpdate;
+pub use lease::{Lease, Waits};
+pub use responses::StoredResponse;
+pub use router::{Report, Router};
+pub use status::Status;

@@ -1,0 +1,128 @@
+//! Another replica's attempts, as they stand in this one's scheduler.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tailwise_cluster::{End, News, Start};
+use tailwise_core::{OnOverload, Slo};
+use tailwise_prompt::{Block, Prompt};
+use tailwise_scheduler::{Ending, Progress, Request, Scope, Served, TenantId, Ticket};
+use tokio::time::Instant;
+
+use crate::router::State;
+use crate::{Router, StoredResponse};
+
+/// A replica that has said nothing for this long is taken to have no requests.
+const MAX_SILENCE: Duration = Duration::from_secs(3);
+const MAX_ATTEMPTS: usize = 65_536;
+
+pub(super) struct Peer {
+    heard_at: Instant,
+    attempts: HashMap<u64, (Ticket, Progress)>,
+}
+
+impl Peer {
+    pub fn new() -> Self {
+        Self { heard_at: Instant::now(), attempts: HashMap::default() }
+    }
+
+    pub fn hear(&mut self, router: &Router, news: Vec<News>) {
+        self.heard_at = Instant::now();
+        for item in news {
+            self.take(router, item);
+        }
+    }
+
+    /// Returns whether it was silent.
+    pub fn end_if_silent(&mut self, router: &Router) -> bool {
+        let is_silent = self.heard_at.elapsed() > MAX_SILENCE;
+        if is_silent {
+            for (_, (ticket, _)) in self.attempts.drain() {
+                finish(router, ticket, End::Failed);
+            }
+        }
+        is_silent
+    }
+
+    fn take(&mut self, router: &Router, news: News) {
+        match news {
+            News::Started(attempt, start) => {
+                if self.attempts.len() < MAX_ATTEMPTS && !self.attempts.contains_key(&attempt) {
+                    self.attempts.extend(adopt(router, start).map(|adopted| (attempt, adopted)));
+                }
+            }
+            News::FirstToken(attempt) => {
+                if let Some((ticket, progress)) = self.attempts.get(&attempt) {
+                    progress.set(progress.get().max(1));
+                    router.with(|state, now| state.scheduler.first_token(now, *ticket));
+                }
+            }
+            News::Ended(attempt, end) => {
+                if let Some((ticket, _)) = self.attempts.remove(&attempt) {
+                    finish(router, ticket, end);
+                }
+            }
+            // The full list makes good any news that was lost.
+            News::Running(running) => {
+                let chunks: HashMap<_, _> = running.into_iter().collect();
+                self.attempts.retain(|attempt, (ticket, progress)| {
+                    match chunks.get(attempt) {
+                        Some(chunks) => progress.set(*chunks),
+                        None => finish(router, *ticket, End::Failed),
+                    }
+                    chunks.contains_key(attempt)
+                });
+            }
+            News::Response { id, tenant, backend: server, conversation } => {
+                let tenant = TenantId(tenant);
+                router.responses.remember(id, StoredResponse { tenant, server, conversation });
+            }
+        }
+    }
+}
+
+/// `None` if its model or its backend is not known here.
+fn adopt(router: &Router, start: Start) -> Option<(Ticket, Progress)> {
+    let mut prompt = Prompt::from_hashes(start.prompt_tokens.max(1), 1, []);
+    prompt.blocks = start.blocks.into_iter().map(|(hash, end)| Block { hash, end }).collect();
+    (prompt.preamble_blocks, prompt.inputs) = (start.preamble_blocks, start.inputs);
+    let (endpoint, progress) = (start.endpoint.parse().ok()?, Progress::default());
+    let ticket = router.with(|State { scheduler, directory, .. }, now| {
+        let (backend, server) = directory.server(start.backend)?;
+        let (pool, slo) = server.pools.iter().find_map(|pool| {
+            let (model, slo) = directory.pools.get(pool)?;
+            (**model == start.model).then_some((*pool, *slo))
+        })?;
+        let request = Request {
+            pool,
+            tenant: TenantId(start.tenant),
+            slo: Slo { tpot: start.tpot, ..slo },
+            on_overload: OnOverload::Defer,
+            arrived: now,
+            endpoint,
+            prompt: prompt.into(),
+            max_output: start.max_output,
+            allows_truncation: false,
+            choices: start.choices,
+            streams: start.streams,
+            session: start.session,
+            progress: progress.clone(),
+            scope: Scope::default(),
+        };
+        scheduler.adopt(now, request, backend, start.charge)
+    });
+    Some((ticket?, progress))
+}
+
+/// A failure is not held against the backend, since each replica judges health from its own
+/// attempts.
+fn finish(router: &Router, ticket: Ticket, end: End) {
+    let ending = match end {
+        End::Served { prompt_tokens, cached_tokens, output_tokens, decode_time } => {
+            Ending::Served(Served { prompt_tokens, cached_tokens, output_tokens, decode_time })
+        }
+        End::Abandoned => Ending::Abandoned,
+        End::Failed => Ending::Unused,
+    };
+    router.with(|state, now| state.scheduler.finish(now, ticket, ending));
+}
