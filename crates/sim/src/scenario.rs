@@ -106,7 +106,7 @@ impl Scenario {
 }
 
 /// What probes would find out about an engine, and no more.
-pub(crate) fn discovered(profile: &Profile) -> (Capacity, Offer) {
+pub fn discovered(profile: &Profile) -> (Capacity, Offer) {
     let (slots, cache, kv_tokens) = match profile.engine {
         EngineKind::Vllm => {
             (Slots::Unknown, CacheSize::Tokens(profile.kv_tokens), Some(profile.kv_tokens))

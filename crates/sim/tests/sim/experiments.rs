@@ -1,9 +1,11 @@
+mod fairness;
+mod fleet;
 mod traffic;
 
 use tailwise_analysis::experiment::{Decision, Evidence, ExperimentReport, Question, Ruling};
 use tailwise_core::{Metric, Outcome, Record, Role, Trial, Verdict};
 use tailwise_scheduler::{Harm, Harms};
-use tailwise_store::state::Log;
+use tailwise_store::state::{Epoch, Log};
 use traffic::{Arm, EVEN, epoch, records};
 
 /// So small that only the interval stands between noise and a winner.
@@ -14,9 +16,13 @@ fn usual(metric: Metric) -> Question {
     Question { metric, margin: if metric == Metric::SloAttainment { 0.01 } else { 0.05 } }
 }
 
-/// Looks each time that the traffic has grown by 3%, until there is a verdict.
 fn peek(arms: &[Arm], records: &[Record], question: Question) -> Decision {
-    let (mut evidence, mut next_look) = (Evidence::new("x", epoch(arms)), 100);
+    peek_at(&epoch(arms), records, question)
+}
+
+/// Looks each time that the traffic has grown by 3%, until there is a verdict.
+fn peek_at(epoch: &Epoch, records: &[Record], question: Question) -> Decision {
+    let (mut evidence, mut next_look) = (Evidence::new("x", epoch.clone()), 100);
     for (count, record) in (1..).zip(records) {
         evidence.add(record);
         if count >= next_look || count == records.len() {
@@ -31,7 +37,7 @@ fn peek(arms: &[Arm], records: &[Record], question: Question) -> Decision {
 }
 
 fn report(
-    epoch: tailwise_store::state::Epoch,
+    epoch: Epoch,
     records: &[Record],
     metric: Metric,
 ) -> ExperimentReport {

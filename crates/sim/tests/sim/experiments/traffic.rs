@@ -99,11 +99,11 @@ fn micros(seconds: f64) -> u64 {
     (seconds * 1e6) as u64
 }
 
-fn exponential(rng: &mut Rng, mean: f64) -> f64 {
+pub fn exponential(rng: &mut Rng, mean: f64) -> f64 {
     -(1.0 - rng.f64()).ln() * mean
 }
 
-fn lognormal(rng: &mut Rng, sigma: f64) -> f64 {
+pub fn lognormal(rng: &mut Rng, sigma: f64) -> f64 {
     let normal = (2.0 * exponential(rng, 1.0)).sqrt() * (std::f64::consts::TAU * rng.f64()).cos();
     (sigma * normal).exp()
 }
