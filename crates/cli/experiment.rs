@@ -1,6 +1,7 @@
 //! `tailwise experiment`
 
-use std::path::PathBuf;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::Context;
@@ -8,7 +9,7 @@ use tailwise_analysis::Finding;
 use tailwise_analysis::experiment::{Evidence, Question};
 use tailwise_config::{Config, Experiment, Flags};
 use tailwise_core::Metric;
-use tailwise_store::state::{Epoch, State};
+use tailwise_store::state::{Epoch, Log, State};
 
 use crate::report::PageFormat;
 
@@ -27,10 +28,10 @@ pub struct ReportArgs {
     /// The gateway's config file
     #[arg(long, value_name = "FILE", required_unless_present = "data_dir")]
     config: Option<PathBuf>,
-    /// The gateway's data folder, if it is not the config's
-    #[arg(long, value_name = "DIR")]
-    data_dir: Option<PathBuf>,
-    /// An earlier epoch [default: the latest that compared arms]
+    /// The gateway's data folder, if it is not the config's; those of several replicas are merged
+    #[arg(long, value_name = "DIR", num_args = 1..)]
+    data_dir: Vec<PathBuf>,
+    /// An earlier epoch, by its number in the first folder [default: the latest that compared arms]
     #[arg(long, value_name = "N")]
     epoch: Option<u32>,
     /// How to print the report
@@ -40,43 +41,68 @@ pub struct ReportArgs {
 
 pub fn run(Command::Report(args): Command) -> anyhow::Result<()> {
     let config = args.config.map(|path| Config::load(&path, &Flags::default())).transpose()?;
-    let data_dir = args.data_dir.or_else(|| Some(config.as_ref()?.data_dir.clone()));
+    let (name, mut folders, mut seen) = (&args.name, args.data_dir, HashSet::new());
+    folders.retain(|folder| seen.insert(folder.canonicalize().unwrap_or_else(|_| folder.clone())));
+    let data_dir = folders.first().or(config.as_ref().map(|config| &config.data_dir));
     let data_dir = data_dir.context("give --config or --data-dir")?;
-    let (name, folder) = (&args.name, data_dir.display());
     let spec = config.iter().flat_map(|it| &it.experiments).find(|it| *it.name == *name);
-    let mut logs = State::at(&data_dir).experiments()?;
-    if let Some((spec, log)) = spec.zip(logs.get_mut(name)) {
+    let mut log = log_in(data_dir, name)?;
+    if let Some(spec) = spec {
         log.stopped.retain(|arm, _| spec.arms[1..].iter().any(|it| *it.name == *arm));
     }
-    let found = logs.get(name).and_then(|log| Some((log, log.latest_comparison()?)));
-    let (log, latest) = found.with_context(|| {
-        format!(
-            "{name:?} has not run in {folder}, which has {:?}; start the gateway, or give its --data-dir",
-            logs.keys()
-        )
-    })?;
-    let wanted = args.epoch.unwrap_or(latest.number);
-    let epoch = log.epochs.iter().find(|it| it.number == wanted).with_context(|| {
+    let epoch = match args.epoch {
+        Some(number) => log.epochs.iter().find(|epoch| epoch.number == number),
+        None => log.latest_comparison(),
+    };
+    let epoch = epoch.with_context(|| {
         format!("the epochs that are kept are {} to {}", log.epochs[0].number, log.epoch())
     })?;
 
-    let mut evidence = Evidence::new(name, epoch.clone());
-    evidence.read(&data_dir)?;
-    let question =
-        spec.map_or(DEFAULT_QUESTION, |it| Question { metric: it.metric, margin: it.margin });
-    let mut report = evidence.report(question, log, SystemTime::now());
-    report.findings.extend(match spec.zip(config.as_ref()) {
-        Some((spec, config)) => outdated(spec, config, epoch),
-        None => Some(ended()),
-    });
-    report.findings.extend(config.and_then(|it| it.cluster).map(|_| one_replica()));
+    let (mut evidence, mut findings) = (read(name, epoch, data_dir)?, Vec::new());
+    for folder in folders.iter().skip(1) {
+        match log_in(folder, name)?.counterpart(epoch, &log) {
+            Some(same) => evidence.merge(read(name, same, folder)?),
+            None => findings.push(replica_left_out(folder)),
+        }
+    }
+    let configured = spec.map(|spec| Question { metric: spec.metric, margin: spec.margin });
+    let question = epoch.question.or(configured);
+    let mut report = evidence.report(question.unwrap_or(DEFAULT_QUESTION), &log, SystemTime::now());
+    if let Err(error) = report.keep_verdict(data_dir) {
+        eprintln!("warning: the verdict could not be stored with its epoch: {error}");
+    }
+    report.recall_verdict(data_dir)?;
+    findings.extend(question.is_none().then(metric_unknown));
+    findings
+        .extend(spec.zip(config.as_ref()).and_then(|(spec, config)| outdated(spec, config, epoch)));
+    let has_replicas = config.as_ref().is_some_and(|config| config.cluster.is_some());
+    findings.extend((has_replicas && report.journals == 1).then(one_replica));
+    report.findings.extend(findings);
     args.format.print(&report, report.to_page())
 }
 
-fn ended() -> Finding {
+/// It has at least one epoch.
+fn log_in(data_dir: &Path, name: &str) -> anyhow::Result<Log> {
+    let mut logs = State::at(data_dir).experiments()?;
+    logs.remove(name).filter(|log| !log.epochs.is_empty()).with_context(|| {
+        format!(
+            "{name:?} has not run in {}, which has {:?}; start the gateway, or give its --data-dir",
+            data_dir.display(),
+            logs.keys()
+        )
+    })
+}
+
+fn read(name: &str, epoch: &Epoch, data_dir: &Path) -> anyhow::Result<Evidence> {
+    let mut evidence = Evidence::new(name, epoch.clone());
+    evidence.read(data_dir)?;
+    Ok(evidence)
+}
+
+fn metric_unknown() -> Finding {
     Finding {
         kind: "ended",
-        text: "No config was given that has this experiment, so SLO attainment decides.".into(),
+        text: "The release that ran this epoch stored no metric, so SLO attainment decides.".into(),
         evidence: "For another metric, pass a config that has its table.".into(),
     }
 }
@@ -85,8 +111,17 @@ fn one_replica() -> Finding {
     Finding {
         kind: "one_replica",
         text: "These are the requests of one replica.".into(),
-        evidence: "Its share is a fair sample. Keep to one replica's verdict, as picking among \
-            several makes a false winner likelier."
+        evidence: "Give every replica's folder to --data-dir. Picking among their own verdicts \
+            makes a false winner likelier."
+            .into(),
+    }
+}
+
+fn replica_left_out(folder: &Path) -> Finding {
+    Finding {
+        kind: "replica_left_out",
+        text: format!("The requests in {} are left out.", folder.display()),
+        evidence: "During this epoch it had none with the same arms, shares, settings and metric."
             .into(),
     }
 }

@@ -17,16 +17,19 @@ use tailwise_protocol::ErrorCode;
 use tokio::net::TcpListener;
 use tower_layer::Layer;
 
+use figures::Figures;
 use routes::Refused;
 
 /// Serves until it is dropped.
 pub async fn serve(listener: TcpListener, gateway: Arc<Gateway>) {
-    let guarded = routes::all().layer(from_fn_with_state(gateway.clone(), admit));
+    let figures = Arc::<Figures>::default();
+    let guarded = routes::all(figures.clone()).layer(from_fn_with_state(gateway.clone(), admit));
     let routes = guarded.with_state(gateway.clone());
     let service_for =
         |peer: IpAddr| TowerToHyperService::new(Extension(peer).layer(routes.clone()));
     let entrance = || gateway.admin_entrance();
-    tailwise_gateway::serve(listener, entrance, service_for, std::future::pending()).await;
+    let serving = tailwise_gateway::serve(listener, entrance, service_for, std::future::pending());
+    tokio::join!(serving, figures.keep_judging(gateway.clone()));
 }
 
 async fn admit(

@@ -32,7 +32,7 @@ pub(crate) struct Refused(pub ApiError);
 /// The name or id in the path.
 struct Name<T = String>(T);
 
-pub(crate) fn all() -> Router<Arc<Gateway>> {
+pub(crate) fn all(figures: Arc<Figures>) -> Router<Arc<Gateway>> {
     Router::new()
         .route("/", get(async || dashboard::page(StatusCode::OK)))
         .route("/metrics", get(metrics))
@@ -60,7 +60,7 @@ pub(crate) fn all() -> Router<Arc<Gateway>> {
         )
         .method_not_allowed_fallback(no_route)
         .fallback(no_route)
-        .layer(Extension(Arc::<Figures>::default()))
+        .layer(Extension(figures))
 }
 
 async fn metrics(State(gateway): Shared) -> Response {

@@ -5,17 +5,24 @@ mod caveats;
 mod compare;
 mod estimate;
 mod evidence;
+mod fairness;
+mod kept;
+mod lead;
 mod levels;
+mod load;
 mod mismatch;
 mod page;
 mod sample;
+mod service;
+mod speed;
 mod verdict;
 
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use serde::Serialize;
-use tailwise_core::Metric;
 use tailwise_store::state::Log;
+pub use tailwise_store::state::Question;
 
 use crate::{Finding, Missing};
 pub use arm::ArmReport;
@@ -24,16 +31,8 @@ pub use estimate::Interval;
 pub use evidence::Evidence;
 pub use levels::Level;
 use sample::Sample;
+use verdict::Judgement;
 pub use verdict::{Decision, Ruling};
-
-/// What is asked of an experiment.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Question {
-    #[serde(serialize_with = "by_name")]
-    pub metric: Metric,
-    /// A smaller difference does not matter: in attainment, or as a share of a latency.
-    pub margin: f64,
-}
 
 /// Serializes as the JSON of `tailwise experiment report`.
 #[derive(Clone, Debug, Serialize)]
@@ -47,12 +46,16 @@ pub struct ExperimentReport {
     pub started_at: u64,
     /// The figures are of one conversation in this many.
     pub sampled_one_in: u64,
+    /// How many replicas' journals the figures are from.
+    pub journals: u32,
     /// The control first.
     pub arms: Vec<ArmReport>,
     pub stopped: Vec<Stopped>,
     pub by_concurrency: Vec<Level>,
-    /// The arms differed in more than their speed. The findings say in what.
+    /// There is no verdict, as the arms differed in more than their speed. The findings say in what.
     pub unfair: bool,
+    /// By arm, those that offer every backend the same load.
+    pub fair_shares: BTreeMap<String, f64>,
     pub findings: Vec<Finding>,
 }
 
@@ -65,16 +68,21 @@ pub struct Stopped {
 
 impl Evidence {
     pub fn decide(&self, question: Question, now: SystemTime) -> Decision {
-        verdict::decide(&Sample::of(self), question, now).0
+        verdict::decide(&Sample::of(self), question, now).decision
     }
 
     pub fn report(&self, question: Question, log: &Log, now: SystemTime) -> ExperimentReport {
         let sample = Sample::of(self);
-        let (decision, comparisons) = verdict::decide(&sample, question, now);
+        let Judgement { decision, comparisons, fairness } = verdict::decide(&sample, question, now);
         let arms: Vec<_> =
             (0..).zip(comparisons).map(|(at, it)| ArmReport::of(&sample, at, it)).collect();
-        let by_concurrency = levels::compare(&sample, question);
-        let unfair = caveats::unfairness(&sample, &arms);
+        let mut by_concurrency = levels::compare(&sample, question);
+        let (unfair, reversals) =
+            (!fairness.unfair.is_empty(), caveats::reversals(&by_concurrency));
+        if unfair {
+            let arms = by_concurrency.iter_mut().flat_map(|level| &mut level.arms);
+            arms.flat_map(|arm| &mut arm.comparison).for_each(Comparison::withhold);
+        }
         let stopped = log.stopped.iter().map(|(arm, stop)| Stopped {
             arm: arm.clone(),
             at: stop.at,
@@ -83,7 +91,10 @@ impl Evidence {
         let stopped: Vec<_> = stopped.collect();
         let mut findings: Vec<_> = stopped.iter().map(|it| caveats::stop(it, log)).collect();
         findings.extend(self.missing.iter().map(Missing::finding));
-        findings.extend(unfair.iter().cloned().chain(caveats::reversals(&by_concurrency)));
+        findings
+            .extend(fairness.unfair.into_iter().chain(fairness.doubts).chain(fairness.harmless));
+        findings.extend(caveats::left_out(&sample).into_iter().chain(caveats::concurrency(&arms)));
+        findings.extend(reversals.into_iter().filter(|_| !unfair));
         ExperimentReport {
             name: self.experiment.clone(),
             decision,
@@ -91,15 +102,13 @@ impl Evidence {
             epoch: self.epoch.number,
             started_at: self.epoch.started_at,
             sampled_one_in: self.one_in,
+            journals: self.journals,
             arms,
             stopped,
             by_concurrency,
-            unfair: !unfair.is_empty(),
+            unfair,
+            fair_shares: load::fair_shares(&sample),
             findings,
         }
     }
-}
-
-fn by_name<S: serde::Serializer>(metric: &Metric, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(metric.as_str())
 }

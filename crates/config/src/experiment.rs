@@ -1,6 +1,6 @@
 //! `[experiments.NAME]`
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::de::Error;
@@ -20,6 +20,7 @@ const MAX_ARMS: usize = 8;
 const SHARE_SLACK: f64 = 0.0101;
 const DEFAULT_COPIES: u32 = 8;
 const DEFAULT_GUARDRAIL: f64 = 0.1;
+const MAY_DIFFER: [&str; 2] = ["context", "quantization"];
 
 #[derive(Debug)]
 pub struct Experiment {
@@ -34,6 +35,8 @@ pub struct Experiment {
     pub metric: Metric,
     /// A smaller difference does not matter: in attainment, or as a share of a latency.
     pub margin: f64,
+    /// The facts in which the arms are meant to differ.
+    pub may_differ: BTreeSet<String>,
     /// How much more of an arm's conversations than of the control's may be harmed.
     pub guardrail: Option<f64>,
 }
@@ -59,6 +62,8 @@ pub(crate) struct Written {
     metric: Option<Metric>,
     #[serde(default, deserialize_with = "fraction")]
     margin: Option<f64>,
+    #[serde(default)]
+    may_differ: BTreeSet<String>,
     #[serde(default = "default_guardrail", deserialize_with = "guardrail")]
     guardrail: Option<f64>,
 }
@@ -165,6 +170,11 @@ fn experiment(name: &str, written: Written, config: &Config) -> Result<Experimen
         ));
     } else if written.margin == Some(0.0) {
         return Err(fault(&["margin"], "must be above zero"));
+    } else if let Some(fact) =
+        written.may_differ.iter().find(|fact| !MAY_DIFFER.contains(&fact.as_str()))
+    {
+        let fix = format!("{fact:?} is not one of: {}", MAY_DIFFER.join(", "));
+        return Err(fault(&["may_differ"], fix));
     }
     let metric = written.metric.unwrap_or(Metric::SloAttainment);
     Ok(Experiment {
@@ -175,6 +185,7 @@ fn experiment(name: &str, written: Written, config: &Config) -> Result<Experimen
         salt: written.salt.unwrap_or_else(|| name.into()),
         metric,
         margin: written.margin.unwrap_or(if metric == Metric::SloAttainment { 0.01 } else { 0.05 }),
+        may_differ: written.may_differ,
         guardrail: written.guardrail,
     })
 }

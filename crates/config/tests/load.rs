@@ -96,6 +96,7 @@ fn a_bad_experiment_gets_the_key_and_the_fix() {
         ("arms.c", "arms.'\u{e9}'", "goes into a header"),
         ("arms.c", "#", "write from 2 to 8 arms"),
         ("control", "metric = 'p99'\ncontrol", "is not one of: slo_attainment, ttft"),
+        ("control", "may_differ = ['gpu']\ncontrol", "x.may_differ: \"gpu\" is not one of"),
         ("control", "tenants = ['t']\ncontrol", "experiments.x.tenants: name some"),
         ("control", "guardrail = false\ncontrol", "or \"off\""),
         ("control", "margin = 0\ncontrol", "margin: must be above zero"),

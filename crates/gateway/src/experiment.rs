@@ -5,6 +5,7 @@ mod enrolment;
 mod register;
 mod running;
 mod shadow;
+mod survey;
 
 use std::sync::Arc;
 
@@ -27,6 +28,8 @@ pub(crate) struct Experiment {
     /// Those backends, if there are any.
     pub unassigned: Option<Arc<[BackendId]>>,
     seeds: Vec<u64>,
+    /// A hash of its design, which its replicas share.
+    design_seed: u64,
 }
 
 impl Experiment {
@@ -38,6 +41,7 @@ impl Experiment {
             pools: pools.iter().copied().take(spec.arms.len()).collect(),
             unassigned: (!unassigned.is_empty()).then_some(unassigned),
             seeds: spec.arms.iter().map(|arm| seed(&arm.name)).collect(),
+            design_seed: xxh3_64(spec.design(&live.config).as_bytes()),
             spec: spec.clone(),
         }
     }
@@ -61,6 +65,13 @@ impl Experiment {
     pub fn shadow_of(&self, conversation: u64) -> Option<usize> {
         let at = self.spec.arms.iter().position(|arm| arm.max_copies.is_some())?;
         (self.draw(at, conversation) < self.spec.arms[at].share).then_some(at)
+    }
+
+    /// A name for the conversation that is the same on every replica, unlike the journal's own.
+    /// With a shadow there is none, as its place in the record is taken by the pair's number.
+    pub fn shared_name(&self, session: u64) -> Option<u64> {
+        let has_shadow = self.spec.arms.iter().any(|arm| arm.max_copies.is_some());
+        (!has_shadow).then(|| xxh3_64_with_seed(&session.to_le_bytes(), self.design_seed))
     }
 
     /// Between 0 and 1, and never either.

@@ -122,7 +122,7 @@ impl Guard {
             session.or(record.conversation).or(call.prompt.opening.map(|hash| hash ^ tenant.0));
         if call.endpoint != Endpoint::CountTokens {
             record.prefix_hashes.clone_from(&call.prompt.replay_hashes);
-            self.enrolment = Enrolment::of(&self.gateway, call, record);
+            self.enrolment = Enrolment::of(&self.gateway, call, session, record);
         }
     }
 

@@ -92,6 +92,9 @@ async fn watch_health(gateway: Arc<Gateway>, id: BackendId) {
             }
             _ => {}
         }
+        if is_down != was_down {
+            gateway.survey_arms();
+        }
         last_error = result.err().filter(|_| is_down);
         backend.seen.probed.notify_one();
         let period = quirks(backend.spec.engine.unwrap_or(backend.engine())).probe_period;

@@ -126,6 +126,7 @@ impl Gateway {
             let mut sources = gateway.reloader.sources.lock().await;
             let Some(backend) = gateway.live().backend_named(&name).cloned() else { return Ok(()) };
             gateway.dispatcher.with(|it, now| it.set_draining(now, backend.id, draining));
+            gateway.survey_arms();
             match draining {
                 true => tracing::info!(backend = name, "backend gets no new requests"),
                 false => tracing::info!(backend = name, "backend resumed"),

@@ -6,6 +6,6 @@ mod secrets;
 mod table;
 
 pub use edits::{AddedBackend, Drain, KeysRequired, RemovedBackend};
-pub use experiments::{ArmFacts, Epoch, EpochArm, Log, Stop};
+pub use experiments::{ArmFacts, Epoch, EpochArm, InService, Log, Question, Stop};
 pub use secrets::Sealed;
 pub use table::{Entry, State};

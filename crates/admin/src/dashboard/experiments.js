@@ -20,14 +20,14 @@ const ARM_FIGURES = [
   ["Cache hits", "cache_hit_rate", percent, points, 0],
 ];
 
-function armsTable({ arms }) {
+function armsTable({ arms, unfair }) {
   const counted = (label, value) => ({ label, value, difference: () => null });
   const compared = ([label, key, format, differenceFormat, gain]) => ({
     label,
     value: (arm) => format(key.split(".").reduce((part, name) => part[name], arm)),
     difference: ({ differences: { [key]: interval } }) => {
       if (!interval) return null;
-      const isClear = gain && interval.low * interval.high > 0;
+      const isClear = !unfair && gain && interval.low * interval.high > 0;
       const tone = isClear && (interval.estimate * gain > 0 ? "good" : "bad");
       const bounds = known(interval.low) || known(interval.high) ? range(interval, differenceFormat) : "too few to bound";
       return [toned(tone, signed(differenceFormat)(interval.estimate)), " ", toned("quiet", `(${bounds})`)];

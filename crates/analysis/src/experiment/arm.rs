@@ -22,7 +22,7 @@ const MEANS: [(&str, bool, Term); 7] = [
     ("error_rate", true, |it| it.has_failed().map(share)),
     ("unanswered_rate", true, |it| Some(share(it.is_unanswered()))),
     ("per_user_tokens_per_s", false, PER_USER),
-    ("mean_output_tokens", false, |it| it.is_served().then(|| [it.output_tokens.into(), 1.0])),
+    ("mean_output_tokens", false, |it| Some([it.served_tokens()?, 1.0])),
     ("cache_hit_rate", true, |it| {
         Some([it.cached_tokens.filter(|_| it.is_served())?.into(), it.prompt_tokens.into()])
     }),
@@ -79,7 +79,7 @@ impl ArmReport {
         });
         let conversations = match sample.evidence.is_shadowed() {
             true => sample.conversations.len(),
-            false => sample.conversations.iter().filter(|it| usize::from(it.0) == at).count(),
+            false => sample.conversations_of(at),
         };
         Self {
             arm: sample.evidence.epoch.arms[at].clone(),

@@ -4,16 +4,13 @@ use std::collections::BTreeSet;
 
 use tailwise_store::state::Log;
 
-use super::compare::NOTABLY_UNANSWERED;
 use super::sample::Sample;
 use super::{ArmReport, Level, Standing, Stopped};
 use crate::Finding;
-use crate::present::{figure, percent};
+use crate::present::figure;
 
+/// The ratio of two arms' mean concurrencies that is worth a word, if it is beyond chance.
 const UNLIKE_CONCURRENCY: f64 = 1.5;
-const UNLIKE_LENGTHS: f64 = 1.1;
-const NOTABLY_SKIPPED: f64 = 0.1;
-const LEAST_REQUESTS: u64 = 20;
 
 pub(super) fn stop(Stopped { arm, reason, .. }: &Stopped, log: &Log) -> Finding {
     let last = log.epochs.iter().rfind(|epoch| epoch.arms.iter().any(|it| it.name == *arm));
@@ -28,52 +25,33 @@ pub(super) fn stop(Stopped { arm, reason, .. }: &Stopped, log: &Log) -> Finding 
     }
 }
 
-pub(super) fn unfairness(sample: &Sample, arms: &[ArmReport]) -> Vec<Finding> {
-    let Some((control, others)) = arms.split_first() else { return Vec::new() };
-    let of_each = others.iter().flat_map(|arm| {
-        let (a, b) = (&control.arm.facts, &arm.arm.facts);
-        let unlike = |kind, what: &str, advice: &str, values: Option<[String; 2]>| {
-            let ([a, b], names) = (values?, [&control.arm.name, &arm.arm.name]);
-            Some(Finding {
-                kind,
-                text: format!("{} and {} differ in {what}.", names[0], names[1]),
-                evidence: format!("{} has {a}, and {} has {b}. {advice}", names[0], names[1]),
-            })
-        };
-        [
-            unlike(
-                "unlike_answers",
-                "how many requests were cancelled or got a 4xx",
-                "Those count in no other figure, so the arm with more cannot win.",
-                unanswered_apart(control, arm),
+pub(super) fn left_out(sample: &Sample) -> Option<Finding> {
+    (sample.left_out > 0).then(|| Finding {
+        kind: "left_out",
+        text: format!("{} requests count in no figure.", sample.left_out),
+        evidence: "They came while an arm had backends drained, down or added, or while the queue \
+            from that lasted, so the arms were not at their usual loads."
+            .into(),
+    })
+}
+
+pub(super) fn concurrency(arms: &[ArmReport]) -> impl Iterator<Item = Finding> {
+    const MEAN: &str = "mean_concurrency";
+    arms.iter().skip(1).filter_map(|arm| {
+        let (usual, own, gap) = (arms[0].mean(MEAN)?, arm.mean(MEAN)?, arm.differences.get(MEAN)?);
+        let is_clear = gap.low? * gap.high? > 0.0;
+        let (control, name) = (&arms[0].arm.name, &arm.arm.name);
+        (is_clear && own.max(usual) > UNLIKE_CONCURRENCY * own.min(usual)).then(|| Finding {
+            kind: "unlike_concurrency",
+            text: format!("{control} and {name} differ in the concurrency that they ran at."),
+            evidence: format!(
+                "{control} has a mean of {}, and {name} of {}. At like load, a slower arm runs at \
+                 a higher one by itself.",
+                figure(Some(usual)),
+                figure(Some(own))
             ),
-            unlike(
-                "unlike_concurrency",
-                "the concurrency that they ran at",
-                "Split the traffic by hardware, or compare at matched concurrency.",
-                means_apart(control, arm, "mean_concurrency", UNLIKE_CONCURRENCY),
-            ),
-            unlike(
-                "unlike_quantization",
-                "quantization",
-                "Fewer bits run faster, and may answer worse.",
-                sets_apart(&a.quantizations, &b.quantizations),
-            ),
-            unlike(
-                "unlike_context",
-                "context",
-                "A prompt that one cannot take counts against it.",
-                sets_apart(&a.contexts, &b.contexts),
-            ),
-            unlike(
-                "unlike_output",
-                "output length",
-                "Shorter replies end sooner, and leave more room.",
-                means_apart(control, arm, "mean_output_tokens", UNLIKE_LENGTHS),
-            ),
-        ]
-    });
-    of_each.chain([skipped(sample, control)]).flatten().collect()
+        })
+    })
 }
 
 /// An arm that is clearly better at one concurrency, and clearly worse at another.
@@ -97,42 +75,4 @@ pub(super) fn reversals(levels: &[Level]) -> Vec<Finding> {
     };
     let names: BTreeSet<_> = levels.iter().flat_map(|it| &it.arms).map(|it| &*it.name).collect();
     names.into_iter().filter_map(reversal).collect()
-}
-
-/// A gap that chance could explain is none, unless it is the ratio twice over.
-fn means_apart(
-    control: &ArmReport,
-    arm: &ArmReport,
-    name: &str,
-    ratio: f64,
-) -> Option<[String; 2]> {
-    let (a, b, difference) = (control.mean(name)?, arm.mean(name)?, arm.differences.get(name)?);
-    let is_clear = difference.low.zip(difference.high).is_some_and(|(low, high)| low * high > 0.0);
-    let needed = if is_clear { ratio } else { ratio * ratio };
-    (a.max(b) > needed * a.min(b) && control.requests.min(arm.requests) >= LEAST_REQUESTS)
-        .then(|| [a, b].map(|mean| format!("a mean of {}", figure(Some(mean)))))
-}
-
-fn unanswered_apart(control: &ArmReport, arm: &ArmReport) -> Option<[String; 2]> {
-    let (a, b) = control.mean("unanswered_rate").zip(arm.mean("unanswered_rate"))?;
-    ((a - b).abs() > NOTABLY_UNANSWERED && control.requests.min(arm.requests) >= LEAST_REQUESTS)
-        .then(|| [a, b].map(percent))
-}
-
-fn sets_apart<T: Ord + ToString>(a: &BTreeSet<T>, b: &BTreeSet<T>) -> Option<[String; 2]> {
-    let listed = |set: &BTreeSet<T>| set.iter().map(T::to_string).collect::<Vec<_>>().join(" or ");
-    (a != b && !a.is_empty() && !b.is_empty()).then(|| [a, b].map(listed))
-}
-
-fn skipped(sample: &Sample, control: &ArmReport) -> Option<Finding> {
-    let due = sample.unpaired as u64 + control.requests;
-    let share = sample.unpaired as f64 / due as f64;
-    (share > NOTABLY_SKIPPED && due >= LEAST_REQUESTS).then(|| Finding {
-        kind: "copies_skipped",
-        text: format!("{} of the copies were skipped, which flatters the shadow.", percent(share)),
-        evidence: format!(
-            "{} of {due} requests have none: it was at its max_concurrency, or had no free slot.",
-            sample.unpaired
-        ),
-    })
 }

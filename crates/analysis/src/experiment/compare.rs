@@ -1,6 +1,6 @@
 //! Two arms, on the metric that decides.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tailwise_core::Metric;
 
 use super::Question;
@@ -17,9 +17,9 @@ const NOTABLE_FAILURES: f64 = 0.01;
 pub(super) const NOTABLY_UNANSWERED: f64 = 0.05;
 /// Of a tenth each, when looking for the traffic that would decide.
 const MOST_GROWTH_STEPS: i32 = 400;
-const LEAST_MS: f64 = 1e-3;
+pub(super) const LEAST_MS: f64 = 1e-3;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
     Better,
@@ -29,7 +29,7 @@ pub enum Standing {
 }
 
 /// Of an arm with another, which is usually the control.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Comparison {
     pub standing: Standing,
     /// The difference in attainment, or in a latency as a share of the other's.
@@ -39,6 +39,12 @@ pub struct Comparison {
     /// How many times the traffic so far it is likely to need in all.
     #[serde(skip)]
     pub(super) needs: Option<f64>,
+}
+
+impl Comparison {
+    pub(super) fn withhold(&mut self) {
+        self.standing = Standing::Undecided;
+    }
 }
 
 /// An arm's figures that are compared.

@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use tailwise_core::{Metric, Outcome, Record, Role, Verdict};
+use tailwise_core::{Metric, Outcome, Record, Role, Trial, Verdict};
 use tailwise_store::journal::{Period, Position, Query, Reader};
-use tailwise_store::state::Epoch;
+use tailwise_store::state::{Epoch, InService};
 
 use crate::{Error, Missing};
 
@@ -20,7 +20,20 @@ pub struct Evidence {
     pub(super) observations: Vec<Observation>,
     pub(super) one_in: u64,
     pub(super) missing: Vec<Missing>,
+    pub(super) journals: u32,
+    /// By arm.
+    pub(super) work: Vec<Work>,
     position: Position,
+}
+
+/// The seconds for which requests ran on an arm's backends.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Work {
+    own: f64,
+    /// Those of other tenants and models.
+    others: f64,
+    /// The same since the epoch's last record, which may be from after its end.
+    others_since: f64,
 }
 
 #[derive(Clone, Copy)]
@@ -28,8 +41,10 @@ pub(super) struct Observation {
     pub conversation: u64,
     pub pair: Option<u64>,
     pub arm: u8,
+    /// Its place among those that were merged.
+    pub journal: u32,
     /// In seconds from the epoch's start.
-    pub arrived: f32,
+    pub arrived: f64,
     pub outcome: Outcome,
     pub verdict: Verdict,
     /// It took a second attempt, or another arm's backend.
@@ -38,11 +53,14 @@ pub(super) struct Observation {
     pub tpot_ms: Option<f32>,
     pub e2e_ms: f32,
     pub running_ms: f32,
+    pub queued_ms: f32,
     pub prompt_tokens: u32,
     pub cached_tokens: Option<u32>,
+    pub predicted_cached_tokens: u32,
     pub output_tokens: u32,
     /// On its arm's backend when it was sent there.
     pub concurrency: Option<u32>,
+    pub slots: Option<u32>,
 }
 
 impl Evidence {
@@ -50,6 +68,8 @@ impl Evidence {
         let (observations, position) = (Vec::new(), Position::default());
         Self {
             experiment: experiment.into(),
+            work: vec![Work::default(); epoch.arms.len()],
+            journals: 1,
             epoch,
             observations,
             one_in: 1,
@@ -61,8 +81,8 @@ impl Evidence {
     /// Takes in what has been written since the last call.
     pub fn read(&mut self, data_dir: &Path) -> Result<(), Error> {
         let reader = Reader::open(data_dir)?;
-        // By its number and not its start, which a clock that was set back would put too late.
-        let query = Query { epoch: Some(self.epoch.number), shadows: true, ..Query::default() };
+        // Every record: others load the arms too, and a clock that was set back hides the start.
+        let query = Query { shadows: true, ..Query::default() };
         let Some(mut records) = reader.records_after(&mut self.position, query)? else {
             *self = Self::new(&self.experiment, self.epoch.clone());
             return self.read(data_dir);
@@ -77,10 +97,50 @@ impl Evidence {
         Ok(())
     }
 
-    /// Records of other experiments and epochs are passed over.
+    /// A record of another experiment or epoch counts only as load on the arms' backends.
     pub fn add(&mut self, record: &Record) {
-        let observation = self.observe(record);
-        self.observations.extend(observation.filter(|it| it.conversation % self.one_in == 0));
+        let trial = record.trial.as_ref().filter(|trial| *trial.experiment == self.experiment);
+        let seconds = running_time(record).as_secs_f64();
+        match trial {
+            Some(trial) if trial.epoch == self.epoch.number => {
+                let Some(arm) = self.arm_of(record) else { return };
+                self.work[arm].own += if trial.role == Role::Diverted { 0.0 } else { seconds };
+                for work in &mut self.work {
+                    work.others += std::mem::take(&mut work.others_since);
+                }
+                let observation = self.observe(record, trial, arm);
+                self.observations
+                    .extend(observation.filter(|it| it.conversation % self.one_in == 0));
+                self.thin_out();
+            }
+            None if !self.observations.is_empty() => {
+                if let Some(arm) = record.backend.as_deref().and_then(|name| self.arm_with(name)) {
+                    self.work[arm].others_since += seconds;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Adds another replica's requests of the same trial. Nothing more may be read after it.
+    pub fn merge(&mut self, other: Self) {
+        let (shift, journal) = (self.seconds_until(other.epoch.start()), self.journals);
+        let shifted =
+            |seen: &Observation| Observation { arrived: seen.arrived + shift, journal, ..*seen };
+        self.observations.extend(other.observations.iter().map(shifted));
+        self.one_in = self.one_in.max(other.one_in);
+        self.observations.retain(|seen| seen.conversation % self.one_in == 0);
+        self.observations.sort_by(|a, b| a.ended().total_cmp(&b.ended()));
+        self.thin_out();
+        for (work, others) in self.work.iter_mut().zip(other.work) {
+            (work.own, work.others) = (work.own + others.own, work.others + others.others);
+        }
+        self.epoch.in_service = fewest(&self.epoch.in_service, &other.epoch.in_service);
+        self.missing.extend(other.missing);
+        self.journals += 1;
+    }
+
+    fn thin_out(&mut self) {
         // The hashes are keyed, so their last bits are a fair draw.
         while self.observations.len() > MAX_OBSERVATIONS && self.one_in < 1 << 32 {
             self.one_in *= 2;
@@ -89,30 +149,42 @@ impl Evidence {
         self.observations.truncate(MAX_OBSERVATIONS);
     }
 
+    fn arm_of(&self, record: &Record) -> Option<usize> {
+        self.epoch.arms.iter().position(|arm| Some(&*arm.name) == record.arm.as_deref())
+    }
+
+    /// A discovered backend is named `ENTRY/ADDRESS`.
+    fn arm_with(&self, backend: &str) -> Option<usize> {
+        let is_it = |entry: &String| {
+            backend.strip_prefix(entry).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        self.epoch.arms.iter().position(|arm| arm.backends.iter().any(is_it))
+    }
+
     pub(super) fn is_shadowed(&self) -> bool {
         self.epoch.arms.iter().any(|arm| arm.shadow)
     }
 
-    pub(super) fn seconds_until(&self, time: SystemTime) -> f32 {
+    pub(super) fn seconds_until(&self, time: SystemTime) -> f64 {
         let since = time.duration_since(self.epoch.start());
-        since.map_or_else(|before| -before.duration().as_secs_f32(), |it| it.as_secs_f32())
+        since.map_or_else(|before| -before.duration().as_secs_f64(), |it| it.as_secs_f64())
     }
 
-    fn observe(&self, record: &Record) -> Option<Observation> {
-        let trial = record.trial.as_ref()?;
-        let is_ours = *trial.experiment == self.experiment && trial.epoch == self.epoch.number;
-        if !is_ours || (self.is_shadowed() && trial.pair.is_none()) {
-            return None;
-        }
-        let arm = self.epoch.arms.iter().position(|it| Some(&*it.name) == record.arm.as_deref())?;
+    fn observe(&self, record: &Record, trial: &Trial, arm: usize) -> Option<Observation> {
+        let conversation = match self.is_shadowed() {
+            true => trial.pair.and(record.conversation),
+            // Unlike the journal's own name for it, this one is the same on every replica.
+            false => trial.pair.or(record.conversation),
+        };
         // A copy starts when its original is sent, so both are timed from then.
         let from_dispatch = self.is_shadowed().then(|| without_queueing(record));
         let record = from_dispatch.as_ref().unwrap_or(record);
         let ms = |time: Duration| time.as_secs_f32() * 1e3;
         Some(Observation {
-            conversation: record.conversation?,
+            conversation: conversation?,
             pair: trial.pair,
             arm: arm as u8,
+            journal: 0,
             arrived: self.seconds_until(record.arrived_at),
             outcome: record.outcome,
             verdict: record.verdict,
@@ -120,28 +192,64 @@ impl Evidence {
             ttft_ms: record.ttft.map(ms),
             tpot_ms: record.tpot.map(ms),
             e2e_ms: ms(record.e2e),
-            running_ms: ms(record
-                .e2e
-                .saturating_sub(record.dispatched_after.unwrap_or(record.e2e))),
+            running_ms: ms(running_time(record)),
+            queued_ms: ms(record.queued),
             prompt_tokens: record.prompt_tokens.map_or(0, |count| count.tokens),
             cached_tokens: record.cached_tokens,
+            predicted_cached_tokens: record.prediction.map_or(0, |guess| guess.cached_tokens),
             output_tokens: record.output_tokens.map_or(0, |count| count.tokens),
             concurrency: record.concurrency.filter(|_| trial.role != Role::Diverted),
+            slots: record.engine_state.slots.filter(|_| trial.role != Role::Diverted),
         })
     }
 }
 
+fn running_time(record: &Record) -> Duration {
+    record.e2e.saturating_sub(record.dispatched_after.unwrap_or(record.e2e))
+}
+
 fn without_queueing(record: &Record) -> Record {
-    let less = |time: Duration| time.saturating_sub(record.queued);
-    let (ttft, dispatched_after) = (record.ttft.map(less), record.dispatched_after.map(less));
-    let record = Record { ttft, dispatched_after, e2e: less(record.e2e), ..record.clone() };
-    Record { verdict: record.slo.judge(&record), ..record }
+    let mut shifted = Record { queued: Duration::ZERO, ..record.clone() };
+    shifted.leave_out_wait(record.queued);
+    shifted
+}
+
+/// At each moment, the fewer backends of those that two replicas had in service. A backend that
+/// one replica drains gets less load, and the others more.
+fn fewest(own: &[InService], others: &[InService]) -> Vec<InService> {
+    let at = |changes: &[InService], moment: u64| {
+        let begun = changes.partition_point(|change| change.at_ms <= moment);
+        changes.get(begun.saturating_sub(1)).map(|change| change.backends.clone())
+    };
+    let mut changes = [own, others].concat();
+    changes.sort_by_key(|change| change.at_ms);
+    for InService { at_ms, backends } in &mut changes {
+        for seen in [own, others].into_iter().filter_map(|replica| at(replica, *at_ms)) {
+            backends.iter_mut().zip(seen).for_each(|(count, seen)| *count = seen.min(*count));
+        }
+    }
+    changes
+}
+
+impl Work {
+    /// One if it has done none of its own.
+    pub fn in_all_over_own(&self) -> f64 {
+        if self.own > 0.0 { 1.0 + self.others / self.own } else { 1.0 }
+    }
 }
 
 impl Observation {
+    pub fn ended(&self) -> f64 {
+        self.arrived + f64::from(self.e2e_ms) / 1e3
+    }
+
     /// Its arm gave it a whole reply, at the first try.
     pub fn is_served(&self) -> bool {
         self.outcome == Outcome::Ok && !self.failed_over
+    }
+
+    pub fn served_tokens(&self) -> Option<f64> {
+        self.is_served().then(|| self.output_tokens.into())
     }
 
     /// An error, a timeout, a 503 or a failover. `None` if it says nothing about its arm.

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use super::sample::Sample;
+use super::sample::{Conversation, Sample};
 
 /// The odds at which it is called, so that a sound split is called once in a thousand epochs.
 const ODDS: f64 = 1000.0;
@@ -17,14 +17,19 @@ pub(super) fn mismatch(sample: &Sample, now: SystemTime) -> Option<Vec<u64>> {
     }
     // A fast arm reports first, so only conversations that any arm has had time for are counted.
     let longest = sample.all().map(|it| it.e2e_ms / 1e3).fold(0.0, f32::max);
-    let settled = evidence.seconds_until(now) - longest;
-    let (mut counts, mut log_odds) = (vec![0; arms.len()], 0.0);
-    let counted = sample.conversations.iter().filter(|(_, began)| *began <= settled);
-    for (earlier, (arm, _)) in counted.enumerate() {
-        let (count, share) = (&mut counts[usize::from(*arm)], arms[usize::from(*arm)].share);
-        let seen = (PRIOR * share + *count as f64) / (PRIOR + earlier as f64);
-        log_odds += (seen / share).ln();
-        *count += 1;
-    }
-    (log_odds > ODDS.ln()).then_some(counts)
+    let settled = evidence.seconds_until(now) - f64::from(longest);
+    // Journal by journal, as one conversation may be in several under other names.
+    (0..evidence.journals).find_map(|journal| {
+        let (mut counts, mut log_odds) = (vec![0; arms.len()], 0.0);
+        let counted = sample.conversations.iter().filter(|conversation| {
+            conversation.journal == journal && conversation.began <= settled
+        });
+        for (earlier, Conversation { arm, .. }) in counted.enumerate() {
+            let (count, share) = (&mut counts[*arm], arms[*arm].share);
+            let seen = (PRIOR * share + *count as f64) / (PRIOR + earlier as f64);
+            log_odds += (seen / share).ln();
+            *count += 1;
+        }
+        (log_odds > ODDS.ln()).then_some(counts)
+    })
 }

@@ -11,12 +11,12 @@ impl ExperimentReport {
         let (kind, verdict) = match self.decision.verdict {
             Ruling::Winner => ("winner", "there is a winner"),
             Ruling::Equivalent => ("equivalent", "equivalent"),
+            Ruling::Undecided if self.unfair => ("undecided", "an unfair comparison"),
             Ruling::Undecided => ("undecided", "undecided"),
             Ruling::Invalid => ("invalid", "invalid"),
         };
-        let unfair = if self.unfair { ", in an unfair comparison" } else { "" };
         let (name, epoch) = (&self.name, self.epoch);
-        let text = format!("{name}, epoch {epoch}: {verdict}{unfair}.");
+        let text = format!("{name}, epoch {epoch}: {verdict}.");
         let verdict = Finding { kind, text, evidence: self.decision.summary.clone() };
         let mut notes = vec![
             "Brackets hold 95% intervals, clustered by conversation and valid however often you look."
@@ -27,6 +27,13 @@ impl ExperimentReport {
                 format!("Every figure is of one conversation in {}.", self.sampled_one_in)
             }),
         );
+        notes.extend((self.journals > 1).then(|| {
+            format!(
+                "It merges {} journals. A conversation that its client does not name, or that a \
+                 shadow gets, counts once in each that has it.",
+                self.journals
+            )
+        }));
         Page {
             title: format!("Tailwise experiment {name}"),
             findings: [verdict].into_iter().chain(self.findings.iter().cloned()).collect(),

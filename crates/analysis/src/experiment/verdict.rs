@@ -2,17 +2,18 @@
 
 use std::time::SystemTime;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tailwise_core::Metric;
 
 use super::compare::{Judge, LEAST_CONVERSATIONS};
+use super::fairness::Fairness;
 use super::mismatch::mismatch;
 use super::page::{effect, margin, metric_name};
 use super::sample::{Point, Sample};
 use super::{Comparison, Question, Standing};
 use crate::present::percent;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ruling {
     Undecided,
@@ -21,7 +22,7 @@ pub enum Ruling {
     Invalid,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Decision {
     pub verdict: Ruling,
     pub winner: Option<String>,
@@ -37,12 +38,14 @@ impl Decision {
     }
 }
 
-/// Also returns each arm's comparison with the control.
-pub(super) fn decide(
-    sample: &Sample,
-    question: Question,
-    now: SystemTime,
-) -> (Decision, Vec<Option<Comparison>>) {
+pub(super) struct Judgement {
+    pub decision: Decision,
+    /// Each arm's, with the control.
+    pub comparisons: Vec<Option<Comparison>>,
+    pub fairness: Fairness,
+}
+
+pub(super) fn decide(sample: &Sample, question: Question, now: SystemTime) -> Judgement {
     let (judge, arms) = (Judge::new(sample, question), 0..sample.points.len());
     let scores: Vec<_> = arms.clone().map(|arm| judge.score(sample, arm, |_| true)).collect();
     let row = |arm: usize| {
@@ -51,12 +54,20 @@ pub(super) fn decide(
         arms.clone().map(with).collect::<Vec<_>>()
     };
     let table: Vec<_> = arms.clone().map(row).collect();
-    let mut with_control: Vec<_> = table.iter().map(|row| row[0]).collect();
-    let Some(withheld) = obstacle(sample, &judge, question, now) else {
-        return (rule(sample, question, &table), with_control);
-    };
-    with_control.iter_mut().flatten().for_each(|it| it.standing = Standing::Undecided);
-    (withheld, with_control)
+    let mut comparisons: Vec<_> = table.iter().map(|row| row[0]).collect();
+    let obstacle = obstacle(sample, &judge, question, now);
+    let leader = leader(&table).filter(|_| obstacle.is_none());
+    let fairness = Fairness::of(sample, question, leader.map(|arm| (arm, &*table[arm])));
+    let objection = fairness.unfair.iter().chain(&fairness.doubts).next().map(|finding| {
+        let summary = format!("There is no verdict. {} {}", finding.text, finding.evidence);
+        Decision::new(Ruling::Undecided, summary)
+    });
+    let withheld = obstacle.or(objection);
+    if withheld.is_some() {
+        comparisons.iter_mut().flatten().for_each(Comparison::withhold);
+    }
+    let decision = withheld.unwrap_or_else(|| rule(sample, question, &table));
+    Judgement { decision, comparisons, fairness }
 }
 
 fn obstacle(
@@ -88,26 +99,32 @@ fn obstacle(
     let mostly_failed = sample.all().filter(|it| it.has_failed() == Some(true)).count() * 5 > all;
     (unseen * 10 > all * 9 && !mostly_failed).then(|| {
         let fix = match question.metric {
-            Metric::SloAttainment => "give the model an e2e target, or set metric = \"e2e\"",
-            _ => "set metric = \"e2e\"",
+            Metric::SloAttainment => {
+                "give the model an SLO with ttft and tpot, or set metric = \"e2e\""
+            }
+            _ => "have them stream, or set metric = \"e2e\"",
         };
-        let summary = format!(
-            "{unseen} of {all} replies show no {}, as when they do not stream; {fix}.",
-            metric_name(question.metric)
-        );
+        let summary =
+            format!("{unseen} of {all} replies show no {}; {fix}.", metric_name(question.metric));
         Decision::new(Ruling::Undecided, summary)
     })
 }
 
-/// `table` compares each arm with each other.
+fn is(comparison: &Option<Comparison>, any: &[Standing]) -> bool {
+    comparison.is_none_or(|comparison| any.contains(&comparison.standing))
+}
+
+/// The arm that wins if the comparison is fair. `table` compares each arm with each other.
+fn leader(table: &[Vec<Option<Comparison>>]) -> Option<usize> {
+    use Standing::{Better, Equivalent};
+    (0..table.len()).find(|arm| {
+        let enough: &[_] = if *arm == 0 { &[Better] } else { &[Better, Equivalent] };
+        is(&table[*arm][0], &[Better]) && table[*arm].iter().all(|other| is(other, enough))
+    })
+}
+
 fn rule(sample: &Sample, question: Question, table: &[Vec<Option<Comparison>>]) -> Decision {
     use Standing::{Better, Equivalent, Undecided, Worse};
-    let is =
-        |it: &Option<Comparison>, any: &[Standing]| it.is_none_or(|it| any.contains(&it.standing));
-    let wins = |arm: &usize| {
-        let enough: &[_] = if *arm == 0 { &[Better] } else { &[Better, Equivalent] };
-        is(&table[*arm][0], &[Better]) && table[*arm].iter().all(|it| is(it, enough))
-    };
     let described = |(arm, row): (usize, &Vec<Option<Comparison>>)| {
         let Comparison { effect: seen, by_failures, standing, .. } = row[0]?;
         let (name, control) = (sample.name(arm), sample.name(0));
@@ -119,7 +136,7 @@ fn rule(sample: &Sample, question: Question, table: &[Vec<Option<Comparison>>]) 
     };
     let evidence: String = table.iter().enumerate().filter_map(described).collect();
     let metric = metric_name(question.metric);
-    if let Some(winner) = (0..table.len()).find(wins).map(|arm| sample.name(arm)) {
+    if let Some(winner) = leader(table).map(|arm| sample.name(arm)) {
         let decision =
             Decision::new(Ruling::Winner, format!("{winner} wins on {metric}.{evidence}"));
         return Decision { winner: Some(winner.into()), ..decision };
@@ -144,7 +161,7 @@ fn undecided(sample: &Sample, times: Option<f64>, evidence: &str) -> Decision {
     let least = LEAST_CONVERSATIONS / serving.map(|arm| arm.share).fold(1.0, f64::min);
     let wanted = times.map_or(least, |times| times * so_far);
     let more = roughly((wanted - so_far).max(so_far / 10.0).max(1.0) * one_in);
-    let arrivals = sample.all().map(|it| f64::from(it.arrived));
+    let arrivals = sample.all().map(|it| it.arrived);
     let span = arrivals.clone().fold(0.0, f64::max) - arrivals.fold(f64::INFINITY, f64::min);
     let seconds = times.map(|_| roughly((span * more as f64 / (so_far * one_in)).max(1.0)));
     let summary = match seconds {

@@ -10,11 +10,10 @@ use tokio::task::spawn_blocking;
 
 use super::CONTROL;
 use super::running::now;
-use crate::{Gateway, offers};
+use super::survey::Survey;
+use crate::Gateway;
 
 const SAVE_PERIOD: Duration = Duration::from_millis(500);
-/// How many values of one fact an arm keeps.
-const MAX_FACTS: usize = 16;
 
 impl Gateway {
     /// Each experiment in force, with its epochs and stops.
@@ -70,35 +69,23 @@ impl Gateway {
 
     /// Blocks on the disk. A failure is logged, and the next call tries again.
     pub(crate) fn save_experiments(&self) {
-        self.note_arms_facts();
+        self.survey_arms();
         let _ = self.experiments.save();
     }
 
-    /// Adds what the backends now say of themselves to their arms' epochs.
-    fn note_arms_facts(&self) {
+    /// Notes the arms' backends as they are now, and starts an epoch if one has changed. Besides
+    /// its period, it is called when a backend is drained, resumed, found down or found up.
+    pub(crate) fn survey_arms(&self) {
+        let _in_order = self.experiments.surveying.lock();
         let live = self.live();
-        let pairs =
-            live.config.experiments.iter().flat_map(|it| live.backends().map(move |b| (it, b)));
-        for (spec, backend) in pairs {
-            let Some(arm) = spec.arm_with(&backend.spec) else { continue };
-            let Some(facts) = backend.seen.facts.read().clone() else { continue };
-            let offers = offers::offers(&live.config, &backend.spec, &facts);
-            let Some(named) = offers.iter().find(|it| it.public_name == spec.model) else {
-                continue;
-            };
-            let stated = facts.model(&named.offer.model).and_then(|it| it.quantization.as_ref());
-            let quantization = backend.spec.labels.get("quantization").or(stated);
+        for spec in &live.config.experiments {
+            let survey = Survey::of(self, &live, spec);
             self.experiments.with(&spec.name, |running, log| {
-                let epoch = log.epochs.iter_mut().rfind(|it| it.number == running.epoch);
-                let epoch = epoch.filter(|_| Arc::ptr_eq(&running.spec, spec))?;
-                let known =
-                    &mut epoch.arms.iter_mut().find(|it| *it.name == *spec.arms[arm].name)?.facts;
-                known.engines.insert(facts.engine.to_string());
-                if known.quantizations.len().max(known.contexts.len()) < MAX_FACTS {
-                    known.quantizations.extend(quantization.map(|it| it.to_uppercase()));
-                    known.contexts.extend(named.offer.context.known());
-                }
-                Some(())
+                // A reload may have come between.
+                Arc::ptr_eq(&running.spec, spec).then(|| {
+                    running.survey = survey;
+                    running.settle(log);
+                })
             });
         }
     }

@@ -21,7 +21,12 @@ pub(crate) struct Enrolment {
 
 impl Enrolment {
     /// Assigns the request, if its model has an experiment that includes it.
-    pub fn of(gateway: &Gateway, call: &Call, record: &mut Record) -> Option<Self> {
+    pub fn of(
+        gateway: &Gateway,
+        call: &Call,
+        session: Option<u64>,
+        record: &mut Record,
+    ) -> Option<Self> {
         let experiment =
             call.route.experiment_for(record).filter(|_| !call.endpoint.is_opaque())?;
         let conversation = *record.conversation.get_or_insert_with(|| call.fingerprint());
@@ -35,7 +40,8 @@ impl Enrolment {
             experiment: experiment.spec.name.clone(),
             epoch,
             role: Role::Member,
-            pair: None,
+            // Not from its prompt, which a hash without the journal's key would let a reader guess.
+            pair: session.and_then(|session| experiment.shared_name(session)),
         });
         Some(Self { shadow, ..Self::new(experiment.clone(), arm) })
     }

@@ -16,6 +16,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use super::running::{Counts, Running, runs};
+use super::survey::Survey;
 
 pub(crate) struct Register {
     data_dir: PathBuf,
@@ -24,6 +25,8 @@ pub(crate) struct Register {
     /// apart.
     saved: Mutex<(BTreeMap<String, Log>, bool)>,
     pub(super) save_now: Notify,
+    /// Keeps surveys in order, so that an old one cannot pass for a change.
+    pub(super) surveying: Mutex<()>,
     pub shadows: Mutex<JoinSet<()>>,
 }
 
@@ -50,6 +53,7 @@ impl Register {
             state: Mutex::default(),
             saved: Mutex::default(),
             save_now: Notify::new(),
+            surveying: Mutex::default(),
             shadows: Mutex::default(),
         }
     }
@@ -99,6 +103,8 @@ impl Register {
                 spec: spec.clone(),
                 design: spec.design(config),
                 epoch: coming.get(&spec.name).copied().unwrap_or(1).max(log.epoch()),
+                survey: Survey::default(),
+                noted: None,
                 harms: Vec::new(),
                 counts: BTreeMap::new(),
                 copies: Arc::default(),

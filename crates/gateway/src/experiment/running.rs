@@ -3,19 +3,25 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use tailwise_config::Experiment;
 use tailwise_scheduler::Harms;
-use tailwise_store::state::{Epoch, EpochArm, Log, Stop};
+use tailwise_store::state::{Epoch, EpochArm, InService, Log, Question, Stop};
 
 use super::CONTROL;
+use super::survey::Survey;
 
 pub(super) struct Running {
     pub spec: Arc<Experiment>,
     pub design: String,
     /// The last of its log, unless another gateway on this folder runs it with another design.
     pub epoch: u32,
+    /// Empty from a reload until the next survey.
+    pub survey: Survey,
+    /// The epoch and the backends in service that this gateway last noted. Another on this folder
+    /// may see other numbers.
+    pub noted: Option<(u32, Vec<u32>)>,
     /// By arm, in this epoch.
     pub harms: Vec<Harms>,
     pub counts: BTreeMap<Arc<str>, Counts>,
@@ -32,7 +38,7 @@ pub(crate) struct Counts {
 }
 
 impl Running {
-    /// Starts an epoch if the arms that run are not those of the last one.
+    /// Starts an epoch if the arms that run, their settings or the metric are not the last one's.
     pub fn settle(&mut self, log: &mut Log) {
         let spec = &self.spec;
         let (arms, left_out): (Vec<_>, Vec<_>) =
@@ -44,16 +50,38 @@ impl Running {
             backends: arm.backends.clone(),
             share: arm.share + if at == CONTROL { taken_over } else { 0.0 },
             shadow: arm.max_copies.is_some(),
-            ..EpochArm::default()
+            facts: self.survey.facts.get(at).cloned().unwrap_or_default(),
         };
-        let (design, arms) = (self.design.clone(), arms.into_iter().map(describe).collect());
-        let epoch =
-            log.find_or_begin(Epoch { number: self.epoch, started_at: now(), design, arms });
+        let in_service: Option<Vec<_>> =
+            arms.iter().map(|(at, _)| self.survey.in_service.get(*at).copied()).collect();
+        let wanted = Epoch {
+            number: self.epoch,
+            started_at: now(),
+            design: self.design.clone(),
+            arms: arms.into_iter().map(describe).collect(),
+            question: Some(Question { metric: spec.metric, margin: spec.margin }),
+            may_differ: spec.may_differ.clone(),
+            settings: self.survey.settings.clone(),
+            ..Epoch::default()
+        };
+        let current = log.epochs.iter().find(|epoch| epoch.number == self.epoch);
+        let changed = current.and_then(|epoch| epoch.changed_setting(&wanted)).map(str::to_owned);
+        let epoch = log.find_or_begin(wanted);
         if std::mem::replace(&mut self.epoch, epoch) != epoch {
-            tracing::info!(experiment = &*spec.name, epoch, "a new epoch begins");
+            tracing::info!(experiment = &*spec.name, epoch, changed, "a new epoch begins");
             self.harms.clear();
         }
         self.harms.resize_with(spec.arms.len(), Harms::default);
+        in_service.into_iter().for_each(|backends| self.note_in_service(log, backends));
+    }
+
+    fn note_in_service(&mut self, log: &mut Log, backends: Vec<u32>) {
+        let seen = Some((self.epoch, backends.clone()));
+        let epoch = log.epochs.iter_mut().find(|epoch| epoch.number == self.epoch);
+        if let Some(epoch) = epoch.filter(|_| self.noted != seen) {
+            epoch.note_in_service(InService { at_ms: since_1970().as_millis() as u64, backends });
+            self.noted = seen;
+        }
     }
 
     /// The log as it bears on this gateway: without later epochs, or stops of others' arms.
@@ -99,5 +127,9 @@ pub(super) fn runs(spec: &Experiment, log: Option<&Log>, arm: usize) -> bool {
 }
 
 pub(crate) fn now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
+    since_1970().as_secs()
+}
+
+fn since_1970() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

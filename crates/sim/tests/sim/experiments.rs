@@ -36,11 +36,7 @@ fn peek_at(epoch: &Epoch, records: &[Record], question: Question) -> Decision {
     unreachable!()
 }
 
-fn report(
-    epoch: Epoch,
-    records: &[Record],
-    metric: Metric,
-) -> ExperimentReport {
+fn report(epoch: Epoch, records: &[Record], metric: Metric) -> ExperimentReport {
     let mut evidence = Evidence::new("x", epoch);
     records.iter().for_each(|record| evidence.add(record));
     evidence.report(usual(metric), &Log::default(), std::time::SystemTime::now())

@@ -5,7 +5,8 @@ use std::fs;
 use std::io::ErrorKind;
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use tailwise_core::Metric;
 
 use super::{Entry, State};
 use crate::{Error, lock_folder};
@@ -15,6 +16,8 @@ const RELEASED_FILE: &str = "experiments.json";
 /// Past these, the oldest are forgotten.
 const MAX_EPOCHS: usize = 64;
 const MAX_EXPERIMENTS: usize = 1024;
+/// Of the backends in service, in one epoch. Past this, the earliest requests no longer count.
+const MAX_CHANGES: usize = 128;
 
 /// By the experiment's name.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -25,7 +28,8 @@ pub struct Log {
     pub stopped: BTreeMap<String, Stop>,
 }
 
-/// A stretch of time with the same arms and shares.
+/// A stretch of time with the same arms, shares, settings and question. The fields with a default
+/// are those that earlier releases did not store.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Epoch {
     pub number: u32,
@@ -35,6 +39,37 @@ pub struct Epoch {
     pub design: String,
     /// The control first, then those that got traffic.
     pub arms: Vec<EpochArm>,
+    #[serde(default)]
+    pub question: Option<Question>,
+    /// The facts in which the arms are meant to differ.
+    #[serde(default)]
+    pub may_differ: BTreeSet<String>,
+    /// What is known of the arms' backends, under names such as `big version`.
+    #[serde(default)]
+    pub settings: BTreeMap<String, String>,
+    /// Oldest first. The first also stands for the time before it.
+    #[serde(default)]
+    pub in_service: Vec<InService>,
+    /// As reports stored them, by the number of journals that they merged.
+    #[serde(default)]
+    pub verdicts: BTreeMap<u32, serde_json::Value>,
+}
+
+/// What is asked of an experiment.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Question {
+    #[serde(serialize_with = "write_name", deserialize_with = "read_name")]
+    pub metric: Metric,
+    /// A smaller difference does not matter: in attainment, or as a share of a latency.
+    pub margin: f64,
+}
+
+/// How many backends each arm had in service, from a moment on.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct InService {
+    /// In milliseconds since 1970.
+    pub at_ms: u64,
+    pub backends: Vec<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -52,6 +87,10 @@ pub struct EpochArm {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct ArmFacts {
     pub engines: BTreeSet<String>,
+    #[serde(default)]
+    pub versions: BTreeSet<String>,
+    #[serde(default)]
+    pub revisions: BTreeSet<String>,
     pub quantizations: BTreeSet<String>,
     pub contexts: BTreeSet<u32>,
 }
@@ -129,10 +168,12 @@ impl Log {
         self.epochs.last().map_or(0, |epoch| epoch.number)
     }
 
-    /// The number of the first epoch from `wanted.number` on that has its design and arms. If
-    /// there is none, `wanted` is added under the next free number.
+    /// The number of the first epoch from `wanted.number` on that is like it, which takes in what
+    /// `wanted` knows. If there is none, `wanted` is added under the next free number.
     pub fn find_or_begin(&mut self, wanted: Epoch) -> u32 {
-        if let Some(found) = self.like(&wanted) {
+        let is_it = |epoch: &&mut Epoch| epoch.number >= wanted.number && epoch.is_like(&wanted);
+        if let Some(found) = self.epochs.iter_mut().find(is_it) {
+            found.take_in(&wanted);
             return found.number;
         }
         let number = wanted.number.max(self.epoch().saturating_add(1));
@@ -152,10 +193,7 @@ impl Log {
             };
         }
         for epoch in after.epochs.iter().filter(|it| !before.epochs.contains(it)) {
-            match self.like(epoch) {
-                Some(same) => same.add_facts_of(epoch),
-                None => _ = self.find_or_begin(epoch.clone()),
-            }
+            self.find_or_begin(epoch.clone());
         }
     }
 
@@ -166,12 +204,20 @@ impl Log {
         alike.find(|epoch| epoch.arms.len() > 1).or(Some(last))
     }
 
-    fn like(&mut self, wanted: &Epoch) -> Option<&mut Epoch> {
-        self.epochs.iter_mut().find(|epoch| {
-            epoch.number >= wanted.number
-                && epoch.design == wanted.design
-                && epoch.arms.iter().map(|it| &it.name).eq(wanted.arms.iter().map(|it| &it.name))
-        })
+    /// The epoch that is the same trial as one of another replica's log, which has its own
+    /// numbers. Of several, it is the one that ran longest at the same time.
+    pub fn counterpart(&self, epoch: &Epoch, in_log: &Self) -> Option<&Epoch> {
+        let overlap = |own: &Epoch| {
+            let end = self.end_of(own).min(in_log.end_of(epoch));
+            end.checked_sub(own.started_at.max(epoch.started_at))
+        };
+        let alike = self.epochs.iter().filter(|own| own.is_like(epoch) && overlap(own).is_some());
+        alike.max_by_key(|own| overlap(own))
+    }
+
+    fn end_of(&self, epoch: &Epoch) -> u64 {
+        let next = self.epochs.iter().find(|later| later.number > epoch.number);
+        next.map_or(u64::MAX, |next| next.started_at)
     }
 }
 
@@ -180,11 +226,63 @@ impl Epoch {
         SystemTime::UNIX_EPOCH + Duration::from_secs(self.started_at.min(u32::MAX.into()))
     }
 
-    fn add_facts_of(&mut self, other: &Self) {
+    /// A setting that both know, with other values.
+    pub fn changed_setting<'a>(&self, other: &'a Self) -> Option<&'a str> {
+        let differs = |(name, value): &(&String, &String)| {
+            self.settings.get(*name).is_some_and(|own| own != *value)
+        };
+        other.settings.iter().find(differs).map(|(name, _)| name.as_str())
+    }
+
+    pub fn note_in_service(&mut self, change: InService) {
+        let last = self.in_service.last();
+        if last.is_none_or(|last| last.backends != change.backends) {
+            // They stay in order even if the clock is set back.
+            let at_ms = last.map_or(change.at_ms, |last| change.at_ms.max(last.at_ms + 1));
+            self.in_service.push(InService { at_ms, ..change });
+        }
+        if self.in_service.len() > MAX_CHANGES {
+            self.in_service.remove(0);
+            self.in_service[0].backends.fill(0);
+        }
+    }
+
+    /// What only one of the two knows is no difference: a probe may fail, or not have come yet.
+    fn is_like(&self, other: &Self) -> bool {
+        self.design == other.design
+            && self.arms.iter().map(|arm| &arm.name).eq(other.arms.iter().map(|arm| &arm.name))
+            && self.question.zip(other.question).is_none_or(|(own, others)| own == others)
+            && self.changed_setting(other).is_none()
+    }
+
+    fn take_in(&mut self, other: &Self) {
         for (own, EpochArm { facts, .. }) in self.arms.iter_mut().zip(&other.arms) {
             own.facts.engines.extend(facts.engines.iter().cloned());
+            own.facts.versions.extend(facts.versions.iter().cloned());
+            own.facts.revisions.extend(facts.revisions.iter().cloned());
             own.facts.quantizations.extend(facts.quantizations.iter().cloned());
             own.facts.contexts.extend(&facts.contexts);
         }
+        self.question = self.question.or(other.question);
+        self.may_differ.extend(other.may_differ.iter().cloned());
+        self.settings.extend(other.settings.clone());
+        let known_until = self.in_service.last().map(|last| last.at_ms);
+        for change in other.in_service.iter().filter(|change| Some(change.at_ms) > known_until) {
+            self.note_in_service(change.clone());
+        }
     }
+}
+
+impl InService {
+    pub fn at(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_millis(self.at_ms)
+    }
+}
+
+fn write_name<S: Serializer>(metric: &Metric, output: S) -> Result<S::Ok, S::Error> {
+    output.serialize_str(metric.as_str())
+}
+
+fn read_name<'de, D: Deserializer<'de>>(input: D) -> Result<Metric, D::Error> {
+    String::deserialize(input)?.parse().map_err(serde::de::Error::custom)
 }

@@ -19,7 +19,7 @@ use tailwise_scheduler::{
     TenantId, Ticket,
 };
 use tailwise_sim::{Scenario, discovered};
-use tailwise_store::state::{Epoch, EpochArm};
+use tailwise_store::state::{Epoch, EpochArm, InService};
 
 use super::traffic::{exponential, lognormal};
 
@@ -195,7 +195,10 @@ impl<'a> Run<'a> {
 
     fn set_drained(&mut self, is_drained: bool) {
         self.scheduler.set_draining(self.now, BackendId(self.engines.len() - 1), is_drained);
-        //TIMELINE
+        let mut backends = self.case.arms.map(|arm| arm.backends as u32).to_vec();
+        backends[1] -= u32::from(is_drained);
+        let at_ms = self.elapsed().as_millis() as u64;
+        self.epoch.note_in_service(InService { at_ms, backends });
     }
 
     fn arrive(&mut self) {
@@ -268,10 +271,12 @@ impl<'a> Run<'a> {
         record.queued = self.now.since(flight.arrived);
         (record.dispatched_after, record.attempts) = (Some(record.queued), 1);
         record.concurrency = Some(placement.concurrency);
+        record.engine_state.slots = self.scheduler.status(self.now, placement.backend).slots;
         let request = model::Request {
             id,
             prompt_tokens: record.prompt_tokens.unwrap().tokens,
-            output_tokens: (flight.output_tokens * self.case.arms[*arm].verbosity).round() as u32 + 2,
+            output_tokens: (flight.output_tokens * self.case.arms[*arm].verbosity).round() as u32
+                + 2,
             block_hashes: block_hashes(record, BLOCK_TOKENS).collect(),
         };
         engine.submit(self.now, request).unwrap();

@@ -1,0 +1,132 @@
+//! What the config and the probes say of an experiment's backends.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tailwise_config::{Config, Experiment};
+use tailwise_core::EngineKind;
+use tailwise_engines::Cache;
+use tailwise_scheduler::Health;
+use tailwise_store::state::ArmFacts;
+
+use crate::backend::Backend;
+use crate::live::Live;
+use crate::{Gateway, offers};
+
+#[derive(Default)]
+pub(super) struct Survey {
+    /// A change of any of these starts an epoch. One that is not known is left out.
+    pub settings: BTreeMap<String, String>,
+    /// Both by arm.
+    pub facts: Vec<ArmFacts>,
+    pub in_service: Vec<u32>,
+}
+
+/// What a backend says of itself and of the experiment's model.
+struct Reported {
+    engine: EngineKind,
+    version: Option<String>,
+    weights: Option<String>,
+    revision: Option<String>,
+    quantization: Option<String>,
+    /// As it is offered to clients, which the config may set.
+    context: Option<u32>,
+    slots: Option<u32>,
+    caches_prefixes: Option<bool>,
+}
+
+impl Survey {
+    pub fn of(gateway: &Gateway, live: &Live, spec: &Experiment) -> Self {
+        let mut survey = Self::default();
+        for arm in &spec.arms {
+            let (mut facts, mut undrained, mut up) = (ArmFacts::default(), 0, 0);
+            for entry in &arm.backends {
+                let mut reports = Vec::new();
+                for backend in live.backends().filter(|backend| backend.spec.entry() == entry) {
+                    let reported = Reported::of(backend, &live.config, spec);
+                    let status = gateway.status_of(backend);
+                    let is_up = status.health != Health::Down && reported.is_some();
+                    undrained += u32::from(!status.draining);
+                    up += u32::from(!status.draining && is_up);
+                    reported.iter().for_each(|reported| reported.add_to(&mut facts, backend));
+                    let configured = configured(backend, &live.config, spec);
+                    survey.settings.insert(format!("{entry} config"), configured);
+                    reports.push(reported);
+                }
+                survey.add_settings(entry, &reports);
+            }
+            survey.facts.push(facts);
+            // An arm that is all down has failed its users, and that counts against it.
+            survey.in_service.push(if up > 0 { up } else { undrained });
+        }
+        survey
+    }
+
+    /// An entry may stand for many servers. A setting is known once each of them has told it.
+    fn add_settings(&mut self, entry: &str, reports: &[Option<Reported>]) {
+        for (name, read) in SETTINGS {
+            let values: Option<BTreeSet<_>> =
+                reports.iter().map(|reported| read(reported.as_ref()?)).collect();
+            if let Some(values) = values.filter(|values| !values.is_empty()) {
+                self.settings.insert(format!("{entry} {name}"), Vec::from_iter(values).join(", "));
+            }
+        }
+    }
+}
+
+type Setting = (&'static str, fn(&Reported) -> Option<String>);
+
+/// The size of the KV memory is not among them, as vLLM measures it anew at each start.
+const SETTINGS: [Setting; 8] = [
+    ("engine", |reported| match reported.engine {
+        // These pass for a generic server whenever the page that tells them apart times out.
+        EngineKind::Tgi | EngineKind::LocalAi => Some(EngineKind::Generic.to_string()),
+        engine => Some(engine.to_string()),
+    }),
+    ("version", |reported| reported.version.clone()),
+    ("weights", |reported| reported.weights.clone()),
+    ("revision", |reported| reported.revision.clone()),
+    ("quantization", |reported| reported.quantization.clone()),
+    ("context", |reported| Some(reported.context?.to_string())),
+    ("slots", |reported| Some(reported.slots?.to_string())),
+    ("prefix caching", |reported| Some(reported.caches_prefixes?.to_string())),
+];
+
+impl Reported {
+    /// `None` until it has been seen to serve the model.
+    fn of(backend: &Backend, config: &Config, spec: &Experiment) -> Option<Self> {
+        let facts = backend.seen.facts.read().clone()?;
+        let offers = offers::offers(config, &backend.spec, &facts);
+        let offer = offers.into_iter().find(|named| named.public_name == spec.model)?.offer;
+        let model = facts.model(&offer.model);
+        let is_loaded = model.is_none_or(|model| !model.unloaded);
+        Some(Self {
+            engine: facts.engine,
+            weights: model
+                .and_then(|model| Some(format!("{} in {}", model.id, model.origin.as_ref()?))),
+            revision: model.and_then(|model| model.revision.clone()),
+            quantization: model.and_then(|model| model.quantization.clone()),
+            context: offer.context.known().filter(|_| is_loaded),
+            // A server with several models counts the slots of those that it has loaded.
+            slots: facts.slots.filter(|_| facts.models.len() == 1),
+            // An engine tells of its cache on the same page as of its KV memory.
+            caches_prefixes: facts.kv_tokens.map(|_| facts.cache != Cache::Off),
+            version: facts.version,
+        })
+    }
+
+    fn add_to(&self, facts: &mut ArmFacts, backend: &Backend) {
+        let quantization = backend.spec.labels.get("quantization").or(self.quantization.as_ref());
+        facts.engines.insert(self.engine.to_string());
+        facts.versions.extend(self.version.clone());
+        facts.revisions.extend(self.revision.clone());
+        facts.quantizations.extend(quantization.map(|name| name.to_uppercase()));
+        facts.contexts.extend(self.context);
+    }
+}
+
+fn configured(backend: &Backend, config: &Config, spec: &Experiment) -> String {
+    let tailwise_config::Backend { slots, context, kv_tokens, labels, .. } = &backend.spec;
+    let model = config.models.iter().find(|model| model.name == spec.model);
+    let context = model.and_then(|model| model.member(&backend.spec)?.context).or(*context);
+    serde_json::json!([slots, context, kv_tokens, labels]).to_string()
+}
