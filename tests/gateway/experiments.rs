@@ -71,16 +71,32 @@ fn a_slow_arm_loses_and_the_command_and_the_admin_api_agree() {
     // With one slot, its concurrency does not depend on how busy this machine is.
     let labels = "backends.a.labels.quantization = 'Q4'\nbackends.b.labels.quantization = 'FP16'\n\
                   backends.a.slots = 1\nbackends.a.context = 4096\nbackends.b.context = 8192\n";
-    let gateway = Gateway::over(&mocks, &format!("{labels}{A_B}metric = 'ttft'"));
+    let config = format!("{labels}{A_B}metric = 'ttft'\n");
+    let gateway = Gateway::over(&mocks, &config);
     std::thread::scope(|scope| {
         let gateway = &gateway;
         (0..10).for_each(|it| _ = scope.spawn(move || gateway.routes(it * 24..it * 24 + 24)));
     });
     gateway.records(240);
+    for unfair in [experiment_report(&gateway, ""), gateway.admin_json("/api/experiments/x")] {
+        let standing = &unfair["arms"][1]["comparison"]["standing"];
+        assert_eq!(
+            json!([unfair["verdict"], unfair["winner"], unfair["unfair"], standing]),
+            json!(["undecided", null, true, "undecided"])
+        );
+    }
+    for format in ["table", "markdown", "html"] {
+        let command = format!("experiment report x --config tailwise.toml --format {format}");
+        let page = gateway.sandbox.run(&command, 0);
+        assert!(page.contains("an unfair comparison") && !page.contains("old wins"), "{page}");
+    }
+
+    let meant = format!("{config}may_differ = ['quantization', 'context']");
+    gateway.reload(&config_for(&mocks, &meant));
     let report = experiment_report(&gateway, "");
     assert_eq!(
         json!([report["verdict"], report["winner"], report["unfair"]]),
-        json!(["winner", "old", true])
+        json!(["winner", "old", false])
     );
     let slow = &report["arms"][1];
     assert!(slow["comparison"]["effect"]["low"].as_f64() > Some(0.0), "{slow}");
@@ -187,7 +203,7 @@ fn new_shares_start_an_epoch_and_move_few_conversations_and_other_changes_do_not
     let mocks = Mock::fleet(["a", "b"]);
     let gateway = Gateway::over(&mocks, A_B);
     let before = gateway.routes(0..40);
-    gateway.reload(&config_for(&mocks, &format!("slo.ttft = '9s'\n{A_B}metric = 'e2e'")));
+    gateway.reload(&config_for(&mocks, &format!("slo.ttft = '9s'\n{A_B}guardrail = 0.2")));
     assert_eq!(experiment_report(&gateway, "")["epoch"], 1);
     gateway.reload(&config_for(&mocks, &A_B.replacen("0.5", "0.2", 1).replacen("0.5", "0.8", 1)));
     let after = gateway.routes(0..20);
@@ -195,10 +211,10 @@ fn new_shares_start_an_epoch_and_move_few_conversations_and_other_changes_do_not
     assert!(count(&after, "new/b") > count(&before[..20], "new/b"));
     gateway.records(60);
     for (flags, epoch, requests, found) in
-        [("", 2, 20, json!([])), ("--epoch 1", 1, 40, json!(["other_design"]))]
+        [("", 2, 20, json!(["unlike_load"])), ("--epoch 1", 1, 40, json!(["other_design"]))]
     {
         let report = experiment_report(&gateway, flags);
-        let seen: u64 = (0..2).map(|at| report["arms"][at]["requests"].as_u64().unwrap()).sum();
+        let seen = requests_in(&report);
         assert_eq!(json!([report["epoch"], seen, kinds(&report)]), json!([epoch, requests, found]));
     }
     let refused =
@@ -234,10 +250,65 @@ fn clients_that_pick_their_arm_make_it_invalid() {
 #[test]
 fn replies_that_do_not_stream_are_not_passed_off_as_equivalent() {
     let mocks = Mock::fleet(["a", "b"]);
-    let gateway = Gateway::over(&mocks, A_B);
+    let gateway = Gateway::over(&mocks, &format!("{A_B}metric = 'tpot'"));
     (0..10).for_each(|it| _ = gateway.call(&chat(&words(it, 1))));
     gateway.records(10);
-    assert_has(experiment_report(&gateway, "")["summary"].as_str().unwrap(), "an e2e target");
+    assert_has(experiment_report(&gateway, "")["summary"].as_str().unwrap(), "have them stream");
+}
+
+#[test]
+fn requests_of_the_time_that_an_arm_was_drained_count_for_neither_arm() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let gateway = Gateway::over(&mocks, A_B);
+    gateway.routes(0..20);
+    gateway.call_admin(&Request::post("/api/backends/b/drain", ""));
+    assert!(gateway.routes(20..220).iter().all(|route| route.ends_with("/a")));
+    gateway.call_admin(&Request::post("/api/backends/b/resume", ""));
+    gateway.routes(220..240);
+    gateway.records(240);
+    let gateway = gateway.restarted();
+    let report = experiment_report(&gateway, "");
+    assert_eq!(
+        json!([report["epoch"], report["winner"], report["arms"][1]["failovers"], kinds(&report)]),
+        json!([1, null, 0, ["left_out"]])
+    );
+    assert!((30..=40).contains(&requests_in(&report)), "{report}");
+}
+
+#[test]
+fn tenants_that_only_the_control_serves_make_it_unfair() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let tenants = "tenants.qa.keys = ['q']\ntenants.prod.keys = ['p']\n";
+    let gateway = Gateway::over(&mocks, &format!("{tenants}{A_B}tenants = ['qa']"));
+    for conversation in 0..60 {
+        ["p", "p", "q"].map(|key| gateway.call(&turn(conversation).key(key)));
+    }
+    gateway.records(180);
+    let report = experiment_report(&gateway, "");
+    assert_eq!(json!([report["unfair"], kinds(&report)]), json!([true, ["other_traffic"]]));
+}
+
+#[test]
+fn a_report_merges_replicas_whatever_their_epochs_numbers() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let salted = format!("{A_B}salt = 'other'");
+    let [first, second, stranger] =
+        [A_B, &salted, &salted].map(|config| Gateway::over(&mocks, config));
+    second.routes(0..5);
+    second.reload(&config_for(&mocks, A_B));
+    first.routes(0..30);
+    second.routes(20..40);
+    stranger.routes(0..5);
+    [(&first, 30), (&second, 25), (&stranger, 5)].map(|(gateway, count)| gateway.records(count));
+    let folders = [&first, &second, &stranger, &second]
+        .map(|gateway| gateway.sandbox.path("tailwise-data").display().to_string());
+    let report = experiment_report(&first, &format!("--data-dir {}", folders.join(" ")));
+    let conversations: u64 =
+        (0..2).map(|at| report["arms"][at]["conversations"].as_u64().unwrap()).sum();
+    assert_eq!(
+        json!([report["journals"], requests_in(&report), conversations, kinds(&report)]),
+        json!([2, 50, 40, ["replica_left_out"]])
+    );
 }
 
 #[test]

@@ -23,6 +23,7 @@ mod disconnects;
 mod discovery;
 mod eligibility;
 mod engines;
+mod epochs;
 mod errors;
 mod experiments;
 mod export;

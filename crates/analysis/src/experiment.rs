@@ -11,6 +11,7 @@ mod lead;
 mod levels;
 mod load;
 mod mismatch;
+mod overlap;
 mod page;
 mod sample;
 mod service;

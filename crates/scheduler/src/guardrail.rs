@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use tailwise_core::{Outcome, Record, Verdict};
+
 /// The requests that count as recent, so that an arm that breaks late is caught as soon.
 const WINDOW: usize = 256;
 /// Older ones fade over this many requests.
@@ -10,15 +12,20 @@ const MEMORY: f64 = 4096.0;
 const MOST_OF_A_CONVERSATION: usize = 2;
 /// In standard errors. It is high because the question is asked after every request.
 const DOUBT: f64 = 4.0;
-/// A burst can fill one arm's queue by chance, and then its misses come in a run. So recent misses
-/// must be this much further apart, and over the longer stretch this many count as one.
-const BURST_GAP: f64 = 0.6;
-const BURST_LENGTH: f64 = 16.0;
+/// A burst can overload one arm by chance, and then its misses come in a run. So shares of misses
+/// must be further apart by these gaps, over the recent requests and over the longer stretch. Or
+/// else this many misses count as one.
+const RECENT_GAP: f64 = 0.6;
+const LASTING_GAP: f64 = 0.5;
+const BURST_LENGTH: f64 = 24.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Harm {
     None,
-    /// It was late, or turned away.
+    /// It was turned away, or late only for its wait. A healthy arm's queue can hold hundreds of
+    /// these after one burst, so they count only over the longer stretch.
+    Queued,
+    /// It was late even without its wait.
     Missed,
     Failed,
 }
@@ -35,6 +42,25 @@ pub struct Harms {
 pub struct Count {
     pub harmed: f64,
     pub all: f64,
+}
+
+impl Harm {
+    /// `None` if the request says nothing about its arm.
+    pub fn of(record: &Record) -> Option<Self> {
+        match (record.outcome, record.verdict) {
+            // The control has the same clients, so only an arm that refuses more is stopped.
+            (Outcome::ClientError, _) if record.attempts > 0 => Some(Self::Failed),
+            (_, Verdict::Excluded) => None,
+            (outcome, _) if outcome == Outcome::Error || record.attempts > 1 => Some(Self::Failed),
+            (Outcome::Rejected, _) => Some(Self::Queued),
+            (_, Verdict::Missed) => {
+                let mut unqueued = record.clone();
+                unqueued.leave_out_wait(record.queued);
+                Some(if unqueued.verdict == Verdict::Missed { Self::Missed } else { Self::Queued })
+            }
+            (_, Verdict::Met | Verdict::Unjudged) => Some(Self::None),
+        }
+    }
 }
 
 impl Harms {
@@ -56,7 +82,12 @@ impl Harms {
     pub fn exceeds(&self, control: &Self, excess: f64) -> Option<[Count; 2]> {
         let tests = [
             ([self, control].map(|it| it.recently(Harm::Failed)), 1.0, excess),
-            ([self, control].map(|it| it.recently(Harm::Missed)), 1.0, excess + BURST_GAP),
+            (
+                [self.recently(Harm::Missed), control.recently(Harm::Queued)],
+                1.0,
+                excess + RECENT_GAP,
+            ),
+            ([self, control].map(Self::lately), 1.0, excess + LASTING_GAP),
             ([self, control].map(Self::lately), 1.0 / BURST_LENGTH, excess),
         ];
         let is_clear = |([own, usual], weight, gap): &([Count; 2], f64, f64)| {
@@ -71,7 +102,7 @@ impl Harms {
     }
 
     fn lately(&self) -> Count {
-        let Count { harmed, all } = self.recently(Harm::Missed);
+        let Count { harmed, all } = self.recently(Harm::Queued);
         Count { harmed: harmed + self.older.harmed, all: all + self.older.all }
     }
 }
@@ -108,6 +139,9 @@ mod tests {
         assert!(is_stopped(after(60, Harm::Missed, |_| true)));
         assert!(is_stopped(after(3000, Harm::Missed, |it| it % 3 == 0)));
         assert!(!is_stopped(after(1000, Harm::Missed, |it| it > 850)));
+        assert!(is_stopped(after(5000, Harm::Missed, |it| it > 4700)));
+        assert!(!is_stopped(after(5000, Harm::Queued, |it| it > 4500)));
+        assert!(is_stopped(after(60, Harm::Queued, |_| true)));
     }
 
     #[test]

@@ -12,6 +12,10 @@ pub fn experiment_report(gateway: &Gateway, flags: &str) -> Value {
     gateway.sandbox.json(&format!("experiment report x --config tailwise.toml {flags}"))
 }
 
+pub fn requests_in(report: &Value) -> u64 {
+    report["arms"].as_array().unwrap().iter().map(|arm| arm["requests"].as_u64().unwrap()).sum()
+}
+
 impl Reply {
     #[track_caller]
     pub fn arm(&self) -> &str {

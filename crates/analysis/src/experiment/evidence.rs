@@ -1,8 +1,10 @@
 //! The requests of one epoch, in little memory.
 
+use std::hash::BuildHasher;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use foldhash::fast::FixedState;
 use tailwise_core::{Metric, Outcome, Record, Role, Trial, Verdict};
 use tailwise_store::journal::{Period, Position, Query, Reader};
 use tailwise_store::state::{Epoch, InService};
@@ -41,6 +43,8 @@ pub(super) struct Observation {
     pub conversation: u64,
     pub pair: Option<u64>,
     pub arm: u8,
+    /// A hash of its name.
+    pub backend: u32,
     /// Its place among those that were merged.
     pub journal: u32,
     /// In seconds from the epoch's start.
@@ -184,6 +188,7 @@ impl Evidence {
             conversation: conversation?,
             pair: trial.pair,
             arm: arm as u8,
+            backend: FixedState::default().hash_one(&record.backend) as u32,
             journal: 0,
             arrived: self.seconds_until(record.arrived_at),
             outcome: record.outcome,
@@ -248,6 +253,12 @@ impl Observation {
         self.outcome == Outcome::Ok && !self.failed_over
     }
 
+    /// By the engine's count of cache hits, or else by the gateway's prediction.
+    pub fn uncached_tokens(&self) -> u32 {
+        self.prompt_tokens
+            .saturating_sub(self.cached_tokens.unwrap_or(self.predicted_cached_tokens))
+    }
+
     pub fn served_tokens(&self) -> Option<f64> {
         self.is_served().then(|| self.output_tokens.into())
     }
@@ -266,10 +277,8 @@ impl Observation {
 
     pub fn has_met(&self) -> Option<bool> {
         match self.verdict {
-            Verdict::Excluded => None,
-            _ if self.failed_over => Some(false),
-            Verdict::Unjudged => None,
-            verdict => Some(verdict == Verdict::Met),
+            Verdict::Excluded | Verdict::Unjudged => None,
+            verdict => Some(verdict == Verdict::Met && !self.failed_over),
         }
     }
 

@@ -98,9 +98,10 @@ impl Pair<'_> {
     /// More traffic is no pure handicap, since it keeps a prefix cache warm.
     fn may_lead_by_its_cache(&self) -> bool {
         let uncached = |point: &Point| {
-            let cached = point.cached_tokens.unwrap_or(point.predicted_cached_tokens);
-            let tokens = point.prompt_tokens.max(1);
-            Some((f64::from(tokens.saturating_sub(cached).max(1)) / f64::from(tokens)).ln())
+            Some(
+                (f64::from(point.uncached_tokens().max(1)) / f64::from(point.prompt_tokens.max(1)))
+                    .ln(),
+            )
         };
         self.question.metric != Metric::Tpot
             && self

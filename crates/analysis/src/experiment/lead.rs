@@ -37,15 +37,14 @@ impl Lead<'_> {
         })
     }
 
+    /// With what would rule it out.
     fn other_cause(&self) -> Option<(&'static str, &'static str)> {
-        const MORE_TRAFFIC: &str = "More traffic will settle it.";
+        const SHORTER: (&str, &str) =
+            ("its shorter replies", "Wait, or have both write replies of one length.");
         let (sample, lengths) = (self.sample, self.length_ratio());
         let is_busy = !load::is_idle(sample);
         if lengths > NOTABLE_ADVANTAGE && !self.holds_at_equal_length(lengths) {
-            return Some((
-                "its shorter replies",
-                "Wait, or have both write replies of one length.",
-            ));
+            return Some(SHORTER);
         } else if is_busy && self.is_within_a_step() {
             return Some((
                 "when in an engine's step a copy arrives",
@@ -53,16 +52,16 @@ impl Lead<'_> {
             ));
         }
         let cause = if lengths > NOTABLE_ADVANTAGE {
-            ("its shorter replies", "Wait, or have both write replies of one length.")
+            SHORTER
         } else if is_busy && sample.backends[self.arms[0]] != sample.backends[self.arms[1]] {
             ("their unlike numbers of backends", "Wait, or give both the same number.")
         } else if is_busy && self.may_be_by_chance_load() {
-            ("chance giving it less work", MORE_TRAFFIC)
+            ("chance giving it less work", "More traffic will settle it.")
         } else {
             return None;
         };
         let is_better =
-            self.has_more_slots() || speed::is_faster_at_equal_concurrency(sample, self.arms);
+            self.has_more_slots() || speed::is_faster_under_equal_load(sample, self.arms);
         (!is_better).then_some(cause)
     }
 

@@ -41,6 +41,8 @@ pub(super) struct Conversation {
 #[derive(Clone, Copy)]
 pub(super) struct Point<'a> {
     observation: &'a Observation,
+    /// Its place among the points of all arms.
+    pub index: usize,
     pub cluster: usize,
     pub block: usize,
 }
@@ -66,7 +68,12 @@ impl<'a> Sample<'a> {
             });
             conversations[cluster].ended = observation.arrived;
             let block = nth * BLOCKS / used.len();
-            points[usize::from(observation.arm)].push(Point { observation, cluster, block });
+            points[usize::from(observation.arm)].push(Point {
+                observation,
+                index: nth,
+                cluster,
+                block,
+            });
         }
         let imbalance = match evidence.is_shadowed() {
             true => 0.0,

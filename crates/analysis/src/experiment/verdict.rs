@@ -96,7 +96,8 @@ fn obstacle(
     let is_unseen = |it: &&Point| judge.term(it).is_none();
     let (unseen, all) = (served.clone().filter(is_unseen).count(), served.count());
     // Else a few failures would stand for all the traffic.
-    let mostly_failed = sample.all().filter(|it| it.has_failed() == Some(true)).count() * 5 > all;
+    let mostly_failed = question.metric != Metric::SloAttainment
+        && sample.all().filter(|it| it.has_failed() == Some(true)).count() * 5 > all;
     (unseen * 10 > all * 9 && !mostly_failed).then(|| {
         let fix = match question.metric {
             Metric::SloAttainment => {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tailwise_core::{Outcome, Record, Role, Trial, Verdict};
+use tailwise_core::{Record, Role, Trial};
 use tailwise_scheduler::{Harm, PoolId, Refusal, Scope};
 
 use super::{CONTROL, Experiment};
@@ -76,17 +76,10 @@ impl Enrolment {
     /// `None` if it says nothing about harm. An arm that is down or drained is sent nothing and
     /// so hurts nobody, which lets its engine restart without a stop.
     pub fn harm(&self, record: &Record) -> Option<Harm> {
-        match record.verdict {
-            _ if self.is_copy() => None,
-            _ if self.was_refused => self.was_let_down.then_some(Harm::Failed),
-            // The control has the same clients, so only an arm that refuses more is stopped.
-            _ if record.outcome == Outcome::ClientError && record.attempts > 0 => {
-                Some(Harm::Failed)
-            }
-            Verdict::Excluded => None,
-            _ if record.outcome == Outcome::Error || record.attempts > 1 => Some(Harm::Failed),
-            Verdict::Missed => Some(Harm::Missed),
-            Verdict::Met | Verdict::Unjudged => Some(Harm::None),
+        match (self.is_copy(), self.was_refused) {
+            (true, _) => None,
+            (_, true) => self.was_let_down.then_some(Harm::Failed),
+            _ => Harm::of(record),
         }
     }
 }

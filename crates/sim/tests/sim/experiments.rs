@@ -2,6 +2,8 @@ mod fairness;
 mod fleet;
 mod traffic;
 
+use std::time::Duration;
+
 use tailwise_analysis::experiment::{Decision, Evidence, ExperimentReport, Question, Ruling};
 use tailwise_core::{Metric, Outcome, Record, Role, Trial, Verdict};
 use tailwise_scheduler::{Harm, Harms};
@@ -44,13 +46,10 @@ fn report(epoch: Epoch, records: &[Record], metric: Metric) -> ExperimentReport 
 
 fn is_ever_stopped(records: &[Record]) -> bool {
     let mut harms = [Harms::default(), Harms::default()];
-    records.iter().any(|it| {
-        let harm = match (it.outcome, it.verdict) {
-            (Outcome::Error, _) => Harm::Failed,
-            (_, Verdict::Missed) => Harm::Missed,
-            _ => Harm::None,
-        };
-        harms[usize::from(it.arm.as_deref() == Some("1"))].note(it.conversation.unwrap(), harm);
+    let served_at_home = records.iter().filter(|record| record.has_role(Role::Member));
+    served_at_home.filter_map(|record| Some((record, Harm::of(record)?))).any(|(record, harm)| {
+        let arm = usize::from(record.arm.as_deref() == Some("1"));
+        harms[arm].note(record.conversation.unwrap(), harm);
         harms[1].exceeds(&harms[0], 0.1).is_some()
     })
 }
@@ -75,7 +74,7 @@ fn at_most_one_in_twenty_of_a_thousand_a_a_runs_ever_has_a_winner() {
          {invalid} invalid, {stops} stopped",
         Metric::ALL
     );
-    assert!(winners.iter().chain([&stops]).all(|it| it * 20 <= runs) && invalid * 200 <= runs);
+    assert!(winners.iter().all(|it| it * 20 < runs) && invalid * 200 <= runs && stops * 100 < runs);
 }
 
 #[test]
@@ -123,6 +122,14 @@ fn a_quick_arm_that_fails_loses_and_is_stopped() {
     let whole = report(epoch(&arms), &records(&arms, 1500, 0), Metric::Tpot).decision;
     assert!(whole.summary.starts_with("0 wins on TPOT. 1 fails clearly more"), "{}", whole.summary);
     assert!(is_ever_stopped(&records(&[EVEN, Arm { failures: 0.6, ..EVEN }], 150, 0)));
+}
+
+#[test]
+fn the_guardrail_stops_arms_that_are_too_slow_for_their_traffic() {
+    let arms = [EVEN, Arm { slowness: 3.0, ..EVEN }];
+    let stops = (0..100).filter(|seed| is_ever_stopped(&records(&arms, 1000, *seed))).count();
+    println!("three times as slow: stopped in {stops} of 100 runs");
+    assert!(stops >= 85);
 }
 
 #[test]
@@ -188,28 +195,30 @@ fn the_winner_at_low_concurrency_is_shown_to_lose_at_high() {
 
 #[test]
 fn pairs_show_a_gap_that_separate_conversations_would_hide() {
-    let (arms, mut all) = ([Arm { share: 1.0, ..EVEN }; 2], Vec::new());
-    for (pair, mut real) in (0..).zip(records(&arms[..1], 200, 0)) {
-        let trial = Trial { pair: Some(pair), ..real.trial.clone().unwrap() };
-        real.trial = Some(trial.clone());
-        all.push(real.clone());
-        let (arm, trial) = (Some("1".into()), Some(Trial { role: Role::Shadow, ..trial }));
-        all.extend((pair % 4 > 0).then(|| Record {
-            arm,
-            trial,
-            e2e: real.e2e.mul_f64(0.9),
-            ..real
-        }));
-    }
-    let mut epoch = epoch(&arms);
-    epoch.arms[1].shadow = true;
-    let report = report(epoch, &all, Metric::E2e);
-    assert_eq!(
-        (report.decision.winner.unwrap(), report.arms[0].requests),
-        ("1".into(), report.arms[1].requests)
-    );
-    assert!((report.arms[1].comparison.unwrap().effect.unwrap().estimate + 0.1).abs() < 1e-3);
-    assert!(report.unfair && report.findings[0].text.starts_with("25% of the copies were skipped"));
+    let arms = [Arm { share: 1.0, ..EVEN }; 2];
+    let shadowed = |is_copied: fn(u64) -> bool, slowness: f64| {
+        let (mut epoch, mut all) = (epoch(&arms), Vec::new());
+        epoch.arms[1].shadow = true;
+        for (pair, mut real) in (0..).zip(records(&arms[..1], 200, 0)) {
+            real.leave_out_wait(real.queued);
+            let trial = Trial { pair: Some(pair), ..real.trial.clone().unwrap() };
+            all.push(Record { trial: Some(trial.clone()), queued: Duration::ZERO, ..real.clone() });
+            let (arm, trial) = (Some("1".into()), Some(Trial { role: Role::Shadow, ..trial }));
+            let (e2e, queued) = (real.e2e.mul_f64(slowness), Duration::ZERO);
+            all.extend(is_copied(pair).then_some(Record { arm, trial, e2e, queued, ..real }));
+        }
+        report(epoch, &all, Metric::E2e)
+    };
+    let whole = shadowed(|_| true, 0.9);
+    assert_eq!(whole.decision.winner.unwrap(), "1");
+    assert!((whole.arms[1].comparison.unwrap().effect.unwrap().estimate + 0.1).abs() < 1e-3);
+
+    let flattered = shadowed(|pair| pair % 4 > 0, 0.9);
+    assert_eq!((flattered.unfair, flattered.decision.winner), (true, None));
+    assert_eq!(flattered.arms[0].requests, flattered.arms[1].requests);
+    assert!(flattered.findings[0].text.starts_with("25% of the copies were skipped"));
+    let slower_anyway = shadowed(|pair| pair % 4 > 0, 1.2);
+    assert_eq!((slower_anyway.unfair, slower_anyway.decision.winner), (false, Some("0".into())));
 }
 
 #[test]

@@ -270,6 +270,7 @@ impl<'a> Run<'a> {
         let unsent = record.clone();
         record.queued = self.now.since(flight.arrived);
         (record.dispatched_after, record.attempts) = (Some(record.queued), 1);
+        record.backend = Some(placement.backend.0.to_string().into());
         record.concurrency = Some(placement.concurrency);
         record.engine_state.slots = self.scheduler.status(self.now, placement.backend).slots;
         let request = model::Request {
@@ -343,8 +344,9 @@ impl<'a> Run<'a> {
             (0, Load::Open(_)) => {}
             (0, _) => self.begin_conversation(self.now),
             (_, Load::Closed(_)) => self.due.push(Reverse((self.now, at))),
-            _ => {
-                let thinking = Duration::from_secs_f64(exponential(&mut self.rng, 2.0));
+            (_, load) => {
+                let mean = if matches!(load, Load::Sessions(_)) { 8.0 } else { 0.5 };
+                let thinking = Duration::from_secs_f64(exponential(&mut self.rng, mean));
                 self.due.push(Reverse((self.now + thinking, at)));
             }
         }

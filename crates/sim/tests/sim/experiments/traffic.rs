@@ -76,6 +76,8 @@ pub fn records(arms: &[Arm], conversations: u64, seed: u64) -> Vec<Record> {
             arm: Some(at.to_string().into()),
             trial: Some(Trial { experiment: "x".into(), epoch: 0, role: Role::Member, pair: None }),
             outcome: if rng.f64() < arm.failures { Outcome::Error } else { Outcome::Ok },
+            streamed: true,
+            queued: seconds(waited),
             dispatched_after: Some(seconds(waited)),
             ttft: Some(seconds(waited + prefill)),
             tpot: Some(seconds(tpot)),
