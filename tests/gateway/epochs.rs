@@ -88,3 +88,19 @@ fn a_win_that_nobody_looked_at_outlasts_its_table_and_its_records() {
         assert_eq!(report["findings"][0]["kind"] == "kept_verdict", left < 160);
     }
 }
+
+#[test]
+fn an_epoch_that_was_stored_without_its_metric_is_judged_by_the_config() {
+    let sandbox = Sandbox::written_by("version_2/data");
+    let report = sandbox.json("experiment report x --data-dir tailwise-data");
+    assert_eq!(
+        json!([report["epoch"], report["metric"], requests_in(&report)]),
+        json!([1, "slo_attainment", 12])
+    );
+    assert_has(&report["findings"].to_string(), "stored no metric");
+    sandbox.write(
+        "tailwise.toml",
+        &config_for(&Mock::fleet(["a", "b"]), &format!("{A_B}metric = 'e2e'")),
+    );
+    assert_eq!(sandbox.json("experiment report x --config tailwise.toml")["metric"], "e2e");
+}

@@ -15,7 +15,7 @@ pub use call::{Call, DONE, FINISH, ROLE, USAGE, delta, token};
 pub use client::{Client, Reply, Request};
 pub use data::{DAY_US, JOURNAL};
 pub use emulated::Emulated;
-pub use experiment::{A_B, experiment_report, turn};
+pub use experiment::{A_B, experiment_report, requests_in, turn};
 pub use face::{Face, capture};
 pub use gateway::{Gateway, Setup, config_for};
 pub use mock::{Gate, Mock};

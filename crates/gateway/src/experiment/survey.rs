@@ -25,7 +25,8 @@ pub(super) struct Survey {
 struct Reported {
     engine: EngineKind,
     version: Option<String>,
-    weights: Option<String>,
+    model: Option<String>,
+    origin: Option<String>,
     revision: Option<String>,
     quantization: Option<String>,
     /// As it is offered to clients, which the config may set.
@@ -76,14 +77,15 @@ impl Survey {
 type Setting = (&'static str, fn(&Reported) -> Option<String>);
 
 /// The size of the KV memory is not among them, as vLLM measures it anew at each start.
-const SETTINGS: [Setting; 8] = [
+const SETTINGS: [Setting; 9] = [
     ("engine", |reported| match reported.engine {
         // These pass for a generic server whenever the page that tells them apart times out.
         EngineKind::Tgi | EngineKind::LocalAi => Some(EngineKind::Generic.to_string()),
         engine => Some(engine.to_string()),
     }),
     ("version", |reported| reported.version.clone()),
-    ("weights", |reported| reported.weights.clone()),
+    ("model", |reported| reported.model.clone()),
+    ("origin", |reported| reported.origin.clone()),
     ("revision", |reported| reported.revision.clone()),
     ("quantization", |reported| reported.quantization.clone()),
     ("context", |reported| Some(reported.context?.to_string())),
@@ -101,8 +103,8 @@ impl Reported {
         let is_loaded = model.is_none_or(|model| !model.unloaded);
         Some(Self {
             engine: facts.engine,
-            weights: model
-                .and_then(|model| Some(format!("{} in {}", model.id, model.origin.as_ref()?))),
+            model: model.map(|model| model.id.clone()),
+            origin: model.and_then(|model| model.origin.clone()),
             revision: model.and_then(|model| model.revision.clone()),
             quantization: model.and_then(|model| model.quantization.clone()),
             context: offer.context.known().filter(|_| is_loaded),

@@ -70,13 +70,13 @@ fn identical_engines_have_a_winner_in_under_one_run_in_twenty() {
         ("shadow of half", shadow(0.5, 64, Open(9.0))),
         ("shadow of all", shadow(1.0, 64, Closed(24))),
     ];
-    let (mut stops, mut wrong) = (0, Vec::new());
+    let (mut stops, mut wrong) = (0, Vec::<&str>::new());
     for (name, case) in &cases {
         let (wins, stopped) = outcomes(name, case);
         // An arm that its share overloads does harm its users.
         let [control, other] = case.arms.map(|arm| arm.share / arm.backends as f64);
         stops += if other <= control { stopped } else { 0 };
-        wrong.extend(wins.iter().any(|[a, b]| (a + b) * 20 >= RUNS).then_some(name));
+        wrong.extend(wins.iter().any(|[a, b]| (a + b) * 20 >= RUNS).then_some(*name));
     }
     assert!(wrong.is_empty(), "{wrong:?}");
     assert!(stops * 100 < RUNS * cases.len() as u64);
