@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tailwise_core::{Outcome, Record, Role, Trial, Verdict};
+use tailwise_core::{Record, Role, Trial};
 use tailwise_scheduler::{Harm, PoolId, Refusal, Scope};
 
 use super::{CONTROL, Experiment};
@@ -21,7 +21,12 @@ pub(crate) struct Enrolment {
 
 impl Enrolment {
     /// Assigns the request, if its model has an experiment that includes it.
-    pub fn of(gateway: &Gateway, call: &Call, record: &mut Record) -> Option<Self> {
+    pub fn of(
+        gateway: &Gateway,
+        call: &Call,
+        session: Option<u64>,
+        record: &mut Record,
+    ) -> Option<Self> {
         let experiment =
             call.route.experiment_for(record).filter(|_| !call.endpoint.is_opaque())?;
         let conversation = *record.conversation.get_or_insert_with(|| call.fingerprint());
@@ -35,7 +40,8 @@ impl Enrolment {
             experiment: experiment.spec.name.clone(),
             epoch,
             role: Role::Member,
-            pair: None,
+            // Not from its prompt, which a hash without the journal's key would let a reader guess.
+            pair: session.and_then(|session| experiment.shared_name(session)),
         });
         Some(Self { shadow, ..Self::new(experiment.clone(), arm) })
     }
@@ -70,17 +76,10 @@ impl Enrolment {
     /// `None` if it says nothing about harm. An arm that is down or drained is sent nothing and
     /// so hurts nobody, which lets its engine restart without a stop.
     pub fn harm(&self, record: &Record) -> Option<Harm> {
-        match record.verdict {
-            _ if self.is_copy() => None,
-            _ if self.was_refused => self.was_let_down.then_some(Harm::Failed),
-            // The control has the same clients, so only an arm that refuses more is stopped.
-            _ if record.outcome == Outcome::ClientError && record.attempts > 0 => {
-                Some(Harm::Failed)
-            }
-            Verdict::Excluded => None,
-            _ if record.outcome == Outcome::Error || record.attempts > 1 => Some(Harm::Failed),
-            Verdict::Missed => Some(Harm::Missed),
-            Verdict::Met | Verdict::Unjudged => Some(Harm::None),
+        match (self.is_copy(), self.was_refused) {
+            (true, _) => None,
+            (_, true) => self.was_let_down.then_some(Harm::Failed),
+            _ => Harm::of(record),
         }
     }
 }

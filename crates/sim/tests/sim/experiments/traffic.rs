@@ -76,6 +76,8 @@ pub fn records(arms: &[Arm], conversations: u64, seed: u64) -> Vec<Record> {
             arm: Some(at.to_string().into()),
             trial: Some(Trial { experiment: "x".into(), epoch: 0, role: Role::Member, pair: None }),
             outcome: if rng.f64() < arm.failures { Outcome::Error } else { Outcome::Ok },
+            streamed: true,
+            queued: seconds(waited),
             dispatched_after: Some(seconds(waited)),
             ttft: Some(seconds(waited + prefill)),
             tpot: Some(seconds(tpot)),
@@ -99,11 +101,11 @@ fn micros(seconds: f64) -> u64 {
     (seconds * 1e6) as u64
 }
 
-fn exponential(rng: &mut Rng, mean: f64) -> f64 {
+pub fn exponential(rng: &mut Rng, mean: f64) -> f64 {
     -(1.0 - rng.f64()).ln() * mean
 }
 
-fn lognormal(rng: &mut Rng, sigma: f64) -> f64 {
+pub fn lognormal(rng: &mut Rng, sigma: f64) -> f64 {
     let normal = (2.0 * exponential(rng, 1.0)).sqrt() * (std::f64::consts::TAU * rng.f64()).cos();
     (sigma * normal).exp()
 }
