@@ -10,4 +10,4 @@ mod trace;
 pub use client::Failure;
 pub use driver::{ChatLoad, InvalidLoad};
 pub use replay::{Api, Lag, Lateness, Replay, Timing};
-pub use trace::{Call, Pattern, Recording, Trace, TraceError};
+pub use trace::{Call, Excerpt, Pattern, Reading, Recording, TimeUnit, Trace, TraceError};

@@ -1,13 +1,16 @@
 //! Requests as lengths, arrival times and prefix structure, with no text.
 
+mod format;
 mod generate;
 mod read;
 mod recorded;
+mod rows;
 
 use std::time::Duration;
 
+pub use format::TimeUnit;
 pub use generate::Pattern;
-pub use read::TraceError;
+pub use read::{Excerpt, Reading, TraceError};
 pub use recorded::Recording;
 
 #[derive(Clone, Debug, PartialEq)]

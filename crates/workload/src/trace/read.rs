@@ -1,16 +1,22 @@
-//! Mooncake's JSONL and Azure's CSV.
+//! Reads a trace file line by line, and keeps only the requests that are wanted.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use jiff::civil::DateTime;
-use serde::Deserialize;
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::{Call, Trace};
+use super::format::{Entry, Format, MOONCAKE};
+use super::rows::Syntax;
+use super::{TimeUnit, Trace};
 
 /// For a trace that says nothing about prefixes.
 const PLAIN_BLOCK_TOKENS: u32 = 512;
-const MAX_TOKENS: u32 = 1 << 24;
+/// A mean gap under this many milliseconds is 200 requests a second, which few traces reach.
+const IMPLAUSIBLE_GAP: f64 = 5.0;
+/// The years 2001 to 2096, in seconds since 1970.
+const UNIX_SECONDS: Range<f64> = 1e9..4e9;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TraceError {
@@ -20,206 +26,169 @@ pub enum TraceError {
     Invalid { path: PathBuf, line: usize, problem: String },
 }
 
-#[derive(Deserialize)]
-struct MooncakeRow {
-    timestamp: f64,
-    input_length: u32,
-    output_length: u32,
-    #[serde(default)]
-    hash_ids: Vec<u64>,
+/// Which of a file's requests to keep.
+#[derive(Clone, Copy, Debug)]
+pub struct Excerpt {
+    /// The earliest are kept.
+    pub requests: usize,
+    /// Of a prompt and its reply together.
+    pub max_tokens: u32,
+    /// `None` for the format's own.
+    pub unit: Option<TimeUnit>,
 }
 
-/// Where Azure's columns are, and what parts them.
-struct Columns {
-    separator: char,
-    count: usize,
-    indexes: [usize; 3],
+/// A trace, and how its file was understood.
+#[derive(Debug, PartialEq)]
+pub struct Reading {
+    pub trace: Trace,
+    pub format: &'static str,
+    /// `None` for dates.
+    pub unit: Option<TimeUnit>,
+    /// Every row of the file, kept or not.
+    pub rows: usize,
+    /// Rows with no tokens to replay.
+    pub empty: usize,
+    pub too_long: usize,
+}
+
+/// What is known of a file so far. The unit and the block size come from all rows, kept or not.
+struct Scan {
+    excerpt: Excerpt,
+    syntax: Syntax,
+    format: &'static Format,
+    kept: Vec<Entry>,
+    rows: usize,
+    empty: usize,
+    too_long: usize,
+    tokens_per_id: Option<u32>,
+    least_ticks: f64,
+    most_ticks: f64,
+    has_fractions: bool,
 }
 
 impl Trace {
-    /// The format is told from the first line.
+    /// Every request of the file.
     pub fn read(path: &Path) -> Result<Self, TraceError> {
-        let bytes = std::fs::read(path)
-            .map_err(|reason| TraceError::Unreadable { path: path.into(), reason })?;
-        Self::parse(&decoded(&bytes)).map_err(|(line, problem)| TraceError::Invalid {
-            path: path.into(),
-            line,
-            problem,
-        })
+        Ok(Excerpt::ALL.read(path)?.trace)
+    }
+}
+
+impl Excerpt {
+    pub const ALL: Self = Self { requests: usize::MAX, max_tokens: u32::MAX, unit: None };
+
+    /// The format is told from the first line.
+    pub fn read(self, path: &Path) -> Result<Reading, TraceError> {
+        let unreadable = |reason| TraceError::Unreadable { path: path.into(), reason };
+        let invalid = |line, problem| TraceError::Invalid { path: path.into(), line, problem };
+        let text = DecodeReaderBytesBuilder::new()
+            .encoding(Some(encoding_rs::UTF_8))
+            .bom_override(true)
+            .build(File::open(path).map_err(unreadable)?);
+        let (mut scan, mut number) = (None::<Scan>, 0);
+        for lines in BufReader::new(text).lines() {
+            for line in lines.map_err(unreadable)?.trim_end_matches('\r').split('\r') {
+                number += 1;
+                let line = line.trim_start_matches('\u{feff}');
+                if line.chars().all(|letter| letter.is_whitespace() || ",;".contains(letter)) {
+                    continue;
+                }
+                match &mut scan {
+                    Some(scan) => scan.add(line),
+                    None => Scan::begin(self, line).map(|begun| scan = Some(begun)),
+                }
+                .map_err(|problem| invalid(number, problem))?;
+            }
+        }
+        let scan = scan.filter(|scan| scan.rows > scan.empty);
+        Ok(scan.ok_or_else(|| invalid(1, "there are no requests with tokens".into()))?.finish())
+    }
+}
+
+impl Scan {
+    fn begin(excerpt: Excerpt, line: &str) -> Result<Self, String> {
+        let mut syntax = Syntax::of(line);
+        let format = Format::of(&syntax.row(line)?)?;
+        if format.unit.is_none() && excerpt.unit.is_some() {
+            return Err("its times are dates, which take no unit".into());
+        }
+        let mut scan = Self {
+            excerpt,
+            syntax,
+            format,
+            kept: Vec::new(),
+            rows: 0,
+            empty: 0,
+            too_long: 0,
+            tokens_per_id: None,
+            least_ticks: f64::MAX,
+            most_ticks: 0.0,
+            has_fractions: false,
+        };
+        if matches!(scan.syntax, Syntax::Json) {
+            scan.add(line)?;
+        }
+        Ok(scan)
     }
 
-    fn parse(text: &str) -> Result<Self, (usize, String)> {
-        let ending = if text.contains('\n') { '\n' } else { '\r' };
-        let lines = (1..).zip(text.trim_start_matches('\u{feff}').split(ending).map(str::trim));
-        let mut lines =
-            lines.filter(|(_, line)| !line.trim_matches([',', ';']).is_empty()).peekable();
-        let header = lines.next_if(|(_, line)| !line.starts_with('{'));
-        let columns = header
-            .map(|(number, line)| Columns::find(line).map_err(|why| (number, why)))
-            .transpose()?;
-        let mut calls = Vec::new();
-        for (number, line) in lines {
-            let call = columns.as_ref().map_or_else(|| mooncake_call(line), |it| it.call(line));
-            calls.push(call.and_then(checked).map_err(|why| (number, why))?);
+    fn add(&mut self, line: &str) -> Result<(), String> {
+        self.rows += 1;
+        let Some(entry) = self.format.entry(&self.syntax.row(line)?)? else {
+            self.empty += 1;
+            return Ok(());
+        };
+        let Entry { ticks, call } = &entry;
+        self.least_ticks = self.least_ticks.min(*ticks);
+        self.most_ticks = self.most_ticks.max(*ticks);
+        self.has_fractions |= ticks.fract() != 0.0;
+        if !call.block_ids.is_empty() {
+            let tokens_per_id = call.input_tokens.div_ceil(call.block_ids.len() as u32);
+            self.tokens_per_id = self.tokens_per_id.max(Some(tokens_per_id));
         }
-        if calls.is_empty() {
-            return Err((1, "there are no requests".into()));
+        if call.input_tokens + call.output_tokens > self.excerpt.max_tokens {
+            self.too_long += 1;
+            return Ok(());
         }
-        calls.sort_by_key(|call| call.at);
-        let hashed = calls.iter().filter(|call| !call.block_ids.is_empty());
-        let block_tokens =
-            hashed.map(|call| call.input_tokens.div_ceil(call.block_ids.len() as u32)).max();
-        let block_tokens = block_tokens.map_or(PLAIN_BLOCK_TOKENS, u32::next_power_of_two);
+        self.kept.push(entry);
+        if self.kept.len() / 2 > self.excerpt.requests {
+            self.keep_earliest();
+        }
+        Ok(())
+    }
+
+    fn keep_earliest(&mut self) {
+        self.kept.sort_by(|a, b| a.ticks.total_cmp(&b.ticks).then(a.call.at.cmp(&b.call.at)));
+        self.kept.truncate(self.excerpt.requests);
+    }
+
+    /// Many tools write Mooncake's fields with seconds in place of its milliseconds. Their times
+    /// have fractions or count from 1970, and as milliseconds they would be implausibly dense.
+    fn unit(&self) -> Option<TimeUnit> {
+        let gap = (self.most_ticks - self.least_ticks) / (self.rows - self.empty) as f64;
+        let looks_like_seconds = self.format.name == MOONCAKE.name
+            && (self.has_fractions || UNIX_SECONDS.contains(&self.least_ticks))
+            && gap < IMPLAUSIBLE_GAP;
+        self.excerpt.unit.or(looks_like_seconds.then_some(TimeUnit::Seconds)).or(self.format.unit)
+    }
+
+    fn finish(mut self) -> Reading {
+        self.keep_earliest();
+        let unit = self.unit();
+        let inferred = self.tokens_per_id.map_or(PLAIN_BLOCK_TOKENS, u32::next_power_of_two);
+        let block_tokens = self.format.block_tokens.unwrap_or(inferred);
         let mut unused_ids = (0..u64::MAX).rev();
-        for call in &mut calls {
+        let call = |Entry { ticks, mut call }| {
+            call.at = unit.map_or(call.at, |unit| unit.duration(ticks));
             let blocks = call.input_tokens.div_ceil(block_tokens) as usize;
             call.block_ids.resize_with(blocks, || unused_ids.next().unwrap_or(0));
-        }
-        Ok(Self { block_tokens, calls })
-    }
-}
-
-/// Spreadsheets save UTF-16 as "Unicode text". Other bytes can only be in columns that are not read.
-fn decoded(bytes: &[u8]) -> String {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into(),
-    };
-    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-}
-
-fn checked(call: Call) -> Result<Call, String> {
-    match (1..=MAX_TOKENS).contains(&call.input_tokens) && call.output_tokens <= MAX_TOKENS {
-        true => Ok(Call { output_tokens: call.output_tokens.max(1), ..call }),
-        false => Err(format!("a length must be from 1 to {MAX_TOKENS} tokens")),
-    }
-}
-
-fn mooncake_call(line: &str) -> Result<Call, String> {
-    let row: MooncakeRow = serde_json::from_str(line).map_err(|error| {
-        format!("not a Mooncake row: {}", error.to_string().replace(" line 1 column", " column"))
-    })?;
-    let at = Duration::try_from_secs_f64(row.timestamp / 1000.0)
-        .map_err(|_| "timestamp must be milliseconds from zero up")?;
-    Ok(Call {
-        at,
-        input_tokens: row.input_length,
-        output_tokens: row.output_length,
-        block_ids: row.hash_ids,
-    })
-}
-
-impl Columns {
-    fn find(header: &str) -> Result<Self, String> {
-        let separator = header.chars().find(|c| matches!(c, ',' | ';' | '\t')).unwrap_or(',');
-        let index = |name: &str| {
-            let at = cells(header, separator).position(|cell| cell.eq_ignore_ascii_case(name));
-            at.ok_or_else(|| format!("neither a JSON row nor a CSV header with the column {name}"))
+            call
         };
-        Ok(Self {
-            separator,
-            count: cells(header, separator).count(),
-            indexes: [index("TIMESTAMP")?, index("ContextTokens")?, index("GeneratedTokens")?],
-        })
-    }
-
-    fn call(&self, line: &str) -> Result<Call, String> {
-        if cells(line, self.separator).skip(self.count).any(|cell| !cell.is_empty()) {
-            return Err(format!("it has more cells than the header's {}", self.count));
-        }
-        let [time, input, output] =
-            self.indexes.map(|at| cells(line, self.separator).nth(at).unwrap_or_default());
-        let count = |cell: &str| {
-            let whole = cell.strip_suffix(".0").unwrap_or(cell);
-            whole.parse().map_err(|_| format!("{cell:?} is not a whole number of tokens"))
-        };
-        let dashed = time.replace('/', "-");
-        let instant = dashed.parse::<jiff::Timestamp>().map(|instant| instant.as_duration());
-        let since_1970 = instant.or_else(|_| {
-            Ok::<_, jiff::Error>(
-                dashed
-                    .parse::<DateTime>()?
-                    .duration_since(DateTime::constant(1970, 1, 1, 0, 0, 0, 0)),
-            )
-        });
-        let at = since_1970.and_then(Duration::try_from);
-        let at =
-            at.map_err(|_| format!("{time:?} is not a time such as 2023-11-16 18:15:46.68"))?;
-        Ok(Call {
-            at,
-            input_tokens: count(input)?,
-            output_tokens: count(output)?,
-            block_ids: Vec::new(),
-        })
-    }
-}
-
-fn cells(line: &str, separator: char) -> impl Iterator<Item = &str> {
-    let mut is_quoted = false;
-    let parts_cells = move |character| {
-        is_quoted ^= character == '"';
-        character == separator && !is_quoted
-    };
-    line.split(parts_cells).map(|cell| cell.trim().trim_matches('"'))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn mooncake_rows_give_the_block_size() {
-        let text = r#"{"timestamp": 1500, "input_length": 250, "output_length": 9, "hash_ids": [0, 1]}
-            {"timestamp": 0, "input_length": 300, "output_length": 1, "hash_ids": [0, 1, 2]}"#;
-        let trace = Trace::parse(text).unwrap();
-        assert_eq!(trace.block_tokens, 128);
-        let later = Call {
-            at: Duration::from_millis(1500),
-            input_tokens: 250,
-            output_tokens: 9,
-            block_ids: vec![0, 1],
-        };
-        assert_eq!(trace.calls[1], later);
-    }
-
-    #[test]
-    fn azure_rows_share_no_prefix_however_they_were_saved() {
-        let plain = "TIMESTAMP,ContextTokens,GeneratedTokens\n\
-            2023-11-16 18:15:46.6805900,600,44\n2023-11-16 18:15:50.6805900,600,109\n";
-        let trace = Trace::parse(plain).unwrap();
-        assert_eq!(trace.calls[1].at - trace.calls[0].at, Duration::from_secs(4));
-        assert!(trace.calls[0].block_ids.iter().all(|id| !trace.calls[1].block_ids.contains(id)));
-        let saved = format!(
-            "\u{feff}{};;\r\n",
-            plain.to_lowercase().replace(',', ";").replace('\n', "\r\n")
-        );
-        let wide = "\u{feff}".encode_utf16().chain(plain.encode_utf16()).flat_map(u16::to_le_bytes);
-        for text in [
-            saved,
-            decoded(&wide.collect::<Vec<_>>()),
-            plain.replace('\n', "\r"),
-            plain.replace('-', "/"),
-            plain.replace(",600", ",600.0"),
-            plain.replace("TIME", "Note,TIME").replace("2023-", "\"a, \"\"b\"\"\",2023-"),
-        ] {
-            assert_eq!(Trace::parse(&text).unwrap(), trace, "{text}");
-        }
-    }
-
-    #[test]
-    fn a_bad_row_is_named() {
-        let header = "TIMESTAMP,ContextTokens,GeneratedTokens\n\n";
-        for (text, line, cause) in [
-            (format!("{header}16/11/2023,1,1"), 3, "is not a time"),
-            (format!("{header}2023-11-16 18:00:00,1.5,1"), 3, "whole number"),
-            (format!("{header}2023-11-16 18:00:00,\"1,396\",20"), 3, "\"1,396\" is not a whole"),
-            (format!("{header}2023-11-16 18:00:00,1,396,20"), 3, "more cells than"),
-            ("time,in,out".into(), 1, "the column TIMESTAMP"),
-            (r#"{"timestamp":0,"input_length":1}"#.into(), 1, "output_length"),
-        ] {
-            let (at, problem) = Trace::parse(&text).unwrap_err();
-            assert!(at == line && problem.contains(cause), "{at}: {problem}");
+        Reading {
+            trace: Trace { block_tokens, calls: self.kept.into_iter().map(call).collect() },
+            format: self.format.name,
+            unit,
+            rows: self.rows,
+            empty: self.empty,
+            too_long: self.too_long,
         }
     }
 }
