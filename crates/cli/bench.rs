@@ -10,6 +10,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use tailwise_bench::{Lengths, Load, Results, Session, Spec, Summary, TargetSpec, Workload};
 use tailwise_config::{BackendUrl, SloPatch};
 use tailwise_core::{Slo, parse_duration};
+use tailwise_workload::TimeUnit;
 
 use crate::report::Format;
 use crate::serve::{Signals, runtime};
@@ -72,7 +73,7 @@ struct What {
     /// Makes prompt lengths exact: a tokenizer.json, its folder, or a Hub id
     #[arg(long, value_name = "PATH_OR_HUB_ID")]
     tokenizer: Option<String>,
-    /// Clients that each send again on a reply [default: 1,2,4,...,256]
+    /// Clients that each send again on a reply [default: 1,2,4,...,256, until throughput stops growing]
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     concurrency: Vec<u32>,
     /// Requests a second, whatever the replies do
@@ -81,12 +82,15 @@ struct What {
     /// Times the trace's own pace [default with --trace: 1]
     #[arg(long, value_name = "FACTOR,...", value_delimiter = ',')]
     speed: Vec<f64>,
-    /// Find the highest rate that holds the SLO
+    /// Find the highest rate that holds the SLO, with no growing queue
     #[arg(long)]
     search: bool,
-    /// Replay an exported, Mooncake or Azure trace
+    /// Replay an exported, Azure, Bailian, BurstGPT, Mooncake or Vidur trace
     #[arg(long, value_name = "FILE", conflicts_with_all = ["input", "output", "shared_prefix", "turns"])]
     trace: Option<PathBuf>,
+    /// What the trace's timestamps count [default: as its format has it]
+    #[arg(long, value_name = "s|ms|us", requires = "trace")]
+    trace_unit: Option<TimeUnit>,
     /// Leave out the trace's requests whose prompt and output are longer
     #[arg(long, value_name = "N", requires = "trace")]
     max_tokens: Option<u32>,
@@ -207,6 +211,9 @@ fn measure_into(
     let command = std::env::args_os().map(|word| word.to_string_lossy().into()).collect();
     let session = Session::new(spec, command, out.into())?;
     earlier.map_or(Ok(()), |earlier| session.check_repeats(earlier))?;
+    if let Some(note) = session.trace_note() {
+        let _ = writeln!(std::io::stderr(), "{note}");
+    }
     let runtime = runtime(std::thread::available_parallelism().ok())?;
     let results = runtime.block_on(async {
         let mut signals = Signals::install()?;
@@ -227,21 +234,24 @@ fn show(files: &[(String, Results)], format: Format) -> anyhow::Result<()> {
 
 impl What {
     fn into_spec(self) -> anyhow::Result<Spec> {
-        let Self { input, output, shared_prefix, turns, max_tokens, .. } = self;
+        let Self { input, output, shared_prefix, turns, max_tokens, trace_unit: unit, .. } = self;
+        let load = match () {
+            () if self.search => Some(Load::Search),
+            () if !self.concurrency.is_empty() => Some(Load::Concurrency(self.concurrency)),
+            () if !self.rate.is_empty() => Some(Load::Rate(self.rate)),
+            () if !self.speed.is_empty() => Some(Load::Speed(self.speed)),
+            () => self.trace.is_some().then(|| Load::Speed(vec![1.0])),
+        };
         Ok(Spec {
             targets: targets(&self.url, &self.model, &self.label)?,
             completions: self.completions,
             tokenizer: self.tokenizer,
-            load: match () {
-                () if self.search => Load::Search,
-                () if !self.concurrency.is_empty() => Load::Concurrency(self.concurrency),
-                () if !self.rate.is_empty() => Load::Rate(self.rate),
-                () if !self.speed.is_empty() => Load::Speed(self.speed),
-                () if self.trace.is_some() => Load::Speed(vec![1.0]),
-                () => Load::Concurrency(SWEEP.into()),
-            },
+            stops_at_plateau: load.is_none(),
+            load: load.unwrap_or(Load::Concurrency(SWEEP.into())),
             workload: match self.trace {
-                Some(path) => Workload::Trace { path: std::path::absolute(path)?, max_tokens },
+                Some(path) => {
+                    Workload::Trace { path: std::path::absolute(path)?, max_tokens, unit }
+                }
                 None => Workload::Generated { input, output, shared_prefix, turns },
             },
             requests: self.requests,

@@ -1,126 +1,204 @@
-//! Who won a benchmark, and the reasons not to believe it.
+//! Who won a benchmark, where the repeats can tell.
 
-use tailwise_analysis::present::figure;
-use tailwise_analysis::{Finding, Key, Row, in_context};
+use serde::Serialize;
+use tailwise_analysis::Finding;
+use tailwise_analysis::present::Sheet;
 
-use crate::summary::{Measured, Point};
-use crate::unlike::unlike;
+use crate::interval::{COMPARISON_ALPHA, Interval, Noise, mean};
+use crate::measured::{Measured, Point};
+use crate::unlike::Differences;
 
-/// A search's run is short if the wait that the SLO allows is over this share of it.
-const SHORT_RUN: f64 = 0.1;
 /// A smaller lead in throughput is a tie.
 const LEAD: f64 = 1.05;
-/// The generator's lag matters if it is over this many milliseconds, and this share of the TTFT.
-const NOTABLE_LAG: (f64, f64) = (20.0, 0.1);
+/// A tie also rules out a lead of this size.
+const TIE_BOUND: f64 = 1.1;
+/// Past this, longer runs are better advice than more of them.
+const MOST_ADVISED_REPEATS: usize = 30;
 
-pub(crate) fn findings(targets: &[Measured]) -> Vec<Finding> {
-    let of_each = targets.iter().flat_map(|it| [bottleneck(it), failures(it), highest_rate(it)]);
-    let mut findings: Vec<_> = of_each.flatten().collect();
+/// Two comparable targets at one concurrency.
+#[derive(Serialize)]
+pub(crate) struct Comparison {
+    pub concurrency: u32,
+    /// The one with more throughput in these runs, which may be by chance.
+    pub ahead: String,
+    pub behind: String,
+    /// The first's throughput over the second's; `None` with one repeat.
+    pub ratio: Option<Interval>,
+    pub verdict: Verdict,
+    #[serde(skip)]
+    ahead_throughput: f64,
+    #[serde(skip)]
+    behind_throughput: f64,
+    #[serde(skip)]
+    finding: Finding,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Verdict {
+    Win,
+    Tie,
+    Undecided,
+}
+
+/// What two targets did at a concurrency that both completed.
+struct Level<'a> {
+    concurrency: u32,
+    sides: [(&'a Measured, &'a Point); 2],
+    /// For each repeat that both have, the logarithm of the first's throughput over the second's.
+    /// A repeat gives both the same lengths at about the same time, so those cancel.
+    log_ratios: Vec<f64>,
+}
+
+/// The comparisons, by pair and then by level, and what they say.
+pub(crate) fn compare(targets: &[Measured]) -> (Vec<Comparison>, Vec<Finding>) {
+    let (mut pairs, mut findings) = (Vec::new(), Vec::new());
     for (at, later) in targets.iter().enumerate() {
-        findings.extend(targets[..at].iter().filter_map(|earlier| unlike(earlier, later)));
+        for earlier in &targets[..at] {
+            let differences = Differences::between(earlier, later);
+            findings.extend(differences.finding());
+            if differences.allow_comparison() {
+                pairs.push(Level::all_of(earlier, later));
+            }
+        }
     }
-    let mut levels: Vec<_> =
-        targets.iter().flat_map(|it| &it.points).filter_map(|it| it.concurrency).collect();
-    levels.sort_unstable();
-    levels.dedup();
-    findings.extend(levels.into_iter().filter_map(|level| winner(targets, level)));
-    findings
+    // Every level of every pair is a chance of a false winner, so they share the risk.
+    let alpha = COMPARISON_ALPHA / pairs.iter().map(Vec::len).sum::<usize>().max(1) as f64;
+    let (mut comparisons, mut crossings) = (Vec::new(), Vec::new());
+    for levels in pairs {
+        let log_ratios: Vec<_> = levels.iter().map(|level| &level.log_ratios[..]).collect();
+        let noise = Noise::of(&log_ratios, alpha);
+        let of_pair: Vec<_> = levels.iter().map(|level| level.judge(&noise)).collect();
+        let wins: Vec<_> = of_pair.iter().filter(|level| level.verdict == Verdict::Win).collect();
+        crossings.extend(wins.array_windows().filter_map(|[low, high]| crossing(low, high)));
+        comparisons.extend(of_pair);
+    }
+    findings.extend(best_two(&comparisons).chain(crossings));
+    (comparisons, findings)
 }
 
-fn load(point: &Point) -> &str {
-    point.figures.key(Key::Load).unwrap_or_default()
+/// At each level, the finding about the two with the most throughput.
+fn best_two(comparisons: &[Comparison]) -> impl Iterator<Item = Finding> {
+    let mut ranked: Vec<_> = comparisons.iter().collect();
+    ranked.sort_by(|a, b| {
+        (a.concurrency.cmp(&b.concurrency))
+            .then(b.ahead_throughput.total_cmp(&a.ahead_throughput))
+            .then(b.behind_throughput.total_cmp(&a.behind_throughput))
+    });
+    ranked.dedup_by_key(|comparison| comparison.concurrency);
+    ranked.into_iter().map(|comparison| comparison.finding.clone())
 }
 
-fn bottleneck(target: &Measured) -> Option<Finding> {
-    let lags = |point: &&Point| {
-        let bar = NOTABLE_LAG.0.max(NOTABLE_LAG.1 * point.figures.ttft_ms.p50.unwrap_or(0.0));
-        f64::from(point.generator_lag_ms) > bar
-            || f64::from(point.generator_lag_ms) > 10.0 * NOTABLE_LAG.0
-    };
-    let point = target.points.iter().find(lags)?;
-    Some(Finding {
-        kind: "generator_bottleneck",
+fn crossing(low: &Comparison, high: &Comparison) -> Option<Finding> {
+    (low.ahead != high.ahead).then(|| Finding {
+        kind: "crossing",
         text: format!(
-            "The generator itself was a bottleneck for {} at {}.",
-            target.contract.name,
-            load(point)
+            "The lead changes hands: {} is faster at concurrency {}, and {} at {}.",
+            low.ahead, low.concurrency, high.ahead, high.concurrency
         ),
-        evidence: format!(
-            "It ran {:.0} ms late at P99, which the latencies include. \
-             Give it idle cores, or another machine.",
-            point.generator_lag_ms
-        ),
+        evidence: format!("They lead by {} and by {} times.", ends(low.ratio), ends(high.ratio)),
     })
 }
 
-fn failures(target: &Measured) -> Option<Finding> {
-    let (point, error) =
-        target.points.iter().find_map(|it| Some((it, it.first_error.as_ref()?)))?;
-    Some(Finding {
-        kind: "failures",
-        text: format!("{} began to fail requests at {}.", target.contract.name, load(point)),
-        evidence: format!(
-            "{} of {} failed there; the first with: {error}",
-            point.figures.requests - point.figures.ok,
-            point.figures.requests
-        ),
-    })
-}
-
-fn highest_rate(target: &Measured) -> Option<Finding> {
-    let mut rates: Vec<_> = target.highest_rates.iter().map(|rate| rate.unwrap_or(0.0)).collect();
-    rates.sort_by(f64::total_cmp);
-    let (median, name) = (*rates.get(rates.len().checked_sub(1)? / 2)?, &target.contract.name);
-    let (text, point) = match target.points.iter().find(|point| point.rate == Some(median)) {
-        Some(point) if target.limit_not_found => (
-            format!("No limit was found for {name}; raise --requests, or use a longer trace."),
-            point,
-        ),
-        Some(point) => (format!("{name} holds the SLO up to {median} requests a second."), point),
-        None => (format!("{name} held the SLO at no rate that was tried."), target.points.first()?),
+pub(crate) fn sheet(comparisons: &[Comparison]) -> Option<Sheet> {
+    let row = |comparison: &Comparison| {
+        let Comparison { concurrency, ahead, behind, ratio, verdict, .. } = comparison;
+        Some(vec![
+            format!("{ahead} / {behind}"),
+            format!("{concurrency} at once"),
+            format!("{:.2}", (*ratio)?.estimate),
+            ends(*ratio),
+            format!("{verdict:?}").to_lowercase(),
+        ])
     };
-    let mut evidence = format!(
-        "At {} it gave {}. Each repeat found: {rates:?}.",
-        load(point),
-        in_context(&point.figures)
-    );
-    let seconds = point.repeats[0].requests as f64 / median;
-    if target.patience.as_secs_f64() > SHORT_RUN * seconds {
-        evidence += &format!(
-            " A run of {seconds:.1} s can end before its queue shows; more --requests would tell."
-        );
+    let rows: Vec<_> = comparisons.iter().filter_map(row).collect();
+    let headings = ["backends", "load", "ratio", "interval", "verdict"].map(Into::into).into();
+    let title = "Throughput compared".into();
+    (!rows.is_empty()).then_some(Sheet { title, headings, name_columns: 2, rows })
+}
+
+fn ends(ratio: Option<Interval>) -> String {
+    ratio.map(|ratio| format!("{:.2} to {:.2}", ratio.low, ratio.high)).unwrap_or_default()
+}
+
+impl<'a> Level<'a> {
+    fn all_of(a: &'a Measured, b: &'a Measured) -> Vec<Self> {
+        let level = |(of_a, of_b): (&'a Point, &'a Point)| {
+            let repeats = of_a.repeats.iter().zip(&of_b.repeats);
+            let log_ratios: Vec<_> =
+                repeats.map(|(a, b)| (a.throughput() / b.throughput()).ln()).collect();
+            let (concurrency, sides) = (of_a.concurrency?, [(a, of_a), (b, of_b)]);
+            let is_usable = log_ratios.iter().all(|ratio| ratio.is_finite());
+            is_usable.then_some(Self { concurrency, sides, log_ratios })
+        };
+        a.points_shared_with(b).filter_map(level).collect()
     }
-    Some(Finding { kind: "highest_rate", text, evidence })
-}
 
-fn winner(targets: &[Measured], level: u32) -> Option<Finding> {
-    let points = targets
-        .iter()
-        .flat_map(|it| &it.points)
-        .filter(|it| it.concurrency == Some(level) && it.complete);
-    let mut rows: Vec<_> = points.map(|point| &point.figures).collect();
-    rows.sort_by(|a, b| b.throughput().total_cmp(&a.throughput()));
-    let [best, second, ..] = rows[..] else { return None };
-    let name = |row: &Row| row.key(Key::Backend).unwrap_or_default().to_owned();
-    let lead = figure(Some(best.throughput() / second.throughput().max(1e-9)));
-    let (kind, verdict) = if best.throughput() <= LEAD * second.throughput() {
-        ("tie", format!("{} and {} tie on throughput", name(best), name(second)))
-    } else if best.slo_held == Some(false) {
-        let holder = rows.iter().find(|row| row.slo_held == Some(true));
-        let instead = holder.map(|row| format!("; {} holds it", name(row))).unwrap_or_default();
-        (
-            "winner_fails_slo",
-            format!("{} wins on throughput, but FAILS the SLO{instead}", name(best)),
-        )
-    } else {
-        ("winner", format!("{} wins on throughput, by {lead} times", name(best)))
-    };
-    let evidence = format!(
-        "{} gave {}; {} gave {}.",
-        name(best),
-        in_context(best),
-        name(second),
-        in_context(second)
-    );
-    Some(Finding { kind, text: format!("At concurrency {level}, {verdict}."), evidence })
+    fn judge(&self, noise: &Noise) -> Comparison {
+        let (mut sides, mut ratio) = (self.sides, noise.interval(&self.log_ratios));
+        if mean(&self.log_ratios) < 0.0 {
+            sides.reverse();
+            ratio = ratio.map(Interval::inverse);
+        }
+        let [(first, best), (second, other)] = sides;
+        let (ahead, behind) = (first.contract.name.clone(), second.contract.name.clone());
+        // Repeats do not show how a machine differs from one benchmark to the next.
+        let bar = if first.file == second.file { 1.0 } else { LEAD };
+        let (verdict, kind, outcome) = match ratio {
+            Some(ratio) if ratio.estimate > LEAD && ratio.low > bar => {
+                let lead = format!("by {:.2} times over {behind}", ratio.estimate);
+                if best.figures.slo_held == Some(false) {
+                    let instead = match other.figures.slo_held {
+                        Some(true) => format!("; {behind} holds it"),
+                        Some(false) => String::new(),
+                        None => format!("; {behind} missed it in no request"),
+                    };
+                    let outcome = format!("{ahead} wins on throughput, but FAILS the SLO{instead}");
+                    (Verdict::Win, "winner_fails_slo", outcome)
+                } else {
+                    (Verdict::Win, "winner", format!("{ahead} wins on throughput, {lead}"))
+                }
+            }
+            Some(ratio) if ratio.estimate <= LEAD && ratio.high <= TIE_BOUND => {
+                (Verdict::Tie, "tie", format!("{ahead} and {behind} tie on throughput"))
+            }
+            _ => {
+                let advice = self.what_would_settle(noise, bar);
+                let outcome = format!("{ahead} and {behind} cannot be told apart: {advice}");
+                (Verdict::Undecided, "undecided", outcome)
+            }
+        };
+        let mut evidence =
+            format!("{ahead} gave {}; {behind} gave {}.", best.in_context(), other.in_context());
+        if ratio.is_some() {
+            let repeats = self.log_ratios.len();
+            evidence += &format!(" Over {repeats} repeats, their ratio is {}.", ends(ratio));
+        }
+        let text = format!("At concurrency {}, {outcome}.", self.concurrency);
+        Comparison {
+            concurrency: self.concurrency,
+            ahead,
+            behind,
+            ratio,
+            verdict,
+            ahead_throughput: best.figures.throughput(),
+            behind_throughput: other.figures.throughput(),
+            finding: Finding { kind, text, evidence },
+        }
+    }
+
+    fn what_would_settle(&self, noise: &Noise, bar: f64) -> String {
+        let repeats = self.log_ratios.len();
+        if repeats < 2 {
+            return "one repeat says nothing of the noise; run it with --repeats 3 or more".into();
+        }
+        let lead = mean(&self.log_ratios).abs();
+        let room = if lead > LEAD.ln() { lead - bar.ln() } else { TIE_BOUND.ln() - lead };
+        // Two thirds of the room, as the next benchmark's estimate will differ from this one's.
+        let is_enough = |more: &usize| 1.5 * noise.half_width(&self.log_ratios, *more) < room;
+        match (repeats + 1..=MOST_ADVISED_REPEATS).find(is_enough) {
+            Some(enough) => format!("--repeats {enough} would probably settle it"),
+            None => "it takes more --requests and --repeats, or a quieter machine".into(),
+        }
+    }
 }

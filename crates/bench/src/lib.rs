@@ -3,13 +3,22 @@
 mod compare;
 mod drive;
 mod exchange;
+mod findings;
+mod interval;
 mod lengths;
+mod live;
+mod measured;
 mod prompts;
+mod queue;
 mod results;
+mod runner;
 mod search;
 mod session;
+#[cfg(test)]
+mod simulated;
 mod spec;
 mod summary;
+mod sweep;
 mod target;
 mod unlike;
 

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use fastrand::Rng;
+use tailwise_analysis::present::figure;
 use tailwise_prompt::Tokenizer;
-use tailwise_workload::{Call, Trace};
+use tailwise_workload::{Call, Excerpt, Reading, TimeUnit, Trace};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
+use crate::spec::MAX_REQUESTS;
 use crate::{Load, Spec, Workload};
 
 const BLOCK_TOKENS: u32 = 16;
@@ -26,6 +28,7 @@ pub(crate) struct Prompts {
     trace: Option<Trace>,
     /// Of the requests that are taken from the trace.
     pub trace_hash: Option<String>,
+    pub trace_note: Option<String>,
 }
 
 impl Prompts {
@@ -39,11 +42,16 @@ impl Prompts {
             words.len() >= LEAST_WORDS,
             "the tokenizer splits common English words; leave out --tokenizer"
         );
-        let Workload::Trace { path, max_tokens } = &spec.workload else {
-            return Ok(Self { words, trace: None, trace_hash: None });
+        let Workload::Trace { path, max_tokens, unit } = &spec.workload else {
+            return Ok(Self { words, trace: None, trace_hash: None, trace_note: None });
         };
-        let most = spec.requests.map_or(usize::MAX, |count| count as usize);
-        let trace = Trace::read(path)?.first_fitting(most, max_tokens.unwrap_or(u32::MAX));
+        let excerpt = Excerpt {
+            requests: spec.requests.unwrap_or(MAX_REQUESTS) as usize,
+            max_tokens: max_tokens.unwrap_or(u32::MAX),
+            unit: *unit,
+        };
+        let mut reading = excerpt.read(path)?;
+        let trace = &reading.trace;
         let start = trace.calls.first().context("no request of the trace fits --max-tokens")?.at;
         if let Load::Concurrency(levels) = &spec.load {
             let count = trace.calls.len();
@@ -52,20 +60,33 @@ impl Prompts {
                 "only {count} requests of the trace are used, so --concurrency may be no more"
             );
         }
-        let trace_hash = Some(hash_of(&trace, start));
-        let mut trace = trace.scattered(spec.seed);
-        trace.calls.iter_mut().for_each(|call| call.at = call.at.saturating_sub(start));
-        Ok(Self { words, trace: Some(trace), trace_hash })
+        let trace_hash = Some(hash_of(trace));
+        reading.trace = reading.trace.scattered(spec.seed);
+        reading.trace.calls.iter_mut().for_each(|call| call.at = call.at.saturating_sub(start));
+        let trace_note = Some(describe(&reading));
+        Ok(Self { words, trace: Some(reading.trace), trace_hash, trace_note })
+    }
+
+    /// How many requests a run has.
+    pub fn count(&self, spec: &Spec, usual: u32) -> usize {
+        let asked = spec.requests.unwrap_or(usual) as usize;
+        self.trace.as_ref().map_or(asked, |trace| trace.calls.len())
+    }
+
+    /// Requests a second, before they are scaled to a rate.
+    pub fn own_rate(&self) -> f64 {
+        self.trace.as_ref().map_or(1.0, Trace::rate)
     }
 
     /// A conversation's turns follow each other, and each has only its new message. The same
     /// `seed` gives the same lengths and arrivals, at about one request a second.
-    pub fn calls(&self, spec: &Spec, usual_count: u32, seed: u64) -> Trace {
+    pub fn calls(&self, spec: &Spec, count: usize, seed: u64) -> Trace {
         let Workload::Generated { input, output, shared_prefix, turns } = spec.workload else {
-            return self.trace.clone().unwrap_or(Trace { block_tokens: 1, calls: Vec::new() });
+            let none = Trace { block_tokens: 1, calls: Vec::new() };
+            return self.trace.as_ref().map_or(none, |trace| looped(trace, count));
         };
         let (mut rng, mut at) = (Rng::with_seed(seed), Duration::ZERO);
-        let count = spec.requests.unwrap_or(usual_count).next_multiple_of(turns);
+        let count = (count as u32).next_multiple_of(turns);
         let call = |nth: u32| {
             let (input_tokens, is_first) = (input.draw(&mut rng), nth.is_multiple_of(turns));
             if is_first {
@@ -92,10 +113,62 @@ impl Prompts {
     }
 }
 
-fn hash_of(trace: &Trace, start: Duration) -> String {
+/// The first `count` calls. Past its end the trace starts again, with prefixes that no cache has.
+fn looped(trace: &Trace, count: usize) -> Trace {
+    let (span, length) = (span(trace), trace.calls.len());
+    let period = span.saturating_add(span / (length.max(2) - 1) as u32);
+    let call = |nth: usize| {
+        let (lap, mut call) = ((nth / length) as u32, trace.calls[nth % length].clone());
+        let salt = if lap == 0 { 0 } else { Rng::with_seed(lap.into()).u64(..) };
+        call.at = call.at.saturating_add(period.saturating_mul(lap));
+        call.block_ids.iter_mut().for_each(|id| *id ^= salt);
+        call
+    };
+    Trace { block_tokens: trace.block_tokens, calls: (0..count).map(call).collect() }
+}
+
+fn span(trace: &Trace) -> Duration {
+    let ends = trace.calls.first().zip(trace.calls.last());
+    ends.map_or(Duration::ZERO, |(first, last)| last.at - first.at)
+}
+
+fn describe(Reading { trace, format, unit, rows, empty, too_long }: &Reading) -> String {
+    let (count, seconds) = (trace.calls.len(), span(trace).as_secs_f64());
+    let pace = match seconds > 0.0 {
+        true => {
+            let [seconds, rate] = [seconds, trace.rate()].map(|amount| figure(Some(amount)));
+            format!("over {seconds} s, {rate} requests a second")
+        }
+        false => "all at once".into(),
+    };
+    let times = unit
+        .map(TimeUnit::name)
+        .map_or("as dates".into(), |name| format!("in {name} (--trace-unit sets another unit)"));
+    let mut note =
+        format!("The trace is read as {format}, with times {times}: {count} requests {pace}.");
+    for (left_out, reason) in [
+        (*empty, "have no tokens"),
+        (*too_long, "are over --max-tokens"),
+        (rows - empty - too_long - count, "are past the limit on --requests"),
+    ] {
+        if left_out > 0 {
+            note += &format!(" {left_out} of its {rows} rows {reason}, and are left out.");
+        }
+    }
+    note
+}
+
+/// Version 1 numbered the blocks of the requests that are left out too, which shows in its hash.
+pub(crate) fn version_1_hash(spec: &Spec) -> anyhow::Result<Option<String>> {
+    let Workload::Trace { path, max_tokens, .. } = &spec.workload else { return Ok(None) };
+    let most = spec.requests.map_or(usize::MAX, |count| count as usize);
+    Ok(Some(hash_of(&Trace::read(path)?.first_fitting(most, max_tokens.unwrap_or(u32::MAX)))))
+}
+
+fn hash_of(trace: &Trace) -> String {
     let mut hash = Xxh3::new();
     for call in &trace.calls {
-        let at = (call.at - start).as_micros() as u64;
+        let at = (call.at - trace.calls[0].at).as_micros() as u64;
         let numbers = [at, call.input_tokens.into(), call.output_tokens.into()];
         numbers.iter().chain(&call.block_ids).for_each(|it| hash.update(&it.to_le_bytes()));
     }

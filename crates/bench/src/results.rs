@@ -9,10 +9,12 @@ use tailwise_core::{Endpoint, EngineKind, Gaps, Labels, Moment, Outcome, Record,
 use tailwise_protocol::StreamObserver;
 
 use crate::Spec;
+use crate::prompts::Prompts;
 use crate::search::Search;
 use crate::spec::{duration, milliseconds};
 
-pub(crate) const VERSION: u32 = 1;
+/// Version 2 added `trace_note`, `lasted`, `stops_at_plateau` and a trace's `unit`.
+const VERSION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Results {
@@ -24,13 +26,15 @@ pub struct Results {
     pub complete: bool,
     pub spec: Spec,
     pub(crate) trace_hash: Option<String>,
+    /// How the trace was understood.
+    pub(crate) trace_note: Option<String>,
     pub(crate) targets: Vec<Contract>,
     pub(crate) searches: Vec<Search>,
     pub(crate) runs: Vec<Run>,
 }
 
 /// What must be alike for two results to be compared. `None` is unknown.
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub(crate) struct Contract {
     pub name: String,
     pub url: String,
@@ -81,6 +85,22 @@ pub(crate) struct Sample {
 }
 
 impl Results {
+    pub(crate) fn new(spec: &Spec, prompts: &Prompts, command: Vec<String>) -> Self {
+        Self {
+            version: VERSION,
+            tailwise_version: env!("CARGO_PKG_VERSION").into(),
+            command,
+            started_at: format!("{:.0}", jiff::Timestamp::now()),
+            complete: false,
+            spec: spec.clone(),
+            trace_hash: prompts.trace_hash.clone(),
+            trace_note: prompts.trace_note.clone(),
+            targets: Vec::new(),
+            searches: Vec::new(),
+            runs: Vec::new(),
+        }
+    }
+
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -140,7 +160,7 @@ impl Sample {
         let usage = stream.usage;
         self.estimated = usage.prompt.is_none() || usage.output.is_none();
         self.prompt_tokens = usage.prompt.unwrap_or(self.prompt_tokens);
-        self.output_tokens = usage.output.unwrap_or(stream.chunks);
+        self.output_tokens = usage.output.unwrap_or(stream.token_chunks());
         self.cached_tokens = usage.cached;
         self.ttft_ms = stream.first_token.map(|at| milliseconds(at.since(Moment::ORIGIN)));
         let later_tokens = self.output_tokens.saturating_sub(1);

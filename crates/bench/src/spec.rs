@@ -6,11 +6,12 @@ use std::time::Duration;
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 use tailwise_core::{Labels, Slo};
+use tailwise_workload::TimeUnit;
 
 use crate::Lengths;
 
 pub(crate) const MAX_IN_FLIGHT: u32 = 8192;
-const MAX_REQUESTS: u32 = 1_000_000;
+pub(crate) const MAX_REQUESTS: u32 = 1_000_000;
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Spec {
@@ -20,6 +21,9 @@ pub struct Spec {
     pub tokenizer: Option<String>,
     pub workload: Workload,
     pub load: Load,
+    /// A target skips the higher levels once its throughput has stopped growing.
+    #[serde(default)]
+    pub stops_at_plateau: bool,
     /// In each run; `None` for as many as suit the load.
     pub requests: Option<u32>,
     pub warm_up: u32,
@@ -43,7 +47,7 @@ pub struct TargetSpec {
 #[serde(rename_all = "snake_case")]
 pub enum Workload {
     Generated { input: Lengths, output: Lengths, shared_prefix: f64, turns: u32 },
-    Trace { path: PathBuf, max_tokens: Option<u32> },
+    Trace { path: PathBuf, max_tokens: Option<u32>, unit: Option<TimeUnit> },
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -112,6 +116,17 @@ impl Spec {
         match self.workload {
             Workload::Generated { turns, .. } => turns as usize,
             Workload::Trace { .. } => 1,
+        }
+    }
+}
+
+impl Targets {
+    /// With fewer, not even one request may miss, and the percentile cannot be told.
+    pub(crate) fn least_requests(self) -> usize {
+        if self.percentile < 100.0 {
+            (100.0 / (100.0 - self.percentile)).round() as usize
+        } else {
+            1
         }
     }
 }

@@ -109,11 +109,13 @@ fn sheet<'a>(
 }
 
 fn attainment(row: &Row) -> String {
-    let (Some(held), Some(percentile)) = (row.slo_held, row.slo_percentile) else {
-        return UNOBSERVED.into();
+    let Some(percentile) = row.slo_percentile else { return UNOBSERVED.into() };
+    let verdict = match row.slo_held {
+        Some(true) => " holds",
+        Some(false) => " FAILS",
+        None => ", too few for",
     };
-    let verdict = if held { "holds" } else { "FAILS" };
-    format!("{} {verdict} p{percentile}", share(row.slo_met, row.slo_missed))
+    format!("{}{verdict} p{percentile}", share(row.slo_met, row.slo_missed))
 }
 
 /// Rounded down, so that a near miss never reads as the target itself.
