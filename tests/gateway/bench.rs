@@ -161,32 +161,167 @@ fn a_rerun_refuses_a_trace_that_has_changed() {
     assert_has(&sandbox.run("bench rerun a.json --out c.json", 1), "the trace has changed");
 }
 
-#[test]
-fn a_comparison_warns_of_unlike_results_and_of_a_winner_that_fails_the_slo() {
-    let sandbox = Sandbox::new();
+/// The released result, with a run for each of `slowdowns` whose times are multiplied by it.
+fn released_with(slowdowns: &[f64]) -> Value {
     let mut file: Value = serde_json::from_str(include_str!("bench_version_1.json")).unwrap();
-    sandbox.write("a.json", &format!("\u{feff}{file}"));
-    file["targets"][0]["quantization"] = "AWQ".into();
-    file["targets"][0]["model"] = "other".into();
-    file["spec"]["workload"]["generated"]["output"] = "400".into();
-    for request in file["runs"][0]["requests"].as_array_mut().unwrap() {
-        (request["output_tokens"], request["ttft_ms"]) = (400.into(), 2500.into());
-    }
-    sandbox.write("b.json", &file.to_string());
-    let found = findings(&sandbox, "a.json b.json");
-    for part in [
-        "are not comparable",
-        "quantization is Q8_0 and AWQ",
-        "workload is",
-        " and other.",
-        "outputs have 4 and 400",
-        "b.json: desk wins on throughput, but FAILS the SLO; a.json: desk holds it",
+    let run = |(repeat, slowdown): (usize, &f64)| {
+        let mut run = file["runs"][0].clone();
+        run["repeat"] = repeat.into();
+        for request in run["requests"].as_array_mut().unwrap() {
+            for time in ["start_ms", "e2e_ms"] {
+                request[time] = (request[time].as_f64().unwrap() * slowdown).into();
+            }
+        }
+        run
+    };
+    file["runs"] = slowdowns.iter().enumerate().map(run).collect();
+    file
+}
+
+fn compared(a: &Value, b: &Value) -> String {
+    let sandbox = Sandbox::new();
+    sandbox.write("a.json", &format!("\u{feff}{a}"));
+    sandbox.write("b.json", &b.to_string());
+    findings(&sandbox, "a.json b.json")
+}
+
+#[test]
+fn a_winner_needs_a_lead_outside_the_noise_of_the_repeats() {
+    for (a, b, verdict) in [
+        (&[1.0][..], &[3.0][..], "one repeat says nothing of the noise; run it with --repeats 3"),
+        (&[1.0, 1.3, 0.9], &[1.5, 1.2, 1.3], "cannot be told apart: --repeats 11 would"),
+        (&[1.0, 1.01, 0.99], &[1.01, 1.01, 1.0], "tie on throughput"),
+        (&[1.0, 1.01, 0.99], &[1.21, 1.2, 1.19], "a.json: desk wins on throughput, by 1.20 times"),
     ] {
-        assert_has(&found, part);
+        let found = compared(&released_with(a), &released_with(b));
+        assert_has(&found, verdict);
+        assert_eq!(found.contains("winner"), verdict.contains("wins"), "{found}");
     }
-    file["version"] = 2.into();
+    let mut late = released_with(&[1.0; 3]);
+    late["runs"][0]["requests"][0]["ttft_ms"] = 2500.into();
+    assert_has(
+        &compared(&released_with(&[2.0; 3]), &late),
+        "b.json: desk wins on throughput, but FAILS the SLO; a.json: desk missed it in no request",
+    );
+}
+
+#[test]
+fn unlike_results_have_no_winner() {
+    type Change = fn(&mut Value);
+    let changes: [(Change, _); 5] = [
+        (|file| file["targets"][0]["quantization"] = "AWQ".into(), "quantization is Q8_0 and AWQ"),
+        (|file| file["targets"][0]["revision"] = "other".into(), "revision is"),
+        (|file| file["spec"]["workload"]["generated"]["output"] = "5".into(), "workload is"),
+        (
+            |file| file["runs"][0]["requests"][0]["prompt_tokens"] = 141.into(),
+            "prompts have 21 and 31",
+        ),
+        (
+            |file| {
+                file["spec"]["requests"] = 3.into();
+                file["runs"][0]["requests"].as_array_mut().unwrap().pop();
+            },
+            "runs have 4 and 3 requests",
+        ),
+    ];
+    for (change, cause) in changes {
+        let mut slower = released_with(&[2.0; 3]);
+        change(&mut slower);
+        let found = compared(&released_with(&[1.0; 3]), &slower);
+        assert_has(&found, cause);
+        assert!(found.contains("not_comparable") && !found.contains("winner"), "{found}");
+    }
+}
+
+#[test]
+fn a_released_result_opens_and_claims_no_more_than_it_shows() {
+    let (mut file, sandbox) = (released_with(&[1.0, 2.0]), Sandbox::new());
+    sandbox.write("a.json", &file.to_string());
+    assert_has(&sandbox.run("bench compare a.json", 0), "100.00%, too few for p99");
+    let point = &sandbox.json("bench compare a.json")["targets"][0]["points"][0];
+    assert!(point["figures"]["slo_held"].is_null() && point["intervals"]["ttft_p99_ms"].is_null());
+    let throughput = point["intervals"]["output_tokens_per_s"]["estimate"].as_f64().unwrap();
+    assert!((37.0..39.0).contains(&throughput), "{throughput}");
+
+    sandbox.write("search.json", include_str!("bench_search_version_1.json"));
+    assert_has(&findings(&sandbox, "search.json"), "No rate is known to last");
+    assert!(sandbox.json("bench compare search.json")["targets"][0]["highest_rates"][0].is_f64());
+
+    file["version"] = 3.into();
     sandbox.write("c.json", &file.to_string());
     assert_has(&sandbox.run("bench compare c.json", 1), "newer release");
+}
+
+#[test]
+fn findings_name_the_level_that_was_asked_for() {
+    let (mut file, sandbox) = (released_with(&[1.0, 1.0]), Sandbox::new());
+    (file["runs"][0]["concurrency"], file["runs"][1]["concurrency"]) = (16.into(), 32.into());
+    file["runs"][1]["requests"][0]["ttft_ms"] = 2500.into();
+    sandbox.write("few.json", &file.to_string());
+    assert_has(
+        &findings(&sandbox, "few.json"),
+        "misses the SLO at concurrency 32; to tell if it holds at concurrency 16, raise --requests",
+    );
+    file["spec"]["slo"]["percentile"] = 75.into();
+    file["runs"][1]["requests"][1]["ttft_ms"] = 2500.into();
+    sandbox.write("enough.json", &file.to_string());
+    assert_has(&findings(&sandbox, "enough.json"), "holds the SLO up to concurrency 16, and");
+}
+
+#[test]
+fn the_default_sweep_stops_when_throughput_does_not_grow_and_shows_the_time_left() {
+    let (mock, sandbox) = (Mock::new("a", Face::Generic), Sandbox::new());
+    // No tokens at any level is a plateau that no load on this machine can disturb.
+    mock.answer(|call| call.reply(503, "{}"));
+    let bench = format!("bench --url {} --repeats 2 --warm-up 0", mock.url());
+    let output = sandbox.run(&bench, 0);
+    assert_has(&output, "stopped after concurrency 4");
+    // 4,096 requests in each repeat, at the second each that is assumed with no warm-up.
+    assert_has(&output, "1 at once, repeat 1; up to 2 hours left");
+    assert_has(&output, "4 at once, repeat 2; about ");
+    assert_eq!(mock.posts().len(), 2 * (16 + 16 + 32));
+    assert_has(&sandbox.run(&format!("{bench} --concurrency 1,2,3,4"), 0), "4 at once");
+}
+
+#[test]
+fn tokens_with_no_text_are_in_the_time_that_tpot_divides() {
+    let (mock, sandbox) = (Mock::new("a", Face::Generic), Sandbox::new());
+    mock.answer(|mut call| {
+        call.begin(&delta(json!({"role": "assistant", "content": ""})));
+        for text in ["", "", ""] {
+            call.send(&token(text));
+            pause(300);
+        }
+        let usage = json!({"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 5}});
+        call.send(&format!("{}{}data: {usage}\n\ndata: [DONE]\n\n", token("a"), token("b")));
+        call.end();
+    });
+    let flags = "--concurrency 1 --requests 1 --repeats 1 --warm-up 0 --out r.json";
+    sandbox.run(&format!("bench --url {} {flags}", mock.url()), 0);
+    let request = &result(&sandbox, "r.json")["runs"][0]["requests"][0];
+    // The two tokens with text came together, so their own gap is nothing.
+    assert!(request["tpot_ms"].as_f64().unwrap() > 50.0, "{request}");
+}
+
+#[test]
+fn a_trace_in_seconds_is_replayed_at_its_own_pace_which_is_stated() {
+    let (mock, sandbox) = (Mock::new("a", Face::Generic), Sandbox::new());
+    let rows = "7,20,2\n7.1,0,0\n7.5,30,2\n7.6,900,2\n9,20,2\n";
+    sandbox.write("t.csv", &format!("Timestamp,Request tokens,Response tokens\n{rows}"));
+    let bench = format!("bench --url {} --trace t.csv --repeats 1 --warm-up 0", mock.url());
+    let output = sandbox.run(&format!("{bench} --requests 2 --max-tokens 99 --out r.json"), 0);
+    for part in [
+        "read as BurstGPT, with times in seconds",
+        "2 requests over 0.50 s, 4.0 requests a second",
+        "1 of its 5 rows have no tokens",
+        "1 of its 5 rows are over --max-tokens",
+        "1 of its 5 rows are past the limit on --requests",
+    ] {
+        assert_has(&output, part);
+    }
+    let requests = result(&sandbox, "r.json")["runs"][0]["requests"].take();
+    assert!(requests.as_array().unwrap().iter().any(|request| request["start_ms"] == 500.0));
+    assert_has(&sandbox.run(&format!("{bench} --trace-unit ms"), 0), "2000 requests a second");
 }
 
 #[test]

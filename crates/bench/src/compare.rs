@@ -4,10 +4,14 @@ use serde::Serialize;
 use tailwise_analysis::Finding;
 use tailwise_analysis::present::Sheet;
 
-use crate::interval::{COMPARISON_ALPHA, Interval, Noise, mean};
+use crate::interval::{Interval, Noise, mean};
 use crate::measured::{Measured, Point};
 use crate::unlike::Differences;
 
+/// The chances of a false winner: at any one level, and over all levels together. Their sum is under
+/// one benchmark in twenty.
+const LEVELS_ALPHA: f64 = 0.03;
+const OVERALL_ALPHA: f64 = 0.015;
 /// A smaller lead in throughput is a tie.
 const LEAD: f64 = 1.05;
 /// A tie also rules out a lead of this size.
@@ -63,17 +67,21 @@ pub(crate) fn compare(targets: &[Measured]) -> (Vec<Comparison>, Vec<Finding>) {
         }
     }
     // Every level of every pair is a chance of a false winner, so they share the risk.
-    let alpha = COMPARISON_ALPHA / pairs.iter().map(Vec::len).sum::<usize>().max(1) as f64;
-    let (mut comparisons, mut crossings) = (Vec::new(), Vec::new());
+    let alpha = LEVELS_ALPHA / pairs.iter().map(Vec::len).sum::<usize>().max(1) as f64;
+    let overall_alpha = OVERALL_ALPHA / pairs.len().max(1) as f64;
+    let (mut comparisons, mut across_levels) = (Vec::new(), Vec::new());
     for levels in pairs {
         let log_ratios: Vec<_> = levels.iter().map(|level| &level.log_ratios[..]).collect();
         let noise = Noise::of(&log_ratios, alpha);
         let of_pair: Vec<_> = levels.iter().map(|level| level.judge(&noise)).collect();
         let wins: Vec<_> = of_pair.iter().filter(|level| level.verdict == Verdict::Win).collect();
-        crossings.extend(wins.array_windows().filter_map(|[low, high]| crossing(low, high)));
+        across_levels.extend(wins.array_windows().filter_map(|[low, high]| crossing(low, high)));
+        if wins.len() < levels.len() {
+            across_levels.extend(overall_winner(&levels, overall_alpha));
+        }
         comparisons.extend(of_pair);
     }
-    findings.extend(best_two(&comparisons).chain(crossings));
+    findings.extend(best_two(&comparisons).chain(across_levels));
     (comparisons, findings)
 }
 
@@ -87,6 +95,37 @@ fn best_two(comparisons: &[Comparison]) -> impl Iterator<Item = Finding> {
     });
     ranked.dedup_by_key(|comparison| comparison.concurrency);
     ranked.into_iter().map(|comparison| comparison.finding.clone())
+}
+
+/// A lead that is too small for any one level to show may still be clear in their mean.
+fn overall_winner(levels: &[Level<'_>], alpha: f64) -> Option<Finding> {
+    let [first, .., last] = levels else { return None };
+    let side = first.side_ahead();
+    let of_repeat = |repeat: usize| {
+        let all = levels.iter().map(|level| level.log_ratios.get(repeat).copied());
+        Some(mean(&all.collect::<Option<Vec<_>>>()?))
+    };
+    let means: Vec<_> = (0..).map_while(of_repeat).collect();
+    let ratio = first.oriented(Interval::of_logs(&means, alpha)?);
+    let [ahead, behind] = [side, 1 - side].map(|side| &first.sides[side].0.contract.name);
+    let missed = levels.iter().find(|level| level.sides[side].1.figures.slo_held == Some(false));
+    let (kind, caveat) = missed.map_or(("winner", String::new()), |level| {
+        ("winner_fails_slo", format!(", but FAILS the SLO at {}", level.concurrency))
+    });
+    let is_ahead_throughout = levels.iter().all(|level| level.side_ahead() == side);
+    (is_ahead_throughout && first.is_win(ratio)).then(|| Finding {
+        kind,
+        text: format!(
+            "Over concurrency {} to {} together, {ahead} wins on throughput, by {:.2} times over \
+             {behind}{caveat}.",
+            first.concurrency, last.concurrency, ratio.estimate
+        ),
+        evidence: format!(
+            "It was ahead at each level. Over {} repeats, their mean ratio is {}.",
+            means.len(),
+            ends(Some(ratio))
+        ),
+    })
 }
 
 fn crossing(low: &Comparison, high: &Comparison) -> Option<Finding> {
@@ -134,18 +173,33 @@ impl<'a> Level<'a> {
         a.points_shared_with(b).filter_map(level).collect()
     }
 
+    /// An index into `sides`.
+    fn side_ahead(&self) -> usize {
+        usize::from(mean(&self.log_ratios) < 0.0)
+    }
+
+    /// Turns the first side's ratio to the second into that of the side that is ahead.
+    fn oriented(&self, ratio: Interval) -> Interval {
+        if self.side_ahead() == 0 { ratio } else { ratio.inverse() }
+    }
+
+    /// What a ratio's whole interval must be above. Repeats do not show how a machine differs from
+    /// one benchmark to the next, so two files need more.
+    fn bar(&self) -> f64 {
+        if self.sides[0].0.file == self.sides[1].0.file { 1.0 } else { LEAD }
+    }
+
+    fn is_win(&self, ratio: Interval) -> bool {
+        ratio.estimate > LEAD && ratio.low > self.bar()
+    }
+
     fn judge(&self, noise: &Noise) -> Comparison {
-        let (mut sides, mut ratio) = (self.sides, noise.interval(&self.log_ratios));
-        if mean(&self.log_ratios) < 0.0 {
-            sides.reverse();
-            ratio = ratio.map(Interval::inverse);
-        }
-        let [(first, best), (second, other)] = sides;
+        let ratio = noise.interval(&self.log_ratios).map(|ratio| self.oriented(ratio));
+        let side = self.side_ahead();
+        let ((first, best), (second, other)) = (self.sides[side], self.sides[1 - side]);
         let (ahead, behind) = (first.contract.name.clone(), second.contract.name.clone());
-        // Repeats do not show how a machine differs from one benchmark to the next.
-        let bar = if first.file == second.file { 1.0 } else { LEAD };
         let (verdict, kind, outcome) = match ratio {
-            Some(ratio) if ratio.estimate > LEAD && ratio.low > bar => {
+            Some(ratio) if self.is_win(ratio) => {
                 let lead = format!("by {:.2} times over {behind}", ratio.estimate);
                 if best.figures.slo_held == Some(false) {
                     let instead = match other.figures.slo_held {
@@ -163,7 +217,7 @@ impl<'a> Level<'a> {
                 (Verdict::Tie, "tie", format!("{ahead} and {behind} tie on throughput"))
             }
             _ => {
-                let advice = self.what_would_settle(noise, bar);
+                let advice = self.what_would_settle(noise);
                 let outcome = format!("{ahead} and {behind} cannot be told apart: {advice}");
                 (Verdict::Undecided, "undecided", outcome)
             }
@@ -187,13 +241,13 @@ impl<'a> Level<'a> {
         }
     }
 
-    fn what_would_settle(&self, noise: &Noise, bar: f64) -> String {
+    fn what_would_settle(&self, noise: &Noise) -> String {
         let repeats = self.log_ratios.len();
         if repeats < 2 {
             return "one repeat says nothing of the noise; run it with --repeats 3 or more".into();
         }
         let lead = mean(&self.log_ratios).abs();
-        let room = if lead > LEAD.ln() { lead - bar.ln() } else { TIE_BOUND.ln() - lead };
+        let room = if lead > LEAD.ln() { lead - self.bar().ln() } else { TIE_BOUND.ln() - lead };
         // Two thirds of the room, as the next benchmark's estimate will differ from this one's.
         let is_enough = |more: &usize| 1.5 * noise.half_width(&self.log_ratios, *more) < room;
         match (repeats + 1..=MOST_ADVISED_REPEATS).find(is_enough) {

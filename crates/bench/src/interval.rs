@@ -9,9 +9,6 @@ use tailwise_analysis::present::figure;
 
 /// The chance that one figure's interval leaves out the truth.
 const ALPHA: f64 = 0.05;
-/// The chance that any interval of a comparison does. It leaves room, under one benchmark in
-/// twenty, for noise that is not normal.
-pub(crate) const COMPARISON_ALPHA: f64 = 0.03;
 
 /// The estimate is the geometric mean.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -35,7 +32,11 @@ impl Interval {
     pub fn of(values: impl IntoIterator<Item = Option<f64>>) -> Option<Self> {
         let logarithm = |value: Option<f64>| value.filter(|value| *value > 0.0).map(f64::ln);
         let logs: Vec<_> = values.into_iter().map(logarithm).collect::<Option<_>>()?;
-        Noise { variance: 0.0, independent_levels: 1.0, alpha: ALPHA }.interval(&logs)
+        Self::of_logs(&logs, ALPHA)
+    }
+
+    pub fn of_logs(logs: &[f64], alpha: f64) -> Option<Self> {
+        Noise::of(&[logs], alpha).interval(logs)
     }
 
     pub fn inverse(self) -> Self {

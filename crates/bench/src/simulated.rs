@@ -10,6 +10,7 @@ use tailwise_sim::Scenario;
 use tailwise_workload::Trace;
 
 use crate::prompts::Prompts;
+use crate::queue::median;
 use crate::results::{Contract, Run, Sample};
 use crate::runner::{Benchmark, Runner};
 use crate::spec::milliseconds;
@@ -232,7 +233,7 @@ fn share_of_seeds(seeds: u64, is_so: impl Fn(u64) -> bool) -> f64 {
 
 fn names_a_winner(summary: &Summary) -> bool {
     summary.comparisons.iter().any(|level| level.verdict == crate::compare::Verdict::Win)
-        || !found(summary, "crossing").is_empty()
+        || ["winner", "crossing"].iter().any(|kind| !found(summary, kind).is_empty())
 }
 
 #[test]
@@ -275,8 +276,13 @@ fn two_results_of_one_engine_get_a_winner_in_under_5_percent_of_comparisons() {
 #[test]
 fn an_engine_that_is_20_percent_slower_loses() {
     let engines = [slowed(profile("llamacpp-4090"), 1.2), profile("llamacpp-4090")];
-    let cases: [(&[u32], u32, f64); 4] =
-        [(&[4], 3, 0.02), (&[1, 2, 4], 3, 0.02), (&[1, 2, 4], 5, 0.05), (&[1, 2, 4], 12, 0.1)];
+    let cases: [(&[u32], u32, f64); 5] = [
+        (&[4], 3, 0.015),
+        (&[4], 6, 0.05),
+        (&[1, 2, 4], 3, 0.03),
+        (&[1, 2, 4], 5, 0.06),
+        (&[1, 2, 4], 10, 0.12),
+    ];
     for (levels, repeats, each_run) in cases {
         let noise = Noise { each_run, drift: 0.005, ..Noise::default() };
         let spec = short_sweep(2, levels, repeats);
@@ -317,42 +323,48 @@ fn each_targets_sweep_stops_two_levels_past_its_plateau() {
 
 #[test]
 fn a_searched_rate_holds_for_a_run_ten_times_as_long_and_is_not_far_too_low() {
-    let cases: [(&[&str], [&str; 2], u32, u64); 7] = [
-        (&["llamacpp-4090"], ["64", "8"], 500, 60),
-        (&["llamacpp-4090"], ["64", "8"], 50, 60),
-        (&["llamacpp-4090"], ["lognormal:1500", "lognormal:30"], 500, 60),
-        (&["ollama-l40s"], ["256", "lognormal:12"], 500, 60),
-        (&["vllm-4090"], ["512", "32"], 500, 60),
-        (&["vllm-4090"], ["64", "400"], 100, 20),
-        (&["llamacpp-4090", "llamacpp-l40s"], ["256", "lognormal:16"], 300, 20),
+    let cases: [(&[&str], [&str; 2], u32); 7] = [
+        (&["llamacpp-4090"], ["64", "8"], 500),
+        (&["llamacpp-4090"], ["64", "8"], 50),
+        (&["llamacpp-4090"], ["lognormal:1500", "lognormal:30"], 500),
+        (&["ollama-l40s"], ["256", "lognormal:12"], 500),
+        (&["vllm-4090"], ["512", "32"], 500),
+        (&["vllm-4090"], ["64", "400"], 100),
+        (&["llamacpp-4090", "llamacpp-l40s"], ["256", "lognormal:16"], 300),
     ];
-    for (names, lengths, requests, seeds) in cases {
+    let mut attainments = Vec::new();
+    for (names, lengths, requests) in cases {
         let engines: Vec<_> = names.iter().copied().map(profile).collect();
         let bench = |load, requests, seed| {
             let spec = Spec { requests: Some(requests), ..spec(1, load, lengths, 1) };
             let machine = Machine::new(&engines, Noise::default(), seed);
             Machine { has_gateway: engines.len() > 1, ..machine }.bench(&spec)
         };
-        let t = std::time::Instant::now();
-        let mut out = Vec::new();
-        for seed in 0..seeds {
-            let rate = bench(Load::Search, requests, seed).searches[0].held.unwrap();
-            let attainment = |rate: f64| {
-                let run = &bench(Load::Rate(vec![rate]), 10 * requests, !seed).runs[0];
-                let met = run.requests.iter().filter(|sample| !sample.misses(Slo::default()));
-                met.count() as f64 / run.requests.len() as f64
-            };
-            out.push((rate, attainment(rate), attainment(rate * 1.3)));
-        }
-        out.sort_by(|a, b| a.0.total_cmp(&b.0));
-        println!(
-            "{names:?} {lengths:?} {:?} rates {} {} {} fails {:?} too low {}",
-            t.elapsed(),
-            out[0].0,
-            out[out.len() / 2].0,
-            out[out.len() - 1].0,
-            out.iter().filter(|o| o.1 < 0.99).collect::<Vec<_>>(),
-            out.iter().filter(|o| o.2 >= 0.99).count()
-        );
+        let attainment = |rate: f64, requests, seed: u64| {
+            let run = &bench(Load::Rate(vec![rate]), requests, !seed).runs[0];
+            let met = run.requests.iter().filter(|sample| !sample.misses(Slo::default()));
+            met.count() as f64 / f64::from(requests)
+        };
+        let search = |seed| bench(Load::Search, requests, seed).searches[0].held.unwrap();
+        let rates: Vec<_> = (0..15).map(search).collect();
+        let longer = (0..).zip(&rates).map(|(seed, rate)| attainment(*rate, 10 * requests, seed));
+        attainments.extend(longer);
+        let typical = median(rates.iter().copied());
+        println!("{typical} requests a second: {names:?}, {lengths:?}, {requests} requests");
+        assert!(attainment(1.6 * typical, 5000, 0) < 0.99);
     }
+    // The long run is a sample too, so a rate just inside the limit can fall a little short.
+    let short: Vec<_> = attainments.iter().filter(|share| **share < 0.99).collect();
+    println!("Of {}, these fell short: {short:?}", attainments.len());
+    assert!(short.len() * 20 < attainments.len() && short.iter().all(|share| **share > 0.98));
+}
+
+#[test]
+fn a_short_run_above_capacity_is_seen_to_fall_behind_though_it_meets_the_slo() {
+    let spec =
+        Spec { requests: Some(500), ..spec(1, Load::Rate(vec![40.0, 69.0]), ["64", "8"], 3) };
+    let machine = Machine::new(&[profile("llamacpp-4090")], Noise::default(), 0);
+    let summary = summary([machine.bench(&spec)]);
+    assert_eq!(found(&summary, "queue_grows"), ["0 falls behind at 69 req/s: its queue grows."]);
+    assert!(summary.targets[0].points[1].figures.slo_attainment > Some(0.99));
 }
