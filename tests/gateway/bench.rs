@@ -189,7 +189,7 @@ fn compared(a: &Value, b: &Value) -> String {
 fn a_winner_needs_a_lead_outside_the_noise_of_the_repeats() {
     for (a, b, verdict) in [
         (&[1.0][..], &[3.0][..], "one repeat says nothing of the noise; run it with --repeats 3"),
-        (&[1.0, 1.3, 0.9], &[1.5, 1.2, 1.3], "cannot be told apart: --repeats 11 would"),
+        (&[1.0, 1.3, 0.9], &[1.5, 1.2, 1.3], "cannot be told apart: --repeats 27 would"),
         (&[1.0, 1.01, 0.99], &[1.01, 1.01, 1.0], "tie on throughput"),
         (&[1.0, 1.01, 0.99], &[1.21, 1.2, 1.19], "a.json: desk wins on throughput, by 1.20 times"),
     ] {
