@@ -17,6 +17,8 @@ use crate::spec::duration;
 const REQUESTS: u32 = 500;
 /// A search starts at the rate that would keep this many requests in flight.
 const FIRST_CONCURRENCY: f64 = 8.0;
+/// A run of fewer shows little of how its queue grows.
+const FEW_REQUESTS: usize = 100;
 const PRECISION: f64 = 1.05;
 const MAX_PROBES: u32 = 16;
 /// How many times it halves the first rate before it gives up.
@@ -93,8 +95,9 @@ impl<R: Runner> Benchmark<'_, R> {
             let held = self.try_rate(blank, &short, rate, 1.0).await?;
             search.note(rate, held.is_some());
             reply_seconds = held.unwrap_or(reply_seconds);
-            // Arrivals that all fit in the wait that the SLO allows are a burst, not a rate.
-            if search.failed.is_none() && short.calls.len() as f64 / rate < patience {
+            // A few arrivals that all fit in the wait that the SLO allows are a burst, not a rate.
+            let count = short.calls.len();
+            if search.failed.is_none() && count < FEW_REQUESTS && count as f64 / rate < patience {
                 break;
             }
         }

@@ -360,6 +360,25 @@ fn a_searched_rate_holds_for_a_run_ten_times_as_long_and_is_not_far_too_low() {
 }
 
 #[test]
+fn a_search_finds_the_capacity_of_a_target_so_fast_that_a_whole_run_fits_in_the_slo() {
+    let engine = Profile {
+        base_ms: 100.0,
+        per_sequence_ms: 0.0,
+        per_1k_context_ms: 0.0,
+        prefill_tokens_per_s: 1e9,
+        slots: 30,
+        ..profile("vllm-4090")
+    };
+    let spec = spec(1, Load::Search, ["16", "1"], 1);
+    for seed in 0..20 {
+        let results = Machine::new(&[engine], Noise::default(), seed).bench(&spec);
+        // Thirty at a time, for a tenth of a second each.
+        let rate = results.searches[0].held.unwrap();
+        assert!((220.0..300.0).contains(&rate), "{rate}");
+    }
+}
+
+#[test]
 fn a_short_run_above_capacity_is_seen_to_fall_behind_though_it_meets_the_slo() {
     let spec =
         Spec { requests: Some(500), ..spec(1, Load::Rate(vec![40.0, 69.0]), ["64", "8"], 3) };
