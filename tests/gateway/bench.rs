@@ -269,6 +269,21 @@ fn findings_name_the_level_that_was_asked_for() {
 }
 
 #[test]
+fn a_small_gain_while_requests_queue_is_no_second_slot() {
+    for (slowdown, shape) in [(0.85, "one request at a time"), (0.6, "plateaus at concurrency 2")] {
+        let (mut file, sandbox) = (released_with(&[1.0, slowdown, slowdown]), Sandbox::new());
+        for (run, level) in file["runs"].as_array_mut().unwrap().iter_mut().zip([1, 2, 4]) {
+            run["concurrency"] = level.into();
+            for request in run["requests"].as_array_mut().unwrap() {
+                request["ttft_ms"] = (10 * level).into();
+            }
+        }
+        sandbox.write("r.json", &file.to_string());
+        assert_has(&findings(&sandbox, "r.json"), shape);
+    }
+}
+
+#[test]
 fn the_default_sweep_stops_when_throughput_does_not_grow_and_shows_the_time_left() {
     let (mock, sandbox) = (Mock::new("a", Face::Generic), Sandbox::new());
     // No tokens at any level is a plateau that no load on this machine can disturb.

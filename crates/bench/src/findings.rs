@@ -13,6 +13,9 @@ const NOTABLE_LAG: (f64, f64) = (20.0, 0.1);
 /// Requests queue, and do not slow each other, if TTFT grows more than the first and TPOT less
 /// than the second.
 const QUEUEING: (f64, f64) = (1.5, 1.4);
+/// With queueing, a second slot would raise throughput by more than this. A smaller gain is noise,
+/// or the gaps between one client's requests closing.
+const SECOND_SLOT: f64 = 1.3;
 
 pub(crate) fn of(target: &Measured) -> impl Iterator<Item = Finding> {
     let limits = match target.searches.is_empty() {
@@ -60,19 +63,28 @@ fn failures(target: &Measured) -> Option<Finding> {
 fn plateau(target: &Measured) -> Option<Finding> {
     let mut points = target.complete_points().filter(|point| point.figures.ok > 0);
     let best = points.clone().map(|point| point.figures.throughput()).reduce(f64::max)?;
-    let start = points.find(|point| point.figures.throughput() >= PLATEAU * best)?;
-    let (level, last, name) = (start.concurrency?, points.next_back()?, &target.contract.name);
-    let ttft = [start, last].map(|point| point.figures.ttft_ms.p50);
-    let tpot = [start, last].map(|point| point.figures.tpot_ms.p50);
+    let (last, name) = (points.clone().next_back()?, &target.contract.name);
+    let ttft = |start: &Point| [start, last].map(|point| point.figures.ttft_ms.p50);
+    let tpot = |start: &Point| [start, last].map(|point| point.figures.tpot_ms.p50);
     let growth = |[from, to]: [Option<f64>; 2]| Some(to? / from?);
-    let queues = growth(ttft).is_some_and(|growth| growth > QUEUEING.0)
-        && growth(tpot).is_some_and(|growth| growth < QUEUEING.1);
-    let (kind, shape) = match queues && level == 1 {
+    let queues_after = |start: &Point| {
+        growth(ttft(start)).is_some_and(|growth| growth > QUEUEING.0)
+            && growth(tpot(start)).is_some_and(|growth| growth < QUEUEING.1)
+    };
+    let has_one_slot = |point: &Point| {
+        point.concurrency == Some(1)
+            && queues_after(point)
+            && best < SECOND_SLOT * point.figures.throughput()
+    };
+    let start =
+        points.find(|point| has_one_slot(point) || point.figures.throughput() >= PLATEAU * best)?;
+    let level = start.concurrency?;
+    let (kind, shape) = match has_one_slot(start) {
         true => ("one_at_a_time", "serves one request at a time".into()),
         false => ("plateau", format!("plateaus at concurrency {level}")),
     };
-    let effect = if queues { "make its TTFT grow" } else { "slow each other" };
-    let [ttft, tpot] = [ttft, tpot].map(|medians| medians.map(figure).join(" to "));
+    let effect = if queues_after(start) { "make its TTFT grow" } else { "slow each other" };
+    let [ttft, tpot] = [ttft(start), tpot(start)].map(|medians| medians.map(figure).join(" to "));
     (last.concurrency? >= 2 * level).then(|| Finding {
         kind,
         text: format!("{name} {shape}: more requests only {effect}."),
