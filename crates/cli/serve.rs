@@ -168,7 +168,7 @@ impl Server {
 async fn reload_on(mut hangups: unix::Signal, gateway: Arc<Gateway>) {
     while hangups.recv().await.is_some() {
         // The gateway logs the outcome.
-        let _ = gateway.reload("SIGHUP").await;
+        let _ = gateway.reloader().reload("SIGHUP").await;
     }
 }
 

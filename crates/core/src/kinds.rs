@@ -59,6 +59,10 @@ named_enum! {
 }
 
 impl Endpoint {
+    pub fn at(path: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|endpoint| endpoint.path() == path)
+    }
+
     pub fn path(self) -> &'static str {
         match self {
             Self::Chat => "/v1/chat/completions",

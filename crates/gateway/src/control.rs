@@ -14,4 +14,4 @@ mod supervise;
 pub use check::{BackendFindings, Findings, ModelFindings, check};
 pub use discovery::resolve;
 pub use gateway::{Gateway, StartError};
-pub use reload::ConfigFile;
+pub use reload::{ConfigFile, Reloader};

@@ -7,13 +7,12 @@ use futures_util::future::join_all;
 use tailwise_cluster::Cluster;
 use tailwise_config::{Backend, Config, Experiment, Routing, Tenant};
 use tailwise_core::{EngineKind, Policy};
+use tailwise_engines::client::{Client, Prober};
 use tailwise_engines::{Cache, Facts, Load, ModelFacts, ProbeError, quirks, read_load};
 use tailwise_scheduler::{Context, Slots};
 
-use crate::backend::Prober;
-use crate::offers::{self, NamedOffer};
-use crate::tokenizers::Tokenizers;
-use crate::upstream::Upstream;
+use crate::fleet::Tokenizers;
+use crate::fleet::served_models::{self, ServedModel};
 
 #[derive(Debug, Default)]
 pub struct Findings {
@@ -45,7 +44,7 @@ pub struct ModelFindings {
 
 pub async fn check(config: &Config) -> Findings {
     let mut findings = Findings::default();
-    let mut pools: BTreeMap<String, Vec<(usize, NamedOffer)>> =
+    let mut pools: BTreeMap<String, Vec<(usize, ServedModel)>> =
         config.models.iter().map(|model| (model.name.clone(), Vec::new())).collect();
     let inspections = config.backends.iter().map(|backend| inspect(backend, config));
     for (index, mut found) in join_all(inspections).await.into_iter().enumerate() {
@@ -53,10 +52,10 @@ pub async fn check(config: &Config) -> Findings {
         match &mut found.facts {
             Err(error) => findings.errors.push(format!("backend {}: {error}", backend.name)),
             Ok(facts) => {
-                let offers = offers::offers(config, backend, facts);
-                findings.judge_backend(config, backend, facts, &offers);
-                for named in offers {
-                    pools.entry(named.public_name.clone()).or_default().push((index, named));
+                let served = served_models::of(config, backend, facts);
+                findings.judge_backend(config, backend, facts, &served);
+                for model in served {
+                    pools.entry(model.public_name.clone()).or_default().push((index, model));
                 }
                 facts.slots = backend.slots.or(facts.slots);
                 facts.kv_tokens = backend.kv_tokens.or(facts.kv_tokens);
@@ -70,7 +69,7 @@ pub async fn check(config: &Config) -> Findings {
             .push("no backend lists a model; load one, or map one under [models]".into());
     }
     let is_served =
-        |name: &&String| pools.keys().any(|it| ModelFacts::plain(it) == ModelFacts::plain(name));
+        |name: &&String| pools.keys().any(|key| ModelFacts::plain(key) == ModelFacts::plain(name));
     for tenant in &config.tenants {
         for name in tenant.models.iter().flatten().filter(|name| !is_served(name)) {
             findings
@@ -89,7 +88,7 @@ pub async fn check(config: &Config) -> Findings {
         findings.judge_experiment(
             config,
             experiment,
-            pools.get(&experiment.model).map_or(&[], |it| it),
+            pools.get(&experiment.model).map_or(&[], Vec::as_slice),
         );
     }
     if let Some(settings) = &config.cluster
@@ -107,9 +106,9 @@ pub async fn check(config: &Config) -> Findings {
 }
 
 async fn inspect(backend: &Backend, config: &Config) -> BackendFindings {
-    let upstream = Upstream::new(backend, config.limits.connect_timeout);
-    let prober = Prober::of(&upstream);
-    let facts = prober.meet(backend.engine).await;
+    let client = Client::new(backend, config.limits.connect_timeout);
+    let prober = Prober::new(&client);
+    let facts = prober.facts_if_ready(backend.engine).await;
     let load = match &facts {
         Ok(facts) => read_load(&prober, facts.engine).await.ok().flatten(),
         Err(_) => None,
@@ -123,11 +122,11 @@ impl Findings {
         config: &Config,
         backend: &Backend,
         facts: &Facts,
-        offers: &[NamedOffer],
+        served: &[ServedModel],
     ) {
         let name = &backend.name;
         let mut warn = |text: String| self.warnings.push(format!("backend {name}: {text}"));
-        let capacity = offers::capacity(backend, facts);
+        let capacity = served_models::capacity(backend, facts);
         if facts.engine == EngineKind::Ollama
             && matches!(capacity.slots, Slots::Presumed(1) | Slots::Known(1))
         {
@@ -143,7 +142,7 @@ impl Findings {
             warn("its prefix cache is off, so every turn is computed anew; turn it on, as with vLLM's --enable-prefix-caching".into());
         }
         let is_exposed = |tenant: &&Arc<Tenant>| {
-            tenant.private_cache && offers.iter().any(|it| tenant.may_use(&it.public_name))
+            tenant.private_cache && served.iter().any(|model| tenant.may_use(&model.public_name))
         };
         let takes_salt = !quirks(facts.engine).takes_cache_salt.is_empty();
         let exposed = config.tenants.iter().find(is_exposed);
@@ -162,12 +161,12 @@ impl Findings {
         {
             warn("it looks like a hosted API, yet every model that it lists is served and it gets the clients' headers; set engine = \"hosted\", or \"generic\" if the server is your own".into());
         }
-        if offers.is_empty() && is_hosted {
+        if served.is_empty() && is_hosted {
             warn("it is a hosted API, and gets no traffic until a [models] table maps one of its models".into());
-        } else if offers.is_empty() {
+        } else if served.is_empty() {
             warn("it serves no model, so it will get no traffic".into());
         }
-        for offer in offers.iter().map(|named| &named.offer) {
+        for offer in served.iter().map(|model| &model.offer) {
             let model = &offer.model;
             match facts.model(model).and_then(|listed| listed.on_gpu) {
                 Some(0.0) => warn(format!("{model} is wholly in RAM, not on a GPU")),
@@ -186,7 +185,7 @@ impl Findings {
         for model in &config.models {
             let member = model.member(backend);
             if let Some(member) =
-                member.filter(|_| offers.iter().all(|it| it.public_name != model.name))
+                member.filter(|_| served.iter().all(|other| other.public_name != model.name))
             {
                 let listed: Vec<_> = facts.models.iter().map(|listed| listed.id.as_str()).collect();
                 self.errors.push(format!(
@@ -203,16 +202,16 @@ impl Findings {
         &mut self,
         config: &Config,
         experiment: &Experiment,
-        members: &[(usize, NamedOffer)],
+        members: &[(usize, ServedModel)],
     ) {
         let Experiment { name, model, arms, tenants, .. } = experiment;
         let serving: Vec<_> = members.iter().map(|(at, _)| &config.backends[*at]).collect();
-        let is_absent = |entry: &&String| serving.iter().all(|it| it.entry() != *entry);
+        let is_absent = |entry: &&String| serving.iter().all(|backend| backend.entry() != *entry);
         for backend in arms.iter().flat_map(|arm| &arm.backends).filter(is_absent) {
             self.errors.push(format!("experiment {name}: {backend} is not serving {model}"));
         }
-        let unassigned = serving.iter().filter(|it| experiment.arm_with(it).is_none());
-        for backend in unassigned.filter(|_| tenants.is_none()).map(|it| &it.name) {
+        let unassigned = serving.iter().filter(|backend| experiment.arm_with(backend).is_none());
+        for backend in unassigned.filter(|_| tenants.is_none()).map(|backend| &backend.name) {
             self.warnings.push(format!(
                 "experiment {name}: {backend} is in no arm, so it gets {model} only when an arm \
                  cannot serve; put it in one"
@@ -226,12 +225,12 @@ impl Findings {
         tokenizers: &Tokenizers,
         name: String,
         routing: &Routing,
-        members: Vec<(usize, NamedOffer)>,
+        members: Vec<(usize, ServedModel)>,
     ) {
         if members.is_empty() {
             self.errors.push(format!("model {name}: no backend that is up serves it"));
         }
-        let local = || members.iter().find_map(|(_, named)| tokenizers.find_local(named));
+        let local = || members.iter().find_map(|(_, model)| tokenizers.find_local(model));
         let mut tokenizer = routing.tokenizer.clone().or_else(local);
         match &tokenizer {
             None => self.warnings.push(format!(
@@ -250,7 +249,7 @@ impl Findings {
                 }
             }
         }
-        let member = |(index, NamedOffer { offer, .. }): (usize, NamedOffer)| {
+        let member = |(index, ServedModel { offer, .. }): (usize, ServedModel)| {
             (config.backends[index].name.clone(), offer.model.to_string(), offer.context.known())
         };
         self.models.push(ModelFindings {

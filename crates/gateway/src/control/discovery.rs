@@ -13,7 +13,7 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 pub async fn resolve(config: &Config) -> (Addresses, Vec<(String, String)>) {
     let hosts: BTreeSet<_> = config.groups.iter().filter_map(Group::host).collect();
     let (mut addresses, mut failures) = (Addresses::new(), Vec::new());
-    for (host, found) in hosts.iter().zip(join_all(hosts.iter().map(|it| look_up(it))).await) {
+    for (host, found) in hosts.iter().zip(join_all(hosts.iter().map(|host| look_up(host))).await) {
         match found {
             Ok(found) => _ = addresses.insert(host.to_string(), found),
             Err(cause) => failures.push((host.to_string(), cause)),
@@ -23,7 +23,7 @@ pub async fn resolve(config: &Config) -> (Addresses, Vec<(String, String)>) {
 }
 
 /// A name that does not resolve keeps its members, since it may be DNS that is down and not they.
-pub(crate) async fn refresh(
+pub(super) async fn refresh(
     config: &Config,
     before: &Addresses,
     failing: &mut HashSet<String>,
@@ -44,6 +44,6 @@ async fn look_up(host: &str) -> Result<BTreeSet<IpAddr>, String> {
     let found = found.map_err(|_| format!("no answer within {LOOKUP_TIMEOUT:?}"))?;
     // A server with both kinds of address would otherwise count twice.
     let (v4, v6): (BTreeSet<_>, _) =
-        found.map_err(|error| error.to_string())?.map(|it| it.ip()).partition(IpAddr::is_ipv4);
+        found.map_err(|error| error.to_string())?.map(|address| address.ip()).partition(IpAddr::is_ipv4);
     Ok(if v4.is_empty() { v6 } else { v4 })
 }

@@ -9,14 +9,14 @@ use tailwise_protocol::{ApiError, ErrorCode};
 use tailwise_store::Error;
 use tailwise_store::state::{AddedBackend, Drain, Entry, KeysRequired, RemovedBackend, State};
 
-use crate::ConfigFile;
-use crate::live::Live;
+use super::ConfigFile;
+use crate::snapshot::Snapshot;
 
 const API: &str = "api";
 
 /// Every method but the getters blocks on the disk.
 #[derive(Clone)]
-pub(crate) struct SavedEdits {
+pub(super) struct SavedEdits {
     state: State,
     /// Tells this gateway's config from those of others that share the folder.
     config: String,
@@ -30,7 +30,7 @@ impl SavedEdits {
     pub fn load(state: State, base: &Config, file: Option<&ConfigFile>) -> Result<Self, Error> {
         let config = match file {
             Some(file) => std::path::absolute(&file.path).unwrap_or_default().display().to_string(),
-            None => base.backends.iter().map(|it| it.url.to_string()).collect::<Vec<_>>().join(" "),
+            None => base.backends.iter().map(|spec| spec.url.to_string()).collect::<Vec<_>>().join(" "),
         };
         let (added, removed) = (state.all::<AddedBackend>()?, state.all::<RemovedBackend>()?);
         let mut saved = Self {
@@ -79,7 +79,7 @@ impl SavedEdits {
         self.edits.add(base, name, settings.clone()).map_err(invalid)?;
         // A URL's query may hold a key too.
         let has_query =
-            settings.get("url").and_then(Value::as_str).is_some_and(|it| it.contains('?'));
+            settings.get("url").and_then(Value::as_str).is_some_and(|url| url.contains('?'));
         let mut secrets = BTreeMap::new();
         for key in ["api_key"].into_iter().chain(has_query.then_some("url")) {
             if let Some(Value::String(secret)) = settings.remove(key) {
@@ -91,9 +91,10 @@ impl SavedEdits {
     }
 
     pub fn remove(&mut self, name: &str) -> Result<(), ApiError> {
-        let saved = match self.edits.has_added(name) {
-            true => self.state.set::<AddedBackend>(name, None),
-            false => self.state.set(name, Some(RemovedBackend { config: self.config.clone() })),
+        let saved = if self.edits.has_added(name) {
+            self.state.set::<AddedBackend>(name, None)
+        } else {
+            self.state.set(name, Some(RemovedBackend { config: self.config.clone() }))
         };
         self.edits.remove(name);
         saved.map_err(unsaved)
@@ -109,18 +110,22 @@ impl SavedEdits {
     /// Ends the edits that a new file has caught up with.
     pub fn rebase(&mut self, base: &Config) {
         let ended = self.edits.rebase(base);
-        ended.added.iter().for_each(|name| self.end(name, |it: &AddedBackend| &it.config));
-        ended.removed.iter().for_each(|name| self.end(name, |it: &RemovedBackend| &it.config));
+        for name in &ended.added {
+            self.end(name, |added: &AddedBackend| &added.config);
+        }
+        for name in &ended.removed {
+            self.end(name, |removed: &RemovedBackend| &removed.config);
+        }
     }
 
     /// A drain ends when its backend leaves, as another server may get the same address.
-    pub fn end_drains(&mut self, old: &Live, new: &Config) {
+    pub fn end_drains(&mut self, old: &Snapshot, new: &Config) {
         for backend in old.backends() {
             let url = backend.spec.url.to_string();
             if self.drains.contains(&url)
-                && new.backends.iter().all(|it| it.url != backend.spec.url)
+                && new.backends.iter().all(|spec| spec.url != backend.spec.url)
             {
-                self.end(&url, |it: &Drain| &it.config);
+                self.end(&url, |drain: &Drain| &drain.config);
                 self.drains.remove(&url);
             }
         }
@@ -135,9 +140,9 @@ impl SavedEdits {
         self.edits.restore(name, settings)
     }
 
-    /// What this config does not need may still be needed by the one that it was made to.
+    /// Deletes a stored edit, unless it was made to another gateway's config, which may still need it.
     fn end<T: Entry>(&self, backend: &str, config_of: impl Fn(&T) -> &String) {
-        match self.state.update(backend, |edit| edit.filter(|it| *config_of(it) != self.config)) {
+        match self.state.update(backend, |edit| edit.filter(|edit| *config_of(edit) != self.config)) {
             Ok(Some(_)) => {}
             Ok(None) => tracing::info!(backend, edit = T::KIND, "this edit no longer applies"),
             Err(error) => tracing::error!(backend, %error, "a restart may bring back an edit"),

@@ -1,85 +1,120 @@
 //! One request's part in an experiment: its arm, and how it counts.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
-use tailwise_core::{Record, Role, Trial};
+use tailwise_core::{Outcome, Record, Role, Trial};
+use tailwise_router::Router;
 use tailwise_scheduler::{Harm, PoolId, Refusal, Scope};
 
-use super::{CONTROL, Experiment};
-use crate::Gateway;
-use crate::intake::Call;
+use super::Experiments;
+use crate::fleet::{Arms, CONTROL};
+use crate::observe::Recording;
+use crate::request::Call;
 
 pub(crate) struct Enrolment {
-    pub experiment: Arc<Experiment>,
-    pub arm: usize,
+    arms: Arc<Arms>,
+    arm: usize,
     /// The arm that is to get a copy, until that is sent.
-    pub shadow: Option<usize>,
+    shadow: Option<usize>,
     was_refused: bool,
-    /// Its arm had a backend in service, and could not be trusted with it.
-    was_let_down: bool,
+    /// Its arm refused it although it had a backend in service.
+    was_failed_by_arm: bool,
 }
 
+/// One of a shadow's `max_concurrency` places.
+pub(crate) struct ShadowPlace(Arc<AtomicU32>);
+
 impl Enrolment {
-    /// Assigns the request, if its model has an experiment that includes it.
-    pub fn of(
-        gateway: &Gateway,
-        call: &Call,
-        session: Option<u64>,
-        record: &mut Record,
-    ) -> Option<Self> {
-        let experiment =
-            call.route.experiment_for(record).filter(|_| !call.endpoint.is_opaque())?;
+    /// `None` unless its model has an experiment that includes it.
+    pub fn assign(experiments: &Experiments, call: &Call, record: &mut Record) -> Option<Self> {
+        let arms = call.route.arms_for(record.tenant.as_deref()).filter(|_| !call.endpoint.is_opaque())?;
         let conversation = *record.conversation.get_or_insert_with(|| call.fingerprint());
-        let (epoch, running) = gateway.experiments.standing(&experiment.spec);
-        let arm =
-            Some(experiment.arm_of(conversation)).filter(|it| running[*it]).unwrap_or(CONTROL);
-        let shadow =
-            experiment.shadow_of(conversation).filter(|it| running[*it] && call.only.is_none());
-        record.arm = Some(experiment.spec.arms[arm].name.clone());
+        let (epoch, running) = experiments.epoch_and_running_arms(&arms.spec);
+        let arm = Some(arms.arm_of(conversation)).filter(|arm| running[*arm]).unwrap_or(CONTROL);
+        let shadow = arms.shadow_of(conversation).filter(|arm| running[*arm] && call.only.is_none());
+        record.arm = Some(arms.spec.arms[arm].name.clone());
         record.trial = Some(Trial {
-            experiment: experiment.spec.name.clone(),
+            experiment: arms.spec.name.clone(),
             epoch,
             role: Role::Member,
             // Not from its prompt, which a hash without the journal's key would let a reader guess.
-            pair: session.and_then(|session| experiment.shared_name(session)),
+            pair: call.session.and_then(|session| arms.shared_name(session)),
         });
-        Some(Self { shadow, ..Self::new(experiment.clone(), arm) })
+        Some(Self { shadow, ..Self::new(arms.clone(), arm) })
     }
 
-    pub fn new(experiment: Arc<Experiment>, arm: usize) -> Self {
-        Self { experiment, arm, shadow: None, was_refused: false, was_let_down: false }
+    pub fn arm_name(&self) -> &Arc<str> {
+        &self.arms.spec.arms[self.arm].name
     }
 
     pub fn is_copy(&self) -> bool {
-        self.experiment.spec.arms[self.arm].max_copies.is_some()
+        self.max_copies().is_some()
     }
 
-    pub fn home(&self) -> (PoolId, Scope) {
-        self.experiment.home(self.arm)
+    pub fn first_pool(&self) -> (PoolId, Scope) {
+        self.arms.first_pool(self.arm)
     }
 
     /// Its own arm will not take it.
-    pub fn refused(&mut self, gateway: &Gateway, refusal: Refusal) {
-        let home = self.experiment.pools[self.arm];
+    pub fn refused(&mut self, router: &Router, refusal: Refusal) {
         self.was_refused = true;
-        self.was_let_down = refusal == Refusal::NoBackend
-            && gateway.dispatcher.with(|scheduler, _| scheduler.is_in_service(home));
+        self.was_failed_by_arm =
+            refusal == Refusal::NoBackend && router.status().is_in_service(self.arms.pools[self.arm]);
     }
 
     pub fn sent_to(&self, backend: &tailwise_config::Backend, record: &mut Record) {
-        let is_home = self.experiment.spec.arm_with(backend) == Some(self.arm);
+        let is_own_arm = self.arms.spec.arm_with(backend) == Some(self.arm);
         if let Some(trial) = record.trial.as_mut().filter(|_| !self.is_copy()) {
-            trial.role = if is_home { Role::Member } else { Role::Diverted };
+            trial.role = if is_own_arm { Role::Member } else { Role::Diverted };
         }
     }
 
-    /// `None` if it says nothing about harm. An arm that is down or drained is sent nothing and
-    /// so hurts nobody, which lets its engine restart without a stop.
-    pub fn harm(&self, record: &Record) -> Option<Harm> {
-        match (self.is_copy(), self.was_refused) {
-            (true, _) => None,
-            (_, true) => self.was_let_down.then_some(Harm::Failed),
-            _ => Harm::of(record),
+    /// The enrolment of its copy, once, if it is due for one.
+    pub fn take_copy(&mut self) -> Option<Self> {
+        Some(Self::new(self.arms.clone(), self.shadow.take()?))
+    }
+
+    /// For a copy. `None` if its shadow runs as many as it may.
+    pub fn take_place(&self, experiments: &Experiments) -> Option<ShadowPlace> {
+        let place = ShadowPlace(experiments.running_copies(&self.arms.spec.name));
+        (place.0.fetch_add(1, Ordering::Relaxed) < self.max_copies().unwrap_or(0)).then_some(place)
+    }
+
+    pub fn count_as_skipped(&self, experiments: &Experiments) {
+        experiments.skipped_copy(&self.arms.spec.name, self.arm_name());
+    }
+
+    /// For a request that has ended.
+    pub fn count(&self, experiments: &Experiments, recording: &mut Recording) {
+        recording.judge();
+        let record = &recording.record;
+        // A shadow that had no room is like one at its cap, and the copy says nothing of its speed.
+        if self.is_copy() && record.attempts == 0 && record.outcome == Outcome::Rejected {
+            self.count_as_skipped(experiments);
+            return recording.discard();
         }
+        // An arm that is down or drained is sent nothing and so hurts nobody, which lets its engine
+        // restart without the guardrail stopping it.
+        let harm = match (self.is_copy(), self.was_refused) {
+            (true, _) => None,
+            (_, true) => self.was_failed_by_arm.then_some(Harm::Failed),
+            _ => Harm::of(record),
+        };
+        experiments.observe(record, harm);
+    }
+
+    fn new(arms: Arc<Arms>, arm: usize) -> Self {
+        Self { arms, arm, shadow: None, was_refused: false, was_failed_by_arm: false }
+    }
+
+    fn max_copies(&self) -> Option<u32> {
+        self.arms.spec.arms[self.arm].max_copies
+    }
+}
+
+impl Drop for ShadowPlace {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
     }
 }

@@ -4,30 +4,35 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tailwise_config::{Config, Experiment};
 use tailwise_core::{Record, Role, Verdict};
-use tailwise_scheduler::Harm;
+use tailwise_protocol::{ApiError, ErrorCode};
+use tailwise_scheduler::{Harm, PoolId};
 use tailwise_store::Error;
 use tailwise_store::journal::Reader;
 use tailwise_store::state::{self, Log, Stop};
 use tokio::sync::Notify;
-use tokio::task::JoinSet;
 
-use super::running::{Counts, Running, runs};
-use super::survey::Survey;
+use super::inventory::Inventory;
+use super::running::{Counts, Running, now, runs};
+use super::stops::SharedStops;
+use crate::fleet::{Arms, CONTROL, Fleet, Route};
 
-pub(crate) struct Register {
+const REFRESH_PERIOD: Duration = Duration::from_millis(500);
+
+pub struct Experiments {
+    fleet: Arc<Fleet>,
     data_dir: PathBuf,
     state: Mutex<State>,
     /// Each log as it was last stored, and whether the last write failed. The lock keeps writes
     /// apart.
     saved: Mutex<(BTreeMap<String, Log>, bool)>,
-    pub(super) save_now: Notify,
-    /// Keeps surveys in order, so that an old one cannot pass for a change.
-    pub(super) surveying: Mutex<()>,
-    pub shadows: Mutex<JoinSet<()>>,
+    save_now: Notify,
+    /// Keeps inventories in order, so that an old one cannot pass for a change.
+    taking_inventory: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -46,27 +51,129 @@ pub(crate) struct ArmStatus {
     pub counts: Counts,
 }
 
-impl Register {
-    pub fn new(data_dir: PathBuf) -> Self {
+impl Experiments {
+    pub(crate) fn new(fleet: Arc<Fleet>, data_dir: PathBuf) -> Self {
         Self {
+            fleet,
             data_dir,
             state: Mutex::default(),
             saved: Mutex::default(),
             save_now: Notify::new(),
-            surveying: Mutex::default(),
-            shadows: Mutex::default(),
+            taking_inventory: Mutex::default(),
         }
     }
 
+    /// Each experiment in force, with its epochs and stops.
+    pub fn in_force(&self) -> Vec<(Arc<Experiment>, Log)> {
+        let logged = |spec: &Arc<Experiment>| {
+            self.with(&spec.name, |running, log| Some((running.spec.clone(), running.own_part(log))))
+        };
+        self.fleet.snapshot().config.experiments.iter().filter_map(logged).collect()
+    }
+
+    /// Blocks on the disk.
+    pub fn set_stopped(&self, experiment: &str, arm: &str, stopped: bool) -> Result<(), ApiError> {
+        // Another gateway on this folder may have made the stop that this is to end.
+        let _ = self.save();
+        let changed = self.with(experiment, |running, log| {
+            if running.spec.arms.iter().position(|other| *other.name == *arm)? == CONTROL {
+                let why = "the control always runs; drain its backends, or name another control";
+                return Some(Err(ErrorCode::InvalidRequest.because(why)));
+            } else if stopped {
+                let reason = "it was stopped through the admin API".into();
+                log.stopped.entry(arm.into()).or_insert(Stop { at: now(), reason });
+                tracing::info!(experiment, arm, "arm stopped");
+            } else if log.stopped.remove(arm).is_some() {
+                tracing::info!(experiment, arm, "arm resumed");
+            }
+            running.update_epoch(log);
+            Some(Ok(()))
+        });
+        let unknown = "no experiment has these names; see /api/experiments";
+        changed.unwrap_or_else(|| Err(ErrorCode::NotFound.because(unknown)))?;
+        self.save().map_err(|error| {
+            ErrorCode::Overloaded.because(format!("it is in force, but not yet saved: {error}"))
+        })
+    }
+
+    /// Takes over another replica's stop, or its resumption.
+    pub(super) fn follow_replica(&self, experiment: &str, arm: &str, stop: Option<Stop>) {
+        self.with(experiment, |running, log| {
+            if let Some(stop) = stop {
+                tracing::warn!(experiment, arm, reason = stop.reason, "a replica stopped this arm");
+                log.stopped.insert(arm.into(), stop);
+            } else if log.stopped.remove(arm).is_some() {
+                tracing::info!(experiment, arm, "a replica resumed this arm");
+            }
+            running.update_epoch(log);
+            Some(())
+        });
+        self.save_now.notify_one();
+    }
+
+    /// Returns once it has taken over the other replicas' stops, and goes on doing so.
+    pub(crate) async fn share_stops(self: &Arc<Self>) {
+        if let Some(cluster) = self.fleet.router.cluster() {
+            let mut stops = SharedStops::new(self.clone(), cluster.clone());
+            stops.synchronise().await;
+            tokio::spawn(stops.keep_synchronising());
+        }
+    }
+
+    /// Notes the arms' backends as they are now, and starts an epoch if one has changed. It is
+    /// called periodically, and when a backend is drained, resumed, found down or found up.
+    pub(crate) fn take_inventory(&self) {
+        let _in_order = self.taking_inventory.lock();
+        let snapshot = self.fleet.snapshot();
+        for spec in &snapshot.config.experiments {
+            let inventory = Inventory::of(&self.fleet.router, &snapshot, spec);
+            self.with(&spec.name, |running, log| {
+                // A reload may have come between.
+                Arc::ptr_eq(&running.spec, spec).then(|| {
+                    running.inventory = inventory;
+                    running.update_epoch(log);
+                })
+            });
+        }
+    }
+
+    /// Takes the inventory and saves. Blocks on the disk. A failure is logged, and the next call
+    /// tries again.
+    pub(crate) fn refresh(&self) {
+        self.take_inventory();
+        let _ = self.save();
+    }
+
+    pub(crate) async fn keep_refreshing(self: Arc<Self>) {
+        loop {
+            let _ = tokio::time::timeout(REFRESH_PERIOD, self.save_now.notified()).await;
+            if !self.state.lock().logs.is_empty() {
+                let this = self.clone();
+                let _ = tokio::task::spawn_blocking(move || this.refresh()).await;
+            }
+        }
+    }
+
+    /// Those that answer clients, which a shadow or a stopped arm does not.
+    pub(crate) fn serving_arms(&self, route: &Route) -> Vec<usize> {
+        let Some(Arms { spec, .. }) = route.arms.as_deref() else { return vec![CONTROL] };
+        let (_, running) = self.epoch_and_running_arms(spec);
+        (0..running.len()).filter(|arm| running[*arm] && spec.arms[*arm].max_copies.is_none()).collect()
+    }
+
+    pub(crate) fn serving_pools(&self, route: &Route) -> Vec<PoolId> {
+        self.serving_arms(route).iter().map(|arm| route.pools[*arm]).collect()
+    }
+
     /// State that cannot be read is an error, as it may hold a stop. Blocks on the disk.
-    pub fn load_for(&self, config: &Config) -> Result<(), Error> {
+    pub(crate) fn load_for(&self, config: &Config) -> Result<(), Error> {
         if config.experiments.is_empty() {
             return Ok(());
         }
         let _ = self.save();
         let store = state::State::at(&self.data_dir);
         let mut stored = store.experiments()?;
-        let is_wanted = |name: &str| config.experiments.iter().any(|it| *it.name == *name);
+        let is_wanted = |name: &str| config.experiments.iter().any(|spec| *spec.name == *name);
         let tidied = store.import_experiments().and(store.forget_oldest_experiments(is_wanted));
         if let Err(error) = tidied {
             tracing::warn!(%error, "cannot store the earlier experiments");
@@ -89,12 +196,8 @@ impl Register {
         Ok(())
     }
 
-    pub fn is_loaded(&self) -> bool {
-        !self.state.lock().logs.is_empty()
-    }
-
     /// [`Self::load_for`] comes first, unless the experiments are the same.
-    pub fn configure(&self, config: &Config) {
+    pub(crate) fn configure(&self, config: &Config) {
         let State { logs, coming, running } = &mut *self.state.lock();
         let (mut before, coming) = (std::mem::take(running), std::mem::take(coming));
         for spec in &config.experiments {
@@ -103,7 +206,7 @@ impl Register {
                 spec: spec.clone(),
                 design: spec.design(config),
                 epoch: coming.get(&spec.name).copied().unwrap_or(1).max(log.epoch()),
-                survey: Survey::default(),
+                inventory: Inventory::default(),
                 noted: None,
                 harms: Vec::new(),
                 counts: BTreeMap::new(),
@@ -118,17 +221,17 @@ impl Register {
                 (new.counts, new.copies) = (old.counts, old.copies);
                 new.counts.retain(|name, _| spec.arms.iter().any(|arm| arm.name == *name));
             }
-            for (arm, Stop { reason, .. }) in log.stopped.iter().filter(|it| new.can_stop(it.0)) {
+            for (arm, Stop { reason, .. }) in log.stopped.iter().filter(|(arm, _)| new.can_stop(arm)) {
                 tracing::warn!(experiment = &*spec.name, arm, reason, "this arm is still stopped");
             }
-            new.settle(log);
+            new.update_epoch(log);
             running.insert(spec.name.clone(), new);
         }
         self.save_now.notify_one();
     }
 
     /// The epoch, and for each arm whether it gets traffic.
-    pub fn standing(&self, spec: &Experiment) -> (u32, Vec<bool>) {
+    pub(super) fn epoch_and_running_arms(&self, spec: &Experiment) -> (u32, Vec<bool>) {
         let state = self.state.lock();
         let log = state.logs.get(&*spec.name);
         let epoch = state.running.get(&spec.name).map_or(0, |running| running.epoch);
@@ -136,10 +239,10 @@ impl Register {
     }
 
     /// Counts a request that has ended, and stops its arm if that clearly does harm.
-    pub fn observe(&self, record: &Record, harm: Option<Harm>) {
+    pub(super) fn observe(&self, record: &Record, harm: Option<Harm>) {
         let Some((trial, arm)) = record.trial.as_ref().zip(record.arm.as_ref()) else { return };
         self.with(&trial.experiment, |running, log| {
-            let at = running.spec.arms.iter().position(|it| it.name == *arm)?;
+            let at = running.spec.arms.iter().position(|other| other.name == *arm)?;
             let counts = running.counts.entry(arm.clone()).or_default();
             match record.verdict {
                 Verdict::Excluded => {}
@@ -150,34 +253,34 @@ impl Register {
             }
             let harm = harm.filter(|_| trial.epoch == running.epoch)?;
             running.harms[at].note(record.conversation?, harm);
-            if running.guard(log) {
+            if running.apply_guardrail(log) {
                 self.save_now.notify_one();
             }
             Some(())
         });
     }
 
-    pub fn copies_of(&self, experiment: &str) -> Arc<AtomicU32> {
+    pub(super) fn running_copies(&self, experiment: &str) -> Arc<AtomicU32> {
         self.with(experiment, |running, _| Some(running.copies.clone())).unwrap_or_default()
     }
 
-    pub fn skipped_copy(&self, experiment: &str, arm: &Arc<str>) {
+    pub(super) fn skipped_copy(&self, experiment: &str, arm: &Arc<str>) {
         self.with(experiment, |running, _| {
             running.counts.entry(arm.clone()).or_default().skipped += 1;
             Some(())
         });
     }
 
-    pub fn arms(&self) -> Vec<ArmStatus> {
+    pub(crate) fn arms(&self) -> Vec<ArmStatus> {
         let State { logs, running, .. } = &*self.state.lock();
-        let arms = running.values().flat_map(|it| it.spec.arms.iter().map(move |arm| (it, arm)));
+        let arms = running.values().flat_map(|running| running.spec.arms.iter().map(move |arm| (running, arm)));
         let status = |(running, arm): (&Running, &tailwise_config::Arm)| ArmStatus {
             experiment: running.spec.name.clone(),
             arm: arm.name.clone(),
             is_stopped: running.can_stop(&arm.name)
                 && logs
                     .get(&*running.spec.name)
-                    .is_some_and(|it| it.stopped.contains_key(&*arm.name)),
+                    .is_some_and(|log| log.stopped.contains_key(&*arm.name)),
             counts: running.counts.get(&arm.name).copied().unwrap_or_default(),
         };
         arms.map(status).collect()
@@ -185,7 +288,7 @@ impl Register {
 
     /// Stores what has changed here, and takes in what other gateways on this folder have stored.
     /// Blocks on the disk.
-    pub fn save(&self) -> Result<(), Error> {
+    fn save(&self) -> Result<(), Error> {
         let (saved, is_failing) = &mut *self.saved.lock();
         let (logs, mut result) = (self.state.lock().logs.clone(), Ok(()));
         for (name, log) in logs {
@@ -216,7 +319,7 @@ impl Register {
         let mut log = stored.clone();
         log.merge(&sent, logs.get(&name).unwrap_or(&sent));
         if let Some(running) = running.get_mut(&*name) {
-            running.settle(&mut log);
+            running.update_epoch(&mut log);
         } else if log == stored && !coming.contains_key(&*name) {
             logs.remove(&name);
             saved.remove(&name);
@@ -227,7 +330,7 @@ impl Register {
         Ok(())
     }
 
-    pub(super) fn with<T>(
+    fn with<T>(
         &self,
         experiment: &str,
         act: impl FnOnce(&mut Running, &mut Log) -> Option<T>,

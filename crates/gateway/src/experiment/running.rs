@@ -9,16 +9,16 @@ use tailwise_config::Experiment;
 use tailwise_scheduler::Harms;
 use tailwise_store::state::{Epoch, EpochArm, InService, Log, Question, Stop};
 
-use super::CONTROL;
-use super::survey::Survey;
+use super::inventory::Inventory;
+use crate::fleet::CONTROL;
 
 pub(super) struct Running {
     pub spec: Arc<Experiment>,
     pub design: String,
     /// The last of its log, unless another gateway on this folder runs it with another design.
     pub epoch: u32,
-    /// Empty from a reload until the next survey.
-    pub survey: Survey,
+    /// Empty from a reload until the next is taken.
+    pub inventory: Inventory,
     /// The epoch and the backends in service that this gateway last noted. Another on this folder
     /// may see other numbers.
     pub noted: Option<(u32, Vec<u32>)>,
@@ -39,7 +39,7 @@ pub(crate) struct Counts {
 
 impl Running {
     /// Starts an epoch if the arms that run, their settings or the metric are not the last one's.
-    pub fn settle(&mut self, log: &mut Log) {
+    pub fn update_epoch(&mut self, log: &mut Log) {
         let spec = &self.spec;
         let (arms, left_out): (Vec<_>, Vec<_>) =
             spec.arms.iter().enumerate().partition(|(at, _)| runs(spec, Some(log), *at));
@@ -50,10 +50,10 @@ impl Running {
             backends: arm.backends.clone(),
             share: arm.share + if at == CONTROL { taken_over } else { 0.0 },
             shadow: arm.max_copies.is_some(),
-            facts: self.survey.facts.get(at).cloned().unwrap_or_default(),
+            facts: self.inventory.facts.get(at).cloned().unwrap_or_default(),
         };
         let in_service: Option<Vec<_>> =
-            arms.iter().map(|(at, _)| self.survey.in_service.get(*at).copied()).collect();
+            arms.iter().map(|(at, _)| self.inventory.in_service.get(*at).copied()).collect();
         let wanted = Epoch {
             number: self.epoch,
             started_at: now(),
@@ -61,7 +61,7 @@ impl Running {
             arms: arms.into_iter().map(describe).collect(),
             question: Some(Question { metric: spec.metric, margin: spec.margin }),
             may_differ: spec.may_differ.clone(),
-            settings: self.survey.settings.clone(),
+            settings: self.inventory.settings.clone(),
             ..Epoch::default()
         };
         let current = log.epochs.iter().find(|epoch| epoch.number == self.epoch);
@@ -72,7 +72,9 @@ impl Running {
             self.harms.clear();
         }
         self.harms.resize_with(spec.arms.len(), Harms::default);
-        in_service.into_iter().for_each(|backends| self.note_in_service(log, backends));
+        if let Some(backends) = in_service {
+            self.note_in_service(log, backends);
+        }
     }
 
     fn note_in_service(&mut self, log: &mut Log, backends: Vec<u32>) {
@@ -93,11 +95,11 @@ impl Running {
     }
 
     pub fn can_stop(&self, arm: &str) -> bool {
-        self.spec.arms[CONTROL + 1..].iter().any(|it| *it.name == *arm)
+        self.spec.arms[CONTROL + 1..].iter().any(|other| *other.name == *arm)
     }
 
     /// Returns whether it stopped an arm. The control is never stopped: it is where users go.
-    pub fn guard(&mut self, log: &mut Log) -> bool {
+    pub fn apply_guardrail(&mut self, log: &mut Log) -> bool {
         let Some(excess) = self.spec.guardrail else { return false };
         let harmful = |at: usize| Some((at, self.harms[at].exceeds(&self.harms[CONTROL], excess)?));
         let Some((at, [own, usual])) = (CONTROL + 1..self.harms.len()).find_map(harmful) else {
@@ -116,17 +118,18 @@ impl Running {
             "GUARDRAIL: the arm is stopped, and the control has its users until it is resumed"
         );
         log.stopped.insert(arm.into(), Stop { at: now(), reason });
-        self.settle(log);
+        self.update_epoch(log);
         true
     }
 }
 
+/// Whether the arm gets traffic.
 pub(super) fn runs(spec: &Experiment, log: Option<&Log>, arm: usize) -> bool {
     let is_stopped = log.is_some_and(|log| log.stopped.contains_key(&*spec.arms[arm].name));
     arm == CONTROL || (spec.arms[arm].share > 0.0 && !is_stopped)
 }
 
-pub(crate) fn now() -> u64 {
+pub(super) fn now() -> u64 {
     since_1970().as_secs()
 }
 

@@ -9,14 +9,18 @@ use tailwise_cluster::Cluster;
 use tailwise_store::state::Stop;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::Gateway;
-use crate::experiment::{CONTROL, now};
+use super::Experiments;
+use super::running::now;
+use crate::fleet::CONTROL;
 
 const PERIOD: Duration = Duration::from_millis(500);
 
-/// Whether each arm was stopped when this replica and Redis last agreed, by its note's name.
-#[derive(Default)]
-pub(super) struct Agreement(HashMap<String, bool>);
+pub(super) struct SharedStops {
+    experiments: Arc<Experiments>,
+    cluster: Arc<Cluster>,
+    /// Whether each arm was stopped when this replica and Redis last agreed, by its note's name.
+    agreed: HashMap<String, bool>,
+}
 
 #[derive(Deserialize, Serialize)]
 struct Note {
@@ -25,17 +29,22 @@ struct Note {
     stop: Option<Stop>,
 }
 
-impl Agreement {
-    pub async fn keep(mut self, gateway: Arc<Gateway>, cluster: Arc<Cluster>) {
+impl SharedStops {
+    pub fn new(experiments: Arc<Experiments>, cluster: Arc<Cluster>) -> Self {
+        Self { experiments, cluster, agreed: HashMap::new() }
+    }
+
+    pub async fn keep_synchronising(mut self) {
         loop {
             tokio::time::sleep(PERIOD).await;
-            self.reach(&gateway, &cluster).await;
+            self.synchronise().await;
         }
     }
 
-    pub async fn reach(&mut self, gateway: &Gateway, cluster: &Cluster) {
+    /// Whichever side has changed since they last agreed wins.
+    pub async fn synchronise(&mut self) {
         let (mut names, mut arms) = (Vec::new(), Vec::new());
-        for (spec, log) in gateway.experiments() {
+        for (spec, log) in self.experiments.in_force() {
             for arm in &spec.arms[CONTROL + 1..] {
                 let key = xxh3_64(format!("{}\n{}", spec.name, arm.name).as_bytes());
                 names.push(format!("arm:{key:x}"));
@@ -46,15 +55,15 @@ impl Agreement {
                 ));
             }
         }
-        self.0.retain(|name, _| names.contains(name));
+        self.agreed.retain(|name, _| names.contains(name));
         if names.is_empty() {
             return;
         }
-        let Some(notes) = cluster.read_notes(&names).await else { return };
+        let Some(notes) = self.cluster.read_notes(&names).await else { return };
         for ((name, (experiment, arm, own)), note) in names.into_iter().zip(arms).zip(notes) {
             let note = note.and_then(|text| serde_json::from_str::<Note>(&text).ok());
             let mut is_stopped = own.is_some();
-            let is_own_newer = match (self.0.get(&name), &note) {
+            let is_own_newer = match (self.agreed.get(&name), &note) {
                 (Some(agreed), Some(_)) => *agreed != is_stopped,
                 (None, Some(note)) => own.as_ref().is_some_and(|stop| stop.at > note.at),
                 (agreed, None) => is_stopped || agreed == Some(&true),
@@ -62,16 +71,16 @@ impl Agreement {
             if is_own_newer {
                 let text =
                     serde_json::to_string(&Note { at: now(), stop: own }).unwrap_or_default();
-                if !cluster.write_note(&name, &text).await {
+                if !self.cluster.write_note(&name, &text).await {
                     continue;
                 }
             } else if let Some(Note { stop, .. }) =
-                note.filter(|it| it.stop.is_some() != is_stopped)
+                note.filter(|note| note.stop.is_some() != is_stopped)
             {
                 is_stopped = stop.is_some();
-                gateway.follow_replica(&experiment, &arm, stop);
+                self.experiments.follow_replica(&experiment, &arm, stop);
             }
-            self.0.insert(name, is_stopped);
+            self.agreed.insert(name, is_stopped);
         }
     }
 }

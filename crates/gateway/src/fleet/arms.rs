@@ -1,61 +1,51 @@
-//! One experiment under one config: its pools, and which conversations belong to which arm.
-
-mod control;
-mod enrolment;
-mod register;
-mod running;
-mod shadow;
-mod survey;
+//! The arms of one experiment under one config: their pools, and which conversations belong to each.
 
 use std::sync::Arc;
 
+use tailwise_config::Experiment;
 use tailwise_scheduler::{BackendId, PoolId, Scope};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::live::Live;
-pub(crate) use control::keep_saving;
-pub(crate) use enrolment::Enrolment;
-pub(crate) use register::Register;
-pub(crate) use running::now;
-pub(crate) use shadow::send_copy;
+use crate::snapshot::Snapshot;
 
+/// The index of the control among the arms. A model with no experiment is its own control.
 pub(crate) const CONTROL: usize = 0;
 
-pub(crate) struct Experiment {
-    pub spec: Arc<tailwise_config::Experiment>,
+pub(crate) struct Arms {
+    pub spec: Arc<Experiment>,
     /// By arm. The control's is the model's own, which also has the backends that are in no arm.
     pub pools: Vec<PoolId>,
     /// Those backends, if there are any.
-    pub unassigned: Option<Arc<[BackendId]>>,
+    unassigned: Option<Arc<[BackendId]>>,
     seeds: Vec<u64>,
     /// A hash of its design, which its replicas share.
     design_seed: u64,
 }
 
-impl Experiment {
-    pub fn new(spec: &Arc<tailwise_config::Experiment>, pools: &[PoolId], live: &Live) -> Self {
-        let unassigned = live.backends().filter(|it| spec.arm_with(&it.spec).is_none());
+impl Arms {
+    pub(super) fn new(spec: &Arc<Experiment>, pools: &[PoolId], snapshot: &Snapshot) -> Self {
+        let unassigned = snapshot.backends().filter(|backend| spec.arm_with(&backend.spec).is_none());
         let unassigned: Arc<[_]> = unassigned.map(|backend| backend.id).collect();
         let seed = |name: &str| xxh3_64(format!("{}\n{name}", spec.salt).as_bytes());
         Self {
             pools: pools.iter().copied().take(spec.arms.len()).collect(),
             unassigned: (!unassigned.is_empty()).then_some(unassigned),
             seeds: spec.arms.iter().map(|arm| seed(&arm.name)).collect(),
-            design_seed: xxh3_64(spec.design(&live.config).as_bytes()),
+            design_seed: xxh3_64(spec.design(&snapshot.config).as_bytes()),
             spec: spec.clone(),
         }
     }
 
-    /// Arms race for the conversation, each at the rate of its share, so a change of shares moves
-    /// few conversations. Releases must agree on it.
+    /// Weighted rendezvous hashing, so that a change of shares moves few conversations. Releases
+    /// must agree on it, as they run side by side in an upgrade.
     pub fn arm_of(&self, conversation: u64) -> usize {
-        let arms = self.spec.arms.iter().enumerate().filter(|(_, it)| it.max_copies.is_none());
+        let arms = self.spec.arms.iter().enumerate().filter(|(_, arm)| arm.max_copies.is_none());
         let times = arms.map(|(at, arm)| (at, -self.draw(at, conversation).ln() / arm.share));
         times.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(CONTROL, |(at, _)| at)
     }
 
     /// Where a member of `arm` is sent first.
-    pub fn home(&self, arm: usize) -> (PoolId, Scope) {
+    pub fn first_pool(&self, arm: usize) -> (PoolId, Scope) {
         let excluded = self.unassigned.clone().filter(|_| arm == CONTROL);
         let is_copy = self.spec.arms[arm].max_copies.is_some();
         (self.pools[arm], Scope { excluded, only: None, has_fallback: !is_copy, is_copy })

@@ -35,13 +35,15 @@ const LATER_ANSWERS: Duration = Duration::from_millis(500);
 pub(crate) struct Probes {
     fleet: Arc<Fleet>,
     telemetry: Arc<Telemetry>,
+    /// Called when a backend is found down, or up again.
+    on_change: Arc<dyn Fn() + Send + Sync>,
     /// Dropping a backend's set ends its tasks.
     tasks: Mutex<HashMap<BackendId, JoinSet<()>>>,
 }
 
 impl Probes {
-    pub fn new(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>) -> Self {
-        Self { fleet, telemetry, tasks: Mutex::default() }
+    pub fn new(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>, on_change: impl Fn() + Send + Sync + 'static) -> Self {
+        Self { fleet, telemetry, on_change: Arc::new(on_change), tasks: Mutex::default() }
     }
 
     /// Starts and stops tasks to match the newest snapshot.
@@ -54,7 +56,7 @@ impl Probes {
                 backend.server.refresh_facts.notify_one();
             } else {
                 let own = tasks.entry(backend.id).or_default();
-                own.spawn(watch_health(self.fleet.clone(), backend.id));
+                own.spawn(watch_health(self.fleet.clone(), backend.id, self.on_change.clone()));
                 own.spawn(watch_load(self.fleet.clone(), self.telemetry.clone(), backend.id));
             }
         }
@@ -80,7 +82,7 @@ fn slowdown(fleet: &Fleet) -> u32 {
     backends.div_ceil(MAX_BACKENDS_AT_FULL_RATE).clamp(1, MAX_SLOWDOWN) as u32
 }
 
-async fn watch_health(fleet: Arc<Fleet>, id: BackendId) {
+async fn watch_health(fleet: Arc<Fleet>, id: BackendId, on_change: Arc<dyn Fn() + Send + Sync>) {
     let is_down = || fleet.router.status().health(id) == Health::Down;
     let (mut facts_due, mut last_error) = (Instant::now(), None);
     loop {
@@ -111,6 +113,9 @@ async fn watch_health(fleet: Arc<Fleet>, id: BackendId) {
                 tracing::warn!(backend = &*backend.name, cause = %error, "backend is down");
             }
             _ => {}
+        }
+        if is_down != was_down {
+            on_change();
         }
         last_error = result.err().filter(|_| is_down);
         backend.server.probed.notify_one();

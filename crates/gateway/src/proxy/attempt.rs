@@ -6,6 +6,7 @@ mod truncation;
 
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Method, Response};
@@ -54,6 +55,13 @@ impl Attempt<'_> {
     /// another tenant's prompt.
     pub fn keeps_errors_private(&self) -> bool {
         self.caller.snapshot.has_tenants() || self.backend.engine() == EngineKind::Hosted
+    }
+
+    /// What the tokens after a whole reply's first would take with the backend to itself.
+    pub fn idle_decode_time(&self, whole: &WholeReply) -> Duration {
+        let output = self.call.plausible(whole.usage, self.placement.context.known()).output;
+        let tokens = output.or(whole.rough_output_tokens).unwrap_or(0) / self.call.replies();
+        self.placement.idle_step.saturating_mul(tokens.saturating_sub(1))
     }
 
     pub async fn run(&self) -> Tried {

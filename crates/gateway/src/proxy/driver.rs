@@ -418,11 +418,11 @@ impl Drop for Driver {
         if let Some(Source::Events(relay)) = self.source.take() {
             self.measurements = relay.into_measurements(self.proxy.fleet.router.clock().now());
         }
-        let record = &mut self.recording.record;
+        let (arrived, record) = (self.recording.arrived, &mut self.recording.record);
         if self.early_commit.get().is_some() {
             record.status = Some(StatusCode::OK.as_u16());
         }
-        let served = std::mem::take(&mut self.measurements).write_to(record, &self.call);
+        let served = std::mem::take(&mut self.measurements).write_to(record, &self.call, arrived);
         if let Some(mask) = &self.mask {
             mask.add_delays_to(record);
         }

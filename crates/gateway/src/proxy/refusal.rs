@@ -6,7 +6,7 @@ use tailwise_config::Limits;
 use tailwise_protocol::{ApiError, ErrorCode};
 use tailwise_scheduler::Refusal;
 
-pub(crate) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiError {
+pub(super) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiError {
     use ErrorCode::*;
     let (max_queue, timeout) = (limits.max_queue, limits.queue_timeout);
     let at_once = Duration::ZERO;
@@ -44,9 +44,10 @@ pub(crate) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiErro
             (InvalidApiKey, at_once, "the API key has just been revoked".into())
         }
         Refusal::TenantCap { limit, waited, retry_after } => {
-            let why = match waited {
-                true => format!("none was free within {timeout:?} (limits.queue_timeout)"),
-                false => "no more may wait (max_queue)".into(),
+            let why = if waited {
+                format!("none was free within {timeout:?} (limits.queue_timeout)")
+            } else {
+                "no more may wait (max_queue)".into()
             };
             let message = format!(
                 "this tenant is at its limit of {limit} at once (max_concurrency), and {why}"

@@ -114,7 +114,7 @@ impl Relay {
     /// Closes the connection, unless it has gone back to the pool.
     pub fn into_measurements(mut self, now: Moment) -> Measurements {
         self.note_slow_client(now);
-        Measurements::of_stream(self.observer, self.has_slow_client)
+        Measurements::Stream { observer: self.observer.into(), has_slow_client: self.has_slow_client }
     }
 
     fn note_slow_client(&mut self, now: Moment) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::HeaderMap;
-use tailwise_core::{Endpoint, EngineKind};
+use tailwise_core::{Endpoint, EngineKind, Record};
 use tailwise_prompt::Prompt;
 use tailwise_protocol::{Rewrite, Usage};
 use tailwise_scheduler::BackendId;
@@ -14,6 +14,7 @@ use super::buffers::Charge;
 use super::headers;
 use crate::fleet::Route;
 use crate::snapshot::Backend;
+use crate::tenants::Caller;
 
 /// What a template, or a provider's own tools, may add to a prompt.
 const MAX_TEMPLATE_TOKENS: u32 = 32_768;
@@ -103,6 +104,18 @@ impl Call {
         let room = context.map_or(u32::MAX, |tokens| tokens.saturating_mul(2));
         let (prompt, output) = (prompt.min(room.saturating_mul(inputs)), output.min(room));
         usage.within(prompt.saturating_mul(self.choices), output.saturating_mul(self.replies()))
+    }
+
+    /// Notes what is asked. `continued` is the conversation of the response that it goes on from.
+    pub fn describe(&self, caller: &Caller, continued: Option<u64>, record: &mut Record) {
+        record.model = Some(self.route.name.clone());
+        record.slo = caller.slo(self.route.routing.slo, self.endpoint);
+        record.streamed = self.stream;
+        let by_prompt = self.prompt.opening.map(|hash| hash ^ caller.id().0);
+        record.conversation = self.session.or(continued).or(by_prompt);
+        if self.endpoint != Endpoint::CountTokens {
+            record.prefix_hashes.clone_from(&self.prompt.replay_hashes);
+        }
     }
 
     /// For when it will not be sent again. A stream may run for minutes after that.

@@ -10,23 +10,23 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// So a connection is closed at most a quarter later than its limit.
-const LOOKS: u32 = 4;
+/// How often in each timeout a connection is checked, so it is closed at most a quarter late.
+const CHECKS: u32 = 4;
 /// A shorter write may be only the answer to an HTTP/2 ping.
 const LEAST_PROGRESS: usize = 64;
 
 #[derive(Default)]
-pub(crate) struct Activity {
+pub(super) struct Activity {
     requests: AtomicU32,
-    /// Since the last look. Bytes from the client do not count, or a trickle would do.
+    /// Since the last check. Bytes from the client do not count, or a trickle of them would keep it open.
     has_progressed: AtomicBool,
     is_blocked: AtomicBool,
 }
 
 /// One request, from its headers to the end of its reply.
-pub(crate) struct Open(Arc<Activity>);
+pub(super) struct Open(Arc<Activity>);
 
-pub(crate) struct Tracked<S> {
+pub(super) struct Tracked<S> {
     pub socket: S,
     pub activity: Arc<Activity>,
 }
@@ -37,14 +37,14 @@ impl Activity {
         Open(self.clone())
     }
 
-    /// Resolves once the client has kept the connection waiting for `patience`.
-    pub async fn stalled(&self, patience: Duration) {
-        let mut quiet_looks = 0;
-        while quiet_looks < LOOKS {
-            tokio::time::sleep(patience / LOOKS).await;
+    /// Resolves once the client has kept the connection waiting for `timeout`.
+    pub async fn stalled(&self, timeout: Duration) {
+        let mut quiet_checks = 0;
+        while quiet_checks < CHECKS {
+            tokio::time::sleep(timeout / CHECKS).await;
             let is_clients_turn = self.requests.load(Relaxed) == 0 || self.is_blocked.load(Relaxed);
             let is_quiet = !self.has_progressed.swap(false, Relaxed) && is_clients_turn;
-            quiet_looks = if is_quiet { quiet_looks + 1 } else { 0 };
+            quiet_checks = if is_quiet { quiet_checks + 1 } else { 0 };
         }
     }
 

@@ -11,7 +11,7 @@ use futures_util::future::select;
 use http::{HeaderMap, Request, Response};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
-use hyper::service::{Service, service_fn};
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use hyper_util::server::graceful::GracefulShutdown;
@@ -23,13 +23,14 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
+use tower::{BoxError, Service};
 
-use crate::idle::{Activity, Tracked};
-use crate::{RequestId, StartError};
+use super::idle::{Activity, Tracked};
+use crate::request::RequestId;
 
 const BACKLOG: u32 = 4096;
 const MAX_STREAMS_PER_CONNECTION: u32 = 1024;
-/// For the journal, probes and the other listener.
+/// File descriptors kept for the journal, probes and the other listener.
 const SPARE_FILES: u64 = 128;
 /// Connections past the limit that are being told so, and for how long. Any more are just closed.
 const MAX_REFUSALS: usize = 64;
@@ -40,14 +41,21 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const FLUSH_TIME: Duration = Duration::from_secs(2);
 
 /// How a listener takes connections, as the config in force has it.
-pub struct Entrance {
+pub struct ListenerSettings {
     pub tls: Option<Arc<ServerConfig>>,
     /// How long a client may keep its connection waiting.
-    pub patience: Duration,
+    pub client_timeout: Duration,
     pub max_connections: u32,
 }
 
-pub fn bind(address: SocketAddr) -> Result<TcpListener, StartError> {
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {address}: {reason}")]
+pub struct ListenError {
+    address: SocketAddr,
+    reason: std::io::Error,
+}
+
+pub fn bind(address: SocketAddr) -> Result<TcpListener, ListenError> {
     let listen = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
@@ -56,20 +64,21 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener, StartError> {
         socket.bind(address)?;
         socket.listen(BACKLOG)
     };
-    listen().map_err(|reason| StartError::Listen { address, reason })
+    listen().map_err(|reason| ListenError { address, reason })
 }
 
-/// Serves until `shutdown` resolves, then closes every connection.
+/// Serves until `shutdown` resolves, then closes every connection. The services must always be
+/// ready: each is called as its request arrives, so that a client that leaves at once is recorded.
 pub async fn serve<S, B>(
     listener: TcpListener,
-    entrance: impl Fn() -> Entrance,
+    settings: impl Fn() -> ListenerSettings,
     service_for: impl Fn(IpAddr) -> S,
     shutdown: impl Future<Output = ()>,
 ) where
     S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible>,
-    S: Send + 'static,
+    S: Clone + Send + 'static,
     S::Future: Send + 'static,
-    B: Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static,
+    B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
 {
     // Each connection may need another to its backend.
     let affordable = getrlimit(Resource::Nofile)
@@ -93,7 +102,7 @@ pub async fn serve<S, B>(
             }
         };
         while connections.try_join_next().or_else(|| refusals.try_join_next()).is_some() {}
-        let Entrance { tls, patience, max_connections } = entrance();
+        let ListenerSettings { tls, client_timeout, max_connections } = settings();
         let limit = affordable.min(max_connections.into());
         if connections.len() as u64 >= limit {
             if tls.is_none() && refusals.len() < MAX_REFUSALS {
@@ -105,19 +114,19 @@ pub async fn serve<S, B>(
         let service = counted(service_for(peer.ip()), activity.clone());
         let (socket, watcher) =
             (Tracked { socket, activity: activity.clone() }, graceful.watcher());
-        let http = protocols(patience);
+        let http = protocols(client_timeout);
         match tls {
             None => connections.spawn(async move {
                 let served = watcher.watch(http.serve_connection(TokioIo::new(socket), service));
-                select(pin!(served), pin!(activity.stalled(patience))).await;
+                select(pin!(served), pin!(activity.stalled(client_timeout))).await;
             }),
             Some(tls) => connections.spawn(async move {
                 if let Ok(Ok(socket)) =
-                    timeout(patience, TlsAcceptor::from(tls).accept(socket)).await
+                    timeout(client_timeout, TlsAcceptor::from(tls).accept(socket)).await
                 {
                     let served =
                         watcher.watch(http.serve_connection(TokioIo::new(socket), service));
-                    select(pin!(served), pin!(activity.stalled(patience))).await;
+                    select(pin!(served), pin!(activity.stalled(client_timeout))).await;
                 }
             }),
         };
@@ -131,19 +140,19 @@ pub async fn serve<S, B>(
 fn counted<S, B>(
     service: S,
     activity: Arc<Activity>,
-) -> impl Service<
+) -> impl hyper::service::Service<
     Request<Incoming>,
     Response = Response<impl Body<Data = B::Data, Error = B::Error> + Send>,
     Error = Infallible,
     Future: Send,
 >
 where
-    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send>,
+    S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send> + Clone,
     B: Body + Send,
 {
     service_fn(move |request| {
         let open = activity.open();
-        service.call(request).map_ok(|response| {
+        service.clone().call(request).map_ok(|response| {
             response.map(|body| {
                 body.map_err(move |error| {
                     let _held = &open;
@@ -163,7 +172,7 @@ async fn turn_away(mut socket: TcpStream, limit: u64) {
         "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\
          retry-after: 1\r\nx-request-id: {}\r\nconnection: close\r\n\r\n",
         body.len(),
-        RequestId::of(&HeaderMap::new()).0
+        RequestId::of(&HeaderMap::new()).text()
     );
     // Closing with the request unread would reset the connection, and lose the answer.
     let answer = async {
@@ -173,11 +182,11 @@ async fn turn_away(mut socket: TcpStream, limit: u64) {
     let _ = timeout(REFUSAL_TIME, answer).await;
 }
 
-fn protocols(patience: Duration) -> auto::Builder<TokioExecutor> {
+fn protocols(client_timeout: Duration) -> auto::Builder<TokioExecutor> {
     let mut http = auto::Builder::new(TokioExecutor::new());
     http.http1().header_read_timeout(None);
     http.http2().timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS_PER_CONNECTION);
     // Pings find the peers that have gone while their requests wait.
-    http.http2().keep_alive_interval(patience).keep_alive_timeout(patience);
+    http.http2().keep_alive_interval(client_timeout).keep_alive_timeout(client_timeout);
     http
 }

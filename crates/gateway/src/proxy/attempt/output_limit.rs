@@ -9,7 +9,7 @@ use tailwise_scheduler::Placement;
 /// error has the figures.
 const MAX_LOWERINGS: u32 = 4;
 
-pub(crate) struct Ceiling {
+pub(super) struct OutputCeiling {
     /// What the backend is sent.
     pub limit: Option<u32>,
     context: Option<u32>,
@@ -17,7 +17,7 @@ pub(crate) struct Ceiling {
     lowerings: u32,
 }
 
-impl Ceiling {
+impl OutputCeiling {
     /// Lowered only if the engine would surely refuse it, since a lower one might cut the reply.
     pub fn new(asked: Option<u32>, takes: OutputLimit, placement: &Placement) -> Self {
         let (context, prompt) = (placement.context.known(), placement.count);
@@ -43,14 +43,14 @@ impl Ceiling {
             (_, Some(context), Some(prompt)) if prompt >= context => return false,
             // SGLang wants a token to spare.
             (_, Some(context), Some(prompt)) => (context - prompt - 1).max(1),
-            _ => context.and_then(|it| self.safe_room(it)).unwrap_or(sent).min(sent / 2),
+            _ => context.and_then(|tokens| self.safe_room(tokens)).unwrap_or(sent).min(sent / 2),
         };
         self.lowerings += 1;
         self.limit = Some(lower);
         (1..sent).contains(&lower) && self.lowerings <= MAX_LOWERINGS
     }
 
-    /// What the prompt very likely leaves, unless doubt takes up most of that.
+    /// What the prompt very likely leaves, unless the estimate's margin takes up most of that.
     fn safe_room(&self, context: u32) -> Option<u32> {
         let Count { tokens, margin } = self.prompt;
         context.checked_sub(tokens.saturating_add(margin)).filter(|room| *room > 2 * margin)

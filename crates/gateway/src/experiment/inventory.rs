@@ -5,15 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use tailwise_config::{Config, Experiment};
 use tailwise_core::EngineKind;
 use tailwise_engines::Cache;
+use tailwise_router::Router;
 use tailwise_scheduler::Health;
 use tailwise_store::state::ArmFacts;
 
-use crate::backend::Backend;
-use crate::live::Live;
-use crate::{Gateway, offers};
+use crate::fleet::served_models;
+use crate::snapshot::{Backend, Snapshot};
 
 #[derive(Default)]
-pub(super) struct Survey {
+pub(super) struct Inventory {
     /// A change of any of these starts an epoch. One that is not known is left out.
     pub settings: BTreeMap<String, String>,
     /// Both by arm.
@@ -35,31 +35,31 @@ struct Reported {
     caches_prefixes: Option<bool>,
 }
 
-impl Survey {
-    pub fn of(gateway: &Gateway, live: &Live, spec: &Experiment) -> Self {
-        let mut survey = Self::default();
+impl Inventory {
+    pub fn of(router: &Router, snapshot: &Snapshot, spec: &Experiment) -> Self {
+        let mut inventory = Self::default();
         for arm in &spec.arms {
             let (mut facts, mut undrained, mut up) = (ArmFacts::default(), 0, 0);
             for entry in &arm.backends {
                 let mut reports = Vec::new();
-                for backend in live.backends().filter(|backend| backend.spec.entry() == entry) {
-                    let reported = Reported::of(backend, &live.config, spec);
-                    let status = gateway.status_of(backend);
+                for backend in snapshot.backends().filter(|backend| backend.spec.entry() == entry) {
+                    let reported = Reported::of(backend, &snapshot.config, spec);
+                    let status = router.status().backend(backend.id);
                     let is_up = status.health != Health::Down && reported.is_some();
                     undrained += u32::from(!status.draining);
                     up += u32::from(!status.draining && is_up);
                     reported.iter().for_each(|reported| reported.add_to(&mut facts, backend));
-                    let configured = configured(backend, &live.config, spec);
-                    survey.settings.insert(format!("{entry} config"), configured);
+                    let configured = configured(backend, &snapshot.config, spec);
+                    inventory.settings.insert(format!("{entry} config"), configured);
                     reports.push(reported);
                 }
-                survey.add_settings(entry, &reports);
+                inventory.add_settings(entry, &reports);
             }
-            survey.facts.push(facts);
+            inventory.facts.push(facts);
             // An arm that is all down has failed its users, and that counts against it.
-            survey.in_service.push(if up > 0 { up } else { undrained });
+            inventory.in_service.push(if up > 0 { up } else { undrained });
         }
-        survey
+        inventory
     }
 
     /// An entry may stand for many servers. A setting is known once each of them has told it.
@@ -96,9 +96,9 @@ const SETTINGS: [Setting; 9] = [
 impl Reported {
     /// `None` until it has been seen to serve the model.
     fn of(backend: &Backend, config: &Config, spec: &Experiment) -> Option<Self> {
-        let facts = backend.seen.facts.read().clone()?;
-        let offers = offers::offers(config, &backend.spec, &facts);
-        let offer = offers.into_iter().find(|named| named.public_name == spec.model)?.offer;
+        let facts = backend.server.facts.read().clone()?;
+        let served = served_models::of(config, &backend.spec, &facts);
+        let offer = served.into_iter().find(|served| served.public_name == spec.model)?.offer;
         let model = facts.model(&offer.model);
         let is_loaded = model.is_none_or(|model| !model.unloaded);
         Some(Self {
