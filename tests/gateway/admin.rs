@@ -116,11 +116,35 @@ fn backends_that_come_and_go_leave_no_series_behind_for_ever() {
     assert!(!gateway.metrics().contains("backend=\"a\""));
 }
 
+fn resolved<'a>(schema: &'a Value, description: &'a Value) -> &'a Value {
+    schema["$ref"]
+        .as_str()
+        .map_or(schema, |reference| description.pointer(&reference[1..]).unwrap())
+}
+
+/// One object's schema in place of those that are flattened into it.
+fn merged(schema: &Value, description: &Value) -> Value {
+    let schema = resolved(schema, description);
+    let Some(parts) = schema["allOf"].as_array() else { return schema.clone() };
+    let mut whole = json!({"type": "object", "properties": {}});
+    for part in parts.iter().map(|part| merged(part, description)) {
+        for (key, property) in part["properties"].as_object().into_iter().flatten() {
+            whole["properties"][key] = property.clone();
+        }
+        if part["additionalProperties"].is_object() {
+            whole["additionalProperties"] = part["additionalProperties"].clone();
+        }
+    }
+    whole
+}
+
 /// Checks types, and that an object has exactly the members that its schema lists.
 #[track_caller]
 fn assert_fits(value: &Value, schema: &Value, description: &Value) {
-    if let Some(reference) = schema["$ref"].as_str() {
-        return assert_fits(value, description.pointer(&reference[1..]).unwrap(), description);
+    let schema = &merged(schema, description);
+    if let Some(choices) = schema["oneOf"].as_array() {
+        let choice = choices.iter().find(|choice| (choice["type"] == "null") == value.is_null());
+        return assert_fits(value, choice.unwrap(), description);
     }
     let kinds = match value {
         Value::Null => vec!["null"],
@@ -134,9 +158,11 @@ fn assert_fits(value: &Value, schema: &Value, description: &Value) {
         }
         Value::Object(members) => {
             if let Some(listed) = schema["properties"].as_object() {
-                let is_whole = listed.keys().all(|key| members.contains_key(key));
-                assert!(is_whole && members.len() == listed.len(), "{value} against {schema}");
-                members.iter().for_each(|(key, it)| assert_fits(it, &listed[key], description));
+                assert!(listed.keys().all(|key| members.contains_key(key)), "{value}: {schema}");
+                for (key, member) in members {
+                    let described = listed.get(key).or(schema.get("additionalProperties"));
+                    assert_fits(member, described.unwrap_or_else(|| panic!("{key}")), description);
+                }
             }
             vec!["object"]
         }

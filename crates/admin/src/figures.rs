@@ -6,35 +6,61 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tailwise_analysis::Error;
 use tailwise_analysis::experiment::{Evidence, ExperimentReport, Question};
-use tailwise_analysis::{Error, Overview};
 use tailwise_gateway::Gateway;
 use tailwise_protocol::{ApiError, ErrorCode};
 use tailwise_store::state::Log;
 use tokio::sync::Mutex;
+use utoipa::ToSchema;
 
-/// A result is reused for this many times as long as it took to build.
-const REST: u32 = 20;
-const LONGEST_REST: Duration = Duration::from_secs(30);
+use crate::reply::off_thread;
+
+/// A result is reused for this many times as long as it took to build, up to a limit.
+const REUSE_FACTOR: u32 = 20;
+const LONGEST_REUSE: Duration = Duration::from_secs(30);
 /// Unasked, experiments are judged at most this often, and for a hundredth of the time.
 const JUDGING_PERIOD: Duration = Duration::from_secs(1);
-const JUDGING_REST: u32 = 100;
-pub(crate) const WINDOWS: [(&str, Duration); 4] = [
-    ("5m", Duration::from_mins(5)),
-    ("15m", Duration::from_mins(15)),
-    ("1h", Duration::from_hours(1)),
-    ("24h", Duration::from_hours(24)),
-];
+const JUDGING_PAUSE_FACTOR: u32 = 100;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, ToSchema)]
+pub(crate) enum Window {
+    #[default]
+    #[serde(rename = "5m")]
+    FiveMinutes,
+    #[serde(rename = "15m")]
+    FifteenMinutes,
+    #[serde(rename = "1h")]
+    Hour,
+    #[serde(rename = "24h")]
+    Day,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Overview {
+    #[serde(flatten)]
+    traffic: tailwise_analysis::Traffic,
+    /// The requests that wait for a backend now.
+    queued: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Experiment {
+    #[serde(flatten)]
+    pub report: ExperimentReport,
+    model: String,
+}
 
 #[derive(Default)]
 pub(crate) struct Figures {
-    overviews: Arc<Mutex<[Option<Kept>; WINDOWS.len()]>>,
+    traffic: Arc<Mutex<BTreeMap<Window, Cached<tailwise_analysis::Traffic>>>>,
     experiments: Arc<Mutex<BTreeMap<Arc<str>, Followed>>>,
 }
 
-struct Kept {
-    value: Value,
+struct Cached<T> {
+    value: T,
     until: Instant,
 }
 
@@ -43,24 +69,38 @@ struct Followed {
     evidence: Evidence,
     question: Question,
     /// With what it was asked, so that a stop or a new `may_differ` shows at once.
-    report: Option<(String, Kept)>,
+    report: Option<(String, Cached<ExperimentReport>)>,
+}
+
+impl Window {
+    fn duration(self) -> Duration {
+        match self {
+            Self::FiveMinutes => Duration::from_mins(5),
+            Self::FifteenMinutes => Duration::from_mins(15),
+            Self::Hour => Duration::from_hours(1),
+            Self::Day => Duration::from_hours(24),
+        }
+    }
 }
 
 impl Figures {
-    pub async fn overview(&self, gateway: Arc<Gateway>, window: usize) -> Result<Value, ApiError> {
-        let mut overviews = self.overviews.clone().lock_owned().await;
-        off_thread(move || {
-            let build = || {
-                Ok(json!(Overview::build(
+    pub async fn overview(
+        &self,
+        gateway: Arc<Gateway>,
+        window: Window,
+    ) -> Result<Overview, ApiError> {
+        let mut by_window = self.traffic.clone().lock_owned().await;
+        from_journal(move || {
+            let cached = Cached::or_built(by_window.remove(&window), || {
+                tailwise_analysis::Traffic::build(
                     &gateway.data_dir(),
                     SystemTime::now(),
-                    WINDOWS[window].1
-                )?))
-            };
-            let kept = Kept::or_built(overviews[window].take(), build)?;
-            let mut overview = overviews[window].insert(kept).value.clone();
-            overview["queued"] = gateway.queued().into();
-            Ok(overview)
+                    window.duration(),
+                )
+            })?;
+            let traffic = cached.value.clone();
+            by_window.insert(window, cached);
+            Ok(Overview { traffic, queued: gateway.status().queued() })
         })
         .await
     }
@@ -71,24 +111,22 @@ impl Figures {
             let began = Instant::now();
             // Whoever asks for a report is told of the error.
             let _ = self.experiments(gateway.clone()).await;
-            tokio::time::sleep(
-                (began.elapsed() * JUDGING_REST).clamp(JUDGING_PERIOD, LONGEST_REST),
-            )
-            .await;
+            let pause = began.elapsed() * JUDGING_PAUSE_FACTOR;
+            tokio::time::sleep(pause.clamp(JUDGING_PERIOD, LONGEST_REUSE)).await;
         }
     }
 
-    pub async fn experiments(&self, gateway: Arc<Gateway>) -> Result<Vec<Value>, ApiError> {
+    pub async fn experiments(&self, gateway: Arc<Gateway>) -> Result<Vec<Experiment>, ApiError> {
         let mut followed = self.experiments.clone().lock_owned().await;
-        off_thread(move || {
-            let (data_dir, mut reports) = (gateway.data_dir(), Vec::new());
+        from_journal(move || {
+            let (data_dir, mut experiments) = (gateway.data_dir(), Vec::new());
             let mut ended = std::mem::take(&mut *followed);
-            for (spec, log) in gateway.experiments() {
+            for (spec, log) in gateway.experiments().in_force() {
                 let Some(epoch) = log.latest_comparison() else { continue };
-                let is_same = |it: &Followed| it.evidence.epoch.number == epoch.number;
-                let same =
-                    ended.extract_if(.., |name, it| *name == spec.name && is_same(it)).next();
-                let (mut evidence, report) = match same {
+                let is_same = |name: &Arc<str>, earlier: &mut Followed| {
+                    *name == spec.name && earlier.evidence.epoch.number == epoch.number
+                };
+                let (mut evidence, report) = match ended.extract_if(.., is_same).next() {
                     Some((_, Followed { evidence, report, .. })) => (evidence, report),
                     None => (Evidence::new(&spec.name, epoch.clone()), None),
                 };
@@ -96,20 +134,20 @@ impl Figures {
                 let configured = Question { metric: spec.metric, margin: spec.margin };
                 let question = epoch.question.unwrap_or(configured);
                 let asked = json!([epoch.may_differ, log.stopped]).to_string();
-                let kept = report.filter(|it| it.0 == asked).map(|(_, kept)| kept);
-                let kept = Kept::or_built(kept, || {
-                    let mut report = json!(judge(&mut evidence, question, &log, &data_dir)?);
-                    report["model"] = spec.model.as_str().into();
-                    Ok(report)
-                })?;
-                reports.push(kept.value.clone());
-                let report = Some((asked, kept));
+                let cached =
+                    report.filter(|(before, _)| *before == asked).map(|(_, cached)| cached);
+                let cached =
+                    Cached::or_built(cached, || judge(&mut evidence, question, &log, &data_dir))?;
+                experiments
+                    .push(Experiment { report: cached.value.clone(), model: spec.model.clone() });
+                let report = Some((asked, cached));
                 followed.insert(spec.name.clone(), Followed { evidence, question, report });
             }
+            // Their last records may change the verdict that is stored.
             for Followed { mut evidence, question, .. } in ended.into_values() {
                 judge(&mut evidence, question, &Log::default(), &data_dir)?;
             }
-            Ok(reports)
+            Ok(experiments)
         })
         .await
     }
@@ -129,24 +167,27 @@ fn judge(
     Ok(report)
 }
 
-impl Kept {
+impl<T> Cached<T> {
     fn or_built(
-        kept: Option<Self>,
-        build: impl FnOnce() -> Result<Value, Error>,
+        cached: Option<Self>,
+        build: impl FnOnce() -> Result<T, Error>,
     ) -> Result<Self, Error> {
         let began = Instant::now();
-        if let Some(kept) = kept.filter(|it| it.until > began) {
-            return Ok(kept);
+        if let Some(cached) = cached.filter(|cached| cached.until > began) {
+            return Ok(cached);
         }
         let value = build()?;
-        Ok(Self { value, until: Instant::now() + (began.elapsed() * REST).min(LONGEST_REST) })
+        Ok(Self {
+            value,
+            until: Instant::now() + (began.elapsed() * REUSE_FACTOR).min(LONGEST_REUSE),
+        })
     }
 }
 
-async fn off_thread<T: Send + 'static>(
+async fn from_journal<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, ApiError> {
-    let failed = |cause: String| ErrorCode::Overloaded.because(format!("no figures: {cause}"));
-    let done = tokio::task::spawn_blocking(work).await;
-    done.map_err(|it| failed(it.to_string()))?.map_err(|it| failed(it.to_string()))
+    off_thread(work)
+        .await?
+        .map_err(|error| ErrorCode::Internal.because(format!("no figures: {error}")))
 }

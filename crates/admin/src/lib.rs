@@ -1,7 +1,10 @@
 //! The admin listener: its API and the dashboard.
 
 mod dashboard;
+mod extract;
 mod figures;
+mod openapi;
+mod reply;
 mod routes;
 
 use std::net::IpAddr;
@@ -11,24 +14,24 @@ use axum::Extension;
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use hyper_util::service::TowerToHyperService;
-use tailwise_gateway::{Gateway, RequestId};
+use tailwise_gateway::{Gateway, RequestIdLayer};
 use tailwise_protocol::ErrorCode;
 use tokio::net::TcpListener;
-use tower_layer::Layer;
+use tower::ServiceBuilder;
 
 use figures::Figures;
-use routes::Refused;
+use reply::Refused;
 
 /// Serves until it is dropped.
 pub async fn serve(listener: TcpListener, gateway: Arc<Gateway>) {
     let figures = Arc::<Figures>::default();
     let guarded = routes::all(figures.clone()).layer(from_fn_with_state(gateway.clone(), admit));
     let routes = guarded.with_state(gateway.clone());
-    let service_for =
-        |peer: IpAddr| TowerToHyperService::new(Extension(peer).layer(routes.clone()));
-    let entrance = || gateway.admin_entrance();
-    let serving = tailwise_gateway::serve(listener, entrance, service_for, std::future::pending());
+    let service_for = |peer: IpAddr| {
+        ServiceBuilder::new().layer(RequestIdLayer).layer(Extension(peer)).service(routes.clone())
+    };
+    let settings = || gateway.admin_listener_settings();
+    let serving = tailwise_gateway::serve(listener, settings, service_for, std::future::pending());
     tokio::join!(serving, figures.keep_judging(gateway.clone()));
 }
 
@@ -38,16 +41,13 @@ async fn admit(
     request: Request,
     next: Next,
 ) -> Response {
-    let id = RequestId::of(request.headers());
     let (head, body) = request.into_parts();
     let head = Request::from_parts(head, ());
-    let mut response = match gateway.admit_to_admin(&head, peer).await {
+    match gateway.admit_to_admin(&head, peer).await {
         Ok(()) => next.run(head.map(|()| body)).await,
         Err(error) if error.code == ErrorCode::InvalidApiKey && head.uri().path() == "/" => {
             dashboard::page(error.code.status())
         }
         Err(error) => Refused(error).into_response(),
-    };
-    id.stamp(response.headers_mut());
-    response
+    }
 }

@@ -1,203 +1,286 @@
-//! The admin API's routes. `openapi.json` describes them.
+//! The admin API's routes. A handler's comment and attribute are its entry in the OpenAPI document.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, to_bytes};
-use axum::extract::{FromRequestParts, Path, State};
+use axum::extract::State;
+use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
-use axum::http::request::Parts;
-use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::{Extension, Router};
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
-use tailwise_gateway::Gateway;
-use tailwise_protocol::{ApiError, ErrorCode};
+use axum::routing::get;
+use axum::{Extension, Json, Router};
+use serde::{Deserialize, Serialize};
+use tailwise_gateway::status::{Backend, Config, Tenant};
+use tailwise_gateway::{Explanation, Gateway};
+use tailwise_protocol::ErrorCode;
 use tokio::time::timeout;
+use utoipa::{IntoParams, OpenApi, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use crate::dashboard;
-use crate::figures::{Figures, WINDOWS};
+use crate::extract::{Path, Query};
+use crate::figures::{Experiment, Figures, Overview, Window};
+use crate::openapi::{self, Document, NewBackend};
+use crate::reply::{Refused, Reply, found, json_off_thread, off_thread};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Shared = State<Arc<Gateway>>;
 type Computed = Extension<Arc<Figures>>;
-type Answer = Result<Response, Refused>;
-
-pub(crate) struct Refused(pub ApiError);
-
-/// The name or id in the path.
-struct Name<T = String>(T);
 
 pub(crate) fn all(figures: Arc<Figures>) -> Router<Arc<Gateway>> {
-    Router::new()
+    let (router, document) = OpenApiRouter::with_openapi(Document::openapi())
+        .routes(routes!(metrics))
+        .routes(routes!(describe))
+        .routes(routes!(config))
+        .routes(routes!(reload))
+        .routes(routes!(backends))
+        .routes(routes!(backend, add_backend, remove_backend))
+        .routes(routes!(drain_backend))
+        .routes(routes!(resume_backend))
+        .routes(routes!(tenants))
+        .routes(routes!(tenant))
+        .routes(routes!(requests))
+        .routes(routes!(request))
+        .routes(routes!(overview))
+        .routes(routes!(experiments))
+        .routes(routes!(experiment))
+        .routes(routes!(stop_arm))
+        .routes(routes!(resume_arm))
+        .split_for_parts();
+    router
         .route("/", get(async || dashboard::page(StatusCode::OK)))
-        .route("/metrics", get(metrics))
-        .route("/api/openapi.json", get(async || as_json(include_str!("openapi.json"))))
-        .route("/api/config", get(config))
-        .route("/api/reload", post(reload))
-        .route("/api/backends", get(backends))
-        .route("/api/backends/{name}", get(backend).put(add_backend).delete(remove_backend))
-        .route("/api/backends/{name}/drain", post(|gateway, name| drain(gateway, name, true)))
-        .route("/api/backends/{name}/resume", post(|gateway, name| drain(gateway, name, false)))
-        .route("/api/tenants", get(tenants))
-        .route("/api/tenants/{name}", get(tenant))
-        .route("/api/requests", get(requests))
-        .route("/api/requests/{id}", get(explain))
-        .route("/api/overview", get(overview))
-        .route("/api/experiments", get(experiments))
-        .route("/api/experiments/{name}", get(experiment))
-        .route(
-            "/api/experiments/{name}/arms/{arm}/stop",
-            post(|gateway, names| set_stopped(gateway, names, true)),
-        )
-        .route(
-            "/api/experiments/{name}/arms/{arm}/resume",
-            post(|gateway, names| set_stopped(gateway, names, false)),
-        )
         .method_not_allowed_fallback(no_route)
         .fallback(no_route)
         .layer(Extension(figures))
+        .layer(Extension(Arc::new(openapi::finish(document))))
 }
 
-async fn metrics(State(gateway): Shared) -> Response {
-    let page = off_thread(move || gateway.render_metrics()).await;
-    ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page).into_response()
+/// Prometheus metrics
+#[utoipa::path(get, path = "/metrics", responses((status = OK, body = String)))]
+async fn metrics(State(gateway): Shared) -> Result<Response, Refused> {
+    let page = off_thread(move || gateway.render_metrics()).await?;
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page).into_response())
 }
 
-async fn config(State(gateway): Shared) -> Response {
-    as_json(gateway.config_status())
+/// This description
+#[utoipa::path(get, path = "/api/openapi.json", responses((status = OK, body = Object, content_type = "application/json")))]
+async fn describe(Extension(document): Extension<Arc<utoipa::openapi::OpenApi>>) -> Response {
+    Json(document).into_response()
 }
 
-async fn reload(State(gateway): Shared) -> Answer {
-    gateway.reload("the admin API").await?;
-    Ok(as_json(gateway.config_status()))
+/// Which config is in force
+#[utoipa::path(get, path = "/api/config", operation_id = "getConfig", responses((status = OK, body = Config)))]
+async fn config(State(gateway): Shared) -> Json<Config> {
+    Json(gateway.status().config())
 }
 
-async fn backends(State(gateway): Shared) -> Response {
-    as_json(off_thread(move || json!({"backends": gateway.backends()}).to_string()).await)
+/// Load the config file again; a broken one gets 400 and changes nothing
+#[utoipa::path(post, path = "/api/reload", responses((status = OK, body = Config)))]
+async fn reload(State(gateway): Shared) -> Reply<Config> {
+    gateway.reloader().reload("the admin API").await?;
+    Ok(Json(gateway.status().config()))
 }
 
-async fn backend(State(gateway): Shared, Name(name): Name) -> Answer {
-    found_backend(gateway.backend_named(&name))
+#[derive(Serialize, ToSchema)]
+struct Backends {
+    backends: Vec<Backend>,
 }
 
-async fn add_backend(State(gateway): Shared, Name(name): Name, body: Body) -> Answer {
+/// Every backend
+#[utoipa::path(get, path = "/api/backends", operation_id = "listBackends", responses((status = OK, body = Backends)))]
+async fn backends(State(gateway): Shared) -> Result<Response, Refused> {
+    json_off_thread(move || Backends { backends: gateway.status().backends() }).await
+}
+
+/// One backend
+#[utoipa::path(
+    get, path = "/api/backends/{name}", operation_id = "getBackend",
+    params(("name" = String, Path)), responses((status = OK, body = Backend))
+)]
+async fn backend(State(gateway): Shared, Path(name): Path) -> Reply<Backend> {
+    find_backend(&gateway, &name)
+}
+
+/// Add a backend
+#[utoipa::path(
+    put, path = "/api/backends/{name}", operation_id = "addBackend", request_body = NewBackend,
+    params(("name" = String, Path)), responses((status = OK, body = Backend))
+)]
+async fn add_backend(State(gateway): Shared, Path(name): Path, body: Body) -> Reply<Backend> {
     let body = timeout(BODY_TIMEOUT, to_bytes(body, MAX_BODY_BYTES)).await;
     let late = format!("the body did not arrive within {BODY_TIMEOUT:?}");
     let large = format!("the body is over {MAX_BODY_BYTES} bytes, or was cut off");
     let body = body.map_err(|_| ErrorCode::RequestTimeout.because(late))?;
     let body = body.map_err(|_| ErrorCode::RequestTooLarge.because(large))?;
-    gateway.add_backend(name.clone(), body.into()).await?;
-    found_backend(gateway.backend_named(&name))
+    gateway.reloader().add_backend(name.clone(), body.into()).await?;
+    find_backend(&gateway, &name)
 }
 
-async fn remove_backend(State(gateway): Shared, Name(name): Name) -> Answer {
-    found_backend(gateway.backend_named(&name))?;
-    gateway.remove_backend(name).await?;
-    Ok(StatusCode::NO_CONTENT.into_response())
+/// Remove a backend; its requests finish
+#[utoipa::path(
+    delete, path = "/api/backends/{name}", operation_id = "removeBackend",
+    params(("name" = String, Path)), responses((status = NO_CONTENT))
+)]
+async fn remove_backend(State(gateway): Shared, Path(name): Path) -> Result<StatusCode, Refused> {
+    let _ = find_backend(&gateway, &name)?;
+    gateway.reloader().remove_backend(name).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
-async fn drain(State(gateway): Shared, Name(name): Name, draining: bool) -> Answer {
-    gateway.set_draining(name.clone(), draining).await?;
-    found_backend(gateway.backend_named(&name))
+/// Send it no new requests
+#[utoipa::path(
+    post, path = "/api/backends/{name}/drain", operation_id = "drainBackend",
+    params(("name" = String, Path)), responses((status = OK, body = Backend))
+)]
+async fn drain_backend(State(gateway): Shared, Path(name): Path) -> Reply<Backend> {
+    gateway.reloader().set_draining(name.clone(), true).await?;
+    find_backend(&gateway, &name)
 }
 
-async fn tenants(State(gateway): Shared, uri: Uri) -> Answer {
-    let busiest = parameter(&uri, "busiest").map(str::parse).transpose();
-    let busiest = busiest.map_err(|_| ErrorCode::InvalidRequest.because("busiest is a count"))?;
-    Ok(as_json(off_thread(move || json!({"tenants": gateway.tenants(busiest)}).to_string()).await))
+/// Send it requests again, few at first
+#[utoipa::path(
+    post, path = "/api/backends/{name}/resume", operation_id = "resumeBackend",
+    params(("name" = String, Path)), responses((status = OK, body = Backend))
+)]
+async fn resume_backend(State(gateway): Shared, Path(name): Path) -> Reply<Backend> {
+    gateway.reloader().set_draining(name.clone(), false).await?;
+    find_backend(&gateway, &name)
 }
 
-async fn tenant(State(gateway): Shared, Name(name): Name) -> Answer {
-    found(gateway.tenant_named(&name), "no tenant has this name; see /api/tenants")
+#[derive(Serialize, ToSchema)]
+struct Tenants {
+    tenants: Vec<Tenant>,
 }
 
-async fn explain(State(gateway): Shared, Name(id): Name) -> Answer {
-    found(gateway.explain(&id), "no recent request has this id, or it is still queued")
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct TenantsQuery {
+    /// Only so many, by their count of requests.
+    busiest: Option<usize>,
 }
 
-async fn requests(State(gateway): Shared) -> Response {
-    as_json(json!({"requests": gateway.recent_requests()}))
+/// Every tenant, with its use
+#[utoipa::path(
+    get, path = "/api/tenants", operation_id = "listTenants",
+    params(TenantsQuery), responses((status = OK, body = Tenants))
+)]
+async fn tenants(
+    State(gateway): Shared,
+    Query(query): Query<TenantsQuery>,
+) -> Result<Response, Refused> {
+    json_off_thread(move || Tenants { tenants: gateway.status().tenants(query.busiest) }).await
 }
 
-async fn overview(State(gateway): Shared, Extension(figures): Computed, uri: Uri) -> Answer {
-    let (names, asked) = (WINDOWS.map(|(name, _)| name), parameter(&uri, "window").unwrap_or("5m"));
-    let window = names.iter().position(|name| *name == asked).ok_or_else(|| {
-        ErrorCode::InvalidRequest.because(format!("window is one of: {}", names.join(", ")))
-    })?;
-    Ok(as_json(figures.overview(gateway, window).await?))
+/// One tenant
+#[utoipa::path(
+    get, path = "/api/tenants/{name}", operation_id = "getTenant",
+    params(("name" = String, Path)), responses((status = OK, body = Tenant))
+)]
+async fn tenant(State(gateway): Shared, Path(name): Path) -> Reply<Tenant> {
+    found(gateway.status().tenant(&name), "no tenant has this name; see /api/tenants")
 }
 
-async fn experiments(State(gateway): Shared, Extension(figures): Computed) -> Answer {
-    Ok(as_json(json!({"experiments": figures.experiments(gateway).await?})))
+#[derive(Serialize, ToSchema)]
+struct Requests {
+    requests: Vec<Explanation>,
 }
 
+/// The latest 50 requests that have ended, newest first
+#[utoipa::path(get, path = "/api/requests", operation_id = "listRequests", responses((status = OK, body = Requests)))]
+async fn requests(State(gateway): Shared) -> Json<Requests> {
+    Json(Requests { requests: gateway.status().recent_requests() })
+}
+
+/// Why a recent request went where it did
+#[utoipa::path(
+    get, path = "/api/requests/{id}", operation_id = "explainRequest",
+    params(("id" = String, Path)), responses((status = OK, body = Explanation))
+)]
+async fn request(State(gateway): Shared, Path(id): Path) -> Reply<Explanation> {
+    found(gateway.status().request(&id), "no recent request has this id, or it is still queued")
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct OverviewQuery {
+    #[serde(default)]
+    #[param(inline)]
+    window: Window,
+}
+
+/// A report by backend of the latest traffic, and the same over time
+#[utoipa::path(
+    get, path = "/api/overview", operation_id = "getOverview",
+    params(OverviewQuery), responses((status = OK, body = Overview))
+)]
+async fn overview(
+    State(gateway): Shared,
+    Extension(figures): Computed,
+    Query(query): Query<OverviewQuery>,
+) -> Reply<Overview> {
+    Ok(Json(figures.overview(gateway, query.window).await?))
+}
+
+#[derive(Serialize, ToSchema)]
+struct Experiments {
+    experiments: Vec<Experiment>,
+}
+
+/// Every experiment's report
+#[utoipa::path(get, path = "/api/experiments", operation_id = "listExperiments", responses((status = OK, body = Experiments)))]
+async fn experiments(State(gateway): Shared, Extension(figures): Computed) -> Reply<Experiments> {
+    Ok(Json(Experiments { experiments: figures.experiments(gateway).await? }))
+}
+
+/// One experiment's report
+#[utoipa::path(
+    get, path = "/api/experiments/{name}", operation_id = "getExperiment",
+    params(("name" = String, Path)), responses((status = OK, body = Experiment))
+)]
 async fn experiment(
     State(gateway): Shared,
     Extension(figures): Computed,
-    Name(name): Name,
-) -> Answer {
-    let report = figures.experiments(gateway).await?.into_iter().find(|it| it["name"] == name);
-    found(report, "no experiment has this name; see /api/experiments")
+    Path(name): Path,
+) -> Reply<Experiment> {
+    let mut experiments = figures.experiments(gateway).await?.into_iter();
+    let named = experiments.find(|experiment| experiment.report.name == name);
+    found(named, "no experiment has this name; see /api/experiments")
 }
 
-async fn set_stopped(
+/// Give the arm's users to the control, until it is resumed
+#[utoipa::path(
+    post, path = "/api/experiments/{name}/arms/{arm}/stop", operation_id = "stopArm",
+    params(("name" = String, Path), ("arm" = String, Path)), responses((status = NO_CONTENT))
+)]
+async fn stop_arm(
     State(gateway): Shared,
-    Name(names): Name<(String, String)>,
-    stopped: bool,
-) -> Answer {
-    let change =
-        tokio::task::spawn_blocking(move || gateway.set_stopped(&names.0, &names.1, stopped));
-    change.await.map_err(|error| ErrorCode::Overloaded.because(error.to_string()))??;
-    Ok(StatusCode::NO_CONTENT.into_response())
+    Path((name, arm)): Path<(String, String)>,
+) -> Result<StatusCode, Refused> {
+    off_thread(move || gateway.experiments().set_stopped(&name, &arm, true)).await??;
+    Ok(StatusCode::NO_CONTENT)
 }
 
-fn parameter<'a>(uri: &'a Uri, name: &str) -> Option<&'a str> {
-    uri.query()?.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+/// Send to a stopped arm again, in a new epoch
+#[utoipa::path(
+    post, path = "/api/experiments/{name}/arms/{arm}/resume", operation_id = "resumeArm",
+    params(("name" = String, Path), ("arm" = String, Path)), responses((status = NO_CONTENT))
+)]
+async fn resume_arm(
+    State(gateway): Shared,
+    Path((name, arm)): Path<(String, String)>,
+) -> Result<StatusCode, Refused> {
+    off_thread(move || gateway.experiments().set_stopped(&name, &arm, false)).await??;
+    Ok(StatusCode::NO_CONTENT)
 }
 
-async fn no_route() -> Answer {
-    found(None, "no such route or method; see /api/openapi.json")
+async fn no_route() -> Refused {
+    ErrorCode::NotFound.because("no such route or method; see /api/openapi.json").into()
 }
 
-fn found_backend(backend: Option<Value>) -> Answer {
-    found(backend, "no backend has this name; see /api/backends")
-}
-
-fn found(value: Option<Value>, otherwise: &str) -> Answer {
-    value.map(as_json).ok_or_else(|| ErrorCode::NotFound.because(otherwise).into())
-}
-
-fn as_json(json: impl ToString) -> Response {
-    ([(CONTENT_TYPE, "application/json")], json.to_string()).into_response()
-}
-
-/// A page of thousands of tenants must not pause the streams on this thread.
-async fn off_thread(render: impl FnOnce() -> String + Send + 'static) -> String {
-    tokio::task::spawn_blocking(render).await.unwrap_or_default()
-}
-
-impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Name<T> {
-    type Rejection = Refused;
-
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Refused> {
-        let name = Path::from_request_parts(parts, state).await.map(|Path(name)| Self(name));
-        name.map_err(|_| ErrorCode::InvalidRequest.because("the path is not UTF-8").into())
-    }
-}
-
-impl From<ApiError> for Refused {
-    fn from(error: ApiError) -> Self {
-        Self(error)
-    }
-}
-
-impl IntoResponse for Refused {
-    fn into_response(self) -> Response {
-        self.0.to_response().map(Body::from)
-    }
+fn find_backend(gateway: &Gateway, name: &str) -> Reply<Backend> {
+    found(gateway.status().backend(name), "no backend has this name; see /api/backends")
 }

@@ -1,6 +1,7 @@
 //! One backend's figures against concurrency, and their landmarks.
 
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::Row;
 
@@ -27,7 +28,7 @@ pub struct Curve {
 }
 
 /// Where the lead in total throughput changes hands.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
 pub struct Crossing {
     pub faster_below: String,
     pub faster_above: String,

@@ -32,11 +32,12 @@ pub use estimate::Interval;
 pub use evidence::Evidence;
 pub use levels::Level;
 use sample::Sample;
+use utoipa::ToSchema;
 use verdict::Judgement;
 pub use verdict::{Decision, Ruling};
 
 /// Serializes as the JSON of `tailwise experiment report`.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct ExperimentReport {
     pub name: String,
     #[serde(flatten)]
@@ -60,7 +61,7 @@ pub struct ExperimentReport {
     pub findings: Vec<Finding>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct Stopped {
     pub arm: String,
     pub at: u64,

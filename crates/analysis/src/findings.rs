@@ -5,6 +5,7 @@ mod misses;
 mod shape;
 
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::present::{figure, percent};
 use crate::{Crossing, Curve, Row};
@@ -14,7 +15,7 @@ pub(crate) use misses::Misses;
 const NOTABLE_ERROR_RATE: f64 = 0.01;
 const LEAST_ERRORS: u64 = 3;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
 pub struct Finding {
     /// For programs; `docs/curves.md` lists them.
     pub kind: &'static str,

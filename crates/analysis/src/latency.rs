@@ -2,11 +2,12 @@ use std::time::Duration;
 
 use serde::Serialize;
 use tailwise_core::Gaps;
+use utoipa::ToSchema;
 
 use crate::pile::Pile;
 
 /// In milliseconds; all `None` if nothing was observed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, ToSchema)]
 pub struct Latency {
     pub mean: Option<f64>,
     pub p50: Option<f64>,

@@ -26,7 +26,7 @@ pub use findings::{Finding, in_context, of_curves};
 pub use key::Key;
 pub use latency::Latency;
 pub use missing::Missing;
-pub use overview::Overview;
+pub use overview::Traffic;
 pub use report::Report;
 pub use row::Row;
 pub use selection::Selection;

@@ -5,10 +5,11 @@ use std::time::SystemTime;
 use jiff::Timestamp;
 use serde::Serialize;
 use tailwise_store::journal::{Cause, Loss};
+use utoipa::ToSchema;
 
 use crate::Finding;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
 pub struct Missing {
     cause: &'static str,
     /// When the first and the last of those requests arrived, which may be outside the period.

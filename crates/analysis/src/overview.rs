@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use serde::Serialize;
 use tailwise_core::{Outcome, Record};
 use tailwise_store::journal::{Period, Reader};
+use utoipa::ToSchema;
 
 use crate::report::Builder;
 use crate::selection::end;
@@ -16,8 +17,8 @@ use crate::{Error, Key, Report, Selection};
 const MAX_RECORDS: u32 = 50_000;
 const STEPS: u32 = 60;
 
-#[derive(Serialize)]
-pub struct Overview {
+#[derive(Clone, Serialize, ToSchema)]
+pub struct Traffic {
     /// In seconds since 1970.
     until: f64,
     window_s: f64,
@@ -29,7 +30,7 @@ pub struct Overview {
 }
 
 /// The requests that ended in one sixtieth of the window.
-#[derive(Serialize)]
+#[derive(Clone, Serialize, ToSchema)]
 struct Step {
     start: f64,
     requests: u64,
@@ -40,7 +41,7 @@ struct Step {
     ttft_target_ms: Option<f64>,
 }
 
-impl Overview {
+impl Traffic {
     pub fn build(data_dir: &Path, now: SystemTime, window: Duration) -> Result<Self, Error> {
         let seconds = |time: SystemTime| {
             time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()

@@ -3,6 +3,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use tailwise_core::Record;
+use utoipa::ToSchema;
 
 use crate::backends::Backends;
 use crate::failover::Part;
@@ -14,11 +15,14 @@ use crate::tally::Tally;
 use crate::{Crossing, Curve, Error, Key, Missing, Row, Selection, crossings};
 
 /// Serializes as the JSON of `tailwise report`.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
 pub struct Report {
+    #[schema(value_type = Object)]
     pub total: Row,
     /// Sorted by their keys. Empty if no key was given.
+    #[schema(value_type = Vec<Object>)]
     pub groups: Vec<Row>,
+    #[schema(value_type = Vec<Object>)]
     pub curves: Vec<Curve>,
     pub crossings: Vec<Crossing>,
     pub findings: Vec<Finding>,

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use tailwise_config::Backend;
 use tailwise_core::EngineKind;
-use tailwise_engines::{Facts, ModelFacts, survey};
 use tailwise_engines::client::{Client, Prober};
+use tailwise_engines::{Facts, ModelFacts, survey};
 
 use crate::TargetSpec;
 use crate::results::Contract;
@@ -71,5 +71,7 @@ impl Target {
 }
 
 async fn facts(upstream: &Client) -> anyhow::Result<Facts> {
-    survey(&Prober { client: upstream, timeout: CONNECT_TIMEOUT }, None).await.map_err(anyhow::Error::from)
+    survey(&Prober { client: upstream, timeout: CONNECT_TIMEOUT }, None)
+        .await
+        .map_err(anyhow::Error::from)
 }

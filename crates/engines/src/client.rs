@@ -72,7 +72,8 @@ impl Client {
             Some(name) if name != AUTHORIZATION => (name.clone(), key.expose().to_owned()),
             _ => (AUTHORIZATION, format!("Bearer {}", key.expose())),
         });
-        if let Some((name, Ok(mut value))) = key.map(|(name, key)| (name, HeaderValue::try_from(key)))
+        if let Some((name, Ok(mut value))) =
+            key.map(|(name, key)| (name, HeaderValue::try_from(key)))
         {
             value.set_sensitive(true);
             own_headers.insert(name, value);

@@ -124,7 +124,11 @@ impl Fleet {
         if server.facts.write().replace(facts.clone()).as_ref() != Some(&facts) {
             if let Some(was) = replaced_model {
                 let backend = &*backend.name;
-                tracing::warn!(backend, was, "it has another model now, which is served only under its own name");
+                tracing::warn!(
+                    backend,
+                    was,
+                    "it has another model now, which is served only under its own name"
+                );
             }
             self.publish(backend);
         }
@@ -137,8 +141,9 @@ impl Fleet {
         // The config may have changed while the facts were read.
         let snapshot = self.snapshot();
         let backend = snapshot.backend(backend.id);
-        let published =
-            self.router.apply(|update| routes.publish(&snapshot, backend, update, &self.tokenizers));
+        let published = self
+            .router
+            .apply(|update| routes.publish(&snapshot, backend, update, &self.tokenizers));
         drop(routes);
         self.restore_models(backend, published);
     }

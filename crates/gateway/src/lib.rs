@@ -31,7 +31,8 @@ mod server;
 mod control;
 
 pub use control::{
-    BackendFindings, ConfigFile, Findings, Gateway, ModelFindings, Reloader, StartError, check, resolve, status,
+    BackendFindings, ConfigFile, Findings, Gateway, ModelFindings, Reloader, StartError, check,
+    resolve, status,
 };
 pub use experiment::Experiments;
 pub use observe::{Explanation, log};

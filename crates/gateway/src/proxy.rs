@@ -118,18 +118,25 @@ impl Proxy {
 
     /// Drops what it remembers of the servers that a new snapshot lacks.
     pub fn forget_former_backends(&self, snapshot: &Snapshot) {
-        let is_known =
-            |identity: u64| snapshot.all_backends.iter().any(|backend| backend.identity == identity);
+        let is_known = |identity: u64| {
+            snapshot.all_backends.iter().any(|backend| backend.identity == identity)
+        };
         self.shared_caches.retain(is_known);
         self.prefill_rates.retain(is_known);
     }
 
-    fn begin_recording(&self, caller: &Caller, endpoint: Endpoint, headers: &HeaderMap) -> Box<Recording> {
+    fn begin_recording(
+        &self,
+        caller: &Caller,
+        endpoint: Endpoint,
+        headers: &HeaderMap,
+    ) -> Box<Recording> {
         let config = &caller.snapshot.config;
         let (id, slo) = (RequestId::of(headers).text(), caller.slo(config.routing.slo, endpoint));
         let mut record = Record::new(id, SystemTime::now(), endpoint, slo);
         record.tenant = caller.tenant.as_ref().map(|tenant| tenant.spec.name.clone());
-        let mut recording = Recording::begin(self.telemetry.clone(), self.fleet.router.clock(), record);
+        let mut recording =
+            Recording::begin(self.telemetry.clone(), self.fleet.router.clock(), record);
         recording.trace = config.tracing.as_ref().map(|settings| Trace::of(headers, settings));
         (recording.tenant, recording.is_logged) = (caller.id(), config.log.requests);
         recording

@@ -22,6 +22,7 @@ pub enum ErrorCode {
     RequestTooLarge,
     ConcurrencyLimitExceeded,
     RateLimitExceeded,
+    Internal,
     BackendError,
     Overloaded,
     NoBackend,
@@ -43,6 +44,7 @@ impl ErrorCode {
                 (StatusCode::TOO_MANY_REQUESTS, "concurrency_limit_exceeded")
             }
             Self::RateLimitExceeded => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
+            Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
             Self::BackendError => (StatusCode::BAD_GATEWAY, "backend_error"),
             Self::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
             Self::NoBackend => (StatusCode::SERVICE_UNAVAILABLE, "no_backend"),

@@ -100,7 +100,8 @@ impl FleetUpdate<'_> {
     /// Replaces a backend's capacity and models. What it runs and its speeds stay.
     pub fn describe(&mut self, id: BackendId, capacity: Capacity, models: Vec<(PoolId, Offer)>) {
         if let Some(server) = self.directory.servers.get_mut(&id) {
-            server.slots = if let Slots::Known(slots) = capacity.slots { Some(slots) } else { None };
+            server.slots =
+                if let Slots::Known(slots) = capacity.slots { Some(slots) } else { None };
             server.pools = models.iter().map(|(pool, _)| *pool).collect();
         }
         self.scheduler.describe(self.now, id, capacity, models);

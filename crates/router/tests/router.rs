@@ -31,7 +31,10 @@ fn fleet(backends: u64) -> Fleet {
         let rules = Rules { policy: Policy::LeastRequests, slo: Slo::default() };
         let pool = fleet.add_pool(rules);
         fleet.set_pool(pool, "m".into(), rules, false);
-        fleet.set_tenant(CAPPED, TenantRules { max_concurrency: Some(1), max_queue: Some(1), ..Default::default() });
+        fleet.set_tenant(
+            CAPPED,
+            TenantRules { max_concurrency: Some(1), max_queue: Some(1), ..Default::default() },
+        );
         for identity in 0..backends {
             let id = fleet.add_backend(identity, &[]);
             let model = Offer {
@@ -45,7 +48,11 @@ fn fleet(backends: u64) -> Fleet {
                 lacks: &[],
                 unloaded: false,
             };
-            fleet.describe(id, Capacity { slots: Slots::Known(1), kv_limit: None }, vec![(pool, model)]);
+            fleet.describe(
+                id,
+                Capacity { slots: Slots::Known(1), kv_limit: None },
+                vec![(pool, model)],
+            );
             fleet.mark_up(id);
         }
         pool
@@ -78,7 +85,9 @@ impl Fleet {
 #[tokio::test(start_paused = true)]
 async fn a_dropped_lease_frees_its_place_and_the_next_knows_how_long_it_waited() {
     let held_for = Duration::from_secs(7);
-    for (backends, tenant, for_tenant_cap) in [(1, TenantId::NONE, Duration::ZERO), (2, CAPPED, held_for)] {
+    for (backends, tenant, for_tenant_cap) in
+        [(1, TenantId::NONE, Duration::ZERO), (2, CAPPED, held_for)]
+    {
         let fleet = fleet(backends);
         let (mut first, mut second) = (fleet.admit(tenant), fleet.admit(tenant));
         first.decision().await.unwrap();

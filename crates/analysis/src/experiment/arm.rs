@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use tailwise_core::{Metric, Outcome};
 use tailwise_store::state::EpochArm;
+use utoipa::ToSchema;
 
 use super::estimate::{ALPHA, Mean, share};
 use super::sample::{Point, Sample};
@@ -31,7 +32,7 @@ const MEANS: [(&str, bool, Term); 7] = [
 const LATENCIES: [Metric; 3] = [Metric::Ttft, Metric::Tpot, Metric::E2e];
 const PERCENTILES: [u8; 3] = [50, 95, 99];
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct ArmReport {
     #[serde(flatten)]
     pub arm: EpochArm,

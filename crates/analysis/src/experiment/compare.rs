@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use tailwise_core::Metric;
+use utoipa::ToSchema;
 
 use super::Question;
 use super::estimate::{ALPHA, Difference, Interval, Mean, share};
@@ -19,7 +20,7 @@ pub(super) const NOTABLY_UNANSWERED: f64 = 0.05;
 const MOST_GROWTH_STEPS: i32 = 400;
 pub(super) const LEAST_MS: f64 = 1e-3;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
     Better,
@@ -29,7 +30,7 @@ pub enum Standing {
 }
 
 /// Of an arm with another, which is usually the control.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, ToSchema)]
 pub struct Comparison {
     pub standing: Standing,
     /// The difference in attainment, or in a latency as a share of the other's.

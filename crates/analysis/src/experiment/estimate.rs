@@ -1,6 +1,7 @@
 //! Means and their differences, with intervals that hold however often one looks.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::sample::{Point, Sample};
 
@@ -15,7 +16,7 @@ const STEEPNESS: f64 = 2.0;
 const RHO_SQUARED: f64 = 8.0 / 500.0;
 
 /// An end is `None` while there is too little to bound it.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
 pub struct Interval {
     pub estimate: f64,
     pub low: Option<f64>,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::arm::PER_USER;
 use super::compare::Judge;
@@ -14,7 +15,7 @@ use super::{Comparison, Question};
 const LEAST_REQUESTS: usize = 10;
 
 /// The requests that found from `from` to `to` on their backend, themselves included.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct Level {
     pub from: u32,
     pub to: u32,
@@ -22,7 +23,7 @@ pub struct Level {
     pub arms: Vec<ArmAtLevel>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct ArmAtLevel {
     pub name: String,
     pub requests: usize,

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use tailwise_core::Metric;
+use utoipa::ToSchema;
 
 use super::compare::{Judge, LEAST_CONVERSATIONS};
 use super::fairness::Fairness;
@@ -13,7 +14,7 @@ use super::sample::{Point, Sample};
 use super::{Comparison, Question, Standing};
 use crate::present::percent;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Ruling {
     Undecided,
@@ -22,7 +23,7 @@ pub enum Ruling {
     Invalid,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
 pub struct Decision {
     pub verdict: Ruling,
     pub winner: Option<String>,

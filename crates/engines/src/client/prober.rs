@@ -25,7 +25,10 @@ impl<'a> Prober<'a> {
     }
 
     /// The backend's facts, if it also passes its health check.
-    pub async fn facts_if_ready(&self, configured: Option<EngineKind>) -> Result<Facts, ProbeError> {
+    pub async fn facts_if_ready(
+        &self,
+        configured: Option<EngineKind>,
+    ) -> Result<Facts, ProbeError> {
         let facts = survey(self, configured).await?;
         check_health(self, facts.engine).await.map(|()| facts)
     }

@@ -22,7 +22,12 @@ impl AdminAuth {
         Self { state, refusals }
     }
 
-    pub async fn admit(&self, config: &Config, request: &Request<()>, peer: IpAddr) -> Result<(), ApiError> {
+    pub async fn admit(
+        &self,
+        config: &Config,
+        request: &Request<()>,
+        peer: IpAddr,
+    ) -> Result<(), ApiError> {
         let (token, what) = match &config.admin.token {
             Some(token) => (token.expose().to_owned(), "admin token"),
             None => {
@@ -48,14 +53,17 @@ impl AdminAuth {
         let path = self.state.admin_token_path();
         match self.state.admin_token_or_new() {
             Ok(_) => tracing::info!(?path, "changes through the admin API need the token there"),
-            Err(error) => tracing::error!(%error, "no admin token, so the admin API takes no change"),
+            Err(error) => {
+                tracing::error!(%error, "no admin token, so the admin API takes no change")
+            }
         }
     }
 
     /// Read for each change, so that replacing or deleting the file revokes the old token.
     async fn generated_token(&self) -> Result<String, ApiError> {
         let state = self.state.clone();
-        let failed = |cause: String| ErrorCode::Overloaded.because(format!("no admin token: {cause}"));
+        let failed =
+            |cause: String| ErrorCode::Overloaded.because(format!("no admin token: {cause}"));
         let read = tokio::task::spawn_blocking(move || state.admin_token_or_new()).await;
         read.map_err(|error| failed(error.to_string()))?.map_err(|error| failed(error.to_string()))
     }

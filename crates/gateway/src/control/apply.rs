@@ -34,7 +34,9 @@ impl Applier {
         let is_new = |url: &BackendUrl| old.backends().all(|backend| backend.spec.url != *url);
         let probes = config.backends.iter().filter(|spec| is_new(&spec.url)).map(|spec| async {
             let client = Client::new(spec, config.limits.connect_timeout);
-            let facts = timeout(Prober::DEFAULT_TIMEOUT, Prober::new(&client).facts_if_ready(spec.engine)).await;
+            let facts =
+                timeout(Prober::DEFAULT_TIMEOUT, Prober::new(&client).facts_if_ready(spec.engine))
+                    .await;
             Some((spec.url.clone(), facts.ok()?.ok()?))
         });
         join_all(probes).await.into_iter().flatten().collect()
@@ -50,7 +52,9 @@ impl Applier {
             update_tenants(update, &old.tenants, &tenants);
             let backends = update_backends(update, &old, &config, ready);
             let new = Snapshot::new(config, tenants, backends);
-            for backend in new.backends().filter(|backend| drains.contains(&backend.spec.url.to_string())) {
+            for backend in
+                new.backends().filter(|backend| drains.contains(&backend.spec.url.to_string()))
+            {
                 tracing::info!(backend = &*backend.name, "backend is still drained");
                 update.set_draining(backend.id, true);
             }
@@ -94,25 +98,28 @@ fn update_backends(
     config: &Config,
     ready: &[(BackendUrl, Facts)],
 ) -> Vec<Arc<Backend>> {
-    let is_wanted = |backend: &Backend| config.backends.iter().any(|spec| spec.url == backend.spec.url);
+    let is_wanted =
+        |backend: &Backend| config.backends.iter().any(|spec| spec.url == backend.spec.url);
     let gone = old.all_backends.iter().filter(|backend| backend.retired && !is_wanted(backend));
     let mut free_ids: Vec<_> = gone.map(|backend| backend.id).collect();
-    let retire = |backend: &Arc<Backend>| Arc::new(Backend { retired: true, ..Backend::clone(backend) });
+    let retire =
+        |backend: &Arc<Backend>| Arc::new(Backend { retired: true, ..Backend::clone(backend) });
     let mut backends: Vec<_> = old.all_backends.iter().map(retire).collect();
     for spec in &config.backends {
-        let (id, server) = match old.all_backends.iter().find(|backend| backend.spec.url == spec.url) {
-            Some(backend) => {
-                if backend.retired {
-                    update.put_back(backend.id);
+        let (id, server) =
+            match old.all_backends.iter().find(|backend| backend.spec.url == spec.url) {
+                Some(backend) => {
+                    if backend.retired {
+                        update.put_back(backend.id);
+                    }
+                    (backend.id, backend.server.clone())
                 }
-                (backend.id, backend.server.clone())
-            }
-            None => {
-                let id = update.add_backend(Backend::identity_of(&spec.url), &free_ids);
-                free_ids.retain(|other| *other != id);
-                (id, Arc::default())
-            }
-        };
+                None => {
+                    let id = update.add_backend(Backend::identity_of(&spec.url), &free_ids);
+                    free_ids.retain(|other| *other != id);
+                    (id, Arc::default())
+                }
+            };
         if let Some((_, facts)) = ready.iter().find(|(url, _)| *url == spec.url) {
             *server.facts.write() = Some(facts.clone());
             update.mark_up(id);

@@ -43,7 +43,9 @@ async fn look_up(host: &str) -> Result<BTreeSet<IpAddr>, String> {
     let found = tokio::time::timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host((host, 0))).await;
     let found = found.map_err(|_| format!("no answer within {LOOKUP_TIMEOUT:?}"))?;
     // A server with both kinds of address would otherwise count twice.
-    let (v4, v6): (BTreeSet<_>, _) =
-        found.map_err(|error| error.to_string())?.map(|address| address.ip()).partition(IpAddr::is_ipv4);
+    let (v4, v6): (BTreeSet<_>, _) = found
+        .map_err(|error| error.to_string())?
+        .map(|address| address.ip())
+        .partition(IpAddr::is_ipv4);
     Ok(if v4.is_empty() { v6 } else { v4 })
 }

@@ -30,7 +30,9 @@ impl SavedEdits {
     pub fn load(state: State, base: &Config, file: Option<&ConfigFile>) -> Result<Self, Error> {
         let config = match file {
             Some(file) => std::path::absolute(&file.path).unwrap_or_default().display().to_string(),
-            None => base.backends.iter().map(|spec| spec.url.to_string()).collect::<Vec<_>>().join(" "),
+            None => {
+                base.backends.iter().map(|spec| spec.url.to_string()).collect::<Vec<_>>().join(" ")
+            }
         };
         let (added, removed) = (state.all::<AddedBackend>()?, state.all::<RemovedBackend>()?);
         let mut saved = Self {
@@ -142,7 +144,8 @@ impl SavedEdits {
 
     /// Deletes a stored edit, unless it was made to another gateway's config, which may still need it.
     fn end<T: Entry>(&self, backend: &str, config_of: impl Fn(&T) -> &String) {
-        match self.state.update(backend, |edit| edit.filter(|edit| *config_of(edit) != self.config)) {
+        match self.state.update(backend, |edit| edit.filter(|edit| *config_of(edit) != self.config))
+        {
             Ok(Some(_)) => {}
             Ok(None) => tracing::info!(backend, edit = T::KIND, "this edit no longer applies"),
             Err(error) => tracing::error!(backend, %error, "a restart may bring back an edit"),

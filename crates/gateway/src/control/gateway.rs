@@ -49,7 +49,10 @@ pub struct Gateway {
 
 impl Gateway {
     /// Loads the tokenizers, opens the journal, and gives the backends a moment to answer.
-    pub async fn start(mut config: Config, file: Option<ConfigFile>) -> Result<Arc<Self>, StartError> {
+    pub async fn start(
+        mut config: Config,
+        file: Option<ConfigFile>,
+    ) -> Result<Arc<Self>, StartError> {
         tailwise_store::prepare_folder(&config.data_dir)?;
         let state = State::at(&config.data_dir);
         let mut saved = SavedEdits::load(state.clone(), &config, file.as_ref())?;
@@ -62,8 +65,10 @@ impl Gateway {
         let telemetry = Arc::new(Telemetry::new(journal));
         let fleet = Fleet::new(&config, tokenizers);
         let experiments = Arc::new(Experiments::new(fleet.clone(), config.data_dir.clone()));
-        let threads = config.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
-        let proxy = Arc::new(Proxy::new(fleet.clone(), telemetry.clone(), experiments.clone(), threads));
+        let threads =
+            config.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
+        let proxy =
+            Arc::new(Proxy::new(fleet.clone(), telemetry.clone(), experiments.clone(), threads));
         let key_refusals = Arc::new(KeyRefusals::new(telemetry.clone()));
         let admin_auth = AdminAuth::new(state, key_refusals.clone());
         let stalled = Arc::<StalledStreams>::default();
@@ -71,7 +76,8 @@ impl Gateway {
         experiments.load_for(&config)?;
         admin_auth.provide_token(&config);
         let watching = experiments.clone();
-        let probes = Arc::new(Probes::new(fleet.clone(), telemetry, move || watching.take_inventory()));
+        let probes =
+            Arc::new(Probes::new(fleet.clone(), telemetry, move || watching.take_inventory()));
         let applier = Applier::new(proxy.clone(), probes.clone());
         applier.apply(saved.edits.over(&config).with_members(&addresses), &[], &saved.drains);
         fleet.router.start();
@@ -151,7 +157,11 @@ impl Gateway {
         }
     }
 
-    pub async fn admit_to_admin(&self, request: &Request<()>, peer: IpAddr) -> Result<(), ApiError> {
+    pub async fn admit_to_admin(
+        &self,
+        request: &Request<()>,
+        peer: IpAddr,
+    ) -> Result<(), ApiError> {
         self.admin_auth.admit(&self.proxy.fleet.snapshot().config, request, peer).await
     }
 }

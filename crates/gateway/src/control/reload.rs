@@ -66,9 +66,11 @@ impl Reloader {
         addresses: Addresses,
     ) -> Arc<Self> {
         let (path, edits) = (file.as_ref().map(|file| file.path.clone()), saved.edits.clone());
-        let status = ReloadStatus { path, generation: 1, applied_at: SystemTime::now(), error: None, edits };
+        let status =
+            ReloadStatus { path, generation: 1, applied_at: SystemTime::now(), error: None, edits };
         let sources = Sources { file, base, saved, addresses };
-        let reloader = Arc::new(Self { applier, admin_auth, sources: sources.into(), status: status.into() });
+        let reloader =
+            Arc::new(Self { applier, admin_auth, sources: sources.into(), status: status.into() });
         tokio::spawn(reloader.clone().watch_files());
         tokio::spawn(reloader.clone().watch_dns());
         reloader
@@ -84,7 +86,9 @@ impl Reloader {
             this.status().error = result.clone().err().filter(|_| sources.file.is_some());
             match &result {
                 Ok(()) => tracing::info!(trigger, "config reloaded"),
-                Err(cause) => tracing::error!(trigger, %cause, "cannot reload; the old config stays"),
+                Err(cause) => {
+                    tracing::error!(trigger, %cause, "cannot reload; the old config stays")
+                }
             }
             result.map_err(|cause| ErrorCode::InvalidRequest.because(cause))
         })
@@ -92,7 +96,11 @@ impl Reloader {
     }
 
     /// `json` is the table that [`Edits::add`] takes.
-    pub async fn add_backend(self: &Arc<Self>, name: String, json: Vec<u8>) -> Result<(), ApiError> {
+    pub async fn add_backend(
+        self: &Arc<Self>,
+        name: String,
+        json: Vec<u8>,
+    ) -> Result<(), ApiError> {
         self.edit(move |edits, base| {
             edits.add(base, &name, &json)?;
             tracing::info!(backend = name, "backend added through the admin API");
@@ -102,8 +110,11 @@ impl Reloader {
     }
 
     pub async fn remove_backend(self: &Arc<Self>, name: String) -> Result<(), ApiError> {
-        if let Some(group) = self.snapshot().backend_named(&name).and_then(|backend| backend.spec.group.as_ref()) {
-            let message = format!("{group:?} discovers it; drain it, or take it out of DNS or the file");
+        if let Some(group) =
+            self.snapshot().backend_named(&name).and_then(|backend| backend.spec.group.as_ref())
+        {
+            let message =
+                format!("{group:?} discovers it; drain it, or take it out of DNS or the file");
             return Err(ErrorCode::InvalidRequest.because(message));
         }
         self.edit(move |edits, _| {
@@ -114,11 +125,17 @@ impl Reloader {
         .await
     }
 
-    pub async fn set_draining(self: &Arc<Self>, name: String, draining: bool) -> Result<(), ApiError> {
+    pub async fn set_draining(
+        self: &Arc<Self>,
+        name: String,
+        draining: bool,
+    ) -> Result<(), ApiError> {
         let this = self.clone();
         uninterrupted(async move {
             let (mut sources, proxy) = (this.sources.lock().await, &this.applier.proxy);
-            let Some(backend) = this.snapshot().backend_named(&name).cloned() else { return Ok(()) };
+            let Some(backend) = this.snapshot().backend_named(&name).cloned() else {
+                return Ok(());
+            };
             proxy.fleet.router.apply(|update| update.set_draining(backend.id, draining));
             proxy.experiments.take_inventory();
             if draining {
@@ -183,7 +200,8 @@ impl Reloader {
         sources.saved = saved;
         let is_known = |host| sources.addresses.contains_key(host);
         if !config.groups.iter().filter_map(|group| group.host()).all(is_known) {
-            sources.addresses = discovery::refresh(&config, &sources.addresses, &mut HashSet::new()).await;
+            sources.addresses =
+                discovery::refresh(&config, &sources.addresses, &mut HashSet::new()).await;
         }
         sources.base = config;
         self.put_in_force(sources).await
@@ -211,8 +229,12 @@ impl Reloader {
         let mut last_seen = None;
         loop {
             tokio::time::sleep(WATCH_PERIOD).await;
-            let Some(ConfigFile { stamps: loaded, .. }) = self.sources.lock().await.file.clone() else { return };
-            let changes = spawn_blocking(move || Some(loaded.renewed()).filter(|now| *now != loaded));
+            let Some(ConfigFile { stamps: loaded, .. }) = self.sources.lock().await.file.clone()
+            else {
+                return;
+            };
+            let changes =
+                spawn_blocking(move || Some(loaded.renewed()).filter(|now| *now != loaded));
             let seen = changes.await.ok().flatten();
             if seen.is_some() && seen == last_seen {
                 let _ = self.reload("a changed file").await;
@@ -227,7 +249,8 @@ impl Reloader {
             tokio::time::sleep(DNS_PERIOD).await;
             // The lookup may be slow, and must not hold up a reload.
             let before = self.sources.lock().await.addresses.clone();
-            let addresses = discovery::refresh(&self.snapshot().config, &before, &mut failing).await;
+            let addresses =
+                discovery::refresh(&self.snapshot().config, &before, &mut failing).await;
             let mut sources = self.sources.lock().await;
             if addresses != before && sources.addresses == before {
                 let members: usize = addresses.values().map(|of_name| of_name.len()).sum();

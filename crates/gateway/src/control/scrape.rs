@@ -13,7 +13,8 @@ use crate::snapshot::{Backend, Tenant};
 
 pub(super) fn render(proxy: &Proxy, is_config_valid: bool) -> String {
     let Proxy { fleet, telemetry, .. } = proxy;
-    let (snapshot, routes, metrics) = (fleet.snapshot(), fleet.catalog.listed(), telemetry.metrics());
+    let (snapshot, routes, metrics) =
+        (fleet.snapshot(), fleet.catalog.listed(), telemetry.metrics());
     telemetry.recorder.flush();
     // The empty name is that of requests which reached no model, or no backend.
     let none = Arc::default();
@@ -40,7 +41,8 @@ pub(super) fn render(proxy: &Proxy, is_config_valid: bool) -> String {
         report_experiments(proxy);
         report_process(proxy);
         if snapshot.config.tracing.is_some() {
-            counter!("tailwise_traces_dropped_total").absolute(telemetry.traces.dropped.load(Relaxed));
+            counter!("tailwise_traces_dropped_total")
+                .absolute(telemetry.traces.dropped.load(Relaxed));
         }
         gauge!("tailwise_config_valid").set(f64::from(is_config_valid));
     })
@@ -64,7 +66,8 @@ fn report_process(Proxy { fleet, telemetry, parser, .. }: &Proxy) {
 
 fn report_experiments(proxy: &Proxy) {
     for status in proxy.experiments.arms() {
-        let arm = [("experiment", status.experiment), ("arm", status.arm)].map(|pair| Label::from(&pair));
+        let arm =
+            [("experiment", status.experiment), ("arm", status.arm)].map(|pair| Label::from(&pair));
         gauge!("tailwise_experiment_arm_stopped", arm.to_vec()).set(f64::from(status.is_stopped));
         let counts = status.counts;
         for (result, count) in [
@@ -82,7 +85,8 @@ fn report_experiments(proxy: &Proxy) {
 
 /// A tenant that has sent nothing has no series.
 fn report_tenant(proxy: &Proxy, tenant: &Tenant) {
-    let (status, usage) = (proxy.fleet.router.status().tenant(tenant.id), proxy.telemetry.usage.of(tenant.id));
+    let (status, usage) =
+        (proxy.fleet.router.status().tenant(tenant.id), proxy.telemetry.usage.of(tenant.id));
     if status.in_flight == 0 && status.queued == 0 && usage.requests() == 0 {
         return;
     }
@@ -124,7 +128,9 @@ fn report_backend(proxy: &Proxy, backend: &Backend, routes: &[Arc<Route>]) {
         }
     }
     for learnt in router.learnt(backend.id) {
-        let Some(route) = routes.iter().find(|route| route.pools.contains(&learnt.pool)) else { continue };
+        let Some(route) = routes.iter().find(|route| route.pools.contains(&learnt.pool)) else {
+            continue;
+        };
         for (name, value) in [
             ("tailwise_backend_prefill_tokens_per_second", Some(learnt.prefill_tokens_per_s)),
             ("tailwise_backend_decode_tokens_per_second", Some(learnt.decode_tokens_per_s)),
@@ -133,7 +139,8 @@ fn report_backend(proxy: &Proxy, backend: &Backend, routes: &[Arc<Route>]) {
             ("tailwise_backend_slowed", Some(learnt.slowed.into())),
         ] {
             if let Some(value) = value {
-                gauge!(name, "model" => route.name.clone(), "backend" => backend.name.clone()).set(value);
+                gauge!(name, "model" => route.name.clone(), "backend" => backend.name.clone())
+                    .set(value);
             }
         }
     }

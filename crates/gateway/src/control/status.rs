@@ -167,7 +167,11 @@ impl Status<'_> {
         Config {
             file: status.path.as_ref().map(|path| path.display().to_string()),
             generation: status.generation,
-            applied_at: status.applied_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs(),
+            applied_at: status
+                .applied_at
+                .duration_since(SystemTime::UNIX_EPOCH)
+                .unwrap_or_default()
+                .as_secs(),
             error: status.error.clone(),
             auth: if has_keys { AuthKind::Keys } else { AuthKind::None },
             removed_backends: status.edits.removed().map(Into::into).collect(),
@@ -181,7 +185,8 @@ impl Status<'_> {
         backends.sort_by_key(|backend| (&backend.name, backend.retired));
         let describe = |backend: &Arc<snapshot::Backend>| {
             let status = self.proxy.fleet.router.status().backend(backend.id);
-            (!backend.retired || status.in_flight > 0).then(|| self.describe_backend(backend, status))
+            (!backend.retired || status.in_flight > 0)
+                .then(|| self.describe_backend(backend, status))
         };
         backends.into_iter().filter_map(describe).collect()
     }
@@ -197,7 +202,9 @@ impl Status<'_> {
         let snapshot = self.proxy.fleet.snapshot();
         let mut tenants: Vec<_> = snapshot.tenants.all().collect();
         if let Some(most) = busiest {
-            tenants.sort_by_cached_key(|tenant| Reverse(self.proxy.telemetry.usage.of(tenant.id).requests()));
+            tenants.sort_by_cached_key(|tenant| {
+                Reverse(self.proxy.telemetry.usage.of(tenant.id).requests())
+            });
             tenants.truncate(most);
         }
         tenants.into_iter().map(|tenant| self.describe_tenant(tenant)).collect()
@@ -235,7 +242,8 @@ impl Status<'_> {
                 speed: learnt.iter().find(|learnt| Some(learnt.pool) == pool).map(Speed::from),
             }
         };
-        let served = facts.iter().flat_map(|facts| served_models::of(&snapshot.config, spec, facts));
+        let served =
+            facts.iter().flat_map(|facts| served_models::of(&snapshot.config, spec, facts));
         let is_added = self.reloader.status().edits.has_added(&backend.name);
         Backend {
             name: backend.name.clone(),
@@ -310,7 +318,9 @@ impl From<&Learnt> for Speed {
 }
 
 impl From<tailwise_scheduler::Allowance> for Allowance {
-    fn from(tailwise_scheduler::Allowance { limit, remaining, reset }: tailwise_scheduler::Allowance) -> Self {
+    fn from(
+        tailwise_scheduler::Allowance { limit, remaining, reset }: tailwise_scheduler::Allowance,
+    ) -> Self {
         Self { limit, remaining, reset_ms: reset.as_millis() as u64 }
     }
 }

@@ -28,11 +28,13 @@ pub(crate) struct ShadowPlace(Arc<AtomicU32>);
 impl Enrolment {
     /// `None` unless its model has an experiment that includes it.
     pub fn assign(experiments: &Experiments, call: &Call, record: &mut Record) -> Option<Self> {
-        let arms = call.route.arms_for(record.tenant.as_deref()).filter(|_| !call.endpoint.is_opaque())?;
+        let arms =
+            call.route.arms_for(record.tenant.as_deref()).filter(|_| !call.endpoint.is_opaque())?;
         let conversation = *record.conversation.get_or_insert_with(|| call.fingerprint());
         let (epoch, running) = experiments.epoch_and_running_arms(&arms.spec);
         let arm = Some(arms.arm_of(conversation)).filter(|arm| running[*arm]).unwrap_or(CONTROL);
-        let shadow = arms.shadow_of(conversation).filter(|arm| running[*arm] && call.only.is_none());
+        let shadow =
+            arms.shadow_of(conversation).filter(|arm| running[*arm] && call.only.is_none());
         record.arm = Some(arms.spec.arms[arm].name.clone());
         record.trial = Some(Trial {
             experiment: arms.spec.name.clone(),
@@ -59,8 +61,8 @@ impl Enrolment {
     /// Its own arm will not take it.
     pub fn refused(&mut self, router: &Router, refusal: Refusal) {
         self.was_refused = true;
-        self.was_failed_by_arm =
-            refusal == Refusal::NoBackend && router.status().is_in_service(self.arms.pools[self.arm]);
+        self.was_failed_by_arm = refusal == Refusal::NoBackend
+            && router.status().is_in_service(self.arms.pools[self.arm]);
     }
 
     pub fn sent_to(&self, backend: &tailwise_config::Backend, record: &mut Record) {

@@ -66,7 +66,9 @@ impl Experiments {
     /// Each experiment in force, with its epochs and stops.
     pub fn in_force(&self) -> Vec<(Arc<Experiment>, Log)> {
         let logged = |spec: &Arc<Experiment>| {
-            self.with(&spec.name, |running, log| Some((running.spec.clone(), running.own_part(log))))
+            self.with(&spec.name, |running, log| {
+                Some((running.spec.clone(), running.own_part(log)))
+            })
         };
         self.fleet.snapshot().config.experiments.iter().filter_map(logged).collect()
     }
@@ -158,7 +160,9 @@ impl Experiments {
     pub(crate) fn serving_arms(&self, route: &Route) -> Vec<usize> {
         let Some(Arms { spec, .. }) = route.arms.as_deref() else { return vec![CONTROL] };
         let (_, running) = self.epoch_and_running_arms(spec);
-        (0..running.len()).filter(|arm| running[*arm] && spec.arms[*arm].max_copies.is_none()).collect()
+        (0..running.len())
+            .filter(|arm| running[*arm] && spec.arms[*arm].max_copies.is_none())
+            .collect()
     }
 
     pub(crate) fn serving_pools(&self, route: &Route) -> Vec<PoolId> {
@@ -221,7 +225,9 @@ impl Experiments {
                 (new.counts, new.copies) = (old.counts, old.copies);
                 new.counts.retain(|name, _| spec.arms.iter().any(|arm| arm.name == *name));
             }
-            for (arm, Stop { reason, .. }) in log.stopped.iter().filter(|(arm, _)| new.can_stop(arm)) {
+            for (arm, Stop { reason, .. }) in
+                log.stopped.iter().filter(|(arm, _)| new.can_stop(arm))
+            {
                 tracing::warn!(experiment = &*spec.name, arm, reason, "this arm is still stopped");
             }
             new.update_epoch(log);
@@ -273,7 +279,9 @@ impl Experiments {
 
     pub(crate) fn arms(&self) -> Vec<ArmStatus> {
         let State { logs, running, .. } = &*self.state.lock();
-        let arms = running.values().flat_map(|running| running.spec.arms.iter().map(move |arm| (running, arm)));
+        let arms = running
+            .values()
+            .flat_map(|running| running.spec.arms.iter().map(move |arm| (running, arm)));
         let status = |(running, arm): (&Running, &tailwise_config::Arm)| ArmStatus {
             experiment: running.spec.name.clone(),
             arm: arm.name.clone(),

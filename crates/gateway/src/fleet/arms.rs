@@ -24,7 +24,8 @@ pub(crate) struct Arms {
 
 impl Arms {
     pub(super) fn new(spec: &Arc<Experiment>, pools: &[PoolId], snapshot: &Snapshot) -> Self {
-        let unassigned = snapshot.backends().filter(|backend| spec.arm_with(&backend.spec).is_none());
+        let unassigned =
+            snapshot.backends().filter(|backend| spec.arm_with(&backend.spec).is_none());
         let unassigned: Arc<[_]> = unassigned.map(|backend| backend.id).collect();
         let seed = |name: &str| xxh3_64(format!("{}\n{name}", spec.salt).as_bytes());
         Self {

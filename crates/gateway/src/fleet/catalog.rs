@@ -92,7 +92,8 @@ impl Routes {
         }
         self.aliases.clear();
         for model in &snapshot.config.models {
-            self.aliases.extend(model.aliases.iter().map(|alias| (alias.clone(), model.name.clone())));
+            self.aliases
+                .extend(model.aliases.iter().map(|alias| (alias.clone(), model.name.clone())));
         }
         self.aliases.sort_by_key(|(alias, _)| alias.precedence());
     }
@@ -127,13 +128,18 @@ impl Routes {
             route.add_member(backend, served.offer.context);
             published.push((route.clone(), served));
         }
-        let capacity = facts.map_or(Capacity::default(), |facts| served_models::capacity(spec, &facts));
+        let capacity =
+            facts.map_or(Capacity::default(), |facts| served_models::capacity(spec, &facts));
         let models =
             published.iter().map(|(route, served)| (route.pool_of(backend), served.offer.clone()));
         update.describe(backend.id, capacity, models.collect());
         if left_out > 0 {
             let backend = &*backend.name;
-            tracing::warn!(backend, left_out, "some of its models are not served; raise limits.max_models");
+            tracing::warn!(
+                backend,
+                left_out,
+                "some of its models are not served; raise limits.max_models"
+            );
         }
         published
     }

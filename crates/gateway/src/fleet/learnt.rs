@@ -174,6 +174,7 @@ fn write(path: &Path, own: Vec<Entry>, changed: &HashSet<Key>) -> io::Result<()>
         own.into_iter().partition(|entry| changed.contains(&entry.key));
     let mut seen = HashSet::new();
     let entries = newer.into_iter().chain(stored).chain(older);
-    let entries = entries.filter(|entry| seen.insert(entry.key.clone())).take(MAX_ENTRIES).collect();
+    let entries =
+        entries.filter(|entry| seen.insert(entry.key.clone())).take(MAX_ENTRIES).collect();
     tailwise_store::replace_file(path, &serde_json::to_vec(&File { version: VERSION, entries })?)
 }

@@ -42,7 +42,11 @@ pub(crate) struct Probes {
 }
 
 impl Probes {
-    pub fn new(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>, on_change: impl Fn() + Send + Sync + 'static) -> Self {
+    pub fn new(
+        fleet: Arc<Fleet>,
+        telemetry: Arc<Telemetry>,
+        on_change: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
         Self { fleet, telemetry, on_change: Arc::new(on_change), tasks: Mutex::default() }
     }
 
@@ -92,7 +96,8 @@ async fn watch_health(fleet: Arc<Fleet>, id: BackendId, on_change: Arc<dyn Fn() 
             result = fleet.read_facts(backend, was_down).await;
             let has_models =
                 backend.server.facts.read().as_ref().is_some_and(|facts| !facts.models.is_empty());
-            facts_due = Instant::now() + if has_models { FACTS_PERIOD * slowdown } else { Duration::ZERO };
+            facts_due =
+                Instant::now() + if has_models { FACTS_PERIOD * slowdown } else { Duration::ZERO };
         }
         if result.is_ok() {
             result = check_health(&backend.prober(), backend.engine()).await;
@@ -135,8 +140,11 @@ async fn watch_load(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>, id: BackendId)
     let (mut arrivals_seen, mut busy_at, mut has_warned) = (0, Instant::now(), false);
     loop {
         sleep(quirks(fleet.snapshot().backend(id).engine()).load_period * slowdown(&fleet)).await;
-        let (backend, arrivals) = (fleet.snapshot().backend(id).clone(), telemetry.in_flight.arrived());
-        if std::mem::replace(&mut arrivals_seen, arrivals) != arrivals || telemetry.in_flight.count() > 0 {
+        let (backend, arrivals) =
+            (fleet.snapshot().backend(id).clone(), telemetry.in_flight.arrived());
+        if std::mem::replace(&mut arrivals_seen, arrivals) != arrivals
+            || telemetry.in_flight.count() > 0
+        {
             busy_at = Instant::now();
         }
         let mut load = None;
@@ -159,7 +167,8 @@ async fn watch_load(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>, id: BackendId)
 
 fn keep_load(backend: &Backend, load: Option<Load>) {
     let before = std::mem::replace(&mut *backend.server.load.lock(), load);
-    if let Some((before, now)) = before.and_then(|before| before.preemptions.zip(load?.preemptions)) {
+    if let Some((before, now)) = before.and_then(|before| before.preemptions.zip(load?.preemptions))
+    {
         backend.server.preemptions.fetch_add(now.saturating_sub(before), Ordering::Relaxed);
     }
 }

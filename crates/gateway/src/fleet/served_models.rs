@@ -18,7 +18,8 @@ pub(crate) fn capacity(backend: &Backend, facts: &Facts) -> Capacity {
         (None, Some(slots)) => Slots::Presumed(slots),
         (None, None) => Slots::Unknown,
     };
-    let context = facts.models.iter().min_by_key(|model| model.unloaded).and_then(|model| model.context);
+    let context =
+        facts.models.iter().min_by_key(|model| model.unloaded).and_then(|model| model.context);
     let kv_limit = match backend.kv_tokens {
         _ if facts.engine != EngineKind::LlamaCpp => None,
         // Slots that each have their own context cannot overflow together.
@@ -69,7 +70,14 @@ pub(crate) fn of(config: &Config, backend: &Backend, facts: &Facts) -> Vec<Serve
                 || model.aliases.iter().any(|alias| alias.is_exactly(name))
         };
         if !config.models.iter().any(has_the_name) {
-            served.push(served_model(name, &listed.id, backend.context, Some(listed), backend, facts));
+            served.push(served_model(
+                name,
+                &listed.id,
+                backend.context,
+                Some(listed),
+                backend,
+                facts,
+            ));
         }
     }
     served

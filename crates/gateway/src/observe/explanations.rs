@@ -176,7 +176,8 @@ impl Entry {
         };
         let candidates: Vec<_> = considered.iter().map(candidate).collect();
         let (reason, why) = reason.map(describe).unzip();
-        let refused = candidates.first().map(|_| "It was turned away: no backend had room in time.");
+        let refused =
+            candidates.first().map(|_| "It was turned away: no backend had room in time.");
         Explanation {
             backend: reason.and(candidates.first()).map(|chosen| chosen.backend.clone()),
             reason,

@@ -59,7 +59,10 @@ impl Metrics {
                 // Only where the engine reports its hits, so that the two can be compared.
                 (
                     "predicted_cached",
-                    record.cached_tokens.and(record.prediction).map(|predicted| predicted.cached_tokens),
+                    record
+                        .cached_tokens
+                        .and(record.prediction)
+                        .map(|predicted| predicted.cached_tokens),
                 ),
                 ("output", record.output_tokens.map(|count| count.tokens)),
             ] {
@@ -75,7 +78,10 @@ impl Metrics {
                 ("tailwise_ttft_seconds", record.ttft),
                 (
                     "tailwise_ttft_error_seconds",
-                    record.ttft.zip(record.prediction).map(|(ttft, predicted)| ttft.abs_diff(predicted.ttft)),
+                    record
+                        .ttft
+                        .zip(record.prediction)
+                        .map(|(ttft, predicted)| ttft.abs_diff(predicted.ttft)),
                 ),
                 ("tailwise_tpot_seconds", record.tpot),
                 ("tailwise_e2e_seconds", Some(record.e2e)),
@@ -147,7 +153,9 @@ impl Metrics {
             ("tailwise_requests_total", "outcome", Outcome::Rejected.as_str()),
         ] {
             let (model, backend) = (model.clone(), backend.clone());
-            self.record(|| counter!(name, "model" => model, "backend" => backend, key => value).increment(0));
+            self.record(|| {
+                counter!(name, "model" => model, "backend" => backend, key => value).increment(0)
+            });
         }
     }
 

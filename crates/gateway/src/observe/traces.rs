@@ -38,7 +38,8 @@ impl Trace {
     /// Goes on with the client's trace, and keeps to its choice of whether to sample.
     pub fn of(headers: &HeaderMap, settings: &Tracing) -> Self {
         let span = fastrand::u64(1..);
-        let given = headers.get(TRACEPARENT).and_then(|text| Self::parse(text.to_str().ok()?, span));
+        let given =
+            headers.get(TRACEPARENT).and_then(|text| Self::parse(text.to_str().ok()?, span));
         given.unwrap_or_else(|| {
             let is_sampled = fastrand::f64() < settings.sample;
             Self { id: fastrand::u128(1..), span, parent: None, is_sampled }
@@ -61,7 +62,8 @@ impl Trace {
         let mut fields = text.split('-');
         let mut number = |digits: usize| {
             let is_hex = |byte: u8| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
-            let field = fields.next().filter(|field| field.len() == digits && field.bytes().all(is_hex))?;
+            let field =
+                fields.next().filter(|field| field.len() == digits && field.bytes().all(is_hex))?;
             u128::from_str_radix(field, 16).ok()
         };
         let (version, id, parent, flags) = (number(2)?, number(32)?, number(16)?, number(2)?);

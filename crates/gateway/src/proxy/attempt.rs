@@ -76,8 +76,12 @@ impl Attempt<'_> {
     pub async fn verify_context(self) -> Result<(), Box<AttemptError>> {
         let (model, is_for_embeddings) = (&self.placement.model, !self.call.endpoint.generates());
         let loading = async {
-            let verified = self.fleet.verify_context(self.backend, &self.slow_prober(), model, is_for_embeddings).await;
-            verified.map_err(|error| self.errors().fault(format!("could not load the model: {error}")))
+            let verified = self
+                .fleet
+                .verify_context(self.backend, &self.slow_prober(), model, is_for_embeddings)
+                .await;
+            verified
+                .map_err(|error| self.errors().fault(format!("could not load the model: {error}")))
         };
         self.timed(pin!(loading)).await
     }
@@ -108,8 +112,15 @@ impl Attempt<'_> {
                 () = &mut alarm => {}
             }
             if alarm.deadline() == deadline {
-                let cause = format!("gave no token within {first_token_timeout:?} (limits.first_token_timeout)");
-                return Err(self.errors().own(Failure::Fault, ErrorCode::BackendTimeout, cause, ""));
+                let cause = format!(
+                    "gave no token within {first_token_timeout:?} (limits.first_token_timeout)"
+                );
+                return Err(self.errors().own(
+                    Failure::Fault,
+                    ErrorCode::BackendTimeout,
+                    cause,
+                    "",
+                ));
             }
             let _ = self.early_commit.set(self.backend.name_header.clone());
             alarm.as_mut().reset(deadline);
@@ -119,8 +130,8 @@ impl Attempt<'_> {
     /// Sends the request, and again with a lower output limit if the engine refuses the one it has.
     async fn exchange(&self) -> Tried {
         let (Self { call, placement, backend, .. }, quirks) = (self, quirks(self.backend.engine()));
-        let has_empty_prompt =
-            call.endpoint == Endpoint::Completions && call.prompt.filled_inputs < call.prompt.inputs;
+        let has_empty_prompt = call.endpoint == Endpoint::Completions
+            && call.prompt.filled_inputs < call.prompt.inputs;
         if quirks.dies_of_empty_prompt && has_empty_prompt {
             let cause = "cannot take an empty prompt".into();
             return Err(self.errors().own(Failure::Declined, ErrorCode::InvalidRequest, cause, ""));
@@ -130,7 +141,8 @@ impl Attempt<'_> {
             Box::pin(check.before_sending()).await?;
         }
         // A context that the operator set is one that the engine does not keep to by itself.
-        let is_engines_own = backend.server.context_of(&placement.model) == placement.context.known();
+        let is_engines_own =
+            backend.server.context_of(&placement.model) == placement.context.known();
         let takes = match if is_engines_own { quirks.output_limit } else { OutputLimit::Room } {
             // How much of the prompt the engine will keep is not known.
             OutputLimit::Room if call.allows_truncation => OutputLimit::Context,
@@ -165,7 +177,8 @@ impl Attempt<'_> {
         let (head, mut reply) = sent.map_err(|error| errors.unsent(&error))?.into_parts();
         let mut response = Response::new(());
         *response.status_mut() = head.status;
-        *response.headers_mut() = headers::for_client(&head.headers, self.caller.snapshot.has_tenants());
+        *response.headers_mut() =
+            headers::for_client(&head.headers, self.caller.snapshot.has_tenants());
 
         let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let content_type = content_type.unwrap_or_default();
@@ -180,10 +193,11 @@ impl Attempt<'_> {
             let cut_count = truncation.and_then(TruncationCheck::count_of_cut_prompt);
             return self.await_first_token(response, reply, cut_count).await;
         }
-        let body = reply.read_whole(self.limits().max_reply).await.map_err(|error| match error {
-            ReadError::TooLarge | ReadError::NoRoom => errors.too_large(),
-            ReadError::Broken(error) => errors.fault(format!("broke off its reply ({error})")),
-        })?;
+        let body =
+            reply.read_whole(self.limits().max_reply).await.map_err(|error| match error {
+                ReadError::TooLarge | ReadError::NoRoom => errors.too_large(),
+                ReadError::Broken(error) => errors.fault(format!("broke off its reply ({error})")),
+            })?;
         if !head.status.is_success() {
             let error = EngineError::read(&body);
             return errors.classify(&error, response.map(|()| body), retry_after(&head.headers));
@@ -200,7 +214,8 @@ impl Attempt<'_> {
 
     async fn await_first_bytes(&self, mut response: Response<()>, mut reply: Reply) -> Tried {
         let frame = reply.body.frame().await.transpose();
-        let frame = frame.map_err(|error| self.errors().fault(format!("broke off its reply ({error})")))?;
+        let frame =
+            frame.map_err(|error| self.errors().fault(format!("broke off its reply ({error})")))?;
         let opening = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
         let pipe = Pipe::new(reply, opening, self.limits().stream_idle_timeout);
         headers::forbid_buffering(response.headers_mut());
@@ -235,7 +250,8 @@ impl Attempt<'_> {
                 _ => return Err(errors.too_large()),
             }
             let frame = reply.body.frame().await.transpose();
-            let frame = frame.map_err(|error| errors.fault(format!("broke off its stream ({error})")))?;
+            let frame =
+                frame.map_err(|error| errors.fault(format!("broke off its stream ({error})")))?;
             let now = self.fleet.router.clock().now();
             opening.extend_from_slice(&match frame {
                 Some(frame) => observer.feed(now, frame.into_data().unwrap_or_default()),

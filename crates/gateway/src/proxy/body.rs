@@ -43,7 +43,11 @@ impl ReplyBody {
         Self::Whole { bytes, _owner: Some(owner) }
     }
 
-    pub(super) fn awaited(body: BoxFuture<'static, Self>, keep_alive: Duration, filler: Bytes) -> Self {
+    pub(super) fn awaited(
+        body: BoxFuture<'static, Self>,
+        keep_alive: Duration,
+        filler: Bytes,
+    ) -> Self {
         let mut ticks = tokio::time::interval(keep_alive);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self::Awaited { body, ticks, filler }
@@ -82,7 +86,10 @@ impl Body for ReplyBody {
     type Data = Bytes;
     type Error = io::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         self.get_mut().poll_bytes(cx).map_ok(Frame::data)
     }
 
@@ -103,7 +110,9 @@ impl Body for ReplyBody {
 pub(super) fn keep_alive_for(endpoint: Endpoint, takes_unknown_events: bool) -> Bytes {
     Bytes::from_static(match endpoint {
         Endpoint::Messages => b"event: ping\ndata: {\"type\":\"ping\"}\n\n",
-        Endpoint::Responses if takes_unknown_events => b"event: keepalive\ndata: {\"type\":\"keepalive\"}\n\n",
+        Endpoint::Responses if takes_unknown_events => {
+            b"event: keepalive\ndata: {\"type\":\"keepalive\"}\n\n"
+        }
         _ => b": keep-alive\n\n",
     })
 }

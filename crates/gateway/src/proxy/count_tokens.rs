@@ -48,17 +48,27 @@ impl TokenCounter {
         let candidates = match router.admit_count(caller.id(), pool) {
             Ok(candidates) => candidates,
             Err(refused) => {
-                let error = refusal::explain(refused, &call.route.name, &caller.snapshot.config.limits);
+                let error =
+                    refusal::explain(refused, &call.route.name, &caller.snapshot.config.limits);
                 return answer::refused(&error, recording);
             }
         };
         let (snapshot, permit) = (fleet.snapshot(), self.0.try_acquire());
         for (id, model) in candidates.iter().take(MAX_BACKENDS_ASKED).filter(|_| permit.is_ok()) {
             let backend = snapshot.backend(*id);
-            let Ok(Some(mut response)) = timeout(TIME_LIMIT, ask(backend, model, call)).await else { continue };
+            let Ok(Some(mut response)) = timeout(TIME_LIMIT, ask(backend, model, call)).await
+            else {
+                continue;
+            };
             let (status, body) = (response.status(), response.body());
-            let is_count = serde_json::from_slice(body).is_ok_and(|json: Value| json["input_tokens"].is_u64());
-            let outcome = match blame(backend.engine(), call.endpoint, status.as_u16(), &EngineError::read(body)) {
+            let is_count =
+                serde_json::from_slice(body).is_ok_and(|json: Value| json["input_tokens"].is_u64());
+            let outcome = match blame(
+                backend.engine(),
+                call.endpoint,
+                status.as_u16(),
+                &EngineError::read(body),
+            ) {
                 _ if status.is_success() && is_count => Outcome::Ok,
                 Blame::Request => Outcome::ClientError,
                 Blame::NoEndpoint | Blame::Mismatch => {
@@ -79,7 +89,8 @@ impl TokenCounter {
 }
 
 async fn ask(backend: &Backend, model: &str, call: &Call) -> Option<Response<Bytes>> {
-    let (model, parameters) = (Some(model).filter(|name| *name != call.model), &call.route.parameters);
+    let (model, parameters) =
+        (Some(model).filter(|name| *name != call.model), &call.route.parameters);
     let dialect = Dialect { model, parameters: Some(parameters), ..Dialect::default() };
     let (body, headers) = (call.rewrite.apply(&call.body, dialect), call.headers_for(backend));
     let sent = backend.client.send(Method::POST, call.endpoint.path(), &headers, body).await;
@@ -89,7 +100,11 @@ async fn ask(backend: &Backend, model: &str, call: &Call) -> Option<Response<Byt
     Some(response)
 }
 
-fn respond(mut response: Response<Bytes>, outcome: Outcome, mut recording: Box<Recording>) -> Response<ReplyBody> {
+fn respond(
+    mut response: Response<Bytes>,
+    outcome: Outcome,
+    mut recording: Box<Recording>,
+) -> Response<ReplyBody> {
     recording.record.status = Some(response.status().as_u16());
     recording.end(outcome);
     response.headers_mut().insert(CONTENT_TYPE, JSON);

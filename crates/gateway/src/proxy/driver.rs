@@ -74,9 +74,10 @@ impl Driver {
                 (pool, Scope { only: call.only.clone(), ..Scope::default() })
             }
             (None, Some(enrolment)) => enrolment.first_pool(),
-            (None, None) => {
-                (call.route.pool(), Scope { has_fallback: fallback.is_possible(), ..Scope::default() })
-            }
+            (None, None) => (
+                call.route.pool(),
+                Scope { has_fallback: fallback.is_possible(), ..Scope::default() },
+            ),
         };
         let progress = Progress::default();
         let own_choice = caller.tenant.as_ref().and_then(|tenant| tenant.spec.on_overload);
@@ -198,7 +199,10 @@ impl Driver {
                 Next::Retry(failure) => self.lease.retry(failure),
                 Next::Stop(error) => {
                     let request = &*self.recording.record.id;
-                    tracing::error!(request, "backends die when they get this request; it goes to no more");
+                    tracing::error!(
+                        request,
+                        "backends die when they get this request; it goes to no more"
+                    );
                     break (Answer::Refused(error), Some(backend.name_header.clone()));
                 }
             }
@@ -227,11 +231,13 @@ impl Driver {
             if !(self.fallback.is_possible() && refusal.is_of_the_pool()) {
                 return decision;
             }
-            if let Some(enrolment) = self.enrolment.as_mut().filter(|_| !self.fallback.has_begun()) {
+            if let Some(enrolment) = self.enrolment.as_mut().filter(|_| !self.fallback.has_begun())
+            {
                 enrolment.refused(&self.proxy.fleet.router, refusal);
             }
             let record = &mut self.recording.record;
-            let (pool, scope) = self.fallback.next_pool(refusal, &self.proxy, &mut self.call, record)?;
+            let (pool, scope) =
+                self.fallback.next_pool(refusal, &self.proxy, &mut self.call, record)?;
             self.lease.transfer(pool, scope);
         }
     }
@@ -240,7 +246,8 @@ impl Driver {
         if let Some((answer, backend)) = self.retries.error_instead_of(refusal) {
             return (answer, Some(backend));
         }
-        let error = refusal::explain(refusal, &self.call.route.name, &self.caller.snapshot.config.limits);
+        let error =
+            refusal::explain(refusal, &self.call.route.name, &self.caller.snapshot.config.limits);
         let backend = self.last_attempt.as_ref().map(|(backend, _)| backend.name_header.clone());
         (Answer::Refused(error), backend)
     }
@@ -282,7 +289,11 @@ impl Driver {
         Ok(Some(answer))
     }
 
-    fn attempt_on<'a>(&'a self, backend: &'a Arc<Backend>, placement: &'a Placement) -> Attempt<'a> {
+    fn attempt_on<'a>(
+        &'a self,
+        backend: &'a Arc<Backend>,
+        placement: &'a Placement,
+    ) -> Attempt<'a> {
         Attempt {
             fleet: &self.proxy.fleet,
             caller: &self.caller,
@@ -308,7 +319,8 @@ impl Driver {
         record.dispatched_after = Some(waited);
         record.concurrency = Some(placement.concurrency);
         record.prompt_tokens = record.prompt_tokens.and(Some(estimate(prediction.prompt_tokens)));
-        record.prediction = Some(Prediction { ttft: waited.saturating_add(prediction.ttft), ..prediction });
+        record.prediction =
+            Some(Prediction { ttft: waited.saturating_add(prediction.ttft), ..prediction });
         self.last_attempt = Some((backend.clone(), self.call.route.name.clone()));
         self.lease.sending(placement, &self.call.route.name);
         if let Some(enrolment) = &mut self.enrolment {
@@ -350,7 +362,10 @@ impl Driver {
             }
             Answer::EngineRefused(response) => {
                 self.end(Outcome::ClientError);
-                return ReplyBody::owned(EngineError::read(response.body()).to_event(endpoint, None), self);
+                return ReplyBody::owned(
+                    EngineError::read(response.body()).to_event(endpoint, None),
+                    self,
+                );
             }
             Answer::Refused(error) => error,
             _ => ErrorCode::BackendError.because("the backend did not stream its reply"),
@@ -386,7 +401,12 @@ impl Driver {
         }
         if source.is_complete() && self.recording.record.outcome != Outcome::Ok {
             self.end(Outcome::Ok);
-            if self.caller.tenant.as_ref().is_some_and(|tenant| tenant.spec.max_concurrency.is_some()) {
+            if self
+                .caller
+                .tenant
+                .as_ref()
+                .is_some_and(|tenant| tenant.spec.max_concurrency.is_some())
+            {
                 self.lease.closing();
             }
         }
@@ -394,9 +414,13 @@ impl Driver {
 
     fn remember_response(&self, id: Option<&str>) {
         let record = &self.recording.record;
-        if let Some((id, server)) = id.zip(record.server).filter(|_| !record.has_role(Role::Shadow)) {
+        if let Some((id, server)) = id.zip(record.server).filter(|_| !record.has_role(Role::Shadow))
+        {
             let (tenant, conversation) = (self.caller.id(), record.conversation);
-            self.proxy.fleet.router.remember_response(id, StoredResponse { tenant, server, conversation });
+            self.proxy
+                .fleet
+                .router
+                .remember_response(id, StoredResponse { tenant, server, conversation });
         }
     }
 

@@ -32,7 +32,8 @@ impl Fallback {
     pub fn of(fleet: &Fleet, caller: &Caller, call: &Call, is_copy: bool) -> Self {
         let other_model = (!is_copy).then(|| other_model(fleet, caller, call)).flatten();
         let tenant = caller.tenant.as_ref().map(|tenant| &*tenant.spec.name);
-        let has_other_arms = !is_copy && call.only.is_none() && call.route.arms_for(tenant).is_some();
+        let has_other_arms =
+            !is_copy && call.only.is_none() && call.route.arms_for(tenant).is_some();
         Self {
             own_model: call.route.clone(),
             is_possible: has_other_arms || other_model.is_some(),
@@ -113,7 +114,8 @@ impl Fallback {
 
 /// The `fallback` of the call's model, if the caller may use it and the call may leave.
 pub(super) fn other_model(fleet: &Fleet, caller: &Caller, call: &Call) -> Option<Arc<Route>> {
-    let name = call.route.fallback.as_ref().filter(|name| call.only.is_none() && caller.may_use(name))?;
+    let name =
+        call.route.fallback.as_ref().filter(|name| call.only.is_none() && caller.may_use(name))?;
     fleet.catalog.find(name)
 }
 

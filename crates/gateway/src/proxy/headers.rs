@@ -8,11 +8,23 @@ use crate::request::end_to_end;
 pub(super) const BACKEND: HeaderName = HeaderName::from_static("x-tailwise-backend");
 pub(super) const ARM: HeaderName = HeaderName::from_static("x-tailwise-arm");
 
-const BODY_HEADERS: [&str; 5] =
-    ["content-type", "content-disposition", "content-language", "content-encoding", "cache-control"];
+const BODY_HEADERS: [&str; 5] = [
+    "content-type",
+    "content-disposition",
+    "content-language",
+    "content-encoding",
+    "cache-control",
+];
 /// How the names begin of headers that are about the backend, and would pass for the gateway's.
-const BACKEND_HEADERS: [&str; 7] =
-    ["access-control-", "x-tailwise-", "alt-svc", "set-cookie", "x-ratelimit-", "openai-", "anthropic-"];
+const BACKEND_HEADERS: [&str; 7] = [
+    "access-control-",
+    "x-tailwise-",
+    "alt-svc",
+    "set-cookie",
+    "x-ratelimit-",
+    "openai-",
+    "anthropic-",
+];
 
 /// Any header may tell of the operator's account, its machines or another tenant's traffic, so
 /// tenants get only those that describe the body.

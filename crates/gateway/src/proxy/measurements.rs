@@ -54,16 +54,18 @@ impl Measurements {
             Self::Whole { rough_output_tokens, .. } => {
                 served.output_tokens = usage.output.or(rough_output_tokens);
                 let of_each_reply = served.output_tokens.map(|all| all / call.replies());
-                record.deadline_tokens =
-                    of_each_reply.filter(|_| call.endpoint.generates() && of_each_reply != usage.output);
+                record.deadline_tokens = of_each_reply
+                    .filter(|_| call.endpoint.generates() && of_each_reply != usage.output);
             }
             Self::Stream { observer, has_slow_client } => {
                 let estimate = TokenCount { tokens: observer.token_chunks(), estimated: true };
                 let tokens = record.output_tokens.get_or_insert(estimate).tokens;
                 // A client that stopped reading and then left has not been let down by the backend.
                 let is_judged = !has_slow_client || record.outcome == Outcome::Ok;
-                let decode_time = observer.decode_time().filter(|_| call.replies() == 1 && is_judged);
-                record.tpot = decode_time.and_then(|time| time.checked_div(tokens.saturating_sub(1)));
+                let decode_time =
+                    observer.decode_time().filter(|_| call.replies() == 1 && is_judged);
+                record.tpot =
+                    decode_time.and_then(|time| time.checked_div(tokens.saturating_sub(1)));
                 // It was waiting for one more token, so a stream that had stalled is late too.
                 record.deadline_tokens = (record.outcome == Outcome::Cancelled && is_judged)
                     .then(|| (tokens / call.replies()).saturating_add(1));

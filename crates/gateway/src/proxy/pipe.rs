@@ -25,7 +25,13 @@ pub(super) struct Pipe {
 
 impl Pipe {
     pub fn new(reply: Reply, opening: Bytes, idle_timeout: Duration) -> Box<Self> {
-        Box::new(Self { is_complete: false, reply: Some(reply), opening, idle_timeout, alarm: None })
+        Box::new(Self {
+            is_complete: false,
+            reply: Some(reply),
+            opening,
+            idle_timeout,
+            alarm: None,
+        })
     }
 
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Relayed> {
@@ -47,7 +53,12 @@ impl Pipe {
             }
             Poll::Ready(Some(Err(_))) => ErrorCode::BackendError,
             Poll::Pending => {
-                ready!(self.alarm.get_or_insert_with(|| Box::pin(sleep(self.idle_timeout))).as_mut().poll(cx));
+                ready!(
+                    self.alarm
+                        .get_or_insert_with(|| Box::pin(sleep(self.idle_timeout)))
+                        .as_mut()
+                        .poll(cx)
+                );
                 ErrorCode::BackendTimeout
             }
         };

@@ -37,20 +37,24 @@ impl PrefillRates {
     /// Whether this prefill was much quicker than any other tenant's on the same backend.
     pub fn is_implausible(&self, attempt: &Attempt<'_>, answer: &Answer, took: Duration) -> bool {
         let Attempt { caller, placement, backend, .. } = attempt;
-        let tokens = placement.prediction.prompt_tokens.saturating_sub(placement.prediction.cached_tokens);
+        let tokens =
+            placement.prediction.prompt_tokens.saturating_sub(placement.prediction.cached_tokens);
         if !caller.snapshot.has_tenants() || tokens < MIN_TOKENS {
             return false;
         }
         let prefill = match answer {
             Answer::Streamed(_) => took,
-            Answer::Whole(response) => took.saturating_sub(attempt.idle_decode_time(response.body())),
+            Answer::Whole(response) => {
+                took.saturating_sub(attempt.idle_decode_time(response.body()))
+            }
             _ => return false,
         };
         let (tenant, tokens_per_s) = (caller.id(), f64::from(tokens) / prefill.as_secs_f64());
         let mut best = self.0.entry((backend.identity, placement.model.clone())).or_default();
         best.retain(|seen| seen.at.elapsed() < LIFETIME);
         let of_others = best.iter().find(|seen| seen.tenant != tenant);
-        let is_implausible = of_others.is_some_and(|seen| tokens_per_s > MAX_SPREAD * seen.tokens_per_s);
+        let is_implausible =
+            of_others.is_some_and(|seen| tokens_per_s > MAX_SPREAD * seen.tokens_per_s);
         // One that waited for other requests, or for its model to load, shows no rate.
         if placement.concurrency == 1 && prefill < placement.idle_prefill.mul_f64(MAX_SPREAD) {
             best.retain(|seen| seen.tenant != tenant || seen.tokens_per_s > tokens_per_s);

@@ -57,7 +57,8 @@ impl Mask {
         if !call.endpoint.generates() || quirks(engine).takes_cache_salt.contains(&call.endpoint) {
             return None;
         }
-        let (cache, tenant, predicted) = (caches.of(backend.identity), caller.id(), placement.prediction);
+        let (cache, tenant, predicted) =
+            (caches.of(backend.identity), caller.id(), placement.prediction);
         let own_cached = predicted.cached_tokens as f32 / predicted.prompt_tokens.max(1) as f32;
         let sent = cache.sending(&call.prompt);
         // A provider serves requests on many machines, so one does not stall another.
@@ -77,11 +78,17 @@ impl Mask {
     }
 
     /// Sets the delay from the attempt's answer. `None` for an error, which had no prefill to hide.
-    pub fn fit(mut self, attempt: &Attempt<'_>, answer: Option<&Answer>, took: Duration) -> Option<Self> {
+    pub fn fit(
+        mut self,
+        attempt: &Attempt<'_>,
+        answer: Option<&Answer>,
+        took: Duration,
+    ) -> Option<Self> {
         let Attempt { call, placement, .. } = attempt;
         // Under load a miss would take longer than on an idle backend. Predictions of load are
         // rough, so only a likely hit is made to wait for one.
-        let under_load = if self.may_hit_anothers_prefix { placement.prediction.ttft } else { Duration::ZERO };
+        let under_load =
+            if self.may_hit_anothers_prefix { placement.prediction.ttft } else { Duration::ZERO };
         let first_token = placement.idle_prefill.max(under_load);
         let (own_delay, stalled) = match answer {
             Some(Answer::Streamed(_)) => (first_token.saturating_sub(took), Duration::ZERO),
@@ -116,15 +123,23 @@ impl Mask {
     }
 }
 
-fn delay_of_whole(attempt: &Attempt<'_>, whole: &WholeReply, first_token: Duration, took: Duration) -> Duration {
+fn delay_of_whole(
+    attempt: &Attempt<'_>,
+    whole: &WholeReply,
+    first_token: Duration,
+    took: Duration,
+) -> Duration {
     let Attempt { placement, .. } = attempt;
     let least = first_token.saturating_add(attempt.idle_decode_time(whole)).saturating_sub(took);
     let Some(cached) = whole.usage.cached else { return least };
     // The engine has told how much it skipped, so that time is added however long it took.
     let own = placement.prediction.cached_tokens;
-    let expected = whole.usage.prompt.unwrap_or(placement.prediction.prompt_tokens).saturating_sub(own);
+    let expected =
+        whole.usage.prompt.unwrap_or(placement.prediction.prompt_tokens).saturating_sub(own);
     match cached.saturating_sub(own).min(expected) {
         0 => Duration::ZERO,
-        skipped => placement.idle_prefill.mul_f64(f64::from(skipped) / f64::from(expected)).max(least),
+        skipped => {
+            placement.idle_prefill.mul_f64(f64::from(skipped) / f64::from(expected)).max(least)
+        }
     }
 }

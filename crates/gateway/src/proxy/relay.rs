@@ -47,10 +47,16 @@ pub(super) struct Relay {
 }
 
 impl Relay {
-    pub fn new(attempt: &Attempt<'_>, reply: Reply, observer: StreamObserver, opening: Bytes) -> Box<Self> {
+    pub fn new(
+        attempt: &Attempt<'_>,
+        reply: Reply,
+        observer: StreamObserver,
+        opening: Bytes,
+    ) -> Box<Self> {
         let (Attempt { backend, call, .. }, limits) = (attempt, attempt.limits());
         let is_complete = observer.end == Some(StreamEnd::Complete);
-        let first_alarm = if is_complete { LINGER } else { limits.stream_idle_timeout.min(limits.keep_alive) };
+        let first_alarm =
+            if is_complete { LINGER } else { limits.stream_idle_timeout.min(limits.keep_alive) };
         Box::new(Self {
             observer,
             reply: Some(reply),
@@ -84,7 +90,9 @@ impl Relay {
             }
             let was_complete = self.observer.end.is_some();
             let bytes = match Pin::new(&mut reply.body).poll_frame(cx) {
-                Poll::Ready(Some(Ok(frame))) => self.observer.feed(now, frame.into_data().unwrap_or_default()),
+                Poll::Ready(Some(Ok(frame))) => {
+                    self.observer.feed(now, frame.into_data().unwrap_or_default())
+                }
                 Poll::Ready(None) if was_complete => {
                     if let Some(reply) = self.reply.take() {
                         reply.release();
@@ -98,8 +106,12 @@ impl Relay {
                     let breakage = self.break_off(Failure::Fault, ErrorCode::BackendError, &cause);
                     return Poll::Ready(Relayed::Broke(breakage));
                 }
-                Poll::Pending if was_complete => return self.alarm.as_mut().poll(cx).map(|()| Relayed::End),
-                Poll::Pending => return self.poll_silence(cx, router, now.since(self.observer.last_event)),
+                Poll::Pending if was_complete => {
+                    return self.alarm.as_mut().poll(cx).map(|()| Relayed::End);
+                }
+                Poll::Pending => {
+                    return self.poll_silence(cx, router, now.since(self.observer.last_event));
+                }
             };
             if !was_complete && self.is_complete() {
                 self.alarm.as_mut().reset(Instant::now() + LINGER);
@@ -114,16 +126,26 @@ impl Relay {
     /// Closes the connection, unless it has gone back to the pool.
     pub fn into_measurements(mut self, now: Moment) -> Measurements {
         self.note_slow_client(now);
-        Measurements::Stream { observer: self.observer.into(), has_slow_client: self.has_slow_client }
+        Measurements::Stream {
+            observer: self.observer.into(),
+            has_slow_client: self.has_slow_client,
+        }
     }
 
     fn note_slow_client(&mut self, now: Moment) {
-        self.has_slow_client |= self.yielded_at.take().is_some_and(|at| now.since(at) > SLOW_CLIENT);
+        self.has_slow_client |=
+            self.yielded_at.take().is_some_and(|at| now.since(at) > SLOW_CLIENT);
     }
 
     /// Keeps a silent stream alive, until it has been silent for too long.
-    fn poll_silence(&mut self, cx: &mut Context<'_>, router: &Router, silence: Duration) -> Poll<Relayed> {
-        let Limits { stream_idle_timeout, first_token_timeout, keep_alive, .. } = self.snapshot.config.limits;
+    fn poll_silence(
+        &mut self,
+        cx: &mut Context<'_>,
+        router: &Router,
+        silence: Duration,
+    ) -> Poll<Relayed> {
+        let Limits { stream_idle_timeout, first_token_timeout, keep_alive, .. } =
+            self.snapshot.config.limits;
         loop {
             ready!(self.alarm.as_mut().poll(cx));
             // While its probes pass, a tool call gets as long as a first token would.
@@ -137,10 +159,16 @@ impl Relay {
             };
             if silence >= limit {
                 let cause = format!("was silent for {limit:?} (limits.{setting})");
-                return Poll::Ready(Relayed::Broke(self.break_off(failure, ErrorCode::BackendTimeout, &cause)));
+                return Poll::Ready(Relayed::Broke(self.break_off(
+                    failure,
+                    ErrorCode::BackendTimeout,
+                    &cause,
+                )));
             }
             let until_filler = keep_alive.checked_sub(silence).filter(|time| !time.is_zero());
-            self.alarm.as_mut().reset(Instant::now() + until_filler.unwrap_or(keep_alive).min(limit - silence));
+            self.alarm
+                .as_mut()
+                .reset(Instant::now() + until_filler.unwrap_or(keep_alive).min(limit - silence));
             if until_filler.is_none() {
                 return Poll::Ready(Relayed::Bytes(keep_alive_for(self.endpoint, true)));
             }
@@ -153,22 +181,34 @@ impl Relay {
             StreamEnd::Failed(error) => error,
             StreamEnd::PromptCut => {
                 let error = ApiError::overflow(None, self.context);
-                let breakage = self.break_off(Failure::Declined, error.code, "cut the prompt to fit its context");
-                return Breakage { event: Some(error.to_event(self.endpoint, self.response_id())), ..breakage };
+                let breakage = self.break_off(
+                    Failure::Declined,
+                    error.code,
+                    "cut the prompt to fit its context",
+                );
+                return Breakage {
+                    event: Some(error.to_event(self.endpoint, self.response_id())),
+                    ..breakage
+                };
             }
             StreamEnd::EventTooLarge => {
                 return self.break_off(Failure::Fault, code, "sent an event over limits.max_reply");
             }
             StreamEnd::Truncated | StreamEnd::Complete => {
-                return self.break_off(Failure::Fault, code, "ended its stream before the reply was finished");
+                return self.break_off(
+                    Failure::Fault,
+                    code,
+                    "ended its stream before the reply was finished",
+                );
             }
         };
         self.backend.learn_from(error);
-        let failure = match blame(self.backend.engine(), self.endpoint, error.status.unwrap_or(500), error) {
-            Blame::Backend | Blame::Account => Failure::Fault,
-            Blame::Busy => Failure::Busy,
-            _ => Failure::BadOutput,
-        };
+        let failure =
+            match blame(self.backend.engine(), self.endpoint, error.status.unwrap_or(500), error) {
+                Blame::Backend | Blame::Account => Failure::Fault,
+                Blame::Busy => Failure::Busy,
+                _ => Failure::BadOutput,
+            };
         let mut breakage = self.break_off(failure, code, "sent an error in its stream");
         // An error about what the model wrote is the client's own business.
         if failure == Failure::BadOutput || !self.keeps_errors_private {

@@ -33,7 +33,9 @@ impl Shadows {
         trial.pair = Some(fastrand::u64(..));
         // Held from before the check, so that no copy starts after `abort_all`.
         let mut tasks = self.0.lock();
-        let place = copy.take_place(&proxy.experiments).filter(|_| !proxy.telemetry.in_flight.is_draining());
+        let place = copy
+            .take_place(&proxy.experiments)
+            .filter(|_| !proxy.telemetry.in_flight.is_draining());
         let Some(place) = place else { return copy.count_as_skipped(&proxy.experiments) };
 
         let record = Record {
@@ -45,14 +47,18 @@ impl Shadows {
             streamed: real.streamed,
             ..Record::new(real.id.clone(), SystemTime::now(), call.endpoint, real.slo)
         };
-        let recording = Recording::begin(proxy.telemetry.clone(), proxy.fleet.router.clock(), record);
+        let recording =
+            Recording::begin(proxy.telemetry.clone(), proxy.fleet.router.clock(), record);
         // With no tenant, it takes none of that tenant's places or tokens.
         let caller = Caller { snapshot: caller.snapshot.clone(), tenant: None };
         let (proxy, call) = (proxy.clone(), call.clone());
         while tasks.try_join_next().is_some() {}
         tasks.spawn(async move {
             let _place = place;
-            let mut reply = Driver::admit(proxy, caller, call, recording, Some(copy)).respond().await.into_body();
+            let mut reply = Driver::admit(proxy, caller, call, recording, Some(copy))
+                .respond()
+                .await
+                .into_body();
             while reply.frame().await.is_some() {}
         });
     }

@@ -9,15 +9,24 @@ use crate::request::Call;
 use crate::tenants::Caller;
 
 /// Confines the call to that backend, and returns the conversation that it goes on with.
-pub(super) async fn follow(fleet: &Fleet, caller: &Caller, call: &mut Call) -> Result<Option<u64>, ApiError> {
+pub(super) async fn follow(
+    fleet: &Fleet,
+    caller: &Caller,
+    call: &mut Call,
+) -> Result<Option<u64>, ApiError> {
     let Some(id) = &call.continues else { return Ok(None) };
-    let refuse = |code: ErrorCode, why: &str| code.because(format!("{why}; send the whole conversation as input"));
-    let unknown = || refuse(ErrorCode::NotFound, "previous_response_id names no response that is known");
+    let refuse = |code: ErrorCode, why: &str| {
+        code.because(format!("{why}; send the whole conversation as input"))
+    };
+    let unknown =
+        || refuse(ErrorCode::NotFound, "previous_response_id names no response that is known");
     // The client may name it as it chose to, and not as the engine was told to.
     let own_id = caller.own_id(id);
-    let (stored_as, response) = fleet.router.find_response(caller.id(), &[id, &own_id]).await.ok_or_else(unknown)?;
+    let (stored_as, response) =
+        fleet.router.find_response(caller.id(), &[id, &own_id]).await.ok_or_else(unknown)?;
     let mut backends = caller.snapshot.backends();
-    let backend = backends.find(|backend| backend.identity == response.server).ok_or_else(unknown)?;
+    let backend =
+        backends.find(|backend| backend.identity == response.server).ok_or_else(unknown)?;
     if quirks(backend.engine()).forgets_responses {
         let why = format!("backend {} does not keep responses", backend.shown_name);
         return Err(refuse(ErrorCode::InvalidRequest, &why));
@@ -26,9 +35,11 @@ pub(super) async fn follow(fleet: &Fleet, caller: &Caller, call: &mut Call) -> R
         call.rewrite.set_text("previous_response_id", stored_as);
     }
     if !call.route.is_served_by(backend) {
-        let other = fallback::other_model(fleet, caller, call).filter(|route| route.is_served_by(backend));
+        let other =
+            fallback::other_model(fleet, caller, call).filter(|route| route.is_served_by(backend));
         let why = "previous_response_id names a response of another model";
-        (call.route, call.fell_back) = (other.ok_or_else(|| refuse(ErrorCode::InvalidRequest, why))?, true);
+        (call.route, call.fell_back) =
+            (other.ok_or_else(|| refuse(ErrorCode::InvalidRequest, why))?, true);
     }
     call.only = Some([backend.id].into());
     Ok(response.conversation)

@@ -33,7 +33,8 @@ pub(super) async fn receive(
         Ok(Err(ReadError::NoRoom)) => no_room(),
         Err(_) => {
             let limit = limits.client_timeout;
-            let message = format!("the body did not arrive within {limit:?} (limits.client_timeout)");
+            let message =
+                format!("the body did not arrive within {limit:?} (limits.client_timeout)");
             return Err(ErrorCode::RequestTimeout.because(message).into());
         }
     };
@@ -49,9 +50,11 @@ pub(crate) fn discard_body(headers: &HeaderMap, mut body: Incoming) {
 }
 
 pub(super) fn too_large(what: &str, limit: u64) -> ApiError {
-    ErrorCode::RequestTooLarge.because(format!("the {what} is over {limit} bytes (limits.max_body)"))
+    ErrorCode::RequestTooLarge
+        .because(format!("the {what} is over {limit} bytes (limits.max_body)"))
 }
 
 pub(super) fn no_room() -> ApiError {
-    ErrorCode::Overloaded.because("the gateway holds as many bodies as it may (limits.max_buffered)")
+    ErrorCode::Overloaded
+        .because("the gateway holds as many bodies as it may (limits.max_buffered)")
 }

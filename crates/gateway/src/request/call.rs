@@ -95,7 +95,8 @@ impl Call {
         let is_all_text =
             !(self.prompt.has_media() || self.continues.is_some() || self.endpoint.is_opaque());
         // A token of text is at least a byte.
-        let of_text = (self.body_bytes as u32).saturating_add(MAX_TEMPLATE_TOKENS.saturating_mul(inputs));
+        let of_text =
+            (self.body_bytes as u32).saturating_add(MAX_TEMPLATE_TOKENS.saturating_mul(inputs));
         let prompt = if is_all_text { of_text } else { MAX_PROMPT_TOKENS };
         let output = self.max_output().unwrap_or(u32::MAX);
         let output = output.clamp(ALWAYS_PLAUSIBLE_OUTPUT_TOKENS, MAX_OUTPUT_TOKENS);

@@ -46,8 +46,9 @@ pub(super) fn is_official_sdk(client: &HeaderMap) -> bool {
 
 /// Its `Content-Type`, if it is a multipart form.
 pub(super) fn form_type(client: &HeaderMap) -> Option<&HeaderValue> {
-    let is_form =
-        |kind: &&HeaderValue| kind.as_bytes().to_ascii_lowercase().starts_with(b"multipart/form-data");
+    let is_form = |kind: &&HeaderValue| {
+        kind.as_bytes().to_ascii_lowercase().starts_with(b"multipart/form-data")
+    };
     client.get(CONTENT_TYPE).filter(is_form)
 }
 

@@ -101,7 +101,9 @@ impl Received {
             body = body.slice(BYTE_ORDER_MARK.len()..);
         }
         let mut view = match form_type {
-            Some(kind) => RequestView::scan_form(endpoint, kind.to_str().unwrap_or_default(), &body),
+            Some(kind) => {
+                RequestView::scan_form(endpoint, kind.to_str().unwrap_or_default(), &body)
+            }
             None => RequestView::scan(endpoint, &body),
         }?;
         check_shape(&view, limits)?;
@@ -117,7 +119,8 @@ impl Received {
         view.assume(&route.parameters);
 
         let named = headers::session(&sent).map(|name| xxh3_64(name.as_bytes()));
-        let named = named.or_else(|| view.text("prompt_cache_key").map(|key| xxh3_64(key.as_bytes())));
+        let named =
+            named.or_else(|| view.text("prompt_cache_key").map(|key| xxh3_64(key.as_bytes())));
         let prompt = Prompt::measure(&view, route.tokenizer.get().map(Arc::as_ref));
         Ok(Call {
             route,

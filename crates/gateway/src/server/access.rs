@@ -111,7 +111,8 @@ impl<'a> Access<'a> {
         let host_is_ours = host.is_none_or(|host| self.is_ours(host));
         // On a network its names are known only if the config lists them.
         let knows_its_names = self.on_loopback || !self.allowed.hosts.is_empty();
-        let ([host_fix, origin_fix], refuse) = (self.fixes, |why| ErrorCode::Forbidden.because(why));
+        let ([host_fix, origin_fix], refuse) =
+            (self.fixes, |why| ErrorCode::Forbidden.because(why));
         if knows_its_names && !host_is_ours && !self.has_keys && !self.is_address(host) {
             return Err(refuse(format!("the Host header is not this machine's; {host_fix}")));
         }

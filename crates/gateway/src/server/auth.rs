@@ -65,7 +65,8 @@ where
         if let Some(caller) = caller {
             return Either::Left(self.inner.call((caller, target, request)));
         }
-        let (AuthLayer { refusals, peer }, (head, body)) = (self.layer.clone(), request.into_parts());
+        let (AuthLayer { refusals, peer }, (head, body)) =
+            (self.layer.clone(), request.into_parts());
         Either::Right(Box::pin(async move {
             let error = refusals.refuse("api", "API key", &head.headers, peer).await;
             discard_body(&head.headers, body);

@@ -7,10 +7,15 @@ use tailwise_scheduler::TenantStatus;
 
 pub(super) fn add(headers: &mut HeaderMap, status: &TenantStatus) {
     let names = [
-        ["x-ratelimit-limit-requests", "x-ratelimit-remaining-requests", "x-ratelimit-reset-requests"],
+        [
+            "x-ratelimit-limit-requests",
+            "x-ratelimit-remaining-requests",
+            "x-ratelimit-reset-requests",
+        ],
         ["x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"],
     ];
-    for (allowance, [limit, remaining, reset]) in [status.requests, status.tokens].iter().zip(names) {
+    for (allowance, [limit, remaining, reset]) in [status.requests, status.tokens].iter().zip(names)
+    {
         let Some(allowance) = allowance else { continue };
         headers.insert(limit, allowance.limit.into());
         headers.insert(remaining, allowance.remaining.into());

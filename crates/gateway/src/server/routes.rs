@@ -98,7 +98,10 @@ impl Service<(Caller, Target, Request<Incoming>)> for Routes {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, (caller, target, request): (Caller, Target, Request<Incoming>)) -> Self::Future {
+    fn call(
+        &mut self,
+        (caller, target, request): (Caller, Target, Request<Incoming>),
+    ) -> Self::Future {
         let proxy = &self.proxy;
         let page = match target {
             Target::Proxied(endpoint) => return self.proxied(caller, endpoint, request),
@@ -106,7 +109,8 @@ impl Service<(Caller, Target, Request<Incoming>)> for Routes {
             Target::Model(name) => models::one(proxy, &caller, &name),
             Target::Health => Ok(json!({"status": "ok"})),
             Target::Ready => {
-                let ready = proxy.check_not_draining().and_then(|()| proxy.check_some_backend_is_up());
+                let ready =
+                    proxy.check_not_draining().and_then(|()| proxy.check_some_backend_is_up());
                 ready.map(|()| json!({"status": "ready"}))
             }
             Target::Unknown => Err(unknown_route(request.uri().path())),

@@ -41,7 +41,9 @@ impl StalledStreams {
 
     pub fn cut_off_after(&self, limit: Duration) {
         let mut streams = std::mem::take(&mut *self.0.lock());
-        streams.retain(|stream| stream.upgrade().is_some_and(|stream| !stream.lock().cut_off_after(limit)));
+        streams.retain(|stream| {
+            stream.upgrade().is_some_and(|stream| !stream.lock().cut_off_after(limit))
+        });
         self.0.lock().append(&mut streams);
     }
 }
@@ -63,7 +65,10 @@ impl Body for Watched {
     type Data = Bytes;
     type Error = io::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let mut stream = self.0.lock();
         let Some(body) = &mut stream.body else {
             return Poll::Ready(Some(Err(io::ErrorKind::TimedOut.into())));

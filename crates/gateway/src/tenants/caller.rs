@@ -26,7 +26,8 @@ impl Caller {
     /// `None` if it needs a key and has no valid one.
     pub fn recognise(snapshot: Arc<Snapshot>, headers: &HeaderMap) -> Option<Self> {
         let tenant = keys_in(headers).find_map(|key| snapshot.tenants.with_key(key)).cloned();
-        (tenant.is_some() || snapshot.config.auth == Auth::None).then_some(Self { snapshot, tenant })
+        (tenant.is_some() || snapshot.config.auth == Auth::None)
+            .then_some(Self { snapshot, tenant })
     }
 
     pub fn id(&self) -> TenantId {
@@ -88,7 +89,8 @@ impl Caller {
         } else if self.snapshot.tenants.has_private_caches
             && given.trim_start_matches('"').starts_with(SALT_PREFIX)
         {
-            let message = format!("a cache_salt may not start with {SALT_PREFIX:?}; choose another");
+            let message =
+                format!("a cache_salt may not start with {SALT_PREFIX:?}; choose another");
             return Err(ErrorCode::InvalidRequest.because(message));
         }
         Ok(())

@@ -69,7 +69,8 @@ fn count_failure(failures: &Rate, peer: IpAddr) -> Duration {
         IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
         IpAddr::V6(address) => address.to_bits() >> 64 << 64,
     };
-    let count = failures.observe(&source, 1) + failures.rate_with(&source, |rate| rate.prev_samples);
+    let count =
+        failures.observe(&source, 1) + failures.rate_with(&source, |rate| rate.prev_samples);
     let steps = u32::try_from(count - FREE_FAILURES).unwrap_or(0);
     DELAY_STEP.saturating_mul(steps).min(LONGEST_DELAY)
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tailwise_core::Metric;
+use utoipa::ToSchema;
 
 use super::{Entry, State};
 use crate::{Error, lock_folder};
@@ -56,9 +57,10 @@ pub struct Epoch {
 }
 
 /// What is asked of an experiment.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
 pub struct Question {
     #[serde(serialize_with = "write_name", deserialize_with = "read_name")]
+    #[schema(value_type = String)]
     pub metric: Metric,
     /// A smaller difference does not matter: in attainment, or as a share of a latency.
     pub margin: f64,
@@ -72,7 +74,7 @@ pub struct InService {
     pub backends: Vec<u32>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, ToSchema)]
 pub struct EpochArm {
     pub name: String,
     pub backends: Vec<String>,
@@ -84,7 +86,7 @@ pub struct EpochArm {
 }
 
 /// Every value that its backends had in the epoch; none if they did not tell.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, ToSchema)]
 pub struct ArmFacts {
     pub engines: BTreeSet<String>,
     #[serde(default)]

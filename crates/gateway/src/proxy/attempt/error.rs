@@ -81,15 +81,20 @@ impl<'a> Classifier<'a> {
         }
         let failure = match blame(backend.engine(), call.endpoint, status, error) {
             // The engine's words about the backend's key or account are not for the client.
-            Blame::Account => return Err(self.fault(format!("{cause}; check its api_key and credit"))),
+            Blame::Account => {
+                return Err(self.fault(format!("{cause}; check its api_key and credit")));
+            }
             Blame::Overflow(overflow) if call.max_output() != Some(0) => {
                 return Err(self.overflowed(overflow));
             }
             Blame::Request | Blame::Overflow(_) => return Ok(Answer::EngineRefused(response)),
             Blame::Busy => return Err(self.busy(cause, said, retry_after)),
-            Blame::Backend => return Err(self.own(Failure::Erred, ErrorCode::BackendError, cause, said)),
+            Blame::Backend => {
+                return Err(self.own(Failure::Erred, ErrorCode::BackendError, cause, said));
+            }
             Blame::Output => {
-                let mut error = self.own(Failure::BadOutput, ErrorCode::BackendError, cause, &error.message);
+                let mut error =
+                    self.own(Failure::BadOutput, ErrorCode::BackendError, cause, &error.message);
                 error.may_have_crashed = false;
                 return Err(error);
             }
@@ -121,7 +126,9 @@ impl<'a> Classifier<'a> {
 
     pub fn unsent(self, error: &SendError) -> Box<AttemptError> {
         let (failure, code) = match error {
-            SendError::Connect(_) | SendError::Died(_) => (Failure::Unreachable, ErrorCode::BackendError),
+            SendError::Connect(_) | SendError::Died(_) => {
+                (Failure::Unreachable, ErrorCode::BackendError)
+            }
             SendError::Exhausted(_) => (Failure::Declined, ErrorCode::Overloaded),
             // A burst can fill a live engine's accept queue, so a timeout does not prove it gone.
             _ => (Failure::Fault, ErrorCode::BackendError),
@@ -136,7 +143,10 @@ impl<'a> Classifier<'a> {
     }
 
     pub fn too_large(self) -> Box<AttemptError> {
-        self.fault(format!("sent over {} bytes (limits.max_reply)", self.attempt.limits().max_reply))
+        self.fault(format!(
+            "sent over {} bytes (limits.max_reply)",
+            self.attempt.limits().max_reply
+        ))
     }
 
     pub fn fault(self, cause: String) -> Box<AttemptError> {
@@ -144,9 +154,16 @@ impl<'a> Classifier<'a> {
     }
 
     /// An error that the client would get in the gateway's own shape.
-    pub fn own(self, failure: Failure, code: ErrorCode, cause: String, engine_said: &str) -> Box<AttemptError> {
+    pub fn own(
+        self,
+        failure: Failure,
+        code: ErrorCode,
+        cause: String,
+        engine_said: &str,
+    ) -> Box<AttemptError> {
         let colon = if engine_said.is_empty() { "" } else { ": " };
-        let message = format!("backend {} {cause}{colon}{engine_said}", self.attempt.backend.shown_name);
+        let message =
+            format!("backend {} {cause}{colon}{engine_said}", self.attempt.backend.shown_name);
         let mut error = AttemptError::new(failure, Answer::Refused(code.because(message)), cause);
         error.may_have_crashed = code == ErrorCode::BackendError;
         error
@@ -155,7 +172,8 @@ impl<'a> Classifier<'a> {
     /// The client gets the gateway's words for this, since agents do not act on the engines' own.
     fn overflowed(self, overflow: Overflow) -> Box<AttemptError> {
         let context = overflow.context.or(self.attempt.placement.context.known());
-        let failure = context.map_or(Failure::Declined, |tokens| Failure::Lacks(Lack::Context(tokens)));
+        let failure =
+            context.map_or(Failure::Declined, |tokens| Failure::Lacks(Lack::Context(tokens)));
         // vLLM stops counting one token past the context, so that count is not the prompt's.
         let tokens = overflow.prompt.filter(|tokens| Some(tokens.saturating_sub(1)) != context);
         let answer = Answer::Refused(ApiError::overflow(tokens, context));
@@ -164,7 +182,12 @@ impl<'a> Classifier<'a> {
         error
     }
 
-    fn busy(self, cause: String, engine_said: &str, retry_after: Option<Duration>) -> Box<AttemptError> {
+    fn busy(
+        self,
+        cause: String,
+        engine_said: &str,
+        retry_after: Option<Duration>,
+    ) -> Box<AttemptError> {
         let mut busy = self.own(Failure::Busy, ErrorCode::Overloaded, cause, engine_said);
         if let (Some(time), Answer::Refused(error)) = (retry_after, &mut busy.answer) {
             error.retry_after = time;

@@ -87,7 +87,11 @@ impl<'a> TruncationCheck<'a> {
         let may_overflow = self.most_tokens() > self.context;
         let view = may_overflow.then(|| RequestView::scan(call.endpoint, &call.body).ok());
         let Some(view) = view.flatten() else { return Ok(Some(false)) };
-        let answer = would_truncate(&self.attempt.slow_prober(), &placement.model, &view, self.context).await;
-        answer.map_err(|error| self.attempt.errors().fault(format!("could not size the prompt: {error}")))
+        let answer =
+            would_truncate(&self.attempt.slow_prober(), &placement.model, &view, self.context)
+                .await;
+        answer.map_err(|error| {
+            self.attempt.errors().fault(format!("could not size the prompt: {error}"))
+        })
     }
 }

@@ -75,9 +75,14 @@ impl Masked {
         }
     }
 
-    pub(in crate::proxy) fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Option<io::Result<Bytes>>> {
+    pub(in crate::proxy) fn poll_bytes(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Bytes>>> {
         ready!(self.poll_due(cx));
-        let Some((due, part)) = self.next_due().zip(self.held.pop_front()) else { return Poll::Ready(None) };
+        let Some((due, part)) = self.next_due().zip(self.held.pop_front()) else {
+            return Poll::Ready(None);
+        };
         let paused = (due - part.read_at).saturating_sub(self.mask.delay);
         self.mask.paused.store(paused.as_micros() as u64, Ordering::Relaxed);
         (self.last_due, self.held_bytes) = (Some(due), self.held_bytes - part.bytes.len());
@@ -95,7 +100,9 @@ impl Masked {
     /// It is worked out at each poll, since a stall ends early if the engine refuses its request.
     fn next_due(&self) -> Option<Instant> {
         let part = self.held.front()?;
-        let due = self.last_due.map_or(part.read_at + self.mask.delay, |last| (last + part.gap).max(part.read_at));
+        let due = self
+            .last_due
+            .map_or(part.read_at + self.mask.delay, |last| (last + part.gap).max(part.read_at));
         let stall = self.mask.cache.stall_of(self.mask.tenant).filter(|stall| stall.since <= due);
         Some(stall.map_or(due, |stall| due.max(stall.until)))
     }
@@ -122,7 +129,8 @@ impl Masked {
 
     fn hold(&mut self, bytes: Bytes) {
         let (mask, read_at) = (&self.mask, Instant::now());
-        let mut gap = self.last_read_at.replace(read_at).map_or(Duration::ZERO, |last| read_at - last);
+        let mut gap =
+            self.last_read_at.replace(read_at).map_or(Duration::ZERO, |last| read_at - last);
         if mask.cache.stall_of(mask.tenant).is_some_and(|stall| stall.until > read_at) {
             // What the engine really took for the prefill must not show after the stall.
             gap = gap.min(mask.step.saturating_mul(MAX_GAP_STEPS));

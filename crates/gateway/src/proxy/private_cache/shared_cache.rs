@@ -97,7 +97,11 @@ impl SharedCache {
 
     pub fn begin_stall(&self, tenant: TenantId, prefill: Duration) -> Undo {
         let (mut stalls, now) = (self.stalls.lock(), Instant::now());
-        let stall = stalls.get_or_insert_mut(tenant, || Stall { since: now, until: now, saved: Duration::ZERO });
+        let stall = stalls.get_or_insert_mut(tenant, || Stall {
+            since: now,
+            until: now,
+            saved: Duration::ZERO,
+        });
         if stall.until <= now {
             stall.since = now;
         }
@@ -108,7 +112,9 @@ impl SharedCache {
 
     /// For a request that the engine refused, and so would not have prefilled.
     pub fn undo_stall(&self, tenant: TenantId, undo: Undo) {
-        if let Some(stall) = self.stalls.lock().peek_mut(&tenant).filter(|stall| stall.until == undo.after) {
+        if let Some(stall) =
+            self.stalls.lock().peek_mut(&tenant).filter(|stall| stall.until == undo.after)
+        {
             stall.until = undo.before;
         }
     }
