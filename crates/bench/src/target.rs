@@ -6,7 +6,7 @@ use anyhow::{anyhow, bail};
 use tailwise_config::Backend;
 use tailwise_core::EngineKind;
 use tailwise_engines::client::{Client, Prober};
-use tailwise_engines::{Facts, ModelFacts, survey};
+use tailwise_engines::{Facts, ModelFacts, probe};
 
 use crate::TargetSpec;
 use crate::results::Contract;
@@ -71,7 +71,7 @@ impl Target {
 }
 
 async fn facts(upstream: &Client) -> anyhow::Result<Facts> {
-    survey(&Prober { client: upstream, timeout: CONNECT_TIMEOUT }, None)
+    probe(&Prober { client: upstream, timeout: CONNECT_TIMEOUT }, None)
         .await
         .map_err(anyhow::Error::from)
 }

@@ -29,7 +29,7 @@ pub use llamacpp::is_shared_pool_overflow;
 pub use ollama::{SAFE_UNKNOWN_CONTEXT, load_model, would_truncate};
 
 /// Finds out what a backend is and what it serves. `configured` skips the recognition.
-pub async fn survey(
+pub async fn probe(
     server: &impl Fetch,
     configured: Option<EngineKind>,
 ) -> Result<Facts, ProbeError> {

@@ -3,7 +3,7 @@
 
 use bytes::Bytes;
 use tailwise_core::EngineKind;
-use tailwise_engines::{Fetch, Page, ProbeError, check_health, read_load, survey};
+use tailwise_engines::{Fetch, Page, ProbeError, check_health, probe, read_load};
 
 struct Pages<'a>(&'a [(&'static str, &'a str)]);
 
@@ -41,7 +41,7 @@ async fn sglangs_load_is_read_under_every_name() {
 async fn sglang_is_not_taken_for_ollama_and_its_adapters_are_named_after_their_base() {
     let models = r#"{"data":[{"id":"base","owned_by":"sglang","max_model_len":4096},{"id":"sql","parent":"base"}]}"#;
     let facts =
-        survey(&Pages(&[("/v1/models", models), ("/api/version", r#"{"version":"1"}"#)]), None)
+        probe(&Pages(&[("/v1/models", models), ("/api/version", r#"{"version":"1"}"#)]), None)
             .await
             .unwrap();
     let adapter = facts.model("sql").unwrap();
@@ -68,7 +68,7 @@ async fn an_engine_that_sleeps_behind_a_good_health_check_is_not_ready() {
             1 - awake
         );
         assert_eq!(
-            survey(&Pages(&[("/metrics", &page)]), Some(EngineKind::Vllm)).await.is_ok(),
+            probe(&Pages(&[("/metrics", &page)]), Some(EngineKind::Vllm)).await.is_ok(),
             is_ready
         );
     }
@@ -78,7 +78,7 @@ async fn an_engine_that_sleeps_behind_a_good_health_check_is_not_ready() {
 async fn llamacpp_in_router_mode_tells_what_is_loaded_and_is_not_scraped() {
     let models = r#"{"data":[{"id":"a","owned_by":"llamacpp","status":{"value":"loaded"}},{"id":"b","status":{"value":"unloaded"}}]}"#;
     let server = Pages(&[("/v1/models", models), ("/props", r#"{"role":"router"}"#)]);
-    let facts = survey(&server, None).await.unwrap();
+    let facts = probe(&server, None).await.unwrap();
     assert_eq!(facts.models.iter().map(|it| it.unloaded).collect::<Vec<_>>(), [false, true]);
     assert_eq!(read_load(&server, facts.engine).await, Ok(None));
 }

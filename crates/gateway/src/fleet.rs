@@ -110,7 +110,7 @@ impl Fleet {
         let _in_order = server.reading_facts.lock().await;
         let hosted = Some(backend.engine()).filter(|engine| *engine == EngineKind::Hosted);
         let configured = backend.spec.engine.or(hosted);
-        let mut facts = tailwise_engines::survey(&backend.prober(), configured).await?;
+        let mut facts = tailwise_engines::probe(&backend.prober(), configured).await?;
         if has_restarted {
             server.has_overflowed.store(false, Ordering::Relaxed);
             server.verified_contexts.lock().clear();

@@ -8,7 +8,7 @@ use http::{HeaderMap, Method};
 use tailwise_core::EngineKind;
 
 use super::{Client, JSON, SendError};
-use crate::{Facts, Fetch, Page, ProbeError, check_health, survey};
+use crate::{Facts, Fetch, Page, ProbeError, check_health, probe};
 
 const MAX_PAGE_BYTES: u64 = 16 << 20;
 
@@ -29,7 +29,7 @@ impl<'a> Prober<'a> {
         &self,
         configured: Option<EngineKind>,
     ) -> Result<Facts, ProbeError> {
-        let facts = survey(self, configured).await?;
+        let facts = probe(self, configured).await?;
         check_health(self, facts.engine).await.map(|()| facts)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use tailwise_core::EngineKind;
-use tailwise_engines::{Cache, Fetch, Load, Page, ProbeError, check_health, read_load, survey};
+use tailwise_engines::{Cache, Fetch, Load, Page, ProbeError, check_health, probe, read_load};
 
 /// Serves an engine's captured pages, and 404 elsewhere.
 struct Recorded(HashMap<&'static str, Page>);
@@ -52,7 +52,7 @@ impl Fetch for Recorded {
 #[tokio::test]
 async fn vllm_under_either_frontend() {
     for server in [Recorded::of("vllm"), Recorded::of("vllm-rust")] {
-        let facts = survey(&server, None).await.unwrap();
+        let facts = probe(&server, None).await.unwrap();
         assert_eq!((facts.engine, facts.version.as_deref()), (EngineKind::Vllm, Some("0.35.0")));
         assert_eq!((facts.kv_tokens, facts.slots, facts.cache), (Some(8640), None, Cache::Recent));
         assert_eq!(facts.model("smollm2").unwrap().context, Some(2048));
@@ -68,7 +68,7 @@ async fn the_kv_memory_of_data_parallel_ranks_adds_up() {
     let info = "\nvllm:cache_config_info{";
     let two_ranks = format!("{info}engine=\"1\",kv_cache_size_tokens=\"8640\"}} 1.0{info}");
     let server = Recorded::of("vllm").edit("/metrics", info, &two_ranks);
-    assert_eq!(survey(&server, None).await.unwrap().kv_tokens, Some(2 * 8640));
+    assert_eq!(probe(&server, None).await.unwrap().kv_tokens, Some(2 * 8640));
 }
 
 #[tokio::test]
@@ -77,14 +77,14 @@ async fn an_old_vllm_with_its_cache_off() {
         .edit("/metrics", "kv_cache_size_tokens=\"8640\"", "kv_cache_size_tokens=\"None\"")
         .edit("/metrics", "num_gpu_blocks=\"135\"", "num_gpu_blocks=\"100\"")
         .edit("/metrics", "enable_prefix_caching=\"True\"", "enable_prefix_caching=\"False\"");
-    let facts = survey(&server, None).await.unwrap();
+    let facts = probe(&server, None).await.unwrap();
     assert_eq!((facts.kv_tokens, facts.cache), (Some(6400), Cache::Off));
 }
 
 #[tokio::test]
 async fn llamacpp_with_split_or_shared_slots() {
     let server = Recorded::of("llamacpp");
-    let facts = survey(&server, None).await.unwrap();
+    let facts = probe(&server, None).await.unwrap();
     assert_eq!(
         (facts.engine, facts.version.as_deref()),
         (EngineKind::LlamaCpp, Some("b1-3c585b3"))
@@ -98,7 +98,7 @@ async fn llamacpp_with_split_or_shared_slots() {
     assert_eq!(load, Ok(Some(Load { running: 2, waiting: 2, kv_usage: None, preemptions: None })));
 
     let server = server.edit("/props", "\"total_slots\":2", "\"total_slots\":4");
-    let facts = survey(&server, None).await.unwrap();
+    let facts = probe(&server, None).await.unwrap();
     assert_eq!((facts.kv_tokens, facts.kv_overflow_is_fatal), (Some(2048), true));
 }
 
@@ -111,7 +111,7 @@ async fn a_sleeping_llamacpp_is_not_scraped() {
 
 #[tokio::test]
 async fn ollama_tells_the_context_of_loaded_models_only() {
-    let facts = survey(&Recorded::of("ollama"), None).await.unwrap();
+    let facts = probe(&Recorded::of("ollama"), None).await.unwrap();
     assert_eq!((facts.engine, facts.version.as_deref()), (EngineKind::Ollama, Some("0.24.0")));
     let (loaded, other) = (facts.model("SmolLM2").unwrap(), facts.model("smollm2-st").unwrap());
     assert_eq!((loaded.context, loaded.unloaded, loaded.on_gpu), (Some(2048), false, Some(0.0)));
@@ -121,9 +121,9 @@ async fn ollama_tells_the_context_of_loaded_models_only() {
 #[tokio::test]
 async fn any_other_server_is_generic() {
     let server = Recorded::of("ollama").failing("/api/version", 404);
-    let facts = survey(&server, None).await.unwrap();
+    let facts = probe(&server, None).await.unwrap();
     assert_eq!((facts.engine, facts.models.len()), (EngineKind::Generic, 2));
-    let unlisted = survey(&Recorded(HashMap::new()), None).await.unwrap();
+    let unlisted = probe(&Recorded(HashMap::new()), None).await.unwrap();
     assert_eq!((unlisted.engine, unlisted.models.len()), (EngineKind::Generic, 0));
 }
 
@@ -135,7 +135,7 @@ async fn failures_name_their_cause() {
         Err(ProbeError::Status("/health".into(), 503))
     );
     let locked = Recorded::of("llamacpp").failing("/props", 401);
-    assert_eq!(survey(&locked, None).await, Err(ProbeError::Unauthorized("/props".into())));
+    assert_eq!(probe(&locked, None).await, Err(ProbeError::Unauthorized("/props".into())));
     let renamed = Recorded::of("vllm").edit("/metrics", "num_requests_running", "running");
     assert_eq!(
         read_load(&renamed, EngineKind::Vllm).await,
