@@ -50,7 +50,6 @@ fn hits_are_shown_where_a_salt_keeps_them_apart_or_nobody_is_private() {
 /// Only lower bounds are asserted, which a slow machine cannot break.
 #[test]
 fn a_hit_on_another_tenants_prefix_comes_no_sooner_than_a_miss() {
-    const PREFILL: Duration = Duration::from_millis(300);
     let mocks = [Mock::new("a", Face::LlamaCpp)];
     let gateway = Gateway::over(&mocks, TWO);
     mocks[0].answer(|call| {
@@ -71,25 +70,35 @@ fn a_hit_on_another_tenants_prefix_comes_no_sooner_than_a_miss() {
     assert!(gateway.records(8)[4]["ttft_us"].as_u64().unwrap() > 150_000);
 }
 
-/// A tenant that watches its other requests must see a prefill there too.
-#[test]
-fn a_hit_on_another_tenants_prefix_stalls_its_tenants_replies_and_keeps_its_slot() {
-    const PREFILL: Duration = Duration::from_millis(400);
-    let mocks = [Mock::new("a", Face::LlamaCpp)];
+const PREFILL: Duration = Duration::from_millis(400);
+
+/// A llama.cpp with three slots, on which `t` has had four prompts of 1,000 words prefilled.
+fn after_four_prompts_of_t(mocks: &[Mock; 1]) -> Gateway {
     let gateway =
-        Gateway::over(&mocks, &format!("{TWO}backends.a.slots = 3\nbackends.a.kv_tokens = 100000"));
+        Gateway::over(mocks, &format!("{TWO}backends.a.slots = 3\nbackends.a.kv_tokens = 100000"));
     mocks[0].answer(|call| {
         std::thread::sleep(PREFILL);
         call.ok();
     });
     (0..4).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("t"))));
-    let gate = Gate::on(&mocks);
-    let mut watcher = gateway.open(&stream("Hi").key("u"));
-    let mut running = gate.next();
-    running.begin(&token("before"));
-    watcher.read_until("before");
-    let mut whole = gateway.open(&chat("Hello").key("u"));
-    let whole_call = gate.next();
+    gateway
+}
+
+/// A stream of `u` that has had its first token.
+fn watching(gateway: &Gateway, gate: &Gate) -> (Client, Call) {
+    let (mut client, mut call) = (gateway.open(&stream("Hi").key("u")), gate.next());
+    call.begin(&token("before"));
+    client.read_until("before");
+    (client, call)
+}
+
+/// A tenant that watches its other requests must see a prefill there too.
+#[test]
+fn a_hit_on_another_tenants_prefix_stalls_its_tenants_replies_and_keeps_its_slot() {
+    let mocks = [Mock::new("a", Face::LlamaCpp)];
+    let (gateway, gate) = (after_four_prompts_of_t(&mocks), Gate::on(&mocks));
+    let (mut watcher, mut running) = watching(&gateway, &gate);
+    let (mut whole, whole_call) = (gateway.open(&chat("Hello").key("u")), gate.next());
 
     let started = Instant::now();
     let mut guess = gateway.open(&stream(&words(0, 1000)).key("u"));
@@ -99,15 +108,75 @@ fn a_hit_on_another_tenants_prefix_stalls_its_tenants_replies_and_keeps_its_slot
     let took = std::thread::scope(|scope| {
         let watching = scope.spawn(|| (watcher.read_until("during"), started.elapsed()).1);
         let _next_call = gate.next();
-        let slot_freed = started.elapsed();
-        [slot_freed, watching.join().unwrap()]
+        [started.elapsed(), watching.join().unwrap()]
     });
     assert!(took.iter().all(|time| *time > PREFILL * 3 / 4), "{took:?}");
     guess.finish().served_by();
     let answered = Instant::now();
     whole_call.ok();
     whole.finish().served_by();
+    assert!(answered.elapsed() > PREFILL / 4);
+}
+
+#[test]
+fn a_stalled_streams_record_has_the_times_that_its_client_saw() {
+    let mocks = [Mock::new("a", Face::LlamaCpp)];
+    let (gateway, gate) = (after_four_prompts_of_t(&mocks), Gate::on(&mocks));
+    let (mut watcher, mut running) = watching(&gateway, &gate);
+    let mut guess = gateway.open(&stream(&words(0, 1000)).key("u"));
+    gate.next().ok();
+    running.send(&token("during"));
+    running.finish();
+    for client in [&mut watcher, &mut guess] {
+        client.finish().served_by();
+    }
+    let record = &gateway.records(6)[4];
+    assert!(record["tpot_us"].as_u64().unwrap() > 300_000, "{record}");
+}
+
+/// The prompt is so long that its stall would outlast the test's wait.
+#[test]
+fn a_guess_that_the_engine_refuses_stalls_nothing() {
+    let mocks = [Mock::new("a", Face::Generic)];
+    let gateway = Gateway::over(&mocks, TWO);
+    mocks[0].answer(|call| {
+        std::thread::sleep(PREFILL);
+        call.ok();
+    });
+    (0..4).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("t"))));
+    let (gate, secret) = (Gate::on(&mocks), stream(&words(9, 400_000)));
+    let _victim = (gateway.open(&secret.clone().key("t")), gate.next());
+    let (mut watcher, mut running) = watching(&gateway, &gate);
+    let mut guess = gateway.open(&secret.key("u"));
+    gate.next().reply(400, r#"{"error":{"message":"n must be 1"}}"#);
+    assert_eq!(guess.finish().status, 400);
+    running.send(&token("after"));
+    watcher.read_until("after");
+}
+
+#[test]
+fn hits_that_an_engine_reports_add_their_time_however_long_the_reply_took() {
+    let mocks = [Mock::new("a", Face::LlamaCpp)];
+    let (gateway, gate) = (after_four_prompts_of_t(&mocks), Gate::on(&mocks));
+    let (mut client, call) = (gateway.open(&chat(&words(7, 1000)).key("u")), gate.next());
+    std::thread::sleep(PREFILL * 2);
+    let usage = json!({"prompt_tokens": 1000, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 999}});
+    let answered = Instant::now();
+    call.reply(200, &json!({"choices": [], "usage": usage}).to_string());
+    client.finish().served_by();
     assert!(answered.elapsed() > PREFILL * 3 / 4);
+}
+
+#[test]
+fn one_tenants_hidden_hits_teach_no_prefill_speed() {
+    let mocks = [Mock::new("a", Face::LlamaCpp)];
+    let gateway = after_four_prompts_of_t(&mocks);
+    let learnt = || gateway.metric("backend_prefill_tokens_per_second");
+    let before = learnt();
+    // To the gateway these are new, and the engine answers as if it had them cached.
+    mocks[0].answer(Call::ok);
+    (10..18).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("u"))));
+    assert!(before > 0.0 && learnt() < before * 2.5, "{before} became {}", learnt());
 }
 
 #[test]

@@ -89,7 +89,8 @@ impl Mask {
         // rough, so only a likely hit is made to wait for one.
         let under_load =
             if self.may_hit_anothers_prefix { placement.prediction.ttft } else { Duration::ZERO };
-        let first_token = placement.idle_prefill.max(under_load);
+        // A miss would have added no more than its own prefill to whatever it waited for.
+        let first_token = placement.idle_prefill.max(under_load.min(took + placement.idle_prefill));
         let (own_delay, stalled) = match answer {
             Some(Answer::Streamed(_)) => (first_token.saturating_sub(took), Duration::ZERO),
             Some(Answer::Whole(response)) => {
