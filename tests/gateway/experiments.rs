@@ -281,7 +281,9 @@ fn tenants_that_only_the_control_serves_make_it_unfair() {
     let tenants = "tenants.qa.keys = ['q']\ntenants.prod.keys = ['p']\n";
     let gateway = Gateway::over(&mocks, &format!("{tenants}{A_B}tenants = ['qa']"));
     for conversation in 0..60 {
-        ["p", "p", "q"].map(|key| gateway.call(&turn(conversation).key(key)));
+        for key in ["p", "p", "q"] {
+            gateway.call(&turn(conversation).key(key));
+        }
     }
     gateway.records(180);
     let report = experiment_report(&gateway, "");
@@ -299,7 +301,8 @@ fn a_report_merges_replicas_whatever_their_epochs_numbers() {
     first.routes(0..30);
     second.routes(20..40);
     stranger.routes(0..5);
-    [(&first, 30), (&second, 25), (&stranger, 5)].map(|(gateway, count)| gateway.records(count));
+    first.records(30);
+    second.records(25);
     let folders = [&first, &second, &stranger, &second]
         .map(|gateway| gateway.sandbox.path("tailwise-data").display().to_string());
     let report = experiment_report(&first, &format!("--data-dir {}", folders.join(" ")));

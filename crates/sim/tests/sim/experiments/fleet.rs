@@ -345,7 +345,7 @@ impl<'a> Run<'a> {
             (0, _) => self.begin_conversation(self.now),
             (_, Load::Closed(_)) => self.due.push(Reverse((self.now, at))),
             (_, load) => {
-                let mean = if matches!(load, Load::Sessions(_)) { 8.0 } else { 0.5 };
+                let mean = if matches!(load, Load::Sessions(_)) { 8.0 } else { 2.0 };
                 let thinking = Duration::from_secs_f64(exponential(&mut self.rng, mean));
                 self.due.push(Reverse((self.now + thinking, at)));
             }
