@@ -19,9 +19,11 @@ fn restart_engine(gateway: &Gateway, mock: &Mock, props: &str) {
 fn a_change_of_an_engine_starts_one_and_a_restart_of_the_same_engine_does_not() {
     let mocks = [Mock::new("a", Face::Generic), Mock::new("b", Face::LlamaCpp)];
     let mut props: Value = serde_json::from_str(&capture("llamacpp/props.json")).unwrap();
+    props["model_path"] = "/models/smollm2-Q8_0.gguf".into();
+    mocks[1].page("/props", 200, props.to_string());
     let models = "models.smollm2.backends = { a = 'smollm2', b = 'smollm2' }";
     let gateway = Gateway::over(&mocks, &format!("{models}\n{A_B}"));
-    // It tells nothing of itself this time.
+    // The second time, it tells nothing of itself.
     for same in [props.to_string(), "{}".into()] {
         restart_engine(&gateway, &mocks[1], &same);
         assert_eq!(epoch(&gateway), 1);
