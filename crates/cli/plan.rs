@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use tailwise_analysis::{Curve, Key, Report};
 use tailwise_config::SloPatch;
 use tailwise_core::{OnOverload, Policy, Record};
-use tailwise_sim::plan::{Change, Hardware, History, Memory, Sizing, keep_present};
+use tailwise_sim::plan::{Change, Hardware, History, Memory, Model, Sizing, keep_present};
 use tailwise_workload::Recording;
 
 use crate::bench::read_all;
@@ -82,10 +82,10 @@ struct WhatIfArgs {
 
 #[derive(clap::Args)]
 struct MemoryArgs {
-    /// The model's config.json, or its folder
-    config: PathBuf,
-    /// One GPU's memory, such as 24GiB
-    #[arg(long, value_name = "SIZE")]
+    /// A Hub id, a model's folder, its config.json, or a GGUF file
+    model: String,
+    /// One GPU's memory, such as 24GB, which is 24 GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_gpu_memory)]
     gpu: ByteSize,
     /// GPUs that share the model
     #[arg(long, value_name = "N", default_value = "1")]
@@ -96,9 +96,15 @@ struct MemoryArgs {
     /// For activations and the runtime, on each GPU
     #[arg(long, value_name = "SIZE", default_value = "2GiB")]
     overhead: ByteSize,
-    /// Of each weight [default: 16; required for a quantized model]
+    /// Of each weight but the embeddings [default: as the model's files say]
     #[arg(long, value_name = "BITS")]
     weight_bits: Option<f64>,
+    /// The size of all the weights, for a model whose files do not tell
+    #[arg(long, value_name = "SIZE", conflicts_with = "weight_bits")]
+    weights: Option<ByteSize>,
+    /// What one request keeps over all the GPUs, for a model whose files do not tell
+    #[arg(long, value_name = "SIZE", conflicts_with = "kv_bits")]
+    cache_per_request: Option<ByteSize>,
     /// Of each value in the KV cache
     #[arg(long, value_name = "BITS", default_value_t = 16.0)]
     kv_bits: f64,
@@ -110,6 +116,13 @@ struct MemoryArgs {
 fn parse_addition(text: &str) -> Result<(String, usize), String> {
     let Some((name, count)) = text.rsplit_once('=') else { return Ok((text.into(), 1)) };
     Ok((name.into(), count.parse().map_err(|_| "write NAME, or NAME=2 for two of it")?))
+}
+
+/// Memory is sold in powers of two, whichever way the unit is spelt.
+fn parse_gpu_memory(text: &str) -> Result<ByteSize, String> {
+    let text = text.trim().to_lowercase();
+    let stem = text.strip_suffix('b').unwrap_or(&text);
+    if stem.ends_with(['m', 'g', 't']) { format!("{stem}ib").parse() } else { text.parse() }
 }
 
 pub fn run(Args { command, format }: Args) -> anyhow::Result<()> {
@@ -192,24 +205,30 @@ fn bench_records(files: &[PathBuf]) -> anyhow::Result<Vec<Record>> {
 }
 
 fn memory(args: &MemoryArgs, format: Format) -> anyhow::Result<()> {
-    let path =
-        if args.config.is_dir() { args.config.join("config.json") } else { args.config.clone() };
-    let text = std::fs::read_to_string(&path)
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(args.gpu >= ByteSize::mib(1), "--gpu needs a unit, as in 24GiB");
-    ensure!(
-        args.overhead.as_u64() == 0 || args.overhead >= ByteSize::mib(1),
-        "--overhead needs a unit, as in 2GiB"
-    );
+    let sizes = [
+        ("--gpu", Some(args.gpu)),
+        ("--overhead", Some(args.overhead).filter(|size| size.as_u64() > 0)),
+        ("--weights", args.weights),
+        ("--cache-per-request", args.cache_per_request),
+    ];
+    for (flag, size) in sizes {
+        ensure!(
+            size.is_none_or(|size| size >= ByteSize::mb(1)),
+            "{flag} needs a unit, as in 24GiB"
+        );
+    }
     let hardware = Hardware {
         gpu_bytes: args.gpu.as_u64(),
         gpus: args.gpus.get(),
         utilization: args.utilization,
         overhead_bytes: args.overhead.as_u64(),
         weight_bits: args.weight_bits,
+        weights_bytes: args.weights.map(|size| size.as_u64()),
+        request_cache_bytes: args.cache_per_request.map(|size| size.as_u64()),
         kv_bits: args.kv_bits,
         context: args.context.map(NonZeroU32::get),
     };
-    let memory = Memory::of(&text, hardware).with_context(|| path.display().to_string())?;
+    let memory = Model::read(&args.model).and_then(|model| Memory::of(&model, hardware));
+    let memory = memory.with_context(|| args.model.clone())?;
     format.print(&memory, memory.to_page())
 }

@@ -1,5 +1,7 @@
-//! Finds a Hub model's `tokenizer.json` on this machine, or downloads it.
+//! Finds a Hub model's files on this machine, or downloads them.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +13,10 @@ use crate::{LoadError, Tokenizer};
 const MAX_DOWNLOAD_BYTES: u64 = 256 << 20;
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const OFFLINE: &str = "it is not on this machine, and HF_HUB_OFFLINE is set";
+
+/// A file's length, if it is known, and its content.
+type Opened = (Option<u64>, Box<dyn Read>);
 
 pub struct Hub {
     endpoint: String,
@@ -50,13 +56,24 @@ impl Hub {
         if !path.components().all(|part| matches!(part, Component::Normal(_))) {
             return None;
         }
-        let shared = || {
-            let folder = format!("models--{}", model.replace('/', "--"));
-            let repo = self.shared_cache.as_ref()?.join(folder);
-            let revision = std::fs::read_to_string(repo.join("refs/main")).ok()?;
-            Some(repo.join("snapshots").join(revision.trim()).join("tokenizer.json"))
-        };
-        shared().into_iter().chain([self.download_path(model)]).find(|file| file.is_file())
+        let shared = self.snapshot(model).map(|folder| folder.join("tokenizer.json"));
+        shared.into_iter().chain([self.download_path(model)]).find(|file| file.is_file())
+    }
+
+    /// Any file of a model, of which only what is read is downloaded. `None` if there is no such
+    /// file. Offline, it comes from the cache of Hugging Face's clients.
+    pub fn open(&self, id: &str, name: &str) -> Result<Option<Opened>, LoadError> {
+        let failed = |reason: String| LoadError::Download { id: id.to_owned(), reason };
+        if self.offline {
+            let folder = self.snapshot(id).ok_or_else(|| failed(OFFLINE.into()))?;
+            let Ok(file) = File::open(folder.join(name)) else { return Ok(None) };
+            return Ok(Some((file.metadata().ok().map(|facts| facts.len()), Box::new(file))));
+        }
+        match self.get(id, name) {
+            Ok(body) => Ok(Some((body.content_length(), Box::new(body.into_reader())))),
+            Err(ureq::Error::StatusCode(404)) => Ok(None),
+            Err(error) => Err(failed(explain(&error, name))),
+        }
     }
 
     /// Downloads only if this machine lacks it.
@@ -72,14 +89,27 @@ impl Hub {
         Ok(tokenizer)
     }
 
+    fn snapshot(&self, id: &str) -> Option<PathBuf> {
+        let repo = self.shared_cache.as_ref()?.join(format!("models--{}", id.replace('/', "--")));
+        let revision = std::fs::read_to_string(repo.join("refs/main")).ok()?;
+        Some(repo.join("snapshots").join(revision.trim()))
+    }
+
     fn download_path(&self, id: &str) -> PathBuf {
         self.downloads.join(format!("{}.json", id.replace('/', "--")))
     }
 
     fn download(&self, id: &str) -> Result<String, String> {
         if self.offline {
-            return Err("it is not on this machine, and HF_HUB_OFFLINE is set".into());
+            return Err(OFFLINE.into());
         }
+        let read =
+            |mut body: ureq::Body| body.with_config().limit(MAX_DOWNLOAD_BYTES).read_to_string();
+        let name = "tokenizer.json";
+        self.get(id, name).and_then(read).map_err(|error| explain(&error, name))
+    }
+
+    fn get(&self, id: &str, name: &str) -> Result<ureq::Body, ureq::Error> {
         let roots = rustls_native_certs::load_native_certs().certs;
         let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned());
         #[expect(deprecated, reason = "ring builds with a C compiler alone")]
@@ -91,21 +121,21 @@ impl Hub {
             .tls_config(tls.build())
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_global(Some(DOWNLOAD_TIMEOUT));
-        let url =
-            format!("{}/{id}/resolve/main/tokenizer.json", self.endpoint.trim_end_matches('/'));
+        let url = format!("{}/{id}/resolve/main/{name}", self.endpoint.trim_end_matches('/'));
         let mut request = agent.build().new_agent().get(url);
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {}", token.trim()));
         }
-        let read = |mut reply: ureq::http::Response<ureq::Body>| {
-            reply.body_mut().with_config().limit(MAX_DOWNLOAD_BYTES).read_to_string()
-        };
-        request.call().and_then(read).map_err(|error| match error {
-            ureq::Error::StatusCode(status @ 401..=404) => format!(
-                "status {status}; check that the model has a tokenizer.json, and set HF_TOKEN if it is gated"
-            ),
-            error => error.to_string(),
-        })
+        Ok(request.call()?.into_body())
+    }
+}
+
+fn explain(error: &ureq::Error, name: &str) -> String {
+    match error {
+        ureq::Error::StatusCode(status @ 401..=404) => format!(
+            "status {status}; check that the model has a {name}, and set HF_TOKEN if it is gated"
+        ),
+        error => error.to_string(),
     }
 }
 

@@ -8,6 +8,6 @@ mod turnover;
 
 pub use fit::{Fitted, fit};
 pub use forecast::{Change, Forecast, History};
-pub use memory::{Hardware, Memory};
+pub use memory::{Hardware, Memory, Model, WeightsSource};
 pub use sizing::Sizing;
 pub use turnover::keep_present;
