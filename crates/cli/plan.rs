@@ -3,18 +3,24 @@
 use std::collections::HashSet;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
-use tailwise_analysis::{Curve, Key, Report};
+use tailwise_analysis::{Key, Selection};
 use tailwise_config::SloPatch;
-use tailwise_core::{OnOverload, Policy, Record};
-use tailwise_sim::plan::{Change, Hardware, History, Memory, Model, Sizing, keep_present};
+use tailwise_core::{OnOverload, Policy, Record, parse_duration};
+use tailwise_sim::plan::{Change, Demand, Fleet, Hardware, History, Memory, Model, Sizing, Usage};
 use tailwise_workload::Recording;
 
 use crate::bench::read_all;
 use crate::report::PageFormat as Format;
 use crate::select::{SelectArgs, warn_of};
+
+/// A sizing keeps so many of the latest records in memory, at about half a KiB each.
+const SIZING_RECORDS: usize = 100_000;
+/// A person who pauses for longer is not active.
+const LONGEST_THINK_TIME: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,7 +33,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Whether the fleet holds some users at some speed, and how many of which backend would
+    /// Whether the fleet holds some people or requests at once, and how many of which backend would
     Size(SizeArgs),
     /// Replay recorded traffic in the simulator, with more of it or on another fleet
     WhatIf(WhatIfArgs),
@@ -36,13 +42,26 @@ enum Command {
 }
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("who").args(["users", "people", "busy_hour"]).required(true))]
 struct SizeArgs {
     /// Requests at once
+    #[arg(long, value_name = "N", requires = "per_user", conflicts_with = "think_time")]
+    users: Option<NonZeroU32>,
+    /// People, who think between requests
     #[arg(long, value_name = "N")]
-    users: NonZeroU32,
+    people: Option<NonZeroU32>,
+    /// The share of them who are active at once in the busy hour [default: 1]
+    #[arg(long, value_name = "RATIO", conflicts_with_all = ["users", "busy_hour"])]
+    busy_share: Option<f64>,
+    /// As many people as were active in the journal's busy hour, or so many times that
+    #[arg(long, value_name = "FACTOR", num_args = 0..=1, default_missing_value = "1", conflicts_with = "bench")]
+    busy_hour: Option<f64>,
+    /// The mean pause from a reply to the person's next request [default: the journal's]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    think_time: Option<Duration>,
     /// Output tokens a second for each of them
     #[arg(long, value_name = "TOK/S")]
-    per_user: f64,
+    per_user: Option<f64>,
     /// Use the targets of bench results as the fleet, and no journal
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with = "SelectArgs")]
     bench: Vec<PathBuf>,
@@ -61,6 +80,9 @@ struct WhatIfArgs {
     /// Without this backend; repeatable
     #[arg(long, value_name = "NAME")]
     remove: Vec<String>,
+    /// A backend's context, if not the recorded one; repeatable
+    #[arg(long, value_name = "NAME=TOKENS", value_parser = parse_context)]
+    context: Vec<(String, u32)>,
     /// Bench results, whose targets can be added
     #[arg(long, value_name = "FILE", num_args = 1..)]
     bench: Vec<PathBuf>,
@@ -118,6 +140,13 @@ fn parse_addition(text: &str) -> Result<(String, usize), String> {
     Ok((name.into(), count.parse().map_err(|_| "write NAME, or NAME=2 for two of it")?))
 }
 
+fn parse_context(text: &str) -> Result<(String, u32), String> {
+    let parsed = text
+        .rsplit_once('=')
+        .and_then(|(name, tokens)| Some((name.into(), tokens.parse::<NonZeroU32>().ok()?.get())));
+    parsed.ok_or_else(|| "write NAME=TOKENS, such as big=32768".into())
+}
+
 /// Memory is sold in powers of two, whichever way the unit is spelt.
 fn parse_gpu_memory(text: &str) -> Result<ByteSize, String> {
     let text = text.trim().to_lowercase();
@@ -134,57 +163,103 @@ pub fn run(Args { command, format }: Args) -> anyhow::Result<()> {
 }
 
 fn size(args: SizeArgs, format: Format) -> anyhow::Result<()> {
-    ensure!(args.per_user > 0.0 && args.per_user.is_finite(), "--per-user must be above zero");
-    let (curves, notes) = match args.bench.is_empty() {
-        true => present_fleet(args.select)?,
-        false => (Report::from_records(bench_records(&args.bench)?, &[])?.curves, Vec::new()),
-    };
+    let is_positive = |number: f64| number > 0.0 && number.is_finite();
+    ensure!(args.per_user.is_none_or(is_positive), "--per-user must be above zero");
+    ensure!(args.busy_hour.is_none_or(is_positive), "--busy-hour must be above zero");
+    let busy_share = args.busy_share.unwrap_or(1.0);
+    ensure!(busy_share > 0.0 && busy_share <= 1.0, "--busy-share must be above 0 and at most 1");
+    ensure!(args.think_time <= Some(LONGEST_THINK_TIME), "--think-time must be at most 1h");
+
+    let (selection, mut usage) = (args.select.into_selection()?, Usage::default());
     ensure!(
-        !curves.is_empty(),
-        "no backend has been measured; widen the period, and leave out --tenant and --arm"
+        !filters_by(&selection, Key::Tenant) && !filters_by(&selection, Key::Arm),
+        "a part of a backend's requests does not show its limit; leave out --tenant and --arm"
     );
-    let mut sizing = Sizing::new(args.users.get(), args.per_user, &curves);
-    sizing.notes = notes;
+    let fleet = if args.bench.is_empty() {
+        let records = latest(&selection, SIZING_RECORDS, false, |record| usage.add(record))?;
+        if filters_by(&selection, Key::Backend) {
+            Fleet::of_all(&records)
+        } else {
+            Fleet::of_present(&records)
+        }
+    } else {
+        Fleet::of_all(&bench_records(&args.bench)?)
+    }?;
+    let speed = args.per_user.unwrap_or(0.0);
+    let demand = if let Some(users) = args.users {
+        Demand { users: users.get(), speed, think_time: None, busy_hour: None }
+    } else {
+        // No one of several journals has every turn of a conversation.
+        let recorded = usage.think_time().filter(|_| selection.data_dirs.len() == 1);
+        let think_time = args.think_time.or(recorded).context(
+            "give --think-time, such as 30s; it is read only from one journal with 100 follow-up requests",
+        )?;
+        let (people, busy_hour) = match args.people {
+            Some(people) => (f64::from(people.get()) * busy_share, None),
+            None => {
+                let hour = usage
+                    .busy_hour()
+                    .context("no hour of the journal has 50 requests; give --people")?;
+                (hour.people(think_time) * args.busy_hour.unwrap_or(1.0), Some(hour))
+            }
+        };
+        Demand {
+            users: (people.round() as u32).max(1),
+            speed,
+            think_time: Some(think_time),
+            busy_hour,
+        }
+    };
+    let sizing = Sizing::new(demand, fleet)?;
     format.print(&sizing, sizing.to_page())
 }
 
-fn present_fleet(select: SelectArgs) -> anyhow::Result<(Vec<Curve>, Vec<String>)> {
-    let Report { groups, mut curves, missing, .. } =
-        Report::build(&select.into_selection()?, &[Key::Model])?;
-    warn_of(&missing);
-    let generating = groups.iter().filter(|row| row.output_tokens > 0);
-    let models: Vec<_> = generating.filter_map(|row| row.key(Key::Model)).collect();
-    ensure!(
-        models.len() <= 1,
-        "the traffic is for several models; pick one with --model: {models:?}"
-    );
-    curves.retain(|curve| curve.total.output_tokens > 0);
-    let notes = keep_present(&mut curves);
-    Ok((curves, notes))
+fn what_if(args: WhatIfArgs, format: Format) -> anyhow::Result<()> {
+    let selection = args.select.into_selection()?;
+    let records = latest(&selection, args.requests.get() as usize, true, |_| {})?;
+    let slo = args
+        .slo
+        .unwrap_or_default()
+        .over(records.last().map(|record| record.slo).unwrap_or_default());
+    let history = History {
+        records,
+        is_fleet_named: filters_by(&selection, Key::Backend),
+        measured: bench_records(&args.bench)?,
+        policy: args.policy,
+        on_overload: args.on_overload,
+    };
+    let contexts = args.context.into_iter().collect();
+    let change = Change { scale: args.scale, add: args.add, remove: args.remove, contexts, slo };
+    let forecast = history.forecast(&change)?;
+    format.print(&forecast, forecast.to_page())
 }
 
-fn what_if(args: WhatIfArgs, format: Format) -> anyhow::Result<()> {
-    let (mut records, most) = (Vec::new(), args.requests.get() as usize);
+fn filters_by(selection: &Selection, key: Key) -> bool {
+    selection.filters.iter().any(|(filtered, _)| *filtered == key)
+}
+
+/// The last `count` requests for generation, in order of arrival. `see` is shown every one.
+fn latest(
+    selection: &Selection,
+    count: usize,
+    prefix_hashes: bool,
+    mut see: impl FnMut(&Record),
+) -> anyhow::Result<Vec<Record>> {
+    let mut records = Vec::new();
     let keep_latest = |records: &mut Vec<Record>| {
         records.sort_by_key(|record| record.arrived_at);
-        records.drain(..records.len().saturating_sub(most));
+        records.drain(..records.len().saturating_sub(count));
     };
-    let missing = args.select.into_selection()?.each_record(true, |record| {
-        records.extend(Some(record).filter(Recording::wants));
-        if records.len() >= 2 * most {
+    let missing = selection.each_record(prefix_hashes, |record| {
+        records.extend(Some(record).filter(Recording::wants).inspect(&mut see));
+        if records.len() >= 2 * count {
             keep_latest(&mut records);
         }
         anyhow::Ok(())
     })?;
     warn_of(&missing);
     keep_latest(&mut records);
-    let slo =
-        args.slo.unwrap_or_default().over(records.last().map(|it| it.slo).unwrap_or_default());
-    let measured = bench_records(&args.bench)?;
-    let history = History { records, measured, policy: args.policy, on_overload: args.on_overload };
-    let forecast =
-        history.forecast(&Change { scale: args.scale, add: args.add, remove: args.remove, slo })?;
-    format.print(&forecast, forecast.to_page())
+    Ok(records)
 }
 
 /// One machine must not count twice, nor two machines as one.

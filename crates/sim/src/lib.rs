@@ -11,4 +11,4 @@ mod world;
 
 pub use capacity::capacity;
 pub use results::{Fate, Results};
-pub use scenario::{Incident, Scenario, Tenant};
+pub use scenario::{Clients, Incident, Scenario, Tenant};

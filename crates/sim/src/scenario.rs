@@ -18,6 +18,8 @@ pub struct Scenario {
     pub rules: Rules,
     pub on_overload: OnOverload,
     pub settings: Settings,
+    /// If there are any, they decide when the calls arrive.
+    pub clients: Option<Clients>,
     /// The first requests, which are served and not scored.
     pub warm_up: usize,
     /// The share of requests that stream, and the share whose client leaves at a random moment.
@@ -28,6 +30,14 @@ pub struct Scenario {
     /// Each happens when the request with that index arrives.
     pub incidents: Vec<(usize, Incident)>,
     pub seed: u64,
+}
+
+/// Each sends a call, waits for its reply, thinks, and sends the next.
+#[derive(Clone, Copy, Debug)]
+pub struct Clients {
+    pub count: u32,
+    /// The mean of an exponential distribution.
+    pub think_time: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -86,6 +96,7 @@ impl Scenario {
                 max_prefix_blocks: 65_536,
                 terms: Terms::ALL,
             },
+            clients: None,
             warm_up: 200,
             streaming: 1.0,
             cancelling: 0.0,

@@ -1,5 +1,6 @@
 //! The event loop: it plays the gateway between the scheduler and the engines.
 
+mod arrivals;
 mod incidents;
 
 use std::collections::{BTreeSet, HashMap};
@@ -17,6 +18,7 @@ use tailwise_workload::Call;
 
 use crate::scenario::discovered;
 use crate::{Fate, Results, Scenario, Tenant, prompts};
+use arrivals::Arrivals;
 
 /// From a decision to the engine, as over a local network.
 const DISPATCH_DELAY: Duration = Duration::from_micros(200);
@@ -29,6 +31,7 @@ pub(crate) struct World<'a> {
     tenants: &'a [Tenant],
     /// In order of arrival, each with its tenant.
     calls: Vec<(usize, &'a Call)>,
+    arrivals: Arrivals,
     tenant_loads: Vec<Load>,
     rng: fastrand::Rng,
     now: Moment,
@@ -89,6 +92,7 @@ impl<'a> World<'a> {
             scenario,
             tenants,
             calls,
+            arrivals: Arrivals::new(scenario.clients, scenario.seed),
             tenant_loads: vec![Load::default(); tenants.len()],
             rng,
             now: Moment::ORIGIN,
@@ -108,7 +112,7 @@ impl<'a> World<'a> {
         let mut events = Vec::new();
         while self.fates.len() < self.calls.len() || !self.by_ticket.is_empty() {
             let arrival =
-                self.calls.get(self.fates.len()).map(|(_, call)| Moment::ORIGIN + call.at);
+                self.calls.get(self.fates.len()).and_then(|(_, call)| self.arrivals.next(call));
             let steps = self.machines.iter().filter_map(|it| it.engine.as_ref()?.next_deadline());
             let departure = self.departures.first().copied();
             let tick = self.scheduler.next_tick();
@@ -125,8 +129,8 @@ impl<'a> World<'a> {
                 .drain(..)
                 .filter(|event| event.id < OUTSIDE)
                 .for_each(|event| self.observe(event));
-            if arrival.is_some_and(|at| at <= self.now) {
-                self.arrive();
+            if let Some(at) = arrival.filter(|at| *at <= self.now) {
+                self.arrive(at);
             }
             if let Some((_, index)) = departure.filter(|(at, _)| *at <= self.now) {
                 self.departures.pop_first();
@@ -164,7 +168,8 @@ impl<'a> World<'a> {
         }
     }
 
-    fn arrive(&mut self) {
+    fn arrive(&mut self, at: Moment) {
+        self.arrivals.sent(at);
         let index = self.fates.len();
         for (_, incident) in self.scenario.incidents.iter().filter(|(at, _)| *at == index) {
             self.suffer(*incident);
@@ -211,7 +216,7 @@ impl<'a> World<'a> {
         }));
         self.fates.push(Fate {
             tenant: owner,
-            arrived: call.at,
+            arrived: at.since(Moment::ORIGIN),
             prompt_tokens: call.input_tokens,
             output_tokens: call.output_tokens,
             cached_tokens: 0,
@@ -328,6 +333,7 @@ impl<'a> World<'a> {
                 .filter(|_| outcome != Outcome::Ok)
                 .map(|engine| engine.cancel(index as u64));
         }
+        self.arrivals.answered(self.now);
         self.by_ticket.remove(&live.ticket);
         self.scheduler.finish(self.now, live.ticket, ending);
         let fate = &mut self.fates[index];

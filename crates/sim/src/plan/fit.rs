@@ -3,6 +3,7 @@
 //! Each stretch of a request is one equation: its length is its decode steps, at the batch and
 //! context that ran meanwhile, plus the prefill that was done meanwhile.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
 use tailwise_core::{EngineKind, Outcome, Record};
@@ -13,6 +14,10 @@ const LEAST_EQUATIONS: usize = 12;
 const DOUBLING_DEPTH: f64 = 32_000.0;
 /// Steps, streams in a step, thousands of tokens of context in a step, prefill, and requests.
 const TERMS: usize = 5;
+/// If so many requests came while a backend ran its most, and it never ran more, that is its limit.
+const LEAST_TURNED_AWAY: usize = 20;
+/// The emulator's limits.
+const CONTEXTS: RangeInclusive<u32> = 2..=1 << 24;
 
 #[derive(Clone, Debug)]
 pub struct Fitted {
@@ -26,8 +31,22 @@ pub struct Fitted {
     pub error: f64,
 }
 
+impl Fitted {
+    pub(super) fn with_context(&self, tokens: u32) -> Profile {
+        let context = tokens.clamp(*CONTEXTS.start(), *CONTEXTS.end());
+        Profile { context, kv_tokens: self.profile.kv_tokens.max(context), ..self.profile }
+    }
+}
+
+/// By the engine's count, or else by the scheduler's expectation.
+pub(super) fn uncached_tokens(record: &Record) -> Option<u32> {
+    let cached = record.cached_tokens.or(record.prediction.map(|expected| expected.cached_tokens));
+    Some(record.prompt_tokens?.tokens.saturating_sub(cached.unwrap_or(0)))
+}
+
 /// Times are milliseconds from the first record.
 struct Span {
+    arrived: f64,
     sent: f64,
     first_token: Option<f64>,
     end: f64,
@@ -70,8 +89,14 @@ pub fn fit(name: &str, records: &[&Record]) -> Option<Fitted> {
     let lasting = timeline.array_windows().filter(|[from, to]| to.at - from.at > 2.0 * base_ms);
     let peak_concurrency =
         lasting.map(|[from, _]| from.streams.round() as u32).max().unwrap_or(0).max(1);
+    let found_it_full = |span: &&Span| {
+        let before = &timeline[..timeline.partition_point(|totals| totals.at < span.arrived)];
+        before.last().is_some_and(|totals| totals.streams.round() as u32 >= peak_concurrency)
+    };
+    let is_limited = spans.iter().filter(found_it_full).count() >= LEAST_TURNED_AWAY;
     let slots = last.engine_state.slots.unwrap_or(match engine {
         EngineKind::Ollama | EngineKind::LlamaCpp => peak_concurrency,
+        _ if is_limited => peak_concurrency,
         _ => usual.slots.max(peak_concurrency),
     });
     let usual_kv =
@@ -96,9 +121,9 @@ fn span(record: &Record, origin: SystemTime) -> Option<Span> {
     let at = |after: Duration| (arrived + after).as_secs_f64() * 1e3;
     let (prompt, output) =
         (f64::from(record.prompt_tokens?.tokens), f64::from(record.output_tokens?.tokens));
-    let cached = record.cached_tokens.or(record.prediction.map(|it| it.cached_tokens)).unwrap_or(0);
-    let uncached = (prompt - f64::from(cached)).max(1.0);
+    let uncached = f64::from(uncached_tokens(record)?.max(1));
     (record.outcome == Outcome::Ok || record.ttft.is_some()).then_some(Span {
+        arrived: at(Duration::ZERO),
         sent: at(record.dispatched_after?),
         first_token: record.ttft.map(at),
         end: at(record.e2e),

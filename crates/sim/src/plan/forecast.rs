@@ -1,29 +1,32 @@
 //! What-if: recorded traffic, replayed on backends that are fitted to their records.
 
+mod candidate;
 mod page;
+mod replay;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeMap;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use serde::Serialize;
 use tailwise_analysis::{Key, Report, Row};
-use tailwise_core::{OnOverload, Outcome, Policy, Record, Slo};
-use tailwise_workload::{Recording, Trace};
+use tailwise_core::{OnOverload, Policy, Record, Slo};
+use tailwise_workload::Recording;
 
-use super::{Fitted, fit, keep_present};
-use crate::{Results, Scenario, capacity};
+use super::{Fleet, SUPPORTED_SHARE, sweep};
+use candidate::{Beyond, Candidate, Candidates};
+use replay::{Replay, is_refused};
 
-/// A longer silence is cut to this, so that rates are those of the time in use.
-const LONGEST_GAP: Duration = Duration::from_secs(60);
 const LEAST_REQUESTS: usize = 50;
-const MAX_BACKENDS: usize = 1024;
-/// A replay is short if it lasts under this many of the waits that the SLO allows.
-const SHORT_RUN: f64 = 10.0;
+/// A replay that misses the recorded attainment by more, or the median end-to-end time by a larger
+/// share, supports no forecast.
+const WORST_ATTAINMENT_ERROR: f64 = 0.15;
+const WORST_E2E_ERROR: f64 = 0.5;
 
 pub struct History {
     /// One model's, with their prefix hashes.
     pub records: Vec<Record>,
+    /// The user has named the backends, so none is taken to have left.
+    pub is_fleet_named: bool,
     /// From benchmarks: backends that can be added.
     pub measured: Vec<Record>,
     pub policy: Policy,
@@ -35,23 +38,31 @@ pub struct Change {
     /// How many more of each.
     pub add: Vec<(String, usize)>,
     pub remove: Vec<String>,
+    /// Of some backends, in tokens.
+    pub contexts: BTreeMap<String, u32>,
     pub slo: Slo,
 }
 
 #[derive(Serialize)]
 pub struct Forecast {
     backends: Vec<Backend>,
-    /// Requests a second, as are the next two.
+    /// Requests a second, as are the next three.
     recorded_rate: f64,
-    rate: f64,
-    pub capacity: f64,
+    pub rate: f64,
+    /// `None` here and below is a figure that the records do not support.
+    pub capacity: Option<f64>,
+    pub capacity_at_least: Option<f64>,
+    pub holds: Option<bool>,
     recorded: Row,
     /// The recorded traffic on the recorded fleet, simulated.
     replayed: Row,
-    forecast: Row,
+    /// Its `client_errors` are the requests that are too long for every backend.
+    pub forecast: Option<Row>,
     /// Replayed over recorded, less one.
     pub errors: BTreeMap<&'static str, Option<f64>>,
-    notes: Vec<String>,
+    /// Why a figure is not given, and what would settle it.
+    pub withheld: Vec<String>,
+    pub notes: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -65,6 +76,7 @@ struct Backend {
     per_1k_context_ms: f64,
     slots: u32,
     kv_tokens: u32,
+    context: Option<u32>,
     fit_error: f64,
 }
 
@@ -82,191 +94,153 @@ const COMPARED: [Figure; 6] = [
 impl History {
     pub fn forecast(mut self, change: &Change) -> anyhow::Result<Forecast> {
         ensure!(change.slo.has_target(), "the traffic had no latency target; give one with --slo");
+        ensure!((1e-3..=1e3).contains(&change.scale), "--scale must be from 0.001 to 1000");
         self.records.retain(Recording::wants);
-        let models: BTreeSet<_> =
-            self.records.iter().filter_map(|it| it.model.as_deref()).collect();
-        ensure!(
-            models.len() <= 1,
-            "the traffic is for several models; pick one with --model: {models:?}"
-        );
         let count = self.records.len();
         ensure!(
             count >= LEAST_REQUESTS,
             "a forecast needs {LEAST_REQUESTS} recorded requests, and there are {count}"
         );
         self.records.sort_by_key(|record| record.arrived_at);
-        let mut present = Report::from_records(&self.records, &[])?.curves;
-        let mut notes = keep_present(&mut present);
-        let (mut fleet, spare) =
-            (fit_all(&self.records, &mut notes), fit_all(&self.measured, &mut notes));
-        fleet.retain(|it| present.iter().any(|curve| curve.backend == it.name));
-        ensure!(!fleet.is_empty(), "no backend has served enough to tell its speed");
-        let changed = change.applied_to(&fleet, &spare)?;
+        let fleet = if self.is_fleet_named { Fleet::of_all } else { Fleet::of_present };
+        let (fleet, measured) = (fleet(&self.records)?, Fleet::of_all(&self.measured)?);
+        let candidates = Candidates::new(&fleet, &measured, change)?;
+        let (before, after) = (Vec::from_iter(&candidates.recorded), candidates.changed(change)?);
+        let recorded_slo = self.records[count - 1].slo;
+        let replay = Replay::new(&mut self, &before, recorded_slo)?;
+        let recorded_rate = replay.trace.rate();
 
-        let trace = self.trace();
-        let (recorded_slo, warm_up) = (self.records[count - 1].slo, (count / 10).min(200));
-        let mut replay = Scenario {
-            warm_up,
-            ..self.scenario(&fleet.iter().collect::<Vec<_>>(), &trace, recorded_slo)
-        };
-        let mut what_if = Scenario { warm_up, ..self.scenario(&changed, &trace, change.slo) };
-        let excess = self.excess_prefill(&replay.run(&trace.at_rate(trace.rate()))?);
-        for profile in replay.fleet.iter_mut().chain(&mut what_if.fleet) {
-            profile.prefill_tokens_per_s *= excess;
-        }
-        let rate = trace.rate() * change.scale;
-        let row = |name: &str, records: &mut dyn Iterator<Item = &Record>| {
-            let total = Report::from_records(records, &[])?.total;
-            anyhow::Ok(Row { keys: vec![(Key::Load, Some(name.into()))], ..total })
-        };
         // The replay is compared with what the gateway saw; the forecast is judged on true times.
-        let simulated = |name, scenario: &Scenario, rate, as_seen| {
-            let results = scenario.run(&trace.at_rate(rate))?;
-            let records: Vec<_> = results.scored().iter().map(|it| it.to_record(as_seen)).collect();
-            row(name, &mut records.iter())
-        };
-        let (recorded, replayed) = (
-            row("recorded", &mut self.records[warm_up..].iter())?,
-            simulated("replayed", &replay, trace.rate(), true)?,
-        );
+        let as_recorded = replay.scenario(&before, recorded_slo, Beyond::Concurrency);
+        let recorded = row("recorded", &self.records[replay.warm_up()..])?;
+        let replayed = row("replayed", &replay.records(&as_recorded, recorded_rate, true)?)?;
         let error = |pick: fn(&Row) -> Option<f64>| {
-            Some(pick(&replayed)? / pick(&recorded).filter(|it| *it > 0.0)? - 1.0)
+            Some(pick(&replayed)? / pick(&recorded).filter(|figure| *figure > 0.0)? - 1.0)
         };
-        let capacity = capacity(&what_if, &trace, trace.rate() * 2.0)?;
-        if count as f64 / capacity.max(rate) < SHORT_RUN * change.slo.patience().as_secs_f64() {
-            notes.push(format!(
-                "At these rates {count} requests are over before a queue shows, \
-                 so the forecast is too kind. Record more."
-            ));
-        }
-        let peaks = what_if.run(&trace.at_rate(capacity.max(rate)))?.peak_in_flight;
-        let strained =
-            changed.iter().zip(peaks).filter(|(it, peak)| *peak > 4 * it.peak_concurrency);
-        let strained: BTreeSet<_> = strained.map(|(it, _)| it.name.as_str()).collect();
-        notes.extend(strained.iter().map(|name| {
-            format!(
-                "{name} is forecast at over four times any concurrency that it was seen at; \
-                 a `tailwise bench` sweep of it through the gateway would firm that up."
-            )
-        }));
-        let mut backends: Vec<_> =
-            fleet.iter().chain(&spare).map(|it| describe(it, &changed)).collect();
-        backends.retain(|backend| backend.count > 0);
-        Ok(Forecast {
-            backends,
-            recorded_rate: trace.rate(),
-            rate,
-            capacity,
+        let mut forecast = Forecast {
+            backends: distinct(&after).map(|backend| describe(backend, &after)).collect(),
+            recorded_rate,
+            rate: recorded_rate * change.scale,
+            capacity: None,
+            capacity_at_least: None,
+            holds: None,
             errors: COMPARED.map(|(field, _, pick)| (field, error(pick))).into(),
-            forecast: simulated("forecast", &what_if, rate, false)?,
+            forecast: None,
             recorded,
             replayed,
-            notes,
-        })
-    }
-
-    /// How many times more prefill a replay does than was really done. The journal has prefixes
-    /// only in coarse blocks, so a replay misses the cache where the engines hit it.
-    fn excess_prefill(&self, replay: &Results) -> f64 {
-        let uncached = |record: &Record| {
-            let cached = record.cached_tokens.or(record.prediction.map(|it| it.cached_tokens));
-            let prompt = record.prompt_tokens.filter(|_| record.outcome == Outcome::Ok)?;
-            Some(f64::from(prompt.tokens.saturating_sub(cached.unwrap_or(0))))
+            withheld: Vec::new(),
+            notes: fleet.notes,
         };
-        let pairs = self.records.iter().zip(&replay.fates);
-        let both =
-            pairs.filter_map(|(real, fate)| uncached(real).zip(uncached(&fate.to_record(true))));
-        let (real, replayed) = both.fold((1.0, 1.0), |sums, it| (sums.0 + it.0, sums.1 + it.1));
-        (replayed / real).clamp(0.1, 10.0)
-    }
-
-    /// It also closes the long silences in the records.
-    fn trace(&mut self) -> Trace {
-        let (mut recording, mut cut) = (Recording::default(), Duration::ZERO);
-        let mut previous = self.records[0].arrived_at;
-        for record in &mut self.records {
-            let gap = record.arrived_at.duration_since(previous).unwrap_or_default();
-            (previous, cut) = (record.arrived_at, cut + gap.saturating_sub(LONGEST_GAP));
-            record.arrived_at -= cut;
-            recording.add(record);
+        if !forecast.replays_well() {
+            forecast.withheld.push(
+                "The replay is too far from the record. With --since, pick a period with no \
+                 failures, outside traffic or change of the fleet; and check --policy."
+                    .into(),
+            );
+            return Ok(forecast);
         }
-        recording.into_trace()
-    }
-
-    /// Every backend is given the context for every request.
-    fn scenario(&self, fleet: &[&Fitted], trace: &Trace, slo: Slo) -> Scenario {
-        let longest =
-            trace.calls.iter().map(|it| it.input_tokens.saturating_add(it.output_tokens)).max();
-        let context = longest.unwrap_or(0).saturating_add(64);
-        let profile = |it: &&Fitted| tailwise_emulator::Profile {
-            context,
-            kv_tokens: it.profile.kv_tokens.max(context),
-            ..it.profile
-        };
-        let mut scenario = Scenario::new(fleet.iter().map(profile).collect());
-        (scenario.rules.slo, scenario.rules.policy) = (slo, self.policy);
-        let streams = self.records.iter().filter(|record| record.streamed).count();
-        Scenario {
-            delays: fleet.iter().map(|it| it.delay).collect(),
-            on_overload: self.on_overload,
-            streaming: streams as f64 / self.records.len() as f64,
-            ..scenario
+        forecast.decide(&replay, &after, change.slo, candidates.unfitted.is_empty())?;
+        if forecast.capacity.is_none() || forecast.forecast.is_none() {
+            let sweep = |name: &str, seen| sweep::command(name, &self.records, change.slo, seen);
+            forecast.withheld = doubts(&replay, &after, &candidates.unfitted, sweep);
         }
+        Ok(forecast)
     }
 }
 
-fn fit_all(records: &[Record], notes: &mut Vec<String>) -> Vec<Fitted> {
-    let mut by_backend: BTreeMap<&str, Vec<&Record>> = BTreeMap::new();
-    for record in records {
-        record.backend.iter().for_each(|name| by_backend.entry(name).or_default().push(record));
+impl Forecast {
+    fn replays_well(&self) -> bool {
+        let attainments = self.replayed.slo_attainment.zip(self.recorded.slo_attainment);
+        attainments.is_none_or(|(replayed, recorded)| {
+            (replayed - recorded).abs() <= WORST_ATTAINMENT_ERROR
+        }) && self.errors["e2e_p50"].is_none_or(|error| error.abs() <= WORST_E2E_ERROR)
     }
-    let fitted = |(name, records): (&str, Vec<&Record>)| {
-        let fitted = fit(name, &records);
-        notes.extend(fitted.is_none().then(|| {
-            format!("{name} is left out: {} requests do not tell its speed.", records.len())
-        }));
-        fitted
-    };
-    by_backend.into_iter().filter_map(fitted).collect()
-}
 
-impl Change {
-    fn applied_to<'a>(
-        &self,
-        fleet: &'a [Fitted],
-        spare: &'a [Fitted],
-    ) -> anyhow::Result<Vec<&'a Fitted>> {
-        ensure!((1e-3..=1e3).contains(&self.scale), "--scale must be from 0.001 to 1000");
-        let find = |name: &str, among: &[&'a Fitted]| {
-            let known: Vec<_> = among.iter().map(|it| &it.name).collect();
-            among
-                .iter()
-                .find(|it| it.name == name)
-                .copied()
-                .with_context(|| format!("{name:?} is not one of: {known:?}"))
+    /// Gives the figures that do not depend on what backends do beyond their records.
+    fn decide(
+        &mut self,
+        replay: &Replay,
+        fleet: &[&Candidate],
+        slo: Slo,
+        is_whole: bool,
+    ) -> anyhow::Result<()> {
+        let scenario = |beyond| replay.scenario(fleet, slo, beyond);
+        let (cautious, hopeful) = (scenario(Beyond::Nothing), scenario(Beyond::Context));
+        let least = replay.capacity(&cautious)?;
+        let most =
+            if hopeful.fleet == cautious.fleet { least } else { replay.capacity(&hopeful)? };
+        self.capacity_at_least = Some(least);
+        self.capacity = (is_whole && least >= SUPPORTED_SHARE * most).then_some(least.max(most));
+
+        let run = |beyond| replay.records(&scenario(beyond), self.rate, false);
+        let records = run(Beyond::Concurrency)?;
+        let figures = row("forecast", &records)?;
+        let is_held = figures.slo_held == Some(true);
+        let best = run(Beyond::FreeBatching)?;
+        let refused =
+            |records: &[Record]| records.iter().filter(|record| is_refused(record)).count();
+        let fails_at_best = is_whole && row("", &best)?.slo_held == Some(false);
+        self.holds = match self.capacity {
+            Some(capacity) => Some(self.rate <= capacity && is_held),
+            None if self.rate <= least && is_held => Some(true),
+            None => fails_at_best.then_some(false),
         };
-        let (mut changed, all): (Vec<_>, Vec<_>) =
-            (fleet.iter().collect(), spare.iter().chain(fleet).collect());
-        for name in &self.remove {
-            find(name, &changed)?;
-            changed.retain(|it| it.name != *name);
-        }
-        for (name, count) in &self.add {
-            changed.extend(std::iter::repeat_n(find(name, &all)?, (*count).min(MAX_BACKENDS + 1)));
-        }
-        ensure!(
-            (1..=MAX_BACKENDS).contains(&changed.len()),
-            "keep the fleet from 1 to {MAX_BACKENDS} backends"
-        );
-        Ok(changed)
+        let is_within_records = self.capacity.is_some() || self.rate <= least;
+        self.forecast =
+            (is_within_records && refused(&records) == refused(&best)).then_some(figures);
+        Ok(())
     }
 }
 
-fn describe(fitted: &Fitted, fleet: &[&Fitted]) -> Backend {
-    let profile = fitted.profile;
+fn row(name: &str, records: &[Record]) -> anyhow::Result<Row> {
+    let total = Report::from_records(records, &[])?.total;
+    Ok(Row { keys: vec![(Key::Load, Some(name.into()))], ..total })
+}
+
+/// What the records leave open about each backend, and how to settle it.
+fn doubts(
+    replay: &Replay,
+    fleet: &[&Candidate],
+    unfitted: &[String],
+    sweep: impl Fn(&str, u32) -> String,
+) -> Vec<String> {
+    let mut doubts = Vec::new();
+    for backend in distinct(fleet) {
+        let (name, seen) = (&backend.fitted.name, backend.fitted.peak_concurrency);
+        if seen < backend.fitted.profile.slots {
+            doubts.push(format!(
+                "{name} was seen only up to {seen} at once. Run {}, and give that file to --bench.",
+                sweep(name, seen)
+            ));
+        }
+        if let Some(longest) = backend.untried_past(&replay.trace) {
+            doubts.push(format!(
+                "{name} served no prompt over {longest} tokens, and its context is not recorded. \
+                 Give --context {name}=TOKENS."
+            ));
+        }
+    }
+    for name in unfitted {
+        doubts.push(format!(
+            "{name} served too few requests to tell its speed. Give --remove {name}, or run {} \
+             and give that file to --bench.",
+            sweep(name, 0)
+        ));
+    }
+    doubts
+}
+
+fn distinct<'a>(fleet: &[&'a Candidate]) -> impl Iterator<Item = &'a Candidate> + use<'a> {
+    let by_name: BTreeMap<_, _> =
+        fleet.iter().map(|backend| (&backend.fitted.name, *backend)).collect();
+    by_name.into_values()
+}
+
+fn describe(backend: &Candidate, fleet: &[&Candidate]) -> Backend {
+    let (fitted, profile) = (&backend.fitted, backend.fitted.profile);
     Backend {
         name: fitted.name.clone(),
-        count: fleet.iter().filter(|it| std::ptr::eq(**it, fitted)).count(),
+        count: fleet.iter().filter(|other| other.fitted.name == fitted.name).count(),
         delay_ms: fitted.delay.as_secs_f64() * 1e3,
         prefill_tokens_per_s: profile.prefill_tokens_per_s,
         step_ms: profile.base_ms,
@@ -274,6 +248,7 @@ fn describe(fitted: &Fitted, fleet: &[&Fitted]) -> Backend {
         per_1k_context_ms: profile.per_1k_context_ms,
         slots: profile.slots,
         kv_tokens: profile.kv_tokens,
+        context: backend.context,
         fit_error: fitted.error,
     }
 }

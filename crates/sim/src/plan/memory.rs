@@ -145,13 +145,12 @@ impl Memory {
             "--weight-bits and --kv-bits must be from 1 to 32"
         );
         let context = hardware.context.map(f64::from).or(model.longest_context);
-        let context = context.context("it does not state its longest context; give --context N");
-        let cache = model.cache(&hardware, *context.as_ref().unwrap_or(&1.0));
+        let context = context.context("it does not state its longest context; give --context N")?;
+        let cache = model.cache(&hardware, context);
         let (weights, (per_request, per_token)) = match (model.weights(&hardware), cache) {
             (Err(of_weights), Err(of_cache)) => return Err(anyhow!("{of_weights}\n{of_cache}")),
             (weights, cache) => (weights?, cache?),
         };
-        let context = context?;
         ensure!(
             per_request > 0.0,
             "none of its layers keeps a cache; give --cache-per-request SIZE"

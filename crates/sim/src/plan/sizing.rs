@@ -1,140 +1,140 @@
-//! How many users each backend holds at a speed for each, from its measured curve.
+//! Whether a fleet holds some users, and how many of which backend would.
 
+mod at_once;
+mod page;
+mod people;
+
+use std::time::Duration;
+
+use anyhow::ensure;
 use serde::Serialize;
-use tailwise_analysis::present::{Page, Sheet, figure};
-use tailwise_analysis::{Curve, Finding, Row, in_context};
+use tailwise_analysis::Row;
+
+use super::fleet::{Fleet, Member};
+use super::{BusyHour, sweep};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Demand {
+    pub users: u32,
+    /// Tokens a second, with the wait for the first. Zero asks only for the SLO.
+    pub speed: f64,
+    /// With it the users are people, who pause between requests. Without, each always has one.
+    pub think_time: Option<Duration>,
+    /// Where the number of people came from, if from the journal.
+    pub busy_hour: Option<BusyHour>,
+}
 
 #[derive(Serialize)]
 pub struct Sizing {
-    users: u32,
+    pub users: u32,
     per_user_tokens_per_s: f64,
-    needed_tokens_per_s: f64,
-    /// The sum over the backends.
+    /// Only for users who never pause.
+    needed_tokens_per_s: Option<f64>,
+    think_time_s: Option<f64>,
+    busy_hour: Option<BusyHour>,
+    /// `None` if the measurements do not tell.
+    pub holds: Option<bool>,
+    /// The sums over the backends.
     pub fleet_users: u32,
+    pub fleet_users_at_most: Option<u32>,
     pub backends: Vec<Backend>,
     pub notes: Vec<String>,
 }
 
 #[derive(Serialize)]
 pub struct Backend {
-    name: String,
+    pub name: String,
+    /// It holds these.
     pub users: u32,
-    /// It was not measured on both sides of its limit.
-    at_least: bool,
-    /// How many of it would hold all the users.
+    /// Its limit was not seen, so it may hold many more.
+    pub at_least: bool,
+    /// Its limit lies between two measured levels, so it may hold up to these.
+    pub users_at_most: Option<u32>,
+    /// How many of it hold all the users. `None` if none would, or if that cannot be told.
     pub alone: Option<u32>,
-    /// How many more of it would make up what the fleet lacks.
+    /// How many more of it make up what the fleet lacks.
     pub to_add: Option<u32>,
-    /// Its measured point nearest to `users`.
+    /// The benchmark that would show its limit.
+    pub settle_with: Option<String>,
+    /// Its measured or simulated figures nearest to `users`.
+    nearest: Option<Row>,
+}
+
+/// How many users one backend holds.
+#[derive(Default)]
+struct Limit {
+    least: u32,
+    /// `None` if it was never seen near its limit.
+    most: Option<u32>,
+    /// The most requests that it was seen to run at once.
+    seen: u32,
     nearest: Option<Row>,
 }
 
 impl Sizing {
-    pub fn new(users: u32, per_user_tokens_per_s: f64, curves: &[Curve]) -> Self {
-        let held: Vec<_> =
-            curves.iter().map(|curve| users_held(curve, per_user_tokens_per_s)).collect();
-        let fleet_users: u32 = held.iter().map(|(users, _)| users).sum();
-        let backend = |(curve, (held, at_least)): (&Curve, (u32, bool))| Backend {
-            name: curve.backend.clone(),
-            users: held,
-            at_least,
-            alone: (held > 0).then(|| users.div_ceil(held)),
-            to_add: (held > 0).then(|| users.saturating_sub(fleet_users).div_ceil(held)),
-            nearest: curve.nearest(held.max(1).into()).cloned(),
+    pub fn new(demand: Demand, fleet: Fleet) -> anyhow::Result<Self> {
+        let Demand { users, speed, think_time, busy_hour } = demand;
+        let Fleet { mut members, doubtful, notes } = fleet;
+        members.iter_mut().for_each(keep_latest_settings);
+        ensure!(
+            !members.is_empty(),
+            "no backend has been measured; widen the period, and leave out --tenant and --arm"
+        );
+        let limit = |member: &Member| match think_time {
+            Some(think_time) => people::limit(member, speed, think_time),
+            None => at_once::limit(member, speed),
         };
-        let backends = curves.iter().zip(held).map(backend).collect();
-        let needed_tokens_per_s = f64::from(users) * per_user_tokens_per_s;
-        Self {
-            users,
-            per_user_tokens_per_s,
-            needed_tokens_per_s,
-            fleet_users,
-            backends,
-            notes: Vec::new(),
-        }
-    }
-
-    pub fn to_page(&self) -> Page {
-        let Self {
+        let limits: Vec<_> = members.iter().map(limit).collect::<anyhow::Result<_>>()?;
+        let fleet_users = limits.iter().map(|limit| limit.least).fold(0, u32::saturating_add);
+        let most =
+            limits.iter().try_fold(0, |sum: u32, limit| Some(sum.saturating_add(limit.most?)));
+        let fleet_users_at_most = most.filter(|_| doubtful.is_empty());
+        let holds = match fleet_users_at_most {
+            _ if fleet_users >= users => Some(true),
+            most => most.filter(|most| *most < users).map(|_| false),
+        };
+        let backend = |(member, limit): (&Member, Limit)| {
+            // Without a limit, only that one is enough can be told.
+            let needed = |users: u32| {
+                let is_known = limit.most.is_some() || limit.least >= users;
+                (is_known && limit.least > 0).then(|| users.div_ceil(limit.least))
+            };
+            let slo = member.latest(|record| Some(record.slo)).unwrap_or_default();
+            Backend {
+                name: member.name.to_string(),
+                users: limit.least,
+                at_least: limit.most.is_none(),
+                users_at_most: limit.most,
+                alone: needed(users),
+                to_add: match holds {
+                    Some(true) => Some(0),
+                    Some(false) => needed(users - fleet_users),
+                    None => None,
+                },
+                settle_with: limit
+                    .most
+                    .is_none()
+                    .then(|| sweep::command(&member.name, &member.records, slo, limit.seen)),
+                nearest: limit.nearest,
+            }
+        };
+        Ok(Self {
             users,
             per_user_tokens_per_s: speed,
-            needed_tokens_per_s: needed,
+            needed_tokens_per_s: think_time.is_none().then(|| f64::from(users) * speed),
+            think_time_s: think_time.map(|time| time.as_secs_f64()),
+            busy_hour,
+            holds,
             fleet_users,
-            ..
-        } = *self;
-        let count = |it: Option<u32>| it.map_or("-".into(), |it| it.to_string());
-        let row = |it: &Backend| {
-            let held = format!("{}{}", it.users, if it.at_least { "+" } else { "" });
-            vec![it.name.clone(), held, count(it.alone), count(it.to_add)]
-        };
-        let headings =
-            ["backend", "users", "needed\nalone", "needed\nto add"].map(Into::into).into();
-        let title = format!("Users at once, each at {speed} tok/s and inside the SLO");
-        let is_unsure = self.backends.iter().any(|backend| backend.at_least);
-        let (kind, verdict) = match fleet_users >= users {
-            true => ("slo_held", "gives that"),
-            false if is_unsure => ("slo_failed", "has not been seen to give that"),
-            false => ("slo_failed", "does not give that"),
-        };
-        let of_fleet = Finding {
-            kind,
-            text: format!(
-                "{users} users at {speed} tok/s need {needed} tok/s. This fleet {verdict}."
-            ),
-            evidence: format!(
-                "It holds {fleet_users} such users, which is {} tok/s.",
-                figure(Some(f64::from(fleet_users) * speed))
-            ),
-        };
-        let of_backend = |it: &Backend| Finding {
-            kind: "users",
-            text: format!(
-                "{} holds {}{} of them.",
-                it.name,
-                if it.at_least { "at least " } else { "" },
-                it.users
-            ),
-            evidence: it
-                .nearest
-                .as_ref()
-                .map_or("It has too few requests to tell.".into(), |row| {
-                    format!("It gave {}.", in_context(row))
-                }),
-        };
-        Page {
-            title: "Tailwise sizing".into(),
-            findings: [of_fleet].into_iter().chain(self.backends.iter().map(of_backend)).collect(),
-            sheets: vec![Sheet {
-                title,
-                headings,
-                name_columns: 1,
-                rows: self.backends.iter().map(row).collect(),
-            }],
-            notes: is_unsure
-                .then(|| {
-                    "+ It was not measured at a concurrency that would tell; sweep it with `tailwise bench`.".into()
-                })
-                .into_iter()
-                .chain(self.notes.clone())
-                .collect(),
-            curves: Vec::new(),
-        }
+            fleet_users_at_most,
+            backends: members.iter().zip(limits).map(backend).collect(),
+            notes,
+        })
     }
 }
 
-/// Nothing is extrapolated. Also says whether it was the measurements that ran out.
-fn users_held(curve: &Curve, speed: f64) -> (u32, bool) {
-    let mut levels = curve.sound_points().map(Row::concurrency);
-    let Some(lowest) = levels.next() else { return (0, true) };
-    let highest = levels.next_back().unwrap_or(lowest);
-    let fails_somewhere = curve.first_outside_slo().is_some();
-    let most =
-        if fails_somewhere { curve.slo_held_to.unwrap_or(0.0).min(highest) } else { highest };
-    let is_fast_enough = |users: &u32| {
-        let level = f64::from(*users).clamp(lowest, highest);
-        curve.throughput_at(level).is_some_and(|total| total / level >= speed)
-    };
-    let held = (1..=most.round() as u32).take_while(is_fast_enough).last().unwrap_or(0);
-    let may_hold_fewer = held == 0 && lowest >= 1.5;
-    (held, may_hold_fewer || !fails_somewhere && held == highest.round() as u32)
+/// What it did with another number of slots says nothing of its limit now.
+fn keep_latest_settings(member: &mut Member) {
+    let slots = member.latest(|record| record.engine_state.slots);
+    member.records.retain(|record| record.engine_state.slots.or(slots) == slots);
 }

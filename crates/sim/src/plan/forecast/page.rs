@@ -18,7 +18,9 @@ impl Forecast {
                 it.per_sequence_ms,
                 it.per_1k_context_ms,
             ];
-            let sizes = [it.slots.to_string(), it.kv_tokens.to_string(), percent(it.fit_error)];
+            let context = it.context.map_or("-".into(), |tokens| tokens.to_string());
+            let sizes =
+                [it.slots.to_string(), it.kv_tokens.to_string(), context, percent(it.fit_error)];
             [it.name.clone(), it.count.to_string()]
                 .into_iter()
                 .chain(timings.map(|it| figure(Some(it))))
@@ -35,6 +37,7 @@ impl Forecast {
             "ms a 1k\ncontext",
             "slots",
             "KV\ntokens",
+            "context",
             "fit\nerror",
         ];
         let (headings, rows) =
@@ -45,10 +48,71 @@ impl Forecast {
             name_columns: 1,
             rows,
         });
-        page.add_rows("", [&self.recorded, &self.replayed, &self.forecast].into_iter());
+        page.add_rows("", [&self.recorded, &self.replayed].into_iter().chain(&self.forecast));
+        let withheld = self.withheld.iter().map(|why| Finding {
+            kind: "withheld",
+            text: "Part of the forecast is withheld.".into(),
+            evidence: why.clone(),
+        });
+        let findings =
+            [Some(self.verdict()), self.refusals(), self.highest_rate(), Some(self.accuracy())];
+        page.findings = findings.into_iter().flatten().chain(withheld).collect();
+        page
+    }
 
-        let [rate, capacity] = [self.rate, self.capacity].map(|it| figure(Some(it)));
-        let holds = self.forecast.slo_held == Some(true);
+    fn verdict(&self) -> Finding {
+        let (kind, verdict) = match self.holds {
+            Some(true) => ("slo_held", "In simulation the SLO holds"),
+            Some(false) => ("slo_failed", "In simulation the SLO does not hold"),
+            None => ("undecided", "The records do not tell whether the SLO holds"),
+        };
+        let evidence = match (&self.forecast, self.holds) {
+            (Some(row), Some(false)) if row.slo_held == Some(true) => {
+                "The recorded requests meet it, but in a longer run a queue builds up.".into()
+            }
+            (Some(row), _) => format!(
+                "{} of {} requests meet it, at {}.",
+                row.slo_met,
+                row.requests,
+                in_context(row)
+            ),
+            (None, Some(false)) => "It fails even if larger batches cost no time.".into(),
+            (None, _) => "See below for what is not known.".into(),
+        };
+        Finding {
+            kind,
+            text: format!("{verdict} at {} requests a second.", figure(Some(self.rate))),
+            evidence,
+        }
+    }
+
+    fn refusals(&self) -> Option<Finding> {
+        let row = self.forecast.as_ref().filter(|row| row.client_errors > 0)?;
+        Some(Finding {
+            kind: "too_long",
+            text: format!("{} of {} requests would be refused.", row.client_errors, row.requests),
+            evidence: "No backend of this fleet has the context for them. They count as misses."
+                .into(),
+        })
+    }
+
+    fn highest_rate(&self) -> Option<Finding> {
+        let rate = self.capacity.or(self.capacity_at_least.filter(|rate| *rate > 0.0))?;
+        let bound = if self.capacity.is_some() { "" } else { "at least " };
+        Some(Finding {
+            kind: "capacity",
+            text: format!(
+                "This fleet would hold the SLO up to {bound}{} requests a second.",
+                figure(Some(rate))
+            ),
+            evidence: format!(
+                "That is {} times the recorded traffic, with the same bursts and lengths.",
+                figure(Some(rate / self.recorded_rate))
+            ),
+        })
+    }
+
+    fn accuracy(&self) -> Finding {
         let error = |(field, name, pick): &Figure| match *field {
             "slo_attainment" => {
                 let points = (pick(&self.replayed)? - pick(&self.recorded)?) * 100.0;
@@ -56,37 +120,13 @@ impl Forecast {
             }
             _ => Some(format!("{name} {:+.0}%", self.errors[field]? * 100.0)),
         };
-        page.findings = vec![
-            Finding {
-                kind: if holds { "slo_held" } else { "slo_failed" },
-                text: format!(
-                    "In simulation the SLO {} at {rate} requests a second.",
-                    if holds { "holds" } else { "does not hold" }
-                ),
-                evidence: format!(
-                    "{} of {} requests meet it, at {}.",
-                    self.forecast.slo_met,
-                    self.forecast.requests,
-                    in_context(&self.forecast)
-                ),
-            },
-            Finding {
-                kind: "capacity",
-                text: format!("This fleet would hold the SLO up to {capacity} requests a second."),
-                evidence: format!(
-                    "That is {} times the recorded traffic, with the same bursts and lengths.",
-                    figure(Some(self.capacity / self.recorded_rate))
-                ),
-            },
-            Finding {
-                kind: "forecast_error",
-                text: "The forecast is as good as its replay of the recorded period.".into(),
-                evidence: format!(
-                    "Its errors there: {}.",
-                    COMPARED.iter().filter_map(error).collect::<Vec<_>>().join(", ")
-                ),
-            },
-        ];
-        page
+        Finding {
+            kind: "forecast_error",
+            text: "The forecast is as good as its replay of the recorded period.".into(),
+            evidence: format!(
+                "Its errors there: {}.",
+                COMPARED.iter().filter_map(error).collect::<Vec<_>>().join(", ")
+            ),
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! The matrices and the cache of an attention block.
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 
 use super::cache::{Cache, Entries};
 use super::config::Config;
@@ -41,13 +41,21 @@ impl Attention<'_> {
             anyhow::Ok(if window.is_some() { local } else { global })
         };
         let heads = own("swa_num_attention_heads", "")?.unwrap_or(heads);
-        let mut kv_heads = own("swa_num_key_value_heads", "num_global_key_value_heads")?
+        let overrides = layer_overrides(config, parts.layer);
+        let mut kv_heads = overrides
+            .optional("num_key_value_heads")?
+            .or(own("swa_num_key_value_heads", "num_global_key_value_heads")?)
             .or(config.optional("num_key_value_heads|num_attention_groups")?)
             .unwrap_or(heads);
-        let key = own("swa_head_dim", "global_head_dim")?
+        let key = overrides
+            .optional("head_dim")?
+            .or(own("swa_head_dim", "global_head_dim")?)
             .or(config.optional("head_dim|attention_head_dim")?)
             .unwrap_or(hidden / heads);
         let value = own("swa_v_head_dim", "")?.or(config.optional("v_head_dim")?).unwrap_or(key);
+        if let Some((name, _)) = overrides.unread().next() {
+            bail!("the planner does not know {name} in per_layer_config");
+        }
         if let Some(block) = searched_block(config, parts.layer, "attention")? {
             if block.is_on("no_op")? {
                 return Ok(());
@@ -160,6 +168,17 @@ impl Attention<'_> {
         parts.caches.push(Cache { heads: 1.0, values: size, bits: Some(INDEX_BITS), entries });
         Ok(())
     }
+}
+
+/// The fields in which a layer differs from the rest.
+fn layer_overrides(config: &Config, layer: usize) -> Config {
+    let mut layers = config
+        .get("per_layer_config")
+        .and_then(|(_, table)| table.as_object())
+        .into_iter()
+        .flatten();
+    let own = layers.find(|(number, _)| number.parse() == Ok(layer));
+    Config::new(own.and_then(|(_, fields)| fields.as_object().cloned()).unwrap_or_default())
 }
 
 /// The settings of one layer's `attention` or `ffn`, in a model made by architecture search.

@@ -23,6 +23,7 @@ pub fn defaults(model_type: &str) -> Value {
         "cohere" | "starcoder2" | "smollm3" | "ernie4_5" | "mamba" => tied(json!({})),
         "llama4" => json!({"n_shared_experts": 1, "attention_chunk_size": 8192}),
         "qwen3_next" | "qwen3_5" | "qwen3_5_moe" | "afmoe" => json!({"attn_output_gate": true}),
+        "hy_v4" | "minicpm5_moe" => json!({"attn_output_gate": true, "mla_use_output_gate": true}),
         "bitnet" => json!({"gated_mlp": true}),
         _ => json!({}),
     }

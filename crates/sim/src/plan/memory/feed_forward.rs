@@ -47,6 +47,10 @@ impl FeedForward<'_> {
         let frequency = config.of_layer("moe_layer_freq", layer)?;
         let conditions = [
             first.map(|first| position >= first),
+            config
+                .get("moe_layer_end_index")
+                .and_then(|(_, last)| last.as_u64())
+                .map(|last| layer as u64 <= last),
             step.map(|step| (position + 1.0) % step == 0.0),
             config.optional("expert_layer_period")?.map(|period| position % period == offset),
             frequency.map(|every| every > 0.0 && position % every == 0.0),

@@ -1,0 +1,89 @@
+//! How many people a backend holds. They come and go at random, so they are simulated, on an
+//! engine that is fitted to its records and with the lengths that it served.
+
+use std::time::Duration;
+
+use tailwise_analysis::{Report, Row};
+use tailwise_core::{Outcome, Record};
+use tailwise_emulator::Profile;
+use tailwise_workload::{Call, Trace};
+
+use super::Limit;
+use crate::plan::fleet::Member;
+use crate::plan::{SUPPORTED_SHARE, fit};
+use crate::{Clients, Scenario};
+
+/// In each run: enough to tell a P99, and for a queue to show.
+const REQUESTS: usize = 3000;
+const MAX_PEOPLE: u32 = 1 << 24;
+/// The search ends within one part in so many.
+const PRECISION: u32 = 40;
+/// A fit that misses a request's time by a larger share tells nothing of the backend.
+const WORST_FIT: f64 = 0.25;
+
+pub(super) fn limit(member: &Member, speed: f64, think_time: Duration) -> anyhow::Result<Limit> {
+    let fitted = fit(&member.name, &member.records.iter().collect::<Vec<_>>());
+    let Some(fitted) = fitted.filter(|fitted| fitted.error <= WORST_FIT) else {
+        return Ok(Limit::default());
+    };
+    let (trace, uncached_share) = lengths(&member.records);
+    let context =
+        trace.calls.iter().map(|call| call.input_tokens.saturating_add(call.output_tokens)).max();
+    let mut profile = fitted.with_context(context.unwrap_or(0));
+    profile.prefill_tokens_per_s /= uncached_share;
+    let slo = member.latest(|record| Some(record.slo)).unwrap_or_default();
+
+    // The figures of a run, if it was good enough.
+    let serve = |slots: u32, people: u32| {
+        let mut scenario = Scenario::new(vec![Profile { slots, ..profile }]);
+        scenario.rules.slo = slo;
+        scenario.delays = vec![fitted.delay];
+        scenario.clients = Some(Clients { count: people, think_time });
+        let records = scenario.run(&trace)?.records();
+        let row = Report::from_records(&records, &[])?.total;
+        let seconds: f64 = records.iter().map(|record| record.e2e.as_secs_f64()).sum();
+        let is_fast = row.output_tokens as f64 >= speed * seconds;
+        anyhow::Ok((is_fast && row.slo_held != Some(false) && row.rejected == 0).then_some(row))
+    };
+    let seen = fitted.peak_concurrency.min(profile.slots);
+    let (least, nearest) = most_people(|people| serve(seen, people))?;
+    // If it were as fitted at any concurrency, would it hold clearly more?
+    let clearly_more = (f64::from(least) / SUPPORTED_SHARE) as u32 + 1;
+    let is_limit = seen == profile.slots || serve(profile.slots, clearly_more)?.is_none();
+    Ok(Limit { least, most: is_limit.then_some(least), seen, nearest })
+}
+
+fn most_people(
+    serve: impl Fn(u32) -> anyhow::Result<Option<Row>>,
+) -> anyhow::Result<(u32, Option<Row>)> {
+    let (mut good, mut bad, mut figures) = (0, None, None);
+    loop {
+        let people = match bad {
+            None if good < MAX_PEOPLE => (good * 4).max(16),
+            Some(bad) if bad - good > (good / PRECISION).max(1) => u32::midpoint(good, bad),
+            _ => return Ok((good, figures)),
+        };
+        match serve(people)? {
+            Some(row) => (good, figures) = (people, Some(row)),
+            None => bad = Some(people),
+        }
+    }
+}
+
+/// Calls with lengths drawn from the records and no prefix in common, and the share of the
+/// records' prompt tokens that missed the cache.
+fn lengths(records: &[Record]) -> (Trace, f64) {
+    let (mut calls, mut prompts, mut uncached) = (Vec::new(), 1.0, 1.0);
+    for record in records.iter().filter(|record| record.outcome == Outcome::Ok) {
+        let Some((prompt, output)) = record.prompt_tokens.zip(record.output_tokens) else {
+            continue;
+        };
+        prompts += f64::from(prompt.tokens);
+        uncached += f64::from(fit::uncached_tokens(record).unwrap_or(0));
+        let (input_tokens, output_tokens) = (prompt.tokens.max(1), output.tokens.max(1));
+        calls.push(Call { at: Duration::ZERO, input_tokens, output_tokens, block_ids: Vec::new() });
+    }
+    let mut rng = fastrand::Rng::with_seed(0);
+    let calls = (0..REQUESTS).filter_map(|_| rng.choice(&calls).cloned()).collect();
+    (Trace { block_tokens: 1, calls }, uncached / prompts)
+}
