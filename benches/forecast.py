@@ -32,10 +32,14 @@ def main() -> None:
             figures(args.binary, *bench, "--rate", args.rate, "--out", folder / "recorded.json")
             plan = figures(args.binary, "plan", "what-if", "--data-dir", folder / "data")
             search = figures(args.binary, *bench, "--search", "--out", folder / "search.json")
-    forecast, measured = plan["capacity"], search["targets"][0]["highest_rates"][0]
+    forecast = plan["capacity"] or plan["capacity_at_least"]
+    if forecast is None:
+        raise SystemExit(" ".join(plan["withheld"]))
+    measured = search["targets"][0]["highest_rates"][0]
     errors = ", ".join(f"{figure} {error:+.0%}" for figure, error in plan["errors"].items())
     print(f"Emulated. Recorded at {args.rate} requests a second, and replayed with: {errors}.")
-    print(f"Forecast {forecast:.1f}, measured {measured:.1f}: {forecast / measured - 1:+.0%}.")
+    kind = "Forecast" if plan["capacity"] else "At least"
+    print(f"{kind} {forecast:.1f}, measured {measured:.1f}: {forecast / measured - 1:+.0%}.")
 
 
 if __name__ == "__main__":

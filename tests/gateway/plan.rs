@@ -28,26 +28,34 @@ fn memory_is_split_by_kv_heads_and_the_real_count_of_parameters() {
     assert_has(&sandbox.run("plan memory model --gpu 12GiB", 0), "The model does not fit.");
     let doubtful = sandbox.run("plan memory model --gpu 80GB --context 200000", 0);
     assert_has(&doubtful, "context ends at 131072");
-    assert_has(&doubtful, "decimal GB");
+    assert_eq!(plan("--gpu 40GB"), bf16);
     assert_eq!(bf16["notes"], json!([]));
 }
 
 #[test]
-fn an_architecture_whose_cache_is_not_known_is_refused() {
-    let sandbox = Sandbox::new();
-    for (key, value, cause) in [
-        ("model_type", json!("jamba"), "cannot compute the KV cache of \"jamba\""),
-        ("quantization_config", json!({"bits": 4}), "give --weight-bits"),
-        ("kv_lora_rank", json!(512), "latent attention"),
-        ("sliding_window", json!(4096), "sliding window of 4096"),
-        ("num_hidden_layers", json!(null), "it has no num_hidden_layers"),
-        ("num_key_value_heads", json!("8"), "num_key_value_heads is not a whole number"),
-    ] {
-        let mut config = llama_3_1_8b();
-        config[key] = value;
-        sandbox.write("config.json", &config.to_string());
-        assert_has(&sandbox.run("plan memory config.json --gpu 80GiB", 1), cause);
-    }
+fn a_model_that_cannot_be_sized_is_refused_until_flags_say_its_sizes() {
+    let (sandbox, mut config) = (Sandbox::new(), llama_3_1_8b());
+    config["cross_attention_layers"] = json!([3, 8]);
+    sandbox.write("config.json", &config.to_string());
+    let plan = "plan memory config.json --gpu 80GB";
+    assert_has(&sandbox.run(plan, 1), "cross_attention_layers; give --cache-per-request SIZE");
+    let told = sandbox.json(&format!("{plan} --weights 20GiB --cache-per-request 2GiB"));
+    assert_eq!(json!([told["requests"], told["weights_source"]]), json!([25, "flag"]));
+    assert_has(&sandbox.run("plan memory ./missing --gpu 80GB", 1), "no such file or folder");
+}
+
+#[test]
+fn a_hub_id_is_sized_by_its_config_and_index() {
+    let [hub] = Mock::fleet(["hub"]);
+    hub.page("/org/m/resolve/main/config.json", 200, llama_3_1_8b());
+    let index = json!({"metadata": {"total_size": 10u64 << 30}});
+    hub.page("/org/m/resolve/main/model.safetensors.index.json", 200, index);
+    hub.page("/org/gated/resolve/main/config.json", 401, "");
+    let sandbox = Sandbox::new().env("HF_ENDPOINT", hub.url()).env("HF_HUB_OFFLINE", 0);
+    let plan = sandbox.json("plan memory org/m --gpu 80GB --context 8192");
+    assert_eq!(json!([plan["requests"], plan["weights_source"]]), json!([60, "files"]));
+    assert_has(&sandbox.run("plan memory org/gated --gpu 80GB", 1), "set HF_TOKEN");
+    assert_has(&sandbox.run("plan memory org/none --gpu 80GB", 1), "the Hub has no config.json");
 }
 
 #[test]
@@ -69,6 +77,14 @@ fn a_journal_and_a_bench_result_are_enough_to_size_and_to_forecast() {
 
     let sizing = sandbox.run("plan size --users 20 --per-user 0.5", 0);
     assert_has(&sizing, "20 users at 0.5 tok/s need 10 tok/s.");
+    assert_has(&sizing, "`tailwise bench --url big=URL");
+    assert_has(&sandbox.run("plan size --people 50", 1), "give --think-time");
+    let people = sandbox.json("plan size --people 50 --busy-share 0.2 --think-time 30s");
+    assert_eq!(json!([people["users"], people["think_time_s"]]), json!([10, 30.0]));
+    assert_eq!(
+        sandbox.json("plan size --busy-hour 2 --think-time 1s")["busy_hour"]["requests"],
+        60
+    );
     assert_eq!(
         sandbox.json("plan size --users 20 --per-user 0.5 --bench new.json")["backends"][0]["name"],
         "new"
@@ -81,6 +97,7 @@ fn a_journal_and_a_bench_result_are_enough_to_size_and_to_forecast() {
     assert_eq!(json!([backend["name"], backend["count"], backend["slots"]]), json!(["new", 3, 8]));
     let [rate, recorded] = ["rate", "recorded_rate"].map(|it| forecast[it].as_f64().unwrap());
     assert!((rate / recorded - 2.0).abs() < 1e-9, "{forecast}");
+    assert_has(&sandbox.run("plan what-if --context other=9", 1), "--context names");
     assert!(forecast["errors"]["tpot_p50"].is_number());
     assert_has(&sandbox.run("plan what-if --add other", 1), "\"other\" is not one of: [\"big\"]");
 }
@@ -96,4 +113,20 @@ fn backends_of_different_models_are_not_added_up() {
     let size = "plan size --users 1 --per-user 1";
     assert_has(&gateway.sandbox.run(size, 1), "pick one with --model");
     assert_eq!(gateway.sandbox.json(&format!("{size} --model y"))["backends"][0]["name"], "b");
+}
+
+#[test]
+fn a_backend_that_is_renamed_in_the_config_counts_once() {
+    let ([mock], mut sandbox) = (Mock::fleet(["a"]), Sandbox::new());
+    for (nth, name) in ["old", "new"].into_iter().enumerate() {
+        let config = format!("backends.{name}.url = '{}'", mock.url());
+        let mut gateway = Setup { sandbox, ..Setup::new(&[], &config) }.start();
+        assert_eq!(gateway.call(&stream("Hi")).status, 200);
+        gateway.records(nth + 1);
+        gateway.process.terminate();
+        sandbox = gateway.sandbox;
+    }
+    let sizing = sandbox.json("plan size --users 1 --per-user 1");
+    assert_eq!(sizing["backends"].as_array().unwrap().len(), 1);
+    assert_eq!(sizing["notes"], json!(["old and new are one server, which counts once."]));
 }

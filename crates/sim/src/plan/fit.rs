@@ -27,6 +27,8 @@ pub struct Fitted {
     pub delay: Duration,
     /// The most requests that it was seen to decode at once.
     pub peak_concurrency: u32,
+    /// Its slots were recorded, or requests were seen to wait for one. Otherwise they are presumed.
+    pub knows_slots: bool,
     /// The median share by which the profile misses the time of a stretch.
     pub error: f64,
 }
@@ -113,7 +115,8 @@ pub fn fit(name: &str, records: &[&Record]) -> Option<Fitted> {
         ..usual
     };
     let delay = Duration::try_from_secs_f64(delay_ms / 1e3).unwrap_or_default();
-    Some(Fitted { name: name.into(), profile, delay, peak_concurrency, error })
+    let knows_slots = is_limited || last.engine_state.slots.is_some();
+    Some(Fitted { name: name.into(), profile, delay, peak_concurrency, knows_slots, error })
 }
 
 fn span(record: &Record, origin: SystemTime) -> Option<Span> {

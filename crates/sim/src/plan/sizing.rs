@@ -1,8 +1,8 @@
 //! Whether a fleet holds some users, and how many of which backend would.
 
-mod at_once;
+mod measured;
 mod page;
-mod people;
+mod simulated;
 
 use std::time::Duration;
 
@@ -56,7 +56,9 @@ pub struct Backend {
     pub to_add: Option<u32>,
     /// The benchmark that would show its limit.
     pub settle_with: Option<String>,
-    /// Its measured or simulated figures nearest to `users`.
+    /// Its figures are those of a fitted engine.
+    simulated: bool,
+    /// Its figures nearest to `users`.
     nearest: Option<Row>,
 }
 
@@ -68,7 +70,23 @@ struct Limit {
     most: Option<u32>,
     /// The most requests that it was seen to run at once.
     seen: u32,
+    is_simulated: bool,
     nearest: Option<Row>,
+}
+
+impl Limit {
+    fn of(member: &Member, demand: Demand) -> anyhow::Result<Self> {
+        if demand.think_time.is_some() {
+            return Ok(simulated::limit(member, demand)?.unwrap_or_default());
+        }
+        // Under random arrivals a level's figures depend on the traffic around it too.
+        let simulated = if measured::has_steady_load(member) {
+            None
+        } else {
+            simulated::limit(member, demand)?
+        };
+        simulated.map_or_else(|| measured::limit(member, demand.speed), Ok)
+    }
 }
 
 impl Sizing {
@@ -76,14 +94,8 @@ impl Sizing {
         let Demand { users, speed, think_time, busy_hour } = demand;
         let Fleet { mut members, doubtful, notes } = fleet;
         members.iter_mut().for_each(keep_latest_settings);
-        ensure!(
-            !members.is_empty(),
-            "no backend has been measured; widen the period, and leave out --tenant and --arm"
-        );
-        let limit = |member: &Member| match think_time {
-            Some(think_time) => people::limit(member, speed, think_time),
-            None => at_once::limit(member, speed),
-        };
+        ensure!(!members.is_empty(), "no backend has been measured; widen the period");
+        let limit = |member| Limit::of(member, demand);
         let limits: Vec<_> = members.iter().map(limit).collect::<anyhow::Result<_>>()?;
         let fleet_users = limits.iter().map(|limit| limit.least).fold(0, u32::saturating_add);
         let most =
@@ -115,6 +127,7 @@ impl Sizing {
                     .most
                     .is_none()
                     .then(|| sweep::command(&member.name, &member.records, slo, limit.seen)),
+                simulated: limit.is_simulated,
                 nearest: limit.nearest,
             }
         };

@@ -13,6 +13,8 @@ use crate::{Fate, Scenario, capacity};
 
 /// A longer silence is cut to this, so that rates are those of the time in use.
 const LONGEST_GAP: Duration = Duration::from_secs(60);
+/// In thin traffic it is cut to this many median gaps, or else the arrivals would become regular.
+const LONGEST_GAP_IN_MEDIANS: u32 = 10;
 /// To find a capacity, fewer requests are repeated up to this many: several times what a large
 /// engine runs at once, so that a queue has to form.
 const SUSTAINED_REQUESTS: usize = 2000;
@@ -33,14 +35,9 @@ impl Replay {
         fleet: &[&Candidate],
         slo: Slo,
     ) -> Result<Self, InvalidProfile> {
-        let (mut recording, mut cut, mut previous) = (Recording::default(), Duration::ZERO, None);
-        for record in &mut history.records {
-            let gap = previous.and_then(|previous| record.arrived_at.duration_since(previous).ok());
-            previous = Some(record.arrived_at);
-            cut += gap.unwrap_or_default().saturating_sub(LONGEST_GAP);
-            record.arrived_at -= cut;
-            recording.add(record);
-        }
+        close_silences(&mut history.records);
+        let mut recording = Recording::default();
+        history.records.iter().for_each(|record| recording.add(record));
         let records = &history.records;
         let streams = records.iter().filter(|record| record.streamed).count();
         let mut template = Scenario {
@@ -130,6 +127,19 @@ impl Replay {
         };
         let repeats = SUSTAINED_REQUESTS.div_ceil(calls.len()) as u32;
         Trace { calls: (0..repeats).flat_map(repeat).collect(), ..self.trace }
+    }
+}
+
+fn close_silences(records: &mut [Record]) {
+    let gap = |[earlier, later]: &[Record; 2]| later.arrived_at.duration_since(earlier.arrived_at);
+    let gaps: Vec<_> = records.array_windows().map(|pair| gap(pair).unwrap_or_default()).collect();
+    let mut sorted = gaps.clone();
+    sorted.sort();
+    let median = sorted.get(sorted.len() / 2).copied().unwrap_or_default();
+    let (longest, mut cut) = (LONGEST_GAP.max(median * LONGEST_GAP_IN_MEDIANS), Duration::ZERO);
+    for (record, gap) in records.iter_mut().skip(1).zip(gaps) {
+        cut += gap.saturating_sub(longest);
+        record.arrived_at -= cut;
     }
 }
 

@@ -6,10 +6,7 @@ use super::{Backend, Sizing};
 
 impl Sizing {
     pub fn to_page(&self) -> Page {
-        let (who, how) = match self.think_time_s {
-            Some(_) => ("people", "simulated"),
-            None => ("users", "measured"),
-        };
+        let who = if self.think_time_s.is_some() { "people" } else { "users" };
         let row = |backend: &Backend| {
             let unknown = if backend.users_at_most == Some(0) { "-" } else { "unknown" };
             let needed = |count: Option<u32>, fewest: Option<u32>| {
@@ -32,7 +29,7 @@ impl Sizing {
         let speed = Some(self.per_user_tokens_per_s).filter(|speed| *speed > 0.0);
         let speed = speed.map(|speed| format!(" at {speed} tok/s")).unwrap_or_default();
         let sheet = Sheet {
-            title: format!("How many {who} each holds{speed} inside the SLO ({how})"),
+            title: format!("How many {who} each holds{speed} inside the SLO"),
             headings: ["backend", who, "needed\nalone", "needed\nto add"].map(Into::into).into(),
             name_columns: 1,
             rows: self.backends.iter().map(row).collect(),
@@ -78,7 +75,8 @@ impl Sizing {
 impl Backend {
     fn finding(&self) -> Finding {
         let Self { name, users, .. } = self;
-        let figures = self.nearest.as_ref().map(|row| format!("It gave {}.", in_context(row)));
+        let how = if self.simulated { "In simulation it" } else { "It" };
+        let figures = self.nearest.as_ref().map(|row| format!("{how} gave {}.", in_context(row)));
         let remedy = match (&self.settle_with, self.users_at_most) {
             (Some(command), _) => Some(format!(
                 "It was not measured near its limit. Run {command}, and give that file to --bench."

@@ -1,31 +1,38 @@
-//! How many people a backend holds. They come and go at random, so they are simulated, on an
-//! engine that is fitted to its records and with the lengths that it served.
+//! How many users a backend holds, on an engine that is fitted to its records and with the
+//! lengths that it served.
 
 use std::time::Duration;
 
 use tailwise_analysis::{Report, Row};
-use tailwise_core::{Outcome, Record};
+use tailwise_core::{Outcome, Record, Verdict};
 use tailwise_emulator::Profile;
 use tailwise_workload::{Call, Trace};
 
-use super::Limit;
+use super::{Demand, Limit};
 use crate::plan::fleet::Member;
 use crate::plan::{SUPPORTED_SHARE, fit};
 use crate::{Clients, Scenario};
 
 /// In each run: enough to tell a P99, and for a queue to show.
-const REQUESTS: usize = 3000;
+const REQUESTS: usize = 2000;
+const FIRST_GUESS: u32 = 64;
 const MAX_PEOPLE: u32 = 1 << 24;
 /// The search ends within one part in so many.
-const PRECISION: u32 = 40;
+const PRECISION: u32 = 25;
 /// A fit that misses a request's time by a larger share tells nothing of the backend.
 const WORST_FIT: f64 = 0.25;
 
-pub(super) fn limit(member: &Member, speed: f64, think_time: Duration) -> anyhow::Result<Limit> {
+/// `None` if no engine fits its records.
+pub(super) fn limit(member: &Member, demand: Demand) -> anyhow::Result<Option<Limit>> {
     let fitted = fit(&member.name, &member.records.iter().collect::<Vec<_>>());
-    let Some(fitted) = fitted.filter(|fitted| fitted.error <= WORST_FIT) else {
-        return Ok(Limit::default());
-    };
+    let Some(fitted) = fitted.filter(|fitted| fitted.error <= WORST_FIT) else { return Ok(None) };
+    let seen = fitted.peak_concurrency.min(fitted.profile.slots);
+    let has_filled_slots = fitted.knows_slots && seen == fitted.profile.slots;
+    // A fit to batches that were mostly too large to hold the SLO is wrong for those that hold it.
+    let missed = member.records.iter().filter(|record| record.verdict == Verdict::Missed).count();
+    if !has_filled_slots && 2 * missed > member.records.len() {
+        return Ok(None);
+    }
     let (trace, uncached_share) = lengths(&member.records);
     let context =
         trace.calls.iter().map(|call| call.input_tokens.saturating_add(call.output_tokens)).max();
@@ -34,38 +41,46 @@ pub(super) fn limit(member: &Member, speed: f64, think_time: Duration) -> anyhow
     let slo = member.latest(|record| Some(record.slo)).unwrap_or_default();
 
     // The figures of a run, if it was good enough.
-    let serve = |slots: u32, people: u32| {
+    let serve = |slots: u32, users: u32| {
         let mut scenario = Scenario::new(vec![Profile { slots, ..profile }]);
         scenario.rules.slo = slo;
         scenario.delays = vec![fitted.delay];
-        scenario.clients = Some(Clients { count: people, think_time });
+        scenario.clients =
+            Some(Clients { count: users, think_time: demand.think_time.unwrap_or_default() });
         let records = scenario.run(&trace)?.records();
         let row = Report::from_records(&records, &[])?.total;
         let seconds: f64 = records.iter().map(|record| record.e2e.as_secs_f64()).sum();
-        let is_fast = row.output_tokens as f64 >= speed * seconds;
+        let is_fast = row.output_tokens as f64 >= demand.speed * seconds;
         anyhow::Ok((is_fast && row.slo_held != Some(false) && row.rejected == 0).then_some(row))
     };
-    let seen = fitted.peak_concurrency.min(profile.slots);
-    let (least, nearest) = most_people(|people| serve(seen, people))?;
-    // If it were as fitted at any concurrency, would it hold clearly more?
-    let clearly_more = (f64::from(least) / SUPPORTED_SHARE) as u32 + 1;
-    let is_limit = seen == profile.slots || serve(profile.slots, clearly_more)?.is_none();
-    Ok(Limit { least, most: is_limit.then_some(least), seen, nearest })
+    let ceiling = if demand.think_time.is_some() { MAX_PEOPLE } else { seen };
+    let (least, nearest) = most_users(ceiling, |users| serve(seen, users))?;
+    let is_limit = match demand.think_time {
+        _ if has_filled_slots => true,
+        None => least < seen,
+        // If it ran more at once than it was seen to, would it hold clearly more?
+        Some(_) => {
+            serve(profile.slots.max(2 * seen), (f64::from(least) / SUPPORTED_SHARE) as u32 + 1)?
+                .is_none()
+        }
+    };
+    Ok(Some(Limit { least, most: is_limit.then_some(least), seen, is_simulated: true, nearest }))
 }
 
-fn most_people(
+fn most_users(
+    ceiling: u32,
     serve: impl Fn(u32) -> anyhow::Result<Option<Row>>,
 ) -> anyhow::Result<(u32, Option<Row>)> {
     let (mut good, mut bad, mut figures) = (0, None, None);
     loop {
-        let people = match bad {
-            None if good < MAX_PEOPLE => (good * 4).max(16),
+        let users = match bad {
+            None if good < ceiling => (good * 4).max(FIRST_GUESS).min(ceiling),
             Some(bad) if bad - good > (good / PRECISION).max(1) => u32::midpoint(good, bad),
             _ => return Ok((good, figures)),
         };
-        match serve(people)? {
-            Some(row) => (good, figures) = (people, Some(row)),
-            None => bad = Some(people),
+        match serve(users)? {
+            Some(row) => (good, figures) = (users, Some(row)),
+            None => bad = Some(users),
         }
     }
 }
