@@ -166,9 +166,12 @@ impl Forecast {
     ) -> anyhow::Result<()> {
         let scenario = |beyond| replay.scenario(fleet, slo, beyond);
         let (cautious, hopeful) = (scenario(Beyond::Nothing), scenario(Beyond::Context));
-        let least = replay.capacity(&cautious)?;
-        let most =
-            if hopeful.fleet == cautious.fleet { least } else { replay.capacity(&hopeful)? };
+        let least = replay.capacity(&cautious, 2.0 * self.recorded_rate)?;
+        let most = if hopeful.fleet == cautious.fleet {
+            least
+        } else {
+            replay.capacity(&hopeful, least.max(self.recorded_rate))?
+        };
         self.capacity_at_least = Some(least);
         self.capacity = (is_whole && least >= SUPPORTED_SHARE * most).then_some(least.max(most));
 

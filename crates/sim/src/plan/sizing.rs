@@ -79,13 +79,17 @@ impl Limit {
         if demand.think_time.is_some() {
             return Ok(simulated::limit(member, demand)?.unwrap_or_default());
         }
-        // Under random arrivals a level's figures depend on the traffic around it too.
-        let simulated = if measured::has_steady_load(member) {
-            None
-        } else {
-            simulated::limit(member, demand)?
-        };
-        simulated.map_or_else(|| measured::limit(member, demand.speed), Ok)
+        if measured::has_steady_load(member) {
+            return measured::limit(member, demand.speed);
+        }
+        if let Some(limit) = simulated::limit(member, demand)? {
+            return Ok(limit);
+        }
+        // Under random arrivals a level's figures depend on the traffic around it too, so the
+        // curve shows a limit only where the slots set it.
+        let limit = measured::limit(member, demand.speed)?;
+        let slots = member.latest(|record| record.engine_state.slots);
+        Ok(Self { most: limit.most.filter(|most| Some(*most) == slots), ..limit })
     }
 }
 

@@ -94,7 +94,8 @@ impl Replay {
     }
 
     /// The highest rate, in requests a second, at which the SLO holds and no queue builds up.
-    pub fn capacity(&self, scenario: &Scenario) -> Result<f64, InvalidProfile> {
+    /// The search starts at `guess`.
+    pub fn capacity(&self, scenario: &Scenario, guess: f64) -> Result<f64, InvalidProfile> {
         let records = self.records(scenario, self.trace.rate(), false)?;
         let refused = records.iter().filter(|record| is_refused(record)).count() as f64;
         let percentile = scenario.rules.slo.percentile / (1.0 - refused / records.len() as f64);
@@ -104,7 +105,10 @@ impl Replay {
         let mut scenario = scenario.clone();
         scenario.rules.slo.percentile = percentile;
         let trace = self.sustained();
-        let rate = capacity(&scenario, &trace, trace.rate() * 2.0)?;
+        let mut rate = capacity(&scenario, &self.trace, guess)?;
+        if rate > 0.0 && trace.calls.len() > self.trace.calls.len() {
+            rate = capacity(&scenario, &trace, rate)?;
+        }
         if rate == 0.0 {
             return Ok(rate);
         }

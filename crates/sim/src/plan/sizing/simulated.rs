@@ -21,18 +21,15 @@ const MAX_PEOPLE: u32 = 1 << 24;
 const PRECISION: u32 = 25;
 /// A fit that misses a request's time by a larger share tells nothing of the backend.
 const WORST_FIT: f64 = 0.25;
+/// Of its requests, this share must have had the speed and the SLO that are asked for.
+const LEAST_GOOD_SHARE: f64 = 0.05;
 
-/// `None` if no engine fits its records.
+/// `None` if no engine fits its records, or they are far from the demand.
 pub(super) fn limit(member: &Member, demand: Demand) -> anyhow::Result<Option<Limit>> {
     let fitted = fit(&member.name, &member.records.iter().collect::<Vec<_>>());
     let Some(fitted) = fitted.filter(|fitted| fitted.error <= WORST_FIT) else { return Ok(None) };
     let seen = fitted.peak_concurrency.min(fitted.profile.slots);
     let has_filled_slots = fitted.knows_slots && seen == fitted.profile.slots;
-    // A fit to batches that were mostly too large to hold the SLO is wrong for those that hold it.
-    let missed = member.records.iter().filter(|record| record.verdict == Verdict::Missed).count();
-    if !has_filled_slots && 2 * missed > member.records.len() {
-        return Ok(None);
-    }
     let (trace, uncached_share) = lengths(&member.records);
     let context =
         trace.calls.iter().map(|call| call.input_tokens.saturating_add(call.output_tokens)).max();
@@ -55,6 +52,17 @@ pub(super) fn limit(member: &Member, demand: Demand) -> anyhow::Result<Option<Li
     };
     let ceiling = if demand.think_time.is_some() { MAX_PEOPLE } else { seen };
     let (least, nearest) = most_users(ceiling, |users| serve(seen, users))?;
+    // A fit to an overloaded backend is as far from its limit as one to an idle backend.
+    let was_good = |record: &&Record| {
+        let tokens = record.output_tokens.map_or(0, |count| count.tokens);
+        record.verdict != Verdict::Missed
+            && f64::from(tokens) >= demand.speed * record.e2e.as_secs_f64()
+    };
+    let good_share =
+        member.records.iter().filter(was_good).count() as f64 / member.records.len() as f64;
+    if least > 0 && !has_filled_slots && good_share < LEAST_GOOD_SHARE {
+        return Ok(None);
+    }
     let is_limit = match demand.think_time {
         _ if has_filled_slots => true,
         None => least < seen,

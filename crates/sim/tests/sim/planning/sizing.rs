@@ -78,6 +78,7 @@ fn users_at_once_are_right_from_a_journal_that_shows_the_limit_and_withheld_from
     };
     assert!(!is_given(1, 0.7, 70.0) && !is_given(2, 3.0, 30.0));
     assert!(is_given(3, 7.0, 70.0) && is_given(4, 11.0, 70.0));
+    assert!(!is_given(5, 19.0, 70.0), "it was overloaded throughout");
 }
 
 #[test]
