@@ -91,8 +91,9 @@ impl Opened {
     pub fn json(self, name: &str) -> anyhow::Result<Value> {
         let text = std::io::read_to_string(self.content.take(MAX_JSON_BYTES))
             .with_context(|| format!("cannot read {name} as UTF-8 text"))?;
-        // Python writes these two words, which JSON lacks. No field that gives a size has them.
-        let text = text.trim_start_matches('\u{feff}').replace("Infinity", "0").replace("NaN", "0");
+        // Python writes these two words, which JSON lacks. As a size, this number is refused.
+        let text =
+            text.trim_start_matches('\u{feff}').replace("Infinity", "1e99").replace("NaN", "1e99");
         serde_json::from_str(&text).with_context(|| format!("{name} is not JSON"))
     }
 }
