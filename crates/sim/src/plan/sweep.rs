@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use tailwise_core::{Record, Slo};
 
-/// The highest concurrency that `tailwise bench` tries unless it is told another.
-const DEFAULT_SWEEP_END: u32 = 256;
+/// A sweep goes up to so many times the concurrency that was seen, and at least to `LOWEST_END`.
+const REACH: u32 = 8;
+const LOWEST_END: u32 = 64;
 
 /// It has the mean lengths of the records, and goes well past the concurrency that was `seen`.
 pub fn command(name: &str, records: &[Record], slo: Slo, seen: u32) -> String {
@@ -26,9 +27,9 @@ pub fn command(name: &str, records: &[Record], slo: Slo, seen: u32) -> String {
             " --slo ttft={ttft},ttft_per_1k_tokens={allowance}ms,tpot={tpot},e2e={e2e},percentile={percentile}"
         );
     }
-    if seen >= DEFAULT_SWEEP_END {
-        let levels = [1, 2, 4, 8].map(|times| seen.saturating_mul(times).to_string());
-        flags += &format!(" --concurrency {}", levels.join(","));
-    }
+    // Left to itself, a sweep stops at its plateau, where the SLO may still hold.
+    let doublings = seen.saturating_mul(REACH).max(LOWEST_END).ilog2();
+    let levels: Vec<_> = (0..=doublings).map(|power| (1u32 << power).to_string()).collect();
+    flags += &format!(" --concurrency {}", levels.join(","));
     format!("`tailwise bench --url {name}=URL {flags} --out FILE`")
 }

@@ -86,7 +86,7 @@ impl Candidate {
 }
 
 impl Candidates {
-    /// A benchmark under a recorded backend's name stands in for it, if it went further.
+    /// A benchmark under a recorded backend's name stands in for it, if it went as far.
     pub fn new(recorded: &Fleet, measured: &Fleet, change: &Change) -> anyhow::Result<Self> {
         let others = || measured.members.iter().chain(&recorded.doubtful);
         for name in change.contexts.keys() {
@@ -107,7 +107,7 @@ impl Candidates {
                 all.spare.extract_if(.., |spare| *spare.fitted.name == *member.name).next();
             match (candidate(member), benchmarked) {
                 (Some(own), Some(Candidate { fitted, context, .. }))
-                    if fitted.peak_concurrency > own.fitted.peak_concurrency =>
+                    if fitted.peak_concurrency >= own.fitted.peak_concurrency =>
                 {
                     all.recorded.push(Candidate {
                         fitted,

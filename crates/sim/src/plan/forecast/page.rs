@@ -97,7 +97,7 @@ impl Forecast {
     }
 
     fn highest_rate(&self) -> Option<Finding> {
-        let rate = self.capacity.or(self.capacity_at_least.filter(|rate| *rate > 0.0))?;
+        let rate = self.capacity.or(self.capacity_at_least).filter(|rate| *rate > 0.0)?;
         let bound = if self.capacity.is_some() { "" } else { "at least " };
         Some(Finding {
             kind: "capacity",

@@ -17,17 +17,19 @@ const OF_LAYERS: &str = "layer layers block blocks head heads kv key query attn 
 /// draft layers or other modalities.
 const HARMLESS: &str = "rope rotary position positions bias biases norm layernorm eps epsilon \
     scale scalar scaling multiplier multipliers softcapping temperature act activation dtype sink \
-    sinks clip dropout pdrop init initializer fp32 loss jitter router routing topk top tok token group renormalize \
-    overlap implementation backend mtp nextn vision visual image video audio mm";
+    sinks clip dropout pdrop clamp rms reordered deepstack init initializer fp32 loss jitter \
+    router routing topk top tok token group renormalize overlap implementation backend mtp nextn \
+    vision visual image video audio mm";
 /// Fields that other fields make redundant in some models, or that change no size.
-const REDUNDANT: &str = "use_cache ep_size dim_model_base mlp_expansion_factor intermediate_size_mlp \
-    dense_intermediate_size moe_k linear_allow_neg_eigval head_dim qk_head_dim num_key_value_heads intermediate_size \
-    shared_intermediate_size sliding_window sliding_window_size use_sliding_window \
-    max_window_layers sliding_window_pattern _sliding_window_pattern attention_chunk_size \
-    full_attention_interval attn_layer_period attn_layer_offset expert_layer_period \
-    expert_layer_offset mlp_only_layers chunk_size mamba_chunk_size mamba_use_mlp \
-    use_mamba_kernels vocab_size_per_layer_input use_bidirectional_attention num_hash_layers \
-    attn_res_block_size cache_implementation time_step_rank";
+const REDUNDANT: &str = "use_cache ep_size dim_model_base mlp_expansion_factor \
+    intermediate_size_mlp dense_intermediate_size moe_k linear_allow_neg_eigval head_dim \
+    qk_head_dim num_key_value_heads intermediate_size shared_intermediate_size sliding_window \
+    sliding_window_size use_sliding_window max_window_layers sliding_window_pattern \
+    _sliding_window_pattern attention_chunk_size full_attention_interval attn_layer_period \
+    attn_layer_offset expert_layer_period expert_layer_offset mlp_only_layers chunk_size \
+    mamba_chunk_size mamba_use_mlp use_mamba_kernels vocab_size_per_layer_input \
+    use_bidirectional_attention num_hash_layers attn_res_block_size cache_implementation \
+    time_step_rank";
 
 pub fn check_for_cache(config: &Config) -> anyhow::Result<()> {
     check(config, |name| has_word(name, OF_LAYERS) && !has_word(name, OF_WEIGHTS))

@@ -53,7 +53,7 @@ impl Sizing {
         let busy_hour = self.busy_hour.map(|hour| Finding {
             kind: "busy_hour",
             text: format!(
-                "The journal's busy hour began at {:.0}.",
+                "The journal's busiest period began at {:.0}.",
                 Timestamp::try_from(hour.start).unwrap_or_default()
             ),
             evidence: format!("It had {} requests in {:.0} s.", hour.requests, hour.seconds),

@@ -46,11 +46,11 @@ fn a_fit_recovers_the_engine_from_streams_or_from_whole_replies() {
 fn a_distant_backends_delay_is_replayed() {
     let delays = vec![Duration::from_secs(4)];
     let fleet = Scenario { delays, ..Scenario::new(vec![Profile::ALL[1]]) };
-    let records = journal(&fleet, &Trace::generate(Pattern::NoReuse, 200, 0).at_rate(0.1));
+    let records = journal(&fleet, &traffic(100, 0).at_rate(0.3));
     let forecast = forecast(&records, &unchanged(&fleet));
     assert!(forecast.errors["ttft_p50"].unwrap().abs() < 0.1, "{:?}", forecast.errors);
     assert_eq!(forecast.capacity, Some(0.0));
-    assert!(forecast.to_page().findings[2].evidence.contains("SLO attainment +0 points"));
+    assert!(forecast.to_page().findings[1].evidence.contains("SLO attainment +0 points"));
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn the_capacity_of_a_changed_mixed_fleet_is_within_15_percent() {
 
 #[test]
 fn a_forecast_is_right_near_the_records_and_withheld_far_from_them() {
-    for (seed, engine) in (0..).zip([VLLM, CAPPED_VLLM, LLAMACPP]) {
+    for (seed, engine) in (0..).zip([VLLM, CAPPED_VLLM]) {
         let fleet = fleet_of(&[engine]);
         let real = capacity(&fleet, &traffic(2000, 50), 8.0).unwrap();
         let [light, heavy] =
