@@ -83,3 +83,83 @@ pub(crate) fn read(message: &[u8], reader: u64) -> Option<(u64, Vec<News>)> {
     };
     Some((sender, std::iter::from_fn(next).collect()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// [`every_kind`] as release 0.1.0 wrote it. Replicas of two releases meet during an upgrade,
+    /// and postcard knows fields only by their position, so these bytes must never change.
+    const RELEASED: &[u8] = include_bytes!("news_version_1.bin");
+    const SENDER: u64 = 0x0102_0304_0506_0708;
+
+    /// No two fields of a kind have the same value, so that swapping them shows.
+    fn every_kind() -> Vec<News> {
+        let full = Start {
+            model: "qwen3-8b".into(),
+            endpoint: "chat".into(),
+            backend: u64::MAX - 1,
+            tenant: 300,
+            prompt_tokens: 70_000,
+            blocks: vec![(0xdead_beef_0bad_cafe, 0.25), (5, 1.0)],
+            preamble_blocks: 4,
+            inputs: 2,
+            choices: 3,
+            max_output: Some(512),
+            streams: true,
+            session: Some(77),
+            tpot: Some(Duration::from_millis(1100)),
+            charge: Some(70_512.5),
+        };
+        let bare = Start {
+            blocks: Vec::new(),
+            max_output: None,
+            streams: false,
+            session: None,
+            tpot: None,
+            charge: None,
+            ..full.clone()
+        };
+        let served = End::Served {
+            prompt_tokens: Some(69_990),
+            cached_tokens: None,
+            output_tokens: Some(200),
+            decode_time: Some(Duration::from_micros(2_500_001)),
+        };
+        vec![
+            News::Started(1, full),
+            News::Started(2, bare),
+            News::FirstToken(1000),
+            News::Ended(1, served),
+            News::Ended(2, End::Abandoned),
+            News::Ended(3, End::Failed),
+            News::Running(vec![(4, 0), (5, 130)]),
+            News::Response { id: u128::MAX - 2, tenant: 6, backend: 7, conversation: Some(8) },
+        ]
+    }
+
+    fn assert_is_every_kind(message: &[u8]) {
+        let expected = Some((SENDER, every_kind()));
+        assert_eq!(format!("{:?}", read(message, 0)), format!("{expected:?}"));
+    }
+
+    #[test]
+    fn news_is_written_as_it_was_released() {
+        let mut outbox = Outbox::default();
+        for news in every_kind() {
+            outbox.push(&news);
+        }
+        assert_eq!(outbox.take_message(SENDER).unwrap(), RELEASED);
+    }
+
+    #[test]
+    fn released_news_is_read_by_all_but_its_sender() {
+        assert_is_every_kind(RELEASED);
+        assert!(read(RELEASED, SENDER).is_none());
+    }
+
+    #[test]
+    fn a_kind_from_a_later_release_loses_none_of_the_news_before_it() {
+        assert_is_every_kind(&[RELEASED, &[99, 1, 2]].concat());
+    }
+}
