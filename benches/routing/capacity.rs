@@ -19,13 +19,13 @@ type Variant = (&'static str, fn(&mut Scenario));
 const PARTS: usize = 6;
 const VARIANTS: [Variant; 8] = [
     ("slo", |_| {}),
-    ("no holding", |it| it.settings.terms.late_binding = false),
-    ("no stalls", |it| it.settings.terms.stalls = false),
-    ("no price", |it| it.settings.terms.price = false),
-    ("no KV room", |it| it.settings.terms.kv_room = false),
-    ("no yielding", |it| it.settings.terms.yielding = false),
-    ("prefix", |it| it.rules.policy = Policy::Prefix),
-    ("least-requests", |it| it.rules.policy = Policy::LeastRequests),
+    ("no holding", |scenario| scenario.settings.terms.late_binding = false),
+    ("no interference", |scenario| scenario.settings.terms.charge_interference = false),
+    ("no price", |scenario| scenario.settings.terms.price_weight = 0.0),
+    ("no KV room", |scenario| scenario.settings.terms.wait_for_kv = false),
+    ("no yielding", |scenario| scenario.settings.terms.yielding = false),
+    ("prefix", |scenario| scenario.rules.policy = Policy::Prefix),
+    ("least-requests", |scenario| scenario.rules.policy = Policy::LeastRequests),
 ];
 
 fn main() -> anyhow::Result<()> {
@@ -38,9 +38,9 @@ fn main() -> anyhow::Result<()> {
         ));
     }
     if workloads.is_empty() {
-        workloads.extend(
-            Pattern::ALL.map(|it| (it.name().into(), Trace::generate(it, OVERLOAD_REQUESTS, 0))),
-        );
+        workloads.extend(Pattern::ALL.map(|pattern| {
+            (pattern.name().into(), Trace::generate(pattern, OVERLOAD_REQUESTS, 0))
+        }));
     }
 
     println!("Emulated. Requests a second at 99% attainment; then, at twice that rate, goodput");

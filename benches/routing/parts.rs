@@ -75,7 +75,7 @@ fn journal(criterion: &mut Criterion) {
     let mut record = Record::new("req_1".into(), SystemTime::now(), Endpoint::Chat, Slo::default());
     (record.model, record.backend) = (Some("m".into()), Some("a".into()));
     record.prefix_hashes = vec![7; 16];
-    (0..200).for_each(|it| record.gaps.record(Duration::from_micros(20_000 + it * 20)));
+    (0..200).for_each(|nth| record.gaps.record(Duration::from_micros(20_000 + nth * 20)));
     criterion.bench_function("journal, a record", |timer| {
         timer.iter_custom(|records| {
             let folder = tempfile::tempdir().unwrap();

@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// What may wait for the next call. More is dropped, and the next `Running` corrects for it.
+/// The most news that may wait to be published, as while Redis is away. More is dropped, and the
+/// next [`News::Running`] makes up for it.
 const MAX_OUTBOX_BYTES: usize = 4 << 20;
 
+/// A number that comes first in a kind names a run, among those of its sender.
+///
 /// New kinds go at the end: a release that does not know one skips the rest of that message.
 #[derive(Debug, Deserialize, Serialize)]
 pub enum News {
@@ -72,7 +75,7 @@ impl Outbox {
     }
 }
 
-/// The sender and its news, unless that is `reader` itself.
+/// A message's sender and its news. `None` if `reader` sent it, as a replica hears its own too.
 pub(crate) fn read(message: &[u8], reader: u64) -> Option<(u64, Vec<News>)> {
     let (sender, mut rest) = message.split_first_chunk()?;
     let sender = Some(u64::from_le_bytes(*sender)).filter(|sender| *sender != reader)?;

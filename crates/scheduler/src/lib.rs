@@ -1,39 +1,51 @@
-//! Ledger, cache belief, speeds, queues, tenants and health, with no I/O.
+//! Decides which backend serves each request, and when. It does no I/O and reads no clock, so the
+//! same code runs in the gateway, the simulator and the planner.
 //!
-//! Events and the time go in; decisions come out of [`Scheduler::next_decision`]. A ticket is
-//! live from [`Scheduler::submit`] until [`Scheduler::finish`], which is right in every state.
+//! Events and the time go into [`Scheduler`], and decisions come out of
+//! [`Scheduler::next_decision`]. `docs/routing.md` describes the rules.
+//!
+//! A module imports only those above it in this table, which `tests/layout.rs` checks.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `id`, `settings`, `request`, `decision` | The plain data that goes in and comes out |
+//! | `model` | What is learnt of a model on a server: speed, parallelism, reply lengths |
+//! | `cache` | The prefix index, and conversations' affinity |
+//! | `fleet` | Backends, their ledgers and health, and the pools that they form |
+//! | `tenant` | Concurrency caps and rate limits |
+//! | `queue` | Fair queues |
+//! | `job` | The state of one request |
+//! | `policy` | The choice of a backend. It reads all of the above and changes nothing |
+//! | `scheduler` | Passes each event to those parts, and carries out the policy's choices |
+//!
+//! A *backend* is a server. A *deployment* is one model on one backend, and a *pool* is the
+//! deployments behind one public model name. TTFT is the time to the first token, and TPOT the time
+//! for each output token after it.
 
-mod backend;
-mod belief;
-mod bucket;
-mod budget;
-mod candidate;
-mod eligibility;
-mod flood;
+mod cache;
+mod decision;
+mod fleet;
 mod guardrail;
-mod health;
-mod lane;
-mod ledger;
-mod lengths;
-mod parallelism;
-mod plan;
-mod pool;
-mod prefills;
+mod id;
+mod job;
+mod model;
+mod policy;
 mod queue;
-mod recency;
-mod replica;
+mod request;
 mod scheduler;
-mod slowdown;
-mod speed;
+mod settings;
 mod tenant;
-mod turn;
-mod types;
-mod usage;
-mod warm_up;
 
-pub use bucket::{Allowance, Bucket};
+pub use cache::CacheSize;
+pub use decision::{
+    Considered, Context, CostEstimate, Decision, Denial, Placement, Reason, Refusal,
+};
+pub use fleet::{BackendStatus, Capacity, Health, Knowledge, Learnt, ServedModel};
 pub use guardrail::{Count, Harm, Harms};
-pub use health::Health;
-pub use scheduler::{Denial, Knowledge, Learnt, Scheduler};
-pub use tenant::{Share, TenantId, TenantRules, TenantStatus};
-pub use types::*;
+pub use id::{BackendId, PoolId, TenantId, Ticket};
+pub use model::Slots;
+pub use request::{Ending, Failure, Lack, Progress, Request, Scope, Served};
+pub use scheduler::Scheduler;
+pub use settings::{Rules, Settings, Tuning};
+pub use tenant::{Allowance, Bucket, Share, TenantRules, TenantStatus};
+pub use {CostEstimate as Quote, ServedModel as Offer, Tuning as Terms};

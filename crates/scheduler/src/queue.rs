@@ -1,207 +1,174 @@
-//! The requests that wait for one pool, in a line for each tenant, and whose turn it is.
+//! The requests that wait for a backend, and whose turn it is.
+//!
+//! Each pool has a [`PoolQueue`], in which each tenant has a [`TenantQueue`]. Interactive tenants go
+//! before batch ones, and tenants of one priority are served in proportion to their weights.
 
 mod class;
-mod line;
+mod pool_queue;
+mod tenant_queue;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
 
-use foldhash::fast::FixedState;
 use tailwise_core::{Moment, Priority};
 
-use crate::{BackendId, Share, TenantId, Ticket};
-use class::Class;
-pub(crate) use line::Line;
+use crate::decision::Refusal;
+use crate::fleet::{Backend, Fleet};
+use crate::id::{PoolId, TenantId, Ticket};
+use crate::tenant::Share;
+pub(crate) use pool_queue::PoolQueue;
+pub(crate) use tenant_queue::TenantQueue;
 
-/// While both classes wait, batch gets this share of the tokens.
-const BATCH_SHARE: f64 = 0.1;
-
-#[derive(Debug, Default)]
-pub(crate) struct Queue {
-    /// Backends whose KV room is being saved for a request that waits, so that smaller ones
-    /// cannot overtake it for ever.
-    pub saved: Vec<BackendId>,
-    /// When to plan again if nothing else happens.
-    pub wake_at: Option<Moment>,
-    lines: HashMap<TenantId, Line, FixedState>,
-    /// By [`Priority`].
-    classes: [Class; 2],
-    by_length: BTreeSet<(usize, TenantId)>,
-    /// The urgent requests of every line.
-    urgent: BTreeSet<(Moment, Ticket)>,
-    len: usize,
-    rejecting: usize,
-    running: u32,
-    owed_to_batch: f64,
-}
-
+/// Where a request waits.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Place {
+pub(crate) struct Entry {
     pub ticket: Ticket,
+    pub pool: PoolId,
     pub tenant: TenantId,
-    /// `None` once it waits its turn, with no deadline to meet.
+    /// The last moment at which it could start and be on time. `None` if it has no deadline to
+    /// meet, and just waits its turn.
     pub latest_start: Option<Moment>,
+    /// When it gives up.
+    pub expires: Moment,
+    /// It would rather be refused than served late.
     pub rejects: bool,
 }
 
-impl Queue {
-    pub fn len(&self) -> usize {
-        self.len
+/// A request that must go, because a queue is over its limit.
+pub(crate) struct Overflow {
+    pub ticket: Ticket,
+    pub refusal: Refusal,
+    pub is_limit_zero: bool,
+}
+
+/// The queues of all pools, indexed by [`PoolId`].
+#[derive(Debug, Default)]
+pub(crate) struct Queues {
+    pools: Vec<PoolQueue>,
+    /// Every waiting request, by when it gives up.
+    expiries: BTreeSet<(Moment, Ticket)>,
+}
+
+impl Queues {
+    pub fn add_pool(&mut self) {
+        self.pools.push(PoolQueue::default());
     }
 
-    pub fn line(&self, tenant: TenantId) -> Option<&Line> {
-        self.lines.get(&tenant)
-    }
-
-    /// Not for its requests, which [`Self::insert`] and [`Self::remove`] keep indexed.
-    pub fn line_mut(&mut self, tenant: TenantId) -> Option<&mut Line> {
-        self.lines.get_mut(&tenant)
-    }
-
-    pub fn waiting_tenants(&self) -> usize {
-        self.by_length.len()
-    }
-
-    pub fn longest_line(&self) -> Option<&Line> {
-        self.line(self.by_length.last()?.1)
-    }
-
-    pub fn most_urgent(&self) -> Option<(Moment, Ticket)> {
-        self.urgent.first().copied()
-    }
-
-    /// Some request would rather be refused than late.
-    pub fn has_rejecting(&self) -> bool {
-        self.rejecting > 0
-    }
-
-    pub fn running(&self) -> u32 {
-        self.running
-    }
-
-    /// The least served line of the first class that waits.
-    pub fn front(&self) -> Option<(TenantId, Priority, &Line)> {
-        let (_, tenant) = *self.classes.iter().find_map(|class| class.waiting.first())?;
-        self.line(tenant).map(|line| (tenant, line.share.priority, line))
-    }
-
-    /// It has had clearly less than its share, and no class waits ahead of its own.
-    pub fn is_behind(&self, tenant: TenantId) -> bool {
-        let Some((line, (_, first, _))) = self.line(tenant).zip(self.front()) else { return false };
-        line.share.priority == first && self.classes[first as usize].is_behind(line)
-    }
-
-    /// The batch tenant that may start one request ahead of the interactive ones.
-    pub fn owed_a_turn(&self) -> Option<TenantId> {
-        let [interactive, batch] = &self.classes;
-        let is_owed = self.owed_to_batch > 0.0 && !interactive.waiting.is_empty();
-        batch.waiting.first().filter(|_| is_owed).map(|(_, tenant)| *tenant)
-    }
-
-    /// The tenants that wait: by priority, and then the least served first.
-    pub fn in_order(&self) -> impl Iterator<Item = TenantId> {
-        self.classes.iter().flat_map(|class| &class.waiting).map(|(_, tenant)| *tenant)
-    }
-
-    /// The first of [`Self::in_order`]: those that have been served about as much as each other.
-    pub fn near_the_front(&self) -> impl Iterator<Item = TenantId> {
-        self.front()
-            .into_iter()
-            .flat_map(|(_, class, line)| self.classes[class as usize].near(line))
-    }
-
-    /// Gives the tenant a line, or its line a new share. Service does not carry across classes.
-    pub fn enrol(&mut self, tenant: TenantId, share: Share) {
-        if self.line(tenant).is_none_or(|line| line.share != share) {
-            self.change(tenant, |line, classes| {
-                if line.share.priority != share.priority {
-                    line.service = classes[share.priority as usize].least_service(line);
-                }
-                line.share = share;
-            });
+    /// Gives a tenant its new share wherever it has a queue.
+    pub fn set_share(&mut self, tenant: TenantId, share: Share) {
+        for queue in self.pools.iter_mut().filter(|queue| queue.tenant(tenant).is_some()) {
+            queue.enrol(tenant, share);
         }
     }
 
-    /// It has nothing here any more.
+    /// The tenant has been removed, and has no requests left.
     pub fn forget(&mut self, tenant: TenantId) {
-        self.lines.remove(&tenant);
-    }
-
-    pub fn insert(&mut self, place: Place) {
-        self.len += 1;
-        self.rejecting += usize::from(place.rejects);
-        self.urgent.extend(place.latest_start.map(|latest| (latest, place.ticket)));
-        self.change(place.tenant, |line, _| match place.latest_start {
-            Some(latest) => _ = line.urgent.insert((latest, place.ticket)),
-            None => _ = line.in_turn.insert(place.ticket),
-        });
-    }
-
-    pub fn remove(&mut self, place: Place) {
-        self.len -= 1;
-        self.rejecting -= usize::from(place.rejects);
-        if let Some(latest) = place.latest_start {
-            self.urgent.remove(&(latest, place.ticket));
+        for queue in &mut self.pools {
+            queue.forget(tenant);
         }
-        self.change(place.tenant, |line, _| match place.latest_start {
-            Some(latest) => _ = line.urgent.remove(&(latest, place.ticket)),
-            None => _ = line.in_turn.remove(&place.ticket),
-        });
     }
 
-    /// Charges the tenant for a request that starts, by the tokens that it is expected to take.
-    pub fn started(&mut self, now: Moment, tenant: TenantId, tokens: f64, mean_tokens: f64) {
-        self.running += 1;
-        let mut priority = Priority::Interactive;
-        self.change(tenant, |line, classes| {
-            priority = line.share.priority;
-            classes[priority as usize].advance(line, mean_tokens);
-            line.service += class::service(tokens, line);
-            line.running += 1;
-            line.last_start = Some(now);
-        });
-        self.count_between_classes(priority, tokens, mean_tokens);
+    pub fn insert(&mut self, entry: Entry) {
+        self.expiries.insert((entry.expires, entry.ticket));
+        self[entry.pool].insert(entry);
     }
 
-    /// `surplus` is what the request really took, less what was charged.
-    pub fn ended(&mut self, tenant: TenantId, surplus: f64, mean_tokens: f64) {
-        self.running -= 1;
-        let mut priority = Priority::Interactive;
-        self.change(tenant, |line, _| {
-            priority = line.share.priority;
-            line.service += class::service(surplus, line);
-            line.running -= 1;
-        });
-        self.count_between_classes(priority, surplus, mean_tokens);
+    pub fn remove(&mut self, entry: Entry) {
+        self.expiries.remove(&(entry.expires, entry.ticket));
+        self[entry.pool].remove(entry);
     }
 
-    /// A class runs up a debt only while the other waits.
-    fn count_between_classes(&mut self, served: Priority, tokens: f64, mean_tokens: f64) {
-        let [interactive_waits, batch_waits] =
-            self.classes.each_ref().map(|class| !class.waiting.is_empty());
-        let owed = &mut self.owed_to_batch;
-        *owed = match served {
-            Priority::Interactive if batch_waits => *owed + tokens * BATCH_SHARE,
-            Priority::Interactive => (*owed + tokens * BATCH_SHARE).min(0.0),
-            Priority::Batch if interactive_waits => *owed - tokens * (1.0 - BATCH_SHARE),
-            Priority::Batch => owed.min(0.0),
+    /// The waiting request that gives up first, and when.
+    pub fn next_expiry(&self) -> Option<(Moment, Ticket)> {
+        self.expiries.first().copied()
+    }
+
+    /// When a request next gives up, or a pool's queue is next to be planned.
+    pub fn next_due(&self) -> Option<Moment> {
+        let (expiry, _) = self.next_expiry()?;
+        Some(self.pools.iter().filter_map(|queue| queue.replan_at).fold(expiry, Moment::min))
+    }
+
+    pub fn has_waiters_for(&self, backend: &Backend) -> bool {
+        backend.pools.iter().any(|pool| !self[*pool].is_empty())
+    }
+
+    /// The pools that wait for a backend, in the order in which they get its room: by priority, then
+    /// that of the tenant that was served longest ago, then that of the oldest request.
+    pub fn pools_in_turn(&self, backend: &Backend) -> impl Iterator<Item = PoolId> + use<> {
+        /// Batch goes first after this many interactive starts, so it gets one request in ten.
+        const STARTS_BEFORE_BATCH: u32 = 9;
+
+        let is_batch_first = backend.starts_since_batch() >= STARTS_BEFORE_BATCH;
+        let rank = |pool: &PoolId| {
+            let (tenant, front) = self[*pool].front()?;
+            let goes_second = (front.share.priority == Priority::Batch) != is_batch_first;
+            let own_queues = backend.pools.iter().filter_map(|other| self[*other].tenant(tenant));
+            let last_served = own_queues.filter_map(|queue| queue.last_start).max();
+            Some((goes_second, last_served, front.oldest(), pool.0))
+        };
+        let mut ranks: Vec<_> = backend.pools.iter().filter_map(rank).collect();
+        ranks.sort_unstable();
+        ranks.into_iter().map(|(.., pool)| PoolId(pool))
+    }
+
+    /// Checks the limits now that `entry` has been queued: its tenant's, then the gateway's. When
+    /// the gateway is full, the longest tenant queue loses a request. Otherwise one tenant's flood
+    /// would shut the others out.
+    pub fn overflow(
+        &self,
+        fleet: &Fleet,
+        entry: Entry,
+        tenant_limit: Option<u32>,
+        gateway_limit: usize,
+    ) -> Option<Overflow> {
+        let own = self[entry.pool].tenant(entry.tenant)?;
+        let retry_after = |pool: PoolId, queue: &TenantQueue| {
+            self[pool].retry_after(fleet.pool(pool), fleet.backends(), queue)
+        };
+        if let Some(limit) = tenant_limit.filter(|limit| own.len() > *limit as usize) {
+            let refusal =
+                Refusal::TenantQueueFull { limit, retry_after: retry_after(entry.pool, own) };
+            return Some(Overflow { ticket: entry.ticket, refusal, is_limit_zero: limit == 0 });
         }
-        .min(mean_tokens);
+        if self.expiries.len() <= gateway_limit {
+            return None;
+        }
+        let (pool, queue, ticket) = fleet
+            .pool_ids()
+            .filter_map(|pool| Some((pool, self[pool].longest()?)))
+            .max_by_key(|(_, queue)| queue.len())
+            .filter(|(_, queue)| queue.len() > own.len())
+            .and_then(|(pool, queue)| Some((pool, queue, queue.last()?)))
+            .unwrap_or((entry.pool, own, entry.ticket));
+        let refusal = Refusal::QueueFull { retry_after: retry_after(pool, queue) };
+        Some(Overflow { ticket, refusal, is_limit_zero: gateway_limit == 0 })
     }
 
-    /// Keeps the indexes right across a change to one line.
-    fn change(&mut self, tenant: TenantId, change: impl FnOnce(&mut Line, &mut [Class; 2])) {
-        let line = self.lines.entry(tenant).or_default();
-        let class = &mut self.classes[line.share.priority as usize];
-        if line.len() > 0 {
-            class.waiting.remove(&(line.service, tenant));
-            self.by_length.remove(&(line.len(), tenant));
-        } else {
-            line.service = line.service.max(class.least_service(line));
+    /// Notes that a request has waited as long as it may, and returns its refusal.
+    pub fn time_out(&mut self, now: Moment, fleet: &Fleet, entry: Entry) -> Refusal {
+        let queue = &mut self[entry.pool];
+        if let Some(own) = queue.tenant_mut(entry.tenant) {
+            own.last_timeout = Some(now);
         }
-        change(line, &mut self.classes);
-        if line.len() > 0 {
-            self.classes[line.share.priority as usize].waiting.insert((line.service, tenant));
-            self.by_length.insert((line.len(), tenant));
+        let retry_after = |own| queue.retry_after(fleet.pool(entry.pool), fleet.backends(), own);
+        Refusal::QueueTimeout {
+            retry_after: queue.tenant(entry.tenant).map_or(Duration::ZERO, retry_after),
         }
+    }
+}
+
+impl Index<PoolId> for Queues {
+    type Output = PoolQueue;
+
+    fn index(&self, pool: PoolId) -> &PoolQueue {
+        &self.pools[pool.0]
+    }
+}
+
+impl IndexMut<PoolId> for Queues {
+    fn index_mut(&mut self, pool: PoolId) -> &mut PoolQueue {
+        &mut self.pools[pool.0]
     }
 }

@@ -1,363 +1,679 @@
-//! A request's events, from submit to finish.
+//! The scheduler's interface: it passes each event to the part that owns the data, and carries out
+//! what the policy decides.
 
-mod admission;
-mod blame;
-mod counting;
-mod dispatch;
-mod fleet;
-mod learnt;
-mod peers;
-mod plain;
-mod round;
-mod shortlist;
-mod steer;
-mod waiting;
-
-pub use learnt::{Knowledge, Learnt};
-pub use peers::Denial;
-
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::fast::FixedState;
-use tailwise_core::Moment;
+use tailwise_core::{Endpoint, Moment, Policy};
+use tailwise_prompt::Prompt;
 
-use crate::backend::Backend;
-use crate::budget::RetryBudget;
-use crate::eligibility::Tried;
-use crate::ledger::Run;
-use crate::pool::Pool;
-use crate::queue::Place;
-use crate::replica::Lesson;
-use crate::speed::Work;
-use crate::tenant::Account;
-use crate::{
-    BackendId, Decision, Ending, Failure, Health, Lack, PoolId, Refusal, Request, Scope, Settings,
-    TenantId, Ticket,
-};
-use admission::Claim;
+use crate::decision::{Considered, Decision, Denial, Placement, Refusal};
+use crate::fleet::{BackendStatus, Capacity, Fleet, Health, Knowledge, Learnt, ServedModel};
+use crate::id::{BackendId, PoolId, TenantId, Ticket};
+use crate::job::{Job, Jobs, State};
+use crate::policy::plain::{self, Blocked};
+use crate::policy::slo::{self, Arrival};
+use crate::policy::{PoolView, Selection, Step};
+use crate::queue::Queues;
+use crate::request::{Ending, Failure, Lack, Request, Scope};
+use crate::settings::{Rules, Settings};
+use crate::tenant::{TenantRules, TenantStatus, Tenants};
 
-/// Streams are sampled this many times in a TTFT target, within these bounds.
-const SAMPLES_PER_TARGET: f64 = 15.0;
-const SAMPLE_SECONDS: (f64, f64) = (0.005, 0.25);
-
+/// Decides which backend serves each request, and when.
+///
+/// A request passes its tenant's limits, may wait in its pool's queue, and then runs on a backend:
+///
+/// 1. [`submit`](Self::submit) it, and wait for its ticket to come out of
+///    [`next_decision`](Self::next_decision).
+/// 2. Send it where the decision says, and report its [`first_token`](Self::first_token). If the
+///    attempt fails before that, ask for a [`retry`](Self::retry) and wait for a new decision.
+/// 3. [`finish`](Self::finish) it. That is needed, and right, in every state, also after a refusal.
+///
+/// Any call that takes the time may decide about any request, so drain `next_decision` after each,
+/// and call [`tick`](Self::tick) when [`next_tick`](Self::next_tick) says.
 #[derive(Debug)]
 pub struct Scheduler {
     settings: Settings,
-    backends: Vec<Backend>,
-    pools: Vec<Pool>,
-    tenants: HashMap<TenantId, Account, FixedState>,
-    flights: HashMap<Ticket, Flight, FixedState>,
-    /// The requests that wait for a backend, by when they give up.
-    expiries: BTreeSet<(Moment, Ticket)>,
-    /// The same for those that wait for one of their tenant's places.
-    cap_expiries: BTreeSet<(Moment, Ticket)>,
-    /// A change of several steps is under way, and nothing is decided until it is whole.
-    reconfiguring: bool,
+    fleet: Fleet,
+    tenants: Tenants,
+    queues: Queues,
+    jobs: Jobs,
     decisions: VecDeque<(Ticket, Decision)>,
-    retry_budget: RetryBudget,
-    next_ticket: u64,
+    /// A change of several steps is under way, and no request is routed until it is whole.
+    is_reconfiguring: bool,
+    tickets_issued: u64,
     next_sample: Moment,
 }
 
-#[derive(Debug)]
-struct Flight {
-    request: Request,
-    state: State,
-    claim: Claim,
-    tried: Vec<Tried>,
-    /// Those that gave it a server error, until it is known whose fault that was.
-    erred: Vec<BackendId>,
-    faults: u32,
-    /// It is another gateway's.
-    is_adopted: bool,
-    /// When it would have given up in the queue, which still holds if its placement is denied.
-    queued_until: Option<Moment>,
-}
-
-impl Flight {
-    fn new(request: Request) -> Self {
-        let (state, claim) = (State::Idle, Claim::default());
-        Self {
-            request,
-            state,
-            claim,
-            tried: Vec::new(),
-            erred: Vec::new(),
-            faults: 0,
-            is_adopted: false,
-            queued_until: None,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-enum State {
-    /// Holding nothing: between other states, or refused.
-    Idle,
-    /// Waiting for one of its tenant's places.
-    Capped {
-        until: Moment,
-    },
-    Queued {
-        until: Moment,
-        place: Place,
-    },
-    Running(BackendId),
-}
-
+/// The life of a request.
 impl Scheduler {
     /// The backends start down, with no models.
     pub fn new(settings: Settings, backends: usize) -> Self {
         Self {
             settings,
-            backends: (0..backends).map(|_| Backend::default()).collect(),
-            pools: Vec::new(),
-            tenants: [(TenantId::NONE, Account::default())].into_iter().collect(),
-            flights: HashMap::default(),
-            expiries: BTreeSet::new(),
-            cap_expiries: BTreeSet::new(),
-            reconfiguring: false,
+            fleet: Fleet::new(backends),
+            tenants: Tenants::default(),
+            queues: Queues::default(),
+            jobs: Jobs::default(),
             decisions: VecDeque::new(),
-            retry_budget: RetryBudget::default(),
-            next_ticket: 0,
+            is_reconfiguring: false,
+            tickets_issued: 0,
             next_sample: Moment::ORIGIN,
         }
     }
 
-    /// Drain this after every call that takes the time.
+    /// Takes in a request. A decision follows, at once or after it has waited.
+    pub fn submit(&mut self, now: Moment, request: Request) -> Ticket {
+        self.fleet.retry_budget.earn();
+        let ticket = self.issue_ticket();
+        let Job { request, claim, .. } =
+            self.jobs.entry(ticket).or_insert(Job::new(ticket, request));
+        let pool = self.fleet.pool(request.pool);
+        let expected_tokens =
+            || pool.expected_tokens(request, pool.calibration.count_for_tenant(&request.prompt));
+        let give_up_at = now + self.settings.queue_timeout;
+        match self.tenants.arrive(now, claim, request, expected_tokens, give_up_at) {
+            Ok(share) => {
+                self.queues[request.pool].enrol(request.tenant, share);
+                if claim.has_slot() {
+                    self.route(now, ticket);
+                }
+            }
+            Err(refusal) => self.refuse(ticket, refusal),
+        }
+        ticket
+    }
+
     pub fn next_decision(&mut self) -> Option<(Ticket, Decision)> {
         self.decisions.pop_front()
     }
 
-    pub fn submit(&mut self, now: Moment, request: Request) -> Ticket {
-        self.retry_budget.earn();
-        let ticket = self.enter(Flight::new(request));
-        self.arrive(now, ticket);
-        ticket
-    }
-
     pub fn first_token(&mut self, now: Moment, ticket: Ticket) {
-        self.settle_blame(now, ticket, true);
-        let Some(Flight { state: State::Running(id), request, .. }) = self.flights.get(&ticket)
-        else {
-            return;
-        };
-        let (id, backend) = (*id, &mut self.backends[id.0]);
-        backend.first_token(now, ticket);
-        if let Some(run) = backend.ledger.run_mut(ticket).filter(|_| request.has_one_reply()) {
-            self.pools[run.pool.0].replicas[run.replica].learn_first_token(now, run);
-            if let Some((earlier, meanwhile)) = backend.ledger.time_a_stream(ticket) {
-                self.pools[earlier.pool.0].replicas[earlier.replica]
-                    .learn_from_running(earlier, meanwhile);
-            }
+        let Some(job) = self.jobs.get_mut(&ticket) else { return };
+        let backend = job.backend();
+        self.fleet.assign_blame(now, &mut job.attempts, backend, true);
+        if let Some(backend) = backend {
+            self.fleet.first_token(now, ticket, backend, &job.request);
+            self.serve_backend(now, backend);
         }
-        self.pump_backend(now, id);
     }
 
-    /// The engine may have more of this prompt cached than its tenant has sent, so the wait for
-    /// its first token says nothing of speed.
+    /// The engine may have cached more of this prompt than its tenant has sent, so the wait for its
+    /// first token says nothing of speed.
     pub fn ignore_wait(&mut self, ticket: Ticket) {
-        if let Some(Flight { state: State::Running(id), .. }) = self.flights.get(&ticket)
-            && let Some(run) = self.backends[id.0].ledger.run_mut(ticket)
-        {
-            run.unhindered = false;
+        if let Some(backend) = self.jobs.get(&ticket).and_then(Job::backend) {
+            self.fleet.backend_mut(backend).ledger.ignore_wait(ticket);
         }
     }
 
     /// An attempt failed before its first token. A new decision follows.
     pub fn retry(&mut self, now: Moment, ticket: Ticket, failure: Failure) {
         let Some(backend) = self.release(now, ticket, Ending::Broken(failure)) else { return };
-        let Some(flight) = self.flights.get_mut(&ticket) else { return };
-        let has_answered = !matches!(failure, Failure::Fault | Failure::Unreachable);
-        let only_in = has_answered.then_some(flight.request.pool);
-        let lack = if let Failure::Lacks(lack) = failure { Some(lack) } else { None };
-        flight.tried.push(Tried { backend, only_in, lack });
-        flight.erred.extend((failure == Failure::Erred).then_some(backend));
-        // The other failures cost the fleet no work, and each rules out a backend.
-        let took_work =
-            matches!(failure, Failure::Fault | Failure::Erred | Failure::Busy | Failure::BadOutput);
-        flight.faults += u32::from(took_work);
-        let may_repeat =
-            flight.faults < self.settings.max_attempts && !flight.request.scope.is_copy;
-        // The budget guards a fleet that fails as a whole. One dead backend may hold more than it.
-        let is_up = |id: BackendId| self.backends[id.0].breaker.health() == Health::Up;
-        let mut fleet = self.pools[flight.request.pool.0].replicas.iter();
-        let is_rescue = flight.faults == 1
-            && !is_up(backend)
-            && fleet.any(|it| !it.withdrawn && is_up(it.backend));
-        if !took_work || (may_repeat && (is_rescue || self.retry_budget.spend())) {
-            self.admit(now, ticket);
+        let Some(Job { request, attempts, .. }) = self.jobs.get_mut(&ticket) else { return };
+        if self.fleet.may_retry(request, attempts, backend, failure, &self.settings) {
+            self.route(now, ticket);
         } else {
-            self.decisions.push_back((ticket, Err(Refusal::NoRetry)));
+            self.refuse(ticket, Refusal::NoRetry);
         }
-        self.pump_backend(now, backend);
+        self.serve_backend(now, backend);
     }
 
-    /// Decides again for a request that was placed and not sent, as the facts have changed.
+    /// Takes back a placement that was not sent, as the facts have changed. A new decision follows.
     pub fn reconsider(&mut self, now: Moment, ticket: Ticket) {
         if let Some(backend) = self.release(now, ticket, Ending::Unused) {
-            self.admit(now, ticket);
-            self.pump_backend(now, backend);
+            self.route(now, ticket);
+            self.serve_backend(now, backend);
         }
     }
 
-    /// Offers a request that its pool has refused to another. A new decision follows.
+    /// Moves a request that its pool has refused to another pool. A new decision follows.
     pub fn transfer(&mut self, now: Moment, ticket: Ticket, pool: PoolId, scope: Scope) {
-        let Some(Flight { request, state: State::Idle, .. }) = self.flights.get_mut(&ticket) else {
+        let is_refused =
+            |job: &&mut Job| matches!(job.state, State::Unrouted) && !job.claim.is_waiting();
+        let Some(Job { request, .. }) = self.jobs.get_mut(&ticket).filter(is_refused) else {
             return self.decisions.push_back((ticket, Err(Refusal::NoBackend)));
         };
         (request.pool, request.scope) = (pool, scope);
-        if let Some(account) = self.tenants.get(&request.tenant) {
-            self.pools[pool.0].queue.enrol(request.tenant, account.rules.share);
-        }
-        self.admit(now, ticket);
+        self.queues[pool].enrol(request.tenant, self.tenants.rules(request.tenant).share);
+        self.route(now, ticket);
     }
 
-    /// Returns the tokens that its attempts have used.
+    /// The client is getting its reply's last bytes, and [`Self::finish`] follows shortly. Its next
+    /// request may come sooner, and then waits for this tenant slot instead of being refused.
+    pub fn closing(&mut self, ticket: Ticket) {
+        if let Some(job) = self.jobs.get_mut(&ticket) {
+            self.tenants.mark_closing(&mut job.claim);
+        }
+    }
+
+    /// Gives back all that a request holds, and returns the tokens that its attempts have used.
     pub fn finish(&mut self, now: Moment, ticket: Ticket, ending: Ending) -> f64 {
-        self.leave_cap(ticket);
-        self.settle_blame(now, ticket, matches!(ending, Ending::Served(_)));
+        let Some(job) = self.jobs.get_mut(&ticket) else { return 0.0 };
+        self.tenants.stop_waiting(&mut job.claim);
+        let (backend, was_served) = (job.backend(), matches!(ending, Ending::Served(_)));
+        self.fleet.assign_blame(now, &mut job.attempts, backend, was_served);
         let freed = self.release(now, ticket, ending);
-        let Some(flight) = self.flights.remove(&ticket) else { return 0.0 };
-        match freed {
-            Some(backend) => self.pump_backend(now, backend),
-            // It may have been the one that room was saved for.
-            None if !self.pools[flight.request.pool.0].queue.saved.is_empty() => {
-                self.pump(now, flight.request.pool)
-            }
-            None => {}
+        let Some(Job { request, claim, .. }) = self.jobs.remove(&ticket) else { return 0.0 };
+        if let Some(backend) = freed {
+            self.serve_backend(now, backend);
+        } else if !self.queues[request.pool].saved_backends.is_empty() {
+            // It may have been the request that KV room was being saved for.
+            self.serve_pool(now, request.pool);
         }
-        self.depart(now, &flight);
-        flight.claim.used_tokens
+        self.tenants.depart(now, &claim);
+        if claim.has_slot() {
+            self.admit_waiting(now, request.tenant);
+        }
+        self.forget_tenant_if_gone(request.tenant);
+        claim.used_tokens
     }
 
-    /// When [`Self::tick`] is next due. Any other call may bring it forward.
+    /// When [`Self::tick`] is next due. Any other call may bring that forward.
     pub fn next_tick(&self) -> Moment {
-        let expiry = self.expiries.first().map(|(until, _)| *until);
-        let plans =
-            self.pools.iter().filter(|_| expiry.is_some()).filter_map(|pool| pool.queue.wake_at);
-        let cap_expiry = self.cap_expiries.first().map(|(until, _)| *until);
-        plans.chain(expiry).chain(cap_expiry).fold(self.next_sample, Moment::min)
+        let tenant_expiry = self.tenants.next_expiry().map(|(expires, _)| expires);
+        self.queues.next_due().into_iter().chain(tenant_expiry).fold(self.next_sample, Moment::min)
     }
 
+    /// Refuses the requests that have waited too long, reads the streams' progress, and plans again.
     pub fn tick(&mut self, now: Moment) {
-        self.expire_capped(now);
-        self.expire_queued(now);
+        let has_expired = |(expires, _): &(Moment, Ticket)| *expires <= now;
+        while let Some((_, ticket)) = self.tenants.next_expiry().filter(has_expired)
+            && let Some(job) = self.jobs.get_mut(&ticket)
+        {
+            let refusal = self.tenants.expire(now, &mut job.claim);
+            self.refuse(ticket, refusal);
+        }
+        while let Some((_, ticket)) = self.queues.next_expiry().filter(has_expired)
+            && let Some(entry) = self.jobs.get(&ticket).and_then(Job::entry)
+        {
+            let refusal = self.queues.time_out(now, &self.fleet, entry);
+            self.refuse(ticket, refusal);
+        }
         let is_sample_due = now >= self.next_sample;
         if is_sample_due {
-            let patiences = || self.pools.iter().map(Pool::patience);
-            let period = patiences().fold(f64::INFINITY, f64::min) / SAMPLES_PER_TARGET;
-            self.next_sample =
-                now + Duration::from_secs_f64(period.clamp(SAMPLE_SECONDS.0, SAMPLE_SECONDS.1));
-            let horizon = patiences().fold(0.0, f64::max);
-            self.backends.iter_mut().for_each(|backend| backend.sample(now, horizon));
+            self.next_sample = now + self.fleet.sample(now);
         }
-        for pool in 0..self.pools.len() {
-            if is_sample_due || self.pools[pool].queue.wake_at.is_some_and(|at| at <= now) {
-                self.pump(now, PoolId(pool));
+        for pool in self.fleet.pool_ids() {
+            if is_sample_due || self.queues[pool].replan_at.is_some_and(|due| due <= now) {
+                self.serve_pool(now, pool);
             }
         }
     }
 
-    fn enter(&mut self, flight: Flight) -> Ticket {
-        let ticket = Ticket(self.next_ticket);
-        self.next_ticket += 1;
-        self.flights.insert(ticket, flight);
+    /// How long a request has waited, or did wait, for one of its tenant's slots.
+    pub fn capped_for(&self, now: Moment, ticket: Ticket) -> Duration {
+        self.jobs.get(&ticket).map_or(Duration::ZERO, |job| job.claim.waited(now))
+    }
+
+    /// What a request has reserved of its tenant's tokens a minute.
+    pub fn reserved_tokens(&self, ticket: Ticket) -> f64 {
+        self.jobs.get(&ticket).map_or(0.0, |job| job.claim.reserved_tokens)
+    }
+
+    /// What a request would cost now on each backend, the best first. It explains a refusal.
+    pub fn considered_for(&self, now: Moment, ticket: Ticket) -> Vec<Considered> {
+        let explain = |job: &Job| slo::explain(self.view(now, job.request.pool), ticket);
+        self.jobs.get(&ticket).and_then(explain).unwrap_or_default()
+    }
+}
+
+/// Routing: the steps that every event is made of.
+impl Scheduler {
+    /// Starts, queues or refuses a request that holds a tenant slot.
+    fn route(&mut self, now: Moment, ticket: Ticket) {
+        let Some(Job { request, .. }) = self.jobs.get(&ticket) else { return };
+        let pool = request.pool;
+        if request.scope.is_copy {
+            if !self.try_start(now, pool, ticket) {
+                self.refuse(ticket, Refusal::QueueFull { retry_after: Duration::ZERO });
+            }
+        } else if self.is_reconfiguring {
+            let deadline =
+                request.slo.ttft.or(request.slo.e2e).map(|target| request.arrived + target);
+            self.enqueue(now, ticket, deadline.filter(|deadline| *deadline > now));
+        } else if self.fleet.pool(pool).rules.policy != Policy::Slo {
+            // Every request in the queue is blocked, so one that can start overtakes nobody.
+            if !self.try_start(now, pool, ticket) {
+                self.enqueue(now, ticket, None);
+            }
+        } else if request.endpoint.is_opaque() {
+            // Its cost is unknown, so it has no deadline to be planned by.
+            if !self.queues[pool].is_empty() || !self.try_start(now, pool, ticket) {
+                self.enqueue(now, ticket, None);
+                self.serve_pool(now, pool);
+            }
+        } else {
+            match slo::on_arrival(self.view(now, pool), ticket) {
+                Arrival::Now(step) => self.take_step(now, ticket, step),
+                Arrival::Queue { latest_start } => {
+                    self.enqueue(now, ticket, latest_start);
+                    self.serve_pool(now, pool);
+                }
+            }
+        }
+        self.enforce_queue_limits(now, ticket);
+    }
+
+    /// Refuses one request if `ticket` has just taken a queue over its limit.
+    fn enforce_queue_limits(&mut self, now: Moment, ticket: Ticket) {
+        let Some(entry) = self.jobs.get(&ticket).and_then(Job::entry) else { return };
+        let tenant_limit = self.tenants.rules(entry.tenant).max_pool_queue();
+        let overflow =
+            self.queues.overflow(&self.fleet, entry, tenant_limit, self.settings.max_queue);
+        let Some(overflow) = overflow else { return };
+        // With no queue to hold it in, any free slot is better than a refusal.
+        let may_start_anywhere = overflow.is_limit_zero && !entry.rejects;
+        if !(may_start_anywhere && self.try_start(now, entry.pool, ticket)) {
+            self.refuse(overflow.ticket, overflow.refusal);
+        }
+    }
+
+    /// Routes those of a tenant's waiting requests that there are now slots for.
+    fn admit_waiting(&mut self, now: Moment, tenant: TenantId) {
+        while let Some(ticket) = self.tenants.next_to_admit(tenant)
+            && let Some(job) = self.jobs.get_mut(&ticket)
+        {
+            self.tenants.admit(now, &mut job.claim);
+            self.route(now, ticket);
+        }
+    }
+
+    /// Something has changed on a backend, so the pools that wait for it try again.
+    fn serve_backend(&mut self, now: Moment, backend: BackendId) {
+        for pool in self.queues.pools_in_turn(self.fleet.backend(backend)) {
+            self.serve_pool(now, pool);
+        }
+    }
+
+    /// Starts those of a pool's waiting requests that its policy wants started now.
+    fn serve_pool(&mut self, now: Moment, pool: PoolId) {
+        let queue = &mut self.queues[pool];
+        queue.saved_backends.clear();
+        queue.replan_at = None;
+        if self.is_reconfiguring || queue.is_empty() {
+            return;
+        }
+        match self.fleet.pool(pool).rules.policy {
+            Policy::Slo => self.serve_by_plan(now, pool),
+            Policy::Prefix | Policy::LeastRequests | Policy::RoundRobin => {
+                self.serve_in_order(now, pool)
+            }
+        }
+    }
+
+    fn serve_by_plan(&mut self, now: Moment, pool: PoolId) {
+        while let Some((ticket, step)) = slo::next_overdue(self.view(now, pool)) {
+            self.take_step(now, ticket, step);
+        }
+        let round = slo::plan_round(self.view(now, pool));
+        for (tenant, ticket) in round.favoured {
+            if let Some(own) = self.queues[pool].tenant_mut(tenant) {
+                own.favoured = Some(ticket);
+            }
+        }
+        for (ticket, step) in round.steps {
+            self.take_step(now, ticket, step);
+        }
+        let queue = &mut self.queues[pool];
+        queue.replan_at = (!queue.is_empty()).then_some(round.replan_at);
+    }
+
+    fn serve_in_order(&mut self, now: Moment, pool: PoolId) {
+        let mut pass = plain::Pass::default();
+        while let Some(ticket) = pass.next(self.view(now, pool)) {
+            if !self.try_start(now, pool, ticket) && !pass.skip(self.view(now, pool), ticket) {
+                break;
+            }
+        }
+    }
+
+    /// Starts a request on any backend with room, or refuses it. False if it has to wait.
+    fn try_start(&mut self, now: Moment, pool: PoolId, ticket: Ticket) -> bool {
+        match plain::select(self.view(now, pool), ticket) {
+            Ok(selection) => self.start(now, ticket, selection),
+            Err(Blocked::Refused(refusal)) => self.refuse(ticket, refusal),
+            Err(Blocked::Full { short_of_kv }) => {
+                self.queues[pool].saved_backends.extend(short_of_kv);
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Carries out a decision of the `slo` policy.
+    fn take_step(&mut self, now: Moment, ticket: Ticket, step: Step) {
+        let Some(Job { request, .. }) = self.jobs.get(&ticket) else { return };
+        if let Some(own) = self.queues[request.pool].tenant_mut(request.tenant) {
+            match step {
+                Step::Start { credit, .. } => {
+                    own.note_start(credit, self.fleet.pool(request.pool).mean_prompt_tokens);
+                }
+                Step::Defer | Step::Refuse(Refusal::Shed { .. }) => own.note_yield(),
+                Step::Refuse(_) => {}
+            }
+        }
+        match step {
+            Step::Start { selection, .. } => self.start(now, ticket, selection),
+            Step::Refuse(refusal) => self.refuse(ticket, refusal),
+            Step::Defer => self.enqueue(now, ticket, None),
+        }
+    }
+
+    fn enqueue(&mut self, now: Moment, ticket: Ticket, latest_start: Option<Moment>) {
+        if let Some(job) = self.jobs.get_mut(&ticket) {
+            job.enqueue(&mut self.queues, latest_start, now + self.settings.queue_timeout);
+        }
+    }
+
+    fn refuse(&mut self, ticket: Ticket, refusal: Refusal) {
+        if let Some(job) = self.jobs.get_mut(&ticket) {
+            job.dequeue(&mut self.queues);
+        }
+        self.decisions.push_back((ticket, Err(refusal)));
+    }
+
+    fn start(&mut self, now: Moment, ticket: Ticket, selection: Selection) {
+        if let Some(placement) = self.occupy(now, ticket, selection) {
+            self.decisions.push_back((ticket, Ok(placement)));
+        }
+    }
+
+    /// Moves a request from the queue to a backend, and charges its tenant's share.
+    fn occupy(&mut self, now: Moment, ticket: Ticket, selection: Selection) -> Option<Placement> {
+        let job = self.jobs.get_mut(&ticket)?;
+        job.queued_until = job.dequeue(&mut self.queues).or(job.queued_until);
+        let (request, pool) = (&job.request, self.fleet.pool(job.request.pool));
+        let assignment = selection.into_assignment(pool);
+        let tokens = pool.expected_tokens(request, assignment.candidate.count.tokens);
+        let charge = self.queues[request.pool].started(now, pool, request.tenant, tokens);
+        let placement = self.fleet.start(now, ticket, request, assignment, charge, &self.settings);
+        job.state = State::Running(placement.backend);
+        Some(placement)
+    }
+
+    /// Takes a request out of the queue or off its backend. Returns that backend, if it ran.
+    fn release(&mut self, now: Moment, ticket: Ticket, ending: Ending) -> Option<BackendId> {
+        let job = self.jobs.get_mut(&ticket)?;
+        job.dequeue(&mut self.queues);
+        let (backend, request) = (job.backend()?, &job.request);
+        (job.state, job.queued_until) = (State::Unrouted, None);
+        let usage = self.fleet.end(now, ticket, backend, request, ending, &self.settings)?;
+        self.fleet.backend_mut(backend).adopted -= u32::from(job.is_adopted);
+        self.queues[request.pool].ended(self.fleet.pool(request.pool), request.tenant, &usage);
+        job.claim.used_tokens += usage.used;
+        Some(backend)
+    }
+
+    fn forget_tenant_if_gone(&mut self, tenant: TenantId) {
+        if self.tenants.forget_if_gone(tenant) {
+            self.queues.forget(tenant);
+        }
+    }
+
+    fn issue_ticket(&mut self) -> Ticket {
+        let ticket = Ticket(self.tickets_issued);
+        self.tickets_issued += 1;
         ticket
     }
 
-    /// Gives back whatever the request holds, and names the backend if that was a slot.
-    fn release(&mut self, now: Moment, ticket: Ticket, ending: Ending) -> Option<BackendId> {
-        self.dequeue(ticket);
-        let flight = self.flights.get_mut(&ticket)?;
-        let State::Running(id) = std::mem::replace(&mut flight.state, State::Idle) else {
-            return None;
-        };
-        flight.queued_until = None;
-        let (request, backend) = (&flight.request, &mut self.backends[id.0]);
-        let (run, meanwhile) = backend.ledger.end(now, ticket)?;
-        backend.adopted -= u32::from(flight.is_adopted);
-        let pool = &mut self.pools[request.pool.0];
-        let mut reply_tokens = run.progress.get();
-        if let Ending::Served(served) = ending {
-            reply_tokens = served.output_tokens.unwrap_or(0);
-            learn(pool, backend, request, &Lesson { now, run: &run, served, meanwhile });
+    fn view(&self, now: Moment, pool: PoolId) -> PoolView<'_> {
+        PoolView {
+            now,
+            settings: &self.settings,
+            pool: self.fleet.pool(pool),
+            queue: &self.queues[pool],
+            backends: self.fleet.backends(),
+            jobs: &self.jobs,
         }
-        let may_be_silent =
-            pool.replicas[run.replica].offer.buffers_tool_calls && request.prompt.has_tools();
-        if ending == Ending::Abandoned && !may_be_silent && was_hanging(now, pool, backend, &run) {
-            backend.breaker.faulted(now);
+    }
+}
+
+/// Configuration.
+impl Scheduler {
+    /// Makes several changes as one: no request is placed or refused on a part of them.
+    pub fn reconfigure<T>(&mut self, now: Moment, change: impl FnOnce(&mut Self) -> T) -> T {
+        self.is_reconfiguring = true;
+        let result = change(self);
+        self.is_reconfiguring = false;
+        for pool in self.fleet.pool_ids() {
+            // The plain policies serve only requests that wait without a deadline.
+            while self.fleet.pool(pool).rules.policy != Policy::Slo
+                && let Some((_, ticket)) = self.queues[pool].most_urgent()
+            {
+                self.enqueue(now, ticket, None);
+            }
+            self.serve_pool(now, pool);
         }
-        let estimate = || pool.calibration.count_for_tenant(&request.prompt).min(run.prompt_tokens);
-        let used = tokens_used(&run, ending, estimate);
-        flight.claim.used_tokens += used;
-        pool.queue.ended(request.tenant, used - run.charged, pool.mean_tokens());
-        let replica = &mut pool.replicas[run.replica];
-        if request.endpoint.generates() {
-            let bounds = replica.bounds(backend, self.settings.max_prefix_blocks);
-            replica.belief.unpin(&request.prompt.blocks, reply_tokens, bounds);
+        result
+    }
+
+    /// Requests that already wait keep their time limits.
+    pub fn set_settings(&mut self, settings: Settings) {
+        self.settings = settings;
+    }
+
+    pub fn add_pool(&mut self, rules: Rules) -> PoolId {
+        self.queues.add_pool();
+        self.fleet.add_pool(rules)
+    }
+
+    /// Call it only inside [`Self::reconfigure`].
+    pub fn set_rules(&mut self, pool: PoolId, rules: Rules) {
+        self.fleet.pool_mut(pool).rules = rules;
+    }
+
+    /// Makes a pool take only shadow copies, and refuse the requests that wait for it. Call it only
+    /// inside [`Self::reconfigure`].
+    pub fn set_shadow(&mut self, pool: PoolId, is_shadow: bool) {
+        self.fleet.pool_mut(pool).is_shadow = is_shadow;
+    }
+
+    /// Adds a backend that is down and has no models. It reuses the id of one of the `retired` that
+    /// runs nothing, so that backends which come and go take no more memory.
+    pub fn add_backend(&mut self, retired: impl Iterator<Item = BackendId>) -> BackendId {
+        self.fleet.add_backend(retired)
+    }
+
+    /// A backend that was retired returns, with its running requests and its learnt speeds.
+    pub fn put_back(&mut self, now: Moment, id: BackendId) {
+        self.fleet.backend_mut(id).put_back(now);
+    }
+
+    /// A backend that drains finishes what it has, and gets no more.
+    pub fn set_draining(&mut self, now: Moment, id: BackendId, draining: bool) {
+        self.fleet.backend_mut(id).set_draining(now, draining);
+        self.serve_backend(now, id);
+    }
+
+    /// Adds a tenant or changes its rules. What it holds and has used carries over.
+    pub fn set_tenant(&mut self, now: Moment, id: TenantId, rules: TenantRules) {
+        if self.tenants.rules(id).share != rules.share {
+            self.queues.set_share(id, rules.share);
         }
-        if let Ending::Broken(_) | Ending::Unused = ending {
-            replica.belief.remove(&request.prompt.blocks[run.overlap.blocks..]);
+        self.tenants.set_rules(now, id, rules);
+        self.admit_waiting(now, id);
+    }
+
+    /// The requests that the tenant already has go on, under its last rules.
+    pub fn remove_tenant(&mut self, id: TenantId) {
+        self.tenants.remove(id);
+        self.forget_tenant_if_gone(id);
+    }
+
+    /// Starts a deployment from what an earlier process learnt. Returns false if it has already been
+    /// measured, or if `known` makes no sense.
+    pub fn restore(&mut self, id: BackendId, pool: PoolId, known: &Knowledge) -> bool {
+        self.fleet.restore(id, pool, known)
+    }
+}
+
+/// What backends say of themselves.
+impl Scheduler {
+    /// Replaces a backend's capacity and served models. Its ledger and what was learnt stay.
+    pub fn describe(
+        &mut self,
+        now: Moment,
+        id: BackendId,
+        capacity: Capacity,
+        models: Vec<(PoolId, ServedModel)>,
+    ) {
+        self.fleet.describe(id, capacity, models);
+        self.serve_backend(now, id);
+    }
+
+    pub fn probe_passed(&mut self, now: Moment, id: BackendId) {
+        self.fleet.backend_mut(id).probe_passed(now, self.tickets_issued > 0);
+        self.serve_backend(now, id);
+    }
+
+    pub fn probe_timed_out(&mut self, now: Moment, id: BackendId) {
+        self.fleet.backend_mut(id).probe_timed_out();
+        self.serve_backend(now, id);
+    }
+
+    /// The backend refused the connection, or said that it is not ready.
+    pub fn probe_failed(&mut self, now: Moment, id: BackendId) {
+        self.fleet.mark_down(id);
+        self.serve_backend(now, id);
+    }
+
+    /// The engine's own count of its running and waiting requests.
+    pub fn load_reported(&mut self, now: Moment, id: BackendId, requests: u32) {
+        self.fleet.backend_mut(id).load_reported(now, requests);
+    }
+
+    /// The backend sent `Retry-After`. For that `time` it gets only what no other can take.
+    pub fn pause(&mut self, now: Moment, id: BackendId, time: Duration) {
+        self.fleet.backend_mut(id).pause(now, time);
+    }
+}
+
+/// Other gateways: their requests in this one's ledger, and the limits that all of them share.
+impl Scheduler {
+    /// Gateways that give a backend the same identity send an uncached prefix to the same backend.
+    pub fn set_identity(&mut self, id: BackendId, identity: u64) {
+        self.fleet.backend_mut(id).identity = Some(identity);
+    }
+
+    /// Enters a request that another gateway has just sent to `backend`. It gets no decision, and
+    /// then has the usual events. `charge` is the tokens that it has reserved, on its first attempt.
+    pub fn adopt(
+        &mut self,
+        now: Moment,
+        mut request: Request,
+        backend: BackendId,
+        charge: Option<f64>,
+    ) -> Option<Ticket> {
+        if !self.tenants.contains(request.tenant) {
+            request.tenant = TenantId::NONE;
         }
-        if let Ending::Broken(failure) = ending {
-            match failure {
-                Failure::Fault => backend.breaker.faulted(now),
-                Failure::Erred => backend.erred(now),
-                Failure::Lacks(lack @ Lack::Endpoint(_)) => replica.lacks.note(now, lack),
-                Failure::Declined | Failure::BadOutput | Failure::Lacks(_) => {}
-                Failure::Busy => backend.said_busy(now),
-                Failure::Unreachable => self.mark_down(id),
+        let selection = slo::estimate_on(self.view(now, request.pool), &request, backend)?;
+        self.queues[request.pool].enrol(request.tenant, self.tenants.rules(request.tenant).share);
+        let ticket = self.issue_ticket();
+        let job = self.jobs.entry(ticket).or_insert(Job::new(ticket, request));
+        job.is_adopted = true;
+        self.tenants.adopt(now, &mut job.claim, charge);
+        self.occupy(now, ticket, selection);
+        self.fleet.backend_mut(backend).adopted += 1;
+        Some(ticket)
+    }
+
+    /// Takes back a placement that was not sent, as a shared limit forbids it. A new decision follows.
+    pub fn deny(&mut self, now: Moment, ticket: Ticket, denial: Denial) {
+        let queued_until = self.jobs.get(&ticket).and_then(|job| job.queued_until);
+        let Some(backend) = self.release(now, ticket, Ending::Unused) else { return };
+        let Some(job) = self.jobs.get_mut(&ticket) else { return };
+        match denial {
+            Denial::TenantFull { allowance } => {
+                self.tenants.revoke(now, &mut job.claim, allowance, self.settings.queue_timeout);
+            }
+            Denial::BackendFull { allowance } => {
+                self.fleet.backend_mut(backend).allowance = Some(allowance);
+                job.queued_until = queued_until;
+                self.route(now, ticket);
+            }
+            Denial::Refused(refusal) => {
+                self.tenants.refund_request(now, job.request.tenant);
+                self.refuse(ticket, refusal);
             }
         }
-        Some(id)
+        self.serve_backend(now, backend);
+    }
+
+    /// Renews the allowance of a [`Denial::TenantFull`]. Returns whether the tenant still needs one.
+    pub fn allow_tenant(&mut self, now: Moment, id: TenantId, allowance: u32) -> bool {
+        let is_needed = self.tenants.set_allowance(id, allowance);
+        self.admit_waiting(now, id);
+        is_needed
+    }
+
+    /// Renews the allowance of a [`Denial::BackendFull`]. Returns whether the backend still needs
+    /// one: requests wait for it, and the last allowance was used up.
+    pub fn allow_backend(&mut self, now: Moment, id: BackendId, allowance: u32) -> bool {
+        let backend = self.fleet.backend_mut(id);
+        let is_needed = self.queues.has_waiters_for(backend) && backend.allowance_left() < 1.0;
+        backend.allowance = is_needed.then_some(allowance);
+        self.serve_backend(now, id);
+        is_needed
     }
 }
 
-/// A backend that failed before any token has done nothing for the tenant.
-fn tokens_used(run: &Run, ending: Ending, estimate: impl Fn() -> u32) -> f64 {
-    let (prompt, output) = match (ending, run.progress.get()) {
-        (Ending::Served(served), chunks) => {
-            (served.prompt_tokens.unwrap_or_else(estimate), served.output_tokens.unwrap_or(chunks))
-        }
-        (Ending::Broken(_) | Ending::Unused, 0) => (0, 0),
-        (_, chunks) => (estimate(), chunks),
-    };
-    f64::from(prompt) + f64::from(output)
+/// Requests that only count a prompt's tokens. They take no slot, and so get no ticket.
+impl Scheduler {
+    /// Takes one of the tenant's requests a minute.
+    pub fn admit_count(&mut self, now: Moment, tenant: TenantId) -> Result<(), Refusal> {
+        self.tenants.take_request(now, tenant)
+    }
+
+    /// The backends that can count without loading the model, least loaded first, each with its name
+    /// for the model.
+    pub fn counters(&self, now: Moment, pool: PoolId) -> Vec<(BackendId, Arc<str>)> {
+        self.fleet.counters(now, pool)
+    }
+
+    /// Leaves a backend out of [`Self::counters`] for a while.
+    pub fn cannot_count(&mut self, now: Moment, pool: PoolId, id: BackendId) {
+        self.fleet.note_lack(now, pool, id, Lack::Endpoint(Endpoint::CountTokens));
+    }
+
+    /// The scheduler's own count, for when no backend can give one.
+    pub fn estimate_tokens(&self, pool: PoolId, prompt: &Prompt) -> u32 {
+        self.fleet.pool(pool).calibration.count_for_tenant(prompt)
+    }
 }
 
-/// Its client gave up long after a token was due, and the backend had sent none to anyone.
-/// Clients' timeouts are usually shorter than the gateway's, so this is how a hang shows.
-fn was_hanging(now: Moment, pool: &Pool, backend: &Backend, run: &Run) -> bool {
-    let unseen_tokens = if run.streams { 0.0 } else { pool.lengths.mean };
-    let decode = Work::decode(unseen_tokens, 1.0, run.prompt_tokens.into());
-    let due = run.expected + pool.replicas[run.replica].speed.seconds(decode);
-    run.unhindered
-        && backend.last_output <= run.started
-        && now.seconds_after(run.started) > (4.0 * due).max(pool.patience() / 2.0)
-}
+/// Status.
+impl Scheduler {
+    pub fn health(&self, id: BackendId) -> Health {
+        self.fleet.backend(id).health()
+    }
 
-fn learn(pool: &mut Pool, backend: &mut Backend, request: &Request, lesson: &Lesson<'_>) {
-    if request.endpoint.is_opaque() {
-        return backend.served(lesson.now, lesson.run);
+    pub fn status(&self, now: Moment, id: BackendId) -> BackendStatus {
+        self.fleet.status(now, id)
     }
-    pool.served(lesson.now.since(lesson.run.started), lesson.served.output_tokens.unwrap_or(0));
-    let replica = &mut pool.replicas[lesson.run.replica];
-    if let Some(running) = lesson.run.seen.queued_behind.filter(|_| !lesson.was_held_back()) {
-        backend.parallelism.saw_queueing(lesson.now, running);
+
+    /// One for each model that the backend serves and has been measured on.
+    pub fn learnt_about(&self, id: BackendId) -> impl Iterator<Item = Learnt> {
+        self.fleet.learnt_about(id)
     }
-    if backend.parallelism.is_presumed() {
-        backend.parallelism.saw_at_once(1 + replica.ran_beside(lesson, backend));
+
+    pub fn tenant_status(&self, now: Moment, id: TenantId) -> TenantStatus {
+        self.tenants.status(now, id)
     }
-    backend.served(lesson.now, lesson.run);
-    replica.offer.unloaded = false;
-    // Engines differ in how they count and run several replies to one request.
-    if request.has_one_reply() {
-        replica.learn(lesson);
+
+    /// How many requests wait for one of the pool's backends.
+    pub fn queued(&self, pool: PoolId) -> usize {
+        self.queues[pool].len()
     }
-    let is_all_seen = request.choices == 1 && !request.allows_truncation;
-    if let Some(reported) = lesson.served.prompt_tokens.filter(|_| is_all_seen) {
-        replica.learn_count(&mut pool.calibration, request, reported);
+
+    /// Whether any backend lists the pool's model, even one that is down.
+    pub fn is_offered(&self, pool: PoolId) -> bool {
+        self.fleet.pool(pool).listed().next().is_some()
+    }
+
+    /// Whether any of the pool's backends is neither down nor draining.
+    pub fn is_in_service(&self, pool: PoolId) -> bool {
+        self.fleet.is_in_service(pool)
     }
 }

@@ -1,166 +1,262 @@
-//! A tenant's limits, and what it has used of them.
+//! Tenants' concurrency caps and rate limits, which a request passes before it is routed.
+//!
+//! A request holds one of its tenant's *slots* from then until it finishes, whether it runs or waits
+//! for a backend. While the tenant has no free slot, its requests wait here, in order of arrival.
 
-use std::collections::BTreeSet;
+mod account;
+mod bucket;
+
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use tailwise_core::{Moment, Priority};
+use foldhash::fast::FixedState;
+use tailwise_core::Moment;
 
-use crate::bucket::{Allowance, Bucket};
-use crate::{Refusal, Ticket};
+use crate::decision::Refusal;
+use crate::id::{TenantId, Ticket};
+use crate::request::Request;
+use account::Account;
+pub use account::{Share, TenantRules, TenantStatus};
+pub use bucket::{Allowance, Bucket};
 
-/// Any number that stays with a tenant for as long as it exists.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct TenantId(pub u64);
-
-impl TenantId {
-    /// For requests without a key. It always exists, and has no limits.
-    pub const NONE: Self = Self(0);
+/// What one request holds of its tenant's limits.
+#[derive(Debug)]
+pub(crate) struct Claim {
+    ticket: Ticket,
+    tenant: TenantId,
+    /// Since when it has held a slot.
+    admitted: Option<Moment>,
+    /// When it first had to wait for one.
+    waiting_since: Option<Moment>,
+    /// While it waits for one, when it gives up.
+    waits_until: Option<Moment>,
+    /// Its tenant's queue is full, so it waits only for news from other gateways.
+    awaits_handover: bool,
+    /// Its client has had the whole reply.
+    is_closing: bool,
+    pub reserved_tokens: f64,
+    /// By its attempts so far.
+    pub used_tokens: f64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct TenantRules {
-    pub max_concurrency: Option<u32>,
-    /// How many may wait for `max_concurrency` or, without one, for each pool.
-    pub max_queue: Option<u32>,
-    pub requests_per_minute: Option<u32>,
-    pub tokens_per_minute: Option<u32>,
-    pub share: Share,
+impl Claim {
+    pub fn new(ticket: Ticket, tenant: TenantId) -> Self {
+        Self {
+            ticket,
+            tenant,
+            admitted: None,
+            waiting_since: None,
+            waits_until: None,
+            awaits_handover: false,
+            is_closing: false,
+            reserved_tokens: 0.0,
+            used_tokens: 0.0,
+        }
+    }
+
+    pub fn has_slot(&self) -> bool {
+        self.admitted.is_some()
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.waits_until.is_some()
+    }
+
+    /// How long it has waited, or did wait, for a slot.
+    pub fn waited(&self, now: Moment) -> Duration {
+        self.waiting_since.map_or(Duration::ZERO, |since| self.admitted.unwrap_or(now).since(since))
+    }
 }
 
-/// A tenant's claim on a fleet that is full.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Share {
-    /// Above zero.
-    pub weight: f64,
-    pub priority: Priority,
+#[derive(Debug)]
+pub(crate) struct Tenants {
+    /// A tenant's account lasts as long as any claim on it, even if the tenant has been removed.
+    accounts: HashMap<TenantId, Account, FixedState>,
+    /// The requests that wait for a slot, by when they give up.
+    expiries: BTreeSet<(Moment, Ticket)>,
 }
 
-impl Default for Share {
+impl Default for Tenants {
     fn default() -> Self {
-        Self { weight: 1.0, priority: Priority::Interactive }
+        let accounts = [(TenantId::NONE, Account::default())].into_iter().collect();
+        Self { accounts, expiries: BTreeSet::new() }
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct TenantStatus {
-    /// Requests that hold one of its places, whether they run or wait for a backend.
-    pub in_flight: u32,
-    /// Requests that wait for one of its places.
-    pub queued: usize,
-    pub requests: Option<Allowance>,
-    pub tokens: Option<Allowance>,
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct Account {
-    pub rules: TenantRules,
-    /// It is no longer configured, and goes with its last request.
-    pub removed: bool,
-    pub waiting: BTreeSet<Ticket>,
-    /// Places whose clients have had the whole reply, and may already have sent the next request.
-    pub closing: u32,
-    /// Its tickets that are not yet finished, refused ones included.
-    pub tickets: u32,
-    /// How many places other gateways leave it. That counts only while requests wait for one.
-    pub allowance: Option<u32>,
-    admitted: u32,
-    requests: Bucket,
-    tokens: Bucket,
-    /// A moving average of how long a place is held.
-    hold_time: Duration,
-    last_admission: Moment,
-}
-
-impl Account {
-    /// For a request whose tenant was removed while it was being read.
-    pub fn unknown() -> Self {
-        Self { removed: true, ..Self::default() }
+impl Tenants {
+    pub fn contains(&self, id: TenantId) -> bool {
+        self.accounts.contains_key(&id)
     }
 
-    pub fn set_rules(&mut self, now: Moment, rules: TenantRules) {
-        self.requests.set_limit(now, rules.requests_per_minute);
-        self.tokens.set_limit(now, rules.tokens_per_minute);
-        (self.rules, self.removed) = (rules, false);
+    /// An unknown tenant has the default rules.
+    pub fn rules(&self, id: TenantId) -> TenantRules {
+        self.accounts.get(&id).map(|account| account.rules).unwrap_or_default()
     }
 
-    /// Lets a request in, to run or to wait, and returns the tokens that it has reserved. `likely`
-    /// is an estimate, so it counts only up to the limit; its prompt has at least `least`.
-    pub fn reserve(&mut self, now: Moment, least: u32, likely: f64) -> Result<f64, Refusal> {
-        let limit = self.rules.tokens_per_minute.unwrap_or(u32::MAX);
-        if least > limit {
-            return Err(Refusal::OverTokenLimit { prompt_tokens: least, limit });
+    pub fn status(&self, now: Moment, id: TenantId) -> TenantStatus {
+        self.accounts.get(&id).map(|account| account.status(now)).unwrap_or_default()
+    }
+
+    pub fn set_rules(&mut self, now: Moment, id: TenantId, rules: TenantRules) {
+        self.accounts.entry(id).or_default().set_rules(now, rules);
+    }
+
+    /// Refuses the tenant's further requests.
+    pub fn remove(&mut self, id: TenantId) {
+        if let Some(account) = self.accounts.get_mut(&id).filter(|_| id != TenantId::NONE) {
+            account.is_removed = true;
         }
-        let tokens = likely.min(limit.into()).ceil();
-        let waits = (self.requests.wait_for(now, 1.0), self.tokens.wait_for(now, tokens));
-        if let Some(limit) = self.rules.requests_per_minute.filter(|_| waits.0 > waits.1) {
-            return Err(Refusal::RequestRate { limit, retry_after: waits.0 });
-        } else if !waits.1.is_zero() {
-            return Err(Refusal::TokenRate { limit, tokens: tokens as u32, retry_after: waits.1 });
+    }
+
+    /// Drops the account of a removed tenant whose last request has gone. Returns whether it did.
+    pub fn forget_if_gone(&mut self, id: TenantId) -> bool {
+        let is_gone =
+            self.accounts.get(&id).is_some_and(|account| account.is_removed && account.claims == 0);
+        if is_gone {
+            self.accounts.remove(&id);
         }
-        if !self.has_place() && !self.has_queue_room() {
-            return Err(self.at_cap(now, false));
+        is_gone
+    }
+
+    /// Opens a new request's claim, with a slot if one is free and otherwise waiting until
+    /// `give_up_at`. Even a claim that is refused must be closed by [`Self::depart`].
+    pub fn arrive(
+        &mut self,
+        now: Moment,
+        claim: &mut Claim,
+        request: &Request,
+        expected_tokens: impl FnOnce() -> f64,
+        give_up_at: Moment,
+    ) -> Result<Share, Refusal> {
+        let account = self.accounts.entry(claim.tenant).or_insert_with(Account::removed);
+        account.claims += 1;
+        if account.is_removed {
+            return Err(Refusal::UnknownTenant);
         }
-        self.spend(now, 1.0, tokens);
-        Ok(tokens)
-    }
-
-    /// For a request that takes neither a place nor tokens.
-    pub fn take_request(&mut self, now: Moment) -> Result<(), Refusal> {
-        let retry_after = self.requests.wait_for(now, 1.0);
-        if let Some(limit) = self.rules.requests_per_minute.filter(|_| !retry_after.is_zero()) {
-            return Err(Refusal::RequestRate { limit, retry_after });
+        let expected =
+            if account.rules.tokens_per_minute.is_some() { expected_tokens() } else { 0.0 };
+        let least = if request.allows_truncation { 0 } else { request.prompt.least.in_all };
+        claim.reserved_tokens = account.reserve(now, least, expected)?;
+        let share = account.rules.share;
+        if account.has_free_slot() {
+            account.take_slot(now);
+            claim.admitted = Some(now);
+        } else {
+            claim.waiting_since = Some(now);
+            self.wait(claim, give_up_at);
         }
-        self.requests.spend(now, 1.0);
-        Ok(())
+        Ok(share)
     }
 
-    /// A negative amount is a refund.
-    pub fn spend(&mut self, now: Moment, requests: f64, tokens: f64) {
-        self.requests.spend(now, requests);
-        self.tokens.spend(now, tokens);
+    /// Opens the claim of another gateway's request, which counts towards the rate limits but takes
+    /// no slot here. `charge` is the tokens that it has reserved, if this is its first attempt.
+    pub fn adopt(&mut self, now: Moment, claim: &mut Claim, charge: Option<f64>) {
+        let Some(account) = self.accounts.get_mut(&claim.tenant) else { return };
+        account.claims += 1;
+        if let Some(tokens) = charge {
+            account.spend(now, 1.0, tokens);
+            claim.reserved_tokens = tokens;
+        }
     }
 
-    pub fn has_place(&self) -> bool {
-        let allowance = self.allowance.filter(|_| !self.waiting.is_empty()).unwrap_or(u32::MAX);
-        self.rules.max_concurrency.is_none_or(|cap| self.admitted < cap.min(allowance))
+    /// Charges a request that takes neither a slot nor tokens.
+    pub fn take_request(&mut self, now: Moment, id: TenantId) -> Result<(), Refusal> {
+        let account = self.accounts.get_mut(&id).filter(|account| !account.is_removed);
+        account.ok_or(Refusal::UnknownTenant)?.take_request(now)
     }
 
-    pub fn has_queue_room(&self) -> bool {
-        self.waiting.len()
-            < self.rules.max_queue.unwrap_or(u32::MAX) as usize + self.closing as usize
+    pub fn refund_request(&mut self, now: Moment, id: TenantId) {
+        if let Some(account) = self.accounts.get_mut(&id) {
+            account.spend(now, -1.0, 0.0);
+        }
     }
 
-    pub fn give_up_place(&mut self) {
-        self.admitted -= 1;
+    pub fn mark_closing(&mut self, claim: &mut Claim) {
+        if let Some(account) = self.accounts.get_mut(&claim.tenant)
+            && !std::mem::replace(&mut claim.is_closing, true)
+        {
+            account.closing += 1;
+        }
     }
 
-    pub fn take_place(&mut self, now: Moment) {
-        self.admitted += 1;
-        self.last_admission = now;
+    /// Closes a claim that no longer waits: frees its slot, and corrects its reservation to the
+    /// tokens that it used.
+    pub fn depart(&mut self, now: Moment, claim: &Claim) {
+        let Some(account) = self.accounts.get_mut(&claim.tenant) else { return };
+        account.claims -= 1;
+        account.closing -= u32::from(claim.is_closing);
+        account.spend(now, 0.0, claim.used_tokens - claim.reserved_tokens);
+        if let Some(admitted) = claim.admitted {
+            account.return_slot(now.since(admitted));
+        }
     }
 
-    pub fn return_place(&mut self, held: Duration) {
-        self.give_up_place();
-        let first = self.hold_time.is_zero();
-        self.hold_time = if first { held } else { (self.hold_time * 7 + held) / 8 };
+    /// The tenant's oldest waiting request, if there is now a slot for it.
+    pub fn next_to_admit(&self, id: TenantId) -> Option<Ticket> {
+        let account = self.accounts.get(&id)?;
+        account.waiting.first().copied().filter(|_| account.has_free_slot())
     }
 
-    /// It says to retry when those that wait should have been admitted. A place that is overdue
-    /// is taken to need as long again.
-    pub fn at_cap(&self, now: Moment, waited: bool) -> Refusal {
-        let limit = self.rules.max_concurrency.unwrap_or(u32::MAX);
-        let between_places = self.hold_time / limit.max(1);
-        let next_place = between_places.max(now.since(self.last_admission));
-        let retry_after = next_place + between_places.saturating_mul(self.waiting.len() as u32);
-        Refusal::TenantCap { limit, waited, retry_after }
+    /// Gives a slot to the request that [`Self::next_to_admit`] named.
+    pub fn admit(&mut self, now: Moment, claim: &mut Claim) {
+        self.stop_waiting(claim);
+        if let Some(account) = self.accounts.get_mut(&claim.tenant) {
+            account.take_slot(now);
+            claim.admitted = Some(now);
+        }
     }
 
-    pub fn status(&self, now: Moment) -> TenantStatus {
-        TenantStatus {
-            in_flight: self.admitted,
-            queued: self.waiting.len(),
-            requests: self.requests.allowance(now),
-            tokens: self.tokens.allowance(now),
+    /// The waiting request that gives up first, and when.
+    pub fn next_expiry(&self) -> Option<(Moment, Ticket)> {
+        self.expiries.first().copied()
+    }
+
+    /// Ends the wait of the request that [`Self::next_expiry`] named.
+    pub fn expire(&mut self, now: Moment, claim: &mut Claim) -> Refusal {
+        self.stop_waiting(claim);
+        let account = self.accounts.get(&claim.tenant);
+        account
+            .map_or(Refusal::UnknownTenant, |account| account.at_cap(now, !claim.awaits_handover))
+    }
+
+    /// Takes back a slot, because other gateways leave this one only `allowance` of them.
+    pub fn revoke(&mut self, now: Moment, claim: &mut Claim, allowance: u32, timeout: Duration) {
+        /// A client's next request can arrive here before the news that its last one has ended on
+        /// another gateway. So even with no room in the queue, it waits this long for that news.
+        const HANDOVER: Duration = Duration::from_millis(50);
+
+        let Some(account) = self.accounts.get_mut(&claim.tenant) else { return };
+        if claim.admitted.take().is_some() {
+            account.return_unused_slot();
+        }
+        account.allowance = Some(allowance);
+        // A request that has waited before keeps its place in the queue, and its time limit.
+        claim.awaits_handover |= claim.waiting_since.is_none() && !account.has_queue_room();
+        let since = *claim.waiting_since.get_or_insert(now);
+        self.wait(claim, since + if claim.awaits_handover { HANDOVER } else { timeout });
+    }
+
+    /// Sets how many slots other gateways leave to this one. Returns whether requests wait for them.
+    pub fn set_allowance(&mut self, id: TenantId, allowance: u32) -> bool {
+        let Some(account) = self.accounts.get_mut(&id) else { return false };
+        let is_needed = !account.waiting.is_empty();
+        account.allowance = is_needed.then_some(allowance);
+        is_needed
+    }
+
+    pub fn stop_waiting(&mut self, claim: &mut Claim) {
+        let Some(until) = claim.waits_until.take() else { return };
+        self.expiries.remove(&(until, claim.ticket));
+        if let Some(account) = self.accounts.get_mut(&claim.tenant) {
+            account.waiting.remove(&claim.ticket);
+        }
+    }
+
+    fn wait(&mut self, claim: &mut Claim, until: Moment) {
+        claim.waits_until = Some(until);
+        self.expiries.insert((until, claim.ticket));
+        if let Some(account) = self.accounts.get_mut(&claim.tenant) {
+            account.waiting.insert(claim.ticket);
         }
     }
 }

@@ -2,54 +2,55 @@
 
 use std::collections::BTreeSet;
 
-use super::Line;
-use crate::TenantId;
+use super::tenant_queue::TenantQueue;
+use crate::id::TenantId;
 
-/// Service is counted in this many parts of a token, so that it is exact and can be ordered.
-const PARTS: f64 = (1 << 20) as f64;
-/// A tenant that uses less than its share saves up at most this many mean requests.
-const MOST_SAVED: i128 = 8;
-/// To meet a deadline, a tenant may run this many mean requests ahead of the least served.
-const MOST_BORROWED: i128 = 16;
+/// A tenant that uses less than its share saves up at most this many mean requests: enough for a
+/// short burst, and too few to hold the others up for long.
+const MAX_SAVED: i128 = 8;
+/// To meet a deadline, a tenant may run this many mean requests ahead of the least served. It pays
+/// that back by waiting later.
+const MAX_BORROWED: i128 = 16;
 
+/// Times here are virtual, in the units of [`TenantQueue::service_for`].
 #[derive(Debug, Default)]
 pub(super) struct Class {
     /// The service of the tenants that take all that they can get.
     clock: i128,
-    /// How far one mean request moves the clock.
+    /// How far one mean request of the last such tenant moves the clock.
     stride: i128,
     mean_tokens: f64,
+    /// The tenants that have waiting requests, by their service.
     pub waiting: BTreeSet<(i128, TenantId)>,
 }
 
-pub(super) fn service(tokens: f64, line: &Line) -> i128 {
-    (tokens * PARTS / line.share.weight) as i128
-}
-
 impl Class {
-    /// What a tenant has saved is few requests, both of its own and of those that it would pass.
-    pub fn least_service(&self, line: &Line) -> i128 {
-        self.clock - MOST_SAVED * self.stride.min(service(self.mean_tokens, line))
+    /// The least service that a tenant returns with after being idle. Its savings are bounded both
+    /// in its own requests and in those of the tenants that it would pass.
+    pub fn least_service(&self, tenant: &TenantQueue) -> i128 {
+        self.clock - MAX_SAVED * self.stride.min(tenant.service_for(self.mean_tokens))
     }
 
-    pub fn is_behind(&self, line: &Line) -> bool {
-        line.service < self.clock.midpoint(self.least_service(line))
+    /// Whether the tenant has over half of the most that it could have saved.
+    pub fn is_behind(&self, tenant: &TenantQueue) -> bool {
+        tenant.service < self.clock.midpoint(self.least_service(tenant))
     }
 
-    /// A request of `line`, which is not in `waiting`, is about to be charged. The clock never
-    /// passes a tenant that waits, so that its claim is not forgiven.
-    pub fn advance(&mut self, line: &Line, mean_tokens: f64) {
-        let held_at = self.waiting.range((self.clock, TenantId::NONE)..).next();
-        let reached = held_at.map_or(line.service, |(service, _)| line.service.min(*service));
+    /// Moves the clock as a request of `tenant` starts, which must not be in `waiting` meanwhile.
+    /// The clock never passes a tenant that waits, or that one would lose what it is owed.
+    pub fn advance(&mut self, tenant: &TenantQueue, mean_tokens: f64) {
+        let next_waiting = self.waiting.range((self.clock, TenantId::NONE)..).next();
+        let reached =
+            next_waiting.map_or(tenant.service, |(service, _)| tenant.service.min(*service));
         if reached > self.clock {
             self.clock = reached;
-            (self.stride, self.mean_tokens) = (service(mean_tokens, line), mean_tokens);
+            (self.stride, self.mean_tokens) = (tenant.service_for(mean_tokens), mean_tokens);
         }
     }
 
-    /// Those that may borrow from `front`, the least served, and `front` itself.
-    pub fn near(&self, front: &Line) -> impl Iterator<Item = TenantId> {
-        let most = front.service + MOST_BORROWED * service(self.mean_tokens, front);
+    /// `front`, the least served tenant, and those that may still borrow from it.
+    pub fn near(&self, front: &TenantQueue) -> impl Iterator<Item = TenantId> {
+        let most = front.service + MAX_BORROWED * front.service_for(self.mean_tokens);
         self.waiting.range(..=(most, TenantId(u64::MAX))).map(|(_, tenant)| *tenant)
     }
 }

@@ -14,7 +14,7 @@ use tailwise_prompt::Prompt;
 use tailwise_scheduler::*;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::fleet::{SETTINGS, offer};
+use crate::fleet::{SETTINGS, model};
 
 const SEEDS: u64 = 24;
 const STEPS: u32 = 4000;
@@ -119,7 +119,7 @@ impl Driver {
         let capacity = Capacity { slots, kv_limit: self.one_in(4).then_some(9000) };
         let mut models = Vec::new();
         for pool in self.pools.clone() {
-            let model = Offer {
+            let served = ServedModel {
                 context: self.any(&[
                     Context::Unknown,
                     Context::Known(3500),
@@ -135,9 +135,9 @@ impl Driver {
                 text_prompts_only: self.one_in(4),
                 lacks: if self.one_in(4) { &[Endpoint::Embeddings] } else { &[] },
                 unloaded: self.one_in(8),
-                ..offer()
+                ..model()
             };
-            models.extend((!self.one_in(12)).then_some((pool, model)));
+            models.extend((!self.one_in(12)).then_some((pool, served)));
         }
         self.scheduler.describe(self.now, id, capacity, models);
     }

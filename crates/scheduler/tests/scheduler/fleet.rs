@@ -13,7 +13,7 @@ pub const SETTINGS: Settings = Settings {
     max_queue: 100,
     max_attempts: 3,
     max_prefix_blocks: 65_536,
-    terms: Terms::ALL,
+    terms: Tuning::DEFAULT,
 };
 
 pub struct Fleet {
@@ -26,8 +26,8 @@ pub struct Fleet {
     prompts: u64,
 }
 
-pub fn offer() -> Offer {
-    Offer {
+pub fn model() -> ServedModel {
+    ServedModel {
         model: "m".into(),
         context: Context::Unknown,
         cache: CacheSize::PRESUMED,
@@ -49,11 +49,11 @@ pub fn rules(policy: Policy) -> Rules {
 }
 
 impl Fleet {
-    pub fn of(rules: Rules, backends: Vec<(Capacity, Offer)>) -> Self {
+    pub fn of(rules: Rules, backends: Vec<(Capacity, ServedModel)>) -> Self {
         let mut scheduler = Scheduler::new(SETTINGS, backends.len());
         let (pool, now) = (scheduler.add_pool(rules), Moment::ORIGIN);
-        for (index, (capacity, offer)) in backends.into_iter().enumerate() {
-            scheduler.describe(now, BackendId(index), capacity, vec![(pool, offer)]);
+        for (index, (capacity, model)) in backends.into_iter().enumerate() {
+            scheduler.describe(now, BackendId(index), capacity, vec![(pool, model)]);
             scheduler.probe_passed(now, BackendId(index));
         }
         Self {
@@ -68,7 +68,7 @@ impl Fleet {
     }
 
     pub fn alike(policy: Policy, count: usize, capacity: Capacity) -> Self {
-        Self::of(rules(policy), vec![(capacity, offer()); count])
+        Self::of(rules(policy), vec![(capacity, model()); count])
     }
 
     /// A prompt of exactly `tokens`, that shares nothing with any other.

@@ -48,15 +48,15 @@ fn a_denied_request_waits_for_its_tenants_allowance_and_keeps_its_turn() {
     fleet.deny(first, Denial::TenantFull { allowance: 0 });
     let second = send(&mut fleet);
     assert!(fleet.scheduler.allow_tenant(fleet.now, TENANT, 0));
-    assert_eq!([first, second].map(|it| fleet.backend(it)), [None, None]);
+    assert_eq!([first, second].map(|ticket| fleet.backend(ticket)), [None, None]);
     fleet.scheduler.allow_tenant(fleet.now, TENANT, 1);
     fleet.deny(first, Denial::TenantFull { allowance: 0 });
     fleet.scheduler.allow_tenant(fleet.now, TENANT, 1);
-    assert_eq!([first, second].map(|it| fleet.backend(it)), [Some(0), None]);
+    assert_eq!([first, second].map(|ticket| fleet.backend(ticket)), [Some(0), None]);
     fleet.pass(61.0);
     assert!(matches!(fleet.refusal(second), Refusal::TenantCap { waited: true, .. }));
     assert!(!fleet.scheduler.allow_tenant(fleet.now, TENANT, 0));
-    [first, second].into_iter().for_each(|it| fleet.finish(it));
+    [first, second].into_iter().for_each(|ticket| fleet.finish(ticket));
     assert_eq!(fleet.scheduler.tenant_status(fleet.now, TENANT), TenantStatus::default());
 }
 

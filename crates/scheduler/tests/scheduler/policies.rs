@@ -1,7 +1,7 @@
 use tailwise_core::Policy;
 use tailwise_scheduler::*;
 
-use crate::fleet::{Fleet, offer, rules};
+use crate::fleet::{Fleet, model, rules};
 
 fn shares(backends: impl IntoIterator<Item = usize>) -> [usize; 3] {
     let mut shares = [0; 3];
@@ -76,14 +76,14 @@ fn least_requests_counts_traffic_that_the_gateway_did_not_send() {
 
 #[test]
 fn a_load_report_lasts_until_the_next_is_overdue() {
-    for (period, believed, forgotten) in [(2.0, 9.0, 11.0), (16.0, 31.0, 33.0), (900.0, 59.0, 61.0)]
+    for (period, counted, forgotten) in [(2.0, 9.0, 11.0), (16.0, 31.0, 33.0), (900.0, 59.0, 61.0)]
     {
         let mut fleet = Fleet::alike(Policy::LeastRequests, 2, Capacity::default());
         for _ in 0..2 {
             fleet.pass(period);
             fleet.scheduler.load_reported(fleet.now, BackendId(0), 3);
         }
-        let outside = [believed, forgotten - believed].map(|seconds| {
+        let outside = [counted, forgotten - counted].map(|seconds| {
             fleet.pass(seconds);
             fleet.status(0).outside
         });
@@ -96,8 +96,8 @@ fn each_model_has_its_own_rotation() {
     let mut fleet = Fleet::alike(Policy::RoundRobin, 2, Capacity::default());
     let other = fleet.scheduler.add_pool(rules(Policy::RoundRobin));
     for backend in 0..2 {
-        let offers = vec![(fleet.pool, offer()), (other, offer())];
-        fleet.scheduler.describe(fleet.now, BackendId(backend), Capacity::default(), offers);
+        let models = vec![(fleet.pool, model()), (other, model())];
+        fleet.scheduler.describe(fleet.now, BackendId(backend), Capacity::default(), models);
     }
     let order = [fleet.pool, other, fleet.pool, other].map(|pool| {
         let request = Request { pool, ..fleet.request(10) };
@@ -111,12 +111,13 @@ fn a_large_pool_keeps_conversations_and_finds_its_last_free_slot() {
     let mut fleet = Fleet::alike(Policy::Slo, 100, crate::fleet::slots(1));
     let requests: Vec<_> = (0..20).map(|_| fleet.request(2000)).collect();
     let mut homes = || -> Vec<_> {
-        let again = |it: &Request| fleet.serve(Request { arrived: fleet.now, ..it.clone() });
+        let again =
+            |request: &Request| fleet.serve(Request { arrived: fleet.now, ..request.clone() });
         requests.iter().map(again).collect()
     };
     assert_eq!(homes(), homes());
     let tickets: Vec<_> = (0..100).map(|_| fleet.send(10)).collect();
-    let mut used: Vec<_> = tickets.into_iter().filter_map(|it| fleet.backend(it)).collect();
+    let mut used: Vec<_> = tickets.into_iter().filter_map(|ticket| fleet.backend(ticket)).collect();
     used.sort_unstable();
     assert_eq!(used, (0..100).collect::<Vec<_>>());
 }

@@ -1,17 +1,21 @@
 use tailwise_core::Policy;
 use tailwise_scheduler::*;
 
-use crate::fleet::{Fleet, SETTINGS, offer, rules, slots};
+use crate::fleet::{Fleet, SETTINGS, model, rules, slots};
 
 #[test]
 fn requests_past_the_slots_wait_and_start_in_order() {
     for &policy in Policy::ALL {
         let mut fleet = Fleet::alike(policy, 1, slots(2));
         let [a, b, left, c, d] = [10; 5].map(|tokens| fleet.send(tokens));
-        assert_eq!([b, left].map(|it| fleet.backend(it)), [Some(0), None], "{policy}");
+        assert_eq!([b, left].map(|ticket| fleet.backend(ticket)), [Some(0), None], "{policy}");
         fleet.scheduler.finish(fleet.now, left, Ending::Abandoned);
         fleet.finish(a);
-        assert_eq!([left, c, d].map(|it| fleet.backend(it)), [None, Some(0), None], "{policy}");
+        assert_eq!(
+            [left, c, d].map(|ticket| fleet.backend(ticket)),
+            [None, Some(0), None],
+            "{policy}"
+        );
         assert_eq!((fleet.status(0).in_flight, fleet.scheduler.queued(fleet.pool)), (2, 1));
     }
 }
@@ -36,10 +40,10 @@ fn the_queue_is_bounded_in_length_and_in_time() {
 #[test]
 fn a_request_that_waits_for_one_backend_does_not_hold_up_the_others() {
     for &policy in Policy::ALL {
-        let small = Offer { context: Context::Known(100), ..offer() };
-        let mut fleet = Fleet::of(rules(policy), vec![(slots(1), offer()), (slots(1), small)]);
+        let small = ServedModel { context: Context::Known(100), ..model() };
+        let mut fleet = Fleet::of(rules(policy), vec![(slots(1), model()), (slots(1), small)]);
         let [_, long, short] = [500, 500, 10].map(|tokens| fleet.send(tokens));
-        assert_eq!([long, short].map(|it| fleet.backend(it)), [None, Some(1)], "{policy}");
+        assert_eq!([long, short].map(|ticket| fleet.backend(ticket)), [None, Some(1)], "{policy}");
     }
 }
 
@@ -62,15 +66,19 @@ fn a_shared_kv_pool_is_never_overfilled_and_a_large_request_is_not_overtaken() {
             fleet.submit(request)
         });
         assert_eq!(
-            [b, large, small].map(|it| fleet.backend(it)),
+            [b, large, small].map(|ticket| fleet.backend(ticket)),
             [Some(0), None, None],
             "{policy}"
         );
         fleet.finish(a);
-        assert_eq!([large, small].map(|it| fleet.backend(it)), [None, None], "{policy}");
+        assert_eq!([large, small].map(|ticket| fleet.backend(ticket)), [None, None], "{policy}");
         fleet.finish(b);
         fleet.pass(0.001);
-        assert_eq!([large, small].map(|it| fleet.backend(it)), [Some(0), Some(0)], "{policy}");
+        assert_eq!(
+            [large, small].map(|ticket| fleet.backend(ticket)),
+            [Some(0), Some(0)],
+            "{policy}"
+        );
     }
 }
 
@@ -97,7 +105,9 @@ fn a_presumed_slot_count_rises_only_when_streams_overlap() {
 
 #[test]
 fn short_replies_that_are_slow_together_are_not_taken_for_a_queue() {
-    for (&policy, one_at_a_time) in Policy::ALL.iter().flat_map(|it| [(it, true), (it, false)]) {
+    for (&policy, one_at_a_time) in
+        Policy::ALL.iter().flat_map(|policy| [(policy, true), (policy, false)])
+    {
         let mut fleet = Fleet::alike(policy, 1, Capacity::default());
         let burst = [10; 6].map(|tokens| fleet.send(tokens));
         fleet.pass(if one_at_a_time { 0.0 } else { 0.6 });

@@ -13,7 +13,7 @@ fn a_request_that_waits_survives_the_replacement_of_every_backend() {
             scheduler.describe(now, BackendId(0), slots(1), Vec::new());
             scheduler.set_rules(pool, rules(after));
             let new = scheduler.add_backend([BackendId(0)].into_iter());
-            scheduler.describe(now, new, slots(1), vec![(pool, offer())]);
+            scheduler.describe(now, new, slots(1), vec![(pool, model())]);
             scheduler.probe_passed(now, new);
         });
         assert_eq!(fleet.backend(waiting), Some(1), "{before} to {after}");

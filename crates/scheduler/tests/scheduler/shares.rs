@@ -34,10 +34,10 @@ fn batch(count: usize) -> Clients {
 fn share_of_second(policy: Policy, slot_count: u32, tenants: [Clients; 2]) -> f64 {
     let mut fleet = Fleet::alike(policy, 1, slots(slot_count));
     let pools = [fleet.pool, fleet.scheduler.add_pool(rules(policy))];
-    let offers = pools.map(|pool| (pool, offer())).into();
-    fleet.scheduler.describe(fleet.now, BackendId(0), slots(slot_count), offers);
-    for (id, it) in (1..).zip(tenants) {
-        let rules = TenantRules { share: it.share, ..TenantRules::default() };
+    let models = pools.map(|pool| (pool, model())).into();
+    fleet.scheduler.describe(fleet.now, BackendId(0), slots(slot_count), models);
+    for (id, tenant) in (1..).zip(tenants) {
+        let rules = TenantRules { share: tenant.share, ..TenantRules::default() };
         fleet.scheduler.set_tenant(fleet.now, TenantId(id), rules);
     }
     let (mut owners, mut running, mut served) = (HashMap::new(), VecDeque::new(), [0.0; 2]);
@@ -66,7 +66,7 @@ fn share_of_second(policy: Policy, slot_count: u32, tenants: [Clients; 2]) -> f6
 }
 
 #[test]
-fn shares_follow_weights_however_long_each_line_is() {
+fn shares_follow_weights_however_long_each_queue_is() {
     for policy in [Policy::Slo, Policy::LeastRequests] {
         for (slots, tenants, due) in [
             (4, [clients(10, 1.0), clients(30, 3.0)], 0.75),

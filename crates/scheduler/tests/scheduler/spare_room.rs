@@ -7,7 +7,7 @@ use tailwise_core::{OnOverload, Policy, Slo};
 use crate::toy::{Case, TOY, Toy};
 
 fn case(toy: Toy, ttft_ms: u64, tpot_ms: u64, rate: f64, output_tokens: (u32, u32)) -> Case {
-    let [ttft, tpot] = [ttft_ms, tpot_ms].map(|it| Some(Duration::from_millis(it)));
+    let [ttft, tpot] = [ttft_ms, tpot_ms].map(|millis| Some(Duration::from_millis(millis)));
     Case { toy, slo: Slo { ttft, tpot, ..Slo::default() }, rate, streams: true, output_tokens }
 }
 
@@ -37,9 +37,9 @@ fn when_prefills_run_side_by_side() {
 }
 
 #[test]
-fn when_some_or_all_replies_are_held_back_until_their_end() {
-    for held_back in [0.3, 1.0] {
-        assert_holds(case(Toy { held_back, ..TOY }, 3000, 50, 8.0, (10, 100)));
+fn when_some_or_all_replies_are_buffered_until_their_end() {
+    for buffered in [0.3, 1.0] {
+        assert_holds(case(Toy { buffered, ..TOY }, 3000, 50, 8.0, (10, 100)));
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tailwise_core::{OnOverload, Policy, Slo};
 use tailwise_scheduler::*;
 
-use crate::fleet::{Fleet, SETTINGS, offer, rules, slots};
+use crate::fleet::{Fleet, SETTINGS, model, rules, slots};
 
 /// Serves one request alone: `ttft` gives the seconds to its first token, from its backend.
 fn serve(fleet: &mut Fleet, tokens: u32, ttft: impl Fn(usize) -> f64) -> usize {
@@ -72,8 +72,8 @@ fn the_faster_backend_is_preferred_and_the_slower_is_judged_again() {
 
 #[test]
 fn a_model_is_not_loaded_just_to_try_it() {
-    let unloaded = Offer { unloaded: true, ..offer() };
-    let mut fleet = Fleet::of(rules(Policy::Slo), vec![(slots(1), unloaded), (slots(1), offer())]);
+    let unloaded = ServedModel { unloaded: true, ..model() };
+    let mut fleet = Fleet::of(rules(Policy::Slo), vec![(slots(1), unloaded), (slots(1), model())]);
     assert!((0..2500).all(|_| serve(&mut fleet, 100, |_| 0.1) == 1));
 }
 
@@ -199,7 +199,7 @@ fn under_reject_a_request_that_would_end_too_late_is_refused_at_once() {
 
 #[test]
 fn a_request_that_has_aged_takes_any_free_slot() {
-    let mut fleet = Fleet::of(rules(Policy::Slo), vec![(slots(1), offer()), (slots(8), offer())]);
+    let mut fleet = Fleet::of(rules(Policy::Slo), vec![(slots(1), model()), (slots(8), model())]);
     (0..300).for_each(|_| _ = serve(&mut fleet, 1000, |at| [0.05, 30.0][at]));
     let endless = [1, 0].map(|backend| {
         fleet.scheduler.set_draining(fleet.now, BackendId(1 - backend), true);
@@ -217,8 +217,8 @@ fn a_request_that_has_aged_takes_any_free_slot() {
 
 #[test]
 fn requests_that_need_a_busy_backend_do_not_keep_others_from_an_idle_one() {
-    let short = Offer { context: Context::Known(500), ..offer() };
-    let mut fleet = Fleet::of(rules(Policy::Slo), vec![(slots(1), offer()), (slots(1), short)]);
+    let short = ServedModel { context: Context::Known(500), ..model() };
+    let mut fleet = Fleet::of(rules(Policy::Slo), vec![(slots(1), model()), (slots(1), short)]);
     (0..80).for_each(|_| _ = fleet.send(1000));
     let (running, waiting) = (fleet.send(10), fleet.send(10));
     assert_eq!((fleet.backend(running), fleet.backend(waiting)), (Some(1), None));

@@ -148,8 +148,8 @@ fn a_full_queue_turns_away_the_tenant_that_filled_it() {
 fn a_flood_of_one_model_does_not_keep_another_off_the_backend_that_they_share() {
     let mut fleet = Fleet::alike(Policy::Slo, 1, slots(1));
     let other = fleet.scheduler.add_pool(rules(Policy::Slo));
-    let offers = vec![(fleet.pool, offer()), (other, offer())];
-    fleet.scheduler.describe(fleet.now, BackendId(0), slots(1), offers);
+    let models = vec![(fleet.pool, model()), (other, model())];
+    fleet.scheduler.describe(fleet.now, BackendId(0), slots(1), models);
     [A, B].iter().for_each(|id| fleet.scheduler.set_tenant(fleet.now, *id, capped(999, 0)));
     let flood = [(); 9].map(|()| send(&mut fleet, A, 10));
     let request = Request { tenant: B, pool: other, ..fleet.request(10) };

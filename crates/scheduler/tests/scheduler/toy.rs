@@ -3,7 +3,7 @@
 use tailwise_core::{Moment, OnOverload, Policy, Slo};
 use tailwise_scheduler::*;
 
-use crate::fleet::{Fleet, offer};
+use crate::fleet::{Fleet, model};
 
 const TICK: f64 = 0.002;
 
@@ -16,7 +16,7 @@ pub struct Toy {
     pub step: f64,
     pub per_stream: f64,
     /// The share of replies that it sends whole at their end.
-    pub held_back: f64,
+    pub buffered: f64,
 }
 
 pub const TOY: Toy = Toy {
@@ -25,7 +25,7 @@ pub const TOY: Toy = Toy {
     prefills_overlap: false,
     step: 0.02,
     per_stream: 0.0,
-    held_back: 0.0,
+    buffered: 0.0,
 };
 
 /// Two like engines, and their traffic.
@@ -43,7 +43,7 @@ struct Job {
     progress: Progress,
     arrived: f64,
     tokens: (u32, u32),
-    is_held_back: bool,
+    is_buffered: bool,
     /// With when its next token is due.
     backend: Option<(usize, f64)>,
     made: u32,
@@ -54,7 +54,7 @@ impl Case {
     /// The share of 600 requests that meet the SLO, from a cold start.
     pub fn attainment(&self, policy: Policy, on_overload: OnOverload, seed: u64) -> f64 {
         const REQUESTS: u32 = 600;
-        let backends = vec![(Capacity::default(), offer()); 2];
+        let backends = vec![(Capacity::default(), model()); 2];
         let mut fleet = Fleet::of(Rules { policy, slo: self.slo }, backends);
         fleet.on_overload = on_overload;
         let (mut rng, toy) = (fastrand::Rng::with_seed(seed), self.toy);
@@ -67,7 +67,8 @@ impl Case {
                 jobs.push(self.arrive(&mut fleet, &mut rng, now));
                 sent += 1;
             }
-            let is_on = |at| move |job: &&Job| job.backend.is_some_and(|it| it.0 == at);
+            let is_on =
+                |at| move |job: &&Job| job.backend.is_some_and(|(backend, _)| backend == at);
             let streams = [0, 1].map(|at| jobs.iter().filter(is_on(at)).count() as f64);
             jobs.retain_mut(|job| {
                 let Some((at, due)) = job.backend else {
@@ -103,7 +104,7 @@ impl Case {
             ticket: fleet.submit(request),
             arrived: now,
             tokens,
-            is_held_back: rng.f64() < self.toy.held_back,
+            is_buffered: rng.f64() < self.toy.buffered,
             backend: None,
             made: 0,
             first_token: None,
@@ -112,7 +113,7 @@ impl Case {
 
     fn make_token(&self, fleet: &mut Fleet, job: &mut Job, now: f64) {
         job.made += 1;
-        if self.streams && (!job.is_held_back || job.made == job.tokens.1) {
+        if self.streams && (!job.is_buffered || job.made == job.tokens.1) {
             if job.first_token.is_none() {
                 job.first_token = Some(now);
                 fleet.scheduler.first_token(fleet.now, job.ticket);
@@ -135,6 +136,8 @@ impl Case {
             (decoding.map(|time| time / f64::from(job.made - 1)), self.slo.tpot),
             (Some(now - job.arrived), self.slo.e2e),
         ];
-        times.iter().all(|(time, most)| time.zip(*most).is_none_or(|it| it.0 <= it.1.as_secs_f64()))
+        times.iter().all(|(time, most)| {
+            time.zip(*most).is_none_or(|(time, most)| time <= most.as_secs_f64())
+        })
     }
 }

@@ -1,0 +1,454 @@
+//! The backends, what runs on them, and the pools that they form.
+//!
+//! Slots, KV room and health belong to a [`Backend`], which all of its models share. Speed and the
+//! prefix index belong to a [`Deployment`].
+
+mod backend;
+mod candidate;
+mod deployment;
+mod eligibility;
+mod health;
+mod lacks;
+mod learnt;
+mod ledger;
+mod pool;
+mod retry;
+mod warm_up;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tailwise_core::{Moment, Prediction};
+
+use crate::decision::{Considered, CostEstimate, Placement, Reason};
+use crate::id::{BackendId, PoolId, Ticket};
+use crate::model::{Completion, Speed, Timing, duration};
+use crate::request::{Ending, Failure, Lack, Request};
+use crate::settings::{Rules, Settings};
+pub(crate) use backend::Backend;
+pub use backend::{BackendStatus, Capacity};
+pub(crate) use candidate::{Candidate, break_tie, candidates};
+pub(crate) use deployment::Deployment;
+pub use deployment::ServedModel;
+pub(crate) use eligibility::{Eligible, eligible_among};
+pub use health::Health;
+pub use learnt::{Knowledge, Learnt};
+use ledger::Run;
+pub(crate) use ledger::{MAX_WATCHED, tighter};
+pub(crate) use pool::Pool;
+pub(crate) use retry::Attempts;
+use retry::RetryBudget;
+
+/// A policy's choice for one request.
+pub(crate) struct Assignment {
+    pub candidate: Candidate,
+    pub estimate: CostEstimate,
+    pub reason: Reason,
+    pub considered: Vec<Considered>,
+}
+
+/// How the queue counts a request that starts. The ledger keeps this with the run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Charge {
+    /// The tokens that its tenant's share was charged in advance.
+    pub tokens: f64,
+    pub is_batch: bool,
+    /// Its tenant must leave headroom for others, and its misses count for less than theirs.
+    pub is_deprioritized: bool,
+}
+
+/// The tokens that an attempt really used, and those that it was charged in advance.
+pub(crate) struct Usage {
+    pub used: f64,
+    pub charged: f64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Fleet {
+    backends: Vec<Backend>,
+    pools: Vec<Pool>,
+    pub retry_budget: RetryBudget,
+}
+
+/// The fleet's make-up, and what is read from it.
+impl Fleet {
+    pub fn new(backends: usize) -> Self {
+        let backends = (0..backends).map(|_| Backend::default()).collect();
+        Self { backends, pools: Vec::new(), retry_budget: RetryBudget::default() }
+    }
+
+    pub fn backend(&self, id: BackendId) -> &Backend {
+        &self.backends[id.0]
+    }
+
+    pub fn backend_mut(&mut self, id: BackendId) -> &mut Backend {
+        &mut self.backends[id.0]
+    }
+
+    pub fn pool(&self, id: PoolId) -> &Pool {
+        &self.pools[id.0]
+    }
+
+    pub fn pool_mut(&mut self, id: PoolId) -> &mut Pool {
+        &mut self.pools[id.0]
+    }
+
+    pub fn backends(&self) -> &[Backend] {
+        &self.backends
+    }
+
+    pub fn pool_ids(&self) -> impl Iterator<Item = PoolId> + use<> {
+        (0..self.pools.len()).map(PoolId)
+    }
+
+    pub fn add_pool(&mut self, rules: Rules) -> PoolId {
+        self.pools.push(Pool::new(rules));
+        PoolId(self.pools.len() - 1)
+    }
+
+    pub fn add_backend(&mut self, mut retired: impl Iterator<Item = BackendId>) -> BackendId {
+        let Some(id) = retired.find(|id| self.backend(*id).in_flight() == 0) else {
+            self.backends.push(Backend::default());
+            return BackendId(self.backends.len() - 1);
+        };
+        // Pools name their deployments by index, so the old ones are emptied and not removed.
+        self.change_deployments(id, |deployment| {
+            *deployment = Deployment::new(id, deployment.model.clone());
+            deployment.withdrawn = true;
+        });
+        let pools = std::mem::take(self.backend_mut(id)).pools;
+        self.backend_mut(id).pools = pools;
+        id
+    }
+
+    pub fn describe(
+        &mut self,
+        id: BackendId,
+        capacity: Capacity,
+        models: Vec<(PoolId, ServedModel)>,
+    ) {
+        self.change_deployments(id, |deployment| deployment.withdrawn = true);
+        let backend = &mut self.backends[id.0];
+        backend.set_capacity(capacity);
+        for (pool_id, model) in models {
+            let pool = &mut self.pools[pool_id.0];
+            if let Some(deployment) = pool.deployment_on_mut(id) {
+                deployment.update(model);
+            } else {
+                pool.deployments.push(Deployment::new(id, model));
+                backend.pools.push(pool_id);
+            }
+        }
+    }
+
+    /// The backend is known to be gone, and may come back as a new process.
+    pub fn mark_down(&mut self, id: BackendId) {
+        if self.backend_mut(id).went_down() {
+            self.change_deployments(id, Deployment::restarted);
+        }
+    }
+
+    pub fn status(&self, now: Moment, id: BackendId) -> BackendStatus {
+        let blocks = self.deployments_on(id).map(|(_, deployment)| deployment.index.blocks());
+        self.backend(id).status(now, blocks.sum())
+    }
+
+    pub fn learnt_about(&self, id: BackendId) -> impl Iterator<Item = Learnt> {
+        self.deployments_on(id)
+            .filter(|(_, deployment)| !deployment.withdrawn && deployment.speed().is_measured())
+            .map(move |(pool, deployment)| {
+                Learnt::of(pool, self.pool(pool), self.backend(id), deployment)
+            })
+    }
+
+    pub fn restore(&mut self, id: BackendId, pool: PoolId, known: &Knowledge) -> bool {
+        known.restore(&mut self.pools[pool.0], id, &mut self.backends[id.0])
+    }
+
+    pub fn is_in_service(&self, pool: PoolId) -> bool {
+        self.pool(pool).listed().any(|deployment| self.backend(deployment.backend).is_in_service())
+    }
+
+    pub fn counters(&self, now: Moment, pool: PoolId) -> Vec<(BackendId, Arc<str>)> {
+        let mut counters = Vec::new();
+        for deployment in self.pool(pool).listed() {
+            let backend = self.backend(deployment.backend);
+            if backend.is_in_service() && backend.is_up() && deployment.can_count(now) {
+                counters.push((deployment.backend, deployment.model.model.clone()));
+            }
+        }
+        counters.sort_by_key(|(id, _)| self.backend(*id).load(now));
+        counters
+    }
+
+    pub fn note_lack(&mut self, now: Moment, pool: PoolId, id: BackendId, lack: Lack) {
+        if let Some(deployment) = self.pool_mut(pool).deployment_on_mut(id) {
+            deployment.lacks.note(now, lack);
+        }
+    }
+
+    fn deployments_on(&self, id: BackendId) -> impl Iterator<Item = (PoolId, &Deployment)> {
+        let pools = self.backend(id).pools.iter();
+        pools.filter_map(move |&pool| Some((pool, self.pool(pool).deployment_on(id)?)))
+    }
+
+    fn change_deployments(&mut self, id: BackendId, change: impl Fn(&mut Deployment)) {
+        for pool in &self.backends[id.0].pools {
+            if let Some(deployment) = self.pools[pool.0].deployment_on_mut(id) {
+                change(deployment);
+            }
+        }
+    }
+}
+
+/// The life of an attempt.
+impl Fleet {
+    /// Enters a request in its backend's ledger and its deployment's prefix index.
+    pub fn start(
+        &mut self,
+        now: Moment,
+        ticket: Ticket,
+        request: &Request,
+        Assignment { candidate, estimate, reason, considered }: Assignment,
+        charge: Charge,
+        settings: &Settings,
+    ) -> Placement {
+        /// Streams are paced to this share of their TPOT target, which leaves slack for stalls that
+        /// are not foreseen.
+        const PACE_MARGIN: f64 = 0.95;
+
+        let pool = &mut self.pools[request.pool.0];
+        pool.dispatched(now, request, &candidate, &estimate);
+        let deployment = &mut pool.deployments[candidate.deployment];
+        let backend = &mut self.backends[deployment.backend.0];
+        let (prompt_tokens, cached_tokens) = (candidate.count.tokens, candidate.overlap.tokens);
+        let (tpot, tokens_per_chunk) = (request.tpot_target(), deployment.speed().tokens_per_chunk);
+        let run = Run {
+            pool: request.pool,
+            deployment: candidate.deployment,
+            streams: request.streams,
+            progress: request.progress.clone(),
+            sampled_chunks: 0,
+            cached_blocks: candidate.overlap.blocks,
+            reserved_kv: candidate.reserved_kv,
+            occupancy: estimate.occupancy,
+            expected_ttft: estimate.ttft,
+            tpot,
+            pace: tpot.map(|target| target * PACE_MARGIN * tokens_per_chunk),
+            charge,
+            timing: Timing {
+                started: now,
+                prompt_tokens,
+                expected_cached: cached_tokens,
+                is_representative: backend.has_free_slot(now)
+                    && !deployment.model.unloaded
+                    && !request.endpoint.is_opaque(),
+                ..Timing::default()
+            },
+            queued_behind: None,
+            marks: Default::default(),
+        };
+        backend.start(now, ticket, run);
+        if request.endpoint.generates() {
+            let bounds = deployment.index_bounds(backend, settings.max_prefix_blocks);
+            deployment.index.pin(&request.prompt.blocks, prompt_tokens, bounds);
+        }
+        let speed = Some(deployment.speed()).filter(|speed| speed.is_measured());
+        let idle_ttft = |speed: &Speed| speed.idle_ttft(cached_tokens, candidate.uncached());
+        Placement {
+            backend: deployment.backend,
+            model: deployment.model.model.clone(),
+            prediction: Prediction { prompt_tokens, cached_tokens, ttft: duration(estimate.ttft) },
+            concurrency: backend.in_flight(),
+            idle_prefill: duration(speed.map_or(0.0, idle_ttft)),
+            idle_step: duration(speed.map_or(0.0, |speed| speed.idle_step(prompt_tokens))),
+            context: deployment.model.context,
+            count: request.longest_input(candidate.count),
+            reason,
+            considered,
+        }
+    }
+
+    pub fn first_token(&mut self, now: Moment, ticket: Ticket, id: BackendId, request: &Request) {
+        let backend = &mut self.backends[id.0];
+        backend.first_token(now, ticket);
+        let Some(run) = backend.ledger.run_mut(ticket).filter(|_| request.has_one_reply()) else {
+            return;
+        };
+        let deployment = &mut self.pools[run.pool.0].deployments[run.deployment];
+        deployment.performance.learn_first_token(now, &mut run.timing);
+        if let Some((earlier, period)) = backend.ledger.time_running_stream(ticket) {
+            let deployment = &mut self.pools[earlier.pool.0].deployments[earlier.deployment];
+            deployment.performance.learn_running(earlier.progress.get(), period);
+        }
+    }
+
+    /// Reads every stream's progress, and returns the time until that is next due.
+    pub fn sample(&mut self, now: Moment) -> Duration {
+        /// Often enough in the shortest TTFT target to see a stream stall well within it.
+        const SAMPLES_PER_TARGET: f64 = 15.0;
+        /// Bounds on the period, in seconds: on the CPU that it takes, and on how stale slack gets.
+        const MIN_PERIOD: f64 = 0.005;
+        const MAX_PERIOD: f64 = 0.25;
+
+        let time_scales = || self.pools.iter().map(Pool::time_scale);
+        let shortest = time_scales().fold(f64::INFINITY, f64::min);
+        let longest = time_scales().fold(0.0, f64::max);
+        for backend in &mut self.backends {
+            backend.sample(now, longest);
+        }
+        Duration::from_secs_f64((shortest / SAMPLES_PER_TARGET).clamp(MIN_PERIOD, MAX_PERIOD))
+    }
+
+    /// Takes a request out of the ledger, and learns what its ending shows.
+    pub fn end(
+        &mut self,
+        now: Moment,
+        ticket: Ticket,
+        id: BackendId,
+        request: &Request,
+        ending: Ending,
+        settings: &Settings,
+    ) -> Option<Usage> {
+        let (backend, pool) = (&mut self.backends[id.0], &mut self.pools[request.pool.0]);
+        let (run, decode) = backend.ledger.end(now, ticket)?;
+        let chunks = run.progress.get();
+        let mut reply_tokens = chunks;
+        if let Ending::Served(served) = ending {
+            reply_tokens = served.output_tokens.unwrap_or(0);
+            if !request.endpoint.is_opaque() {
+                let completion =
+                    Completion { ended: now, timing: &run.timing, served, chunks, decode };
+                backend.learn_parallelism(
+                    &run,
+                    &completion,
+                    pool.deployments[run.deployment].speed(),
+                );
+                pool.learn(request, run.deployment, &completion);
+            }
+            backend.served(now, &run);
+        } else if ending == Ending::Abandoned && was_hanging(now, pool, backend, request, &run) {
+            backend.breaker.faulted(now);
+        }
+        let usage =
+            Usage { used: tokens_used(pool, request, &run, ending), charged: run.charge.tokens };
+
+        let deployment = &mut pool.deployments[run.deployment];
+        if request.endpoint.generates() {
+            let bounds = deployment.index_bounds(backend, settings.max_prefix_blocks);
+            deployment.index.unpin(&request.prompt.blocks, reply_tokens, bounds);
+        }
+        if let Ending::Broken(_) | Ending::Unused = ending {
+            deployment.index.remove(&request.prompt.blocks[run.cached_blocks..]);
+        }
+        if let Ending::Broken(failure) = ending {
+            match failure {
+                Failure::Unreachable => self.mark_down(id),
+                Failure::Fault => backend.breaker.faulted(now),
+                Failure::Erred => backend.erred(now),
+                Failure::Busy => backend.said_busy(now),
+                Failure::Lacks(lack @ Lack::Endpoint(_)) => deployment.lacks.note(now, lack),
+                Failure::Lacks(_) | Failure::Declined | Failure::BadOutput => {}
+            }
+        }
+        Some(usage)
+    }
+
+    /// Records that an attempt on `id` failed before its first token, and returns whether the
+    /// request gets another.
+    pub fn may_retry(
+        &mut self,
+        request: &Request,
+        attempts: &mut Attempts,
+        id: BackendId,
+        failure: Failure,
+        settings: &Settings,
+    ) -> bool {
+        attempts.record(id, request.pool, failure);
+        // Such a failure rules its backend out, so these retries end by themselves.
+        if !retry::cost_work(failure) {
+            return true;
+        }
+        if attempts.costly >= settings.max_attempts || request.scope.is_copy {
+            return false;
+        }
+        // The budget guards a fleet that fails as a whole. One dead backend may have held more
+        // requests than the budget, so moving them to a healthy one is free.
+        let is_up = |deployment: &Deployment| self.backend(deployment.backend).is_up();
+        let is_failover = attempts.costly == 1
+            && !self.backend(id).is_up()
+            && self.pool(request.pool).listed().any(is_up);
+        is_failover || self.retry_budget.spend()
+    }
+
+    /// Judges a request's failed attempts, once it is known whether it was served in the end.
+    /// `current` is the backend that it runs on, if any.
+    ///
+    /// Engines also answer 5xx to requests that they cannot parse, so a 5xx counts against a backend
+    /// only once another has served the same request.
+    pub fn assign_blame(
+        &mut self,
+        now: Moment,
+        attempts: &mut Attempts,
+        current: Option<BackendId>,
+        was_served: bool,
+    ) {
+        // A lack is read from an error's text, which may quote the request. So it is remembered
+        // only if another backend could serve that request.
+        if was_served {
+            for failed in &mut attempts.failed {
+                if let Some((pool, lack)) = failed.only_in.zip(failed.lack.take()) {
+                    self.note_lack(now, pool, failed.backend, lack);
+                }
+            }
+        }
+        let erred = std::mem::take(&mut attempts.erred);
+        for (nth, id) in erred.iter().enumerate() {
+            let backend = self.backend_mut(*id);
+            backend.error_judged();
+            // One backend may have been asked for both a model and its fallback.
+            if erred[..nth].contains(id) || (was_served && current == Some(*id)) {
+                continue;
+            }
+            if was_served {
+                backend.breaker.faulted(now);
+            } else if erred.iter().all(|other| other == id) {
+                backend.breaker.erred_alone(now);
+            }
+        }
+    }
+}
+
+/// What an attempt counts for in its tenant's limits. One that failed before any token is free.
+fn tokens_used(pool: &Pool, request: &Request, run: &Run, ending: Ending) -> f64 {
+    let estimate =
+        || pool.calibration.count_for_tenant(&request.prompt).min(run.timing.prompt_tokens);
+    let (prompt, output) = match (ending, run.progress.get()) {
+        (Ending::Served(served), chunks) => {
+            (served.prompt_tokens.unwrap_or_else(estimate), served.output_tokens.unwrap_or(chunks))
+        }
+        (Ending::Broken(_) | Ending::Unused, 0) => (0, 0),
+        (_, chunks) => (estimate(), chunks),
+    };
+    f64::from(prompt) + f64::from(output)
+}
+
+/// Whether a client gave up long after output was due, while the backend sent none to anyone.
+/// Clients' timeouts are usually shorter than the gateway's, so this is how a hang shows.
+fn was_hanging(now: Moment, pool: &Pool, backend: &Backend, request: &Request, run: &Run) -> bool {
+    /// The client waited this many times the prediction, which no ordinary error explains.
+    const OVERDUE_FACTOR: f64 = 4.0;
+    /// It also waited this share of the TTFT target, so that a quick cancellation is no evidence.
+    const MIN_WAIT: f64 = 0.5;
+
+    let (deployment, timing) = (&pool.deployments[run.deployment], &run.timing);
+    let may_be_silent = deployment.model.buffers_tool_calls && request.prompt.has_tools();
+    let unseen_tokens = if run.streams { 0.0 } else { pool.lengths.mean };
+    let due =
+        run.expected_ttft + deployment.speed().idle_decode(unseen_tokens, timing.prompt_tokens);
+    !may_be_silent
+        && timing.is_representative
+        && backend.is_silent_since(timing.started)
+        && now.seconds_after(timing.started)
+            > (OVERDUE_FACTOR * due).max(pool.time_scale() * MIN_WAIT)
+}

@@ -1,0 +1,148 @@
+//! One model on one backend, and what has been learnt about it.
+
+use std::sync::Arc;
+
+use tailwise_core::{Endpoint, Moment};
+use tailwise_prompt::Calibration;
+
+use super::backend::Backend;
+use super::lacks::Lacks;
+use super::ledger::Ledger;
+use crate::cache::{Bounds, CacheScale, CacheSize, PrefixIndex};
+use crate::decision::Context;
+use crate::id::BackendId;
+use crate::model::{Completion, Performance, Speed, Timing, Utilization};
+use crate::request::Lack;
+
+/// A model as one backend serves it, according to probes and the config.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServedModel {
+    /// The backend's name for it.
+    pub model: Arc<str>,
+    pub context: Context,
+    pub cache: CacheSize,
+    /// The KV memory that running requests share, if running out of it makes them wait.
+    pub kv_tokens: Option<u32>,
+    /// The engine cuts a prompt that is too long instead of refusing it.
+    pub truncates: bool,
+    /// The engine sends nothing while the model writes a tool call.
+    pub buffers_tool_calls: bool,
+    /// The engine takes neither token ids nor a batch as a completion's prompt.
+    pub text_prompts_only: bool,
+    /// The endpoints that the engine does not have.
+    pub lacks: &'static [Endpoint],
+    /// A request would have to wait for the model to be loaded or woken.
+    pub unloaded: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Deployment {
+    pub backend: BackendId,
+    pub model: ServedModel,
+    /// The backend no longer lists the model. What was learnt is kept in case it returns.
+    pub withdrawn: bool,
+    pub index: PrefixIndex,
+    pub(super) cache_scale: CacheScale,
+    pub performance: Performance,
+    pub utilization: Utilization,
+    /// How it counts tokens. The pool's stands in until it has reported a count.
+    pub(super) calibration: Option<Box<Calibration>>,
+    pub(super) lacks: Lacks,
+    /// The pool's count of dispatches when it was last chosen.
+    pub last_used: u64,
+}
+
+impl Deployment {
+    pub(super) fn new(backend: BackendId, model: ServedModel) -> Self {
+        // A load balancer over several engines would not state a KV size.
+        let is_one_engine = model.kv_tokens.is_some();
+        Self {
+            backend,
+            model,
+            withdrawn: false,
+            index: PrefixIndex::default(),
+            cache_scale: CacheScale::AS_STATED,
+            performance: Performance::new(is_one_engine),
+            utilization: Utilization::default(),
+            calibration: None,
+            lacks: Lacks::default(),
+            last_used: 0,
+        }
+    }
+
+    pub fn speed(&self) -> &Speed {
+        &self.performance.speed
+    }
+
+    pub(super) fn update(&mut self, model: ServedModel) {
+        let has_lost_cache =
+            model.model != self.model.model || (model.unloaded && !self.model.unloaded);
+        if has_lost_cache {
+            self.index = PrefixIndex::default();
+        }
+        self.model = model;
+        self.withdrawn = false;
+    }
+
+    /// The engine's process may have been replaced: its cache is empty, and its flags may differ.
+    pub(super) fn restarted(&mut self) {
+        self.index = PrefixIndex::default();
+        self.lacks = Lacks::default();
+        self.performance.speed.mark_stale();
+    }
+
+    /// Whether it can count a prompt's tokens without loading the model.
+    pub(super) fn can_count(&self, now: Moment) -> bool {
+        !self.model.unloaded
+            && !self.model.lacks.contains(&Endpoint::CountTokens)
+            && !self.lacks.contains(now, Lack::Endpoint(Endpoint::CountTokens))
+    }
+
+    pub(super) fn cache_tokens(&self) -> Option<u64> {
+        self.cache_scale.tokens(self.model.cache)
+    }
+
+    /// The tokens that running requests leave of `share` of the KV memory; infinite if its size is
+    /// unknown.
+    pub fn kv_free(&self, ledger: &Ledger, share: f64) -> f64 {
+        let Some(stated) = self.model.kv_tokens else { return f64::INFINITY };
+        let used = match self.model.cache {
+            // Without a prefix cache, requests share no memory.
+            CacheSize::Tokens(0) => ledger.context(),
+            _ => (self.index.pinned_tokens() + ledger.output_tokens()) as f64,
+        };
+        // A cache that holds more than was stated shows that there is more memory.
+        f64::from(stated) * self.cache_scale.get().max(1.0) * share - used
+    }
+
+    /// `blocks` is the gateway's own limit on the index.
+    pub(super) fn index_bounds(&self, backend: &Backend, blocks: usize) -> Bounds {
+        match self.cache_tokens() {
+            Some(0) => Bounds { tokens: 0, prompts: 0, blocks },
+            // Replies under way take memory from the cache.
+            Some(tokens) => Bounds {
+                tokens: tokens.saturating_sub(backend.ledger.output_tokens()),
+                prompts: u64::MAX,
+                blocks,
+            },
+            None => Bounds {
+                tokens: u64::MAX,
+                prompts: backend.parallelism.slots().unwrap_or(1).into(),
+                blocks,
+            },
+        }
+    }
+
+    /// Learns its speed and the size of its cache.
+    pub(super) fn learn(&mut self, completion: &Completion<'_>) {
+        let cached = self.performance.learn_completion(completion);
+        let Timing { prompt_tokens, expected_cached, .. } = *completion.timing;
+        self.cache_scale.learn(
+            self.model.cache,
+            &self.index,
+            prompt_tokens,
+            expected_cached,
+            cached,
+        );
+    }
+}

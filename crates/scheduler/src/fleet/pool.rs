@@ -1,0 +1,226 @@
+//! The deployments behind one public model name, and what is known of the traffic that they get.
+
+use std::time::Duration;
+
+use tailwise_core::Moment;
+use tailwise_prompt::Calibration;
+
+use super::backend::Backend;
+use super::candidate::Candidate;
+use super::deployment::Deployment;
+use crate::cache::Affinities;
+use crate::decision::CostEstimate;
+use crate::id::BackendId;
+use crate::model::{Completion, ReplyLengths, Speed, Work, moving_average};
+use crate::request::Request;
+use crate::settings::Rules;
+
+#[derive(Debug)]
+pub(crate) struct Pool {
+    pub rules: Rules,
+    /// Its replies are thrown away, so it takes only shadow copies.
+    pub is_shadow: bool,
+    /// At most one for each backend. None is ever removed, so an index names one for good.
+    pub deployments: Vec<Deployment>,
+    pub affinities: Affinities,
+    /// Estimates a prompt's tokens.
+    pub calibration: Calibration,
+    pub lengths: ReplyLengths,
+    /// Moving averages over the requests that were dispatched.
+    pub mean_prefill: Work,
+    pub mean_prompt_tokens: f64,
+    /// A moving average of the time that a request spends on a backend.
+    pub service_time: Duration,
+    pub dispatches: u64,
+    /// The count of dispatches at which the TPOT target lapses, unless another stream comes.
+    tpot_lapses_at: u64,
+}
+
+impl Pool {
+    /// A deployment that is passed over this many times may have changed its speed unseen.
+    pub const DISPATCHES_UNTIL_STALE: u64 = 100;
+
+    pub(super) fn new(rules: Rules) -> Self {
+        /// A short conversation. The first request replaces it.
+        const PRIOR_PROMPT_TOKENS: u32 = 1000;
+        Self {
+            rules,
+            is_shadow: false,
+            deployments: Vec::new(),
+            affinities: Affinities::default(),
+            calibration: Calibration::default(),
+            lengths: ReplyLengths::default(),
+            mean_prefill: Work::prefill(0, PRIOR_PROMPT_TOKENS),
+            mean_prompt_tokens: PRIOR_PROMPT_TOKENS.into(),
+            service_time: Duration::ZERO,
+            dispatches: 0,
+            tpot_lapses_at: 0,
+        }
+    }
+
+    /// The deployments whose backends list the model now.
+    pub fn listed(&self) -> impl Iterator<Item = &Deployment> {
+        self.deployments.iter().filter(|deployment| !deployment.withdrawn)
+    }
+
+    pub fn index_of(&self, backend: BackendId) -> Option<usize> {
+        self.deployments.iter().position(|deployment| deployment.backend == backend)
+    }
+
+    pub(super) fn deployment_on(&self, backend: BackendId) -> Option<&Deployment> {
+        self.deployments.get(self.index_of(backend)?)
+    }
+
+    pub(super) fn deployment_on_mut(&mut self, backend: BackendId) -> Option<&mut Deployment> {
+        self.index_of(backend).map(|index| &mut self.deployments[index])
+    }
+
+    /// The requests on its backends, those of other pools included.
+    pub fn in_flight(&self, backends: &[Backend]) -> u32 {
+        self.deployments.iter().map(|deployment| backends[deployment.backend.0].in_flight()).sum()
+    }
+
+    /// The TTFT target in seconds, or what stands in for it. The scheduler's other times are
+    /// multiples of this, so that it behaves alike on a CPU and on the fastest GPU.
+    pub fn time_scale(&self) -> f64 {
+        /// The wait for the first token is taken to be a quarter of a whole request.
+        const E2E_TO_TTFT: u32 = 4;
+        /// The ratio of the default targets, 2 s and 100 ms.
+        const TTFT_TO_TPOT: u32 = 20;
+        /// The default TTFT target.
+        const DEFAULT_SECONDS: f64 = 2.0;
+
+        let slo = &self.rules.slo;
+        let target = slo
+            .ttft
+            .or(slo.e2e.map(|e2e| e2e / E2E_TO_TTFT))
+            .or(slo.tpot.map(|tpot| tpot * TTFT_TO_TPOT));
+        target.map_or(DEFAULT_SECONDS, |target| target.as_secs_f64())
+    }
+
+    /// A wait in seconds that is too short to be worth a trip through the queue.
+    pub fn negligible_wait(&self) -> f64 {
+        /// 10 ms at the default target.
+        const SHARE_OF_TARGET: f64 = 0.005;
+        self.time_scale() * SHARE_OF_TARGET
+    }
+
+    /// How many seconds count as recent.
+    pub fn recent_window(&self) -> f64 {
+        /// In TTFT targets: long enough to even out single requests, short enough to follow a burst.
+        const TARGETS: f64 = 4.0;
+        self.time_scale() * TARGETS
+    }
+
+    /// The TPOT target in seconds; `None` while no request is judged by it.
+    pub fn tpot_target(&self) -> Option<f64> {
+        let is_in_use = self.dispatches < self.tpot_lapses_at;
+        self.rules.slo.tpot.filter(|_| is_in_use).map(|target| target.as_secs_f64())
+    }
+
+    /// A mean request's tokens, prompt and reply together.
+    pub fn mean_tokens(&self) -> f64 {
+        self.mean_prompt_tokens + self.lengths.mean
+    }
+
+    /// The tokens expected in each of a request's replies.
+    pub fn expected_output(&self, request: &Request) -> f64 {
+        if !request.endpoint.generates() {
+            return 0.0;
+        }
+        self.lengths.mean.min(request.max_output.map_or(f64::INFINITY, f64::from))
+    }
+
+    /// The tokens expected of a whole request, given those of its prompt.
+    pub fn expected_tokens(&self, request: &Request, prompt_tokens: u32) -> f64 {
+        f64::from(prompt_tokens) + self.expected_output(request) * request.replies()
+    }
+
+    /// The KV tokens to reserve for a request's replies under a hard limit. Passing that limit fails
+    /// every stream, so this errs on the high side.
+    pub(super) fn kv_for_replies(&self, request: &Request) -> u32 {
+        /// A reply gets room for this many times a long one, and for at least this many tokens.
+        const LONG_REPLY_MARGIN: f64 = 1.5;
+        const MIN_REPLY_TOKENS: f64 = 1024.0;
+
+        if !request.endpoint.generates() {
+            return 0;
+        }
+        let room = (self.lengths.long() * LONG_REPLY_MARGIN).max(MIN_REPLY_TOKENS) as u32;
+        let reply = request.max_output.unwrap_or(room).min(room);
+        reply.saturating_mul(request.choices).saturating_mul(request.prompt.inputs)
+    }
+
+    /// The speed of the measured deployment that prefills a mean request soonest.
+    pub fn best_speed(&self) -> Option<&Speed> {
+        let measured =
+            self.deployments.iter().map(Deployment::speed).filter(|speed| speed.is_measured());
+        let work = Work::REQUEST + self.mean_prefill;
+        measured.min_by(|one, other| one.seconds(work).total_cmp(&other.seconds(work)))
+    }
+
+    /// How many dispatches have gone elsewhere since the deployment was last chosen.
+    pub fn times_passed_over(&self, deployment: usize) -> u64 {
+        self.dispatches - self.deployments[deployment].last_used
+    }
+
+    pub(super) fn dispatched(
+        &mut self,
+        now: Moment,
+        request: &Request,
+        chosen: &Candidate,
+        estimate: &CostEstimate,
+    ) {
+        /// After a stream, steps are kept short for this many dispatches, in case another comes.
+        const TPOT_LIFETIME: u64 = 500;
+        /// The mean request is averaged over this many dispatches, as prompts vary widely.
+        const MEAN_WINDOW: u64 = 100;
+
+        let is_stale = self.times_passed_over(chosen.deployment) >= Self::DISPATCHES_UNTIL_STALE;
+        self.dispatches += 1;
+        if request.streams {
+            self.tpot_lapses_at = self.dispatches + TPOT_LIFETIME;
+        }
+        if !request.endpoint.is_opaque() {
+            let gain = 1.0 / self.dispatches.min(MEAN_WINDOW) as f64;
+            self.mean_prefill =
+                self.mean_prefill.scaled(1.0 - gain) + chosen.prefill().scaled(gain);
+            self.mean_prompt_tokens +=
+                (f64::from(chosen.count.tokens) - self.mean_prompt_tokens) * gain;
+        }
+        self.affinities.record(request, chosen.deployment);
+
+        let window = self.recent_window();
+        let deployment = &mut self.deployments[chosen.deployment];
+        deployment.last_used = self.dispatches;
+        if deployment.speed().is_measured() {
+            deployment.utilization.add(now, window, estimate.prefill, estimate.work);
+        }
+        if is_stale {
+            deployment.performance.speed.mark_stale();
+        }
+    }
+
+    /// Learns from a request that the deployment at `index` has served.
+    pub(super) fn learn(&mut self, request: &Request, index: usize, completion: &Completion<'_>) {
+        /// In requests. It is short, so that `Retry-After` follows the present load.
+        const SERVICE_TIME_WINDOW: u32 = 16;
+
+        let took = completion.ended.since(completion.timing.started);
+        self.service_time = moving_average(self.service_time, took, SERVICE_TIME_WINDOW);
+        self.lengths.learn(completion.served.output_tokens.unwrap_or(0));
+        let deployment = &mut self.deployments[index];
+        deployment.model.unloaded = false;
+        // Engines differ in how they run and count several replies to one request.
+        if request.has_one_reply() {
+            deployment.learn(completion);
+        }
+        let counts_whole_prompt = request.choices == 1 && !request.allows_truncation;
+        if let Some(reported) = completion.served.prompt_tokens.filter(|_| counts_whole_prompt) {
+            let own = &mut deployment.calibration;
+            own.get_or_insert_with(|| Box::new(self.calibration.as_prior()))
+                .learn(&request.prompt, reported);
+            self.calibration.learn(&request.prompt, reported);
+        }
+    }
+}

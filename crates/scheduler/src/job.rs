@@ -1,0 +1,79 @@
+//! The state of one request, from its submission until it is finished.
+
+use std::collections::HashMap;
+
+use foldhash::fast::FixedState;
+use tailwise_core::Moment;
+
+use crate::fleet::Attempts;
+use crate::id::{BackendId, Ticket};
+use crate::queue::{Entry, Queues};
+use crate::request::Request;
+use crate::tenant::Claim;
+
+pub(crate) type Jobs = HashMap<Ticket, Job, FixedState>;
+
+#[derive(Debug)]
+pub(crate) struct Job {
+    ticket: Ticket,
+    pub request: Request,
+    pub claim: Claim,
+    pub state: State,
+    pub attempts: Attempts,
+    /// It is another gateway's request.
+    pub is_adopted: bool,
+    /// When it would have given up in the queue, which still holds if its placement is denied.
+    pub queued_until: Option<Moment>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum State {
+    /// It waits for a tenant slot, has been refused, or is between the other states.
+    Unrouted,
+    Queued(Entry),
+    Running(BackendId),
+}
+
+impl Job {
+    pub fn new(ticket: Ticket, request: Request) -> Self {
+        Self {
+            ticket,
+            claim: Claim::new(ticket, request.tenant),
+            request,
+            state: State::Unrouted,
+            attempts: Attempts::default(),
+            is_adopted: false,
+            queued_until: None,
+        }
+    }
+
+    pub fn entry(&self) -> Option<Entry> {
+        if let State::Queued(entry) = self.state { Some(entry) } else { None }
+    }
+
+    pub fn backend(&self) -> Option<BackendId> {
+        if let State::Running(backend) = self.state { Some(backend) } else { None }
+    }
+
+    /// Queues it until `expires`. One that is already queued is moved, and keeps its time limit.
+    pub fn enqueue(&mut self, queues: &mut Queues, latest_start: Option<Moment>, expires: Moment) {
+        let entry = Entry {
+            ticket: self.ticket,
+            pool: self.request.pool,
+            tenant: self.request.tenant,
+            latest_start,
+            expires: self.dequeue(queues).or(self.queued_until).unwrap_or(expires),
+            rejects: self.request.rejects(),
+        };
+        self.state = State::Queued(entry);
+        queues.insert(entry);
+    }
+
+    /// Takes it out of the queue. Returns when it would have given up, if it was there.
+    pub fn dequeue(&mut self, queues: &mut Queues) -> Option<Moment> {
+        let entry = self.entry()?;
+        self.state = State::Unrouted;
+        queues.remove(entry);
+        Some(entry.expires)
+    }
+}
