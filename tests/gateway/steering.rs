@@ -111,21 +111,21 @@ fn what_was_learnt_survives_a_restart_but_not_a_new_engine_version() {
     let first = steered(&mocks, "");
     (0..5).for_each(|topic| drop(first.call(&stream(&words(topic, 50)))));
     first.records(5);
-    let rate = first.metric("backend_prefill_tokens_per_second");
+    let rate = first.metric("backend_decode_tokens_per_second");
     let learnt = stop_and_read(first, LEARNT);
     assert!(
-        (restarted(&mocks, &learnt).metric("backend_prefill_tokens_per_second") / rate - 1.0).abs()
+        (restarted(&mocks, &learnt).metric("backend_decode_tokens_per_second") / rate - 1.0).abs()
             < 1e-9
     );
 
     mocks[0].page("/version", 200, json!({"version": "9.0"}));
-    assert!(!restarted(&mocks, &learnt).metrics().contains("backend_prefill_tokens_per_second"));
+    assert!(!restarted(&mocks, &learnt).metrics().contains("backend_decode_tokens_per_second"));
 }
 
 #[test]
 fn version_1_of_the_learnt_file_opens() {
     let gateway = restarted(&[Mock::new("a", Face::Vllm)], include_str!("learnt_version_1.json"));
-    assert_eq!(gateway.metric("backend_prefill_tokens_per_second").round(), 8000.0);
+    assert_eq!(gateway.metric("backend_decode_tokens_per_second").round(), 162.0);
     assert_eq!(gateway.metric("backend_cache_tokens"), 2.0 * 8640.0);
 }
 

@@ -10,7 +10,7 @@ function backendsView({ backends, overview }) {
   const groups = new Map(overview.groups.map((row) => [row.backend, row]));
   const served = (value) => (backend) => (groups.has(backend.name) ? value(groups.get(backend.name)) : NONE);
   const speed = (field) => (backend) => {
-    const measured = backend.models.filter((it) => it.speed);
+    const measured = backend.models.filter((model) => model.speed?.[field]);
     const line = (model) => html("div", {}, `${count(model.speed[field])} tok/s`, backend.models.length > 1 && small(model.name));
     return measured.length ? measured.map(line) : toned("quiet", "not measured");
   };

@@ -107,7 +107,7 @@ fn report_backend(gateway: &Gateway, backend: &Backend) {
             continue;
         };
         for (name, value) in [
-            ("tailwise_backend_prefill_tokens_per_second", Some(learnt.prefill_tokens_per_s)),
+            ("tailwise_backend_prefill_tokens_per_second", learnt.prefill_tokens_per_s),
             ("tailwise_backend_decode_tokens_per_second", Some(learnt.decode_tokens_per_s)),
             ("tailwise_backend_cache_tokens", learnt.cache_tokens.map(|tokens| tokens as f64)),
             ("tailwise_backend_slowdown_ratio", Some(learnt.slowdown)),

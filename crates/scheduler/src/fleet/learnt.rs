@@ -20,8 +20,8 @@ pub struct Learnt {
     pub pool: PoolId,
     /// The backend's name for the model.
     pub model: Arc<str>,
-    /// At the start of a prompt.
-    pub prefill_tokens_per_s: f64,
+    /// At the start of a prompt. `None` until this process has timed a prompt long enough to show it.
+    pub prefill_tokens_per_s: Option<f64>,
     /// For one request alone.
     pub decode_tokens_per_s: f64,
     pub cache_tokens: Option<u64>,
@@ -57,11 +57,12 @@ impl Learnt {
     pub(super) fn of(id: PoolId, pool: &Pool, backend: &Backend, deployment: &Deployment) -> Self {
         let Performance { speed, slowdown, .. } = &deployment.performance;
         let prefill = speed.seconds(Work::prefill(0, REFERENCE_TOKENS));
+        let prefill_rate = f64::from(REFERENCE_TOKENS) / prefill.max(MICROSECOND);
         let calibration = deployment.calibration.as_ref();
         Self {
             pool: id,
             model: deployment.model.model.clone(),
-            prefill_tokens_per_s: f64::from(REFERENCE_TOKENS) / prefill.max(MICROSECOND),
+            prefill_tokens_per_s: speed.has_timed_prefill.then_some(prefill_rate),
             decode_tokens_per_s: 1.0 / speed.idle_step(REFERENCE_TOKENS).max(MICROSECOND),
             cache_tokens: deployment.cache_tokens(),
             slowdown: slowdown.factor(),

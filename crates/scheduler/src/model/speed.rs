@@ -94,6 +94,9 @@ pub(crate) struct Speed {
     /// A weight drifts as if it were at least this, so that one at zero can rise again.
     floor: [f64; TERMS],
     pub samples: u32,
+    /// Some timing has shown the prefill rate. Until then its weights are only a guess, which is
+    /// harmless for the short prompts that were seen but may be off a hundredfold.
+    pub has_timed_prefill: bool,
     /// The typical error of a predicted first token, as a share of it.
     pub error: f64,
     /// The moving average of the log of observed over predicted time. Far from zero, it means that
@@ -130,6 +133,7 @@ impl Speed {
             regression: Regression::new(weights, spreads),
             floor,
             samples: 0,
+            has_timed_prefill: false,
             error: PRIOR_ERROR,
             bias: 0.0,
             step_tokens: PRIOR_STEP_TOKENS,
@@ -253,6 +257,23 @@ impl Speed {
         let predicted = self.seconds(work).max(MIN_SECONDS);
         self.drift(work, took / predicted);
         self.regression.observe(&work.0, took, self.noise(work, predicted, took));
+        self.has_timed_prefill = self.has_timed_prefill || self.shows_prefill_rate(work, took);
+    }
+
+    /// Whether a timing is mostly the prefill of a long prompt, and the weights account for it.
+    fn shows_prefill_rate(&self, work: Work, took: f64) -> bool {
+        /// With fewer prompt tokens, a fixed delay passes for prefill too easily.
+        const MIN_TOKENS: f64 = 256.0;
+        /// Prefill must be this share of the time, and the whole prediction off by no more than this
+        /// share. The rate is then right to within a factor of about two.
+        const MIN_PREFILL_SHARE: f64 = 0.5;
+        const MAX_ERROR: f64 = 0.25;
+
+        let [_, tokens, depth, ..] = work.0;
+        let prefill = self.seconds(Work([0.0, tokens, depth, 0.0, 0.0, 0.0]));
+        tokens >= MIN_TOKENS
+            && prefill >= MIN_PREFILL_SHARE * took
+            && (self.seconds(work) - took).abs() <= MAX_ERROR * took
     }
 
     /// Makes old samples count for less, and for much less while predictions keep erring one way.

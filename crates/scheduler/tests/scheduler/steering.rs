@@ -163,7 +163,7 @@ fn what_was_learnt_can_start_another_scheduler() {
         .learnt_about(BackendId(0))
         .next()
         .unwrap();
-    assert!((8500.0..11_500.0).contains(&learnt.prefill_tokens_per_s), "{learnt:?}");
+    assert!((8500.0..11_500.0).contains(&learnt.prefill_tokens_per_s.unwrap()), "{learnt:?}");
     assert!((90.0..110.0).contains(&learnt.decode_tokens_per_s), "{learnt:?}");
 
     let mut fresh = Fleet::alike(Policy::Slo, 1, Capacity::default());
@@ -289,7 +289,7 @@ fn cache_hits_that_were_not_foreseen_do_not_pass_for_speed_but_a_faster_engine_d
             let tokens = 2000 + round * 1777 % 4000;
             serve(&mut fleet, tokens, |_| 0.02 + f64::from(tokens) * really_computed(round) / 1e4);
         }
-        fleet.scheduler.learnt_about(BackendId(0)).next().unwrap().prefill_tokens_per_s
+        fleet.scheduler.learnt_about(BackendId(0)).next().unwrap().prefill_tokens_per_s.unwrap()
     };
     let with_hits = rate_after(|round| if round % 3 == 0 { 1.0 } else { 0.05 });
     assert!((9000.0..11_500.0).contains(&with_hits), "{with_hits}");
@@ -309,7 +309,33 @@ fn a_run_of_unforeseen_hits_teaches_no_speed_if_it_is_reported_or_follows_a_rest
             let tokens = 2000 + round * 1777 % 4000;
             serve_reporting(&mut fleet, tokens, reports.then_some(tokens - 100), |_| 0.03);
         }
-        let rate = learnt(&fleet).prefill_tokens_per_s;
+        // Hits do not show the rate, so after a restart only its weight can be read.
+        let rate = 1.0 / learnt(&fleet).knowledge.seconds[1];
         assert!((8000.0..12_500.0).contains(&rate), "{reports}: {rate}");
     }
+}
+
+#[test]
+fn no_prefill_rate_is_given_until_a_prompt_is_long_enough_to_show_it() {
+    let learnt = |fleet: &Fleet| fleet.scheduler.learnt_about(BackendId(0)).next().unwrap();
+    let mut fleet = Fleet::alike(Policy::Slo, 1, Capacity::default());
+    for round in 0..200 {
+        // The longer of these prompts happen to be answered sooner, so their tokens seem free.
+        let tokens = 10 + round * 7 % 60;
+        serve(&mut fleet, tokens, |_| 0.03 - f64::from(tokens) / 1e5);
+        assert_eq!(learnt(&fleet).prefill_tokens_per_s, None);
+    }
+    let (mut restarted, before) =
+        (Fleet::alike(Policy::Slo, 1, Capacity::default()), learnt(&fleet));
+    assert!(restarted.scheduler.restore(BackendId(0), before.pool, &before.knowledge));
+    assert_eq!(learnt(&restarted).prefill_tokens_per_s, None);
+
+    let rate_after = |round: u32| {
+        let tokens = 1000 + round * 1777 % 3000;
+        serve(&mut fleet, tokens, |_| 0.03 + f64::from(tokens) / 1e4);
+        learnt(&fleet).prefill_tokens_per_s
+    };
+    let rates: Vec<_> = (0..30).map(rate_after).collect();
+    assert!(rates[29].is_some(), "{rates:?}");
+    assert!(rates.iter().flatten().all(|rate| (5000.0..20_000.0).contains(rate)), "{rates:?}");
 }
