@@ -19,11 +19,11 @@ type Variant = (&'static str, fn(&mut Scenario));
 const PARTS: usize = 6;
 const VARIANTS: [Variant; 8] = [
     ("slo", |_| {}),
-    ("no holding", |scenario| scenario.settings.terms.late_binding = false),
-    ("no interference", |scenario| scenario.settings.terms.charge_interference = false),
-    ("no price", |scenario| scenario.settings.terms.price_weight = 0.0),
-    ("no KV room", |scenario| scenario.settings.terms.wait_for_kv = false),
-    ("no yielding", |scenario| scenario.settings.terms.yielding = false),
+    ("no holding", |scenario| scenario.settings.tuning.late_binding = false),
+    ("no interference", |scenario| scenario.settings.tuning.charge_interference = false),
+    ("no price", |scenario| scenario.settings.tuning.price_weight = 0.0),
+    ("no KV room", |scenario| scenario.settings.tuning.wait_for_kv = false),
+    ("no yielding", |scenario| scenario.settings.tuning.yielding = false),
     ("prefix", |scenario| scenario.rules.policy = Policy::Prefix),
     ("least-requests", |scenario| scenario.rules.policy = Policy::LeastRequests),
 ];

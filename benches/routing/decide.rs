@@ -35,7 +35,7 @@ impl Bench {
         settings.queue_timeout = Duration::from_secs(1 << 30);
         let mut scheduler = Scheduler::new(settings, backends);
         let (pool, now) = (scheduler.add_pool(rules), Moment::ORIGIN);
-        let offer = Offer {
+        let model = ServedModel {
             model: "m".into(),
             context: Context::Known(16_384),
             cache: CacheSize::Tokens(250_000),
@@ -59,7 +59,7 @@ impl Bench {
                 now,
                 id,
                 Capacity { slots, kv_limit: None },
-                vec![(pool, offer.clone())],
+                vec![(pool, model.clone())],
             );
             scheduler.probe_passed(now, id);
             assert!(scheduler.restore(id, pool, &known));

@@ -63,7 +63,7 @@ fn attainment(tuning: Tuning, traffic: &[(Pattern, f64)], seed: u64) -> f64 {
     let roofline = |profile| Profile { curve: Curve::Roofline, ..profile };
     let fleet = Profile::fleet("mixed").unwrap().into_iter().map(roofline).collect();
     let mut scenario = Scenario { seed, ..Scenario::new(fleet) };
-    scenario.settings.terms = tuning;
+    scenario.settings.tuning = tuning;
     let tenant = |&(pattern, rate): &(Pattern, f64)| {
         Tenant::new(Trace::generate(pattern, (rate * SECONDS) as usize, seed).at_rate(rate))
     };

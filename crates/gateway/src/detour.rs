@@ -97,7 +97,7 @@ impl Detour {
         guard
             .gateway
             .dispatcher
-            .with(|scheduler, _| stops.retain(|it| scheduler.is_offered(it.pool)));
+            .with(|scheduler, _| stops.retain(|it| scheduler.is_served(it.pool)));
         stops
     }
 }

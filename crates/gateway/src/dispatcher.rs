@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tailwise_config::Limits;
 use tailwise_core::Moment;
-use tailwise_scheduler::{Decision, Ending, Scheduler, Settings, Terms, Ticket};
+use tailwise_scheduler::{Decision, Ending, Scheduler, Settings, Ticket, Tuning};
 use tokio::sync::{Notify, oneshot};
 
 pub(crate) struct Dispatcher {
@@ -35,7 +35,7 @@ pub(crate) fn settings(limits: &Limits) -> Settings {
         max_queue: limits.max_queue as usize,
         max_attempts: limits.max_attempts,
         max_prefix_blocks: limits.max_prefix_blocks as usize,
-        terms: Terms::ALL,
+        tuning: Tuning::DEFAULT,
     }
 }
 

@@ -141,13 +141,13 @@ impl Explanation {
         let candidate = |it: &Considered| {
             json!({
                 "backend": name(it),
-                "predicted_ttft_ms": milliseconds(waited.as_secs_f64() + it.quote.ttft),
-                "wait_ms": milliseconds(it.quote.start),
+                "predicted_ttft_ms": milliseconds(waited.as_secs_f64() + it.estimate.ttft),
+                "wait_ms": milliseconds(it.estimate.start),
                 "overlap_tokens": it.cached_tokens,
-                "risk": it.quote.risk,
-                "harm": it.quote.harm,
-                "price": it.quote.price,
-                "cost": it.quote.cost,
+                "risk": it.estimate.risk,
+                "harm": it.estimate.interference,
+                "price": it.estimate.price,
+                "cost": it.estimate.cost,
             })
         };
         let end = self.end.as_ref();
@@ -179,7 +179,7 @@ impl Explanation {
 fn describe(reason: Reason) -> (&'static str, &'static str) {
     match reason {
         Reason::LowestCost => ("lowest_cost", "It had the lowest cost in expected SLO misses."),
-        Reason::Home => ("home", "It holds this conversation, and had the lowest cost."),
+        Reason::Affinity => ("home", "It holds this conversation, and had the lowest cost."),
         Reason::Tie => (
             "tie",
             "It cost about the same as the cheapest, and had less load or less recent traffic.",

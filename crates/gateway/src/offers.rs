@@ -3,11 +3,11 @@
 use tailwise_config::{Backend, Config, Model};
 use tailwise_core::EngineKind;
 use tailwise_engines::{Cache, Facts, ModelFacts, quirks};
-use tailwise_scheduler::{CacheSize, Capacity, Context, Offer, Slots};
+use tailwise_scheduler::{CacheSize, Capacity, Context, ServedModel, Slots};
 
 pub(crate) struct NamedOffer {
     pub public_name: String,
-    pub offer: Offer,
+    pub offer: ServedModel,
     /// Where a tokenizer for it might be found.
     pub origin: Option<String>,
 }
@@ -101,7 +101,7 @@ fn offer(
     NamedOffer {
         public_name: public_name.to_owned(),
         origin: listed.and_then(|listed| listed.origin.clone()),
-        offer: Offer {
+        offer: ServedModel {
             model: listed.and_then(|it| it.selector.as_deref()).unwrap_or(own_name).into(),
             context,
             cache,

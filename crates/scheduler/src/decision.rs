@@ -55,7 +55,7 @@ impl Context {
 pub enum Reason {
     LowestCost,
     /// The request's conversation has affinity to it.
-    Home,
+    Affinity,
     /// It cost about the same as the cheapest, and had less load.
     Tie,
     /// It had gone unused for so long that its speed had to be measured again.
@@ -71,7 +71,7 @@ pub enum Reason {
 pub struct Considered {
     pub backend: BackendId,
     pub cached_tokens: u32,
-    pub quote: CostEstimate,
+    pub estimate: CostEstimate,
 }
 
 /// What a request would cost on one backend. Times are in seconds from now, and costs in expected
@@ -84,7 +84,7 @@ pub struct CostEstimate {
     /// Its own chance of missing any target.
     pub risk: f64,
     /// The misses that its prefill would cause in running streams.
-    pub harm: f64,
+    pub interference: f64,
     /// The charge for the backend's time.
     pub price: f64,
     /// The sum of the three above, plus a small charge for latency.

@@ -48,4 +48,3 @@ pub use request::{Ending, Failure, Lack, Progress, Request, Scope, Served};
 pub use scheduler::Scheduler;
 pub use settings::{Rules, Settings, Tuning};
 pub use tenant::{Allowance, Bucket, Share, TenantRules, TenantStatus};
-pub use {CostEstimate as Quote, ServedModel as Offer, Tuning as Terms};

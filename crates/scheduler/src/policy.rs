@@ -32,7 +32,7 @@ pub(crate) struct PoolView<'a> {
 
 impl<'a> PoolView<'a> {
     fn tuning(&self) -> &'a Tuning {
-        &self.settings.terms
+        &self.settings.tuning
     }
 
     fn job(&self, ticket: Ticket) -> Result<&'a Job, Refusal> {
@@ -98,7 +98,7 @@ impl Selection {
         let considered = |Choice { candidate, estimate }| Considered {
             backend: pool.deployments[candidate.deployment].backend,
             cached_tokens: candidate.overlap.tokens,
-            quote: estimate,
+            estimate,
         };
         [choice].into_iter().chain(others).map(considered).collect()
     }

@@ -668,7 +668,7 @@ impl Scheduler {
     }
 
     /// Whether any backend lists the pool's model, even one that is down.
-    pub fn is_offered(&self, pool: PoolId) -> bool {
+    pub fn is_served(&self, pool: PoolId) -> bool {
         self.fleet.pool(pool).listed().next().is_some()
     }
 

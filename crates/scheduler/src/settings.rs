@@ -15,7 +15,7 @@ pub struct Settings {
     pub max_attempts: u32,
     /// The size of each deployment's prefix index.
     pub max_prefix_blocks: usize,
-    pub terms: Tuning,
+    pub tuning: Tuning,
 }
 
 /// How one pool is run.
@@ -79,7 +79,6 @@ pub struct Tuning {
 }
 
 impl Tuning {
-    pub const ALL: Self = Self::DEFAULT;
     pub const DEFAULT: Self = Self {
         late_binding: true,
         charge_interference: true,

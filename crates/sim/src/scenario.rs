@@ -3,7 +3,7 @@ use std::time::Duration;
 use tailwise_core::{EngineKind, OnOverload, Policy, Slo};
 use tailwise_emulator::{InvalidProfile, Profile};
 use tailwise_scheduler::{
-    CacheSize, Capacity, Context, Offer, Rules, Settings, Slots, TenantRules, Terms,
+    CacheSize, Capacity, Context, Rules, ServedModel, Settings, Slots, TenantRules, Tuning,
 };
 use tailwise_workload::Trace;
 
@@ -84,7 +84,7 @@ impl Scenario {
                 max_queue: 16_384,
                 max_attempts: 3,
                 max_prefix_blocks: 65_536,
-                terms: Terms::ALL,
+                tuning: Tuning::DEFAULT,
             },
             warm_up: 200,
             streaming: 1.0,
@@ -106,7 +106,7 @@ impl Scenario {
 }
 
 /// What probes would find out about an engine, and no more.
-pub(crate) fn discovered(profile: &Profile) -> (Capacity, Offer) {
+pub(crate) fn discovered(profile: &Profile) -> (Capacity, ServedModel) {
     let (slots, cache, kv_tokens) = match profile.engine {
         EngineKind::Vllm => {
             (Slots::Unknown, CacheSize::Tokens(profile.kv_tokens), Some(profile.kv_tokens))
@@ -119,7 +119,7 @@ pub(crate) fn discovered(profile: &Profile) -> (Capacity, Offer) {
         EngineKind::Ollama => (Slots::Presumed(1), CacheSize::PerSlot, None),
         _ => (Slots::Unknown, CacheSize::PRESUMED, None),
     };
-    let offer = Offer {
+    let offer = ServedModel {
         model: profile.name.into(),
         context: Context::Known(profile.context),
         cache,

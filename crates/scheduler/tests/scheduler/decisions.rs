@@ -222,8 +222,15 @@ impl Driver {
     }
 
     fn note_costs(&mut self, considered: &[Considered]) {
-        for Considered { backend, cached_tokens, quote } in considered {
-            let terms = [quote.start, quote.ttft, quote.risk, quote.harm, quote.price, quote.cost];
+        for Considered { backend, cached_tokens, estimate } in considered {
+            let terms = [
+                estimate.start,
+                estimate.ttft,
+                estimate.risk,
+                estimate.interference,
+                estimate.price,
+                estimate.cost,
+            ];
             // The last bits of `exp` and `ln` differ between platforms.
             self.note((backend.0, cached_tokens, terms.map(|term| term as f32)));
         }
@@ -357,7 +364,7 @@ impl Driver {
         let (backend, tenant) = (scheduler.status(now, id), scheduler.tenant_status(now, tenant));
         let counters: Vec<_> = scheduler.counters(now, pool).iter().map(|(id, _)| id.0).collect();
         let learnt: Vec<_> = scheduler.learnt_about(id).collect();
-        let is_served = (scheduler.is_offered(pool), scheduler.is_in_service(pool));
+        let is_served = (scheduler.is_served(pool), scheduler.is_in_service(pool));
         self.note((scheduler.queued(pool), is_served, counters, backend.health as u8));
         self.note((backend.in_flight, backend.outside, backend.slots, backend.prefix_blocks));
         self.note((backend.warm_up_allowance, tenant.in_flight, tenant.queued));

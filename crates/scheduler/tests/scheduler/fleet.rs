@@ -13,7 +13,7 @@ pub const SETTINGS: Settings = Settings {
     max_queue: 100,
     max_attempts: 3,
     max_prefix_blocks: 65_536,
-    terms: Tuning::DEFAULT,
+    tuning: Tuning::DEFAULT,
 };
 
 pub struct Fleet {

@@ -115,7 +115,7 @@ pub(super) fn estimate(
             start,
             ttft,
             risk,
-            harm: interference,
+            interference,
             price,
             cost: risk + interference + price + latency_cost,
             starts_now: has_room && plan.free_at + pause <= plan.lead,

@@ -28,7 +28,7 @@ pub(super) fn lay_out(
             continue;
         };
         let Choice { candidate, estimate } = &selection.choice;
-        if waiter.is_protected || !is_too_risky(&selection, estimate.harm, waiter) {
+        if waiter.is_protected || !is_too_risky(&selection, estimate.interference, waiter) {
             plans[candidate.deployment].book(candidate, estimate);
             selections.push(Some(selection));
         } else if let Some((longest, prefill)) = longest_prefill(waiters, &selections)

@@ -7,9 +7,9 @@ use crate::policy::{Choice, PoolView, Selection};
 pub(super) fn cheapest(view: PoolView<'_>, among: Vec<Choice>) -> Option<Selection> {
     let best = among.iter().min_by(|one, other| one.by_cost(other))?;
     let (choice, reason) = if best.candidate.has_affinity {
-        (best, Reason::Home)
+        (best, Reason::Affinity)
     } else if let Some(own) = among.iter().find(|choice| keeps_cold_affinity(choice, best)) {
-        (own, Reason::Home)
+        (own, Reason::Affinity)
     } else if let Some(stale) = among.iter().find(|choice| needs_recheck(view, choice)) {
         (stale, Reason::Recheck)
     } else {

@@ -36,7 +36,7 @@ pub(super) fn select(view: PoolView<'_>, job: &Job) -> Option<Selection> {
     let candidates = candidates(now, pool, backends, request, &eligibility.deployments);
     cheapest(view, candidates.into_iter().map(choice).collect()).filter(|selection| {
         let estimate = &selection.choice.estimate;
-        estimate.starts_now && estimate.risk + estimate.harm < MAX_MISSES
+        estimate.starts_now && estimate.risk + estimate.interference < MAX_MISSES
     })
 }
 
