@@ -110,7 +110,10 @@ fn what_was_learnt_survives_a_restart_but_not_a_new_engine_version() {
     let mocks = [Mock::new("a", Face::Vllm)];
     let first = steered(&mocks, "");
     (0..5).for_each(|topic| drop(first.call(&stream(&words(topic, 50)))));
-    first.records(5);
+    assert!(!first.metrics().contains("backend_prefill_tokens_per_second{"), "short prompts");
+    answer_after(&mocks[0], 200);
+    (5..15).for_each(|topic| drop(first.call(&stream(&words(topic, 1500)))));
+    first.records(15);
     let rate = first.metric("backend_prefill_tokens_per_second");
     let learnt = stop_and_read(first, LEARNT);
     assert!(

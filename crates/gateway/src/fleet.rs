@@ -151,7 +151,12 @@ impl Fleet {
     /// Looks for what is known from elsewhere about a backend's models: speeds and tokenizers.
     fn restore_models(self: &Arc<Self>, backend: &Backend, mut published: Published) {
         for (route, served) in &published {
-            self.learnt.restore(&self.router, backend, route.pool_of(backend), &served.offer.model);
+            self.learnt.restore(
+                &self.router,
+                backend,
+                route.pool_of(backend),
+                &served.deployment.model,
+            );
         }
         published.retain(|(route, _)| route.tokenizer.get().is_none());
         tokio::spawn(self.clone().find_tokenizers(published));

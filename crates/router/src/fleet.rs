@@ -6,7 +6,8 @@ use foldhash::HashMap;
 use tailwise_config::Limits;
 use tailwise_core::{Moment, Slo};
 use tailwise_scheduler::{
-    BackendId, Capacity, Knowledge, Offer, PoolId, Rules, Scheduler, Slots, TenantId, TenantRules,
+    BackendId, Capacity, Knowledge, PoolId, Rules, Scheduler, ServedModel, Slots, TenantId,
+    TenantRules,
 };
 
 use crate::router::settings;
@@ -98,7 +99,12 @@ impl FleetUpdate<'_> {
     }
 
     /// Replaces a backend's capacity and models. What it runs and its speeds stay.
-    pub fn describe(&mut self, id: BackendId, capacity: Capacity, models: Vec<(PoolId, Offer)>) {
+    pub fn describe(
+        &mut self,
+        id: BackendId,
+        capacity: Capacity,
+        models: Vec<(PoolId, ServedModel)>,
+    ) {
         if let Some(server) = self.directory.servers.get_mut(&id) {
             server.slots =
                 if let Slots::Known(slots) = capacity.slots { Some(slots) } else { None };

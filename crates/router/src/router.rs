@@ -9,7 +9,7 @@ use tailwise_cluster::{Cluster, News};
 use tailwise_config::{Config, Limits};
 use tailwise_core::Moment;
 use tailwise_scheduler::{
-    BackendId, Decision, PoolId, Refusal, Request, Scheduler, Settings, TenantId, Terms, Ticket,
+    BackendId, Decision, PoolId, Refusal, Request, Scheduler, Settings, TenantId, Ticket, Tuning,
 };
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{sleep, timeout_at};
@@ -200,6 +200,6 @@ pub(crate) fn settings(limits: &Limits) -> Settings {
         max_queue: limits.max_queue as usize,
         max_attempts: limits.max_attempts,
         max_prefix_blocks: limits.max_prefix_blocks as usize,
-        terms: Terms::ALL,
+        tuning: Tuning::DEFAULT,
     }
 }

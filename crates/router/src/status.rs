@@ -40,7 +40,7 @@ impl<'a> Status<'a> {
 
     /// Whether some backend lists the pool's model, up or not.
     pub fn has_backends(self, pool: PoolId) -> bool {
-        self.read(|scheduler, _| scheduler.is_offered(pool))
+        self.read(|scheduler, _| scheduler.is_served(pool))
     }
 
     /// Whether one of the pool's backends would be tried.

@@ -9,8 +9,8 @@ use tailwise_core::{Endpoint, OnOverload, Policy, Slo};
 use tailwise_prompt::Prompt;
 use tailwise_router::{Lease, Report, Router, Waits};
 use tailwise_scheduler::{
-    BackendId, CacheSize, Capacity, Context, Ending, Failure, Offer, PoolId, Refusal, Request,
-    Rules, Slots, TenantId, TenantRules,
+    BackendId, CacheSize, Capacity, Context, Ending, Failure, PoolId, Refusal, Request, Rules,
+    ServedModel, Slots, TenantId, TenantRules,
 };
 use tokio::time::{Instant, sleep, timeout};
 
@@ -37,7 +37,7 @@ fn fleet(backends: u64) -> Fleet {
         );
         for identity in 0..backends {
             let id = fleet.add_backend(identity, &[]);
-            let model = Offer {
+            let model = ServedModel {
                 model: "m".into(),
                 context: Context::Unknown,
                 cache: CacheSize::PRESUMED,

@@ -3,7 +3,7 @@ use std::time::Duration;
 use tailwise_core::{EngineKind, OnOverload, Policy, Slo};
 use tailwise_emulator::{InvalidProfile, Profile};
 use tailwise_scheduler::{
-    CacheSize, Capacity, Context, Offer, Rules, Settings, Slots, TenantRules, Terms,
+    CacheSize, Capacity, Context, Rules, ServedModel, Settings, Slots, TenantRules, Tuning,
 };
 use tailwise_workload::Trace;
 
@@ -94,7 +94,7 @@ impl Scenario {
                 max_queue: 16_384,
                 max_attempts: 3,
                 max_prefix_blocks: 65_536,
-                terms: Terms::ALL,
+                tuning: Tuning::DEFAULT,
             },
             clients: None,
             warm_up: 200,
@@ -117,7 +117,7 @@ impl Scenario {
 }
 
 /// What probes would find out about an engine, and no more.
-pub fn discovered(profile: &Profile) -> (Capacity, Offer) {
+pub fn discovered(profile: &Profile) -> (Capacity, ServedModel) {
     let (slots, cache, kv_tokens) = match profile.engine {
         EngineKind::Vllm => {
             (Slots::Unknown, CacheSize::Tokens(profile.kv_tokens), Some(profile.kv_tokens))
@@ -130,7 +130,7 @@ pub fn discovered(profile: &Profile) -> (Capacity, Offer) {
         EngineKind::Ollama => (Slots::Presumed(1), CacheSize::PerSlot, None),
         _ => (Slots::Unknown, CacheSize::PRESUMED, None),
     };
-    let offer = Offer {
+    let offer = ServedModel {
         model: profile.name.into(),
         context: Context::Known(profile.context),
         cache,

@@ -12,7 +12,7 @@ use tailwise_engines::{Cache, Facts, Load, ModelFacts, ProbeError, quirks, read_
 use tailwise_scheduler::{Context, Slots};
 
 use crate::fleet::Tokenizers;
-use crate::fleet::served_models::{self, ServedModel};
+use crate::fleet::served_models::{self, NamedModel};
 
 #[derive(Debug, Default)]
 pub struct Findings {
@@ -44,7 +44,7 @@ pub struct ModelFindings {
 
 pub async fn check(config: &Config) -> Findings {
     let mut findings = Findings::default();
-    let mut pools: BTreeMap<String, Vec<(usize, ServedModel)>> =
+    let mut pools: BTreeMap<String, Vec<(usize, NamedModel)>> =
         config.models.iter().map(|model| (model.name.clone(), Vec::new())).collect();
     let inspections = config.backends.iter().map(|backend| inspect(backend, config));
     for (index, mut found) in join_all(inspections).await.into_iter().enumerate() {
@@ -122,7 +122,7 @@ impl Findings {
         config: &Config,
         backend: &Backend,
         facts: &Facts,
-        served: &[ServedModel],
+        served: &[NamedModel],
     ) {
         let name = &backend.name;
         let mut warn = |text: String| self.warnings.push(format!("backend {name}: {text}"));
@@ -166,8 +166,8 @@ impl Findings {
         } else if served.is_empty() {
             warn("it serves no model, so it will get no traffic".into());
         }
-        for offer in served.iter().map(|model| &model.offer) {
-            let model = &offer.model;
+        for deployment in served.iter().map(|model| &model.deployment) {
+            let model = &deployment.model;
             match facts.model(model).and_then(|listed| listed.on_gpu) {
                 Some(0.0) => warn(format!("{model} is wholly in RAM, not on a GPU")),
                 Some(share) if share < 1.0 => warn(format!(
@@ -177,8 +177,8 @@ impl Findings {
                 )),
                 _ => {}
             }
-            if !is_hosted && !matches!(offer.context, Context::Known(_)) {
-                let until = if offer.unloaded { " until it is loaded" } else { "" };
+            if !is_hosted && !matches!(deployment.context, Context::Known(_)) {
+                let until = if deployment.unloaded { " until it is loaded" } else { "" };
                 warn(format!("the context of {model} is unknown{until}; set context"));
             }
         }
@@ -202,7 +202,7 @@ impl Findings {
         &mut self,
         config: &Config,
         experiment: &Experiment,
-        members: &[(usize, ServedModel)],
+        members: &[(usize, NamedModel)],
     ) {
         let Experiment { name, model, arms, tenants, .. } = experiment;
         let serving: Vec<_> = members.iter().map(|(at, _)| &config.backends[*at]).collect();
@@ -225,7 +225,7 @@ impl Findings {
         tokenizers: &Tokenizers,
         name: String,
         routing: &Routing,
-        members: Vec<(usize, ServedModel)>,
+        members: Vec<(usize, NamedModel)>,
     ) {
         if members.is_empty() {
             self.errors.push(format!("model {name}: no backend that is up serves it"));
@@ -249,8 +249,12 @@ impl Findings {
                 }
             }
         }
-        let member = |(index, ServedModel { offer, .. }): (usize, ServedModel)| {
-            (config.backends[index].name.clone(), offer.model.to_string(), offer.context.known())
+        let member = |(index, NamedModel { deployment, .. }): (usize, NamedModel)| {
+            (
+                config.backends[index].name.clone(),
+                deployment.model.to_string(),
+                deployment.context.known(),
+            )
         };
         self.models.push(ModelFindings {
             name,

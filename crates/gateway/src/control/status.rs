@@ -12,7 +12,7 @@ use tailwise_scheduler::{BackendStatus, Health, Learnt};
 use utoipa::ToSchema;
 
 use super::reload::Reloader;
-use crate::fleet::served_models::{self, ServedModel};
+use crate::fleet::served_models::{self, NamedModel};
 use crate::observe::Explanation;
 use crate::proxy::Proxy;
 use crate::snapshot;
@@ -104,7 +104,8 @@ struct Model {
 
 #[derive(Serialize, ToSchema)]
 struct Speed {
-    prefill_tokens_per_s: f64,
+    /// Null until a prompt has been long enough to show it.
+    prefill_tokens_per_s: Option<f64>,
     /// For one stream alone.
     decode_tokens_per_s: f64,
     cache_tokens: Option<u64>,
@@ -232,13 +233,13 @@ impl Status<'_> {
         let (fleet, spec) = (&self.proxy.fleet, &backend.spec);
         let (facts, load) = (backend.server.facts.read().clone(), *backend.server.load.lock());
         let (snapshot, learnt) = (fleet.snapshot(), fleet.router.status().learnt(backend.id));
-        let model = |ServedModel { public_name, offer, .. }| {
+        let model = |NamedModel { public_name, deployment, .. }| {
             let pool = fleet.catalog.find(&public_name).map(|route| route.pool_of(backend));
             Model {
                 name: public_name,
-                context: offer.context.known(),
-                loaded: !offer.unloaded,
-                backend_model: offer.model,
+                context: deployment.context.known(),
+                loaded: !deployment.unloaded,
+                backend_model: deployment.model,
                 speed: learnt.iter().find(|learnt| Some(learnt.pool) == pool).map(Speed::from),
             }
         };

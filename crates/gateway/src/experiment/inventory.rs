@@ -98,8 +98,9 @@ impl Reported {
     fn of(backend: &Backend, config: &Config, spec: &Experiment) -> Option<Self> {
         let facts = backend.server.facts.read().clone()?;
         let served = served_models::of(config, &backend.spec, &facts);
-        let offer = served.into_iter().find(|served| served.public_name == spec.model)?.offer;
-        let model = facts.model(&offer.model);
+        let deployment =
+            served.into_iter().find(|served| served.public_name == spec.model)?.deployment;
+        let model = facts.model(&deployment.model);
         let is_loaded = model.is_none_or(|model| !model.unloaded);
         Some(Self {
             engine: facts.engine,
@@ -107,7 +108,7 @@ impl Reported {
             origin: model.and_then(|model| model.origin.clone()),
             revision: model.and_then(|model| model.revision.clone()),
             quantization: model.and_then(|model| model.quantization.clone()),
-            context: offer.context.known().filter(|_| is_loaded),
+            context: deployment.context.known().filter(|_| is_loaded),
             // A server with several models counts the slots of those that it has loaded.
             slots: facts.slots.filter(|_| facts.models.len() == 1),
             // An engine tells of its cache on the same page as of its KV memory.

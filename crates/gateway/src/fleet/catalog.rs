@@ -10,7 +10,7 @@ use tailwise_protocol::{ApiError, ErrorCode};
 use tailwise_router::FleetUpdate;
 use tailwise_scheduler::Capacity;
 
-use super::served_models::{self, ServedModel};
+use super::served_models::{self, NamedModel};
 use super::{Route, Tokenizers};
 use crate::snapshot::{Backend, Snapshot};
 use crate::tenants::Caller;
@@ -34,7 +34,7 @@ pub(super) struct Routes {
 }
 
 /// One backend's models, each with its route.
-pub(super) type Published = Vec<(Arc<Route>, ServedModel)>;
+pub(super) type Published = Vec<(Arc<Route>, NamedModel)>;
 
 impl Catalog {
     /// Take it before the router's lock.
@@ -125,13 +125,14 @@ impl Routes {
             *introduced += usize::from(is_new);
             let new = || Route::new(name, snapshot, None, update, tokenizers);
             let route = self.by_name.entry(name.clone()).or_insert_with(new);
-            route.add_member(backend, served.offer.context);
+            route.add_member(backend, served.deployment.context);
             published.push((route.clone(), served));
         }
         let capacity =
             facts.map_or(Capacity::default(), |facts| served_models::capacity(spec, &facts));
-        let models =
-            published.iter().map(|(route, served)| (route.pool_of(backend), served.offer.clone()));
+        let models = published
+            .iter()
+            .map(|(route, served)| (route.pool_of(backend), served.deployment.clone()));
         update.describe(backend.id, capacity, models.collect());
         if left_out > 0 {
             let backend = &*backend.name;

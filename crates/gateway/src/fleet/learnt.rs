@@ -54,6 +54,9 @@ struct Stored {
     token_weights: Vec<f64>,
     replies_longer: Vec<f64>,
     mean_reply: f64,
+    /// Earlier releases do not write it, and skip it when they read.
+    #[serde(default)]
+    has_timed_prefill: Option<bool>,
 }
 
 pub(super) struct LearntFile {

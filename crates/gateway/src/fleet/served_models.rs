@@ -3,11 +3,11 @@
 use tailwise_config::{Backend, Config, Model};
 use tailwise_core::EngineKind;
 use tailwise_engines::{Cache, Facts, ModelFacts, quirks};
-use tailwise_scheduler::{CacheSize, Capacity, Context, Offer, Slots};
+use tailwise_scheduler::{CacheSize, Capacity, Context, ServedModel, Slots};
 
-pub(crate) struct ServedModel {
+pub(crate) struct NamedModel {
     pub public_name: String,
-    pub offer: Offer,
+    pub deployment: ServedModel,
     /// Where a tokenizer for it might be found.
     pub origin: Option<String>,
 }
@@ -33,7 +33,7 @@ pub(crate) fn capacity(backend: &Backend, facts: &Facts) -> Capacity {
     Capacity { slots, kv_limit }
 }
 
-pub(crate) fn of(config: &Config, backend: &Backend, facts: &Facts) -> Vec<ServedModel> {
+pub(crate) fn of(config: &Config, backend: &Backend, facts: &Facts) -> Vec<NamedModel> {
     let mut served = Vec::new();
     let mut mapped: Vec<&str> = Vec::new();
     // What a provider lists costs money and takes prompts off the premises.
@@ -90,7 +90,7 @@ fn served_model(
     listed: Option<&ModelFacts>,
     backend: &Backend,
     facts: &Facts,
-) -> ServedModel {
+) -> NamedModel {
     let quirks = quirks(facts.engine);
     let is_local = listed.is_none_or(|listed| !listed.is_remote);
     let context = match (configured_context, listed.and_then(|listed| listed.context)) {
@@ -106,10 +106,10 @@ fn served_model(
         (Cache::PerSlot, None) => CacheSize::PerSlot,
         (Cache::Recent, None) => facts.kv_tokens.map_or(CacheSize::PRESUMED, CacheSize::Tokens),
     };
-    ServedModel {
+    NamedModel {
         public_name: public_name.to_owned(),
         origin: listed.and_then(|listed| listed.origin.clone()),
-        offer: Offer {
+        deployment: ServedModel {
             model: listed.and_then(|listed| listed.selector.as_deref()).unwrap_or(own_name).into(),
             context,
             cache,

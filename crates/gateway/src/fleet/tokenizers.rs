@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tailwise_config::{Config, TokenizerSource};
 use tailwise_prompt::{Hub, LoadError, Tokenizer};
 
-use super::served_models::ServedModel;
+use super::served_models::NamedModel;
 
 #[derive(Clone)]
 pub(crate) struct Tokenizers(Arc<Shared>);
@@ -65,8 +65,8 @@ impl Tokenizers {
     }
 
     /// The tokenizer of the backend's own model, if it is on this machine. Nothing is downloaded.
-    pub fn find_local(&self, served: &ServedModel) -> Option<TokenizerSource> {
-        let mut names = served.origin.as_deref().into_iter().chain([&*served.offer.model]);
+    pub fn find_local(&self, served: &NamedModel) -> Option<TokenizerSource> {
+        let mut names = served.origin.as_deref().into_iter().chain([&*served.deployment.model]);
         names.find_map(|name| self.0.hub.find(name)).map(TokenizerSource::Path)
     }
 

@@ -164,15 +164,15 @@ impl Entry {
         let Some(Routing { reason, considered, waited, backend_names }) = self.routing else {
             return self.explanation;
         };
-        let candidate = |Considered { backend, cached_tokens, quote }: &Considered| Candidate {
+        let candidate = |Considered { backend, cached_tokens, estimate }: &Considered| Candidate {
             backend: backend_names.get(backend.0).cloned().unwrap_or_default(),
-            predicted_ttft_ms: milliseconds(waited.as_secs_f64() + quote.ttft),
-            wait_ms: milliseconds(quote.start),
+            predicted_ttft_ms: milliseconds(waited.as_secs_f64() + estimate.ttft),
+            wait_ms: milliseconds(estimate.start),
             overlap_tokens: *cached_tokens,
-            risk: quote.risk,
-            harm: quote.harm,
-            price: quote.price,
-            cost: quote.cost,
+            risk: estimate.risk,
+            harm: estimate.interference,
+            price: estimate.price,
+            cost: estimate.cost,
         };
         let candidates: Vec<_> = considered.iter().map(candidate).collect();
         let (reason, why) = reason.map(describe).unzip();
@@ -197,7 +197,7 @@ fn milliseconds(seconds: f64) -> f64 {
 fn describe(reason: Reason) -> (&'static str, &'static str) {
     match reason {
         Reason::LowestCost => ("lowest_cost", "It had the lowest cost in expected SLO misses."),
-        Reason::Home => ("home", "It holds this conversation, and had the lowest cost."),
+        Reason::Affinity => ("home", "It holds this conversation, and had the lowest cost."),
         Reason::Tie => (
             "tie",
             "It cost about the same as the cheapest, and had less load or less recent traffic.",
