@@ -15,6 +15,8 @@ pub struct Scenario {
     pub fleet: Vec<Profile>,
     /// How long a request takes to reach each engine. Those not listed are on the local network.
     pub delays: Vec<Duration>,
+    /// Tokens by which a reply may run past an engine's context without being refused.
+    pub reply_room: u32,
     pub rules: Rules,
     pub on_overload: OnOverload,
     pub settings: Settings,
@@ -87,6 +89,7 @@ impl Scenario {
         Self {
             fleet,
             delays: Vec::new(),
+            reply_room: 0,
             rules: Rules { policy: Policy::Slo, slo },
             on_overload: OnOverload::Defer,
             settings: Settings {

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tailwise_core::{Endpoint, EngineKind, Moment, Outcome, Verdict};
-use tailwise_emulator::InvalidProfile;
 use tailwise_emulator::model::{Engine, Event, EventKind};
+use tailwise_emulator::{InvalidProfile, Profile};
 use tailwise_scheduler::{
     BackendId, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Scheduler, Served,
     TenantId, Ticket,
@@ -76,7 +76,9 @@ impl<'a> World<'a> {
         let mut rng = fastrand::Rng::with_seed(scenario.seed);
         let mut machines = Vec::new();
         for (index, profile) in scenario.fleet.iter().enumerate() {
-            let engine = Some(Engine::new(*profile, rng.u64(..))?);
+            let context = profile.context.saturating_add(scenario.reply_room);
+            let roomy = Profile { context, kv_tokens: profile.kv_tokens.max(context), ..*profile };
+            let engine = Some(Engine::new(roomy, rng.u64(..))?);
             machines.push(Machine { engine, outside_share: 0.0, load: Load::default() });
             let (capacity, offer) = discovered(profile);
             scheduler.describe(Moment::ORIGIN, BackendId(index), capacity, vec![(pool, offer)]);

@@ -16,8 +16,8 @@ const DOUBLING_DEPTH: f64 = 32_000.0;
 const TERMS: usize = 5;
 /// If so many requests came while a backend ran its most, and it never ran more, that is its limit.
 const LEAST_TURNED_AWAY: usize = 20;
-/// The emulator's limits.
-const CONTEXTS: RangeInclusive<u32> = 2..=1 << 24;
+/// Within the emulator's limits, with room for a reply.
+const CONTEXTS: RangeInclusive<u32> = 2..=15 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Fitted {

@@ -47,7 +47,10 @@ impl Replay {
         };
         template.rules.policy = history.policy;
         template.warm_up = template.warm_up.min(records.len() / 10);
-        let mut replay = Self { trace: recording.into_trace(), template, prefill_speedup: 1.0 };
+        let trace = recording.into_trace();
+        // Real engines serve a prompt that fits, and end its reply at the context.
+        template.reply_room = trace.calls.iter().map(|call| call.output_tokens).max().unwrap_or(0);
+        let mut replay = Self { trace, template, prefill_speedup: 1.0 };
 
         let fates = replay.scenario(fleet, slo, Beyond::Concurrency).run(&replay.trace)?.fates;
         let prefilled = |record: &Record| {

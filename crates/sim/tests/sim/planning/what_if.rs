@@ -130,6 +130,10 @@ fn prompts_that_fit_only_a_removed_backend_are_refused() {
     assert_eq!(known.to_page().findings[1].text, "90 of 180 requests would be refused.");
     assert_eq!((known.capacity, refused(known)), (Some(0.0), (Some(false), Some(90))));
 
+    // These prompts fit, though some of their replies would not.
+    let tight = Change { contexts: [("1".into(), 901)].into(), ..without("0") };
+    assert_eq!(refused(forecast(&records, &tight)), (Some(false), Some(90)));
+
     let older = without_servers_and_contexts(&records);
     let unsure = forecast(&older, &without("0"));
     assert!(unsure.withheld.concat().contains("Give --context 1=TOKENS"), "{:?}", unsure.withheld);
