@@ -17,7 +17,7 @@ const DOUBT: f64 = 4.0;
 /// else this many misses count as one.
 const RECENT_GAP: f64 = 0.6;
 const LASTING_GAP: f64 = 0.5;
-const BURST_LENGTH: f64 = 24.0;
+const BURST_LENGTH: f64 = 20.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Harm {
