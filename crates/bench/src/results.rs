@@ -144,6 +144,7 @@ impl Results {
         blank.engine = target.engine.as_deref().map_or(Ok(EngineKind::Generic), str::parse).ok();
         blank.labels = Some(target.labels.clone().into());
         (blank.engine_state.slots, blank.engine_state.kv_tokens) = (target.slots, target.kv_tokens);
+        blank.engine_state.context = target.context;
         let mut records: Vec<Record> = Vec::new();
         for run in runs {
             let from = records.len();
