@@ -28,21 +28,23 @@ fn a_change_of_an_engine_starts_one_and_a_restart_of_the_same_engine_does_not() 
         restart_engine(&gateway, &mocks[1], &same);
         assert_eq!(epoch(&gateway), 1);
     }
-    for (expected, key, value) in
-        [(2, "model_path", json!("/models/smollm2-Q4_0.gguf")), (3, "total_slots", json!(7))]
-    {
+    for (expected, key, value) in [
+        (2, "model_path", json!("/models/smollm2-Q4_0.gguf")),
+        (3, "model_path", json!("/models/tuned-Q4_0.gguf")),
+        (4, "total_slots", json!(7)),
+    ] {
         props[key] = value;
         restart_engine(&gateway, &mocks[1], &props.to_string());
         wait_until("an epoch begins", || epoch(&gateway) == expected);
     }
     let gateway = gateway.restarted();
-    assert_eq!(epoch(&gateway), 3);
+    assert_eq!(epoch(&gateway), 4);
 
     let sandbox = gateway.killed();
     props["build_info"] = "b9999".into();
     mocks[1].page("/props", 200, props.to_string());
     let gateway = Gateway::launch(sandbox, "serve --config tailwise.toml");
-    wait_until("an epoch begins", || experiment_report(&gateway, "")["epoch"] == 4);
+    wait_until("an epoch begins", || experiment_report(&gateway, "")["epoch"] == 5);
     let arm = &experiment_report(&gateway, "")["arms"][1];
     assert_eq!(json!([arm["versions"], arm["quantizations"]]), json!([["b9999"], ["Q4_0"]]));
 }

@@ -81,7 +81,7 @@ impl Selection {
     /// No user got a shadow's replies, so they count only for those who ask for its arm.
     pub(crate) fn query(&self, prefix_hashes: bool) -> Query {
         let shadows = self.filters.iter().any(|(key, _)| *key == Key::Arm);
-        Query { period: self.period, prefix_hashes, shadows, epoch: None, newest: self.newest }
+        Query { period: self.period, prefix_hashes, shadows, newest: self.newest }
     }
 
     fn readers(&self) -> Result<Vec<Reader>, Error> {

@@ -79,7 +79,8 @@ pub struct Trial {
     pub experiment: Arc<str>,
     pub epoch: u32,
     pub role: Role,
-    /// A random number that a request shares with its shadow copy.
+    /// A random number that a request shares with its shadow copy. In an experiment with no shadow,
+    /// a hash of the name that its client gave the conversation, which is the same on every replica.
     pub pair: Option<u64>,
 }
 

@@ -29,6 +29,8 @@ pub struct ModelFacts {
     pub selector: Option<String>,
     /// Where the weights came from: a folder or a Hub id.
     pub origin: Option<String>,
+    /// The path of its weights, if they are one file.
+    pub file: Option<String>,
     pub context: Option<u32>,
     pub quantization: Option<String>,
     /// What tells these weights from another version of the model.

@@ -62,7 +62,8 @@ fn describe(model: &mut ModelFacts, props: &Value) -> (Option<u32>, Option<u32>)
     model.origin = name(&props["model_path"])
         .and_then(|path| Some(path.rsplit_once('/')?.0.to_owned()))
         .filter(|folder| folder.starts_with('/'));
-    model.quantization = name(&props["model_path"]).and_then(|path| quantization_in(&path));
+    model.file = name(&props["model_path"]);
+    model.quantization = model.file.as_deref().and_then(quantization_in);
     (positive(&props["total_slots"]), model.context)
 }
 

@@ -66,7 +66,7 @@ impl Proxy {
             // 1. Read the body, scan it, find its model, and count and hash its prompt.
             let call = match self.read(&caller, request, &mut recording).await {
                 Ok(call) => call,
-                Err(error) => return answer::unread(error, recording),
+                Err(error) => return answer::not_understood(error, recording),
             };
             if endpoint == Endpoint::CountTokens {
                 return Box::pin(self.counter.serve(&self.fleet, &caller, &call, recording)).await;

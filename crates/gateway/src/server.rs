@@ -35,7 +35,8 @@ impl Api {
     /// Serves until `shutdown` resolves.
     pub async fn serve(self, listener: TcpListener, shutdown: impl Future<Output = ()>) {
         let current = &self.proxy.fleet.current;
-        // Tenants' limits are no layer, since tower's let go at the headers. They are in the lease.
+        // Tenants' limits are enforced by the lease and not by a layer, because tower's limit layers
+        // free their permit when the headers are sent, and a stream runs long after that.
         let service_for = |peer| {
             ServiceBuilder::new()
                 .layer(RequestIdLayer)

@@ -42,11 +42,11 @@ impl Lease {
     pub(crate) fn new(router: Arc<Router>, request: Request) -> Self {
         let mut claims = router.replicas.as_ref().map(|replicas| Claims::new(replicas, &request));
         let (sender, asked) = oneshot::channel();
-        let ticket = router.with(|State { scheduler, waiters, .. }, now| {
+        let ticket = router.with(|State { scheduler, directory, waiters, .. }, now| {
             let ticket = scheduler.submit(now, request);
             waiters.insert(ticket, sender);
             if let Some(claims) = &mut claims {
-                claims.reserve(scheduler.reserved_tokens(ticket));
+                claims.admitted(directory, scheduler.reserved_tokens(ticket));
             }
             ticket
         });
@@ -61,7 +61,8 @@ impl Lease {
         }
     }
 
-    /// Waits for a backend or a refusal.
+    /// Waits for a backend or a refusal. It is not cancel safe: if the future is dropped, the lease
+    /// can only be finished.
     pub async fn decision(&mut self) -> Decision {
         let decision = self.scheduled().await;
         if self.claims.is_none() { decision } else { Box::pin(self.confirm(decision)).await }

@@ -7,6 +7,8 @@
 //! - [`Router::report`] takes what a probe or a reply has shown of a backend.
 //! - [`Router::status`] reads the state back as plain data.
 //!
+//! It also shares with the other replicas which backend keeps each stored response.
+//!
 //! All its times are on tokio's clock, so a test can pause them.
 
 mod clock;

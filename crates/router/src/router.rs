@@ -109,7 +109,7 @@ impl Router {
         })
     }
 
-    /// No request is placed or refused on a part of the changes that `update` makes.
+    /// The changes that `update` makes are atomic: no request is decided on until all are made.
     pub fn apply<T>(&self, update: impl FnOnce(&mut FleetUpdate<'_>) -> T) -> T {
         let has_replicas = self.replicas.is_some();
         self.with(|State { scheduler, directory, .. }, now| {

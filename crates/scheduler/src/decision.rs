@@ -145,7 +145,7 @@ impl Refusal {
 
     /// Of two refusals of one request, the one that came nearer to serving it. The client should
     /// not be told that its request is wrong if some backend could have served it.
-    pub fn or_more_telling(self, other: Self) -> Self {
+    pub fn or_more_informative(self, other: Self) -> Self {
         std::cmp::max_by_key(self, other, |refusal| match *refusal {
             Self::Endpoint => (0, 0),
             Self::PromptForm => (1, 0),

@@ -4,19 +4,25 @@ use std::collections::VecDeque;
 
 use tailwise_core::{Outcome, Record, Verdict};
 
-/// The requests that count as recent, so that an arm that breaks late is caught as soon.
-const WINDOW: usize = 256;
-/// Older ones fade over this many requests.
-const MEMORY: f64 = 4096.0;
-/// One conversation that keeps failing says little about an arm.
+/// How many requests count as recent. They are tested apart from the older ones, so that an arm
+/// that breaks after a long good run is stopped as soon as one that was broken from the start.
+const RECENT_REQUESTS: usize = 256;
+/// The weight of an older request falls by a factor of e over this many later ones.
+const DECAY_REQUESTS: f64 = 4096.0;
+/// One conversation that keeps failing says little about an arm, so only this many of its requests
+/// are counted.
 const MOST_OF_A_CONVERSATION: usize = 2;
-/// In standard errors. It is high because the question is asked after every request.
-const DOUBT: f64 = 4.0;
-/// A burst can overload one arm by chance, and then its misses come in a run. So shares of misses
-/// must be further apart by these gaps, over the recent requests and over the longer stretch. Or
-/// else this many misses count as one.
+/// The width of the confidence bounds, in standard errors. It is high because the test is repeated
+/// after every request.
+const Z_SCORE: f64 = 4.0;
+/// A burst can overload a healthy arm by chance, and its misses then come in a run, which is not
+/// what the bounds assume. So recent misses stop an arm only if their share is this much further
+/// above the control's than the guardrail asks.
 const RECENT_GAP: f64 = 0.6;
+/// The same for all its misses, recent and older.
 const LASTING_GAP: f64 = 0.5;
+/// A smaller excess of misses stops an arm if it is still clear with this many requests counted as
+/// one, which is about how many a burst takes in.
 const BURST_LENGTH: f64 = 20.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,23 +71,24 @@ impl Harm {
 
 impl Harms {
     pub fn note(&mut self, conversation: u64, harm: Harm) {
-        let own = || self.recent.iter().enumerate().filter(|(_, it)| it.0 == conversation);
+        let own =
+            || self.recent.iter().enumerate().filter(|(_, (other, _))| *other == conversation);
         if let Some((oldest, _)) = own().next().filter(|_| own().count() >= MOST_OF_A_CONVERSATION)
         {
             self.recent.remove(oldest);
-        } else if self.recent.len() >= WINDOW {
-            let was_harmed = self.recent.pop_front().is_some_and(|it| it.1 > Harm::None);
-            let Count { harmed, all } = self.older.times(1.0 - 1.0 / MEMORY);
+        } else if self.recent.len() >= RECENT_REQUESTS {
+            let was_harmed = self.recent.pop_front().is_some_and(|(_, harm)| harm > Harm::None);
+            let Count { harmed, all } = self.older.times(1.0 - 1.0 / DECAY_REQUESTS);
             self.older = Count { harmed: harmed + f64::from(was_harmed), all: all + 1.0 };
         }
         self.recent.push_back((conversation, harm));
     }
 
-    /// If its share of harm is beyond doubt more than `excess` above the control's: the counts of
-    /// the two that show it.
+    /// Tests whether its share of harmed requests is more than `excess` above the control's, with
+    /// high confidence. If so, returns its counts and the control's from the test that showed it.
     pub fn exceeds(&self, control: &Self, excess: f64) -> Option<[Count; 2]> {
         let tests = [
-            ([self, control].map(|it| it.recently(Harm::Failed)), 1.0, excess),
+            ([self, control].map(|arm| arm.recently(Harm::Failed)), 1.0, excess),
             (
                 [self.recently(Harm::Missed), control.recently(Harm::Queued)],
                 1.0,
@@ -91,7 +98,7 @@ impl Harms {
             ([self, control].map(Self::lately), 1.0 / BURST_LENGTH, excess),
         ];
         let is_clear = |([own, usual], weight, gap): &([Count; 2], f64, f64)| {
-            own.times(*weight).bound(-DOUBT) - usual.times(*weight).bound(DOUBT) > *gap
+            own.times(*weight).bound(-Z_SCORE) - usual.times(*weight).bound(Z_SCORE) > *gap
         };
         tests.into_iter().find(is_clear).map(|(counts, ..)| counts)
     }
@@ -112,10 +119,11 @@ impl Count {
         Self { harmed: self.harmed * weight, all: self.all * weight }
     }
 
-    /// Wilson's, for the share of harm.
+    /// A bound of the Wilson score interval for the share of harmed requests: the lower one for a
+    /// negative `z`.
     fn bound(self, z: f64) -> f64 {
         let Self { harmed, all } = self;
-        let spread = (harmed * (all - harmed) / all.max(1e-9) + z * z / 4.0).sqrt();
+        let spread = (harmed * (all - harmed) / all.max(f64::EPSILON) + z * z / 4.0).sqrt();
         (harmed + z * z / 2.0 + z * spread) / (all + z * z)
     }
 }

@@ -141,7 +141,8 @@ impl Gateway {
 
     /// The Prometheus page.
     pub fn render_metrics(&self) -> String {
-        scrape::render(&self.proxy, self.reloader.status().error.is_none())
+        let is_config_valid = self.reloader.status().error.is_none();
+        scrape::render(&self.proxy, is_config_valid)
     }
 
     pub fn data_dir(&self) -> PathBuf {

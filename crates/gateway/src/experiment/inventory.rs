@@ -16,8 +16,9 @@ use crate::snapshot::{Backend, Snapshot};
 pub(super) struct Inventory {
     /// A change of any of these starts an epoch. One that is not known is left out.
     pub settings: BTreeMap<String, String>,
-    /// Both by arm.
+    /// For each arm, what its backends report.
     pub facts: Vec<ArmFacts>,
+    /// For each arm, how many of its backends take requests.
     pub in_service: Vec<u32>,
 }
 
@@ -28,6 +29,7 @@ struct Reported {
     model: Option<String>,
     origin: Option<String>,
     revision: Option<String>,
+    weights_file: Option<String>,
     quantization: Option<String>,
     /// As it is offered to clients, which the config may set.
     context: Option<u32>,
@@ -77,7 +79,7 @@ impl Inventory {
 type Setting = (&'static str, fn(&Reported) -> Option<String>);
 
 /// The size of the KV memory is not among them, as vLLM measures it anew at each start.
-const SETTINGS: [Setting; 9] = [
+const SETTINGS: [Setting; 10] = [
     ("engine", |reported| match reported.engine {
         // These pass for a generic server whenever the page that tells them apart times out.
         EngineKind::Tgi | EngineKind::LocalAi => Some(EngineKind::Generic.to_string()),
@@ -86,6 +88,7 @@ const SETTINGS: [Setting; 9] = [
     ("version", |reported| reported.version.clone()),
     ("model", |reported| reported.model.clone()),
     ("origin", |reported| reported.origin.clone()),
+    ("weights file", |reported| reported.weights_file.clone()),
     ("revision", |reported| reported.revision.clone()),
     ("quantization", |reported| reported.quantization.clone()),
     ("context", |reported| Some(reported.context?.to_string())),
@@ -106,6 +109,7 @@ impl Reported {
             engine: facts.engine,
             model: model.map(|model| model.id.clone()),
             origin: model.and_then(|model| model.origin.clone()),
+            weights_file: model.and_then(|model| model.file.clone()),
             revision: model.and_then(|model| model.revision.clone()),
             quantization: model.and_then(|model| model.quantization.clone()),
             context: deployment.context.known().filter(|_| is_loaded),

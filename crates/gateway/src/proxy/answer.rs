@@ -75,7 +75,7 @@ impl Source {
 }
 
 /// The reply to a request that could not be read.
-pub(super) fn unread(error: ParseError, recording: Box<Recording>) -> Response<ReplyBody> {
+pub(super) fn not_understood(error: ParseError, recording: Box<Recording>) -> Response<ReplyBody> {
     match error {
         ParseError::Refused(error) => refused(&error, recording),
         // Most likely nobody is there to hear this, so it is recorded as cancelled.

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode};
+use http_body_util::BodyExt;
 use tailwise_core::{Outcome, Prediction, Role, TokenCount};
 use tailwise_prompt::Calibration;
 use tailwise_protocol::{EngineError, ErrorCode, WholeReply};
@@ -125,7 +126,6 @@ impl Driver {
         let filler = keep_alive_for(self.call.endpoint, self.call.takes_unknown_events);
         let mut trying = Box::pin(async move {
             let answered = self.try_backends().await;
-            self.call.release_body();
             (self, answered)
         });
         // `early_commit` is only set while `trying` is being polled, so it needs no waker.
@@ -153,6 +153,13 @@ impl Driver {
         response.headers_mut().extend(backend.map(|name| (headers::BACKEND, name)));
         response.headers_mut().extend(arm.map(|name| (headers::ARM, name)));
         response
+    }
+
+    /// For a request whose reply nobody waits for, and which so needs no keep-alive.
+    pub(super) async fn run_unobserved(mut self: Box<Self>) {
+        let (answer, _) = self.try_backends().await;
+        let mut reply = self.into_response(answer).into_body();
+        while reply.frame().await.is_some() {}
     }
 
     /// The reply's next bytes. One that breaks off ends in an error event, or else in an error
@@ -211,6 +218,9 @@ impl Driver {
         if let Some((_, model)) = &self.last_attempt {
             self.recording.record.model = Some(model.clone());
         }
+        // Nothing is sent again from here on, and a stream may run for minutes.
+        self.call.release_body();
+        self.retries = Retries::default();
         (answer, backend)
     }
 

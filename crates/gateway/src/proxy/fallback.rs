@@ -67,7 +67,7 @@ impl Fallback {
     ) -> Result<(PoolId, Scope), Refusal> {
         let mut targets = match self.targets.take() {
             Some(targets) => {
-                self.refusal = Some(self.refusal.unwrap_or(refusal).or_more_telling(refusal));
+                self.refusal = Some(self.refusal.unwrap_or(refusal).or_more_informative(refusal));
                 targets
             }
             // This refusal is not kept, as its pool is asked again with the others if it has any
@@ -79,7 +79,8 @@ impl Fallback {
         while targets.pop_front_if(|target| target.is_other_model && !may_change_model).is_some() {}
         let Target { pool, scope, is_other_model } =
             self.targets.insert(targets).pop_front().ok_or(refusal)?;
-        // A client's own model being down says more than any refusal of the other model's.
+        // Once it goes to the other model, the client is told that its own is down, whatever the
+        // other's reason to refuse it.
         self.refusal = self.refusal.or(is_other_model.then_some(refusal));
         if is_other_model && !call.fell_back {
             proxy.telemetry.metrics().fell_back(&self.own_model.name);

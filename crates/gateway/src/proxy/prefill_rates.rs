@@ -21,6 +21,8 @@ const MIN_TOKENS: u32 = 512;
 const MAX_SPREAD: f64 = 2.0;
 /// How long one tenant's rate can hold back another's, if the backend has really become faster.
 const LIFETIME: Duration = Duration::from_secs(3600);
+/// With two, there is another tenant's rate to compare with, whoever is asking.
+const TENANTS_KEPT: usize = 2;
 
 /// For each server and model, the highest rates that two different tenants have seen.
 #[derive(Default)]
@@ -62,7 +64,7 @@ impl PrefillRates {
                 best.push(Seen { tenant, tokens_per_s, at: Instant::now() });
             }
             best.sort_by(|a, b| b.tokens_per_s.total_cmp(&a.tokens_per_s));
-            best.truncate(2);
+            best.truncate(TENANTS_KEPT);
         }
         is_implausible
     }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use tailwise_core::{Record, Role, Trial};
 use tokio::task::JoinSet;
@@ -55,11 +54,7 @@ impl Shadows {
         while tasks.try_join_next().is_some() {}
         tasks.spawn(async move {
             let _place = place;
-            let mut reply = Driver::admit(proxy, caller, call, recording, Some(copy))
-                .respond()
-                .await
-                .into_body();
-            while reply.frame().await.is_some() {}
+            Driver::admit(proxy, caller, call, recording, Some(copy)).run_unobserved().await;
         });
     }
 

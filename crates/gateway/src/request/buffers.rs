@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 
-/// A quarter of the budget is kept for bodies up to this size, so that large ones cannot shut
-/// ordinary requests out.
+/// Bodies over this size may fill only a share of the budget, so that they cannot shut ordinary
+/// requests out.
 const SMALL_BYTES: u64 = 256 << 10;
+const PERCENT_FOR_LARGE: u128 = 75;
 
 #[derive(Default)]
 pub(crate) struct Buffers(Arc<AtomicU64>);
@@ -49,7 +50,8 @@ impl Charge {
     /// False if the budget has no room.
     pub fn grow_to(&mut self, bytes: usize) -> bool {
         let more = (bytes as u64).saturating_sub(self.bytes);
-        let limit = if bytes as u64 > SMALL_BYTES { self.limit / 4 * 3 } else { self.limit };
+        let for_large = (u128::from(self.limit) * PERCENT_FOR_LARGE / 100) as u64;
+        let limit = if bytes as u64 > SMALL_BYTES { for_large } else { self.limit };
         let add = |total: u64| total.checked_add(more).filter(|sum| *sum <= limit);
         let has_room = self.total.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok();
         self.bytes += if has_room { more } else { 0 };

@@ -25,6 +25,9 @@ const MAX_PROMPT_TOKENS: u32 = 2 << 20;
 const ALWAYS_PLAUSIBLE_OUTPUT_TOKENS: u32 = 32_768;
 /// No model writes more in one reply.
 const MAX_OUTPUT_TOKENS: u32 = 262_144;
+/// A context that the operator set may be less than the engine's, so counts of up to this many
+/// times the context are believed.
+const CONTEXT_SLACK: u32 = 2;
 
 #[derive(Clone)]
 pub(crate) struct Call {
@@ -59,12 +62,12 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    /// Stands for the conversation where there is none.
+    /// A hash of the prompt, which assigns an arm to a request that is part of no conversation.
     pub fn fingerprint(&self) -> u64 {
         self.prompt.replay_hashes.last().copied().unwrap_or(0)
     }
 
-    /// With its model's default and cap.
+    /// The output limit, once its model's default and cap have been applied.
     pub fn max_output(&self) -> Option<u32> {
         self.route.parameters.output_limit(self.asked_output).filter(|_| self.endpoint.generates())
     }
@@ -100,9 +103,8 @@ impl Call {
         let prompt = if is_all_text { of_text } else { MAX_PROMPT_TOKENS };
         let output = self.max_output().unwrap_or(u32::MAX);
         let output = output.clamp(ALWAYS_PLAUSIBLE_OUTPUT_TOKENS, MAX_OUTPUT_TOKENS);
-        // A context that the operator set may be less than the engine's.
         let context = context.filter(|_| !self.endpoint.is_opaque());
-        let room = context.map_or(u32::MAX, |tokens| tokens.saturating_mul(2));
+        let room = context.map_or(u32::MAX, |tokens| tokens.saturating_mul(CONTEXT_SLACK));
         let (prompt, output) = (prompt.min(room.saturating_mul(inputs)), output.min(room));
         usage.within(prompt.saturating_mul(self.choices), output.saturating_mul(self.replies()))
     }

@@ -24,6 +24,9 @@ use tower::{Layer, Service};
 use super::routes::{Reply, error_reply, whole_reply};
 use crate::snapshot::{Current, Snapshot};
 
+/// How long a browser may reuse the answer to a preflight.
+const PREFLIGHT_MAX_AGE_SECONDS: u32 = 600;
+
 pub(super) struct AccessLayer(Current);
 
 /// It takes the snapshot that the request will keep, and passes that inwards with it.
@@ -156,7 +159,7 @@ fn preflight(asked: &HeaderMap) -> Reply {
     *response.status_mut() = StatusCode::NO_CONTENT;
     let headers = response.headers_mut();
     headers.insert(ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
-    headers.insert(ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("600"));
+    headers.insert(ACCESS_CONTROL_MAX_AGE, PREFLIGHT_MAX_AGE_SECONDS.into());
     if let Some(names) = asked.get(ACCESS_CONTROL_REQUEST_HEADERS) {
         headers.insert(ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
     }

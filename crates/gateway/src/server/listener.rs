@@ -80,10 +80,7 @@ pub async fn serve<S, B>(
     S::Future: Send + 'static,
     B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
 {
-    // Each connection may need another to its backend.
-    let affordable = getrlimit(Resource::Nofile)
-        .current
-        .map_or(u64::MAX, |files| files.saturating_sub(SPARE_FILES).max(files / 2) / 2);
+    let affordable = getrlimit(Resource::Nofile).current.map_or(u64::MAX, connections_within);
     let graceful = GracefulShutdown::new();
     let (mut connections, mut refusals) = (JoinSet::new(), JoinSet::new());
     let mut shutdown = pin!(shutdown);
@@ -134,6 +131,14 @@ pub async fn serve<S, B>(
     drop(listener);
     let _ = timeout(FLUSH_TIME, graceful.shutdown()).await;
     connections.shutdown().await;
+}
+
+/// How many clients a limit on open files leaves room for. Under a very low limit, the spare files
+/// take no more than half.
+fn connections_within(max_files: u64) -> u64 {
+    /// The client's socket, and one to its backend.
+    const FILES_PER_CONNECTION: u64 = 2;
+    (max_files - SPARE_FILES.min(max_files / 2)) / FILES_PER_CONNECTION
 }
 
 /// Counts each request as open until its reply's body is dropped.

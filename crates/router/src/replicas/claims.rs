@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 use tailwise_cluster::{
-    Charge, Claim, Cluster, Denied, End, Lease, News, Place, Rate, Resource, Start,
+    Charge, Claim, Cluster, Denied, End, Lease as HeldPlace, News, Place, Rate, Resource, Start,
 };
-use tailwise_scheduler::{BackendId, Denial, Ending, Progress, Refusal, Request, Served};
+use tailwise_scheduler::{
+    BackendId, Denial, Ending, Progress, Refusal, Request, Served, TenantRules,
+};
 
 use super::Replicas;
 use crate::fleet::Directory;
@@ -15,7 +17,9 @@ pub(crate) struct Claims {
     cluster: Arc<Cluster>,
     attempts: Arc<DashMap<u64, Progress>>,
     request: Request,
-    places: Vec<Lease>,
+    /// Its tenant's, as last seen. They still apply if the tenant is removed while it waits.
+    rules: Option<TenantRules>,
+    places: Vec<HeldPlace>,
     tokens: Option<Charge>,
     /// It has passed its tenant's limits, which a retry does not claim again.
     is_admitted: bool,
@@ -33,6 +37,7 @@ impl Claims {
             cluster: replicas.cluster.clone(),
             attempts: replicas.attempts.clone(),
             request: request.clone(),
+            rules: None,
             places: Vec::new(),
             tokens: None,
             is_admitted: false,
@@ -42,14 +47,16 @@ impl Claims {
         })
     }
 
-    pub fn reserve(&mut self, tokens: f64) {
-        self.unannounced_tokens = Some(tokens);
+    pub fn admitted(&mut self, directory: &Directory, reserved_tokens: f64) {
+        self.rules = directory.tenants.get(&self.request.tenant).copied();
+        self.unannounced_tokens = Some(reserved_tokens);
     }
 
     /// What it must claim to be sent to this backend.
     pub fn needed(&mut self, directory: &Directory, backend: BackendId) -> Claim {
         let (mut claim, id) = (Claim::default(), self.request.tenant);
-        if let Some(rules) = directory.tenants.get(&id).filter(|_| !self.is_admitted) {
+        self.rules = directory.tenants.get(&id).copied().or(self.rules);
+        if let Some(rules) = self.rules.filter(|_| !self.is_admitted) {
             let rate = |resource, amount| move |per_minute| Rate { resource, per_minute, amount };
             let tokens = self.unannounced_tokens.unwrap_or(0.0);
             claim.rates.extend(rules.requests_per_minute.map(rate(Resource::Requests(id), 1.0)));

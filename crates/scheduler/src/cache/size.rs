@@ -56,6 +56,8 @@ impl CacheScale {
         const TOLERANCE_DIVISOR: u32 = 8;
         /// The factor by which one surprise moves the scale. Nine of them double or halve it.
         const STEP: f64 = 1.08;
+        /// A hit of less than the expected one divided by this shows that blocks were evicted.
+        const MISS_DIVISOR: u32 = 2;
 
         if cached.abs_diff(expected) < TOLERANCE_TOKENS.max(prompt_tokens / TOLERANCE_DIVISOR) {
             return;
@@ -64,7 +66,7 @@ impl CacheScale {
         let is_half_full = self.tokens(stated).is_some_and(|size| index.tokens() > size / 2);
         if cached > expected && index.has_evicted() && is_half_full {
             *self = Self::new(self.0 * STEP);
-        } else if cached < expected / 2 {
+        } else if cached < expected / MISS_DIVISOR {
             *self = Self::new(self.0 * (1.0 / STEP));
         }
     }

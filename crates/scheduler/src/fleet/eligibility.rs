@@ -92,7 +92,8 @@ pub(crate) fn eligible_among(
         }
         if let Some(context) = screen.context_too_short(deployment, backend) {
             let too_long = Refusal::Context { context };
-            unsuitable = Some(unsuitable.map_or(too_long, |other| too_long.or_more_telling(other)));
+            unsuitable =
+                Some(unsuitable.map_or(too_long, |other| too_long.or_more_informative(other)));
             continue;
         }
         is_any_suitable |= !screen.has_reported_lack(deployment);

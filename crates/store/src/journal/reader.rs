@@ -34,8 +34,6 @@ pub struct Query {
     pub prefix_hashes: bool,
     /// Whether to include the copies that shadow experiments send.
     pub shadows: bool,
-    /// Only those of an experiment's epoch with this number.
-    pub epoch: Option<u32>,
     /// Only among this many of the rows that were written last.
     pub newest: Option<u32>,
 }

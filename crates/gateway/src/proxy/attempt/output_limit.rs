@@ -43,6 +43,7 @@ impl OutputCeiling {
             (_, Some(context), Some(prompt)) if prompt >= context => return false,
             // SGLang wants a token to spare.
             (_, Some(context), Some(prompt)) => (context - prompt - 1).max(1),
+            // With no figures to go by, the limit is halved until it fits.
             _ => context.and_then(|tokens| self.safe_room(tokens)).unwrap_or(sent).min(sent / 2),
         };
         self.lowerings += 1;
@@ -52,7 +53,11 @@ impl OutputCeiling {
 
     /// What the prompt very likely leaves, unless the estimate's margin takes up most of that.
     fn safe_room(&self, context: u32) -> Option<u32> {
+        /// With room for fewer margins than this, subtracting one would cut the reply by too much.
+        const MIN_ROOM_IN_MARGINS: u32 = 2;
         let Count { tokens, margin } = self.prompt;
-        context.checked_sub(tokens.saturating_add(margin)).filter(|room| *room > 2 * margin)
+        context
+            .checked_sub(tokens.saturating_add(margin))
+            .filter(|room| *room > MIN_ROOM_IN_MARGINS * margin)
     }
 }

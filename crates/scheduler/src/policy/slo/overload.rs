@@ -4,7 +4,8 @@
 //! `defer` it takes room that no other request wants, until it has *aged* and goes first.
 //!
 //! Long prompts are the first to yield, so lasting overload would starve them. Each request that
-//! starts therefore adds credit to its tenant's *reserved share*, on which they start.
+//! starts therefore adds credit to its tenant's *reserved share*, and a long prompt that has
+//! yielded may spend that credit to start after all.
 
 use std::time::Duration;
 

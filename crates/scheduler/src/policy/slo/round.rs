@@ -155,7 +155,8 @@ impl<'a> Round<'a> {
         let selections = lay_out(view, &mut self.plans, &waiters);
         for (nth, (waiter, selection)) in waiters.iter().zip(selections).enumerate() {
             let is_promoted = nth < promoted;
-            // Protection keeps a request's place, but under `reject` it must not start late.
+            // A request that may not be made to yield keeps its place in the plan. Under `reject`
+            // it is still not started if it would be late.
             let may_start = |selection: &Selection| {
                 !waiter.rejects || is_promoted || !is_too_risky(selection, 0.0, waiter)
             };
@@ -201,9 +202,10 @@ impl<'a> Round<'a> {
         }
     }
 
-    /// A request that has yielded takes its cheapest backend if that is free. With no deadline left
-    /// to meet, it also takes an idle one, or a fairly quick one that a later turn would get.
-    /// Otherwise it waits, and keeps the backend that it waits for from later turns.
+    /// Places a request that has yielded. It starts on its cheapest backend if that is free now. If
+    /// its deadline has passed (`is_hopeless`), it also accepts another backend that is idle, or one
+    /// that is nearly as quick and would otherwise go to a request behind it. If it cannot start, it
+    /// books the backend that it waits for, so that requests behind it do not take that.
     fn place_in_leftover_room(&mut self, waiter: &Waiter, is_hopeless: bool) {
         let Some(selection) = place(self.view, &self.plans, waiter) else { return };
         let max_ttft = selection.choice.estimate.ttft + self.view.pool.time_scale();
@@ -265,7 +267,8 @@ impl<'a> Round<'a> {
                 }
             };
         waiter.find_unavoidable_risk(&self.plans);
-        // Batch's own share may use the headroom, or it would never find room under load.
+        // Batch requests usually leave some capacity free for interactive ones. In the turn that is
+        // reserved for them they may use it, or under load they would never find room.
         waiter.demand.is_deprioritized &= self.kind != TurnKind::BatchShare;
         for candidate in &waiter.candidates {
             self.wanted[candidate.deployment] = true;

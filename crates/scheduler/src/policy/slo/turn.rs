@@ -58,7 +58,8 @@ pub(super) fn turns(view: PoolView<'_>, random: u64) -> impl Iterator<Item = Tur
     batch_share.into_iter().chain(near_deadline(view)).chain(own)
 }
 
-/// The shared turn of the tenants that are like the least served one.
+/// A turn that several tenants share, so that a request near its deadline can go before those of
+/// the least served tenant. Only tenants with a similar claim and backlog take part.
 fn near_deadline(PoolView { pool, queue, .. }: PoolView<'_>) -> Option<Turn> {
     /// A tenant with this many times the front tenant's backlog is not just in a burst.
     const MAX_BACKLOG_RATIO: usize = 4;
