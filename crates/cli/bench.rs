@@ -289,8 +289,10 @@ fn targets(
         let (key, value) = label.split_once('=').context("write --label KEY=VALUE")?;
         let (owner, key) =
             key.rsplit_once(':').map_or((None, key), |(owner, key)| (Some(owner), key));
-        let mut owners =
-            targets.iter_mut().filter(|it| owner.is_none_or(|owner| it.name == owner)).peekable();
+        let mut owners = targets
+            .iter_mut()
+            .filter(|target| owner.is_none_or(|owner| target.name == owner))
+            .peekable();
         ensure!(owners.peek().is_some(), "--label {label}: no --url has that name");
         owners.for_each(|target| drop(target.labels.insert(key.into(), value.into())));
     }

@@ -61,7 +61,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             max_conversations: MAX_CONVERSATIONS,
             seed,
         };
-        let loads = (0..).zip(TRAFFIC).map(|it| tokio::spawn(load(it).run()).abort_handle());
+        let loads =
+            (0..).zip(TRAFFIC).map(|traffic| tokio::spawn(load(traffic).run()).abort_handle());
         let tasks: Vec<_> =
             loads.chain([tokio::spawn(show_figures(data_dir)).abort_handle()]).collect();
         let stop = async || {

@@ -67,7 +67,7 @@ fn write_csv(selection: &Selection, out: impl Write) -> anyhow::Result<Vec<Missi
     let mut header = Some(fields(&blank));
     let mut writer = csv::Writer::from_writer(out);
     let mut write_header = |writer: &mut csv::Writer<_>| {
-        header.take().map_or(Ok(()), |it| writer.write_record(it.keys()))
+        header.take().map_or(Ok(()), |names| writer.write_record(names.keys()))
     };
     let missing = selection.each_record(false, |record| {
         write_header(&mut writer)?;

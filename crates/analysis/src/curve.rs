@@ -61,8 +61,11 @@ impl Curve {
     }
 
     pub(crate) fn plateau(&self) -> Option<&Row> {
-        let best =
-            self.sound_points().map(Row::throughput).reduce(f64::max).filter(|it| *it > 0.0)?;
+        let best = self
+            .sound_points()
+            .map(Row::throughput)
+            .reduce(f64::max)
+            .filter(|throughput| *throughput > 0.0)?;
         let start = self.sound_points().find(|point| point.throughput() >= PLATEAU * best)?;
         (self.sound_points().next_back()?.concurrency() >= 1.8 * start.concurrency())
             .then_some(start)
@@ -70,15 +73,15 @@ impl Curve {
 
     /// Total tokens a second, on the line between the nearest points; `None` outside them.
     pub fn throughput_at(&self, concurrency: f64) -> Option<f64> {
-        let below = self.sound_points().rfind(|it| it.concurrency() <= concurrency + 1e-9)?;
-        let above = self.sound_points().find(|it| it.concurrency() >= concurrency - 1e-9)?;
+        let below = self.sound_points().rfind(|point| point.concurrency() <= concurrency + 1e-9)?;
+        let above = self.sound_points().find(|point| point.concurrency() >= concurrency - 1e-9)?;
         let width = (above.concurrency() - below.concurrency()).max(1e-9);
         let way = ((concurrency - below.concurrency()) / width).clamp(0.0, 1.0);
         Some(below.throughput() + (above.throughput() - below.throughput()) * way)
     }
 
     pub fn nearest(&self, concurrency: f64) -> Option<&Row> {
-        let distance = |it: &Row| (it.concurrency() / concurrency).ln().abs();
+        let distance = |point: &Row| (point.concurrency() / concurrency).ln().abs();
         self.sound_points().min_by(|a, b| distance(a).total_cmp(&distance(b)))
     }
 }

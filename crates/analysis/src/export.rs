@@ -51,9 +51,9 @@ pub fn exported(record: &Record) -> Value {
             "output_tokens_estimated": output_tokens.map(|count| count.estimated),
         }),
         json!({
-            "predicted_prompt_tokens": prediction.map(|it| it.prompt_tokens),
-            "predicted_cached_tokens": prediction.map(|it| it.cached_tokens),
-            "predicted_ttft_ms": prediction.map(|it| ms(it.ttft)),
+            "predicted_prompt_tokens": prediction.map(|predicted| predicted.prompt_tokens),
+            "predicted_cached_tokens": prediction.map(|predicted| predicted.cached_tokens),
+            "predicted_ttft_ms": prediction.map(|predicted| ms(predicted.ttft)),
             "concurrency": record.concurrency,
             "slots": engine_state.slots,
             "kv_tokens": engine_state.kv_tokens,

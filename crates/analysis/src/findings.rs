@@ -27,16 +27,20 @@ pub fn of_curves(curves: &[Curve], crossings: &[Crossing]) -> Vec<Finding> {
     let of_each = curves.iter().flat_map(|curve| {
         [shape::plateau(curve), shape::slo_limit(curve), errors(curve), preemptions(curve)]
     });
-    of_each.chain(crossings.iter().map(|it| shape::crossing(it, curves))).flatten().collect()
+    of_each
+        .chain(crossings.iter().map(|crossing| shape::crossing(crossing, curves)))
+        .flatten()
+        .collect()
 }
 
 pub(crate) fn slo(total: &Row, is_whole: bool) -> Option<Finding> {
     let (held, target) = total.slo_held.zip(total.slo_percentile)?;
     let judged = total.slo_met + total.slo_missed;
     let needed = (100.0 / (100.0 - target).max(1e-3)).round();
-    let caveat = match (judged as f64) < needed {
-        true => format!("; it takes {needed} requests to judge that target"),
-        false => String::new(),
+    let caveat = if (judged as f64) < needed {
+        format!("; it takes {needed} requests to judge that target")
+    } else {
+        String::new()
     };
     Some(Finding {
         kind: if held { "slo_held" } else { "slo_failed" },

@@ -74,7 +74,7 @@ impl Samples {
         let usual = self.usual.drain().map(|micros| Duration::from_micros(micros.into()));
         usual
             .chain(self.longer.drain(..))
-            .for_each(|it| histogram.count(Gaps::bucket_for(it).into(), 1));
+            .for_each(|latency| histogram.count(Gaps::bucket_for(latency).into(), 1));
     }
 
     pub fn absorb(&mut self, mut other: Self) {

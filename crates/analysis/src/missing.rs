@@ -25,7 +25,7 @@ impl Missing {
     pub(crate) fn of(losses: impl IntoIterator<Item = Loss>) -> Vec<Self> {
         let mut merged: Vec<Loss> = Vec::new();
         for loss in losses {
-            match merged.iter_mut().find(|it| it.cause == loss.cause) {
+            match merged.iter_mut().find(|earlier| earlier.cause == loss.cause) {
                 Some(same) => *same = same.with(loss),
                 None => merged.push(loss),
             }

@@ -87,5 +87,9 @@ impl Overview {
 }
 
 fn ttft_target_ms(record: &Record) -> Option<f64> {
-    record.slo.ttft.filter(|_| record.outcome == Outcome::Ok).map(|it| it.as_secs_f64() * 1e3)
+    record
+        .slo
+        .ttft
+        .filter(|_| record.outcome == Outcome::Ok)
+        .map(|target| target.as_secs_f64() * 1e3)
 }

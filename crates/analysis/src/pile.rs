@@ -40,9 +40,9 @@ impl Pile {
     pub fn nth_smallest(&mut self, rank: usize) -> u32 {
         self.close_run();
         let below = |value: u32| -> usize {
-            self.runs.iter().map(|run| run.partition_point(|it| *it < value)).sum()
+            self.runs.iter().map(|run| run.partition_point(|other| *other < value)).sum()
         };
-        let with = |found, bit: u32| Some(found | 1 << bit).filter(|it| below(*it) <= rank);
+        let with = |found, bit: u32| Some(found | 1 << bit).filter(|value| below(*value) <= rank);
         (0..u32::BITS).rev().fold(0, |found, bit| with(found, bit).unwrap_or(found))
     }
 

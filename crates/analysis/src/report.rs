@@ -59,7 +59,10 @@ impl Report {
         let mut records: Vec<_> = records.into_iter().collect();
         records.sort_by_key(|record| end(record.borrow()));
         let mut builder = Builder::new(by, true);
-        records.iter().rev().try_for_each(|it| builder.add(Box::new(it.borrow().clone())))?;
+        records
+            .iter()
+            .rev()
+            .try_for_each(|record| builder.add(Box::new(record.borrow().clone())))?;
         builder.finish(Vec::new())
     }
 }
@@ -123,9 +126,10 @@ impl Builder {
             Some(group) => group,
             None if is_full => return Err(Error::TooManyGroups),
             None => self.groups.entry(self.values.clone()).or_insert(
-                match self.by.contains(&Key::Concurrency) {
-                    true => Group::ByLevel(Sweep::new(Levels::Each)),
-                    false => Group::Whole(Box::default()),
+                if self.by.contains(&Key::Concurrency) {
+                    Group::ByLevel(Sweep::new(Levels::Each))
+                } else {
+                    Group::Whole(Box::default())
                 },
             ),
         };

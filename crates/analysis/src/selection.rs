@@ -85,8 +85,11 @@ impl Selection {
     }
 
     fn readers(&self) -> Result<Vec<Reader>, Error> {
-        let mut readers: Vec<_> =
-            self.data_dirs.iter().map(|it| Reader::open(it)).collect::<Result<_, _>>()?;
+        let mut readers: Vec<_> = self
+            .data_dirs
+            .iter()
+            .map(|data_dir| Reader::open(data_dir))
+            .collect::<Result<_, _>>()?;
         let mut paths = HashSet::new();
         readers.retain(|reader| paths.insert(reader.path().to_owned()));
         Ok(readers)
@@ -94,7 +97,7 @@ impl Selection {
 
     pub(crate) fn admits(&self, record: &Record) -> bool {
         let has = |key: &Key, wanted: &[String]| {
-            key.name_in(record).is_some_and(|name| wanted.iter().any(|it| it == name))
+            key.name_in(record).is_some_and(|name| wanted.iter().any(|value| value == name))
         };
         self.filters.iter().all(|(key, wanted)| has(key, wanted))
     }
@@ -114,7 +117,9 @@ fn latest(
     let rank = |journal: &mut Peekable<Figures>| {
         journal.peek().map(|next| (next.is_err(), next.as_deref().ok().map(end)))
     };
-    let (_, journal) =
-        journals.iter_mut().map(|it| (rank(it), it)).max_by_key(|(rank, _)| *rank)?;
+    let (_, journal) = journals
+        .iter_mut()
+        .map(|journal| (rank(journal), journal))
+        .max_by_key(|(rank, _)| *rank)?;
     journal.next()
 }

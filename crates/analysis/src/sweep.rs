@@ -89,7 +89,7 @@ impl Sweep {
         let span = micros(record.e2e.saturating_sub(dispatched)).max(1);
         let first_token = record.ttft.filter(|_| record.tpot.is_some());
         let flowing =
-            first_token.map_or(span, |it| micros(record.e2e.saturating_sub(it)).clamp(1, span));
+            first_token.map_or(span, |ttft| micros(record.e2e.saturating_sub(ttft)).clamp(1, span));
         let rate = f64::from(record.output_tokens.map_or(0, |count| count.tokens)) / flowing as f64;
         let running = Some(Running { record, rate, at_end: (self.now, self.request_micros) });
         let slot = self.vacant.pop().unwrap_or_else(|| {
@@ -109,11 +109,13 @@ impl Sweep {
     }
 
     fn pass_to(&mut self, time: i64, mut placed: impl FnMut(&Record, u32)) {
-        while let Some(&(at, is_first_token, slot)) = self.events.peek().filter(|it| it.0 >= time) {
+        while let Some(&(at, is_first_token, slot)) =
+            self.events.peek().filter(|event| event.0 >= time)
+        {
             self.events.pop();
             self.advance(at);
             if is_first_token {
-                self.rate -= self.running[slot].as_ref().map_or(0.0, |it| it.rate);
+                self.rate -= self.running[slot].as_ref().map_or(0.0, |request| request.rate);
             } else if let Some(Running { record, at_end, .. }) = self.running[slot].take() {
                 let mean = (self.request_micros - at_end.1) / (at_end.0 - at) as f64;
                 let level = (mean.round() as u32).max(1);
@@ -176,7 +178,8 @@ impl Cell {
 mod tests {
     #[test]
     fn bands_end_at_powers_of_two_and_half_way_between() {
-        let ends: Vec<_> = (1..70).filter(|it| super::band(it + 1) != super::band(*it)).collect();
+        let ends: Vec<_> =
+            (1..70).filter(|level| super::band(level + 1) != super::band(*level)).collect();
         assert_eq!(ends, [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64]);
         assert_eq!([4, 5, 7, 9].map(super::band), [4, 5, 6, 7]);
     }

@@ -64,9 +64,10 @@ impl Tally {
     }
 
     pub fn add(&mut self, record: &Record) {
-        let is_last =
-            |it: &Arc<_>| self.last_labels.as_ref().is_some_and(|last| Arc::ptr_eq(last, it));
-        if let Some(labels) = record.labels.as_ref().filter(|it| !is_last(it)) {
+        let is_last = |labels: &Arc<_>| {
+            self.last_labels.as_ref().is_some_and(|last| Arc::ptr_eq(last, labels))
+        };
+        if let Some(labels) = record.labels.as_ref().filter(|labels| !is_last(labels)) {
             self.labels.insert(labels.clone());
             self.last_labels = Some(labels.clone());
         }

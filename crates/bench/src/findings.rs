@@ -18,9 +18,10 @@ const QUEUEING: (f64, f64) = (1.5, 1.4);
 const SECOND_SLOT: f64 = 1.3;
 
 pub(crate) fn of(target: &Measured) -> impl Iterator<Item = Finding> {
-    let limits = match target.searches.is_empty() {
-        true => [plateau(target), slo_limit(target), growing_queue(target)],
-        false => [highest_rate(target), None, None],
+    let limits = if target.searches.is_empty() {
+        [plateau(target), slo_limit(target), growing_queue(target)]
+    } else {
+        [highest_rate(target), None, None]
     };
     [bottleneck(target), failures(target)].into_iter().chain(limits).flatten()
 }
@@ -79,9 +80,10 @@ fn plateau(target: &Measured) -> Option<Finding> {
     let start =
         points.find(|point| has_one_slot(point) || point.figures.throughput() >= PLATEAU * best)?;
     let level = start.concurrency?;
-    let (kind, shape) = match has_one_slot(start) {
-        true => ("one_at_a_time", "serves one request at a time".into()),
-        false => ("plateau", format!("plateaus at concurrency {level}")),
+    let (kind, shape) = if has_one_slot(start) {
+        ("one_at_a_time", "serves one request at a time".into())
+    } else {
+        ("plateau", format!("plateaus at concurrency {level}"))
     };
     let effect = if queues_after(start) { "make its TTFT grow" } else { "slow each other" };
     let [ttft, tpot] = [ttft(start), tpot(start)].map(|medians| medians.map(figure).join(" to "));

@@ -35,8 +35,9 @@ impl FromStr for Lengths {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let count =
-            |text: &str| text.trim().parse().ok().filter(|it| (1..=MOST_TOKENS).contains(it));
+        let count = |text: &str| {
+            text.trim().parse().ok().filter(|tokens| (1..=MOST_TOKENS).contains(tokens))
+        };
         let (least, most) = text.split_once("..").unwrap_or((text, text));
         let lengths = match text.strip_prefix("lognormal:") {
             Some(median) => count(median).map(Self::Around),
@@ -95,7 +96,9 @@ mod tests {
             );
         }
         assert!(
-            ["0", "9..3", "lognormal:", "1.5", ""].iter().all(|it| it.parse::<Lengths>().is_err())
+            ["0", "9..3", "lognormal:", "1.5", ""]
+                .iter()
+                .all(|text| text.parse::<Lengths>().is_err())
         );
     }
 }

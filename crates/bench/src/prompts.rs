@@ -134,12 +134,11 @@ fn span(trace: &Trace) -> Duration {
 
 fn describe(Reading { trace, format, unit, rows, empty, too_long }: &Reading) -> String {
     let (count, seconds) = (trace.calls.len(), span(trace).as_secs_f64());
-    let pace = match seconds > 0.0 {
-        true => {
-            let [seconds, rate] = [seconds, trace.rate()].map(|amount| figure(Some(amount)));
-            format!("over {seconds} s, {rate} requests a second")
-        }
-        false => "all at once".into(),
+    let pace = if seconds > 0.0 {
+        let [seconds, rate] = [seconds, trace.rate()].map(|amount| figure(Some(amount)));
+        format!("over {seconds} s, {rate} requests a second")
+    } else {
+        "all at once".into()
     };
     let times = unit
         .map(TimeUnit::name)
@@ -170,7 +169,7 @@ fn hash_of(trace: &Trace) -> String {
     for call in &trace.calls {
         let at = (call.at - trace.calls[0].at).as_micros() as u64;
         let numbers = [at, call.input_tokens.into(), call.output_tokens.into()];
-        numbers.iter().chain(&call.block_ids).for_each(|it| hash.update(&it.to_le_bytes()));
+        numbers.iter().chain(&call.block_ids).for_each(|number| hash.update(&number.to_le_bytes()));
     }
     format!("{:016x}", hash.digest())
 }

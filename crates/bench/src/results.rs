@@ -165,7 +165,7 @@ impl Sample {
         self.ttft_ms = stream.first_token.map(|at| milliseconds(at.since(Moment::ORIGIN)));
         let later_tokens = self.output_tokens.saturating_sub(1);
         self.tpot_ms =
-            stream.decode_time().and_then(|it| it.checked_div(later_tokens)).map(milliseconds);
+            stream.decode_time().and_then(|time| time.checked_div(later_tokens)).map(milliseconds);
         self.e2e_ms = milliseconds(e2e);
         self.gaps_total_ms = milliseconds(stream.gaps.total());
         self.gaps = stream.gaps.buckets().into();

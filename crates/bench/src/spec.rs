@@ -77,10 +77,11 @@ impl Spec {
         match &self.load {
             Load::Concurrency(levels) => {
                 ensure!(
-                    levels.iter().all(|it| (1..=MAX_IN_FLIGHT).contains(it)),
+                    levels.iter().all(|clients| (1..=MAX_IN_FLIGHT).contains(clients)),
                     "--concurrency must be from 1 to {MAX_IN_FLIGHT}"
                 );
-                let least = levels.iter().max().map_or(0, |it| *it as usize * self.turns());
+                let least =
+                    levels.iter().max().map_or(0, |clients| *clients as usize * self.turns());
                 ensure!(
                     self.requests.is_none_or(|count| count as usize >= least),
                     "--requests must be at least {least}, or that concurrency is never reached"
@@ -101,7 +102,7 @@ impl Spec {
         }
         let counts = [self.requests.unwrap_or(1), self.repeats, self.warm_up.max(1)];
         ensure!(
-            counts.iter().all(|it| (1..=MAX_REQUESTS).contains(it)),
+            counts.iter().all(|count| (1..=MAX_REQUESTS).contains(count)),
             "--requests and --repeats must be from 1 to {MAX_REQUESTS}, and --warm-up no more"
         );
         ensure!(self.timeout_s > 0.0, "--timeout must be longer than zero");

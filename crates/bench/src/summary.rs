@@ -26,8 +26,10 @@ impl Summary {
         for (nth, (file, results)) in files.iter().enumerate() {
             notes.extend(results.trace_note.clone().filter(|note| !notes.contains(note)));
             for contract in &results.targets {
-                let namesakes =
-                    files.iter().flat_map(|it| &it.1.targets).filter(|it| it.name == contract.name);
+                let namesakes = files
+                    .iter()
+                    .flat_map(|file| &file.1.targets)
+                    .filter(|other| other.name == contract.name);
                 let name = if namesakes.count() > 1 {
                     format!("{file}: {}", contract.name)
                 } else {
@@ -73,25 +75,29 @@ impl Summary {
 
     fn contracts(&self) -> Sheet {
         let line = |field: &str, value: fn(&Contract) -> Option<String>| {
-            let values =
-                self.targets.iter().map(|it| value(&it.contract).unwrap_or("unknown".into()));
+            let values = self
+                .targets
+                .iter()
+                .map(|target| value(&target.contract).unwrap_or("unknown".into()));
             [field.to_owned()].into_iter().chain(values).collect::<Vec<_>>()
         };
         let rows = vec![
-            line("model", |it| Some(it.model.clone())),
-            line("revision", |it| Some(it.revision.as_ref()?.chars().take(16).collect())),
-            line("quantization", |it| it.quantization.clone()),
-            line("tokenizer", |it| it.tokenizer.clone()),
-            line("engine", |it| it.engine.clone()),
-            line("version", |it| it.engine_version.clone()),
-            line("context", |it| Some(it.context?.to_string())),
-            line("slots", |it| Some(it.slots?.to_string())),
-            line("hardware", |it| {
-                let pairs = it.labels.iter().map(|(name, value)| format!("{name}={value}"));
+            line("model", |contract| Some(contract.model.clone())),
+            line("revision", |contract| {
+                Some(contract.revision.as_ref()?.chars().take(16).collect())
+            }),
+            line("quantization", |contract| contract.quantization.clone()),
+            line("tokenizer", |contract| contract.tokenizer.clone()),
+            line("engine", |contract| contract.engine.clone()),
+            line("version", |contract| contract.engine_version.clone()),
+            line("context", |contract| Some(contract.context?.to_string())),
+            line("slots", |contract| Some(contract.slots?.to_string())),
+            line("hardware", |contract| {
+                let pairs = contract.labels.iter().map(|(name, value)| format!("{name}={value}"));
                 pairs.reduce(|all, pair| format!("{all}, {pair}"))
             }),
         ];
-        let headings = line("", |it| Some(it.name.clone()));
+        let headings = line("", |contract| Some(contract.name.clone()));
         Sheet { title: "Measured on".into(), name_columns: headings.len(), headings, rows }
     }
 

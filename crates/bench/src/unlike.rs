@@ -49,9 +49,10 @@ impl Differences {
 
     pub fn finding(&self) -> Option<Finding> {
         let (names, all) = (&self.names, [&self.certain[..], &self.doubts].concat());
-        let (kind, text) = match self.allow_comparison() {
-            true => ("comparability_unknown", format!("{names} may not be comparable.")),
-            false => ("not_comparable", format!("{names} are not comparable, so none is ahead.")),
+        let (kind, text) = if self.allow_comparison() {
+            ("comparability_unknown", format!("{names} may not be comparable."))
+        } else {
+            ("not_comparable", format!("{names} are not comparable, so none is ahead."))
         };
         let evidence = format!("Their {}.", all.join("; their "));
         (!all.is_empty()).then_some(Finding { kind, text, evidence })

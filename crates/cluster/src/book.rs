@@ -165,8 +165,9 @@ impl Book {
     }
 
     fn decide_alone(&mut self, call: Call) -> Outcome {
-        let judged = call.claims.into_iter().map(|it| self.judge_alone(it)).collect();
-        let allowances = call.wants.into_iter().map(|it| (it, self.portion.of(it.cap))).collect();
+        let judged = call.claims.into_iter().map(|claim| self.judge_alone(claim)).collect();
+        let allowances =
+            call.wants.into_iter().map(|place| (place, self.portion.of(place.cap))).collect();
         self.take_wants(judged, allowances)
     }
 

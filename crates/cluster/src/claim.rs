@@ -87,8 +87,8 @@ pub struct Charge {
 impl Grant {
     /// The book has counted the claim as held.
     pub(crate) fn of(claim: &Claim, cluster: &Arc<Cluster>) -> Self {
-        let lease = |it: &Place| Lease { resource: it.resource, cluster: cluster.clone() };
-        let tokens = claim.rates.iter().find(|it| matches!(it.resource, Resource::Tokens(_)));
+        let lease = |place: &Place| Lease { resource: place.resource, cluster: cluster.clone() };
+        let tokens = claim.rates.iter().find(|rate| matches!(rate.resource, Resource::Tokens(_)));
         Self {
             leases: claim.places.iter().map(lease).collect(),
             tokens: tokens.map(|&reserved| Charge {

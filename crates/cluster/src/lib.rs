@@ -88,7 +88,9 @@ impl Cluster {
 
     /// A new address or password counts from the next connection.
     pub fn configure(&self, settings: tailwise_config::Cluster) {
-        let address = |it: &tailwise_config::Cluster| it.redis.get_connection_info().addr().clone();
+        let address = |settings: &tailwise_config::Cluster| {
+            settings.redis.get_connection_info().addr().clone()
+        };
         let before = std::mem::replace(&mut *self.settings.lock(), settings.clone());
         if address(&before) != address(&settings) {
             *self.connection.lock() = None;

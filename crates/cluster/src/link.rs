@@ -100,9 +100,9 @@ async fn connect(cluster: &Arc<Cluster>, host: &Arc<dyn Host>) -> RedisResult<St
     let on_push = move |push: PushInfo| {
         let message = Msg::from_push_info(push);
         if let Some((peer, news)) =
-            message.and_then(|it| news::read(it.get_payload_bytes(), listener.id))
+            message.and_then(|message| news::read(message.get_payload_bytes(), listener.id))
         {
-            let frees_a_place = news.iter().any(|it| matches!(it, News::Ended(..)));
+            let frees_a_place = news.iter().any(|item| matches!(item, News::Ended(..)));
             host.hear(peer, news);
             if frees_a_place && !listener.book.lock().wanted.is_empty() {
                 listener.has_work.notify_one();

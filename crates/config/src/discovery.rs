@@ -43,7 +43,7 @@ impl Spelt for Discover {
 impl Group {
     /// The name to resolve, if its members come from DNS.
     pub fn host(&self) -> Option<&str> {
-        self.template.as_ref().map(|it| it.url.host.as_str())
+        self.template.as_ref().map(|template| template.url.host.as_str())
     }
 }
 
@@ -101,7 +101,8 @@ fn into_member(template: Backend) -> Backend {
 impl Config {
     /// Adds a backend for each address of each DNS entry, unless one is already there.
     pub fn with_members(mut self, addresses: &Addresses) -> Self {
-        let mut taken: HashSet<_> = self.backends.iter().map(|it| it.url.to_string()).collect();
+        let mut taken: HashSet<_> =
+            self.backends.iter().map(|backend| backend.url.to_string()).collect();
         for template in self.groups.iter().filter_map(|group| group.template.as_ref()) {
             for address in addresses.get(&template.url.host).into_iter().flatten() {
                 let url = BackendUrl { address: Some(*address), ..template.url.clone() };
@@ -115,7 +116,10 @@ impl Config {
 
     /// The names of the `[backends]` tables, which models and experiments refer to.
     pub(crate) fn entries(&self) -> Vec<&str> {
-        let single = self.backends.iter().filter(|it| it.group.is_none());
-        single.map(|it| &*it.name).chain(self.groups.iter().map(|it| &*it.name)).collect()
+        let single = self.backends.iter().filter(|backend| backend.group.is_none());
+        single
+            .map(|backend| &*backend.name)
+            .chain(self.groups.iter().map(|group| &*group.name))
+            .collect()
     }
 }

@@ -43,12 +43,13 @@ impl Edits {
         check_models(base, &added)?;
         self.added.remove(name);
         let present = self.over(base).backends;
-        if present.iter().any(|it| it.name == name) || base.groups.iter().any(|it| it.name == name)
+        if present.iter().any(|backend| backend.name == name)
+            || base.groups.iter().any(|group| group.name == name)
         {
             return Err(format!(
                 "the config file defines {name:?}; change it there, or remove it first"
             ));
-        } else if let Some(twin) = present.iter().find(|it| it.url == added.backend.url) {
+        } else if let Some(twin) = present.iter().find(|backend| backend.url == added.backend.url) {
             return Err(format!("{:?} has the same URL, so slots would count twice", twin.name));
         } else if present.len() >= MAX_BACKENDS {
             return Err(format!("there are {MAX_BACKENDS} backends; remove one first"));
@@ -60,7 +61,8 @@ impl Edits {
     /// Takes back an addition that was checked when it was made. [`Self::rebase`] must follow.
     pub fn restore(&mut self, name: &str, table: Map<String, Value>) -> Result<(), String> {
         let added = read(name, table)?;
-        if let Some((twin, _)) = self.added.iter().find(|it| it.1.backend.url == added.backend.url)
+        if let Some((twin, _)) =
+            self.added.iter().find(|other| other.1.backend.url == added.backend.url)
         {
             return Err(format!("{twin:?} has the same URL"));
         }
@@ -85,26 +87,28 @@ impl Edits {
 
     /// Forgets the edits that a new file has caught up with.
     pub fn rebase(&mut self, base: &Config) -> Ended {
-        let is_gone = |name: &String| base.backends.iter().all(|it| it.name != *name);
+        let is_gone = |name: &String| base.backends.iter().all(|backend| backend.name != *name);
         let removed = self.removed.extract_if(.., is_gone).collect();
-        let kept = || base.backends.iter().filter(|it| !self.removed.contains(&it.name));
+        let kept = || base.backends.iter().filter(|backend| !self.removed.contains(&backend.name));
         let in_file = self.added.extract_if(.., |name, added| {
-            kept().any(|it| it.name == *name || it.url == added.backend.url)
+            kept().any(|backend| backend.name == *name || backend.url == added.backend.url)
         });
         Ended { added: in_file.map(|(name, _)| name).collect(), removed }
     }
 
     pub fn over(&self, base: &Config) -> Config {
         let mut config = base.clone();
-        config.backends.retain(|it| !self.removed.contains(&it.name));
+        config.backends.retain(|backend| !self.removed.contains(&backend.name));
         config.backends.extend(self.added.values().map(|added| added.backend.clone()));
         for model in &mut config.models {
             let Some(members) = &mut model.members else { continue };
             // A backend that is put back under its name keeps its place in the models.
-            members.retain(|it| !self.removed.contains(&it.backend) || self.has_added(&it.backend));
+            members.retain(|member| {
+                !self.removed.contains(&member.backend) || self.has_added(&member.backend)
+            });
             let joining = self.added.values().flat_map(|added| &added.members);
             for (_, member) in joining.filter(|(public_name, _)| *public_name == model.name) {
-                members.retain(|it| it.backend != member.backend);
+                members.retain(|listed| listed.backend != member.backend);
                 members.push(member.clone());
             }
         }
@@ -142,8 +146,12 @@ fn read(name: &str, mut table: Map<String, Value>) -> Result<Added, String> {
 }
 
 fn check_models(base: &Config, added: &Added) -> Result<(), String> {
-    let listing: Vec<_> =
-        base.models.iter().filter(|it| it.members.is_some()).map(|it| it.name.as_str()).collect();
+    let listing: Vec<_> = base
+        .models
+        .iter()
+        .filter(|model| model.members.is_some())
+        .map(|model| model.name.as_str())
+        .collect();
     let unlisted = added.members.iter().find(|(name, _)| !listing.contains(&name.as_str()));
     let Some((name, _)) = unlisted else { return Ok(()) };
     let hint = if listing.is_empty() { "leave it out".into() } else { suggest(name, &listing) };

@@ -70,9 +70,12 @@ impl Error {
     fn at(path: &Path, text: &str, offset: usize, key: &[String], fix: String) -> Self {
         let line = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
         let is_bare = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
-        let spell = |part: &String| match part.chars().all(is_bare) && !part.is_empty() {
-            true => part.clone(),
-            false => format!("{part:?}"),
+        let spell = |part: &String| {
+            if part.chars().all(is_bare) && !part.is_empty() {
+                part.clone()
+            } else {
+                format!("{part:?}")
+            }
         };
         let key = match key {
             [] => "the file".to_owned(),
@@ -106,8 +109,9 @@ pub fn without_passwords(message: &str) -> String {
 /// A value in the wrong place may be a secret, and the line and the key say enough. Only a short
 /// word where a word belongs is taken for a misspelling, and quoted.
 fn without_value(message: &str, written: &str, key: &[String]) -> String {
-    let mismatch =
-        ["invalid type: ", "invalid value: "].iter().find_map(|it| message.strip_prefix(it));
+    let mismatch = ["invalid type: ", "invalid value: "]
+        .iter()
+        .find_map(|prefix| message.strip_prefix(prefix));
     if let Some((found, expected)) = mismatch.and_then(|rest| rest.rsplit_once(", expected ")) {
         let kind = found.split(['"', '`']).next().unwrap_or_default().trim_end();
         return format!("invalid type: {kind}, expected {expected}");
@@ -162,7 +166,7 @@ fn explain(message: &str, key: &[String]) -> String {
         format!("add the missing key {}", quoted.next().unwrap_or_default())
     } else if let Some((_, expected)) = message
         .rsplit_once(", expected ")
-        .filter(|_| key.len() <= 2 && key.first().is_some_and(|it| it == "tenants"))
+        .filter(|_| key.len() <= 2 && key.first().is_some_and(|table| table == "tenants"))
     {
         // What stands in a tenant's place is likely to be its key.
         format!("expected {}", expected.replace("a map", "[tenants.NAME] tables"))

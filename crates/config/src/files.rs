@@ -45,7 +45,7 @@ impl Stamps {
 
 fn stamp(path: &Path) -> Option<[i64; 7]> {
     // A pipe, such as /dev/stdin, has nothing more to give however it changes.
-    let file = std::fs::metadata(path).ok().filter(|it| it.is_file())?;
+    let file = std::fs::metadata(path).ok().filter(|metadata| metadata.is_file())?;
     let [device, inode, size] = [file.dev(), file.ino(), file.size()].map(u64::cast_signed);
     Some([device, inode, size, file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()])
 }

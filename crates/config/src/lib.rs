@@ -62,7 +62,8 @@ impl Config {
 
     /// What keeps it from taking over from a running config.
     pub fn obstacle_to_replacing(&self, running: &Self) -> Option<String> {
-        let namespace = |it: &Self| it.cluster.as_ref().map(|it| it.namespace.clone());
+        let namespace =
+            |config: &Self| config.cluster.as_ref().map(|cluster| cluster.namespace.clone());
         let fixed = [
             ("listen", self.listen == running.listen),
             ("admin.listen", self.admin.listen == running.admin.listen),
@@ -126,7 +127,7 @@ impl Backend {
     pub fn for_client(url: BackendUrl, api_key_env: Option<&str>) -> Result<Self, String> {
         let name = url.short_name();
         let written = file::Backend {
-            api_key: api_key_env.map(|it| format!("env:{it}")),
+            api_key: api_key_env.map(|variable| format!("env:{variable}")),
             ..file::Backend::at(url)
         };
         validate::backend(name, written, &Files::in_folder(Path::new("")))

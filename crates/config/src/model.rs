@@ -63,7 +63,7 @@ pub(crate) fn validate(
         name,
         aliases: written.aliases.into_iter().map(Alias).collect(),
         parameters,
-        members: Some(members).filter(|it| !it.is_empty()),
+        members: Some(members).filter(|members| !members.is_empty()),
         fallback: written.fallback,
         routing,
     })
@@ -85,7 +85,7 @@ fn bad_model_name() -> String {
 }
 
 pub(crate) fn check_fallbacks(config: &Config) -> Result<(), Problem> {
-    let known: Vec<_> = config.models.iter().map(|it| it.name.as_str()).collect();
+    let known: Vec<_> = config.models.iter().map(|model| model.name.as_str()).collect();
     for Model { name, fallback, .. } in &config.models {
         let Some(fallback) = fallback else { continue };
         let fix = if plain(fallback) == plain(name) {
@@ -104,7 +104,7 @@ pub(crate) fn check_fallbacks(config: &Config) -> Result<(), Problem> {
 
 pub(crate) fn check_aliases(config: &Config) -> Result<(), Problem> {
     let mut owners: HashMap<_, _> =
-        config.models.iter().map(|it| (plain(&it.name), &it.name)).collect();
+        config.models.iter().map(|model| (plain(&model.name), &model.name)).collect();
     for Model { name, aliases, .. } in &config.models {
         for Alias(alias) in aliases {
             let fix = match owners.insert(plain(alias), name) {

@@ -30,8 +30,10 @@ pub(crate) struct Provider {
 
 impl Provider {
     pub fn at(host: &str) -> Option<Self> {
-        let is_in =
-            |domain| host.strip_suffix(domain).is_some_and(|it| it.is_empty() || it.ends_with('.'));
+        let is_in = |domain| {
+            host.strip_suffix(domain)
+                .is_some_and(|prefix| prefix.is_empty() || prefix.ends_with('.'))
+        };
         let (_, key_header) = PROVIDERS.into_iter().find(|(domain, _)| is_in(*domain))?;
         Some(Self { key_header })
     }

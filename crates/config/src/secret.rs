@@ -12,10 +12,11 @@ impl Secret {
     pub(crate) fn resolve(spelling: &str, files: &Files) -> Result<Self, String> {
         let value = if let Some(name) = spelling.strip_prefix("env:") {
             // What does not look like a variable's name may well be the secret itself.
-            let is_name = name.bytes().all(|it| matches!(it, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
-            std::env::var(name).map_err(|_| match is_name {
-                true => format!("the environment variable {name:?} is not set; set it"),
-                false => {
+            let is_name = name.bytes().all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
+            std::env::var(name).map_err(|_| {
+                if is_name {
+                    format!("the environment variable {name:?} is not set; set it")
+                } else {
                     "that environment variable is not set; give its name, not its value".into()
                 }
             })?

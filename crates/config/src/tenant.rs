@@ -68,7 +68,9 @@ pub(crate) struct Written {
 impl Tenant {
     /// `:latest` makes no difference.
     pub fn may_use(&self, model: &str) -> bool {
-        self.models.as_ref().is_none_or(|models| models.iter().any(|it| plain(it) == plain(model)))
+        self.models
+            .as_ref()
+            .is_none_or(|models| models.iter().any(|allowed| plain(allowed) == plain(model)))
     }
 }
 
@@ -90,7 +92,8 @@ pub(crate) fn validate(
     for (name, written) in tables {
         let tenant = tenant(&name, written, files, flags)?;
         for key in &tenant.keys {
-            if let Some(owner) = owners.insert(*key, tenant.name.clone()).filter(|it| **it != name)
+            if let Some(owner) =
+                owners.insert(*key, tenant.name.clone()).filter(|owner| **owner != name)
             {
                 let fix = format!("{owner:?} has one of these keys too; give each tenant its own");
                 return Err(Problem::new(&["tenants", &name, "keys"], fix));
@@ -126,16 +129,21 @@ fn tenant(name: &str, written: Written, files: &Files, flags: &Flags) -> Result<
 }
 
 fn check_models(tenant: &Tenant, config: &Config) -> Result<(), Problem> {
-    let is_known = |name: &str| config.models.iter().any(|it| plain(&it.name) == plain(name));
+    let is_known = |name: &str| config.models.iter().any(|model| plain(&model.name) == plain(name));
     let unknown = tenant.models.iter().flatten().find(|name| !is_known(name));
     if let Some(name) = unknown.filter(|_| !config.discover_models) {
         let known: Vec<_> = config.models.iter().map(|model| model.name.as_str()).collect();
         let fix = format!("there is no model {name:?}; {}", suggest(name, &known));
         return Err(Problem::new(&["tenants", &tenant.name, "models"], fix));
     }
-    let named = config.models.iter().filter(|it| tenant.may_use(&it.name)).map(|it| &it.routing);
+    let named = config
+        .models
+        .iter()
+        .filter(|model| tenant.may_use(&model.name))
+        .map(|model| &model.routing);
     let may_discover = config.discover_models && (tenant.models.is_none() || unknown.is_some());
-    let can_reject = |it: &Routing| Routing::can_reject(it.policy, &tenant.slo.over(it.slo));
+    let can_reject =
+        |routing: &Routing| Routing::can_reject(routing.policy, &tenant.slo.over(routing.slo));
     if tenant.on_overload == Some(OnOverload::Reject)
         && !named.chain(may_discover.then_some(&config.routing)).all(can_reject)
     {

@@ -66,7 +66,10 @@ impl FromStr for BackendUrl {
             Some("https") => true,
             _ => return Err(malformed().into()),
         };
-        let authority = uri.authority().filter(|it| !it.host().is_empty()).ok_or_else(malformed)?;
+        let authority = uri
+            .authority()
+            .filter(|authority| !authority.host().is_empty())
+            .ok_or_else(malformed)?;
         if authority.as_str().contains('@') {
             return Err("a URL takes no password; give a key as api_key".into());
         }

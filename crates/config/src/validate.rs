@@ -80,8 +80,8 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
         threads: flags.threads,
         limits: file.limits,
         journal: file.journal,
-        cluster: file.cluster.map(|it| cluster::validate(it, files)).transpose()?,
-        tracing: file.tracing.map(|it| tracing::validate(it, files)).transpose()?,
+        cluster: file.cluster.map(|table| cluster::validate(table, files)).transpose()?,
+        tracing: file.tracing.map(|table| tracing::validate(table, files)).transpose()?,
         backends,
         groups,
         models: Vec::new(),
@@ -124,7 +124,7 @@ fn listener_tls(
     files: &Files,
     key: &[&str],
 ) -> Result<Option<Arc<ServerConfig>>, Problem> {
-    written.map(|it| it.load(files)).transpose().map_err(|fix| Problem::new(key, fix))
+    written.map(|listener| listener.load(files)).transpose().map_err(|fix| Problem::new(key, fix))
 }
 
 fn backends(
@@ -148,7 +148,8 @@ fn backends(
         if backends.len() + found.len() > MAX_BACKENDS {
             return Err(Problem::new(&["backends"], format!("keep to {MAX_BACKENDS} backends")));
         }
-        if let Some(twin) = backends.iter().find(|other| found.iter().any(|it| it.url == other.url))
+        if let Some(twin) =
+            backends.iter().find(|other| found.iter().any(|backend| backend.url == other.url))
         {
             let fix =
                 format!("{:?} has the same URL, so slots would count twice; keep one", twin.name);
@@ -175,7 +176,7 @@ pub(crate) fn backend(
     let mut url =
         url.ok_or_else(|| Problem::new(&["backends", &name], "add the missing key url"))?;
     let provider =
-        Provider::at(&url.host).filter(|_| engine.is_none_or(|it| it == EngineKind::Hosted));
+        Provider::at(&url.host).filter(|_| engine.is_none_or(|kind| kind == EngineKind::Hosted));
     // A provider that is known by its address may be written without its `/v1`, as engines are.
     let has_version = url.base_path.contains("/v") || url.base_path.contains("/deployments/");
     url.omits_v1 = !url.ends_in_v1.0
@@ -199,9 +200,11 @@ pub(crate) fn backend(
         name.parse().map_err(|_| at(key, "write a header's name alone, such as \"x-api-key\""))
     };
     let api_key_header =
-        written.api_key_header.as_deref().or(provider.and_then(|it| it.key_header));
-    let api_key_header = api_key_header.map(|it| header("api_key_header", it)).transpose()?;
-    let forward_headers = written.forward_headers.iter().map(|it| header("forward_headers", it));
+        written.api_key_header.as_deref().or(provider.and_then(|provider| provider.key_header));
+    let api_key_header =
+        api_key_header.map(|spelling| header("api_key_header", spelling)).transpose()?;
+    let forward_headers =
+        written.forward_headers.iter().map(|spelling| header("forward_headers", spelling));
     let forward_headers = forward_headers.collect::<Result<_, _>>()?;
     if labels.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_LABEL_BYTES
     {

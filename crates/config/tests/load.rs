@@ -225,7 +225,7 @@ fn a_provider_is_known_by_its_address_and_called_at_its_own_path() {
         let backend = &config.backends[0];
         assert_eq!(backend.engine, Some(EngineKind::Hosted), "{url}");
         assert_eq!(backend.url.target("/v1/models"), target);
-        assert_eq!(backend.api_key_header.as_ref().map(|it| it.as_str()), key_header);
+        assert_eq!(backend.api_key_header.as_ref().map(|header| header.as_str()), key_header);
     }
     assert_eq!(
         load("backends.a.url = 'https://myopenrouter.ai'").unwrap().backends[0].engine,

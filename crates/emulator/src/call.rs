@@ -79,9 +79,12 @@ impl Text {
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Fault> {
-    serde_json::from_slice(body).map_err(|error| match error.is_data() {
-        true => Fault::unreadable(error),
-        false => Fault::MalformedJson(error.to_string()),
+    serde_json::from_slice(body).map_err(|error| {
+        if error.is_data() {
+            Fault::unreadable(error)
+        } else {
+            Fault::MalformedJson(error.to_string())
+        }
     })
 }
 

@@ -151,9 +151,10 @@ fn literal_prompt(endpoint: Endpoint, call: &Call) -> Result<Vec<Token>, Fault> 
 }
 
 fn refuse_overflow(prompt: Vec<Token>, context: u32) -> Result<Vec<Token>, Fault> {
-    match prompt.len() < context as usize {
-        true => Ok(prompt),
-        false => Err(Fault::PromptTooLong { tokens: prompt.len(), context }),
+    if prompt.len() < context as usize {
+        Ok(prompt)
+    } else {
+        Err(Fault::PromptTooLong { tokens: prompt.len(), context })
     }
 }
 
@@ -174,9 +175,10 @@ fn envelope(job: &Job, chat_object: &str, choices: Value) -> Value {
 
 /// A stream's chunk with one choice: `delta` in a chat, and its content as `text` otherwise.
 fn chunk(job: &Job, delta: Value, finish_reason: Option<&str>) -> Value {
-    let (key, value) = match job.is_chat {
-        true => ("delta", delta),
-        false => ("text", json!(delta["content"].as_str().unwrap_or_default())),
+    let (key, value) = if job.is_chat {
+        ("delta", delta)
+    } else {
+        ("text", json!(delta["content"].as_str().unwrap_or_default()))
     };
     let choice = json!({"index": 0, key: value, "finish_reason": finish_reason});
     envelope(job, "chat.completion.chunk", json!([choice]))
@@ -187,9 +189,10 @@ fn usage_chunk(job: &Job, usage: Value) -> Value {
 }
 
 fn completion(job: &Job, usage: Value) -> Value {
-    let (key, value) = match job.is_chat {
-        true => ("message", json!({"role": "assistant", "content": job.text()})),
-        false => ("text", json!(job.text())),
+    let (key, value) = if job.is_chat {
+        ("message", json!({"role": "assistant", "content": job.text()}))
+    } else {
+        ("text", json!(job.text()))
     };
     let choice = json!({"index": 0, key: value, "finish_reason": job.finish_reason});
     with(envelope(job, "chat.completion", json!([choice])), "usage", usage)

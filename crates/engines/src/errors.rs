@@ -129,15 +129,19 @@ pub fn blame(engine: EngineKind, endpoint: Endpoint, status: u16, error: &Engine
 fn is_about_the_route(endpoint: Endpoint, message: &str) -> bool {
     matches!(message, "" | "{}" | "not found" | "file not found" | "404 page not found")
         || message.starts_with('<')
-        || [endpoint.path(), "does not support"].iter().any(|it| message.contains(it))
+        || [endpoint.path(), "does not support"].iter().any(|phrase| message.contains(phrase))
 }
 
 fn figures(message: &str, counts_output: bool) -> Overflow {
     let after = |phrases: &[&str]| {
-        phrases.iter().find_map(|it| digits(message.split_once(it)?.1.split(is_no_digit).next()?))
+        phrases
+            .iter()
+            .find_map(|phrase| digits(message.split_once(phrase)?.1.split(is_no_digit).next()?))
     };
     let before = |phrases: &[&str]| {
-        phrases.iter().find_map(|it| digits(message.split_once(it)?.0.rsplit(is_no_digit).next()?))
+        phrases
+            .iter()
+            .find_map(|phrase| digits(message.split_once(phrase)?.0.rsplit(is_no_digit).next()?))
     };
     let context = after(&[
         "context length is ",

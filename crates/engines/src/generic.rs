@@ -76,7 +76,9 @@ impl Listing {
                 id: name(&entry["id"])?,
                 origin: name(&base["root"]),
                 context: context(entry).or(context(base)),
-                unloaded: entry["status"]["value"].as_str().is_some_and(|it| it != "loaded"),
+                unloaded: entry["status"]["value"]
+                    .as_str()
+                    .is_some_and(|status| status != "loaded"),
                 ..ModelFacts::default()
             })
         };

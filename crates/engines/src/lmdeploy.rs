@@ -42,6 +42,6 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
 /// It takes no token ids as a completion's prompt, and gives logprobs only with a flag.
 fn blame(status: u16, message: &str) -> Option<Blame> {
     let is_its_own =
-        ["preprocessing failed", "logprobs_mode"].iter().any(|it| message.contains(it));
+        ["preprocessing failed", "logprobs_mode"].iter().any(|phrase| message.contains(phrase));
     (status == 400 && is_its_own).then_some(Blame::Mismatch)
 }

@@ -22,7 +22,8 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Facts {
             if instance.is_some() || entry["key"] == *model.id {
                 let instance = instance.or(instances.first());
                 model.unloaded = instance.is_none();
-                model.context = instance.and_then(|it| positive(&it["config"]["context_length"]));
+                model.context =
+                    instance.and_then(|instance| positive(&instance["config"]["context_length"]));
                 model.quantization = name(&entry["quantization"]["name"]);
             }
         }

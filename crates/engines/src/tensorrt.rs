@@ -30,8 +30,9 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Facts {
     for model in &mut models {
         let context = setting("max_model_len").and_then(|tokens| tokens.parse().ok());
         model.context = model.context.or(context).filter(|tokens| *tokens > 0);
-        let quantization = setting("quantization").filter(|it| !it.eq_ignore_ascii_case("none"));
-        model.quantization = quantization.and_then(|it| name(&it.into()));
+        let quantization =
+            setting("quantization").filter(|method| !method.eq_ignore_ascii_case("none"));
+        model.quantization = quantization.and_then(|method| name(&method.into()));
     }
     let blocks = metrics.total("trtllm_kv_cache_max_blocks").ok();
     let kv_tokens = blocks.zip(metrics.highest("trtllm_kv_cache_tokens_per_block"));
@@ -40,7 +41,7 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Facts {
         models,
         kv_tokens: kv_tokens
             .map(|(blocks, each)| blocks.saturating_mul(each as u32))
-            .filter(|it| *it > 0),
+            .filter(|tokens| *tokens > 0),
         ..Facts::unknown(EngineKind::TensorRtLlm)
     }
 }

@@ -79,6 +79,6 @@ async fn llamacpp_in_router_mode_tells_what_is_loaded_and_is_not_scraped() {
     let models = r#"{"data":[{"id":"a","owned_by":"llamacpp","status":{"value":"loaded"}},{"id":"b","status":{"value":"unloaded"}}]}"#;
     let server = Pages(&[("/v1/models", models), ("/props", r#"{"role":"router"}"#)]);
     let facts = survey(&server, None).await.unwrap();
-    assert_eq!(facts.models.iter().map(|it| it.unloaded).collect::<Vec<_>>(), [false, true]);
+    assert_eq!(facts.models.iter().map(|model| model.unloaded).collect::<Vec<_>>(), [false, true]);
     assert_eq!(read_load(&server, facts.engine).await, Ok(None));
 }

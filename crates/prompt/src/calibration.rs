@@ -70,7 +70,8 @@ impl Default for Calibration {
 impl Calibration {
     /// From what [`Self::weights`] gave. `None` if no engine could have taught them.
     pub fn restored(weights: &[f64]) -> Option<Self> {
-        let is_possible = weights.iter().zip(CEILING).all(|(it, most)| (0.0..=most).contains(it));
+        let is_possible =
+            weights.iter().zip(CEILING).all(|(weight, most)| (0.0..=most).contains(weight));
         weights.try_into().ok().filter(|_| is_possible).map(Self::starting_at)
     }
 
@@ -128,12 +129,18 @@ impl Calibration {
         }
         let fits = surprise <= 3.0 * (self.model.variance(features) + noise * noise).sqrt();
         let mut loose = features.map(|amount| amount > 0.0);
-        for (loose, suspect) in loose.iter_mut().zip(&mut self.suspects).filter(|(it, _)| **it) {
+        for (loose, suspect) in
+            loose.iter_mut().zip(&mut self.suspects).filter(|(is_loose, _)| **is_loose)
+        {
             *loose = std::mem::replace(suspect, !fits) || fits;
         }
         let spreads: [f64; FEATURES] = std::array::from_fn(|i| PRIOR[i].1 * f64::from(loose[i]));
-        let reach =
-            features.iter().zip(spreads).map(|(x, it)| (x * it).powi(2)).sum::<f64>().sqrt();
+        let reach = features
+            .iter()
+            .zip(spreads)
+            .map(|(x, spread)| (x * spread).powi(2))
+            .sum::<f64>()
+            .sqrt();
         if reach == 0.0 {
             return;
         }

@@ -22,7 +22,9 @@ pub(crate) fn add_characters(text: &str, shape: &mut Shape) {
         add_ascii(&[*last], b"\n", 1.0, shape);
     }
     if !text.is_ascii() {
-        text.chars().filter(|it| !it.is_ascii()).for_each(|it| shape[script(it)] += 1.0);
+        text.chars()
+            .filter(|character| !character.is_ascii())
+            .for_each(|character| shape[script(character)] += 1.0);
     }
 }
 

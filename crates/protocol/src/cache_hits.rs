@@ -30,7 +30,9 @@ pub fn hide_cache_hits(json: &[u8], late_seconds: u64) -> Option<Vec<u8>> {
     let mut object = original.clone();
     hide_in(&mut object);
     for key in ["message", "response"] {
-        object.get_mut(key).and_then(Value::as_object_mut).into_iter().for_each(hide_in);
+        if let Some(nested) = object.get_mut(key).and_then(Value::as_object_mut) {
+            hide_in(nested);
+        }
     }
     if let Some(created) = object.get("created").and_then(Value::as_u64) {
         object.insert("created".into(), created.saturating_add(late_seconds).into());
@@ -69,7 +71,7 @@ fn hide_in(object: &mut Map<String, Value>) {
     if usage.get("input_tokens").is_some_and(Value::is_u64) {
         let parts = ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"];
         let all =
-            parts.iter().filter_map(|it| usage.get(*it)?.as_u64()).fold(0, u64::saturating_add);
+            parts.iter().filter_map(|key| usage.get(*key)?.as_u64()).fold(0, u64::saturating_add);
         usage.insert("input_tokens".into(), all.into());
     }
     usage.retain(|key, _| PLAIN_USAGE.contains(&key.as_str()));

@@ -72,12 +72,14 @@ pub fn walk_prompt(request: &RequestView<'_>, emit: &mut impl FnMut(Piece<'_>)) 
         }
     } else if !endpoint.is_opaque() {
         walk_inputs(input, emit);
-        request.stated("suffix").into_iter().for_each(|suffix| emit_text(suffix, emit));
+        if let Some(suffix) = request.stated("suffix") {
+            emit_text(suffix, emit);
+        }
     }
 }
 
 fn billing_block(part: Json<'_>) -> Option<Cow<'_, str>> {
-    let text = part.get("text").filter(|it| it.raw().len() <= MAX_BILLING_BYTES);
+    let text = part.get("text").filter(|text| text.raw().len() <= MAX_BILLING_BYTES);
     text?.text().filter(|text| text.starts_with("x-anthropic-billing-header"))
 }
 
@@ -97,7 +99,8 @@ fn walk_message(message: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
         Some("function_call") => return walk_call(message, "arguments", emit),
         Some("custom_tool_call") => return walk_call(message, "input", emit),
         Some("reasoning") => {
-            let text = content.filter(|it| !it.is_blank()).or_else(|| message.get("summary"));
+            let text =
+                content.filter(|content| !content.is_blank()).or_else(|| message.get("summary"));
             return emit(Piece::Reasoning(&text.map(Json::canonical).unwrap_or_default()));
         }
         // The calls of built-in tools, such as a shell, a patch or a search, each have a shape.
@@ -106,8 +109,8 @@ fn walk_message(message: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
             let parts = ["action", "operation", "arguments", "code"];
             return parts
                 .iter()
-                .filter_map(|it| message.get(it))
-                .for_each(|it| emit_text(it, emit));
+                .filter_map(|key| message.get(key))
+                .for_each(|value| emit_text(value, emit));
         }
         _ => emit(Piece::Message(&role.or(kind).and_then(Json::text).unwrap_or_default())),
     }
@@ -117,7 +120,9 @@ fn walk_message(message: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
     if let Some(reasoning) = reasoning.and_then(Json::text) {
         emit(Piece::Reasoning(&reasoning));
     }
-    content.into_iter().for_each(|content| walk_content(content, emit));
+    if let Some(content) = content {
+        walk_content(content, emit);
+    }
     for call in calls.into_iter().flat_map(Json::elements) {
         match call.get("custom") {
             Some(custom) => walk_call(custom, "input", emit),
@@ -143,7 +148,7 @@ fn walk_content(content: Json<'_>, emit: &mut impl FnMut(Piece<'_>)) {
                 emit(Piece::Message("tool"));
                 match part.get("content").unwrap_or(Json::NULL) {
                     parts if parts.is_array() => {
-                        parts.elements().for_each(|it| walk_leaf(it, emit))
+                        parts.elements().for_each(|part| walk_leaf(part, emit))
                     }
                     text => emit_text(text, emit),
                 }

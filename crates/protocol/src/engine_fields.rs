@@ -47,7 +47,7 @@ const PLACEMENT_HINTS: [&str; 13] = [
 impl RequestView<'_> {
     /// A field that gives the engine input which the gateway does not count.
     pub fn unseen_input(&self) -> Option<&'static str> {
-        UNSEEN_INPUTS.into_iter().find(|name| self.fields.all(name).any(|it| !it.is_blank()))
+        UNSEEN_INPUTS.into_iter().find(|name| self.fields.all(name).any(|value| !value.is_blank()))
     }
 
     pub fn drop_placement_hints(&mut self) {

@@ -101,13 +101,10 @@ impl ApiError {
             _ => "server_error",
         };
         let (message, code) = (&self.message, self.code.as_str());
-        match is_anthropic {
-            true => {
-                json!({"type": "error", "error": {"type": kind, "message": message, "code": code}})
-            }
-            false => {
-                json!({"error": {"message": message, "type": kind, "param": null, "code": code}})
-            }
+        if is_anthropic {
+            json!({"type": "error", "error": {"type": kind, "message": message, "code": code}})
+        } else {
+            json!({"error": {"message": message, "type": kind, "param": null, "code": code}})
         }
     }
 

@@ -16,8 +16,8 @@ impl RequestView<'_> {
         body: &[u8],
     ) -> Result<Self, ApiError> {
         let malformed = |why: &str| invalid(format!("the multipart form is malformed: {why}"));
-        let boundary =
-            parameter(content_type, "boundary").filter(|it| it.len() <= MAX_BOUNDARY_BYTES);
+        let boundary = parameter(content_type, "boundary")
+            .filter(|boundary| boundary.len() <= MAX_BOUNDARY_BYTES);
         let delimiter =
             format!("--{}", boundary.ok_or_else(|| malformed("it needs one boundary"))?);
         let mut delimiters = memmem::find_iter(body, &delimiter);
@@ -67,12 +67,13 @@ fn part(bytes: &[u8]) -> Option<(&str, &[u8])> {
 /// `None` unless the header has it exactly once, with no escapes and no encoded twin.
 fn parameter<'a>(header: &'a str, wanted: &str) -> Option<&'a str> {
     let pairs = header.split(';').skip(1).filter_map(|pair| pair.split_once('='));
-    let is_wanted =
-        |key: &str| key.split('*').next().is_some_and(|it| it.trim().eq_ignore_ascii_case(wanted));
+    let is_wanted = |key: &str| {
+        key.split('*').next().is_some_and(|base| base.trim().eq_ignore_ascii_case(wanted))
+    };
     let mut found = pairs.filter(|(key, _)| is_wanted(key));
     let (_, value) =
         found.next().filter(|(key, _)| !key.contains('*') && found.next().is_none())?;
     let value = value.trim();
-    let value = value.strip_prefix('"').and_then(|it| it.strip_suffix('"')).unwrap_or(value);
+    let value = value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(value);
     (!value.is_empty() && !value.contains(['"', '\\', '%'])).then_some(value)
 }

@@ -22,7 +22,7 @@ impl<'a> Json<'a> {
 
     /// `None` unless the bytes are one JSON object.
     pub fn object(bytes: &'a [u8]) -> Option<Self> {
-        Self::parse(str::from_utf8(bytes).ok()?).ok().filter(|it| it.is_object())
+        Self::parse(str::from_utf8(bytes).ok()?).ok().filter(|json| json.is_object())
     }
 
     pub fn raw(self) -> &'a str {
@@ -171,7 +171,7 @@ fn extent(bytes: &[u8]) -> (usize, usize) {
 /// The length of the string that `bytes` start with, quotes included.
 fn string_length(bytes: &[u8]) -> usize {
     let is_escaped =
-        |at: usize| bytes[..at].iter().rev().take_while(|it| **it == b'\\').count() % 2 == 1;
+        |at: usize| bytes[..at].iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 1;
     let mut quotes = memchr::memchr_iter(b'"', bytes).skip(1);
     quotes.find(|at| !is_escaped(*at)).map_or(bytes.len(), |at| at + 1)
 }

@@ -33,16 +33,21 @@ impl<'a> Edits<'a> {
 
     /// The values that the client sent under a name, of which an engine may read any.
     pub fn sent(&self, name: &str) -> impl Iterator<Item = Json<'a>> {
-        let (body, named) = (self.body, self.members.iter().filter(move |it| it.name == name));
-        named.filter_map(move |it| Json::parse(str::from_utf8(&body[it.value.clone()]).ok()?).ok())
+        let (body, named) =
+            (self.body, self.members.iter().filter(move |member| member.name == name));
+        named.filter_map(move |member| {
+            Json::parse(str::from_utf8(&body[member.value.clone()]).ok()?).ok()
+        })
     }
 
     /// As changed so far. A null is as good as no member.
     pub fn has(&self, name: &str) -> bool {
         match self.changes.iter().find(|(changed, _)| *changed == name) {
             Some((_, value)) => value.is_some(),
-            None => self.members.iter().any(|it| {
-                it.name == name && it.is_exact && self.body[it.value.clone()] != *b"null"
+            None => self.members.iter().any(|member| {
+                member.name == name
+                    && member.is_exact
+                    && self.body[member.value.clone()] != *b"null"
             }),
         }
     }
@@ -63,10 +68,11 @@ impl<'a> Edits<'a> {
     /// In pieces, so that the prompt is not copied.
     pub fn finish(self) -> Vec<Bytes> {
         let Self { body, members, changes } = self;
-        let model = members.iter().position(|it| it.name == "model").unwrap_or(0);
+        let model = members.iter().position(|member| member.name == "model").unwrap_or(0);
         let mut splices: Vec<(Range<usize>, Bytes)> = Vec::new();
         for (name, value) in changes {
-            for (at, member) in members.iter().enumerate().filter(|(_, it)| it.name == name) {
+            for (at, member) in members.iter().enumerate().filter(|(_, member)| member.name == name)
+            {
                 // A member that goes takes with it the comma on the model's side.
                 splices.push(match value.as_ref().filter(|_| member.is_exact) {
                     Some(json) => (member.value.clone(), json.clone().into()),
@@ -78,7 +84,7 @@ impl<'a> Edits<'a> {
                 });
             }
             if let Some((json, model)) = value.zip(members.get(model))
-                && !members.iter().any(|it| it.name == name && it.is_exact)
+                && !members.iter().any(|member| member.name == name && member.is_exact)
             {
                 let end = model.value.end;
                 splices.push((end..end, format!(",{}:{json}", json::quote(name)).into()));

@@ -22,7 +22,8 @@ impl Pattern {
             self.frame.extend_from_slice(&event[..text.start]);
             self.frame.extend_from_slice(&event[text.end..]);
             let shift = |at: usize| if at > text.start { at - text.len() } else { at };
-            (self.gap, self.model) = (text.start, model.map(|it| shift(it.start)..shift(it.end)));
+            (self.gap, self.model) =
+                (text.start, model.map(|span| shift(span.start)..shift(span.end)));
         }
     }
 
@@ -35,6 +36,6 @@ impl Pattern {
             && text.iter().all(is_plain)
             && (text.is_ascii() || str::from_utf8(text).is_ok());
         let shift = |at: usize| if at > self.gap { at + text.len() } else { at };
-        fits.then(|| self.model.as_ref().map(|it| shift(it.start)..shift(it.end)))
+        fits.then(|| self.model.as_ref().map(|span| shift(span.start)..shift(span.end)))
     }
 }

@@ -57,7 +57,7 @@ impl EngineError {
     pub fn read(body: &[u8]) -> Self {
         let whole = str::from_utf8(body).ok().and_then(|text| Json::parse(text).ok());
         // Gemini puts its error in a list.
-        let object = whole.map_or(Json::NULL, |it| it.elements().next().unwrap_or(it));
+        let object = whole.map_or(Json::NULL, |json| json.elements().next().unwrap_or(json));
         let error = object.get("error").or_else(|| object.get("response")?.get("error"));
         let detail = |key| error.and_then(|error| error.get(key)).or_else(|| object.get(key));
         let status = detail("code").or(detail("http_status_code")).and_then(Json::count);
@@ -71,12 +71,12 @@ impl EngineError {
         let message = message.unwrap_or_else(|| String::from_utf8_lossy(head));
         Self {
             status: status
-                .filter(|it| (400..600).contains(it))
-                .map(|it| it as u16)
+                .filter(|status| (400..600).contains(status))
+                .map(|status| status as u16)
                 .or_else(by_kind),
             message: message.trim().chars().take(MAX_MESSAGE_CHARS).collect(),
             is_overflow: detail("code")
-                .is_some_and(|it| it.is(ErrorCode::ContextLengthExceeded.as_str())),
+                .is_some_and(|code| code.is(ErrorCode::ContextLengthExceeded.as_str())),
             body: Bytes::copy_from_slice(body),
         }
     }
@@ -88,7 +88,7 @@ impl EngineError {
             let code = if is_clients { ErrorCode::InvalidRequest } else { ErrorCode::BackendError };
             return code.because(&self.message).to_event(endpoint, response_id);
         }
-        let json = match Json::object(&self.body).and_then(|it| it.get("error")) {
+        let json = match Json::object(&self.body).and_then(|object| object.get("error")) {
             Some(error) if !error.is_blank() => {
                 String::from_utf8_lossy(&self.body).replace(['\r', '\n'], " ")
             }
@@ -119,14 +119,17 @@ pub struct WholeReply {
 impl WholeReply {
     /// Fails if the 200 in fact carries an error, or nothing like a reply.
     pub fn read(endpoint: Endpoint, body: Bytes, public_model: &str) -> Result<Self, EngineError> {
-        let is_good = |it: &Event<'_>| !(it.is_failure || (it.is_foreign && endpoint.generates()));
+        let is_good =
+            |event: &Event<'_>| !(event.is_failure || (event.is_foreign && endpoint.generates()));
         let Some(event) = Event::read(endpoint, &body).filter(is_good) else {
             // Some rerankers answer with a bare list.
-            let is_json =
-                || str::from_utf8(&body).is_ok_and(|it| Json::parse(it).is_ok_and(Json::is_array));
-            return match !endpoint.generates() && is_json() {
-                true => Ok(Self { body, ..Self::default() }),
-                false => Err(EngineError::read(&body)),
+            let is_json = || {
+                str::from_utf8(&body).is_ok_and(|text| Json::parse(text).is_ok_and(Json::is_array))
+            };
+            return if !endpoint.generates() && is_json() {
+                Ok(Self { body, ..Self::default() })
+            } else {
+                Err(EngineError::read(&body))
             };
         };
         let Event { mut usage, finish_reason, .. } = event;
@@ -134,7 +137,8 @@ impl WholeReply {
         if !endpoint.generates() && usage.prompt.is_none() {
             usage = other_usage(&body).unwrap_or_default();
         } else if endpoint.generates() && usage.output.is_none() {
-            rough_output_tokens = text_bytes(&body).map(|it| it.div_ceil(BYTES_A_TOKEN) as u32);
+            rough_output_tokens =
+                text_bytes(&body).map(|bytes| bytes.div_ceil(BYTES_A_TOKEN) as u32);
         }
         let response_id = event.id.and_then(Json::text).map(Into::into);
         let public_model = json::quote(public_model);

@@ -81,7 +81,7 @@ impl<'a> RequestView<'a> {
         let mut view = Self { whole, fields, ..Self::opaque(model.into_owned(), rewrite) };
         view.adapter_field = ADAPTER_KEYS.into_iter().find(|key| view.stated(key).is_some());
         view.cache_salt =
-            view.fields.get("cache_salt").filter(|it| !it.is_null()).map(Json::canonical);
+            view.fields.get("cache_salt").filter(|salt| !salt.is_null()).map(Json::canonical);
         if endpoint == Endpoint::CountTokens {
             view.endpoint = Endpoint::Messages;
         }
@@ -179,7 +179,7 @@ impl<'a> RequestView<'a> {
         }
         self.preface = preface;
         self.allows_truncation = self.stated("truncate_prompt_tokens").is_some()
-            || self.stated("truncation").is_some_and(|it| it.is("auto"))
+            || self.stated("truncation").is_some_and(|value| value.is("auto"))
             || (self.stated("truncate").is_some() && !self.endpoint.generates());
         Ok(())
     }

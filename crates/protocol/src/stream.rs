@@ -189,11 +189,15 @@ impl StreamObserver {
             if object.is_last {
                 end = self.end_with(span.clone(), true);
             }
-            let model = object.model.filter(|it| it.raw() != quoted_model);
+            let model = object.model.filter(|model| model.raw() != quoted_model);
             if let (Some(text), Cow::Borrowed(_)) = (object.only_text(), &data) {
                 let event = &events[span.clone()];
                 let Range { start, end } = text.span_in(event);
-                self.pattern.learn(event, start + 1..end - 1, model.map(|it| it.span_in(event)));
+                self.pattern.learn(
+                    event,
+                    start + 1..end - 1,
+                    model.map(|model| model.span_in(event)),
+                );
             }
             if object.is_usage_only && !self.keep_usage {
                 splices.replace(span, "");
@@ -202,9 +206,9 @@ impl StreamObserver {
                     Cow::Borrowed(_) => splices.replace(model.span_in(&events), &quoted_model),
                     // Joined data has no place in `events`, but the value is on one of its lines.
                     Cow::Owned(_) => {
-                        if let Some(it) = sse::unjoined(&events[span], model.span_in(&data)) {
-                            let start = it.as_ptr().addr() - events.as_ptr().addr();
-                            splices.replace(start..start + it.len(), &quoted_model);
+                        if let Some(written) = sse::unjoined(&events[span], model.span_in(&data)) {
+                            let start = written.as_ptr().addr() - events.as_ptr().addr();
+                            splices.replace(start..start + written.len(), &quoted_model);
                         }
                     }
                 }

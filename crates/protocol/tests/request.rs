@@ -203,9 +203,10 @@ fn damaged_bodies_are_refused_or_spliced_as_a_full_parser_would() {
     for _ in 0..5000 {
         let mut body = seed.as_bytes().to_vec();
         let at = rng.usize(..body.len());
-        match rng.bool() {
-            true => body.insert(at, *rng.choice(b"\"\\{}[],: 1a").unwrap()),
-            false => drop(body.remove(at)),
+        if rng.bool() {
+            body.insert(at, *rng.choice(b"\"\\{}[],: 1a").unwrap())
+        } else {
+            drop(body.remove(at))
         }
         let Ok(view) = RequestView::scan(Endpoint::Chat, &body) else { continue };
         accepted += 1;
@@ -248,11 +249,13 @@ fn parameters_change_a_body_as_a_full_parser_would() {
                     sent.or(Some(7))
                 }
             };
-            after.into_iter().for_each(|value| expected[name] = value.into());
+            if let Some(value) = after {
+                expected[name] = value.into();
+            }
         }
         rng.shuffle(&mut members);
         let members: Vec<_> =
-            members.iter().map(|(name, it)| format!(" \"{name}\" : {it}\n")).collect();
+            members.iter().map(|(name, value)| format!(" \"{name}\" : {value}\n")).collect();
         let body = Bytes::from(format!("{{{}}}", members.join(",")));
         let dialect = Dialect { parameters: Some(&parameters), ..Dialect::default() };
         let out = RequestView::scan(Endpoint::Chat, &body).unwrap().rewrite.apply(&body, dialect);

@@ -26,7 +26,7 @@ pub fn prepare_folder(data_dir: &Path) -> Result<(), Error> {
     let (own, foreign): (Vec<_>, Vec<_>) = entries.flatten().partition(|entry| {
         OWN_NAMES.iter().any(|name| entry.file_name().to_string_lossy().starts_with(name))
     });
-    for entry in own.iter().filter(|it| it.file_type().is_ok_and(|kind| kind.is_file())) {
+    for entry in own.iter().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file())) {
         close_to_others(&entry.path(), FILE_MODE);
     }
     // A folder that holds other things, such as a home folder, is not the gateway's to close.
@@ -37,7 +37,7 @@ pub fn prepare_folder(data_dir: &Path) -> Result<(), Error> {
 }
 
 fn close_to_others(path: &Path, mode: u32) {
-    if fs::metadata(path).is_ok_and(|it| it.permissions().mode() & OTHERS != 0) {
+    if fs::metadata(path).is_ok_and(|metadata| metadata.permissions().mode() & OTHERS != 0) {
         match fs::set_permissions(path, Permissions::from_mode(mode)) {
             Ok(()) => tracing::info!(?path, "it was open to all users; now only its owner has it"),
             Err(cause) => tracing::warn!(?path, %cause, "it is open to all users, and stays so"),

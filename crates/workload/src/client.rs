@@ -60,9 +60,10 @@ pub(crate) async fn post<T, F: Future<Output = Result<T, Failure>>>(
             http1::handshake(TokioIo::new(socket)).await.map_err(transport)?;
         let exchange = async move {
             let (head, body) = sender.send_request(request).await.map_err(transport)?.into_parts();
-            match head.status.is_success() {
-                true => read(body).await,
-                false => Err(Failure::Refused(head.status, whole(body).await?)),
+            if head.status.is_success() {
+                read(body).await
+            } else {
+                Err(Failure::Refused(head.status, whole(body).await?))
             }
         };
         // Not spawned, so that dropping this future closes the socket. The exchange sees its errors.

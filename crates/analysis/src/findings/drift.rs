@@ -34,7 +34,8 @@ struct Tpots {
 impl Drift {
     /// The first record must be about the newest.
     pub fn add(&mut self, record: &Record, band: u32) {
-        let Some(tpot) = record.tpot.filter(|it| record.outcome == Outcome::Ok && !it.is_zero())
+        let Some(tpot) =
+            record.tpot.filter(|tpot| record.outcome == Outcome::Ok && !tpot.is_zero())
         else {
             return;
         };
@@ -75,11 +76,11 @@ impl Drift {
         let (mut streams, mut now, mut then) = (0.0, 0.0, 0.0);
         for periods in self.alike.values() {
             let sum = |pick: fn(&Tpots) -> f64| periods[..recent].iter().map(pick).sum::<f64>();
-            let (count, before) = (sum(|it| it.count), periods[recent]);
+            let (count, before) = (sum(|tpots| tpots.count), periods[recent]);
             let weight = count.min(before.count);
             if weight > 0.0 {
                 streams += weight;
-                now += weight * sum(|it| it.log_sum) / count;
+                now += weight * sum(|tpots| tpots.log_sum) / count;
                 then += weight * before.log_sum / before.count;
             }
         }

@@ -9,8 +9,8 @@ pub(super) fn plateau(curve: &Curve) -> Option<Finding> {
         (curve.plateau()?, curve.sound_points().next_back()?, &curve.backend);
     let growth = |pick: fn(&Row) -> Option<f64>| Some(pick(last)? / pick(start)?);
     // More requests wait longer and do not run slower: they queue.
-    let queues = growth(|it| it.ttft_ms.p50).is_some_and(|it| it > 1.5)
-        && growth(|it| it.tpot_ms.p50).is_some_and(|it| it < 1.4);
+    let queues = growth(|row| row.ttft_ms.p50).is_some_and(|factor| factor > 1.5)
+        && growth(|row| row.tpot_ms.p50).is_some_and(|factor| factor < 1.4);
     let at = level(start.concurrency());
     let (kind, text) = match (queues, start.concurrency() < 1.5) {
         (true, true) => (
@@ -41,16 +41,16 @@ pub(super) fn plateau(curve: &Curve) -> Option<Finding> {
         "It gave {}, and {}.{}{}",
         in_context(start),
         in_context(last),
-        medians("TTFT", |it| it.ttft_ms.p50).unwrap_or_default(),
-        medians("TPOT", |it| it.tpot_ms.p50).unwrap_or_default(),
+        medians("TTFT", |row| row.ttft_ms.p50).unwrap_or_default(),
+        medians("TPOT", |row| row.tpot_ms.p50).unwrap_or_default(),
     );
     Some(Finding { kind, text, evidence })
 }
 
 pub(super) fn slo_limit(curve: &Curve) -> Option<Finding> {
     let (failed, backend) = (curve.first_outside_slo()?, &curve.backend);
-    let tally = |it: &Row| {
-        format!("{} of {} met it at {}", it.slo_met, it.slo_met + it.slo_missed, in_context(it))
+    let tally = |row: &Row| {
+        format!("{} of {} met it at {}", row.slo_met, row.slo_met + row.slo_missed, in_context(row))
     };
     let (text, evidence) = match curve.last_inside_slo() {
         Some(held) => (

@@ -18,22 +18,22 @@ pub(super) const CHARTS: [Kind; 4] = [
     Kind {
         title: "Total output",
         unit: "tokens a second; higher is better",
-        value: |it| it.output_tokens_per_s,
+        value: |row| row.output_tokens_per_s,
     },
     Kind {
         title: "Speed for each user",
         unit: "tokens a second; higher is better",
-        value: |it| it.per_user_tokens_per_s,
+        value: |row| row.per_user_tokens_per_s,
     },
     Kind {
         title: "Wait for the first token",
         unit: "P99 in ms; lower is better",
-        value: |it| it.ttft_ms.p99,
+        value: |row| row.ttft_ms.p99,
     },
     Kind {
         title: "Time for each later token",
         unit: "P99 in ms; lower is better",
-        value: |it| it.tpot_ms.p99,
+        value: |row| row.tpot_ms.p99,
     },
 ];
 
@@ -49,7 +49,8 @@ pub(super) fn legend(curves: &[&Curve]) -> String {
 
 pub(super) fn chart(kind: &Kind, curves: &[&Curve]) -> Option<String> {
     let points = || curves.iter().flat_map(|curve| curve.sound_points());
-    let highest = points().filter_map(kind.value).reduce(f64::max).filter(|it| *it > 0.0)?;
+    let highest =
+        points().filter_map(kind.value).reduce(f64::max).filter(|highest| *highest > 0.0)?;
     let doublings = points().map(Row::concurrency).fold(2.0, f64::max).log2().ceil();
     let step = round_up(highest / 5.0);
     let steps = (highest / step).ceil();
@@ -79,7 +80,7 @@ pub(super) fn chart(kind: &Kind, curves: &[&Curve]) -> Option<String> {
     svg += &label((left + right) / 2.0, 38.0, "requests at once");
     for (nth, curve) in curves.iter().enumerate() {
         let (mut line, mut dots) = (String::new(), String::new());
-        for (row, value) in curve.sound_points().filter_map(|it| Some((it, (kind.value)(it)?))) {
+        for (row, value) in curve.sound_points().filter_map(|row| Some((row, (kind.value)(row)?))) {
             let (x, y) = (x(row.concurrency()), y(value));
             let class = if row.slo_held == Some(false) { " class=\"missed\"" } else { "" };
             let tip = escape(&format!("{}: {}", curve.backend, in_context(row)));
@@ -101,8 +102,8 @@ pub(super) fn chart(kind: &Kind, curves: &[&Curve]) -> Option<String> {
 fn round_up(value: f64) -> f64 {
     let decade = 10f64.powf(value.log10().floor());
     [1.0, 2.0, 5.0]
-        .map(|it| it * decade)
+        .map(|digit| digit * decade)
         .into_iter()
-        .find(|it| *it >= value)
+        .find(|round| *round >= value)
         .unwrap_or(10.0 * decade)
 }

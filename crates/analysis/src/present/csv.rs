@@ -16,8 +16,10 @@ pub fn write_rows<'a>(out: impl Write, rows: impl Iterator<Item = &'a Row>) -> i
         if columns.is_none() {
             writer.write_record(cells.iter().map(|(name, _)| name))?;
         }
-        let columns = columns.get_or_insert_with(|| cells.iter().map(|it| it.0.clone()).collect());
-        let cell = |name: &String| cells.iter().find(|it| it.0 == *name).map_or("", |it| &it.1);
+        let columns =
+            columns.get_or_insert_with(|| cells.iter().map(|cell| cell.0.clone()).collect());
+        let cell =
+            |name: &String| cells.iter().find(|cell| cell.0 == *name).map_or("", |cell| &cell.1);
         writer.write_record(columns.iter().map(cell))?;
     }
     writer.flush()
@@ -28,7 +30,9 @@ fn flatten(row: Value) -> Vec<(String, String)> {
     for (name, value) in row.as_object().into_iter().flatten() {
         match value {
             Value::Object(ranks) if name.ends_with("_ms") => {
-                cells.extend(ranks.iter().map(|(rank, it)| (format!("{name}_{rank}"), inert(it))));
+                cells.extend(
+                    ranks.iter().map(|(rank, latency)| (format!("{name}_{rank}"), inert(latency))),
+                );
             }
             value => cells.push((name.clone(), inert(value))),
         }

@@ -51,7 +51,8 @@ fn table(sheet: &Sheet) -> String {
         };
         format!("<tr>{}</tr>\n", cells.iter().enumerate().map(cell).collect::<String>())
     };
-    let headings: Vec<_> = sheet.headings.iter().map(|it| it.replace('\n', " ")).collect();
+    let headings: Vec<_> =
+        sheet.headings.iter().map(|heading| heading.replace('\n', " ")).collect();
     let rows: String = sheet.rows.iter().map(|row| line("td", row)).collect();
     let (title, headings) = (escape(&sheet.title), line("th", &headings));
     format!("<h2>{title}</h2>\n<div class=\"wide\"><table>\n{headings}{rows}</table></div>\n")

@@ -9,7 +9,8 @@ const WIDTH: usize = 100;
 impl Page {
     /// It ends in a newline.
     pub fn to_text(&self) -> String {
-        let finding = |it: &crate::Finding| wrap("- ", &it.text) + &wrap("  ", &it.evidence);
+        let finding =
+            |finding: &crate::Finding| wrap("- ", &finding.text) + &wrap("  ", &finding.evidence);
         let findings: String = self.findings.iter().map(finding).collect();
         let notes: String = self.notes.iter().map(|note| wrap("", note)).collect();
         let tables = self
@@ -19,7 +20,7 @@ impl Page {
         let findings = (!findings.is_empty()).then(|| format!("Findings\n{findings}"));
         // What matters most comes last, where a terminal leaves it in view.
         let parts: Vec<_> =
-            tables.chain([notes]).chain(findings).filter(|it| !it.is_empty()).collect();
+            tables.chain([notes]).chain(findings).filter(|part| !part.is_empty()).collect();
         parts.join("\n")
     }
 
@@ -29,10 +30,14 @@ impl Page {
             text += &format!("- **{}** {}\n", literal(&finding.text), literal(&finding.evidence));
         }
         let line = |cells: &[String]| {
-            format!("| {} |\n", cells.iter().map(|it| literal(it)).collect::<Vec<_>>().join(" | "))
+            format!(
+                "| {} |\n",
+                cells.iter().map(|cell| literal(cell)).collect::<Vec<_>>().join(" | ")
+            )
         };
         for sheet in &self.sheets {
-            let headings: Vec<_> = sheet.headings.iter().map(|it| it.replace('\n', " ")).collect();
+            let headings: Vec<_> =
+                sheet.headings.iter().map(|heading| heading.replace('\n', " ")).collect();
             let rule = "|---".repeat(sheet.name_columns)
                 + &"|--:".repeat(headings.len() - sheet.name_columns);
             text += &format!("\n## {}\n\n{}{rule}|\n", literal(&sheet.title), line(&headings));

@@ -59,7 +59,10 @@ fn any_traffic_keeps_every_request_and_no_rate_passes_the_fastest_stream() {
     let report = Report::from_records((0..3000).map(stream), &[Key::Concurrency]).unwrap();
     assert_eq!(report.groups.iter().map(|row| row.requests).sum::<u64>(), 3000);
     let rows = report.groups.iter().chain(&report.curves[0].points);
-    assert!(rows.filter_map(|row| row.per_user_tokens_per_s).all(|it| it > 0.0 && it <= 1000.001));
+    assert!(
+        rows.filter_map(|row| row.per_user_tokens_per_s)
+            .all(|speed| speed > 0.0 && speed <= 1000.001)
+    );
 }
 
 #[test]
@@ -68,12 +71,14 @@ fn a_clock_that_is_set_back_piles_no_requests_up() {
     let options = Options { max_age: std::time::Duration::MAX, ..Options::default() };
     let journal = Journal::open(folder.path(), options).unwrap();
     for clients in [2, 1] {
-        closed_loop("a", clients, 600, |_| (100, 10)).into_iter().for_each(|it| journal.append(it));
+        closed_loop("a", clients, 600, |_| (100, 10))
+            .into_iter()
+            .for_each(|record| journal.append(record));
     }
     journal.close();
     let selection = Selection { data_dirs: vec![folder.path().into()], ..Selection::default() };
     let points = &Report::build(&selection, &[]).unwrap().curves[0].points;
-    assert!(points.iter().all(|it| it.concurrency() < 3.5), "{points:?}");
+    assert!(points.iter().all(|point| point.concurrency() < 3.5), "{points:?}");
 }
 
 #[test]

@@ -13,7 +13,12 @@ fn sweep(backend: &str, speed: impl Fn(u64) -> (u64, u64) + Copy) -> Vec<Record>
 }
 
 fn texts(records: &[Record]) -> Vec<String> {
-    Report::from_records(records, &[]).unwrap().findings.into_iter().map(|it| it.text).collect()
+    Report::from_records(records, &[])
+        .unwrap()
+        .findings
+        .into_iter()
+        .map(|finding| finding.text)
+        .collect()
 }
 
 #[track_caller]
@@ -99,7 +104,7 @@ fn a_change_of_speed_is_found_only_at_like_concurrency() {
         let mut records = closed_loop("b", clients, 40, |_| (100, tpot));
         records
             .iter_mut()
-            .for_each(|it| it.arrived_at -= Duration::from_secs((clients + 2) * 86_400));
+            .for_each(|record| record.arrived_at -= Duration::from_secs((clients + 2) * 86_400));
         records
     };
     let today = closed_loop("b", 4, 40, |_| (100, 20));

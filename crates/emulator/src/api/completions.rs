@@ -60,7 +60,7 @@ impl Api for Completions {
         }
         // The last arguments take the place of the last text.
         let no_text = face.text_chunk(job, "");
-        let rest = face.closing_chunks(job, "", done).into_iter().filter(|it| *it != no_text);
+        let rest = face.closing_chunks(job, "", done).into_iter().filter(|chunk| *chunk != no_text);
         [self.delta(face, job, last)].into_iter().chain(rest).collect()
     }
 

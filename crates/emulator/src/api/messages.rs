@@ -29,7 +29,9 @@ fn as_chat(face: &dyn Face, request: &Value) -> Result<Call, Fault> {
     let turns = turns.ok_or_else(|| Fault::invalid("messages", "'messages' is required"))?;
     let mut system = parts(&request["system"])?;
     if face.dialect().skips_billing_block {
-        system.retain(|it| !it["text"].as_str().is_some_and(|it| it.starts_with(BILLING_BLOCK)));
+        system.retain(|block| {
+            !block["text"].as_str().is_some_and(|text| text.starts_with(BILLING_BLOCK))
+        });
     }
     let system = (!system.is_empty()).then(|| Ok(json!({"role": "system", "content": system})));
     let messages = system.into_iter().chain(turns.iter().map(chat_message));

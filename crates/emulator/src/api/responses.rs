@@ -32,9 +32,10 @@ fn chat_message(item: &Value) -> Result<Value, Fault> {
 }
 
 fn status(face: &dyn Face, job: &Job) -> &'static str {
-    match job.finish_reason == "length" && face.dialect().reports_incomplete {
-        true => "incomplete",
-        false => "completed",
+    if job.finish_reason == "length" && face.dialect().reports_incomplete {
+        "incomplete"
+    } else {
+        "completed"
     }
 }
 

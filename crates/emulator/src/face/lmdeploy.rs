@@ -15,11 +15,14 @@ pub(super) const SKETCH: Sketch = Sketch {
         Some(name) if *name == engine.model => Ok(()),
         name => Err(Fault::UnknownModel(format!("The model {name:?} does not exist."))),
     },
-    check_size: |Size { prompt, context, .. }| match prompt < context {
-        true => Ok(()),
-        false => Err(Fault::Overflow(format!(
-            "Input length ({prompt}) must be smaller than the model context length ({context})."
-        ))),
+    check_size: |Size { prompt, context, .. }| {
+        if prompt < context {
+            Ok(())
+        } else {
+            Err(Fault::Overflow(format!(
+                "Input length ({prompt}) must be smaller than the model context length ({context})."
+            )))
+        }
     },
     embeddings: || Err(Fault::unreadable("Unsupported by turbomind.")),
     ..USUAL

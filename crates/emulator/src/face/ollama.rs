@@ -98,7 +98,8 @@ impl Ollama {
             // From the end, since the tools come before the first message.
             let messages = request["messages"].as_array().into_iter().flatten().rev();
             let shown = messages.zip(kept.iter().rev()).filter(|(_, kept)| **kept);
-            let mut texts: Vec<_> = shown.filter_map(|(it, _)| it["content"].as_str()).collect();
+            let mut texts: Vec<_> =
+                shown.filter_map(|(message, _)| message["content"].as_str()).collect();
             texts.reverse();
             reply["_debug_info"] = json!({"rendered_template": texts.join("\n")});
         } else if request["truncate"] == false {

@@ -87,9 +87,10 @@ pub(super) fn kv_usage(load: Load) -> f64 {
 
 impl Sketched {
     fn usage(&self, job: &Job, done: &Progress) -> Value {
-        match self.1.dialect.reports_cache {
-            true => usage_with_cache(job, done),
-            false => usage(job.prompt_tokens, job.output_tokens),
+        if self.1.dialect.reports_cache {
+            usage_with_cache(job, done)
+        } else {
+            usage(job.prompt_tokens, job.output_tokens)
         }
     }
 

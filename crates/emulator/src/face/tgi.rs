@@ -23,12 +23,15 @@ pub(super) const SKETCH: Sketch = Sketch {
         Some(_) => Err(Fault::unreadable("duplicate field `max_tokens`")),
         None => Ok(()),
     },
-    check_size: |Size { prompt, limit, context, .. }| match limit > 0 && prompt + limit > context {
-        true => Err(Fault::Overflow(format!(
-            "`inputs` tokens + `max_new_tokens` must be <= {context}. Given: {prompt} `inputs` \
+    check_size: |Size { prompt, limit, context, .. }| {
+        if limit > 0 && prompt + limit > context {
+            Err(Fault::Overflow(format!(
+                "`inputs` tokens + `max_new_tokens` must be <= {context}. Given: {prompt} `inputs` \
              tokens and {limit} `max_new_tokens`"
-        ))),
-        false => Ok(()),
+            )))
+        } else {
+            Ok(())
+        }
     },
     refuse: |fault| {
         let (status, kind, message) = word(&fault);

@@ -48,7 +48,10 @@ pub async fn would_truncate(
 /// Where the APIs' conversions differ, this is the longer, since too short a one would hide a cut.
 fn native_chat(model: &str, request: &RequestView<'_>, opening: Option<&str>) -> Value {
     let mut chat = Chat::default();
-    opening.into_iter().flat_map(|it| [Piece::Input, Piece::Text(it)]).for_each(|it| chat.take(it));
+    opening
+        .into_iter()
+        .flat_map(|text| [Piece::Input, Piece::Text(text)])
+        .for_each(|piece| chat.take(piece));
     walk_prompt(request, &mut |piece| chat.take(piece));
     json!({
         "model": model,
@@ -96,7 +99,7 @@ struct Message {
 
 impl Chat {
     fn take(&mut self, piece: Piece<'_>) {
-        let is_assistants = self.messages.last().is_some_and(|it| it.role == "assistant");
+        let is_assistants = self.messages.last().is_some_and(|last| last.role == "assistant");
         let role = match piece {
             Piece::Message(role) if role.ends_with("_output") => Some("tool"),
             Piece::Message(role) => Some(role),
@@ -106,8 +109,8 @@ impl Chat {
         };
         if let Some(role) = role {
             // Messages puts tool results in a user's turn, which Ollama then leaves out.
-            self.messages.pop_if(|it| {
-                role == "tool" && it.role == "user" && it.content.is_empty() && it.images == 0
+            self.messages.pop_if(|last| {
+                role == "tool" && last.role == "user" && last.content.is_empty() && last.images == 0
             });
             self.messages.push(Message::of(role));
             self.call_parts = 0;

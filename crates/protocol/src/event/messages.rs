@@ -24,7 +24,9 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
         "message_stop" => event.is_last = true,
         _ => {
             let stated = part("delta").get("stop_reason").or(object.get("stop_reason"));
-            stated.and_then(Json::text).into_iter().for_each(|reason| event.finish(&reason));
+            if let Some(reason) = stated.and_then(Json::text) {
+                event.finish(&reason);
+            }
             (event.model, event.usage) = (object.get("model"), counts(object));
             event.is_foreign = object.get("content").is_none();
         }

@@ -33,7 +33,8 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
     });
     event.is_foreign = event.id.is_none();
     let kind = kind.and_then(Json::text);
-    let stage = kind.as_deref().and_then(|it| it.strip_prefix("response.")).or(status.as_deref());
+    let stage =
+        kind.as_deref().and_then(|kind| kind.strip_prefix("response.")).or(status.as_deref());
     if let Some(stage @ ("completed" | "incomplete" | "failed" | "cancelled")) = stage {
         event.finish(status.as_deref().filter(|_| stage == "completed").unwrap_or(stage));
         event.is_last = true;
@@ -43,6 +44,7 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
 
 fn counts(usage: Json<'_>) -> Usage {
     let count = |key| usage.get(key).and_then(Json::count);
-    let cached = usage.get("input_tokens_details").and_then(|it| it.get("cached_tokens")?.count());
+    let cached =
+        usage.get("input_tokens_details").and_then(|details| details.get("cached_tokens")?.count());
     Usage { prompt: count("input_tokens"), cached, output: count("output_tokens") }
 }

@@ -74,7 +74,8 @@ impl Pending {
     /// Those that were dropped since the last call. `taken` counts them over all calls.
     pub fn take_dropped(&self, taken: &mut u64) -> Option<Loss> {
         let dropped = self.dropped.load(Relaxed);
-        let requests = Some(dropped - std::mem::replace(taken, dropped)).filter(|it| *it > 0)?;
+        let requests =
+            Some(dropped - std::mem::replace(taken, dropped)).filter(|count| *count > 0)?;
         let [first, last] = &self.dropped_between;
         let (first, last) = (first.swap(i64::MAX, Relaxed), last.swap(0, Relaxed));
         // A record that was being dropped during the last call gave its time to that one.

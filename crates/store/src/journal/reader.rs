@@ -262,7 +262,7 @@ impl Iterator for Records<'_> {
     fn next(&mut self) -> Option<Self::Item> {
         while self.buffer.is_empty() {
             let (first, last) = self.unread.take()?;
-            let mut take = |row: &Row| row::decode(row).map(|it| self.buffer.push_back(it));
+            let mut take = |row: &Row| row::decode(row).map(|record| self.buffer.push_back(record));
             match self.reader.some_rows(&self.select, self.query, (first, last), &mut take) {
                 Ok(next) => self.unread = next.map(|next| (next, last)),
                 Err(error) => {

@@ -116,7 +116,7 @@ impl Writer {
     }
 
     fn write(&mut self, written: &mut usize) -> Result<(), Error> {
-        if let Some(moved) = self.database.as_ref().filter(|it| it.was_moved()) {
+        if let Some(moved) = self.database.as_ref().filter(|database| database.was_moved()) {
             moved.send_log_after()?;
             self.database = None;
             tracing::warn!(
@@ -158,7 +158,9 @@ impl Writer {
     fn open(&mut self) -> Result<Database, Error> {
         let _lock = lock_folder(&self.data_dir)?;
         self.had_journal |= self.data_dir.join(KEY_FILE).is_file();
-        let open = |it: &Self| Database::open(&it.data_dir, it.options, it.pending.clone());
+        let open = |writer: &Self| {
+            Database::open(&writer.data_dir, writer.options, writer.pending.clone())
+        };
         let database = match open(self) {
             Err(damage) if self.may_set_aside(&damage) => {
                 self.set_aside(&damage)?;
@@ -183,7 +185,7 @@ impl Writer {
     fn replace_damaged(&mut self, damage: &Error) -> Result<(), Error> {
         let _lock = lock_folder(&self.data_dir)?;
         // Another gateway may have met the same damage first.
-        let is_in_place = self.database.take().is_some_and(|it| !it.was_moved());
+        let is_in_place = self.database.take().is_some_and(|database| !database.was_moved());
         if is_in_place { self.set_aside(damage) } else { Ok(()) }
     }
 

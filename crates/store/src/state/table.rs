@@ -136,7 +136,9 @@ impl State {
         let nonce = u64::from_le_bytes(files::random(&self.path)?);
         let unfinished = self.path.with_extension(format!("{nonce:x}.part"));
         files::create_private(&unfinished)?;
-        let made = self.connect(&unfinished).and_then(|mut it| SCHEMA.migrate(&mut it, &self.path));
+        let made = self
+            .connect(&unfinished)
+            .and_then(|mut connection| SCHEMA.migrate(&mut connection, &self.path));
         // Unlike a rename, a link leaves alone a file that another gateway has just made.
         let linked = made.and_then(|()| match fs::hard_link(&unfinished, &self.path) {
             Err(cause) if !self.path.exists() => Err(Error::io(&self.path, cause)),

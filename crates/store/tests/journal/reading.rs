@@ -161,7 +161,8 @@ fn a_spoilt_row_is_skipped_and_told_of() {
         let update = format!("UPDATE requests SET {spoil} WHERE seq = 2");
         sql(dir.path()).execute_batch(&update).unwrap();
         let reader = Reader::open(dir.path()).unwrap();
-        let ids = reader.records(Query::default()).unwrap().map(|it| it.unwrap().id.to_string());
+        let ids =
+            reader.records(Query::default()).unwrap().map(|record| record.unwrap().id.to_string());
         assert_eq!(ids.collect::<Vec<_>>(), ["0", "2"], "{spoil}");
         assert_eq!(reader.losses(Period::default()).unwrap()[0].cause, Cause::Damaged);
     }

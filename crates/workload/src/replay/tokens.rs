@@ -34,9 +34,10 @@ impl TokenCounter {
             start = end + 1;
         }
         self.unread.drain(..start);
-        match self.unread.len() > MAX_REPLY_BYTES {
-            true => Err(Failure::Broken("a line never ended".into())),
-            false => Ok(self.tokens - before),
+        if self.unread.len() > MAX_REPLY_BYTES {
+            Err(Failure::Broken("a line never ended".into()))
+        } else {
+            Ok(self.tokens - before)
         }
     }
 

@@ -67,7 +67,9 @@ impl Recording {
             };
             Call {
                 at: arrived.duration_since(start).unwrap_or_default(),
-                output_tokens: Some(call.output_tokens).filter(|it| *it > 0).unwrap_or(mean_reply),
+                output_tokens: Some(call.output_tokens)
+                    .filter(|tokens| *tokens > 0)
+                    .unwrap_or(mean_reply),
                 block_ids: (1..=blocks).map(id).collect(),
                 input_tokens: call.input_tokens,
             }

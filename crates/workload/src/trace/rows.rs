@@ -72,12 +72,11 @@ impl Cells {
     fn split(&mut self, line: &str) -> Vec<&str> {
         // People put a space before an opening quote, where CSV would take the quote for text.
         let separator = char::from(self.separator);
-        let line = match line.contains(" \"") {
-            true => {
-                let parts: Vec<_> = line.split(separator).map(str::trim_start).collect();
-                Cow::Owned(parts.join(&separator.to_string()))
-            }
-            false => line.into(),
+        let line = if line.contains(" \"") {
+            let parts: Vec<_> = line.split(separator).map(str::trim_start).collect();
+            Cow::Owned(parts.join(&separator.to_string()))
+        } else {
+            line.into()
         };
         self.text.resize(line.len() + 1, 0);
         self.ends.resize(line.len() + 1, 0);
