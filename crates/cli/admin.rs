@@ -15,7 +15,7 @@ use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use crate::serve::reachable;
 
-/// A reload may download a tokenizer, which has five minutes.
+/// A reload may spend five minutes downloading a tokenizer.
 const TIMEOUT: Duration = Duration::from_mins(6);
 
 #[derive(clap::Args)]

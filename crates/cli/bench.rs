@@ -174,7 +174,8 @@ fn reserve(out: Option<PathBuf>) -> anyhow::Result<PathBuf> {
     bail!("bench-{time}.json exists; choose another --out")
 }
 
-/// By target. A key that names no target is taken only where it cannot reach a second server.
+/// Maps target names to environment variables. A variable given without a target name is accepted
+/// only if that cannot send the key to a second server.
 fn key_variables(
     flags: &[String],
     targets: &[TargetSpec],

@@ -57,7 +57,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             writeln!(out, "The config is valid and usable.")?;
         }
     }
-    // The exit status is the verdict, whether or not anyone reads the text.
+    // The exit status carries the result, so a closed stdout is no error.
     let _ = std::io::stdout().write_all(out.as_bytes());
     anyhow::ensure!(errors == 0, "the config is valid, but not usable as it stands");
     Ok(())

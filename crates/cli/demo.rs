@@ -45,12 +45,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
                 "this data folder has added backends, which the demo would serve to anyone; \
                  name another, or leave out --data-dir"
             );
-            // The records in a folder that was named are not the demo's to delete.
+            // The folder may be one that the user named, whose records the demo must not delete.
             (config.journal.max_age, config.journal.max_size) = (Duration::MAX, u64::MAX);
         }
         let data_dir = config.data_dir.clone();
         let server = Server::start(config, None).await?;
-        // The token of a folder that was named may be a real gateway's.
+        // In a folder that the user named, the token may belong to a real gateway.
         let token = State::at(&data_dir).admin_token()?.filter(|_| temporary.is_some());
         introduce(&server, &data_dir, token.as_deref());
         let load = |(seed, (tenant, conversations_per_second))| ChatLoad {
@@ -81,7 +81,7 @@ async fn start_fleet(flags: &Flags) -> anyhow::Result<(Vec<Emulator>, Config)> {
     for profile in profiles {
         let engine =
             Emulator::start((Ipv4Addr::LOCALHOST, 0).into(), Options::new(profile)).await?;
-        // A journal that outlives the demo must not pass these figures off as real.
+        // The journal may outlive the demo, so its records are labelled as emulated.
         text += &format!(
             "[backends.emulated-{}]\nurl = \"http://{}\"\n",
             profile.name,

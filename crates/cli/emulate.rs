@@ -60,7 +60,7 @@ pub struct Args {
     script: Option<PathBuf>,
 }
 
-/// Goes by way of the names so that `--help` lists them.
+/// Parses from a list of names, so that `--help` shows them.
 fn profile_parser() -> impl clap::builder::TypedValueParser<Value = Profile> {
     use clap::builder::{PossibleValuesParser, TypedValueParser};
     PossibleValuesParser::new(Profile::ALL.map(|profile| profile.name)).try_map(|name| name.parse())
@@ -68,7 +68,7 @@ fn profile_parser() -> impl clap::builder::TypedValueParser<Value = Profile> {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     tokio::runtime::Runtime::new().context("cannot start the runtime")?.block_on(async {
-        // Before any URL is printed, so that a script may signal as soon as it has read one.
+        // Handlers are installed before any URL is printed, as a script may signal right after.
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
         let engines = start(&args).await?;

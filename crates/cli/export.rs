@@ -63,7 +63,7 @@ fn write_csv(selection: &Selection, out: impl Write) -> anyhow::Result<Vec<Missi
         _ => Default::default(),
     };
     let blank = Record::new("".into(), SystemTime::UNIX_EPOCH, Endpoint::Chat, Slo::default());
-    // It waits for the first record, so that a missing journal prints nothing.
+    // The header is written with the first record, so that a missing journal prints nothing.
     let mut header = Some(fields(&blank));
     let mut writer = csv::Writer::from_writer(out);
     let mut write_header = |writer: &mut csv::Writer<_>| {

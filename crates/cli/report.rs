@@ -29,7 +29,7 @@ pub enum Format {
     Html,
 }
 
-/// For what has no rows to make a CSV of.
+/// The formats of output that has no rows, and so no CSV.
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum PageFormat {
     Table,

@@ -1,4 +1,4 @@
-//! The flags that pick records from journals, and printing to a reader that may leave.
+//! The flags that pick records from journals, and printing to a pipe that may close.
 
 use std::io::{self, BufWriter, ErrorKind, StdoutLock, Write};
 use std::path::PathBuf;

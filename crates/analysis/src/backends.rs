@@ -10,10 +10,10 @@ use crate::tally::Tally;
 use crate::{Curve, Error, Key, Report, Row};
 
 const LEAST_WAITERS: u64 = 10;
-/// A level at which the running requests were not replaced this often was one burst, or a pile-up
-/// behind a backend that hung. Neither shows what the backend sustains.
+/// A concurrency level counts only if its running requests were replaced this many times. Fewer
+/// means one burst, or a pile-up behind a hung backend, and neither shows what it can sustain.
 const LEAST_TURNOVERS: f64 = 3.0;
-/// Failed requests count as load and add no tokens.
+/// A level with a larger share of errors is confounded: failed requests add load but no tokens.
 const MOST_ERROR_RATE: f64 = 0.1;
 /// Throughput at two levels is compared only if their mean lengths are within this factor of the
 /// backend's usual ones.
@@ -25,7 +25,7 @@ pub(crate) struct Backends(BTreeMap<Arc<str>, Backend>);
 struct Backend {
     sweep: Sweep,
     drift: Drift,
-    /// Requests that waited for the fleet for over half as long as they then ran.
+    /// Requests whose time in the gateway's queue was over half their time on the backend.
     waiters: u64,
 }
 
@@ -82,7 +82,7 @@ impl Backends {
     }
 }
 
-/// Live traffic is no controlled test: other things than the load may differ between two levels.
+/// Whether something besides load, such as errors or request lengths, sets this level apart.
 fn is_confounded(point: &Row, total: &Row) -> bool {
     let is_unlike = |length: fn(&Row) -> Option<f64>| {
         let both = length(point).zip(length(total));

@@ -1,16 +1,16 @@
-//! One backend's figures against concurrency, and their landmarks.
+//! One backend's figures against concurrency, with its plateau and SLO limit.
 
 use serde::Serialize;
 
 use crate::Row;
 
-/// A point with fewer successes is shown, and decides nothing.
+/// A point with fewer successful requests is shown, but no finding rests on it.
 const LEAST_SUCCESSES: u64 = 4;
 /// Throughput within this share of the best is the plateau.
 const PLATEAU: f64 = 0.9;
-/// A lead smaller than this is a tie.
+/// Throughputs whose ratio is below this are a tie.
 const LEAD: f64 = 1.05;
-/// Crossings are sought among this many of the busiest.
+/// Crossings are looked for among this many of the busiest backends.
 const MAX_COMPARED: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -26,7 +26,7 @@ pub struct Curve {
     pub plateau_at: Option<f64>,
 }
 
-/// Where the lead in total throughput changes hands.
+/// The concurrency at which one backend overtakes another in total throughput.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Crossing {
     pub faster_below: String,

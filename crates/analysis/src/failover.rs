@@ -1,9 +1,9 @@
-//! Shares a request that failed over between the two backends, so that neither answers for the
-//! other.
+//! Splits a request that failed over between its two backends, so that neither's figures include
+//! the other's time or errors.
 
 use tailwise_core::{Record, Verdict};
 
-/// What one backend had of a request.
+/// One backend's share of a request, which may have failed over from one backend to another.
 #[derive(Clone)]
 pub(crate) enum Part {
     /// The request, without the time that other backends took to fail it.

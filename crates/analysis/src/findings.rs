@@ -22,7 +22,7 @@ pub struct Finding {
     pub evidence: String,
 }
 
-/// All that can be told from curves alone.
+/// The findings that need only curves, and no records.
 pub fn of_curves(curves: &[Curve], crossings: &[Crossing]) -> Vec<Finding> {
     let of_each = curves.iter().flat_map(|curve| {
         [shape::plateau(curve), shape::slo_limit(curve), errors(curve), preemptions(curve)]
@@ -86,7 +86,7 @@ fn preemptions(Curve { backend, total, .. }: &Curve) -> Option<Finding> {
     })
 }
 
-/// A throughput figure never stands without all that gives it meaning.
+/// A throughput figure with the conditions that it was measured under.
 pub fn in_context(row: &Row) -> String {
     let (latency, name, field) = match row.ttft_ms.p99 {
         Some(_) => (row.ttft_ms, "TTFT", "ttft_ms"),

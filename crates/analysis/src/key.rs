@@ -17,7 +17,7 @@ pub enum Key {
     PromptLength,
     Hour,
     Day,
-    /// What a benchmark asked for. No record has it, so it is not in [`Self::ALL`].
+    /// The load that a benchmark asked for. No record has it, so it is not in [`Self::ALL`].
     Load,
 }
 
@@ -56,7 +56,7 @@ impl Key {
         matches!(self, Self::Backend | Self::Engine)
     }
 
-    /// `None` too for the keys that are not names.
+    /// `None` if the record has no such name, or if the key is not a name (as `hour` is not).
     pub(crate) fn name_in(self, record: &Record) -> Option<&str> {
         match self {
             Self::Model => record.model.as_deref(),

@@ -19,7 +19,8 @@ impl Latency {
     fn of(count: u64, total_micros: u128, mut micros_at: impl FnMut(u64) -> f64) -> Self {
         let Some(last) = count.checked_sub(1) else { return Self::default() };
         let mut percentile = |percent: u64| {
-            // NumPy's default, with the rank in whole hundredths so that it is exact.
+            // Linear interpolation, as in NumPy. The rank is in whole hundredths to avoid rounding
+            // error.
             let (rank, hundredths) = (last * percent / 100, last * percent % 100);
             let (below, above) = (micros_at(rank), micros_at(last.min(rank + 1)));
             Some((below * 100.0 + (above - below) * hundredths as f64) / 100_000.0)
@@ -33,7 +34,7 @@ impl Latency {
     }
 }
 
-/// Past this many, bounded samples move into a histogram.
+/// With bounded memory, samples move into a histogram once there are more than this.
 const MOST_KEPT: usize = 4096;
 
 /// Every value of one latency, for exact percentiles.
@@ -43,7 +44,7 @@ pub(crate) struct Samples {
     usual: Pile,
     longer: Vec<Duration>,
     total_micros: u128,
-    /// `Some` if they are bounded. While it is empty they are still exact.
+    /// `Some` if memory is bounded. Percentiles are exact until samples are moved here.
     histogram: Option<PooledGaps>,
 }
 

@@ -14,7 +14,7 @@ pub struct Missing {
     /// When the first and the last of those requests arrived, which may be outside the period.
     from: Option<String>,
     until: String,
-    /// Of every model and tenant.
+    /// How many requests are missing, over all models and tenants.
     requests: Option<u64>,
     #[serde(skip)]
     why: &'static str,

@@ -12,7 +12,7 @@ use crate::selection::end;
 use crate::tally::Tally;
 use crate::{Error, Key, Report, Selection};
 
-/// It is built every few seconds beside live traffic, so it reads no more than this.
+/// The overview is rebuilt every few seconds while the gateway serves, so its cost is capped.
 const MAX_RECORDS: u32 = 50_000;
 const STEPS: u32 = 60;
 
@@ -51,7 +51,7 @@ impl Overview {
             newest: Some(MAX_RECORDS),
             ..Selection::default()
         };
-        // Steps keep their edges from one refresh to the next.
+        // Steps end on multiples of their length, so that they do not shift with each refresh.
         let step = window.as_secs_f64() / f64::from(STEPS);
         let first = (seconds(now) / step).floor() - f64::from(STEPS - 1);
         let mut steps: Vec<(Tally, _)> = (0..STEPS).map(|_| Default::default()).collect();

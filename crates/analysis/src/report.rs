@@ -32,11 +32,11 @@ impl Report {
 
     /// A key that is named twice counts once.
     pub fn build(selection: &Selection, by: &[Key]) -> Result<Self, Error> {
-        // A part of a backend's requests says nothing about its concurrency.
+        // A backend's concurrency cannot be worked out from only some of its requests.
         let is_partial = |(key, _): &(Key, _)| matches!(key, Key::Tenant | Key::Arm);
         let mut builder = Builder::new(by, !selection.filters.iter().any(is_partial));
         let missing = if selection.filters.iter().any(|(key, _)| key.is_of_backend()) {
-            // A request that failed over may belong to it by either of its backends.
+            // A request that failed over matches a filter on either of its backends.
             let mut wider = selection.clone();
             wider.filters.retain(|(key, _)| !key.is_of_backend());
             builder.total = None;
@@ -69,11 +69,12 @@ impl Report {
 
 pub(crate) struct Builder {
     by: Vec<Key>,
-    /// By every key but concurrency, whose place holds [`Value::Absent`].
+    /// Grouped by every key except concurrency, for which the value is [`Value::Absent`].
     groups: BTreeMap<Vec<Value>, Group>,
     /// The current record's values, kept to save an allocation for each record.
     values: Vec<Value>,
-    /// Set if the groups hold backends' parts of requests, which do not add up to the requests.
+    /// Set when requests are split by backend. One that failed over is then in two groups, so the
+    /// total must be counted apart.
     total: Option<Tally>,
     backends: Option<Backends>,
     misses: Misses,
@@ -141,7 +142,7 @@ impl Builder {
         Ok(())
     }
 
-    /// The total takes over each group's samples in turn, so that none is held twice.
+    /// Samples are moved from each group into the total, not copied, to save memory.
     pub fn finish(self, missing: Vec<Missing>) -> Result<Report, Error> {
         let (mut total, mut rows) = (Tally::default(), BTreeMap::new());
         let keys = |values: &[Value]| {

@@ -57,18 +57,18 @@ pub struct Row {
     pub tpot_ms: Latency,
     pub itl_ms: Latency,
     pub e2e_ms: Latency,
-    /// Those of the four above that have samples, and too few for a P99.
+    /// The names of the latencies above that have some samples, but too few for a P99.
     pub few_samples: Vec<&'static str>,
     /// The part of the `slo_` figures that is of replies which do not stream.
     pub unstreamed_slo_attainment: Option<f64>,
     pub unstreamed_slo_met: u64,
     pub unstreamed_slo_missed: u64,
-    /// Requests that it failed and another backend then got. They are not in its `requests`.
+    /// Requests that failed on this backend and went on to another. They are not in `requests`.
     pub failed_over: u64,
     /// The model of nearly all of its requests, if there is such a one.
     #[serde(skip)]
     pub main_model: Option<Arc<str>>,
-    /// As a point of a curve, its throughput differs from the others' for more than its load.
+    /// Something besides load affects this point's throughput, so it is not compared with others.
     #[serde(skip)]
     pub is_confounded: bool,
     /// The first arrival and the last finish, from the Unix epoch.

@@ -10,7 +10,7 @@ use tailwise_store::journal::{Figures, Period, Query, Reader};
 
 use crate::{Error, Key, Missing};
 
-/// A record is written soon after its request ends, so this many are enough to put them in order.
+/// Records are written in nearly the order that requests end. A buffer of this many sorts them.
 const REORDERED: usize = 256;
 
 #[derive(Clone, Debug, Default)]
@@ -25,7 +25,8 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// Whole records: journal by journal, each in the order of writing. Returns what they lack.
+    /// Visits whole records, one journal after another, in the order of writing. Returns the losses
+    /// in that period.
     pub fn each_record<E: From<Error>>(
         &self,
         prefix_hashes: bool,
@@ -43,7 +44,7 @@ impl Selection {
         Ok(self.missing(&readers)?)
     }
 
-    /// What reports need of each record, from the last request to end back to the first.
+    /// Visits records with only the columns that reports need, latest end first.
     pub(crate) fn each_from_last(
         &self,
         mut take: impl FnMut(Box<Record>) -> Result<(), Error>,
@@ -78,7 +79,7 @@ impl Selection {
         Ok(Missing::of(losses.collect::<Result<Vec<_>, _>>()?.concat()))
     }
 
-    /// No user got a shadow's replies, so they count only for those who ask for its arm.
+    /// Shadow copies serve no user, so they are read only when a filter names an arm.
     pub(crate) fn query(&self, prefix_hashes: bool) -> Query {
         let shadows = self.filters.iter().any(|(key, _)| *key == Key::Arm);
         Query { period: self.period, prefix_hashes, shadows, epoch: None, newest: self.newest }
@@ -113,7 +114,7 @@ fn latest(
     if let [only] = journals {
         return only.next();
     }
-    // An error comes first.
+    // A journal whose next item is an error ranks first, so the error is reported at once.
     let rank = |journal: &mut Peekable<Figures>| {
         journal.peek().map(|next| (next.is_err(), next.as_deref().ok().map(end)))
     };

@@ -131,7 +131,8 @@ impl Sweep {
     fn advance(&mut self, to: i64) {
         let from = std::mem::replace(&mut self.now, to);
         if self.level == 0 {
-            // Rounding must not build up over a month.
+            // Reset while nothing runs, so that rounding errors do not build up over a long
+            // journal.
             (self.rate, self.request_micros) = (0.0, 0.0);
         } else if from > to {
             let (micros, level, rate) = ((from - to) as f64, self.level, self.rate.max(0.0));

@@ -23,7 +23,7 @@ pub struct Tally {
     unstreamed_verdicts: [u64; Verdict::ALL.len()],
     slo_percentile: Option<f64>,
     failed_over: u64,
-    /// Requests by model. It is no longer than the catalogs of the gateways that wrote them.
+    /// Requests by model. Only served models are recorded, which bounds its size.
     models: BTreeMap<Arc<str>, u64>,
     prompt_tokens: u64,
     cached_tokens: Option<u64>,
@@ -216,7 +216,8 @@ impl Tally {
             slo_missed: missed,
             slo_unjudged: judged(Verdict::Unjudged),
             slo_percentile: self.slo_percentile,
-            // The margin lets 999 of 1,000 hold a percentile of 99.9, which no float equals.
+            // The margin absorbs floating-point error, so that 999 of 1,000 holds a percentile of
+            // 99.9.
             slo_held: attainment
                 .zip(self.slo_percentile)
                 .map(|(share, percentile)| share * 100.0 >= percentile - 1e-10),

@@ -8,15 +8,15 @@ use crate::interval::{Interval, Noise, mean};
 use crate::measured::{Measured, Point};
 use crate::unlike::Differences;
 
-/// The chances of a false winner: at any one level, and over all levels together. Their sum is under
-/// one benchmark in twenty.
+/// The chance of naming a false winner: at any single level, and on the mean of all levels.
+/// Together they stay under 5%.
 const LEVELS_ALPHA: f64 = 0.03;
 const OVERALL_ALPHA: f64 = 0.015;
-/// A smaller lead in throughput is a tie.
+/// Throughputs whose ratio is below this are a tie.
 const LEAD: f64 = 1.05;
-/// A tie also rules out a lead of this size.
+/// A tie is declared only if the interval rules out a ratio this large.
 const TIE_BOUND: f64 = 1.1;
-/// Past this, longer runs are better advice than more of them.
+/// If more repeats than this would be needed, the advice is to make each run longer.
 const MOST_ADVISED_REPEATS: usize = 30;
 
 /// Two comparable targets at one concurrency.
@@ -66,7 +66,7 @@ pub(crate) fn compare(targets: &[Measured]) -> (Vec<Comparison>, Vec<Finding>) {
             }
         }
     }
-    // Every level of every pair is a chance of a false winner, so they share the risk.
+    // Bonferroni's correction: each level of each pair is one more chance of a false winner.
     let alpha = LEVELS_ALPHA / pairs.iter().map(Vec::len).sum::<usize>().max(1) as f64;
     let overall_alpha = OVERALL_ALPHA / pairs.len().max(1) as f64;
     let (mut comparisons, mut across_levels) = (Vec::new(), Vec::new());
@@ -183,8 +183,8 @@ impl<'a> Level<'a> {
         if self.side_ahead() == 0 { ratio } else { ratio.inverse() }
     }
 
-    /// What a ratio's whole interval must be above. Repeats do not show how a machine differs from
-    /// one benchmark to the next, so two files need more.
+    /// The ratio that the whole interval must exceed for a win. It is higher across two files, as
+    /// repeats do not show how much a machine changes between benchmarks.
     fn bar(&self) -> f64 {
         if self.sides[0].0.file == self.sides[1].0.file { 1.0 } else { LEAD }
     }
@@ -248,7 +248,7 @@ impl<'a> Level<'a> {
         }
         let lead = mean(&self.log_ratios).abs();
         let room = if lead > LEAD.ln() { lead - self.bar().ln() } else { TIE_BOUND.ln() - lead };
-        // Two thirds of the room, as the next benchmark's estimate will differ from this one's.
+        // Leave a third of the gap spare, as the next benchmark's estimate will differ.
         let is_enough = |more: &usize| 1.5 * noise.half_width(&self.log_ratios, *more) < room;
         match (repeats + 1..=MOST_ADVISED_REPEATS).find(is_enough) {
             Some(enough) => format!("--repeats {enough} would probably settle it"),

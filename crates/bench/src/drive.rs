@@ -16,8 +16,8 @@ use crate::spec::{MAX_IN_FLIGHT, milliseconds};
 const LAG_PROBE_PERIOD: Duration = Duration::from_millis(20);
 const LATEST_SEND: Duration = Duration::from_secs(365 * 86_400);
 
-/// Fills `run` as it goes, so that dropping this keeps what was measured. It stops early if
-/// `goes_on` says so of a sample.
+/// Adds samples to `run` as they come, so a cancelled run keeps them. It stops early when `goes_on`
+/// returns false.
 pub(crate) async fn drive(
     caller: Caller,
     trace: Trace,
@@ -47,7 +47,7 @@ pub(crate) async fn drive(
     }
 
     let (mut probe, mut lags) = (interval(LAG_PROBE_PERIOD), Vec::new());
-    // Each tick that a stall swallows is a sample, so that a long stall weighs more.
+    // Missed ticks all fire after a stall, so a longer stall gives more late samples.
     probe.set_missed_tick_behavior(MissedTickBehavior::Burst);
     loop {
         tokio::select! {
@@ -76,7 +76,7 @@ async fn open_loop(caller: Arc<Caller>, trace: Arc<Trace>, samples: UnboundedSen
         let due = caller.start + trace.calls[first].at.min(LATEST_SEND);
         sleep_until(due).await;
         while in_flight.try_join_next().is_some() {}
-        // The wait shows as the generator's lag.
+        // Waiting here delays the next send, which is reported as the generator's lag.
         if in_flight.len() >= MAX_IN_FLIGHT as usize {
             in_flight.join_next().await;
         }

@@ -7,7 +7,7 @@ use distrs::StudentsT;
 use serde::Serialize;
 use tailwise_analysis::present::figure;
 
-/// The chance that one figure's interval leaves out the truth.
+/// The significance level of one figure's confidence interval.
 const ALPHA: f64 = 0.05;
 
 /// The estimate is the geometric mean.

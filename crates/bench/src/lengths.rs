@@ -5,7 +5,7 @@ use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
 const MOST_TOKENS: u32 = 1 << 20;
-/// One in a hundred is three times the median, and one a third of it.
+/// Of the log-normal. About 1% of draws are over three times the median, and 1% under a third.
 const SIGMA: f64 = 0.5;
 
 /// How many tokens a prompt or a reply has.

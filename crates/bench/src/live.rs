@@ -24,7 +24,7 @@ const TIME_TO_CANCEL: Duration = Duration::from_secs(1);
 pub(crate) struct Live {
     pub spec: Arc<Spec>,
     pub prompts: Arc<Prompts>,
-    /// In the order of the spec's.
+    /// In the same order as the spec's targets.
     pub targets: Vec<Arc<Target>>,
     pub out: PathBuf,
     pub bar: ProgressBar,
@@ -52,7 +52,7 @@ impl Live {
         run.requests
     }
 
-    /// Its text is new, whatever the seed, or an earlier run's cached prompts would flatter it.
+    /// Prompts get new text in every run, whatever the seed, so that none is already cached.
     async fn drive(
         &self,
         target: &Arc<Target>,
@@ -107,7 +107,8 @@ impl Runner for Live {
         self.drive(target, trace, run, goes_on).await;
         if !run.complete {
             tokio::time::sleep(TIME_TO_CANCEL).await;
-            // A server that does not drop abandoned requests answers this one after them.
+            // Some servers keep working on abandoned requests. Waiting for this one lets them
+            // finish.
             self.send_unmeasured(target, one_if_warming).await;
         }
     }

@@ -25,7 +25,7 @@ pub(crate) struct Measured {
     /// Which of the files that are shown together it is from.
     #[serde(skip)]
     pub file: usize,
-    /// The workload and the SLO, each in words that are equal if they are alike.
+    /// Descriptions of the workload and of the SLO. Equal text means the same setting.
     #[serde(skip)]
     pub setting: [String; 2],
     /// What was asked for in each run.
@@ -172,7 +172,7 @@ impl Point {
         }
     }
 
-    /// Its throughput, with all that gives that meaning.
+    /// Its throughput, with the conditions that it was measured under.
     pub fn in_context(&self) -> String {
         let row = &self.figures;
         let (percentile, ttft) = ttft_p99(row).map_or((50, row.ttft_ms.p50), |ms| (99, Some(ms)));

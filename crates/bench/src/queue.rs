@@ -5,13 +5,14 @@
 
 use crate::results::Sample;
 
-/// A median of fewer is noise.
+/// Each quarter of a run needs this many requests for its median to be usable.
 const LEAST_IN_A_QUARTER: usize = 5;
 /// The share by which a target must fall behind its arrivals for that to count.
 const SHORTFALL: f64 = 0.02;
 /// The first requests meet an idle engine, so some rise in TTFT is usual.
 const USUAL_RISE: f64 = 1.2;
-/// In standard deviations of a Poisson count.
+/// How far the count of unfinished requests may move by chance, in standard deviations of a Poisson
+/// count.
 const USUAL_SWING: f64 = 3.0;
 
 pub(crate) fn grows(requests: &[Sample]) -> bool {
@@ -30,7 +31,8 @@ fn wait_grows(requests: &[&Sample], quarter: usize) -> bool {
     late > USUAL_RISE * early && late - early > SHORTFALL * (to - from)
 }
 
-/// An engine that takes every request at once has no wait, and slows them all instead.
+/// An engine with no queue shows no growing wait under overload. Its unfinished requests pile up
+/// instead.
 fn unfinished_grow(requests: &[&Sample], quarter: usize) -> bool {
     let mut ends: Vec<_> = requests.iter().map(|sample| sample.start_ms + sample.e2e_ms).collect();
     ends.sort_by(f64::total_cmp);

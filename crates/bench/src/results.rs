@@ -57,7 +57,7 @@ pub(crate) struct Run {
     pub concurrency: Option<u32>,
     pub rate: Option<f64>,
     pub repeat: u32,
-    /// False if it was interrupted, or a search had seen it fail.
+    /// False if it was interrupted, or if a search ended it early for too many misses.
     pub complete: bool,
     /// The P99 of how late its sends or its timers were.
     pub generator_lag_ms: Option<f32>,
@@ -117,7 +117,7 @@ impl Results {
         read().with_context(|| format!("cannot read the bench result {}", path.display()))
     }
 
-    /// By way of another file, so that a crash leaves the last one whole.
+    /// Writes a temporary file and renames it, so that a crash leaves the previous version whole.
     pub(crate) fn write(&self, path: &Path) -> anyhow::Result<()> {
         let unfinished = path.with_added_extension("part");
         let written = std::fs::write(&unfinished, serde_json::to_vec(self)?)

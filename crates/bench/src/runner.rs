@@ -8,8 +8,8 @@ use crate::{Results, Spec};
 
 /// Real targets, or engines in virtual time.
 pub(crate) trait Runner {
-    /// Fills `run` as it goes, and stops early if `goes_on` says so of a sample. `left` says how
-    /// much time is left.
+    /// Adds samples to `run` as they come, and stops early when `goes_on` returns false. `left`
+    /// describes the time that remains.
     async fn send(
         &mut self,
         trace: Trace,

@@ -13,11 +13,11 @@ use crate::results::{Run, Sample};
 use crate::runner::{Benchmark, Runner};
 use crate::spec::duration;
 
-/// In a short run, unless that is given.
+/// The default number of requests in a short run.
 const REQUESTS: u32 = 500;
 /// A search starts at the rate that would keep this many requests in flight.
 const FIRST_CONCURRENCY: f64 = 8.0;
-/// A run of fewer shows little of how its queue grows.
+/// With fewer requests than this, a run hardly shows whether its queue grows.
 const FEW_REQUESTS: usize = 100;
 const PRECISION: f64 = 1.05;
 const MAX_PROBES: u32 = 16;
@@ -26,19 +26,20 @@ const MAX_HALVINGS: u32 = 5;
 
 /// A long run has this many times the requests of a short one.
 const LONGER: usize = 4;
-/// It also lasts this many times a reply's length, so that the engine is full for most of it.
+/// A long run also lasts this many times as long as one reply, so that the engine is full for most
+/// of it.
 const REPLY_LENGTHS: f64 = 10.0;
 /// Past this many requests, a run is long enough as it is.
 const LONG_ENOUGH: usize = 50_000;
 /// A long run may have this share of the misses that the SLO allows.
 const SHARE_OF_MISSES: f64 = 0.5;
-/// The rate that is given is this much under the long run's. Near capacity, misses come in rare
-/// bursts that one run can be spared.
+/// The reported rate is the long run's divided by this. Near capacity, misses come in rare bursts,
+/// and one run may happen to have none.
 const MARGIN: f64 = 1.08;
-/// Each lowers the rate by more than the last, to a tenth in all.
+/// Each failed long run lowers the rate by a larger step, down to a tenth after this many.
 const MAX_LONG_RUNS: i32 = 10;
 
-/// One repeat's.
+/// The search of one repeat.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub(crate) struct Search {
     pub target: String,
@@ -95,7 +96,8 @@ impl<R: Runner> Benchmark<'_, R> {
             let held = self.try_rate(blank, &short, rate, 1.0).await?;
             search.note(rate, held.is_some());
             reply_seconds = held.unwrap_or(reply_seconds);
-            // A few arrivals that all fit in the wait that the SLO allows are a burst, not a rate.
+            // If all arrivals fit within the wait that the SLO allows, the run tests a burst and
+            // says nothing of a lasting rate.
             let count = short.calls.len();
             if search.failed.is_none() && count < FEW_REQUESTS && count as f64 / rate < patience {
                 break;

@@ -122,7 +122,7 @@ impl Spec {
 }
 
 impl Targets {
-    /// With fewer, not even one request may miss, and the percentile cannot be told.
+    /// The fewest requests in which one miss would still hold the SLO's percentile.
     pub(crate) fn least_requests(self) -> usize {
         if self.percentile < 100.0 {
             (100.0 / (100.0 - self.percentile)).round() as usize

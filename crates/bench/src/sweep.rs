@@ -7,13 +7,13 @@ use crate::results::Run;
 use crate::runner::{Benchmark, Runner};
 use crate::spec::duration;
 
-/// How many requests a run has, unless that is given.
+/// By default a run has this many requests for each client.
 const REQUESTS_A_CLIENT: u32 = 8;
 const LEAST_REQUESTS: u32 = 16;
 const OPEN_LOOP_REQUESTS: u32 = 200;
 /// Throughput within this share of the best is the plateau.
 pub(crate) const PLATEAU: f64 = 0.9;
-/// One level that adds nothing may be noise.
+/// A sweep stops after this many levels with no gain, since one alone may be noise.
 const FLAT_LEVELS: usize = 2;
 
 /// One load on one target.
@@ -23,7 +23,7 @@ struct Step {
     rate: Option<f64>,
     requests: usize,
     repeats_left: u32,
-    /// Of its last run.
+    /// How long its last run took.
     seconds: Option<f64>,
     tokens_per_s: f64,
 }

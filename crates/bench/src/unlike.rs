@@ -11,9 +11,10 @@ type Count = fn(&Row) -> u64;
 
 pub(crate) struct Differences {
     names: String,
-    /// Any of these rules out a winner.
+    /// Differences that make the targets incomparable, so that no winner is named.
     certain: Vec<String>,
-    /// What is unknown, may be another name for the same thing, or may be what is under test.
+    /// Differences that only earn a warning: unknown facts, names that may mean the same thing, or
+    /// the very thing under test.
     doubts: Vec<String>,
 }
 

@@ -1,4 +1,5 @@
-//! What this replica holds and waits for, and how that goes into a call and comes out of one.
+//! What this replica holds of the shared limits and waits for. It builds each call to Redis, and
+//! applies the reply.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,7 +12,8 @@ use crate::news::Outbox;
 use crate::portion::Portion;
 use crate::{Claim, Cluster, Denied, Grant, Place, Rate, Resource, Status, Verdict};
 
-/// A Redis that comes back empty knows nothing of the other replicas until they too have called.
+/// A restarted Redis does not know the other replicas until they call it. For this long, a lower
+/// count of replicas is not trusted.
 const REUNION: Duration = Duration::from_secs(3);
 
 pub(crate) struct Book {
@@ -19,7 +21,8 @@ pub(crate) struct Book {
     pub outbox: Outbox,
     pub is_leaving: bool,
     held: HashMap<Resource, u32>,
-    /// Each is a request that holds a place in the scheduler, which bounds them.
+    /// Claims for the next call. Each belongs to a request in the scheduler, which bounds their
+    /// number.
     pending: Vec<Pending>,
     surpluses: HashMap<Resource, Rate>,
     portion: Portion,
@@ -57,8 +60,9 @@ pub(crate) struct Call {
     wants: Vec<Place>,
 }
 
-/// The replicas and this one's rank; for each claim, the place in it of the limit that denied it
-/// (zero for none) and a figure; for each want, its allowance.
+/// What `sync.lua` returns: the number of replicas; this one's rank; for each claim, the position
+/// (from 1, or 0 if granted) of the limit that denied it, with the wait or the allowance; and the
+/// allowance for each resource that this replica waits for.
 pub(crate) type Reply = (u32, u32, Vec<Vec<u64>>, Vec<u32>);
 
 #[derive(Default)]
@@ -83,7 +87,7 @@ impl Book {
         }
     }
 
-    /// Something is still to be told, or to be asked again.
+    /// Whether Redis should be called again soon, rather than at the next heartbeat.
     pub fn is_unsettled(&self) -> bool {
         self.standing != Standing::Up || !self.wanted.is_empty() || !self.surpluses.is_empty()
     }
@@ -93,7 +97,8 @@ impl Book {
         Status { is_up, replicas: self.portion.replicas, claims: self.claims }
     }
 
-    /// `None` if it waits for the next call.
+    /// Decides at once while Redis is down. Otherwise queues the claim for the next call, and
+    /// returns `None`.
     pub fn submit(&mut self, claim: Claim, answer: oneshot::Sender<Verdict>) -> Option<Judged> {
         let pending = Pending { claim, answer };
         if self.standing != Standing::Up {
@@ -171,7 +176,8 @@ impl Book {
         self.take_wants(judged, allowances)
     }
 
-    /// The wants are taken out before the host is asked, so that one made meanwhile is kept.
+    /// Removes the answered entries from `wanted` before the host sees their allowances, so that an
+    /// entry which the host adds meanwhile is kept.
     fn take_wants(&mut self, judged: Vec<Judged>, allowances: Vec<(Place, u32)>) -> Outcome {
         allowances.iter().for_each(|(place, _)| _ = self.wanted.remove(&place.resource));
         Outcome { judged, allowances }
@@ -201,7 +207,8 @@ fn read_verdict(claim: &Claim, verdict: &[u64]) -> Result<(), Denied> {
 }
 
 impl Judged {
-    /// Not under the book's lock: if the client has left, the grant is dropped here.
+    /// Must be called without the ledger's lock: if the client has left, the grant is dropped here,
+    /// and dropping it takes that lock.
     pub fn deliver(self, cluster: &Arc<Cluster>) {
         let Self(Pending { claim, answer }, verdict) = self;
         let _ = answer.send(verdict.map(|()| Grant::of(&claim, cluster)));

@@ -85,7 +85,7 @@ pub struct Charge {
 }
 
 impl Grant {
-    /// The book has counted the claim as held.
+    /// The ledger must already count the claim as held.
     pub(crate) fn of(claim: &Claim, cluster: &Arc<Cluster>) -> Self {
         let lease = |place: &Place| Lease { resource: place.resource, cluster: cluster.clone() };
         let tokens = claim.rates.iter().find(|rate| matches!(rate.resource, Resource::Tokens(_)));

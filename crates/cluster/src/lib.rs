@@ -21,16 +21,16 @@ use book::Book;
 pub use claim::{Charge, Claim, Denied, Grant, Lease, Place, Rate, Resource, Verdict};
 pub use news::{End, News, Start};
 
-/// A note that no replica has written again for this long is dropped.
+/// A note expires in Redis this long after it was last written.
 const NOTE_LIFE: Duration = Duration::from_secs(7 * 86_400);
 
 /// The gateway, as the cluster calls it. No call may block.
 pub trait Host: Send + Sync + 'static {
     fn hear(&self, peer: u64, news: Vec<News>);
-    /// Each of its own runs, with the chunks so far.
+    /// The id of each request that this replica is running, with its count of chunks so far.
     fn running(&self) -> Vec<(u64, u32)>;
-    /// How many of something that it wants it may hold now. If it still wants more, returns the
-    /// cap, which a reload may have changed.
+    /// Tells the host how many places of a resource that it waits for it may now hold. Returns the
+    /// resource's current cap if it still waits for more.
     fn allow(&self, resource: Resource, allowance: u32) -> Option<u32>;
 }
 
@@ -47,7 +47,7 @@ pub struct Cluster {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Status {
-    /// Redis decides on limits.
+    /// Redis is reachable, and limits are shared through it.
     pub is_up: bool,
     /// As last counted, this one included.
     pub replicas: u32,
@@ -73,11 +73,11 @@ impl Cluster {
         let _ = rounds.changed().await;
     }
 
-    /// Gives up this replica's share at once, where a killed one's must expire.
+    /// Frees this replica's share of each limit now. That of a killed replica has to expire.
     pub async fn leave(&self) {
         let mut rounds = self.rounds.subscribe();
         self.change(|book| book.is_leaving = true);
-        // The first may be a call that was already under way.
+        // Wait for two calls, as the first may have begun before `is_leaving` was set.
         let two_rounds = async {
             let _ = rounds.changed().await;
             self.has_work.notify_one();
@@ -97,7 +97,8 @@ impl Cluster {
         }
     }
 
-    /// All of it or none, in one round trip; while Redis is down, out of this replica's portion.
+    /// Grants the whole claim or none of it, in one round trip. While Redis is down, it is judged
+    /// against this replica's share of each limit.
     pub async fn claim(self: &Arc<Self>, claim: Claim) -> Verdict {
         let (answer, verdict) = oneshot::channel();
         let judged = self.book.lock().submit(claim, answer);
@@ -108,7 +109,7 @@ impl Cluster {
         verdict.await.unwrap_or_else(|_| Ok(Grant::default()))
     }
 
-    /// Joins the line of replicas that wait for it, until [`Host::allow`] says otherwise.
+    /// Queues this replica for a place, until [`Host::allow`] returns `None` for its resource.
     pub fn want(&self, place: Place) {
         self.change(|book| _ = book.wanted.insert(place.resource, place.cap));
     }
@@ -135,7 +136,7 @@ impl Cluster {
         connection.set_ex::<_, _, ()>(self.key(name), text, NOTE_LIFE.as_secs()).await.is_ok()
     }
 
-    /// The version keeps apart releases that would misread each other.
+    /// Keys carry a version, so that releases with different formats do not read each other's.
     fn key(&self, name: &str) -> String {
         format!("{}:v1:{name}", self.settings.lock().namespace)
     }

@@ -12,10 +12,10 @@ use crate::{Cluster, Host, News, news};
 
 const SCRIPT: &str = include_str!("sync.lua");
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
-/// How often Redis is called at the least: when idle, and with requests that run or wait.
+/// The longest time between calls to Redis: when idle, and while requests run or wait.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const BUSY_PERIOD: Duration = Duration::from_millis(25);
-/// Progress is reported less often by this much for each run, which bounds its bytes a second.
+/// Each running request lengthens the period of progress reports by this, to bound their traffic.
 const PERIOD_PER_RUN: Duration = Duration::from_micros(50);
 /// A new connection takes several round trips.
 const CONNECT_TIMEOUTS: u32 = 4;
@@ -55,7 +55,8 @@ async fn converse(
     let (mut next_report, mut has_runs) = (Instant::now(), false);
     let mut last_report = next_report;
     loop {
-        // A report that lists a run must not pass the news of its start, nor lag behind it.
+        // The lock is held while listing, so that the list stays in order with the news of requests
+        // that start.
         if Instant::now() >= next_report || !has_runs {
             let mut book = cluster.book.lock();
             let runs = host.running();
@@ -159,7 +160,7 @@ fn conclude(cluster: &Arc<Cluster>, host: &dyn Host, outcome: Outcome) {
 }
 
 impl Cluster {
-    /// Asks Redis once for all that a replica will need of it.
+    /// Checks that Redis allows everything that a replica will ask of it.
     pub async fn check(settings: &tailwise_config::Cluster) -> Result<(), String> {
         struct Nobody;
 

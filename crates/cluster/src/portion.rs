@@ -10,9 +10,9 @@ use crate::{Claim, Denied, Rate, Resource};
 
 pub(crate) struct Portion {
     pub replicas: u32,
-    /// Its place among them, from zero.
+    /// This replica's position among them, from zero.
     pub rank: u32,
-    /// Each with its whole limit.
+    /// Each bucket, with the cluster-wide limit that it enforces a share of.
     buckets: HashMap<Resource, (Bucket, u32)>,
     origin: Instant,
 }
@@ -22,14 +22,14 @@ impl Portion {
         Self { replicas: 1, rank: 0, buckets: HashMap::new(), origin: Instant::now() }
     }
 
-    /// The parts add up to the limit, except that no replica gets none.
+    /// This replica's share of `limit`. Shares add up to the limit, except that each is at least 1.
     pub fn of(&self, limit: u32) -> u32 {
         (limit / self.replicas + u32::from(self.rank < limit % self.replicas)).max(1)
     }
 
     pub fn judge(&mut self, claim: &Claim, held: &HashMap<Resource, u32>) -> Result<(), Denied> {
         for &rate in &claim.rates {
-            // One that is larger than the whole portion goes when none of that is spent.
+            // An amount larger than the whole share is admitted when the bucket is full.
             let amount = rate.amount.min(self.of(rate.per_minute).into());
             let (now, bucket) = self.bucket(rate);
             let wait = bucket.wait_for(now, amount);
@@ -52,7 +52,7 @@ impl Portion {
         bucket.spend(now, rate.amount);
     }
 
-    /// What it has spent and not yet earned back, which Redis must now be told.
+    /// What was spent while Redis was down and has not yet refilled, to be reported to Redis.
     pub fn take_spent(&mut self) -> Vec<Rate> {
         let now = Moment::ORIGIN + self.origin.elapsed();
         let spent = |(resource, (bucket, per_minute)): (Resource, (Bucket, u32))| Rate {

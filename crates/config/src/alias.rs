@@ -21,7 +21,8 @@ impl Alias {
             .is_some()
     }
 
-    /// Of those that match a name, the least wins: an exact one, then the one that spells out most.
+    /// Among aliases that match a name, the lowest value wins: an exact one, and then the pattern
+    /// with the most literal text.
     pub fn precedence(&self) -> impl Ord + use<> {
         let stars = self.0.matches('*').count();
         (stars > 0, Reverse(self.0.len() - stars))

@@ -67,7 +67,7 @@ pub(crate) fn validate(
     let load = |url| {
         validate::backend(name.clone(), file::Backend { url: Some(url), ..written.clone() }, files)
     };
-    // A mistake in the entry should not wait for its first member to show.
+    // With no members yet, validate the entry on a made-up one, so that mistakes show now.
     if let (true, Ok(url)) = (urls.is_empty(), "https://member".parse()) {
         load(url)?;
     }

@@ -24,7 +24,7 @@ struct Added {
     members: Vec<(String, Member)>,
 }
 
-/// The names of the backends whose edits a file has caught up with.
+/// The backends whose admin edits were dropped, because the config file now covers them.
 pub struct Ended {
     pub added: Vec<String>,
     pub removed: Vec<String>,
@@ -58,7 +58,7 @@ impl Edits {
         Ok(())
     }
 
-    /// Takes back an addition that was checked when it was made. [`Self::rebase`] must follow.
+    /// Restores a stored addition, which was checked when it was made. Call [`Self::rebase`] after.
     pub fn restore(&mut self, name: &str, table: Map<String, Value>) -> Result<(), String> {
         let added = read(name, table)?;
         if let Some((twin, _)) =
@@ -85,7 +85,7 @@ impl Edits {
         self.removed.iter().map(String::as_str)
     }
 
-    /// Forgets the edits that a new file has caught up with.
+    /// Drops the edits that a newly loaded config file makes redundant.
     pub fn rebase(&mut self, base: &Config) -> Ended {
         let is_gone = |name: &String| base.backends.iter().all(|backend| backend.name != *name);
         let removed = self.removed.extract_if(.., is_gone).collect();
@@ -121,7 +121,7 @@ fn read(name: &str, mut table: Map<String, Value>) -> Result<Added, String> {
     let models = models.transpose().map_err(|error| format!("models: {error}"))?;
     let written: file::Backend = serde_path_to_error::deserialize(Value::Object(table))
         .map_err(|error| error.to_string().trim_start_matches(".: ").to_owned())?;
-    // Or whoever may add a backend could use any secret of this machine.
+    // Otherwise anyone who may add a backend could have it sent any secret on this machine.
     if written
         .api_key
         .as_ref()

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use toml::de::{DeTable, DeValue};
 
-/// In bytes. Generated keys are longer.
+/// In bytes. A longer word is never quoted in an error, as it may be a generated key.
 const LONGEST_WORD: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
@@ -47,7 +47,7 @@ impl Problem {
 impl Error {
     pub(crate) fn from_toml(path: &Path, text: &str, error: &toml::de::Error) -> Self {
         let mut offset = error.span().map_or(0, |span| span.start);
-        // A table's fault is placed at its header's bracket, which is before its keys.
+        // An error in a table points at its header's `[`. Move into the header to find its key.
         if let Some(header) = text.get(offset..).filter(|rest| rest.starts_with('[')) {
             offset += header.find([']', '\n']).unwrap_or(0);
         }
@@ -90,8 +90,8 @@ impl Error {
     }
 }
 
-/// Hides the user and password of each URL in a message. A password may hold anything, so it
-/// runs to the last `@` before a closing quote. The docs' `PASSWORD` is none.
+/// Hides the user and password of each URL in a message. A password may hold any character, so it
+/// is taken to run to the last `@` before a closing quote. The placeholder `PASSWORD` is kept.
 pub fn without_passwords(message: &str) -> String {
     let mut parts = message.split("://");
     let mut hidden = parts.next().unwrap_or_default().to_owned();
@@ -106,8 +106,8 @@ pub fn without_passwords(message: &str) -> String {
     hidden
 }
 
-/// A value in the wrong place may be a secret, and the line and the key say enough. Only a short
-/// word where a word belongs is taken for a misspelling, and quoted.
+/// Removes the offending value from a message, since a misplaced value may be a secret. Only a
+/// short word where a word is expected stays, as it is probably a misspelling.
 fn without_value(message: &str, written: &str, key: &[String]) -> String {
     let mismatch = ["invalid type: ", "invalid value: "]
         .iter()
@@ -124,7 +124,7 @@ fn without_value(message: &str, written: &str, key: &[String]) -> String {
         .and_then(|value| value.get_ref().as_str())
         .filter(may_be_secret)
     {
-        // A message may go on to name a right spelling, which must stay.
+        // Only the first occurrence: the message may go on to suggest a right spelling.
         Some(value) => message.replacen(&format!("{value:?}"), "the value", 1),
         None => message.into(),
     }
@@ -168,7 +168,7 @@ fn explain(message: &str, key: &[String]) -> String {
         .rsplit_once(", expected ")
         .filter(|_| key.len() <= 2 && key.first().is_some_and(|table| table == "tenants"))
     {
-        // What stands in a tenant's place is likely to be its key.
+        // A value in place of a tenant's table is probably its API key, so it is not quoted.
         format!("expected {}", expected.replace("a map", "[tenants.NAME] tables"))
     } else {
         message

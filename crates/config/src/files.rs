@@ -11,7 +11,7 @@ pub(crate) struct Files {
     stamps: RefCell<Stamps>,
 }
 
-/// How some files stood at one time. Links are followed, so a swapped one is a change.
+/// The metadata of some files at one time. Links are followed, so repointing one is a change.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Stamps(Vec<(PathBuf, Option<[i64; 7]>)>);
 
@@ -44,7 +44,7 @@ impl Stamps {
 }
 
 fn stamp(path: &Path) -> Option<[i64; 7]> {
-    // A pipe, such as /dev/stdin, has nothing more to give however it changes.
+    // A pipe, such as /dev/stdin, cannot be read again, so its changes are ignored.
     let file = std::fs::metadata(path).ok().filter(|metadata| metadata.is_file())?;
     let [device, inode, size] = [file.dev(), file.ino(), file.size()].map(u64::cast_signed);
     Some([device, inode, size, file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()])

@@ -6,7 +6,7 @@ use tailwise_core::Policy;
 
 use crate::{Auth, LogFormat, SloPatch, TokenizerSource};
 
-/// What the command line says. It beats the file, for every model and tenant.
+/// The command line's settings. They override the file, for every model and tenant.
 #[derive(Clone, Debug, Default)]
 pub struct Flags {
     pub listen: Option<SocketAddr>,

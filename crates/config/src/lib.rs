@@ -49,7 +49,7 @@ pub use validate::is_name;
 pub use values::{Auth, LogFormat, parse_address};
 
 impl Config {
-    /// Reads a file. Paths in it are relative to its folder, and `flags` beat it.
+    /// Reads a file. Paths in it are relative to its folder, and `flags` override it.
     pub fn load(path: &Path, flags: &Flags) -> Result<Self, Error> {
         Self::load_stamped(path, flags).0
     }
@@ -60,7 +60,7 @@ impl Config {
         (Self::read(path, &files, flags), files.into_stamps())
     }
 
-    /// What keeps it from taking over from a running config.
+    /// Why this config cannot replace the running one without a restart, if it cannot.
     pub fn obstacle_to_replacing(&self, running: &Self) -> Option<String> {
         let namespace =
             |config: &Self| config.cluster.as_ref().map(|cluster| cluster.namespace.clone());
@@ -74,7 +74,8 @@ impl Config {
         Some(format!("{key} changes only with a restart; put it back to reload the rest"))
     }
 
-    /// Shuts an API that is open only for want of tenants. Returns whether it did.
+    /// Requires keys if the API is open only because there are no tenants, and not because `auth`
+    /// says so. Returns whether that changed anything.
     pub fn require_keys_unless_stated(&mut self) -> bool {
         let is_open = self.is_open_by_default();
         if is_open {
@@ -92,7 +93,7 @@ impl Config {
         self.auth == Auth::None && !self.auth_is_stated
     }
 
-    /// A config that is no file. Paths in it are relative to the working directory.
+    /// A config from text. Paths in it are relative to the working directory.
     pub fn from_text(text: &str, flags: &Flags) -> Result<Self, Error> {
         Self::parse(Path::new("the config"), text, &Files::in_folder(Path::new("")), flags)
     }

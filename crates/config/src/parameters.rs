@@ -3,7 +3,8 @@
 use tailwise_core::Parameters;
 use toml::{Table, Value};
 
-/// The gateway reads these to route a request and to follow its reply.
+/// Parameters that a config may not change, as the gateway reads them to route a request and to
+/// follow its reply.
 const FIXED: [&str; 12] = [
     "model",
     "messages",
@@ -19,7 +20,7 @@ const FIXED: [&str; 12] = [
     "background",
 ];
 
-/// An error has the key that it is about, and the fix.
+/// On failure, returns the offending key and how to fix it.
 pub(crate) fn validate(
     defaults: Table,
     caps: Table,

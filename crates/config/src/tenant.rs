@@ -30,7 +30,7 @@ pub struct Tenant {
     pub tokens_per_minute: Option<u32>,
     pub weight: f64,
     pub priority: Priority,
-    /// To go over a model's. `--slo` is already over it.
+    /// Overrides the model's SLO. `--slo` has already been applied to it.
     pub slo: SloPatch,
     pub on_overload: Option<OnOverload>,
     pub private_cache: bool,

@@ -97,7 +97,8 @@ fn unusable(error: rustls::Error) -> String {
     }
 }
 
-/// rustls has only debug text for the two faults that openssl's defaults lead to.
+/// Rewords the two certificate errors that openssl's defaults commonly cause, for which rustls has
+/// only debug text.
 pub fn explain_tls(error: &impl std::fmt::Display) -> String {
     let text = error.to_string();
     if text.contains("UnsupportedCertVersion") {

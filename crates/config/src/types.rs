@@ -56,8 +56,8 @@ pub struct Log {
     pub requests: bool,
 }
 
-/// The web pages that may call the API, and the names that a keyless listener takes beyond its
-/// own. Lower case; `"*"` is anything.
+/// The web origins that may call the API, and the extra `Host` names that a listener without keys
+/// accepts. In lower case; `"*"` matches anything.
 #[derive(Clone, Debug, Default)]
 pub struct Allowed {
     pub hosts: Vec<String>,
@@ -72,9 +72,9 @@ pub struct Backend {
     pub group: Option<String>,
     pub url: BackendUrl,
     pub api_key: Option<Secret>,
-    /// Where the key goes as it is, if not in `Authorization` as a bearer token.
+    /// The header that carries the bare key. `None` means `Authorization: Bearer`.
     pub api_key_header: Option<HeaderName>,
-    /// The clients' headers that it gets although it is hosted.
+    /// For a hosted backend, the clients' headers that are passed on.
     pub forward_headers: Vec<HeaderName>,
     /// For an `https` URL.
     pub tls: Option<Arc<ClientConfig>>,

@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::de::{Deserialize, Deserializer, Error, Visitor};
 use tailwise_core::{EngineKind, Metric, OnOverload, Policy, Priority, parse_duration};
 
-/// A value that the file spells as a string.
+/// A value that the config file gives as a string.
 pub(crate) trait Spelt: Sized {
     const EXPECTED: &str;
 

@@ -88,7 +88,8 @@ impl Endpoint {
         matches!(self, Self::Chat | Self::Responses | Self::Messages)
     }
 
-    /// Only its model is read. Its cost is unknown, so it goes by load and teaches no speed.
+    /// Only its model is parsed. Its cost is unknown, so it is routed by load alone, and no speed
+    /// is learnt from it.
     pub fn is_opaque(self) -> bool {
         !self.generates() && !matches!(self, Self::Embeddings | Self::Rerank)
     }

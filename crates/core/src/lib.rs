@@ -1,4 +1,4 @@
-//! The shared words: ids, the SLO, the request record.
+//! The types that all crates share: ids, the SLO, the request record.
 
 mod duration;
 mod gaps;

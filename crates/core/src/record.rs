@@ -58,7 +58,7 @@ pub struct Record {
     pub prompt_tokens: Option<TokenCount>,
     pub cached_tokens: Option<u32>,
     pub output_tokens: Option<TokenCount>,
-    /// The length that sets its [deadline](Slo::deadline), where `output_tokens` does not tell it.
+    /// The output length that sets its [deadline](Slo::deadline), if `output_tokens` does not.
     pub deadline_tokens: Option<u32>,
     pub prediction: Option<Prediction>,
     /// Requests on the backend at dispatch, this one included.
@@ -110,7 +110,7 @@ pub struct EngineState {
     pub context: Option<u32>,
     /// From 0 to 1, at the engine's last report.
     pub kv_usage: Option<f64>,
-    /// Of any of its requests, since the backend's record before this one.
+    /// The engine's preemptions, of any request, since this backend's previous record.
     pub preemptions: Option<u32>,
 }
 
@@ -131,7 +131,8 @@ impl Record {
         self.trial.as_ref().is_some_and(|trial| trial.role == role)
     }
 
-    /// A request that has just arrived. Until something else is known, its client has left.
+    /// A request that has just arrived. Its outcome starts as cancelled, which is right if the
+    /// record is dropped before anything sets another.
     pub fn new(id: Arc<str>, arrived_at: SystemTime, endpoint: Endpoint, slo: Slo) -> Self {
         Self {
             id,
@@ -188,7 +189,8 @@ impl Record {
         self.outcome == Outcome::Ok || self.output_tokens.is_some_and(|count| count.tokens > 0)
     }
 
-    /// Makes it the record of a request that arrived so much later, and judges that.
+    /// Removes `wait` from the latencies, as if the request had arrived that much later, and judges
+    /// it against the SLO again.
     pub fn leave_out_wait(&mut self, wait: Duration) {
         let wait = wait.min(self.e2e);
         self.arrived_at = self.arrived_at.checked_add(wait).unwrap_or(self.arrived_at);

@@ -22,20 +22,20 @@ impl<const N: usize> Regression<N> {
         dot(&self.weights, features)
     }
 
-    /// The variance that doubt about the weights gives a prediction.
+    /// The variance of a prediction that comes from uncertainty in the weights.
     pub fn variance(&self, features: &[f64; N]) -> f64 {
         let rows = self.covariance.iter().zip(features).filter(|(_, x)| **x != 0.0);
         rows.map(|(row, x)| x * dot(row, features)).sum::<f64>().max(0.0)
     }
 
-    /// Admits that each weight may have moved by about its `step`, so old samples count for less.
+    /// Adds process noise: each weight may have moved by about its step, so old samples count less.
     pub fn drift(&mut self, steps: [f64; N]) {
         for (i, step) in steps.iter().enumerate() {
             self.covariance[i][i] += step * step;
         }
     }
 
-    /// Admits that all weights may have grown or shrunk together, by about `share` of themselves.
+    /// Adds process noise that scales all weights together, by about `share` of themselves.
     pub fn drift_in_scale(&mut self, share: f64) {
         for (row, weight) in self.covariance.iter_mut().zip(self.weights) {
             for (cell, other) in row.iter_mut().zip(self.weights) {

@@ -31,7 +31,7 @@ impl Slo {
         self.ttft.or(self.tpot).or(self.e2e).is_some()
     }
 
-    /// How long a request may wait and still meet its targets; a second if none says.
+    /// How long a request may wait and still meet its targets. One second if no target sets it.
     pub fn patience(&self) -> Duration {
         self.ttft.or(self.e2e).unwrap_or(Duration::from_secs(1))
     }
@@ -65,8 +65,8 @@ impl Slo {
         }
     }
 
-    /// This goes by the kind of request alone. To judge the failures of a kind whose successes
-    /// cannot be judged would put its attainment at zero.
+    /// Depends only on the kind of request, not on its outcome. If failures were judged where
+    /// successes cannot be, attainment would be zero.
     fn applies_to(&self, record: &Record) -> bool {
         self.e2e.is_some()
             || match (record.endpoint.generates(), record.streamed) {
@@ -85,7 +85,7 @@ impl Slo {
         let (first_token, output_tokens) = match (record.streamed, record.outcome) {
             _ if !record.endpoint.generates() => (record.e2e, None),
             (true, _) => (record.ttft.unwrap_or(record.e2e), record.deadline_tokens),
-            // A reply that does not stream has its first token no sooner than it is sent on.
+            // Without streaming, the first token is not seen, but it cannot come before dispatch.
             (false, outcome) => {
                 let written = record.output_tokens.filter(|_| outcome == Outcome::Ok);
                 let tokens = record.deadline_tokens.or(written.map(|count| count.tokens));

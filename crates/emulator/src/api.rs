@@ -58,7 +58,7 @@ pub(crate) trait Api: Send + Sync {
     }
 }
 
-/// Which of Messages and Responses an engine has, and its habits there.
+/// Which of the Messages and Responses APIs an engine has, and how it behaves on them.
 #[derive(Clone, Copy)]
 pub(crate) struct Dialect {
     pub messages: bool,

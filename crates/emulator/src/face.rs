@@ -216,7 +216,7 @@ fn with(mut object: Value, key: &str, value: impl Into<Value>) -> Value {
     object
 }
 
-/// One Prometheus sample with its type, which its name's ending gives away.
+/// One Prometheus sample with its `# TYPE` line. The type is inferred from the name's suffix.
 fn metric(name: &str, labels: &str, value: impl std::fmt::Debug) -> String {
     let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
     format!("# TYPE {name} {kind}\n{name}{labels} {value:?}\n")

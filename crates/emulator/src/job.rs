@@ -18,7 +18,7 @@ const VOCABULARY: &str = "the a of and to in is that it for with as on each ever
 static WORDS: std::sync::LazyLock<Vec<&str>> =
     std::sync::LazyLock::new(|| VOCABULARY.split_whitespace().collect());
 
-/// What a face makes of a call.
+/// A call as one engine interprets it.
 pub(crate) struct Order {
     pub reply_id: String,
     /// The model's name in the reply.
@@ -89,7 +89,7 @@ impl Job {
             rule,
         };
 
-        // The step model cannot shift, so it is given only as much prompt as leaves room.
+        // The step model has no context shift, so the prompt is cut to leave room for the output.
         let kept = prompt_tokens.min(context - output_tokens);
         tokens.truncate(kept as usize);
         tokens.extend((0..output_tokens).map(|index| tokens::word(job.piece(index)[1].trim_end())));

@@ -1,7 +1,7 @@
 //! Emulated engines: a step model, and an HTTP face for each engine.
 //!
 //! [`model::Engine`] runs in whatever time its caller supplies. [`Emulator`] runs one against the
-//! real clock, behind the wire manners of one of seven engines.
+//! real clock, behind the HTTP API of one of seven engines.
 
 mod api;
 mod call;

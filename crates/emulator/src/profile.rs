@@ -33,9 +33,9 @@ pub struct Profile {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Curve {
     Sum,
-    /// Compute hides behind memory traffic until it is the larger, batches are padded to
-    /// multiples of eight, and now and then a step stalls. It keeps simulations from sharing
-    /// their formula with the scheduler.
+    /// A roofline model: a step takes the longer of its compute and its memory traffic. Batches are
+    /// padded to multiples of eight, and some steps stall. It lets simulations test the scheduler
+    /// on a formula other than its own.
     Roofline,
 }
 

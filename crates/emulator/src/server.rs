@@ -116,7 +116,7 @@ impl Emulator {
         self.address
     }
 
-    /// The truth about the engine, whatever its face lets on.
+    /// The engine's true load, whether or not its HTTP API reports it.
     pub fn load(&self) -> Load {
         self.site.pacer.load()
     }

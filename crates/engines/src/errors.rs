@@ -75,7 +75,8 @@ const NO_MEDIA: [&str; 6] = [
     "does not support image",
     "missing data required for image input",
 ];
-/// Limits that concern some requests of a kind, so that the kind is not avoided.
+/// Messages about limits that only some requests hit. The backend still gets other requests of the
+/// same kind.
 const MISMATCH: [&str; 7] = [
     "thinking is not supported",
     "input item type",
@@ -109,7 +110,7 @@ pub fn blame(engine: EngineKind, endpoint: Endpoint, status: u16, error: &Engine
         404 => Blame::Mismatch,
         // LM Studio says so with a 200.
         _ if message.starts_with("unexpected endpoint or method") => Blame::NoEndpoint,
-        // Pydantic quotes the request, whose words must not pass for the engine's.
+        // Pydantic's errors quote the request, whose text must not be matched as the engine's own.
         400 | 422 if has(&["'input': ", "\"input\":"]) => Blame::Request,
         _ if has(&NO_TOOLS) => Blame::NoTools,
         _ if has(&NO_MEDIA) => Blame::NoMedia,
@@ -125,7 +126,8 @@ pub fn blame(engine: EngineKind, endpoint: Endpoint, status: u16, error: &Engine
     }
 }
 
-/// A 404 is also the answer to an unknown model, file or response, and then names what it missed.
+/// Whether a 404 means that the route is missing. One for an unknown model, file or response names
+/// that thing instead.
 fn is_about_the_route(endpoint: Endpoint, message: &str) -> bool {
     matches!(message, "" | "{}" | "not found" | "file not found" | "404 page not found")
         || message.starts_with('<')

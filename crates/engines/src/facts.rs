@@ -89,11 +89,12 @@ pub struct Quirks {
     pub forgets_responses: bool,
     /// Each request has its own KV memory, or a hard limit, in place of one pool to wait for.
     pub has_slots: bool,
-    /// How often its load is worth reading. Two readings must be two samples.
+    /// How often to read its load: no more often than the engine refreshes it.
     pub load_period: Duration,
-    /// From an error's status and message, where the usual reading misleads.
+    /// Decides the blame from an error's status and message, where the general rules would be
+    /// wrong.
     pub(crate) blame: fn(u16, &str) -> Option<Blame>,
-    /// Where a `cache_salt` keeps a prompt's cached blocks from other requests.
+    /// The endpoints on which `cache_salt` keeps a prompt's cached blocks from other requests.
     pub takes_cache_salt: &'static [Endpoint],
     /// It closes the connection after a stream, whatever its headers said.
     pub closes_after_stream: bool,
@@ -125,8 +126,8 @@ impl Facts {
         }
     }
 
-    /// Keeps what the same process said earlier and leaves out now: the context of a model that
-    /// has been unloaded, or figures from a page that timed out.
+    /// Fills in facts from an earlier probe of the same process that this one lacks: the context of
+    /// a model that has been unloaded, or figures from a page that timed out.
     pub fn fill_from(&mut self, older: &Self) {
         if self.engine != older.engine {
             return;
@@ -150,7 +151,7 @@ impl Facts {
             _ => model.id == name || model.selector.as_deref() == Some(name),
         };
         self.models.iter().find(same).or(match &self.models[..] {
-            // The name of another file is the name of other weights.
+            // A different GGUF file name means different weights.
             [only] if name.ends_with(".gguf") => Some(only)
                 .filter(|_| self.answers_any_name && file_name(&only.id) == file_name(name)),
             [only] if self.answers_any_name => Some(only),

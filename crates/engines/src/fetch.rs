@@ -62,7 +62,7 @@ pub(crate) fn positive(value: &Value) -> Option<u32> {
     value.as_u64().and_then(|number| u32::try_from(number).ok()).filter(|number| *number > 0)
 }
 
-/// Names end up in logs, metrics and terminals, so odd ones are left out.
+/// Names end up in logs, metrics and terminals, so unprintable or very long ones are left out.
 pub(crate) fn name(value: &Value) -> Option<String> {
     let is_plain =
         |text: &&str| (1..=256).contains(&text.len()) && !text.contains(char::is_control);

@@ -10,7 +10,7 @@ use crate::{Blame, Facts, Fetch, ProbeError, Quirks};
 pub(crate) const QUIRKS: Quirks =
     Quirks { health_path: None, probe_period: Duration::from_secs(300), blame, ..generic::QUIRKS };
 
-/// Servers on the operator's own machines also say `openai` or `system`, so those are no proof.
+/// Self-hosted servers also give `openai` or `system` as the owner, so those prove nothing.
 pub(crate) fn recognise(listing: &Listing) -> bool {
     listing.entries().iter().any(|entry| {
         let is_gpt =
@@ -24,13 +24,14 @@ pub(crate) fn recognise(listing: &Listing) -> bool {
 fn blame(status: u16, message: &str) -> Option<Blame> {
     match status {
         _ if message.contains("credit balance") => Some(Blame::Account),
-        // Providers answer so to what their moderation refuses.
+        // Providers answer 403 to a request that their moderation refuses.
         403 => Some(Blame::Mismatch),
         _ => None,
     }
 }
 
-/// Any answer will do: the list may be absent, slow, rationed or closed to this key.
+/// Any HTTP answer counts as healthy: the list may be absent, slow, rate limited or closed to this
+/// key.
 pub(crate) async fn listing(server: &impl Fetch) -> Result<Listing, ProbeError> {
     match generic::listing(server).await {
         Err(error @ (ProbeError::Unreachable(_) | ProbeError::NotAsked(_))) => Err(error),

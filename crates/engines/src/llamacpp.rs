@@ -75,7 +75,7 @@ fn of_model(path: &str, model: &str) -> String {
     format!("{path}?model={}&autoload=false", utf8_percent_encode(model, NON_ALPHANUMERIC))
 }
 
-/// It does not tell, but GGUF files are named for it by convention, as in `Qwen3-8B-Q4_K_M.gguf`.
+/// llama.cpp does not report quantization, but GGUF file names do, as in `Qwen3-8B-Q4_K_M.gguf`.
 fn quantization_in(path: &str) -> Option<String> {
     let is_one = |part: &&str| {
         let rest = ["IQ", "Q", "BF", "F"].iter().find_map(|prefix| part.strip_prefix(prefix));
@@ -102,7 +102,7 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Option<Load>, ProbeError
     }))
 }
 
-/// A full pool fails every stream at once, and the server is well again straight after.
+/// A full KV pool fails every stream at once, and the server recovers straight after.
 fn blame(status: u16, message: &str) -> Option<Blame> {
     match status {
         _ if is_shared_pool_overflow(EngineKind::LlamaCpp, message) => Some(Blame::Busy),

@@ -39,7 +39,7 @@ pub(crate) async fn recognise(listing: &Listing, server: &impl Fetch) -> Result<
     }
     match server.fetch("/api/version", None).await {
         Ok(page) => Ok(page.json()["version"].is_string() && page.json()["commit"].is_null()),
-        // Taking an Ollama for a generic server would let it truncate prompts.
+        // Fail rather than guess: an Ollama treated as a generic server would silently cut prompts.
         Err(error) if listing.owner() == "library" => Err(error),
         Err(_) => Ok(false),
     }

@@ -39,7 +39,7 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Fact
     Ok(Facts {
         version: name(&info["version"]),
         models: id.map(model).into_iter().collect(),
-        // Past this it refuses.
+        // TGI refuses requests beyond this number, and does not queue them.
         slots: positive(&info["max_concurrent_requests"]),
         kv_tokens: metrics.total("tgi_batch_max_total_tokens").ok().filter(|tokens| *tokens > 0),
         ..Facts::unknown(EngineKind::Tgi)

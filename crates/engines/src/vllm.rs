@@ -10,7 +10,7 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     output_limit: OutputLimit::Context,
     takes_cache_salt: Endpoint::ALL,
     lists_every_model: true,
-    // Its words for a prompt that fills the context exactly.
+    // vLLM's message for a prompt that fills the context exactly.
     blame: |_, message| {
         message.contains("must be at least 1, got 0").then(|| Blame::Overflow(Overflow::default()))
     },

@@ -6,17 +6,17 @@ use tailwise_core::Regression;
 use crate::Prompt;
 use crate::shape::{FEATURES, Feature, PRIOR};
 
-/// What the features cannot explain, as a share of the count.
+/// The standard deviation that the features cannot explain, as a share of the token count.
 const TOKENIZED_NOISE: f64 = 0.005;
 const ESTIMATED_NOISE: f64 = 0.06;
-/// More of it for what a template rewrites or an encoder sizes, as a share of that part's tokens.
+/// Extra noise for tools, which templates rewrite, and for media, as a share of their tokens.
 const UNEVEN_PARTS: [(Feature, f64); 2] = [(Feature::ToolTokens, 0.05), (Feature::Media, 0.25)];
 /// How far a weight may move between two samples, as a share of its prior spread.
 const DRIFT: f64 = 0.02;
-/// After this many close predictions in a row, only one in as many is learnt from.
+/// After this many close predictions in a row, only one sample in this many is learnt from.
 const SETTLED: u32 = 16;
-/// The regression cuts its weights off at zero, and is then sure of a sum that is wrong. What a
-/// template adds is often zero, so those weights are stored this much higher, clear of the cut.
+/// An offset added to the template's weights. The regression clamps weights at zero, which biases
+/// it when a true weight is zero, as these often are. The offset keeps them clear of the clamp.
 const LIFT: [f64; FEATURES] = {
     let mut lift = [0.0; FEATURES];
     let mut feature = Feature::ToolTokens as usize;
@@ -27,8 +27,8 @@ const LIFT: [f64; FEATURES] = {
     lift
 };
 
-/// The most that each weight can be, lift included. A count that needs more came from something
-/// that the gateway does not see, or from a faulty engine, and would spoil everyone's counts.
+/// The most that each weight can be, offset included. A count that needs more came from input that
+/// the gateway does not see, or from a faulty engine, and is not learnt from.
 const CEILING: [f64; FEATURES] = {
     let mut ceiling = [0.0; FEATURES];
     let mut feature = 0;
@@ -55,7 +55,8 @@ pub struct Count {
 #[derive(Clone, Debug)]
 pub struct Calibration {
     model: Regression<FEATURES>,
-    /// The features whose last sample did not fit. A misfit with none of them is taken for a fluke.
+    /// The features that were in an outlier when last seen. An outlier with none of them is
+    /// ignored.
     suspects: [bool; FEATURES],
     /// Samples in a row that were predicted closely.
     confirmations: u32,
@@ -103,8 +104,8 @@ impl Calibration {
         Count { tokens: tokens.round() as u32, margin: (2.0 * variance.sqrt()).ceil() as u32 }
     }
 
-    /// For what a tenant is charged or told. Other tenants' prompts teach the weights, so they may
-    /// raise this only so far, and their pictures not at all.
+    /// The count that a tenant is charged or told. Other tenants' prompts train the weights, so it
+    /// is capped at twice the rough count, and media never count for more than the prior.
     pub fn count_for_tenant(&self, prompt: &Prompt) -> u32 {
         let media = Feature::Media as usize;
         let excess = (self.model.weights()[media] - LIFT[media] - PRIOR[media].0).max(0.0);
@@ -144,7 +145,7 @@ impl Calibration {
         if reach == 0.0 {
             return;
         }
-        // A second misfit means that the suspects' weights are wrong: loosen them to explain it.
+        // A second outlier means that these weights are wrong: widen their variance to fit it.
         let drift = if fits { DRIFT } else { surprise / reach.max(1.0) };
         self.model.drift(spreads.map(|spread| spread * drift));
         self.model.observe(features, lifted, noise);

@@ -4,7 +4,7 @@ use crate::shape::{Feature, Shape};
 
 /// Byte-wide sums over runs too short to overflow them compile to vector instructions.
 const RUN_BYTES: usize = 240;
-/// A long text is sampled: at least this many runs, and at least one in so many.
+/// A long text is sampled: at least `LEAST_RUNS` runs, and at least one in every `SPARSEST`.
 const LEAST_RUNS: usize = 32;
 const SPARSEST: usize = 4;
 

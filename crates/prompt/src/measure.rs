@@ -27,7 +27,7 @@ pub struct Block {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Prompt {
     pub blocks: Vec<Block>,
-    /// XORed into every hash, so that a block can also be known as an engine with no salt knows it.
+    /// XORed into every hash. XORing it again gives the hash for an engine that ignores salts.
     pub salt: u64,
     /// How many blocks come before the first message that is not a system prompt.
     pub preamble_blocks: usize,
@@ -43,9 +43,9 @@ pub struct Prompt {
     pub filled_inputs: u32,
     /// Zero unless the prompt came as token ids.
     pub token_ids: u32,
-    /// No tokenizer or template makes fewer tokens of it, so a refusal may rest on these.
+    /// A lower bound under any tokenizer and template, so it is safe to refuse a request by it.
     pub least: LeastTokens,
-    /// The engine may count much that is not in the prompt's shape, so its count teaches nothing.
+    /// The engine may count input that the gateway cannot see, so its count is not learnt from.
     pub has_unseen_parts: bool,
     pub(crate) shape: Shape,
 }

@@ -8,7 +8,8 @@ pub(crate) enum Feature {
     Tokens,
     Lowercase,
     Uppercase,
-    /// j, k, q, x and z again. Where they are common the text is not English, and costs more.
+    /// j, k, q, x and z, counted a second time. Text with many is not English, and takes more
+    /// tokens.
     RareLetters,
     /// Where case or digits split a word, as in identifiers, hashes and base64.
     Joints,

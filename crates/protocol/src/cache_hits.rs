@@ -6,10 +6,10 @@ use serde_json::{Map, Value};
 
 use crate::sse;
 
-/// Engines' own accounts of their work.
+/// Fields in which engines report timings and cache use.
 const TIMINGS: [&str; 7] =
     ["timings", "prompt_progress", "__verbose", "tokens_cached", "time_info", "x_groq", "stats"];
-/// Every other key of `usage` goes, since providers put hits, times and prices there.
+/// The keys of `usage` that are kept. Providers put cache hits, times and prices in the others.
 const PLAIN_USAGE: [&str; 8] = [
     "prompt_tokens",
     "completion_tokens",

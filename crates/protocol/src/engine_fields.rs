@@ -2,8 +2,8 @@
 
 use crate::RequestView;
 
-/// They replace the prompt, or tie the request to state or machines that the gateway cannot see.
-/// Without one the reply would be to another question, so it cannot simply be dropped.
+/// Fields that replace the prompt, or tie the request to state or machines that the gateway cannot
+/// see. Dropping one would change what is asked, so it cannot simply be removed.
 const UNSEEN_INPUTS: [&str; 15] = [
     // vLLM
     "kv_transfer_params",
@@ -26,8 +26,8 @@ const UNSEEN_INPUTS: [&str; 15] = [
     "n_cmpl",
 ];
 
-/// They pick a place in the engine's queue, a rank, a slot or a cache, or a provider's dearer
-/// service. The request makes sense without them.
+/// Fields that pick a queue position, rank, slot or cache in the engine, or a provider's more
+/// expensive tier. They can be removed without changing what is asked.
 const PLACEMENT_HINTS: [&str; 13] = [
     "priority",
     "data_parallel_rank",

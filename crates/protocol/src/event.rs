@@ -13,14 +13,14 @@ pub(crate) use chat::OUTPUTS;
 #[derive(Default)]
 pub(crate) struct Event<'a> {
     pub model: Option<Json<'a>>,
-    /// That of a response, which a later request may go on from.
+    /// A response's id, which a later request may give as `previous_response_id`.
     pub id: Option<Json<'a>>,
     pub usage: Usage,
     /// It carries text, reasoning or a tool call.
     pub has_output: bool,
     /// It stands for a token with no text, such as a special token or a part of a character.
     pub is_empty_token: bool,
-    /// A value that is output, and could be any other text to the same effect.
+    /// The output text, if the event would mean the same with any other text there.
     pub text: Option<Json<'a>>,
     /// How many choices it finishes.
     pub finished: u32,
@@ -30,7 +30,7 @@ pub(crate) struct Event<'a> {
     pub is_usage_only: bool,
     /// Nothing may follow it.
     pub is_last: bool,
-    /// It has nothing that a reply of this API has.
+    /// It has none of the fields of this API's replies.
     pub is_foreign: bool,
 }
 

@@ -180,7 +180,7 @@ pub(crate) fn quote(text: &str) -> String {
     serde_json::to_string(text).unwrap_or_default()
 }
 
-/// The escapes that English text has, in one copy. `None` if there is any other.
+/// A fast path for the common escapes, with one copy. `None` if there is any other escape.
 fn unescape_short(mut rest: &str) -> Option<String> {
     let mut text = String::with_capacity(rest.len());
     while let Some(at) = memchr::memchr(b'\\', rest.as_bytes()) {

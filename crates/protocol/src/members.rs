@@ -12,7 +12,7 @@ use crate::json::{self, Json};
 pub(crate) struct Member {
     /// In lower case, since Go's parser takes a key in any case.
     pub name: Cow<'static, str>,
-    /// It was written so, and every parser takes it for that name.
+    /// The client wrote the key exactly as `name`, so every parser reads it as that.
     pub is_exact: bool,
     pub start: usize,
     pub value: Range<usize>,
@@ -73,7 +73,7 @@ impl<'a> Edits<'a> {
         for (name, value) in changes {
             for (at, member) in members.iter().enumerate().filter(|(_, member)| member.name == name)
             {
-                // A member that goes takes with it the comma on the model's side.
+                // A removed member takes the comma on the side towards `model`, which always stays.
                 splices.push(match value.as_ref().filter(|_| member.is_exact) {
                     Some(json) => (member.value.clone(), json.clone().into()),
                     None if at < model => (member.start..members[at + 1].start, Bytes::new()),

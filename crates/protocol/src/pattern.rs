@@ -27,7 +27,8 @@ impl Pattern {
         }
     }
 
-    /// If `event` is the same around some plain text: where its model must be replaced, if at all.
+    /// `Some` if `event` matches the pattern around some plain text. It holds the span of the model
+    /// name, if that must be replaced.
     pub fn fit(&self, event: &[u8]) -> Option<Option<Range<usize>>> {
         let (before, after) = self.frame.split_at_checked(self.gap)?;
         let text = event.strip_prefix(before)?.strip_suffix(after)?;

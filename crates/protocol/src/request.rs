@@ -6,7 +6,7 @@ use crate::json::Json;
 use crate::members::Member;
 use crate::{ApiError, ErrorCode, Rewrite};
 
-/// No API has a tenth as many.
+/// Over ten times as many top-level fields as any API has.
 const MAX_FIELDS: usize = 1024;
 
 /// What routing needs to know of a request's body.
@@ -22,7 +22,7 @@ pub struct RequestView<'a> {
     pub max_output: Option<u32>,
     /// `n`: replies for each prompt.
     pub choices: u32,
-    /// The response that it goes on from.
+    /// The id of the earlier response that this request continues.
     pub continues: Option<String>,
     /// The field by which it picks an adapter apart from its model.
     pub adapter_field: Option<&'static str>,
@@ -94,7 +94,7 @@ impl<'a> RequestView<'a> {
         Ok(view)
     }
 
-    /// One of which only the model is known.
+    /// A request of which only the model is known.
     pub(crate) fn opaque(model: String, rewrite: Rewrite) -> Self {
         Self {
             endpoint: rewrite.endpoint,
@@ -144,7 +144,7 @@ impl<'a> RequestView<'a> {
         self.cache_salt = Some(salt);
     }
 
-    /// Takes in what a model's parameters will change for the engine.
+    /// Updates the view with the changes that a model's parameters will make to the body.
     pub fn assume(&mut self, parameters: &Parameters) {
         self.choices = self.choices.min(parameters.cap_of(&["n"]).unwrap_or(u32::MAX)).max(1);
         self.allows_truncation |= parameters.default_of(&["truncate_prompt_tokens"]).is_some()
@@ -194,7 +194,7 @@ impl<'a> RequestView<'a> {
         };
         self.rewrite.max_output = self.max_output;
         if self.endpoint == Endpoint::Responses {
-            // It would go on running after its slot had been given back.
+            // A background response would keep running after the gateway had freed its slot.
             if flag("background", self.fields.get("background"))? {
                 return Err(invalid("background responses are not served; use \"stream\""));
             }

@@ -107,7 +107,7 @@ impl Rewrite {
     }
 }
 
-/// It is not the output limit, which has several names.
+/// Whether `name` is any parameter but the output limit, which has several names.
 fn is_plain(name: &str) -> bool {
     !Parameters::OUTPUT_LIMITS.contains(&name)
 }

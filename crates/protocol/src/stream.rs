@@ -170,7 +170,8 @@ impl StreamObserver {
             let Some(data) = sse::data(&events[span.clone()]) else { continue };
             self.last_event = now;
             if *data == *b"[DONE]" {
-                // These APIs have their own closing events, and `[DONE]` is none of them.
+                // These APIs end with their own events, so `[DONE]` does not complete their
+                // streams.
                 let has_own = matches!(self.endpoint, Endpoint::Messages | Endpoint::Responses);
                 end = self.end_with(span, !has_own || self.finish_reason.is_some());
                 break;
@@ -204,7 +205,8 @@ impl StreamObserver {
             } else if let Some(model) = model {
                 match data {
                     Cow::Borrowed(_) => splices.replace(model.span_in(&events), &quoted_model),
-                    // Joined data has no place in `events`, but the value is on one of its lines.
+                    // Data on several lines was joined into a copy, so find the value in the
+                    // original lines.
                     Cow::Owned(_) => {
                         if let Some(written) = sse::unjoined(&events[span], model.span_in(&data)) {
                             let start = written.as_ptr().addr() - events.as_ptr().addr();

@@ -59,7 +59,7 @@ impl Error {
         }
     }
 
-    /// Trouble with the disk or with one file, as opposed to a data folder that is the wrong one.
+    /// Whether retrying later may succeed: a full disk or a bad file, as opposed to a wrong folder.
     pub(crate) fn may_pass(&self) -> bool {
         use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
         match self {

@@ -10,12 +10,12 @@ use crate::Error;
 const FOLDER_MODE: u32 = 0o700;
 const FILE_MODE: u32 = 0o600;
 const OTHERS: u32 = 0o007;
-/// How the names begin of all that a gateway puts in its folder.
+/// The prefixes of all the names that a gateway creates in its data folder.
 const OWN_NAMES: [&str; 6] =
     ["admin.token", "experiments.", "journal.", "learnt.", "state.", "tokenizers"];
 
-/// Makes the folder, or closes one that an earlier release left open to all users. Access that
-/// was given to a group alone is somebody's choice, and stays.
+/// Creates the folder, or restricts one that an earlier release left readable by all users. Access
+/// that was given to a group alone was deliberate, and stays.
 pub fn prepare_folder(data_dir: &Path) -> Result<(), Error> {
     match make_folder(data_dir) {
         // A full disk does not stop a gateway. The journal's writer keeps trying.
@@ -29,7 +29,7 @@ pub fn prepare_folder(data_dir: &Path) -> Result<(), Error> {
     for entry in own.iter().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file())) {
         close_to_others(&entry.path(), FILE_MODE);
     }
-    // A folder that holds other things, such as a home folder, is not the gateway's to close.
+    // A folder with other content, such as a home folder, keeps its permissions.
     if foreign.is_empty() {
         close_to_others(data_dir, FOLDER_MODE);
     }
@@ -53,7 +53,7 @@ pub(crate) fn make_folder(path: &Path) -> Result<(), Error> {
     })
 }
 
-/// Gateways that share a folder take turns with this. It lasts until the file is dropped.
+/// Takes an exclusive lock among gateways that share the folder, until the file is dropped.
 pub fn lock_folder(data_dir: &Path) -> Result<File, Error> {
     make_folder(data_dir)?;
     let lock = || File::open(data_dir).and_then(|folder| folder.lock().map(|()| folder));

@@ -22,7 +22,7 @@ use crate::Trace;
 use crate::client::{self, Failure};
 
 const TIMER_PROBE_PERIOD: Duration = Duration::from_millis(50);
-/// `Trace::at_rate` saturates, and a clock does not.
+/// Caps send times, since `Trace::at_rate` can give a duration that would overflow an `Instant`.
 const LATEST_SEND: Duration = Duration::from_secs(365 * 86_400);
 
 #[derive(Clone, Debug)]
@@ -53,7 +53,7 @@ impl Replay {
         let mut unsent = trace.calls.iter().enumerate().peekable();
         let mut in_flight = JoinSet::new();
         let mut probe = interval(TIMER_PROBE_PERIOD);
-        // Each tick that a stall swallows is a sample, so that a long stall weighs more.
+        // Missed ticks all fire after a stall, so a longer stall gives more late samples.
         probe.set_missed_tick_behavior(MissedTickBehavior::Burst);
         let (mut sends, mut timers) = (Vec::new(), Vec::new());
         while unsent.peek().is_some() || !in_flight.is_empty() {

@@ -38,7 +38,7 @@ impl Trace {
         self
     }
 
-    /// Spreads calls that a coarse clock stamped alike over the gap to the next stamp.
+    /// Spreads calls that share a coarse timestamp over the gap to the next timestamp.
     pub fn scattered(mut self, seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut batches: Vec<_> = self.calls.chunk_by_mut(|a, b| a.at == b.at).collect();

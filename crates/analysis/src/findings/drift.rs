@@ -15,13 +15,14 @@ const AGES: [u64; 3] = [HOUR, 24 * HOUR, 8 * 24 * HOUR];
 const LEAST_STREAMS: f64 = 30.0;
 const NOTABLE: f64 = 1.3;
 
-/// The band of concurrency, the doubling of context, and the model.
+/// Streams are compared only if they share a band of concurrency, a power of two of context length,
+/// and a model.
 type Likeness = (u32, u32, Option<Arc<str>>);
 
 #[derive(Default)]
 pub(crate) struct Drift {
     last: Option<SystemTime>,
-    /// Each by age.
+    /// One entry for each period in [`AGES`].
     alike: BTreeMap<Likeness, [Tpots; 3]>,
 }
 
@@ -32,7 +33,7 @@ struct Tpots {
 }
 
 impl Drift {
-    /// The first record must be about the newest.
+    /// Ages count back from the first record added, so records must come roughly newest first.
     pub fn add(&mut self, record: &Record, band: u32) {
         let Some(tpot) =
             record.tpot.filter(|tpot| record.outcome == Outcome::Ok && !tpot.is_zero())

@@ -9,7 +9,7 @@ use super::Finding;
 use crate::failover::Part;
 use crate::present::percent;
 
-/// A cause of a smaller share of the misses goes unmentioned.
+/// A cause is mentioned only if it accounts for at least this share of the SLO misses.
 const NOTABLE: f64 = 0.2;
 
 #[derive(Default)]

@@ -8,7 +8,7 @@ pub(super) fn plateau(curve: &Curve) -> Option<Finding> {
     let (start, last, backend) =
         (curve.plateau()?, curve.sound_points().next_back()?, &curve.backend);
     let growth = |pick: fn(&Row) -> Option<f64>| Some(pick(last)? / pick(start)?);
-    // More requests wait longer and do not run slower: they queue.
+    // If TTFT grows with load and TPOT does not, the extra requests are queueing.
     let queues = growth(|row| row.ttft_ms.p50).is_some_and(|factor| factor > 1.5)
         && growth(|row| row.tpot_ms.p50).is_some_and(|factor| factor < 1.4);
     let at = level(start.concurrency());

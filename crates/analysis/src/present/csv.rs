@@ -6,8 +6,7 @@ use serde_json::Value;
 
 use crate::Row;
 
-/// The columns are those of the first row. A row that lacks one, as the total does the keys, leaves
-/// it empty.
+/// The columns are those of the first row. Other rows leave empty the columns that they lack.
 pub fn write_rows<'a>(out: impl Write, rows: impl Iterator<Item = &'a Row>) -> io::Result<()> {
     let mut writer = csv::Writer::from_writer(out);
     let mut columns: Option<Vec<String>> = None;

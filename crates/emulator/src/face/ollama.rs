@@ -220,7 +220,7 @@ impl Face for Ollama {
         })
     }
 
-    /// Cuts the start off without a word.
+    /// Silently drops the start of a prompt that is too long.
     fn fit(&self, mut prompt: Vec<Token>) -> Result<Vec<Token>, Fault> {
         prompt.drain(..prompt.len().saturating_sub(self.0.profile.context as usize));
         Ok(prompt)

@@ -22,7 +22,7 @@ use crate::tokens::{self, Token};
 
 pub(super) struct Sketch {
     pub early_headers: bool,
-    /// The role rides on every chunk, in place of one of its own.
+    /// The role is in every chunk, and has no opening chunk of its own.
     pub repeats_role: bool,
     pub dialect: Dialect,
     pub takes_salt: bool,

@@ -19,7 +19,7 @@ pub struct Engine {
     /// When the latest step ends, or ended.
     step_end: Moment,
     in_step: bool,
-    /// Until some request ends, nobody more will fit, so the queue's head is not tried again.
+    /// Memory is full, so nothing more is admitted until some request ends.
     short_of_memory: bool,
     slowdown: f64,
     totals: Totals,

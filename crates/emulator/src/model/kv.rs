@@ -105,7 +105,7 @@ impl Pool {
     }
 
     pub fn release(&mut self, lease: &mut Lease) {
-        // Tail first, so that eviction shortens a prefix and never beheads it.
+        // Tail first, so that eviction takes the end of a prefix before its start.
         for &hash in lease.hashes[..lease.shared].iter().rev() {
             if let Entry::Occupied(mut users) = self.shared.entry(hash) {
                 *users.get_mut() -= 1;

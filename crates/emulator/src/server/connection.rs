@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 
 use super::{Site, routes};
 
-/// More wait in the backlog.
+/// Further connections wait in the listen backlog.
 const MAX_CONNECTIONS: usize = 32_768;
 const BACKLOG: u32 = 4_096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);

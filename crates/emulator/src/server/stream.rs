@@ -25,8 +25,8 @@ struct Stream {
     began: Arc<Notify>,
     sent_tokens: u32,
     sent_events: u32,
-    /// A delta of filler, less its text. Rendering JSON for each token would cost a benchmark
-    /// more CPU than the gateway that it measures.
+    /// The text before and after a filler token in a delta event. Rendering JSON for each token
+    /// would cost a benchmark more CPU than the gateway that it measures.
     template: Option<(String, String)>,
 }
 

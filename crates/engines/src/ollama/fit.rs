@@ -34,18 +34,21 @@ pub async fn would_truncate(
     let answer = ask("/api/chat", &question).await?.json();
     match answer["_debug_info"]["rendered_template"].as_str() {
         Some(rendered) if rendered.contains(MARKER) => Ok(Some(false)),
-        // Perhaps only the marker was too much. This is exact, and runs a prompt that fits.
+        // The marker alone may have overflowed. Ask without it, which is exact but runs the prompt
+        // if it fits.
         Some(_) => {
             let mut question = native_chat(model, request, None);
             question["truncate"] = false.into();
             Ok(Some(ask("/api/chat", &question).await?.status != 200))
         }
-        // A version that cannot render alone has run what it kept of the prompt.
+        // A version with no render-only mode has run the prompt, after cutting it if it was too
+        // long.
         None => Ok((answer["prompt_eval_count"] == context).then_some(true)),
     }
 }
 
-/// Where the APIs' conversions differ, this is the longer, since too short a one would hide a cut.
+/// Converts to Ollama's native chat. Where the APIs convert differently this takes the longer form,
+/// since a shorter one could hide truncation.
 fn native_chat(model: &str, request: &RequestView<'_>, opening: Option<&str>) -> Value {
     let mut chat = Chat::default();
     opening

@@ -15,7 +15,7 @@ pub struct Budget {
     pub rows: u64,
     /// The write-ahead log is checkpointed at this size.
     pub wal: u64,
-    /// Nothing more is written while a reader keeps the log at this size.
+    /// Writing pauses while a reader keeps the write-ahead log from shrinking below this size.
     pub pinned_wal: u64,
     /// The rows inserted by one transaction.
     pub insert: u64,

@@ -8,15 +8,15 @@ use rusqlite::{Connection, OptionalExtension, Result};
 
 use super::row::{micros, unix_micros};
 
-/// A step ahead is taken on trust up to this share of `max_age`, as the gateway may just have
-/// been stopped for so long; and always up to the floor, which is two sweeps.
+/// A jump ahead is accepted if it is at most `max_age` divided by this, as the gateway may just
+/// have been stopped that long. One within the floor, two retention sweeps, always is.
 const TRUSTED_SHARE: u32 = 10;
 const TRUSTED_STEP_FLOOR: Duration = Duration::from_mins(2);
 
 /// All times are in microseconds.
 pub struct Clock {
     trusted: i64,
-    /// How far ahead the machine's clock was at `jump_seen_at`; zero if it is not in doubt.
+    /// How far the wall clock had jumped ahead at `jump_seen_at`. Zero if no jump is being ignored.
     jump: i64,
     jump_seen_at: i64,
     advanced_at: Instant,
@@ -55,7 +55,7 @@ impl Clock {
     }
 
     fn follow(&mut self, wall: i64, passed: Duration, max_age: Duration) -> i64 {
-        // Some machines' steady clocks jump along, after a pause of the whole machine.
+        // Capped, as some machines' monotonic clocks also jump after the whole machine is paused.
         self.trusted = self.trusted.saturating_add(micros(passed.min(TRUSTED_STEP_FLOOR)));
         // By now every record from before the jump is too old, whichever clock is right.
         if self.jump > 0 && self.trusted.saturating_sub(self.jump_seen_at) >= micros(max_age) {
@@ -63,7 +63,7 @@ impl Clock {
         }
         let ahead = wall.saturating_sub(self.trusted);
         if ahead <= micros((max_age / TRUSTED_SHARE).max(TRUSTED_STEP_FLOOR)) {
-            // It does not follow a step back, or the correction would look like a jump.
+            // A step back is not followed, or its later correction would look like a jump ahead.
             (self.trusted, self.jump) = (self.trusted.max(wall), 0);
         } else if self.jump == 0 {
             (self.jump, self.jump_seen_at) = (ahead, self.trusted);

@@ -21,7 +21,7 @@ use crate::{Error, files};
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 /// Pruning a large backlog pauses after this long, so that new records are not kept waiting.
 const PRUNE_SLICE: Duration = Duration::from_millis(50);
-/// The most that a copy of the database alone lacks, or that a power loss takes.
+/// Bounds how many recent records a power loss, or a copy without the write-ahead log, can lack.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The writer's open database.
@@ -73,11 +73,11 @@ impl Database {
         file_id(&self.path) != self.file_id
     }
 
-    /// The newest rows of a file that was moved are still in the log, which stayed behind. The
-    /// open file reaches the database at its new place.
+    /// After the database file was moved, its newest rows are still in the write-ahead log at the
+    /// old path. This copies them into it, through the handle that is still open.
     pub fn send_log_after(&self) -> Result<(), Error> {
         self.empty_wal()?;
-        // Or closing could delete the log of the journal that takes its name.
+        // Otherwise closing could delete the log of a new journal at the old path.
         let kept = self.connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true);
         kept.map(drop).map_err(|cause| Error::sqlite(&self.path, cause))
     }

@@ -20,7 +20,7 @@ const SELECT: &str = "SELECT seq, arrived_at_us, tenant, model, backend, engine,
     deadline_tokens, kv_usage, preemptions, slo_ttft_us, slo_ttft_per_1k_tokens_us, slo_tpot_us, \
     slo_e2e_us, slo_percentile, verdict, gaps_total_us, gaps FROM requests";
 
-/// Side by side, as scattered memory is slow to pass between cores.
+/// Records are contiguous, not boxed, as scattered memory is slow to pass between cores.
 type Batch = Result<Vec<Record>, Error>;
 
 /// Records with only the columns above, the last written first. It ends after its first error.
@@ -84,7 +84,7 @@ impl Iterator for Figures {
 }
 
 fn read(reader: &Reader, first: i64, last: i64, query: Query) -> Batch {
-    // Not the default id, whose one count every thread would contend for.
+    // Its own `Arc`, as all threads would contend for the reference count of the default one.
     let mut shared = Shared { id: "".into(), ..Shared::default() };
     let mut records = Vec::with_capacity(ROWS_PER_READ as usize);
     let mut take = |row: &Row| shared.decode(row).map(|record| records.push(record));

@@ -4,8 +4,8 @@ use super::Stats;
 use crate::Error;
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
-/// A failure that costs no record is told only if it lasts. Gateways that share a folder often
-/// wait a moment for each other.
+/// A failure that loses no record is logged only if it lasts this long. Gateways that share a
+/// folder often wait a moment for each other.
 const HARMLESS_FAILURE: Duration = Duration::from_secs(5);
 
 /// Tells the operator about failures and lost records, without flooding a log that may be on the
@@ -17,7 +17,7 @@ pub struct LossLog {
     warned_of: Stats,
     failing_since: Option<Instant>,
     awaiting_recovery: bool,
-    /// The latest failure that no warning has told of.
+    /// The latest failure that has not been logged yet.
     untold: Option<Error>,
 }
 

@@ -9,14 +9,14 @@ use super::row::{micros, unix_micros};
 
 /// Losses this close in time share a row.
 const NEAR: Duration = Duration::from_secs(60);
-/// Past this, a loss joins the last of its cause however far apart they are.
+/// With this many rows, a new loss is merged into the last row of its cause, however far apart.
 const MAX_ROWS: i64 = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     MaxAge,
     MaxSize,
-    /// One of those two, before the journal noted which.
+    /// Deleted by age or by size, by a release that did not record which.
     Retention,
     /// They were never written.
     Dropped,
@@ -72,7 +72,7 @@ impl Loss {
 }
 
 pub(super) fn note(connection: &Connection, loss: &Loss) -> Result<()> {
-    // Retention eats from the front, so all that it takes is one stretch.
+    // Retention deletes the oldest rows first, so its losses form one continuous period.
     let near =
         if matches!(loss.cause, Cause::MaxAge | Cause::MaxSize) { i64::MAX } else { micros(NEAR) };
     let (cause, requests) = (loss.cause.as_str(), loss.requests.map(u64::cast_signed));

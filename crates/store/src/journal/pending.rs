@@ -78,7 +78,7 @@ impl Pending {
             Some(dropped - std::mem::replace(taken, dropped)).filter(|count| *count > 0)?;
         let [first, last] = &self.dropped_between;
         let (first, last) = (first.swap(i64::MAX, Relaxed), last.swap(0, Relaxed));
-        // A record that was being dropped during the last call gave its time to that one.
+        // The times may be missing: a record dropped during the last call was timed in that call.
         let now = unix_micros(SystemTime::now());
         let (first, last) = if first <= last { (first, last) } else { (now, now) };
         Some(Loss::new(Cause::Dropped, first, last, Some(requests)))

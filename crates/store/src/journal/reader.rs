@@ -149,7 +149,7 @@ impl Reader {
         Records { reader: self, select, query, unread: Some(rows), buffer: VecDeque::new() }
     }
 
-    /// The first and the last `seq`; the wrong way round if there are none.
+    /// The first and the last `seq`. With no rows, the first is greater than the last.
     pub(super) fn stored(&self, query: Query) -> Result<(i64, i64), Error> {
         if self.version == 0 {
             return Ok((1, 0));
@@ -217,8 +217,8 @@ impl Reader {
 enum Access {
     Shared,
     Alone,
-    /// SQLite ignores the log of an immutable file, but will index it in memory if it believes
-    /// that it has the file to itself.
+    /// SQLite ignores the write-ahead log of an immutable file, but in exclusive mode it indexes
+    /// the log in memory, and so needs no -shm file.
     AloneWithWal,
 }
 

@@ -11,7 +11,7 @@ use super::row::{micros, unix_micros};
 use super::{Cause, Loss, losses};
 
 const LONGEST_SWEEP_INTERVAL: Duration = Duration::from_secs(60);
-/// A full journal deletes with every batch, so the log gets sums.
+/// A full journal deletes rows with every batch, so deletions are logged as totals, this often.
 const LOG_INTERVAL: Duration = Duration::from_mins(10);
 
 /// Deletes rows that are too old or too many, one small transaction at a time.
@@ -26,7 +26,7 @@ pub struct Retention {
     sweep: Sweep,
     clock: Clock,
     counts: Arc<Pending>,
-    /// The rows that were deleted by age and by size, and are not yet in the log.
+    /// The rows deleted by age and by size that have not been logged yet.
     untold: [u64; 2],
     told_at: Option<Instant>,
 }
@@ -79,7 +79,7 @@ impl Retention {
         let (by_size, mut by_age) = (self.reduce_size(&transaction)?, 0);
         self.may_be_too_large = by_size.is_some();
         if let (None, Sweep::Before(limit)) = (by_size, self.sweep) {
-            // Rows from the future, left by a wrong clock, must not shield the rows behind them.
+            // Rows dated in the future by a wrong clock must not block the deletion of later rows.
             let last =
                 end_of_front(&transaction, self.budget.prune, unix_micros(SystemTime::now()))?;
             by_age = delete(&transaction, Cause::MaxAge, last, limit)?;
@@ -155,7 +155,7 @@ fn delete(connection: &Connection, cause: Cause, last: Option<i64>, limit: i64) 
     let found = summary.query_row((last, limit), |row| <(u32, Option<i64>, _)>::try_from(row))?;
     let (count, Some(from), Some(until)) = found else { return Ok(0) };
     connection.prepare_cached(&format!("DELETE {ROWS}"))?.execute((last, limit))?;
-    // Or a row from the future would mark every report as incomplete until its time.
+    // Capped at now, or a row dated in the future would mark reports as incomplete until then.
     let until = unix_micros(SystemTime::now()).min(until);
     losses::note(connection, &Loss::new(cause, from.min(until), until, Some(count.into())))?;
     Ok(count.into())

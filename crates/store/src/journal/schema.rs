@@ -1,4 +1,4 @@
-//! The journal's versions. A new one is a file in `schema/`, a step in [`SCHEMA`], and a stand-in
+//! The journal's versions. A new one is a file in `schema/`, a step in [`SCHEMA`], and a view
 //! for readers of older journals.
 
 use std::path::Path;

@@ -2,12 +2,12 @@
 
 use rusqlite::{Connection, Result};
 
-/// More than fit, to allow for the pages that a damaged file has lost.
+/// Set above what a page can hold, to allow for the pages that a damaged file has lost.
 const MOST_ROWS_PER_PAGE: i64 = 128;
-/// For each search: about half a second.
+/// Limits each search to about half a second.
 const MAX_PROBES: i64 = 100_000;
 
-/// The wrong way round if there are no rows.
+/// With no rows, the first is greater than the last.
 pub fn ends(connection: &Connection) -> Result<(i64, i64)> {
     let sql = "SELECT coalesce((SELECT min(seq) FROM requests), 1), \
                coalesce((SELECT max(seq) FROM requests), 0)";

@@ -106,7 +106,7 @@ impl Writer {
             result = self.replace_damaged(damage).and_then(|()| self.write(&mut written));
         }
         self.batch.drain(..written);
-        // Records can wait out a lock. Any other failure may well be there for hours.
+        // Records are kept while the database is locked. Other failures can last for hours.
         if !matches!(result, Ok(()) | Err(Error::Busy { .. })) {
             self.pending.mark_dropped(&self.batch);
             self.batch.clear();

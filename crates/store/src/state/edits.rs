@@ -32,7 +32,8 @@ pub struct Drain {
     pub config: String,
 }
 
-/// By the listener's name. It has asked for keys, so it opens only when a config says so.
+/// By the listener's name. Once a listener has required keys, it keeps doing so until a config
+/// opens it explicitly.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct KeysRequired {}
 

@@ -130,7 +130,7 @@ impl State {
         Ok(value)
     }
 
-    /// The file appears with its table, so an empty one is always one that was damaged.
+    /// Built under a temporary name, so that an empty `state.db` always means damage.
     fn create(&self) -> Result<(), Error> {
         files::make_folder(&self.data_dir)?;
         let nonce = u64::from_le_bytes(files::random(&self.path)?);
@@ -178,7 +178,8 @@ impl State {
     }
 }
 
-/// Unlike a journal, damaged state cannot be set aside: it may keep prompts from a backend.
+/// Damaged state is an error, and is not set aside as a journal is: it may record that a backend
+/// must get no more prompts.
 fn grave(error: Error) -> Error {
     match error {
         Error::Damaged { path, detail } => Error::BadState { path, detail },

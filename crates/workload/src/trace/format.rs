@@ -34,7 +34,7 @@ pub(super) struct Format {
 
 /// A request whose time is not yet known in seconds, since the unit may depend on later rows.
 pub(super) struct Entry {
-    /// Zero where the time is a date, which is then in the call.
+    /// The timestamp as a number. Zero if it was a date, which is then already in the call.
     pub ticks: f64,
     pub call: Call,
 }

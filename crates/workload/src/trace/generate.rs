@@ -88,7 +88,7 @@ impl Trace {
             converse(&habits, &mut rng, start, &mut calls);
         }
         calls.sort_by_key(|call| call.at);
-        // The opening stretch has first turns only, and less load than the rest.
+        // The start is dropped: it has only first turns, and so less load than the rest.
         let settled = calls.len().saturating_sub(count) / 2;
         Self {
             block_tokens: BLOCK_TOKENS,
@@ -125,7 +125,7 @@ fn exponential(rng: &mut Rng, mean: f64) -> f64 {
     -mean * (1.0 - rng.f64()).ln()
 }
 
-/// Log-normal: one in a hundred is ten times the median, and one a tenth.
+/// Log-normal. About 1% of draws are over ten times the median, and 1% under a tenth.
 fn length(rng: &mut Rng, median: f64) -> u32 {
     let normal = exponential(rng, 2.0).sqrt() * (std::f64::consts::TAU * rng.f64()).cos();
     (median * normal.exp()).clamp(1.0, f64::from(LONGEST_INPUT)) as u32

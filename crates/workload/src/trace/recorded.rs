@@ -8,7 +8,7 @@ use tailwise_core::{Outcome, Record};
 
 use super::{Call, Trace};
 
-/// Mooncake's.
+/// The block size of Mooncake's traces.
 const BLOCK_TOKENS: u32 = 512;
 /// Ids stay exact in tools that read every number as a double.
 const ID_BITS: u32 = 48;

@@ -83,7 +83,7 @@ impl Cells {
         self.reader.reset();
         let (_, _, bytes, ended) =
             self.reader.read_record(line.as_bytes(), &mut self.text, &mut self.ends);
-        // No input is how the reader is told that the last cell has ended.
+        // Empty input tells the reader that the last cell has ended.
         let (.., last) =
             self.reader.read_record(&[], &mut self.text[bytes..], &mut self.ends[ended..]);
         let ends = &self.ends[..ended + last];
