@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::SystemTime;
 
 use serde_json::Value;
-use tailwise_analysis::present::inert;
+use tailwise_analysis::present::spreadsheet_cell;
 use tailwise_analysis::{Missing, Selection, exported};
 use tailwise_core::{Endpoint, Record, Slo};
 use tailwise_workload::Recording;
@@ -71,7 +71,7 @@ fn write_csv(selection: &Selection, out: impl Write) -> anyhow::Result<Vec<Missi
     };
     let missing = selection.each_record(false, |record| {
         write_header(&mut writer)?;
-        anyhow::Ok(writer.write_record(fields(&record).values().map(inert))?)
+        anyhow::Ok(writer.write_record(fields(&record).values().map(spreadsheet_cell))?)
     })?;
     write_header(&mut writer)?;
     writer.flush()?;

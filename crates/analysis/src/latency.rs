@@ -3,7 +3,7 @@ use std::time::Duration;
 use serde::Serialize;
 use tailwise_core::Gaps;
 
-use crate::pile::Pile;
+use crate::sorted_runs::SortedRuns;
 
 /// In milliseconds; all `None` if nothing was observed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -41,7 +41,7 @@ const MOST_KEPT: usize = 4096;
 #[derive(Default)]
 pub(crate) struct Samples {
     /// Microseconds. Four bytes reach 71 minutes, and halve a large report's memory.
-    usual: Pile,
+    usual: SortedRuns,
     longer: Vec<Duration>,
     total_micros: u128,
     /// `Some` if memory is bounded. Percentiles are exact until samples are moved here.

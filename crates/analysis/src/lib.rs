@@ -11,11 +11,11 @@ mod key;
 mod latency;
 mod missing;
 mod overview;
-mod pile;
 pub mod present;
 mod report;
 mod row;
 mod selection;
+mod sorted_runs;
 mod sweep;
 mod tally;
 

@@ -7,7 +7,7 @@ mod sheet;
 mod text;
 
 use crate::{Curve, Finding, Report};
-pub use csv::{inert, write_rows};
+pub use csv::{spreadsheet_cell, write_rows};
 pub use sheet::{Sheet, sheets};
 
 const UNOBSERVED: &str = "-";

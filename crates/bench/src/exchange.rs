@@ -22,7 +22,7 @@ use crate::target::Target;
 const MAX_REPLY_BYTES: usize = 64 << 20;
 const MAX_ERROR_CHARS: usize = 200;
 /// How long after `[DONE]` the body gets to end, so that its connection can be reused.
-const LINGER: Duration = Duration::from_millis(20);
+const BODY_END_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// What the conversations of one run share.
 pub(crate) struct Caller {
@@ -147,7 +147,8 @@ impl Caller {
             _ => return Err("the reply is no whole stream of events".into()),
         }
         let can_be_reused = !tailwise_engines::quirks(self.target.engine).closes_after_stream;
-        if can_be_reused && matches!(timeout(LINGER, reply.body.frame()).await, Ok(None)) {
+        if can_be_reused && matches!(timeout(BODY_END_TIMEOUT, reply.body.frame()).await, Ok(None))
+        {
             reply.release();
         }
         Ok(text)

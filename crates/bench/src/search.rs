@@ -25,7 +25,7 @@ const MAX_PROBES: u32 = 16;
 const MAX_HALVINGS: u32 = 5;
 
 /// A long run has this many times the requests of a short one.
-const LONGER: usize = 4;
+const LONG_RUN_FACTOR: usize = 4;
 /// A long run also lasts this many times as long as one reply, so that the engine is full for most
 /// of it.
 const REPLY_LENGTHS: f64 = 10.0;
@@ -106,7 +106,8 @@ impl<R: Runner> Benchmark<'_, R> {
         let (Some(mut rate), Some(_)) = (search.held, search.failed) else { return Ok(search) };
 
         let filling = (REPLY_LENGTHS * reply_seconds * rate) as usize;
-        let wanted = (LONGER * short.calls.len()).max(filling).max(self.spec.slo.least_requests());
+        let wanted =
+            (LONG_RUN_FACTOR * short.calls.len()).max(filling).max(self.spec.slo.least_requests());
         let count = wanted.min(LONG_ENOUGH).max(short.calls.len());
         let long = self.calls(count, self.spec.repeats + blank.repeat);
         for nth in 1..=MAX_LONG_RUNS {

@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use tailwise_config::TokenizerSource;
 use tailwise_prompt::{Hub, Tokenizer};
 
-use crate::live::Live;
+use crate::http_runner::HttpRunner;
 use crate::prompts::{self, Prompts};
 use crate::runner::Benchmark;
 use crate::target::Target;
@@ -72,7 +72,7 @@ impl Session {
 
     async fn measure(&mut self, key_variables: &BTreeMap<String, String>) -> anyhow::Result<()> {
         let Self { spec, prompts, out, results, bar } = self;
-        let mut runner = Live {
+        let mut runner = HttpRunner {
             spec: spec.clone(),
             prompts: prompts.clone(),
             targets: Vec::new(),

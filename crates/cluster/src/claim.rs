@@ -102,13 +102,13 @@ impl Grant {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.cluster.change(|book| book.release(self.resource));
+        self.cluster.change(|ledger| ledger.release(self.resource));
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
         let surplus = Rate { amount: self.used - self.reserved.amount, ..self.reserved };
-        self.cluster.change(|book| book.settle(surplus));
+        self.cluster.change(|ledger| ledger.settle(surplus));
     }
 }

@@ -3,11 +3,11 @@
 //! One call is under way at a time. It carries all that this replica holds, as counts and not as
 //! changes, so a call that is lost or a Redis that restarts is made good by the next.
 
-mod book;
 mod claim;
+mod ledger;
 mod link;
 mod news;
-mod portion;
+mod share;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,12 +17,12 @@ use redis::AsyncCommands;
 use redis::aio::MultiplexedConnection;
 use tokio::sync::{Notify, oneshot, watch};
 
-use book::Book;
 pub use claim::{Charge, Claim, Denied, Grant, Lease, Place, Rate, Resource, Verdict};
+use ledger::Ledger;
 pub use news::{End, News, Start};
 
 /// A note expires in Redis this long after it was last written.
-const NOTE_LIFE: Duration = Duration::from_secs(7 * 86_400);
+const NOTE_TTL: Duration = Duration::from_secs(7 * 86_400);
 
 /// The gateway, as the cluster calls it. No call may block.
 pub trait Host: Send + Sync + 'static {
@@ -39,7 +39,7 @@ pub struct Cluster {
     id: u64,
     settings: Mutex<tailwise_config::Cluster>,
     connection: Mutex<Option<MultiplexedConnection>>,
-    book: Mutex<Book>,
+    ledger: Mutex<Ledger>,
     has_work: Notify,
     /// Counts the calls that have been answered, or have failed.
     rounds: watch::Sender<u64>,
@@ -60,7 +60,7 @@ impl Cluster {
             id: fastrand::u64(..),
             settings: settings.into(),
             connection: Mutex::default(),
-            book: Book::new().into(),
+            ledger: Ledger::new().into(),
             has_work: Notify::new(),
             rounds: watch::Sender::new(0),
         })
@@ -69,14 +69,14 @@ impl Cluster {
     /// Returns after the first try at Redis, whatever came of it.
     pub async fn join(self: &Arc<Self>, host: Arc<dyn Host>) {
         let mut rounds = self.rounds.subscribe();
-        tokio::spawn(link::keep_up(self.clone(), host));
+        tokio::spawn(link::stay_connected(self.clone(), host));
         let _ = rounds.changed().await;
     }
 
     /// Frees this replica's share of each limit now. That of a killed replica has to expire.
     pub async fn leave(&self) {
         let mut rounds = self.rounds.subscribe();
-        self.change(|book| book.is_leaving = true);
+        self.change(|ledger| ledger.is_leaving = true);
         // Wait for two calls, as the first may have begun before `is_leaving` was set.
         let two_rounds = async {
             let _ = rounds.changed().await;
@@ -101,7 +101,7 @@ impl Cluster {
     /// against this replica's share of each limit.
     pub async fn claim(self: &Arc<Self>, claim: Claim) -> Verdict {
         let (answer, verdict) = oneshot::channel();
-        let judged = self.book.lock().submit(claim, answer);
+        let judged = self.ledger.lock().submit(claim, answer);
         match judged {
             Some(judged) => judged.deliver(self),
             None => self.has_work.notify_one(),
@@ -111,16 +111,16 @@ impl Cluster {
 
     /// Queues this replica for a place, until [`Host::allow`] returns `None` for its resource.
     pub fn want(&self, place: Place) {
-        self.change(|book| _ = book.wanted.insert(place.resource, place.cap));
+        self.change(|ledger| _ = ledger.wanted.insert(place.resource, place.cap));
     }
 
     /// Passes it to the other replicas, unless Redis is down or far behind.
     pub fn tell(&self, news: &News) {
-        self.change(|book| book.outbox.push(news));
+        self.change(|ledger| ledger.outbox.push(news));
     }
 
     pub fn status(&self) -> Status {
-        self.book.lock().status()
+        self.ledger.lock().status()
     }
 
     /// `None` while Redis is down.
@@ -133,7 +133,7 @@ impl Cluster {
     /// Returns whether it was stored.
     pub async fn write_note(&self, name: &str, text: &str) -> bool {
         let Some(mut connection) = self.connection.lock().clone() else { return false };
-        connection.set_ex::<_, _, ()>(self.key(name), text, NOTE_LIFE.as_secs()).await.is_ok()
+        connection.set_ex::<_, _, ()>(self.key(name), text, NOTE_TTL.as_secs()).await.is_ok()
     }
 
     /// Keys carry a version, so that releases with different formats do not read each other's.
@@ -145,8 +145,8 @@ impl Cluster {
         self.settings.lock().timeout
     }
 
-    fn change(&self, change: impl FnOnce(&mut Book)) {
-        change(&mut self.book.lock());
+    fn change(&self, change: impl FnOnce(&mut Ledger)) {
+        change(&mut self.ledger.lock());
         self.has_work.notify_one();
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use redis::{AsyncConnectionConfig, ErrorKind, Msg, PushInfo, RedisResult};
 use tokio::time::{sleep, timeout};
 
-use crate::book::{Call, Outcome, Reply};
+use crate::ledger::{Call, Outcome, Reply};
 use crate::{Cluster, Host, News, news};
 
 const SCRIPT: &str = include_str!("sync.lua");
@@ -20,16 +20,16 @@ const PERIOD_PER_RUN: Duration = Duration::from_micros(50);
 /// A new connection takes several round trips.
 const CONNECT_TIMEOUTS: u32 = 4;
 
-pub(crate) async fn keep_up(cluster: Arc<Cluster>, host: Arc<dyn Host>) {
+pub(crate) async fn stay_connected(cluster: Arc<Cluster>, host: Arc<dyn Host>) {
     let mut is_reported = false;
     loop {
-        let Err(error) = converse(&cluster, &host, &mut is_reported).await;
+        let Err(error) = sync_until_failure(&cluster, &host, &mut is_reported).await;
         *cluster.connection.lock() = None;
         let outcome = {
-            let mut book = cluster.book.lock();
-            book.outbox.take_message(cluster.id);
-            let call = book.call(cluster.id);
-            book.failed(call)
+            let mut ledger = cluster.ledger.lock();
+            ledger.outbox.take_message(cluster.id);
+            let call = ledger.call(cluster.id);
+            ledger.failed(call)
         };
         conclude(&cluster, &*host, outcome);
         if !std::mem::replace(&mut is_reported, true) {
@@ -46,7 +46,7 @@ pub(crate) async fn keep_up(cluster: Arc<Cluster>, host: Arc<dyn Host>) {
 }
 
 /// Connects, and calls until that fails.
-async fn converse(
+async fn sync_until_failure(
     cluster: &Arc<Cluster>,
     host: &Arc<dyn Host>,
     is_reported: &mut bool,
@@ -58,27 +58,27 @@ async fn converse(
         // The lock is held while listing, so that the list stays in order with the news of requests
         // that start.
         if Instant::now() >= next_report || !has_runs {
-            let mut book = cluster.book.lock();
+            let mut ledger = cluster.ledger.lock();
             let runs = host.running();
             has_runs = !runs.is_empty();
             next_report =
                 Instant::now() + (BUSY_PERIOD + PERIOD_PER_RUN * runs.len() as u32).min(HEARTBEAT);
             if has_runs || last_report.elapsed() >= HEARTBEAT / 2 {
-                book.outbox.push(&News::Running(runs));
+                ledger.outbox.push(&News::Running(runs));
                 last_report = Instant::now();
             }
         }
         let (call, message) = {
-            let mut book = cluster.book.lock();
-            (book.call(cluster.id), book.outbox.take_message(cluster.id))
+            let mut ledger = cluster.ledger.lock();
+            (ledger.call(cluster.id), ledger.outbox.take_message(cluster.id))
         };
         match send(cluster, &script, &call, message).await {
             Ok(reply) => {
-                let outcome = cluster.book.lock().answered(call, reply);
+                let outcome = cluster.ledger.lock().answered(call, reply);
                 conclude(cluster, &**host, outcome);
             }
             Err(error) => {
-                let outcome = cluster.book.lock().failed(call);
+                let outcome = cluster.ledger.lock().failed(call);
                 conclude(cluster, &**host, outcome);
                 return Err(error);
             }
@@ -87,7 +87,7 @@ async fn converse(
         if status.is_up && std::mem::take(is_reported) {
             tracing::info!(replicas = status.replicas, "Redis is back; limits are shared again");
         }
-        let is_busy = has_runs || cluster.book.lock().is_unsettled();
+        let is_busy = has_runs || cluster.ledger.lock().has_more_to_sync();
         let _ = timeout(if is_busy { BUSY_PERIOD } else { HEARTBEAT }, cluster.has_work.notified())
             .await;
     }
@@ -96,7 +96,7 @@ async fn converse(
 /// Returns the script's hash.
 async fn connect(cluster: &Arc<Cluster>, host: &Arc<dyn Host>) -> RedisResult<String> {
     let client = cluster.settings.lock().redis.clone();
-    let patience = cluster.timeout() * CONNECT_TIMEOUTS;
+    let connect_timeout = cluster.timeout() * CONNECT_TIMEOUTS;
     let (listener, host) = (cluster.clone(), host.clone());
     let on_push = move |push: PushInfo| {
         let message = Msg::from_push_info(push);
@@ -105,15 +105,15 @@ async fn connect(cluster: &Arc<Cluster>, host: &Arc<dyn Host>) -> RedisResult<St
         {
             let frees_a_place = news.iter().any(|item| matches!(item, News::Ended(..)));
             host.hear(peer, news);
-            if frees_a_place && !listener.book.lock().wanted.is_empty() {
+            if frees_a_place && !listener.ledger.lock().wanted.is_empty() {
                 listener.has_work.notify_one();
             }
         }
         Ok::<(), Infallible>(())
     };
     let options = AsyncConnectionConfig::new()
-        .set_connection_timeout(Some(patience))
-        .set_response_timeout(Some(patience))
+        .set_connection_timeout(Some(connect_timeout))
+        .set_response_timeout(Some(connect_timeout))
         .set_push_sender(on_push);
     let mut connection = client.get_multiplexed_async_connection_with_config(&options).await?;
     connection.subscribe(channel(cluster)).await?;
@@ -153,7 +153,7 @@ fn conclude(cluster: &Arc<Cluster>, host: &dyn Host, outcome: Outcome) {
     outcome.judged.into_iter().for_each(|judged| judged.deliver(cluster));
     for (place, allowance) in outcome.allowances {
         if let Some(cap) = host.allow(place.resource, allowance) {
-            cluster.book.lock().wanted.entry(place.resource).or_insert(cap);
+            cluster.ledger.lock().wanted.entry(place.resource).or_insert(cap);
         }
     }
     cluster.rounds.send_modify(|rounds| *rounds += 1);
@@ -177,8 +177,8 @@ impl Cluster {
         }
 
         let (cluster, host): (_, Arc<dyn Host>) = (Self::new(settings.clone()), Arc::new(Nobody));
-        cluster.book.lock().is_leaving = true;
-        let call = cluster.book.lock().call(cluster.id);
+        cluster.ledger.lock().is_leaving = true;
+        let call = cluster.ledger.lock().call(cluster.id);
         let tried = async {
             send(&cluster, &connect(&cluster, &host).await?, &call, Some(Vec::new())).await
         };

@@ -1,5 +1,5 @@
 -- One replica's call: stores what it holds, judges its claims, and renews its lease.
--- KEYS: the hash of replicas, the hash of rate limits. ARGV: a Call as JSON (see book.rs).
+-- KEYS: the hash of replicas, the hash of rate limits. ARGV: a Call as JSON (see ledger.rs).
 local LEASE_MS, MINUTE_MS, RATES_LIFE_MS = 10000, 60000, 3600000
 
 local call = cjson.decode(ARGV[1])

@@ -37,7 +37,7 @@ pub(crate) struct Identity {
     pub created: u64,
 }
 
-pub(crate) struct Manners {
+pub(crate) struct HttpBehaviour {
     /// After how long a connection with no request is closed.
     pub idle_close: Option<Duration>,
     /// Whether a stream's headers go at once. Otherwise they wait for the first token.
@@ -49,7 +49,7 @@ pub(crate) struct Manners {
 }
 
 pub(crate) trait Face: Send + Sync {
-    fn manners(&self) -> Manners;
+    fn http_behaviour(&self) -> HttpBehaviour;
 
     fn dialect(&self) -> Dialect;
 

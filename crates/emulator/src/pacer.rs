@@ -33,7 +33,7 @@ pub(crate) struct Progress {
 }
 
 /// A request in the engine. Dropping it cancels the request.
-pub(crate) struct Ticket {
+pub(crate) struct RequestHandle {
     id: u64,
     pacer: Arc<Pacer>,
     progress: watch::Receiver<Progress>,
@@ -45,14 +45,14 @@ impl Pacer {
         Self { origin: Instant::now(), speed, state, arrival: Notify::new() }
     }
 
-    pub fn submit(self: &Arc<Self>, request: Request) -> Result<Ticket, Refusal> {
+    pub fn submit(self: &Arc<Self>, request: Request) -> Result<RequestHandle, Refusal> {
         let id = request.id;
         let (sender, progress) = watch::channel(Progress::default());
         let mut state = self.state.lock();
         state.engine.submit(self.engine_time(), request)?;
         state.watchers.insert(id, sender);
         self.arrival.notify_one();
-        Ok(Ticket { id, pacer: Arc::clone(self), progress })
+        Ok(RequestHandle { id, pacer: Arc::clone(self), progress })
     }
 
     pub fn load(&self) -> Load {
@@ -111,7 +111,7 @@ impl Progress {
     }
 }
 
-impl Ticket {
+impl RequestHandle {
     /// Waits until there are `tokens` of output, or the request has ended.
     pub async fn reach(&mut self, tokens: u32) -> Progress {
         let reached = self.progress.wait_for(|progress| progress.output_tokens >= tokens).await;
@@ -120,7 +120,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for RequestHandle {
     fn drop(&mut self) {
         let mut state = self.pacer.state.lock();
         if state.watchers.remove(&self.id).is_some() {
@@ -141,10 +141,10 @@ mod tests {
         let pacer = Arc::new(Pacer::new(Engine::new(profile, 0).unwrap(), 20.0));
         let request =
             Request { id: 0, prompt_tokens: 1, output_tokens: 4_000, block_hashes: Vec::new() };
-        let mut ticket = pacer.submit(request).unwrap();
+        let mut handle = pacer.submit(request).unwrap();
         tokio::select! {
             () = pacer.run() => panic!("the pacer ended"),
-            done = ticket.reach(4_000) => assert_eq!(done.output_tokens, 4_000),
+            done = handle.reach(4_000) => assert_eq!(done.output_tokens, 4_000),
         }
         let expected_ms = 4_000.0 * (profile.base_ms + profile.per_sequence_ms) / 20.0;
         assert!((pacer.origin.elapsed().as_secs_f64() * 1e3 - expected_ms).abs() <= 2.0);

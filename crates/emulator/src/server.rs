@@ -64,12 +64,12 @@ pub enum StartError {
 /// A running engine. Dropping it cuts every connection, as a crash would.
 pub struct Emulator {
     address: SocketAddr,
-    site: Arc<Site>,
+    shared: Arc<SharedState>,
     tasks: JoinSet<()>,
 }
 
 /// What every connection to one engine shares.
-struct Site {
+struct SharedState {
     face: Box<dyn Face>,
     pacer: Arc<Pacer>,
     context: u32,
@@ -77,7 +77,7 @@ struct Site {
     requests: AtomicU64,
 }
 
-impl Site {
+impl SharedState {
     fn next_request_id(&self) -> u64 {
         self.requests.fetch_add(1, Ordering::Relaxed)
     }
@@ -99,7 +99,7 @@ impl Emulator {
         let (listener, address) =
             connection::listen(address).map_err(|source| StartError::Listen { address, source })?;
 
-        let site = Arc::new(Site {
+        let shared = Arc::new(SharedState {
             face,
             pacer: Arc::clone(&pacer),
             context: profile.context,
@@ -108,8 +108,8 @@ impl Emulator {
         });
         let mut tasks = JoinSet::new();
         tasks.spawn(async move { pacer.run().await });
-        tasks.spawn(connection::accept_all(listener, Arc::clone(&site)));
-        Ok(Self { address, site, tasks })
+        tasks.spawn(connection::accept_all(listener, Arc::clone(&shared)));
+        Ok(Self { address, shared, tasks })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -118,7 +118,7 @@ impl Emulator {
 
     /// The engine's true load, whether or not its HTTP API reports it.
     pub fn load(&self) -> Load {
-        self.site.pacer.load()
+        self.shared.pacer.load()
     }
 
     /// Like dropping it, but returns only once the port is free.

@@ -14,17 +14,17 @@ const UNEVEN_PARTS: [(Feature, f64); 2] = [(Feature::ToolTokens, 0.05), (Feature
 /// How far a weight may move between two samples, as a share of its prior spread.
 const DRIFT: f64 = 0.02;
 /// After this many close predictions in a row, only one sample in this many is learnt from.
-const SETTLED: u32 = 16;
+const STABLE_STREAK: u32 = 16;
 /// An offset added to the template's weights. The regression clamps weights at zero, which biases
 /// it when a true weight is zero, as these often are. The offset keeps them clear of the clamp.
-const LIFT: [f64; FEATURES] = {
-    let mut lift = [0.0; FEATURES];
+const OFFSET: [f64; FEATURES] = {
+    let mut offset = [0.0; FEATURES];
     let mut feature = Feature::ToolTokens as usize;
     while feature < FEATURES {
-        lift[feature] = 3.0 * PRIOR[feature].1;
+        offset[feature] = 3.0 * PRIOR[feature].1;
         feature += 1;
     }
-    lift
+    offset
 };
 
 /// The most that each weight can be, offset included. A count that needs more came from input that
@@ -33,7 +33,7 @@ const CEILING: [f64; FEATURES] = {
     let mut ceiling = [0.0; FEATURES];
     let mut feature = 0;
     while feature < FEATURES {
-        ceiling[feature] = LIFT[feature] + PRIOR[feature].0 + 8.0 * PRIOR[feature].1;
+        ceiling[feature] = OFFSET[feature] + PRIOR[feature].0 + 8.0 * PRIOR[feature].1;
         feature += 1;
     }
     // A configured tokenizer may be another model's, and a letter can be a token.
@@ -57,14 +57,14 @@ pub struct Calibration {
     model: Regression<FEATURES>,
     /// The features that were in an outlier when last seen. An outlier with none of them is
     /// ignored.
-    suspects: [bool; FEATURES],
+    in_last_outlier: [bool; FEATURES],
     /// Samples in a row that were predicted closely.
-    confirmations: u32,
+    close_streak: u32,
 }
 
 impl Default for Calibration {
     fn default() -> Self {
-        Self::starting_at(std::array::from_fn(|i| PRIOR[i].0 + LIFT[i]))
+        Self::starting_at(std::array::from_fn(|i| PRIOR[i].0 + OFFSET[i]))
     }
 }
 
@@ -78,7 +78,7 @@ impl Calibration {
 
     fn starting_at(weights: [f64; FEATURES]) -> Self {
         let model = Regression::new(weights, PRIOR.map(|(_, spread)| spread));
-        Self { model, suspects: [true; FEATURES], confirmations: 0 }
+        Self { model, in_last_outlier: [true; FEATURES], close_streak: 0 }
     }
 
     pub fn weights(&self) -> &[f64] {
@@ -99,7 +99,7 @@ impl Calibration {
         if prompt.token_ids > 0 {
             return Count { tokens: prompt.token_ids, margin: 0 };
         }
-        let tokens = (self.model.predict(&prompt.shape.0) - lift(prompt)).max(0.0);
+        let tokens = (self.model.predict(&prompt.shape.0) - offset(prompt)).max(0.0);
         let variance = self.model.variance(&prompt.shape.0) + self.noise(prompt, tokens).powi(2);
         Count { tokens: tokens.round() as u32, margin: (2.0 * variance.sqrt()).ceil() as u32 }
     }
@@ -108,7 +108,7 @@ impl Calibration {
     /// is capped at twice the rough count, and media never count for more than the prior.
     pub fn count_for_tenant(&self, prompt: &Prompt) -> u32 {
         let media = Feature::Media as usize;
-        let excess = (self.model.weights()[media] - LIFT[media] - PRIOR[media].0).max(0.0);
+        let excess = (self.model.weights()[media] - OFFSET[media] - PRIOR[media].0).max(0.0);
         let tokens = f64::from(self.count(prompt).tokens) - excess * prompt.shape[Feature::Media];
         (tokens.min(2.0 * prompt.shape.rough_tokens()) as u32).max(prompt.token_ids)
     }
@@ -119,21 +119,21 @@ impl Calibration {
         }
         let (features, reported) = (&prompt.shape.0, f64::from(reported_tokens));
         let noise = self.noise(prompt, reported);
-        let lifted = reported + lift(prompt);
-        if lifted > weigh(prompt, CEILING) {
+        let with_offset = reported + offset(prompt);
+        if with_offset > weigh(prompt, CEILING) {
             return;
         }
-        let surprise = (lifted - self.model.predict(features)).abs();
-        self.confirmations = if surprise <= noise { self.confirmations.wrapping_add(1) } else { 0 };
-        if self.confirmations > SETTLED && !self.confirmations.is_multiple_of(SETTLED) {
+        let residual = (with_offset - self.model.predict(features)).abs();
+        self.close_streak = if residual <= noise { self.close_streak.wrapping_add(1) } else { 0 };
+        if self.close_streak > STABLE_STREAK && !self.close_streak.is_multiple_of(STABLE_STREAK) {
             return;
         }
-        let fits = surprise <= 3.0 * (self.model.variance(features) + noise * noise).sqrt();
+        let fits = residual <= 3.0 * (self.model.variance(features) + noise * noise).sqrt();
         let mut loose = features.map(|amount| amount > 0.0);
-        for (loose, suspect) in
-            loose.iter_mut().zip(&mut self.suspects).filter(|(is_loose, _)| **is_loose)
+        for (loose, was_outlier) in
+            loose.iter_mut().zip(&mut self.in_last_outlier).filter(|(is_loose, _)| **is_loose)
         {
-            *loose = std::mem::replace(suspect, !fits) || fits;
+            *loose = std::mem::replace(was_outlier, !fits) || fits;
         }
         let spreads: [f64; FEATURES] = std::array::from_fn(|i| PRIOR[i].1 * f64::from(loose[i]));
         let reach = features
@@ -146,24 +146,24 @@ impl Calibration {
             return;
         }
         // A second outlier means that these weights are wrong: widen their variance to fit it.
-        let drift = if fits { DRIFT } else { surprise / reach.max(1.0) };
+        let drift = if fits { DRIFT } else { residual / reach.max(1.0) };
         self.model.drift(spreads.map(|spread| spread * drift));
-        self.model.observe(features, lifted, noise);
+        self.model.observe(features, with_offset, noise);
         self.model.cap(CEILING);
     }
 
     fn noise(&self, prompt: &Prompt, tokens: f64) -> f64 {
         let share = if prompt.shape.is_estimate() { ESTIMATED_NOISE } else { TOKENIZED_NOISE };
         let uneven = UNEVEN_PARTS.iter().map(|&(feature, share)| {
-            let weight = self.model.weights()[feature as usize] - LIFT[feature as usize];
+            let weight = self.model.weights()[feature as usize] - OFFSET[feature as usize];
             share * prompt.shape[feature] * weight.abs()
         });
         1.0 + tokens * share + uneven.sum::<f64>()
     }
 }
 
-fn lift(prompt: &Prompt) -> f64 {
-    weigh(prompt, LIFT)
+fn offset(prompt: &Prompt) -> f64 {
+    weigh(prompt, OFFSET)
 }
 
 fn weigh(prompt: &Prompt, weights: [f64; FEATURES]) -> f64 {

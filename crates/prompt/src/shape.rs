@@ -12,7 +12,7 @@ pub(crate) enum Feature {
     /// tokens.
     RareLetters,
     /// Where case or digits split a word, as in identifiers, hashes and base64.
-    Joints,
+    WordSplits,
     Spaces,
     /// Spaces before a space. Some vocabularies merge them and some do not.
     Indentation,
@@ -58,7 +58,7 @@ pub(crate) const PRIOR: [(f64, f64); FEATURES] = {
     prior[Feature::Lowercase as usize] = (0.12, 0.03);
     prior[Feature::Uppercase as usize] = (0.4, 0.2);
     prior[Feature::RareLetters as usize] = (0.4, 0.4);
-    prior[Feature::Joints as usize] = (0.8, 0.4);
+    prior[Feature::WordSplits as usize] = (0.8, 0.4);
     prior[Feature::Spaces as usize] = (0.45, 0.12);
     prior[Feature::Indentation as usize] = (0.2, 0.4);
     prior[Feature::Digits as usize] = (0.7, 0.3);

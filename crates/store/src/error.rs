@@ -60,7 +60,7 @@ impl Error {
     }
 
     /// Whether retrying later may succeed: a full disk or a bad file, as opposed to a wrong folder.
-    pub(crate) fn may_pass(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
         match self {
             Self::Busy { .. } | Self::Damaged { .. } | Self::Sqlite { .. } => true,

@@ -19,7 +19,7 @@ const OWN_NAMES: [&str; 6] =
 pub fn prepare_folder(data_dir: &Path) -> Result<(), Error> {
     match make_folder(data_dir) {
         // A full disk does not stop a gateway. The journal's writer keeps trying.
-        Err(error) if error.may_pass() => return Ok(()),
+        Err(error) if error.is_transient() => return Ok(()),
         made => made?,
     }
     let entries = fs::read_dir(data_dir).map_err(|cause| Error::io(data_dir, cause))?;

@@ -17,13 +17,13 @@ const NOTABLE: f64 = 1.3;
 
 /// Streams are compared only if they share a band of concurrency, a power of two of context length,
 /// and a model.
-type Likeness = (u32, u32, Option<Arc<str>>);
+type Conditions = (u32, u32, Option<Arc<str>>);
 
 #[derive(Default)]
 pub(crate) struct Drift {
     last: Option<SystemTime>,
     /// One entry for each period in [`AGES`].
-    alike: BTreeMap<Likeness, [Tpots; 3]>,
+    alike: BTreeMap<Conditions, [Tpots; 3]>,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -30,17 +30,19 @@ fn flatten(row: Value) -> Vec<(String, String)> {
         match value {
             Value::Object(ranks) if name.ends_with("_ms") => {
                 cells.extend(
-                    ranks.iter().map(|(rank, latency)| (format!("{name}_{rank}"), inert(latency))),
+                    ranks.iter().map(|(rank, latency)| {
+                        (format!("{name}_{rank}"), spreadsheet_cell(latency))
+                    }),
                 );
             }
-            value => cells.push((name.clone(), inert(value))),
+            value => cells.push((name.clone(), spreadsheet_cell(value))),
         }
     }
     cells
 }
 
 /// A value as a cell that no spreadsheet takes for a formula.
-pub fn inert(value: &Value) -> String {
+pub fn spreadsheet_cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text)

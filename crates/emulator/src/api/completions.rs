@@ -39,7 +39,7 @@ impl Api for Completions {
 
     fn opening(&self, face: &dyn Face, job: &Job, _progress: &Progress) -> Vec<Value> {
         let role = face.role_chunk(job).filter(|_| job.is_chat);
-        let name = job.tool().filter(|_| !face.manners().holds_tool_calls);
+        let name = job.tool().filter(|_| !face.http_behaviour().holds_tool_calls);
         let name = name.map(|tool| call_chunk(face, job, whole_call(job, tool, "")));
         role.into_iter().chain(name).collect()
     }
@@ -47,7 +47,7 @@ impl Api for Completions {
     fn delta(&self, face: &dyn Face, job: &Job, text: &str) -> Value {
         match job.tool() {
             None => face.text_chunk(job, text),
-            Some(tool) if face.manners().holds_tool_calls => {
+            Some(tool) if face.http_behaviour().holds_tool_calls => {
                 call_chunk(face, job, whole_call(job, tool, text))
             }
             Some(_) => call_chunk(face, job, json!({"function": {"arguments": text}})),

@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use tailwise_core::Endpoint;
 
 use super::{
-    Face, Identity, Manners, Page, chunk, completion, json_page, lenient_limit, literal_prompt,
-    metric, page, refuse_overflow, usage_chunk, usage_with_cache, usual_status, with,
+    Face, HttpBehaviour, Identity, Page, chunk, completion, json_page, lenient_limit,
+    literal_prompt, metric, page, refuse_overflow, usage_chunk, usage_with_cache, usual_status,
+    with,
 };
 use crate::api::Dialect;
 use crate::call::Call;
@@ -55,8 +56,8 @@ fn signed(reply: Value) -> Value {
 }
 
 impl Face for LlamaCpp {
-    fn manners(&self) -> Manners {
-        Manners {
+    fn http_behaviour(&self) -> HttpBehaviour {
+        HttpBehaviour {
             idle_close: Some(Duration::from_secs(5)),
             early_headers: false,
             closes_after_stream: true,

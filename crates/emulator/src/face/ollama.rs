@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use tailwise_core::Endpoint;
 
 use super::{
-    Face, Identity, Manners, Page, chat_prompt, chunk, completion, json_page, lenient_limit, page,
-    usage, usage_chunk, usual_status, with,
+    Face, HttpBehaviour, Identity, Page, chat_prompt, chunk, completion, json_page, lenient_limit,
+    page, usage, usage_chunk, usual_status, with,
 };
 use crate::api::Dialect;
 use crate::call::{self, Call, Text, Texts};
@@ -119,8 +119,8 @@ impl Ollama {
 }
 
 impl Face for Ollama {
-    fn manners(&self) -> Manners {
-        Manners {
+    fn http_behaviour(&self) -> HttpBehaviour {
+        HttpBehaviour {
             idle_close: None,
             early_headers: false,
             closes_after_stream: false,

@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use tailwise_core::Endpoint;
 
 use super::{
-    Face, Identity, Manners, Page, chunk, completion, json_page, lenient_limit, literal_prompt,
-    metric, page, refuse_overflow, usage, usage_chunk, usage_with_cache, usual_status,
+    Face, HttpBehaviour, Identity, Page, chunk, completion, json_page, lenient_limit,
+    literal_prompt, metric, page, refuse_overflow, usage, usage_chunk, usage_with_cache,
+    usual_status,
 };
 use crate::api::Dialect;
 use crate::call::Call;
@@ -100,8 +101,8 @@ impl Sketched {
 }
 
 impl Face for Sketched {
-    fn manners(&self) -> Manners {
-        Manners {
+    fn http_behaviour(&self) -> HttpBehaviour {
+        HttpBehaviour {
             idle_close: Some(Duration::from_secs(5)),
             early_headers: self.1.early_headers,
             closes_after_stream: false,

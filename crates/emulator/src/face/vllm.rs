@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use tailwise_core::Endpoint;
 
 use super::{
-    Face, Identity, Manners, Page, chunk, completion, json_page, literal_prompt, metric, page,
-    refuse_overflow, usage_chunk, usage_with_cache, usual_status, with,
+    Face, HttpBehaviour, Identity, Page, chunk, completion, json_page, literal_prompt, metric,
+    page, refuse_overflow, usage_chunk, usage_with_cache, usual_status, with,
 };
 use crate::api::Dialect;
 use crate::call::Call;
@@ -70,8 +70,8 @@ impl Vllm {
 }
 
 impl Face for Vllm {
-    fn manners(&self) -> Manners {
-        Manners {
+    fn http_behaviour(&self) -> HttpBehaviour {
+        HttpBehaviour {
             idle_close: Some(Duration::from_secs(5)),
             early_headers: true,
             closes_after_stream: false,

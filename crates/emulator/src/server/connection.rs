@@ -15,7 +15,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-use super::{Site, routes};
+use super::{SharedState, routes};
 
 /// Further connections wait in the listen backlog.
 const MAX_CONNECTIONS: usize = 32_768;
@@ -30,12 +30,12 @@ pub(super) fn listen(address: SocketAddr) -> std::io::Result<(TcpListener, Socke
     Ok((socket.listen(BACKLOG)?, bound))
 }
 
-pub(super) async fn accept_all(listener: TcpListener, site: Arc<Site>) {
+pub(super) async fn accept_all(listener: TcpListener, shared: Arc<SharedState>) {
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
             accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                Ok((socket, _)) => drop(connections.spawn(serve(socket, Arc::clone(&site)))),
+                Ok((socket, _)) => drop(connections.spawn(serve(socket, Arc::clone(&shared)))),
                 // Most likely out of file descriptors, until some connection ends.
                 Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
             },
@@ -45,27 +45,27 @@ pub(super) async fn accept_all(listener: TcpListener, site: Arc<Site>) {
 }
 
 /// An error here means that the client left or idled, and there is nobody to tell.
-async fn serve(socket: TcpStream, site: Arc<Site>) -> Option<()> {
+async fn serve(socket: TcpStream, shared: Arc<SharedState>) -> Option<()> {
     socket.set_nodelay(true).ok()?;
-    let manners = site.face.manners();
+    let http_behaviour = shared.face.http_behaviour();
     let stream_began = Arc::new(Notify::new());
     let requests = AtomicU64::new(0);
     let service = service_fn(|request| async {
         let nth = requests.fetch_add(1, Ordering::Relaxed) + 1;
-        let (mut head, body) = routes::answer(&site, request, &stream_began).await.into_parts();
-        site.face.stamp(&mut head, nth);
+        let (mut head, body) = routes::answer(&shared, request, &stream_began).await.into_parts();
+        shared.face.stamp(&mut head, nth);
         Ok::<_, Infallible>(Response::from_parts(head, body))
     });
     let mut connection = pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(manners.idle_close)
+            .header_read_timeout(http_behaviour.idle_close)
             .serve_connection(TokioIo::new(socket), service)
     );
     tokio::select! {
         ended = connection.as_mut() => ended.ok(),
         // The headers are written by now, so nothing warns the client of the close.
-        () = stream_began.notified(), if manners.closes_after_stream => {
+        () = stream_began.notified(), if http_behaviour.closes_after_stream => {
             connection.as_mut().graceful_shutdown();
             connection.await.ok()
         }

@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::Site;
+use super::SharedState;
 use crate::call::{Call, Texts};
 use crate::face::{Page, json_page};
 use crate::fault::Fault;
@@ -15,8 +15,8 @@ const MAX_INPUTS: usize = 256;
 const DEFAULT_DIMENSIONS: usize = 64;
 const MAX_DIMENSIONS: usize = 4_096;
 
-pub(super) async fn answer(site: &Site, call: &Call) -> Result<Page, Fault> {
-    let model = site.face.resolve_model(call)?;
+pub(super) async fn answer(shared: &SharedState, call: &Call) -> Result<Page, Fault> {
+    let model = shared.face.resolve_model(call)?;
     let inputs = call.input.as_ref().map(Texts::as_slice).unwrap_or_default();
     let dimensions = call.dimensions.unwrap_or(DEFAULT_DIMENSIONS);
     for (param, size, most) in
@@ -38,20 +38,20 @@ pub(super) async fn answer(site: &Site, call: &Call) -> Result<Page, Fault> {
     let mut total_tokens = 0;
     let mut pending = Vec::new();
     for input in inputs {
-        let prompt = site.face.fit(input.tokens())?;
+        let prompt = shared.face.fit(input.tokens())?;
         total_tokens += prompt.len();
         // The step model's one output token stands for the pooling step, and needs room.
-        let ticket = site.pacer.submit(Request {
-            id: site.next_request_id(),
-            prompt_tokens: (prompt.len() as u32).min(site.context - 1),
+        let handle = shared.pacer.submit(Request {
+            id: shared.next_request_id(),
+            prompt_tokens: (prompt.len() as u32).min(shared.context - 1),
             output_tokens: 1,
             block_hashes: Vec::new(),
         })?;
-        pending.push((ticket, tokens::digest(0, &prompt)));
+        pending.push((handle, tokens::digest(0, &prompt)));
     }
     let mut data = Vec::new();
-    for (index, (mut ticket, seed)) in pending.into_iter().enumerate() {
-        ticket.reach(1).await;
+    for (index, (mut handle, seed)) in pending.into_iter().enumerate() {
+        handle.reach(1).await;
         let embedding = encode(unit_vector(seed, dimensions));
         data.push(json!({"object": "embedding", "embedding": embedding, "index": index}));
     }

@@ -1,5 +1,5 @@
 //! From a request to its reply. A client that leaves drops the future or the body, and with it
-//! the ticket, which stops the generation.
+//! its handle in the engine, which stops the generation.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use hyper::body::Incoming;
 use tailwise_core::Endpoint;
 use tokio::sync::Notify;
 
-use super::{Site, embeddings, stream};
+use super::{SharedState, embeddings, stream};
 use crate::api::{Api, Completions, Messages, Responses};
 use crate::call::{self, Call};
 use crate::face::{Page, json_page, page};
@@ -26,29 +26,33 @@ const MAX_BODY_BYTES: usize = 16 << 20;
 pub(super) type Body = UnsyncBoxBody<Bytes, Infallible>;
 
 pub(super) async fn answer(
-    site: &Arc<Site>,
+    shared: &Arc<SharedState>,
     request: Request<Incoming>,
     stream_began: &Arc<Notify>,
 ) -> Response<Body> {
-    let reply = route(site, request, stream_began).await;
-    reply.unwrap_or_else(|fault| boxed(site.face.refuse(fault)))
+    let reply = route(shared, request, stream_began).await;
+    reply.unwrap_or_else(|fault| boxed(shared.face.refuse(fault)))
 }
 
 async fn route(
-    site: &Arc<Site>,
+    shared: &Arc<SharedState>,
     request: Request<Incoming>,
     stream_began: &Arc<Notify>,
 ) -> Result<Response<Body>, Fault> {
     let (head, body) = request.into_parts();
     let path = head.uri.path();
     if head.method == Method::GET || head.method == Method::HEAD {
-        return site.face.describe(path, site.pacer.load()).map(boxed).ok_or(Fault::UnknownPath);
+        return shared
+            .face
+            .describe(path, shared.pacer.load())
+            .map(boxed)
+            .ok_or(Fault::UnknownPath);
     }
     if head.method != Method::POST {
         return Err(Fault::UnknownPath);
     }
     let body = read(body).await?;
-    let face = &*site.face;
+    let face = &*shared.face;
     let dialect = face.dialect();
     let (api, endpoint): (&'static dyn Api, _) = match path {
         "/v1/chat/completions" => (&Completions, Endpoint::Chat),
@@ -63,7 +67,7 @@ async fn route(
             let call = call::parse(&body)?;
             drop(body);
             face.serves_embeddings()?;
-            return embeddings::answer(site, &call).await.map(boxed);
+            return embeddings::answer(shared, &call).await.map(boxed);
         }
         _ => return face.post_native(path, &body).map(boxed),
     };
@@ -72,14 +76,14 @@ async fn route(
         Err(fault) => return Ok(boxed(api.refuse(face, fault))),
     };
     drop(body);
-    let reply = generate(site, api, endpoint, &head, &call, stream_began).await;
+    let reply = generate(shared, api, endpoint, &head, &call, stream_began).await;
     Ok(reply.unwrap_or_else(|fault| {
         let Some(error) = face.refuse_in_stream(path, &fault).filter(|_| call.is_stream()) else {
             return boxed(api.refuse(face, fault));
         };
         let events = api.failure(error).into_iter().zip(0..);
         let frames: String = events.map(|(event, nth)| api.frame(face, event, nth)).collect();
-        boxed(page(StatusCode::OK, face.manners().stream_type, frames + api.terminator()))
+        boxed(page(StatusCode::OK, face.http_behaviour().stream_type, frames + api.terminator()))
     }))
 }
 
@@ -92,30 +96,30 @@ async fn read(body: Incoming) -> Result<Bytes, Fault> {
 }
 
 async fn generate(
-    site: &Arc<Site>,
+    shared: &Arc<SharedState>,
     api: &'static dyn Api,
     endpoint: Endpoint,
     head: &Parts,
     call: &Call,
     stream_began: &Arc<Notify>,
 ) -> Result<Response<Body>, Fault> {
-    let order = site.face.order(endpoint, head, call)?;
+    let order = shared.face.order(endpoint, head, call)?;
     let is_chat = endpoint == Endpoint::Chat;
-    let rule = is_chat.then(|| site.script.rule_for(call)).flatten();
+    let rule = is_chat.then(|| shared.script.rule_for(call)).flatten();
     let (job, request) =
-        Job::plan(site.next_request_id(), call, order, rule, is_chat, site.context)?;
-    let mut ticket = site.pacer.submit(request)?;
+        Job::plan(shared.next_request_id(), call, order, rule, is_chat, shared.context)?;
+    let mut handle = shared.pacer.submit(request)?;
     if !call.is_stream() {
-        let done = ticket.reach(job.output_tokens).await;
-        return Ok(boxed(json_page(StatusCode::OK, &api.whole_reply(&*site.face, &job, &done))));
+        let done = handle.reach(job.output_tokens).await;
+        return Ok(boxed(json_page(StatusCode::OK, &api.whole_reply(&*shared.face, &job, &done))));
     }
-    let manners = site.face.manners();
-    if !manners.early_headers {
-        ticket.reach(1).await;
+    let http_behaviour = shared.face.http_behaviour();
+    if !http_behaviour.early_headers {
+        handle.reach(1).await;
     }
-    let body = stream::body(Arc::clone(site), api, job, ticket, Arc::clone(stream_began));
+    let body = stream::body(Arc::clone(shared), api, job, handle, Arc::clone(stream_began));
     let mut reply = Response::new(body);
-    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(manners.stream_type));
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(http_behaviour.stream_type));
     Ok(reply)
 }
 

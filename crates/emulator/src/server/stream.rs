@@ -8,20 +8,20 @@ use http_body_util::{BodyExt, StreamBody};
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use super::Site;
+use super::SharedState;
 use super::routes::Body;
 use crate::api::Api;
 use crate::job::Job;
-use crate::pacer::Ticket;
+use crate::pacer::RequestHandle;
 
 /// Bounds what is rendered at once for a reader that has fallen behind.
 const MAX_TOKENS_PER_FRAME: u32 = 64;
 
 struct Stream {
-    site: Arc<Site>,
+    shared: Arc<SharedState>,
     api: &'static dyn Api,
     job: Job,
-    ticket: Ticket,
+    handle: RequestHandle,
     began: Arc<Notify>,
     sent_tokens: u32,
     sent_events: u32,
@@ -31,19 +31,20 @@ struct Stream {
 }
 
 pub(super) fn body(
-    site: Arc<Site>,
+    shared: Arc<SharedState>,
     api: &'static dyn Api,
     job: Job,
-    ticket: Ticket,
+    handle: RequestHandle,
     began: Arc<Notify>,
 ) -> Body {
-    let face = &*site.face;
+    let face = &*shared.face;
     let template = (job.is_filler() && api.has_uniform_deltas()).then(|| {
         let [one, other] = ["a", "b"].map(|text| api.frame(face, api.delta(face, &job, text), 0));
         let text_at = one.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
         (one[..text_at].into(), one[text_at + 1..].into())
     });
-    let stream = Stream { site, api, job, ticket, began, sent_tokens: 0, sent_events: 0, template };
+    let stream =
+        Stream { shared, api, job, handle, began, sent_tokens: 0, sent_events: 0, template };
     let frames = futures_util::stream::unfold(stream, async |mut stream| {
         let text = stream.next_frame().await?;
         Some((Ok(Frame::data(Bytes::from(text))), stream))
@@ -53,8 +54,8 @@ pub(super) fn body(
 
 impl Stream {
     async fn next_frame(&mut self) -> Option<String> {
-        let Self { site, api, job, template, sent_events, .. } = self;
-        let (face, first, total) = (&*site.face, self.sent_tokens, job.output_tokens);
+        let Self { shared, api, job, template, sent_events, .. } = self;
+        let (face, first, total) = (&*shared.face, self.sent_tokens, job.output_tokens);
         if first == total {
             return None;
         }
@@ -73,8 +74,8 @@ impl Stream {
             return Some(frame);
         }
 
-        let is_held = job.tool().is_some() && face.manners().holds_tool_calls;
-        let progress = self.ticket.reach(if is_held { total } else { first + 1 }).await;
+        let is_held = job.tool().is_some() && face.http_behaviour().holds_tool_calls;
+        let progress = self.handle.reach(if is_held { total } else { first + 1 }).await;
         if first == 0 {
             self.began.notify_one();
             write(&mut frame, api.opening(face, job, &progress));

@@ -85,12 +85,12 @@ async fn a_busy_vllm_creates_a_response_and_counts_tokens_at_once() {
     let body = any_api("hi", 2, json!({"stream": true})).to_string();
     let mut connection = Connection::open(&engine).await;
     let mut reply = connection.send(Method::POST, RESPONSES, body).await.await.unwrap();
-    let frame = tokio::time::timeout(PATIENCE, reply.frame()).await.unwrap().unwrap().unwrap();
+    let frame = tokio::time::timeout(TIMEOUT, reply.frame()).await.unwrap().unwrap().unwrap();
     assert!(frame.into_data().unwrap().starts_with(b"event: response.created\n"));
 
     wait_until(&engine, |load| load.running == 1).await;
     let count = post(&engine, COUNT_TOKENS, chat(&"word ".repeat(500), json!({})));
-    assert_eq!(tokio::time::timeout(PATIENCE, count).await.unwrap().json()["input_tokens"], 505);
+    assert_eq!(tokio::time::timeout(TIMEOUT, count).await.unwrap().json()["input_tokens"], 505);
 }
 
 #[tokio::test]

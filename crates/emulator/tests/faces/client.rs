@@ -22,7 +22,7 @@ pub const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
 pub const RESPONSES: &str = "/v1/responses";
 
 /// Only ever reached by a test that is failing.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One slot and a context of 128.
 pub fn options(profile: &str, speed: f64) -> Options {
@@ -58,7 +58,7 @@ pub async fn wait_until(engine: &Emulator, condition: impl Fn(Load) -> bool) {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
     };
-    tokio::time::timeout(PATIENCE, poll).await.unwrap();
+    tokio::time::timeout(TIMEOUT, poll).await.unwrap();
 }
 
 /// A chat of one user message, with more fields.

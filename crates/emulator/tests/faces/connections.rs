@@ -23,7 +23,7 @@ async fn only_vllm_sends_headers_before_the_first_token() {
         let mut connection = Connection::open(&engine).await;
         let head = connection.send(Method::POST, CHAT, streamed_chat()).await;
         wait_until(&engine, |load| load.running == 1).await;
-        let wait = if early { PATIENCE } else { Duration::from_millis(100) };
+        let wait = if early { TIMEOUT } else { Duration::from_millis(100) };
         assert_eq!(timeout(wait, head).await.is_ok(), early, "{profile}");
     }
 }
@@ -69,7 +69,7 @@ async fn stopping_breaks_open_streams_and_frees_the_port() {
     let (engine, _connection, body) = in_mid_stream().await;
     let address = engine.address();
     engine.stop().await;
-    assert!(timeout(PATIENCE, body.collect()).await.unwrap().is_err());
+    assert!(timeout(TIMEOUT, body.collect()).await.unwrap().is_err());
     let again = Emulator::start(address, options(VLLM, 1.0)).await.unwrap();
     assert_eq!(get(&again, "/health").await.status, 200);
 }
@@ -112,7 +112,7 @@ async fn idle_connections_close_except_on_ollama_and_busy_ones_stay() {
         idle.push(connection);
     }
     for connection in &mut idle[1..] {
-        assert!(timeout(PATIENCE, &mut connection.socket).await.is_ok());
+        assert!(timeout(TIMEOUT, &mut connection.socket).await.is_ok());
     }
     assert_eq!(models(&mut idle[0]).await.status, 200);
     assert!(!busy.socket.is_finished());

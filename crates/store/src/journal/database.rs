@@ -18,7 +18,7 @@ use super::secret::Secret;
 use super::{Loss, Options, losses, recovery};
 use crate::{Error, files};
 
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
 /// Pruning a large backlog pauses after this long, so that new records are not kept waiting.
 const PRUNE_SLICE: Duration = Duration::from_millis(50);
 /// Bounds how many recent records a power loss, or a copy without the write-ahead log, can lack.
@@ -75,7 +75,7 @@ impl Database {
 
     /// After the database file was moved, its newest rows are still in the write-ahead log at the
     /// old path. This copies them into it, through the handle that is still open.
-    pub fn send_log_after(&self) -> Result<(), Error> {
+    pub fn checkpoint_into_moved_file(&self) -> Result<(), Error> {
         self.empty_wal()?;
         // Otherwise closing could delete the log of a new journal at the old path.
         let kept = self.connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true);
@@ -171,7 +171,7 @@ impl Database {
 fn connect(path: &Path, budget: Budget) -> Result<Connection, Error> {
     let failed = |cause| Error::sqlite(path, cause);
     let mut connection = Connection::open(path).map_err(failed)?;
-    connection.busy_timeout(LOCK_PATIENCE).map_err(failed)?;
+    connection.busy_timeout(BUSY_TIMEOUT).map_err(failed)?;
     // Even a checkpoint must not touch a file that turns out not to be ours.
     connection.set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true).map_err(failed)?;
     schema::prepare_for_writing(&mut connection, path)?;

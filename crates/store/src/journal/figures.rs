@@ -88,9 +88,9 @@ fn read(reader: &Reader, first: i64, last: i64, query: Query) -> Batch {
     let mut shared = Shared { id: "".into(), ..Shared::default() };
     let mut records = Vec::with_capacity(ROWS_PER_READ as usize);
     let mut take = |row: &Row| shared.decode(row).map(|record| records.push(record));
-    let mut unread = Some(first);
-    while let Some(first) = unread {
-        unread = reader.some_rows(SELECT, query, (first, last), &mut take)?;
+    let mut remaining = Some(first);
+    while let Some(first) = remaining {
+        remaining = reader.some_rows(SELECT, query, (first, last), &mut take)?;
     }
     Ok(records)
 }

@@ -6,7 +6,7 @@ use crate::Error;
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 /// A failure that loses no record is logged only if it lasts this long. Gateways that share a
 /// folder often wait a moment for each other.
-const HARMLESS_FAILURE: Duration = Duration::from_secs(5);
+const FAILURE_GRACE: Duration = Duration::from_secs(5);
 
 /// Tells the operator about failures and lost records, without flooding a log that may be on the
 /// same full disk.
@@ -18,7 +18,7 @@ pub struct LossLog {
     failing_since: Option<Instant>,
     awaiting_recovery: bool,
     /// The latest failure that has not been logged yet.
-    untold: Option<Error>,
+    unlogged: Option<Error>,
 }
 
 impl LossLog {
@@ -26,13 +26,13 @@ impl LossLog {
         let failing = failure.is_some();
         let lost_more = stats.dropped > self.warned_of.dropped;
         self.failing_since = failing.then(|| self.failing_since.unwrap_or(now));
-        self.untold = failure.or(self.untold.take().filter(|_| lost_more));
+        self.unlogged = failure.or(self.unlogged.take().filter(|_| lost_more));
         if self.awaiting_recovery && !failing && stats.written > self.warned_of.written {
             self.awaiting_recovery = false;
             tracing::info!(dropped = stats.dropped, "the journal is being written again");
         }
         let may_warn = self.warned_at.is_none_or(|at| now - at >= WARNING_INTERVAL);
-        let lasting = self.failing_since.is_some_and(|since| now - since >= HARMLESS_FAILURE);
+        let lasting = self.failing_since.is_some_and(|since| now - since >= FAILURE_GRACE);
         if may_warn && (lost_more || lasting) {
             self.warn(stats);
             (self.warned_at, self.warned_of, self.awaiting_recovery) = (Some(now), stats, failing);
@@ -46,7 +46,7 @@ impl LossLog {
     }
 
     fn warn(&mut self, Stats { dropped, .. }: Stats) {
-        match self.untold.take() {
+        match self.unlogged.take() {
             Some(error) if dropped > self.warned_of.dropped => {
                 tracing::warn!(dropped, "journal records were lost: {error}");
             }

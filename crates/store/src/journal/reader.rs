@@ -146,7 +146,7 @@ impl Reader {
 
     fn records_among(&self, rows: (i64, i64), query: Query) -> Records<'_> {
         let select = row::select(query.prefix_hashes);
-        Records { reader: self, select, query, unread: Some(rows), buffer: VecDeque::new() }
+        Records { reader: self, select, query, remaining: Some(rows), buffer: VecDeque::new() }
     }
 
     /// The first and the last `seq`. With no rows, the first is greater than the last.
@@ -252,7 +252,7 @@ pub struct Records<'a> {
     select: String,
     query: Query,
     /// The first and the last `seq` that remain.
-    unread: Option<(i64, i64)>,
+    remaining: Option<(i64, i64)>,
     buffer: VecDeque<Record>,
 }
 
@@ -261,10 +261,10 @@ impl Iterator for Records<'_> {
 
     fn next(&mut self) -> Option<Self::Item> {
         while self.buffer.is_empty() {
-            let (first, last) = self.unread.take()?;
+            let (first, last) = self.remaining.take()?;
             let mut take = |row: &Row| row::decode(row).map(|record| self.buffer.push_back(record));
             match self.reader.some_rows(&self.select, self.query, (first, last), &mut take) {
-                Ok(next) => self.unread = next.map(|next| (next, last)),
+                Ok(next) => self.remaining = next.map(|next| (next, last)),
                 Err(error) => {
                     self.buffer.clear();
                     return Some(Err(error));

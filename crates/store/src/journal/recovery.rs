@@ -51,8 +51,8 @@ pub fn salvage(folder: &Path, into: &mut Connection, path: &Path) -> Result<usiz
     }
     let (select, query) = (row::select(true), Query { shadows: true, ..Query::default() });
     let (first, last) = reader.stored(query)?;
-    let (mut unread, mut copied) = (Some(first), 0);
-    while let Some(first) = unread {
+    let (mut remaining, mut copied) = (Some(first), 0);
+    while let Some(first) = remaining {
         let mut rows = Vec::new();
         // As they are stored, since their hashes are keyed already.
         let mut take = |row: &Row| {
@@ -60,7 +60,7 @@ pub fn salvage(folder: &Path, into: &mut Connection, path: &Path) -> Result<usiz
             let cells = (1..row.as_ref().column_count()).map(|at| row.get::<_, Value>(at));
             cells.collect::<Result<Vec<_>, _>>().map(|cells| rows.push(cells))
         };
-        unread = reader.some_rows(&select, query, (first, last), &mut take)?;
+        remaining = reader.some_rows(&select, query, (first, last), &mut take)?;
         let transaction =
             into.transaction_with_behavior(TransactionBehavior::Immediate).map_err(failed)?;
         for cells in rows {

@@ -27,7 +27,7 @@ pub struct Retention {
     clock: Clock,
     counts: Arc<Pending>,
     /// The rows deleted by age and by size that have not been logged yet.
-    untold: [u64; 2],
+    unlogged: [u64; 2],
     told_at: Option<Instant>,
 }
 
@@ -49,7 +49,7 @@ impl Retention {
             sweep: Sweep::Done,
             clock,
             counts,
-            untold: [0; 2],
+            unlogged: [0; 2],
             told_at: None,
         }
     }
@@ -91,7 +91,7 @@ impl Retention {
         let by_size = by_size.unwrap_or(0);
         self.counts.deleted_by_age.fetch_add(by_age, Relaxed);
         self.counts.deleted_by_size.fetch_add(by_size, Relaxed);
-        self.untold = [self.untold[0] + by_age, self.untold[1] + by_size];
+        self.unlogged = [self.unlogged[0] + by_age, self.unlogged[1] + by_size];
         if !self.has_work() && self.told_at.is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
             self.tell();
         }
@@ -99,7 +99,7 @@ impl Retention {
     }
 
     fn tell(&mut self) {
-        let [by_age, by_size] = std::mem::take(&mut self.untold);
+        let [by_age, by_size] = std::mem::take(&mut self.unlogged);
         if by_age > 0 {
             tracing::info!(records = by_age, "deleted the records older than journal.max_age");
         }

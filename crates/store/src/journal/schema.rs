@@ -23,7 +23,7 @@ pub const SCHEMA: Schema = Schema {
 
 /// For each step after the first, a temporary view that shows a reader what the step would add.
 /// A view named `requests` can add columns to `main.requests`.
-const STAND_INS: [&str; SCHEMA.steps.len() - 1] = [
+const UPGRADE_VIEWS: [&str; SCHEMA.steps.len() - 1] = [
     "
     CREATE TEMP VIEW losses (cause, from_us, until_us, requests) AS
     SELECT 'retention', 0, arrived_at_us - 1, seq - 1
@@ -38,7 +38,7 @@ const STAND_INS: [&str; SCHEMA.steps.len() - 1] = [
 /// A reader never upgrades a journal: it may be an archive, or an older gateway's.
 pub fn present_as_current(connection: &Connection, version: usize) -> rusqlite::Result<()> {
     let Some(first) = version.checked_sub(1) else { return Ok(()) };
-    STAND_INS[first..].iter().try_for_each(|view| connection.execute_batch(view))
+    UPGRADE_VIEWS[first..].iter().try_for_each(|view| connection.execute_batch(view))
 }
 
 pub fn prepare_for_writing(connection: &mut Connection, path: &Path) -> Result<(), Error> {

@@ -14,7 +14,7 @@ use crate::{Error, lock_folder};
 
 const BATCH_INTERVAL: Duration = Duration::from_millis(200);
 /// How long closing waits for another program to let go of the database.
-const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A disk that damages every file must not be filled with journals that were set aside.
 const SET_ASIDE_INTERVAL: Duration = Duration::from_hours(1);
 
@@ -59,7 +59,7 @@ impl Writer {
         };
         match writer.open() {
             Ok(database) => writer.database = Some(database),
-            Err(error) if error.may_pass() => {}
+            Err(error) if error.is_transient() => {}
             Err(error) => return Err(error),
         }
         Ok(writer)
@@ -87,7 +87,7 @@ impl Writer {
     fn finish(mut self) {
         let unreceived = self.pending.seal() - self.batch.len();
         self.batch.extend(self.incoming.iter().take(unreceived));
-        let deadline = Instant::now() + CLOSE_PATIENCE;
+        let deadline = Instant::now() + CLOSE_TIMEOUT;
         self.flush();
         while !self.batch.is_empty() && Instant::now() < deadline {
             std::thread::sleep(BATCH_INTERVAL);
@@ -117,7 +117,7 @@ impl Writer {
 
     fn write(&mut self, written: &mut usize) -> Result<(), Error> {
         if let Some(moved) = self.database.as_ref().filter(|database| database.was_moved()) {
-            moved.send_log_after()?;
+            moved.checkpoint_into_moved_file()?;
             self.database = None;
             tracing::warn!(
                 "the journal was moved, deleted or replaced, and its rows with it; on another \

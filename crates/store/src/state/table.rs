@@ -52,11 +52,11 @@ impl State {
 
     /// Reading creates nothing.
     pub fn all<T: Entry>(&self) -> Result<BTreeMap<String, T>, Error> {
-        self.read(None).map_err(grave)
+        self.read(None).map_err(damage_is_fatal)
     }
 
     pub fn get<T: Entry>(&self, name: &str) -> Result<Option<T>, Error> {
-        Ok(self.read(Some(name)).map_err(grave)?.remove(name))
+        Ok(self.read(Some(name)).map_err(damage_is_fatal)?.remove(name))
     }
 
     /// `None` deletes it.
@@ -75,7 +75,7 @@ impl State {
         if change(found.clone()) == found {
             return Ok(found);
         }
-        self.write(name, change).map_err(grave)
+        self.write(name, change).map_err(damage_is_fatal)
     }
 
     fn read<T: Entry>(&self, name: Option<&str>) -> Result<BTreeMap<String, T>, Error> {
@@ -180,7 +180,7 @@ impl State {
 
 /// Damaged state is an error, and is not set aside as a journal is: it may record that a backend
 /// must get no more prompts.
-fn grave(error: Error) -> Error {
+fn damage_is_fatal(error: Error) -> Error {
     match error {
         Error::Damaged { path, detail } => Error::BadState { path, detail },
         error => error,

@@ -23,7 +23,7 @@ pub enum Pattern {
 }
 
 /// Lengths are medians, in tokens.
-struct Habits {
+struct TrafficShape {
     system_prompts: u64,
     system_tokens: u32,
     first_message: f64,
@@ -41,8 +41,8 @@ impl Pattern {
         ["chat", "shared-prefix", "agent", "no-reuse"][self as usize]
     }
 
-    fn habits(self) -> Habits {
-        let single = Habits {
+    fn shape(self) -> TrafficShape {
+        let single = TrafficShape {
             system_prompts: 1,
             system_tokens: 0,
             first_message: 1500.0,
@@ -53,8 +53,10 @@ impl Pattern {
         };
         match self {
             Self::NoReuse => single,
-            Self::SharedPrefix => Habits { system_tokens: 6144, first_message: 200.0, ..single },
-            Self::Chat => Habits {
+            Self::SharedPrefix => {
+                TrafficShape { system_tokens: 6144, first_message: 200.0, ..single }
+            }
+            Self::Chat => TrafficShape {
                 system_prompts: 5,
                 system_tokens: 512,
                 later_messages: 300.0,
@@ -63,7 +65,7 @@ impl Pattern {
                 turn_gap: 120.0,
                 ..single
             },
-            Self::Agent => Habits {
+            Self::Agent => TrafficShape {
                 system_prompts: 2,
                 system_tokens: 2048,
                 later_messages: 250.0,
@@ -79,13 +81,13 @@ impl Pattern {
 impl Trace {
     /// About one call a second; conversations start as a Poisson process.
     pub fn generate(pattern: Pattern, count: usize, seed: u64) -> Self {
-        let (habits, mut rng) = (pattern.habits(), Rng::with_seed(seed));
+        let (shape, mut rng) = (pattern.shape(), Rng::with_seed(seed));
         let mut calls = Vec::new();
         let mut start = 0.0;
         // Past this, conversations would only start after the last call that is kept.
         while calls.len() < count || start < 2.0 * count as f64 {
-            start += exponential(&mut rng, habits.mean_turns);
-            converse(&habits, &mut rng, start, &mut calls);
+            start += exponential(&mut rng, shape.mean_turns);
+            converse(&shape, &mut rng, start, &mut calls);
         }
         calls.sort_by_key(|call| call.at);
         // The start is dropped: it has only first turns, and so less load than the rest.
@@ -97,27 +99,27 @@ impl Trace {
     }
 }
 
-fn converse(habits: &Habits, rng: &mut Rng, mut at: f64, calls: &mut Vec<Call>) {
-    let system = rng.u64(..habits.system_prompts) << 32;
+fn converse(shape: &TrafficShape, rng: &mut Rng, mut at: f64, calls: &mut Vec<Call>) {
+    let system = rng.u64(..shape.system_prompts) << 32;
     let mut block_ids: Vec<u64> =
-        (0..habits.system_tokens / BLOCK_TOKENS).map(|n| system + u64::from(n)).collect();
+        (0..shape.system_tokens / BLOCK_TOKENS).map(|n| system + u64::from(n)).collect();
     let mut input_tokens =
-        (habits.system_tokens + length(rng, habits.first_message)).min(LONGEST_INPUT);
+        (shape.system_tokens + length(rng, shape.first_message)).min(LONGEST_INPUT);
     while input_tokens <= LONGEST_INPUT {
         block_ids.resize_with(input_tokens.div_ceil(BLOCK_TOKENS) as usize, || rng.u64(..));
-        let output_tokens = length(rng, habits.reply).min(LONGEST_OUTPUT);
+        let output_tokens = length(rng, shape.reply).min(LONGEST_OUTPUT);
         calls.push(Call {
             at: Duration::from_secs_f64(at),
             input_tokens,
             output_tokens,
             block_ids: block_ids.clone(),
         });
-        if rng.f64() * habits.mean_turns < 1.0 {
+        if rng.f64() * shape.mean_turns < 1.0 {
             return;
         }
         block_ids.truncate((input_tokens / BLOCK_TOKENS) as usize);
-        input_tokens += output_tokens + length(rng, habits.later_messages);
-        at += exponential(rng, habits.turn_gap);
+        input_tokens += output_tokens + length(rng, shape.later_messages);
+        at += exponential(rng, shape.turn_gap);
     }
 }
 

@@ -9,14 +9,14 @@ use serde::Serialize;
 use tokio::sync::oneshot;
 
 use crate::news::Outbox;
-use crate::portion::Portion;
+use crate::share::Share;
 use crate::{Claim, Cluster, Denied, Grant, Place, Rate, Resource, Status, Verdict};
 
 /// A restarted Redis does not know the other replicas until they call it. For this long, a lower
 /// count of replicas is not trusted.
-const REUNION: Duration = Duration::from_secs(3);
+const REJOIN_GRACE: Duration = Duration::from_secs(3);
 
-pub(crate) struct Book {
+pub(crate) struct Ledger {
     pub wanted: HashMap<Resource, u32>,
     pub outbox: Outbox,
     pub is_leaving: bool,
@@ -25,14 +25,14 @@ pub(crate) struct Book {
     /// number.
     pending: Vec<Pending>,
     surpluses: HashMap<Resource, Rate>,
-    portion: Portion,
-    standing: Standing,
+    share: Share,
+    link: LinkState,
     calls: u64,
     claims: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum LinkState {
     Down,
     Rejoining(Instant),
     Up,
@@ -71,7 +71,7 @@ pub(crate) struct Outcome {
     pub allowances: Vec<(Place, u32)>,
 }
 
-impl Book {
+impl Ledger {
     pub fn new() -> Self {
         Self {
             wanted: HashMap::new(),
@@ -80,28 +80,28 @@ impl Book {
             held: HashMap::new(),
             pending: Vec::new(),
             surpluses: HashMap::new(),
-            portion: Portion::whole(),
-            standing: Standing::Down,
+            share: Share::whole(),
+            link: LinkState::Down,
             calls: 0,
             claims: 0,
         }
     }
 
     /// Whether Redis should be called again soon, rather than at the next heartbeat.
-    pub fn is_unsettled(&self) -> bool {
-        self.standing != Standing::Up || !self.wanted.is_empty() || !self.surpluses.is_empty()
+    pub fn has_more_to_sync(&self) -> bool {
+        self.link != LinkState::Up || !self.wanted.is_empty() || !self.surpluses.is_empty()
     }
 
     pub fn status(&self) -> Status {
-        let is_up = self.standing == Standing::Up;
-        Status { is_up, replicas: self.portion.replicas, claims: self.claims }
+        let is_up = self.link == LinkState::Up;
+        Status { is_up, replicas: self.share.replicas, claims: self.claims }
     }
 
     /// Decides at once while Redis is down. Otherwise queues the claim for the next call, and
     /// returns `None`.
     pub fn submit(&mut self, claim: Claim, answer: oneshot::Sender<Verdict>) -> Option<Judged> {
         let pending = Pending { claim, answer };
-        if self.standing != Standing::Up {
+        if self.link != LinkState::Up {
             return Some(self.judge_alone(pending));
         }
         self.claims += 1;
@@ -115,13 +115,13 @@ impl Book {
     }
 
     pub fn settle(&mut self, surplus: Rate) {
-        if self.standing == Standing::Up {
+        if self.link == LinkState::Up {
             self.surpluses
                 .entry(surplus.resource)
                 .or_insert(Rate { amount: 0.0, ..surplus })
                 .amount += surplus.amount;
         } else {
-            self.portion.spend(surplus);
+            self.share.spend(surplus);
         }
     }
 
@@ -143,18 +143,18 @@ impl Book {
         call: Call,
         (replicas, rank, verdicts, allowances): Reply,
     ) -> Outcome {
-        if self.standing == Standing::Down {
-            self.standing = Standing::Rejoining(Instant::now());
+        if self.link == LinkState::Down {
+            self.link = LinkState::Rejoining(Instant::now());
         }
-        if let Standing::Rejoining(since) = self.standing
-            && replicas < self.portion.replicas
-            && since.elapsed() < REUNION
+        if let LinkState::Rejoining(since) = self.link
+            && replicas < self.share.replicas
+            && since.elapsed() < REJOIN_GRACE
         {
             return self.decide_alone(call);
         }
-        self.standing = Standing::Up;
-        (self.portion.replicas, self.portion.rank) = (replicas.max(1), rank);
-        self.portion.take_spent().into_iter().for_each(|spent| self.settle(spent));
+        self.link = LinkState::Up;
+        (self.share.replicas, self.share.rank) = (replicas.max(1), rank);
+        self.share.take_spent().into_iter().for_each(|spent| self.settle(spent));
         let judged = call.claims.into_iter().zip(verdicts).map(|(pending, verdict)| {
             let verdict = read_verdict(&pending.claim, &verdict);
             self.enter(pending, verdict)
@@ -164,7 +164,7 @@ impl Book {
     }
 
     pub fn failed(&mut self, mut call: Call) -> Outcome {
-        self.standing = Standing::Down;
+        self.link = LinkState::Down;
         call.claims.append(&mut self.pending);
         self.decide_alone(call)
     }
@@ -172,7 +172,7 @@ impl Book {
     fn decide_alone(&mut self, call: Call) -> Outcome {
         let judged = call.claims.into_iter().map(|claim| self.judge_alone(claim)).collect();
         let allowances =
-            call.wants.into_iter().map(|place| (place, self.portion.of(place.cap))).collect();
+            call.wants.into_iter().map(|place| (place, self.share.of(place.cap))).collect();
         self.take_wants(judged, allowances)
     }
 
@@ -184,7 +184,7 @@ impl Book {
     }
 
     fn judge_alone(&mut self, pending: Pending) -> Judged {
-        let verdict = self.portion.judge(&pending.claim, &self.held);
+        let verdict = self.share.judge(&pending.claim, &self.held);
         self.enter(pending, verdict)
     }
 

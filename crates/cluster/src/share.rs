@@ -8,7 +8,7 @@ use tailwise_scheduler::Bucket;
 
 use crate::{Claim, Denied, Rate, Resource};
 
-pub(crate) struct Portion {
+pub(crate) struct Share {
     pub replicas: u32,
     /// This replica's position among them, from zero.
     pub rank: u32,
@@ -17,7 +17,7 @@ pub(crate) struct Portion {
     origin: Instant,
 }
 
-impl Portion {
+impl Share {
     pub fn whole() -> Self {
         Self { replicas: 1, rank: 0, buckets: HashMap::new(), origin: Instant::now() }
     }

@@ -5,14 +5,14 @@
 const RUN: usize = 4096;
 
 #[derive(Default)]
-pub(crate) struct Pile {
+pub(crate) struct SortedRuns {
     /// Each is sorted.
     runs: Vec<Vec<u32>>,
     unsorted: Vec<u32>,
     len: usize,
 }
 
-impl Pile {
+impl SortedRuns {
     pub fn len(&self) -> usize {
         self.len
     }
@@ -61,15 +61,15 @@ mod tests {
     #[test]
     fn every_rank_is_that_of_a_sorted_list() {
         let mut rng = fastrand::Rng::with_seed(4);
-        let (mut total, mut sorted) = (Pile::default(), vec![0, u32::MAX]);
+        let (mut total, mut sorted) = (SortedRuns::default(), vec![0, u32::MAX]);
         sorted.iter().for_each(|value| total.push(*value));
         for count in [1, RUN, 2 * RUN + 7] {
-            let mut pile = Pile::default();
+            let mut sorted_runs = SortedRuns::default();
             for value in (0..count).map(|_| rng.u32(..) >> rng.u32(..32)) {
-                pile.push(value);
+                sorted_runs.push(value);
                 sorted.push(value);
             }
-            total.absorb(pile);
+            total.absorb(sorted_runs);
         }
         sorted.sort_unstable();
         let ranked: Vec<_> = (0..total.len()).map(|rank| total.nth_smallest(rank)).collect();

@@ -21,7 +21,7 @@ use crate::{Results, Spec};
 /// How long a target gets to notice that requests were abandoned.
 const TIME_TO_CANCEL: Duration = Duration::from_secs(1);
 
-pub(crate) struct Live {
+pub(crate) struct HttpRunner {
     pub spec: Arc<Spec>,
     pub prompts: Arc<Prompts>,
     /// In the same order as the spec's targets.
@@ -30,7 +30,7 @@ pub(crate) struct Live {
     pub bar: ProgressBar,
 }
 
-impl Live {
+impl HttpRunner {
     /// Returns the seconds that the quickest request took.
     pub async fn warm_up(&self, target: &Arc<Target>) -> anyhow::Result<f64> {
         self.announce(format!("{}, warm-up", target.name));
@@ -85,7 +85,7 @@ impl Live {
     }
 }
 
-impl Runner for Live {
+impl Runner for HttpRunner {
     async fn send(
         &mut self,
         trace: Trace,
