@@ -109,7 +109,7 @@ impl Results {
 
         let read = || {
             let text = std::fs::read_to_string(path)?;
-            let text = text.trim_start_matches('\u{feff}');
+            let text = &*tailwise_core::without_bom(&text);
             let Versioned { version } = serde_json::from_str(text)?;
             ensure!(version <= VERSION, "it has version {version}, from a newer release; upgrade");
             Ok(serde_json::from_str(text)?)

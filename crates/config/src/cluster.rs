@@ -85,7 +85,7 @@ fn certificates(tls: &tls::Backend, files: &Files) -> Result<TlsCertificates, St
     tls.load(files)?;
     let read = |path: &Option<std::path::PathBuf>| {
         let pem = path.as_deref().map(|path| files.read(path)).transpose();
-        pem.map(|pem| pem.map(|pem| tls::without_bom(&pem).to_vec()))
+        pem.map(|pem| pem.map(|pem| tailwise_core::without_bom(&pem).into_owned().into_bytes()))
     };
     let pair = read(&tls.cert)?.zip(read(&tls.key)?);
     Ok(TlsCertificates {

@@ -81,7 +81,8 @@ fn read_urls(path: &Path, files: &Files) -> Result<Vec<BackendUrl>, String> {
     let text = String::from_utf8(files.read(path)?)
         .map_err(|_| format!("{path:?} is not UTF-8 text; save it as UTF-8"))?;
     let mut urls = BTreeMap::new();
-    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+    let text = tailwise_core::without_bom(&text);
+    let lines = text.lines().flat_map(|line| line.split('\r'));
     for (line, number) in lines.zip(1..) {
         let line = line.split('#').next().unwrap_or_default().trim();
         if !line.is_empty() {

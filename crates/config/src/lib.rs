@@ -103,7 +103,7 @@ impl Config {
         let bytes = files.read_at(path).map_err(|error| unreadable(error.to_string()))?;
         let text = String::from_utf8(bytes)
             .map_err(|_| unreadable("it is not UTF-8 text; save it as UTF-8".into()))?;
-        Self::parse(path, text.trim_start_matches('\u{feff}'), files, flags)
+        Self::parse(path, &tailwise_core::without_bom(&text), files, flags)
     }
 
     fn parse(path: &Path, text: &str, files: &Files, flags: &Flags) -> Result<Self, Error> {

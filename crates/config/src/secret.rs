@@ -25,7 +25,8 @@ impl Secret {
         } else {
             spelling.to_owned()
         };
-        let value = value.trim_start_matches('\u{feff}').trim();
+        let value = tailwise_core::without_bom(&value);
+        let value = value.trim();
         if value.is_empty() {
             Err("the secret is empty; fill it in, or remove the key".into())
         } else if value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use serde::Deserialize;
+use tailwise_core::without_bom;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{self, ClientConfig, RootCertStore, ServerConfig};
@@ -73,19 +74,16 @@ impl Backend {
 
 fn certificates(path: &Path, files: &Files) -> Result<Vec<CertificateDer<'static>>, String> {
     let pem = files.read(path)?;
-    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_bom(&pem)).collect();
+    let chain: Result<Vec<_>, _> =
+        CertificateDer::pem_slice_iter(without_bom(&pem).as_bytes()).collect();
     let chain = chain.ok().filter(|chain| !chain.is_empty());
     chain.ok_or_else(|| format!("{path:?} holds no whole certificate; give a PEM file"))
 }
 
 /// The parser's own error may quote the key.
 fn private_key(path: &Path, files: &Files) -> Result<PrivateKeyDer<'static>, String> {
-    PrivateKeyDer::from_pem_slice(without_bom(&files.read(path)?))
+    PrivateKeyDer::from_pem_slice(without_bom(&files.read(path)?).as_bytes())
         .map_err(|_| format!("{path:?} holds no private key; give a PEM file with no passphrase"))
-}
-
-pub(crate) fn without_bom(pem: &[u8]) -> &[u8] {
-    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }
 
 fn unusable(error: rustls::Error) -> String {

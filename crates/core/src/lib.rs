@@ -1,5 +1,6 @@
 //! The types that all crates share: ids, the SLO, the request record.
 
+mod bom;
 mod duration;
 mod gaps;
 mod kinds;
@@ -9,6 +10,7 @@ mod record;
 mod regression;
 mod slo;
 
+pub use bom::without_bom;
 pub use duration::parse_duration;
 pub use gaps::Gaps;
 pub use kinds::{

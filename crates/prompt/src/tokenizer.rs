@@ -38,7 +38,7 @@ impl Tokenizer {
     }
 
     pub(crate) fn parse(text: &str) -> tokenizers::Result<Self> {
-        let mut file: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+        let mut file: Value = serde_json::from_str(&tailwise_core::without_bom(text))?;
         add_missing_bytes(&mut file);
         Ok(Self {
             pipeline: tokenizers::from_str(&file.to_string())?,

@@ -88,7 +88,8 @@ impl Excerpt {
         for lines in BufReader::new(text).lines() {
             for line in lines.map_err(unreadable)?.trim_end_matches('\r').split('\r') {
                 number += 1;
-                let line = line.trim_start_matches('\u{feff}');
+                // Files that were concatenated have a byte order mark where each began.
+                let line = &*tailwise_core::without_bom(line);
                 if line.chars().all(|letter| letter.is_whitespace() || ",;".contains(letter)) {
                     continue;
                 }
