@@ -19,21 +19,11 @@ pub struct BackendUrl {
     pub authority: String,
     /// What comes before `/v1`: empty, or a path that does not end in `/`.
     pub base_path: String,
-    /// A hosted API's routes follow its base path with no `/v1` between.
+    /// Routes follow the base path with no `/v1` between. Parsing sets it for a path that does not
+    /// end in `/v1`, and validating a backend clears it unless that is a hosted API.
     pub omits_v1: bool,
     /// Sent with every request. It may hold a key, so it is never shown.
     pub query: Option<String>,
-    pub(crate) ends_in_v1: EndsInV1,
-}
-
-/// How a URL was written, which makes no difference to the server that it names.
-#[derive(Clone, Copy, Debug, Eq)]
-pub(crate) struct EndsInV1(pub bool);
-
-impl PartialEq for EndsInV1 {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
 }
 
 impl BackendUrl {
@@ -86,9 +76,8 @@ impl FromStr for BackendUrl {
             port,
             authority: authority.as_str().to_ascii_lowercase(),
             base_path: path.strip_suffix("/v1").unwrap_or(path).to_owned(),
-            omits_v1: false,
+            omits_v1: !path.is_empty() && !path.ends_with("/v1"),
             query: uri.query().map(str::to_owned),
-            ends_in_v1: EndsInV1(path.is_empty() || path.ends_with("/v1")),
         })
     }
 }

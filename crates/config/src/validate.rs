@@ -179,8 +179,7 @@ pub(crate) fn backend(
         Provider::at(&url.host).filter(|_| engine.is_none_or(|kind| kind == EngineKind::Hosted));
     // A provider that is known by its address may be written without its `/v1`, as engines are.
     let has_version = url.base_path.contains("/v") || url.base_path.contains("/deployments/");
-    url.omits_v1 = !url.ends_in_v1.0
-        && (engine == Some(EngineKind::Hosted) || (provider.is_some() && has_version));
+    url.omits_v1 &= engine == Some(EngineKind::Hosted) || (provider.is_some() && has_version);
     let engine = engine.or(provider.as_ref().map(|_| EngineKind::Hosted));
     let at = |key: &str, fix: &str| Problem::new(&["backends", &name, key], fix);
     if engine != Some(EngineKind::Hosted) && url.query.is_some() {
