@@ -5,6 +5,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
+use tempfile::NamedTempFile;
+
 use crate::Error;
 
 const FOLDER_MODE: u32 = 0o700;
@@ -70,19 +72,23 @@ pub(crate) fn create_private(path: &Path) -> Result<bool, Error> {
     }
 }
 
-/// By way of another file, so that a crash leaves the old one whole.
+/// An empty file that only its owner may read, to be renamed to `path` once it is complete. Its
+/// name begins like that of `path`, so that one left by a crash still matches [`OWN_NAMES`].
+pub(crate) fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new()
+        .prefix(path.file_name().unwrap_or_default())
+        .suffix(".part")
+        .tempfile_in(path.with_file_name("."))
+}
+
+/// Writes a temporary file and renames it, so that a crash leaves the old file or the new one
+/// whole. The change is on the disk when this returns.
 pub fn replace_file(path: &Path, contents: &[u8]) -> io::Result<()> {
-    let unfinished = path.with_extension(format!("{}.part", std::process::id()));
-    let replace = || {
-        let mut options = File::options();
-        let mut file =
-            options.write(true).create(true).truncate(true).mode(FILE_MODE).open(&unfinished)?;
-        file.write_all(contents)?;
-        file.sync_all()?;
-        fs::rename(&unfinished, path)?;
-        File::open(path.with_file_name("."))?.sync_all()
-    };
-    replace().inspect_err(|_| drop(fs::remove_file(&unfinished)))
+    let mut file = temporary_beside(path)?;
+    file.as_file_mut().write_all(contents)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    File::open(path.with_file_name("."))?.sync_all()
 }
 
 /// A small file that holds a secret. It is empty if there is none.

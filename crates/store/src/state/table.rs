@@ -2,7 +2,6 @@
 //! a folder keep each other's.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -133,19 +132,14 @@ impl State {
     /// Built under a temporary name, so that an empty `state.db` always means damage.
     fn create(&self) -> Result<(), Error> {
         files::make_folder(&self.data_dir)?;
-        let nonce = u64::from_le_bytes(files::random(&self.path)?);
-        let unfinished = self.path.with_extension(format!("{nonce:x}.part"));
-        files::create_private(&unfinished)?;
-        let made = self
-            .connect(&unfinished)
-            .and_then(|mut connection| SCHEMA.migrate(&mut connection, &self.path));
-        // Unlike a rename, a link leaves alone a file that another gateway has just made.
-        let linked = made.and_then(|()| match fs::hard_link(&unfinished, &self.path) {
-            Err(cause) if !self.path.exists() => Err(Error::io(&self.path, cause)),
+        let failed = |cause| Error::io(&self.path, cause);
+        let unfinished = files::temporary_beside(&self.path).map_err(failed)?.into_temp_path();
+        SCHEMA.migrate(&mut self.connect(&unfinished)?, &self.path)?;
+        // Another gateway may have just made the file, and that one must stay.
+        match unfinished.persist_noclobber(&self.path) {
+            Err(refused) if !self.path.exists() => Err(failed(refused.error)),
             _ => Ok(()),
-        });
-        let _ = fs::remove_file(&unfinished);
-        linked
+        }
     }
 
     /// For writing where the file allows it, as even a reader may have a crash to roll back.

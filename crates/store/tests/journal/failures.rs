@@ -1,5 +1,7 @@
 use std::fs;
+use std::process::Command;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tailwise_store::journal::{Journal, Options, Stats};
 use tempfile::tempdir;
 
@@ -23,14 +25,25 @@ fn a_write_error_costs_records_until_it_passes() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
 fn a_disk_that_is_full_at_the_start_is_waited_out() {
+    // A file size limit of zero stands in for the full disk. It holds for a whole process, so the
+    // test runs itself again in one that has it.
+    let limit = getrlimit(Resource::Fsize);
+    if limit.current != Some(0) {
+        let child = Command::new("sh")
+            .args(["-c", r#"trap "" XFSZ; ulimit -S -f 0; exec "$0" --exact "$1""#])
+            .arg(std::env::current_exe().unwrap())
+            .arg("failures::a_disk_that_is_full_at_the_start_is_waited_out")
+            .output()
+            .unwrap();
+        let output = String::from_utf8_lossy(&child.stdout);
+        assert!(output.contains("1 passed"), "{output}");
+        return;
+    }
     let dir = tempdir().unwrap();
-    // The key is written by way of this file, which the failure removes.
-    let unfinished = dir.path().join(format!("journal.{}.part", std::process::id()));
-    std::os::unix::fs::symlink("/dev/full", &unfinished).unwrap();
     let journal = open(dir.path());
-    assert!(!unfinished.is_symlink());
+    assert!(!dir.path().join("journal.key").exists());
+    setrlimit(Resource::Fsize, Rlimit { current: limit.maximum, ..limit }).unwrap();
     journal.append(numbered(1));
     journal.close();
     assert_eq!(numbers(dir.path()), [1]);
