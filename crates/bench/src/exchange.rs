@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderValue, Method};
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 use tailwise_core::{Endpoint, Moment};
-use tailwise_protocol::{EngineError, StreamEnd, StreamObserver, StreamOptions};
+use tailwise_protocol::{EngineError, StreamEnd, StreamObserver, StreamOptions, sse};
 use tailwise_workload::Call;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, timeout};
@@ -135,7 +135,7 @@ impl Caller {
                 None => observer.close(now),
             };
             if wants_text && text.len() < MAX_REPLY_BYTES {
-                text.extend(String::from_utf8_lossy(&events).lines().filter_map(text_of_event));
+                text.extend(sse::each_data(&events).filter_map(|data| text_of_event(&data)));
             }
         }
         sample.observe(observer, due.elapsed());
@@ -155,8 +155,8 @@ impl Caller {
     }
 }
 
-fn text_of_event(line: &str) -> Option<String> {
-    let event: Value = serde_json::from_str(line.strip_prefix("data:")?).ok()?;
+fn text_of_event(data: &[u8]) -> Option<String> {
+    let event: Value = serde_json::from_str(&String::from_utf8_lossy(data)).ok()?;
     let choice = &event["choices"][0];
     choice["delta"]["content"].as_str().or(choice["text"].as_str()).map(Into::into)
 }

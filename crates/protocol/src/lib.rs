@@ -15,7 +15,7 @@ mod reply;
 mod request;
 mod rewrite;
 mod splice;
-mod sse;
+pub mod sse;
 mod stream;
 
 pub use cache_hits::{hide_cache_hits, hide_cache_hits_in_events};

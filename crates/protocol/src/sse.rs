@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 
 /// Holds back the bytes of an event until its blank line has come.
 #[derive(Debug, Default)]
-pub(crate) struct Framer {
+pub struct Framer {
     partial: BytesMut,
 }
 
@@ -62,6 +62,11 @@ pub(crate) fn data(event: &[u8]) -> Option<Cow<'_, [u8]>> {
         joined.to_mut().extend_from_slice(&line);
         joined
     })
+}
+
+/// The data of each event in `bytes`, leaving out comments.
+pub fn each_data(bytes: &[u8]) -> impl Iterator<Item = Cow<'_, [u8]>> {
+    events(bytes).filter_map(|span| data(&bytes[span]))
 }
 
 /// The bytes of `event` that became `span` of its joined data, if they are on one line.

@@ -12,6 +12,7 @@ use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
+use tailwise_protocol::sse;
 use tokio::net::TcpStream;
 
 pub(crate) const MAX_REPLY_BYTES: usize = 1 << 20;
@@ -83,15 +84,15 @@ async fn whole(body: Incoming) -> Result<String, Failure> {
 
 fn streamed_text(events: &str) -> Result<String, Failure> {
     let mut text = String::new();
-    for data in events.lines().filter_map(|line| line.strip_prefix("data:")).map(str::trim) {
-        if data == "[DONE]" {
+    for data in sse::each_data(events.as_bytes()) {
+        if *data == *b"[DONE]" {
             return Ok(text);
         }
-        match serde_json::from_str::<Value>(data) {
+        match serde_json::from_slice::<Value>(&data) {
             Ok(chunk) if chunk["error"].is_null() => {
                 text.extend(chunk["choices"][0]["delta"]["content"].as_str());
             }
-            _ => return Err(Failure::Broken(data.into())),
+            _ => return Err(Failure::Broken(String::from_utf8_lossy(&data).into())),
         }
     }
     Err(Failure::Broken("it ended without [DONE]".into()))

@@ -96,7 +96,7 @@ async fn time_stream(mut reply: Incoming, due: Instant, wanted: u32) -> Result<T
     let (mut first, mut last) = (None, due);
     while let Some(frame) = reply.frame().await {
         let Ok(bytes) = frame.map_err(client::transport)?.into_data() else { continue };
-        if counter.feed(&bytes)? > 0 {
+        if counter.feed(bytes)? > 0 {
             last = Instant::now();
             first.get_or_insert(last);
         }

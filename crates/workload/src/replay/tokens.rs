@@ -2,7 +2,9 @@
 
 use std::sync::LazyLock;
 
+use bytes::Bytes;
 use memchr::memmem::Finder;
+use tailwise_protocol::sse;
 
 use crate::client::{Failure, MAX_REPLY_BYTES};
 
@@ -12,37 +14,40 @@ static TEXT_KEYS: LazyLock<[Finder; 2]> =
 /// The emulator sends one token an event.
 #[derive(Default)]
 pub(super) struct TokenCounter {
-    unread: Vec<u8>,
+    framer: sse::Framer,
     tokens: u32,
     is_done: bool,
 }
 
 impl TokenCounter {
     /// Returns how many tokens these bytes completed.
-    pub fn feed(&mut self, bytes: &[u8]) -> Result<u32, Failure> {
-        self.unread.extend_from_slice(bytes);
-        let (mut start, before) = (0, self.tokens);
-        for end in memchr::memchr_iter(b'\n', &self.unread) {
-            match self.unread[start..end].strip_prefix(b"data:").map(<[u8]>::trim_ascii) {
-                Some(b"[DONE]") => self.is_done = true,
-                Some(data) if data.starts_with(br#"{"error""#) => {
-                    return Err(Failure::Broken(String::from_utf8_lossy(data).into()));
-                }
-                Some(data) if has_text(data) => self.tokens += 1,
-                _ => {}
+    pub fn feed(&mut self, bytes: Bytes) -> Result<u32, Failure> {
+        let (events, before) = (self.framer.push(bytes), self.tokens);
+        self.count(&events)?;
+        if self.framer.held_bytes() > MAX_REPLY_BYTES {
+            return Err(Failure::Broken("an event never ended".into()));
+        }
+        Ok(self.tokens - before)
+    }
+
+    fn count(&mut self, events: &[u8]) -> Result<(), Failure> {
+        for data in sse::each_data(events) {
+            if *data == *b"[DONE]" {
+                self.is_done = true;
+            } else if data.starts_with(br#"{"error""#) {
+                return Err(Failure::Broken(String::from_utf8_lossy(&data).into()));
+            } else if has_text(&data) {
+                self.tokens += 1;
             }
-            start = end + 1;
         }
-        self.unread.drain(..start);
-        if self.unread.len() > MAX_REPLY_BYTES {
-            Err(Failure::Broken("a line never ended".into()))
-        } else {
-            Ok(self.tokens - before)
-        }
+        Ok(())
     }
 
     /// A reply of another length means that a router changed the request, and the race is unfair.
-    pub fn finish(self, wanted: u32) -> Result<(), Failure> {
+    pub fn finish(mut self, wanted: u32) -> Result<(), Failure> {
+        // Some servers leave out the last blank line.
+        let rest = self.framer.take_rest();
+        self.count(&rest)?;
         if !self.is_done {
             Err(Failure::Broken("it ended without [DONE]".into()))
         } else if self.tokens != wanted {
@@ -67,14 +72,18 @@ mod tests {
 
     fn count(stream: &str, piece: usize, wanted: u32) -> Result<(), Failure> {
         let mut counter = TokenCounter::default();
-        stream.as_bytes().chunks(piece).try_for_each(|bytes| counter.feed(bytes).map(drop))?;
+        for bytes in stream.as_bytes().chunks(piece) {
+            counter.feed(Bytes::copy_from_slice(bytes))?;
+        }
         counter.finish(wanted)
     }
 
     #[test]
     fn the_count_is_the_same_wherever_the_stream_is_cut() {
-        let stream = format!("{TWO_TOKENS}data: [DONE]\n\n");
-        assert!((1..=stream.len()).all(|piece| count(&stream, piece, 2).is_ok()));
+        for ending in ["\n\n", "\n"] {
+            let stream = format!("{TWO_TOKENS}data: [DONE]{ending}");
+            assert!((1..=stream.len()).all(|piece| count(&stream, piece, 2).is_ok()));
+        }
     }
 
     #[test]
