@@ -3,6 +3,7 @@ use std::str::FromStr;
 
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
+use tailwise_workload::random::log_normal;
 
 const MOST_TOKENS: u32 = 1 << 20;
 /// Of the log-normal. About 1% of draws are over three times the median, and 1% under a third.
@@ -23,9 +24,7 @@ impl Lengths {
         match self {
             Self::Between(least, most) => rng.u32(least..=most),
             Self::Around(median) => {
-                let radius = (-2.0 * (1.0 - rng.f64()).ln()).sqrt();
-                let normal = radius * (std::f64::consts::TAU * rng.f64()).cos();
-                ((f64::from(median) * (SIGMA * normal).exp()).round() as u32).clamp(1, MOST_TOKENS)
+                (log_normal(rng, median.into(), SIGMA).round() as u32).clamp(1, MOST_TOKENS)
             }
         }
     }

@@ -6,6 +6,7 @@ use anyhow::{Context, ensure};
 use fastrand::Rng;
 use tailwise_analysis::present::figure;
 use tailwise_prompt::Tokenizer;
+use tailwise_workload::random::exponential;
 use tailwise_workload::{Call, Excerpt, Reading, TimeUnit, Trace};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
@@ -90,7 +91,7 @@ impl Prompts {
         let call = |nth: u32| {
             let (input_tokens, is_first) = (input.draw(&mut rng), nth.is_multiple_of(turns));
             if is_first {
-                at += Duration::from_secs_f64(-(1.0 - rng.f64()).ln() * f64::from(turns));
+                at += Duration::from_secs_f64(exponential(&mut rng, turns.into()));
             }
             let blocks = input_tokens.div_ceil(BLOCK_TOKENS);
             let shared =

@@ -10,6 +10,7 @@ use tokio::time::{Duration, Instant, sleep, sleep_until};
 
 use crate::chat::{Conversation, Generator};
 use crate::client;
+use crate::random::exponential;
 
 /// Streamed multi-turn chat against an OpenAI server, over plain HTTP.
 #[derive(Clone, Debug)]
@@ -53,7 +54,7 @@ impl ChatLoad {
             if under_way.len() < self.max_conversations {
                 under_way.spawn(converse(self.clone(), conversation));
             }
-            let gap = -(1.0 - rng.f64()).ln() / self.conversations_per_second;
+            let gap = exponential(&mut rng, 1.0) / self.conversations_per_second;
             due += Duration::from_secs_f64(gap);
             sleep_until(due).await;
         }

@@ -4,6 +4,7 @@ mod chat;
 mod client;
 mod driver;
 mod prose;
+pub mod random;
 mod replay;
 mod trace;
 

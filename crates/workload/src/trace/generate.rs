@@ -5,6 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::{Call, Trace};
+use crate::random::{exponential, log_normal};
 
 const BLOCK_TOKENS: u32 = 128;
 const LONGEST_INPUT: u32 = 14_000;
@@ -123,12 +124,7 @@ fn converse(shape: &TrafficShape, rng: &mut Rng, mut at: f64, calls: &mut Vec<Ca
     }
 }
 
-fn exponential(rng: &mut Rng, mean: f64) -> f64 {
-    -mean * (1.0 - rng.f64()).ln()
-}
-
 /// Log-normal. About 1% of draws are over ten times the median, and 1% under a tenth.
 fn length(rng: &mut Rng, median: f64) -> u32 {
-    let normal = exponential(rng, 2.0).sqrt() * (std::f64::consts::TAU * rng.f64()).cos();
-    (median * normal.exp()).clamp(1.0, f64::from(LONGEST_INPUT)) as u32
+    log_normal(rng, median, 1.0).clamp(1.0, f64::from(LONGEST_INPUT)) as u32
 }
