@@ -1,6 +1,8 @@
 //! Curves as inline SVG, against concurrency on an axis that doubles.
 
-use super::html::escape;
+use maud::{Markup, html};
+
+use super::text::printable;
 use crate::findings::in_context;
 use crate::{Curve, Row};
 
@@ -37,17 +39,17 @@ pub(super) const CHARTS: [Kind; 4] = [
     },
 ];
 
-pub(super) fn legend(curves: &[&Curve]) -> String {
-    let entry = |(nth, curve): (usize, &&Curve)| {
-        format!("<span><i class=\"s{nth}\"></i>{}</span>", escape(&curve.backend))
-    };
-    format!(
-        "<p class=\"legend\">{}</p>\n",
-        curves.iter().enumerate().map(entry).collect::<String>()
-    )
+pub(super) fn legend(curves: &[&Curve]) -> Markup {
+    html! {
+        p.legend {
+            @for (nth, curve) in curves.iter().enumerate() {
+                span { i class={ "s" (nth) } {} (printable(&curve.backend)) }
+            }
+        }
+    }
 }
 
-pub(super) fn chart(kind: &Kind, curves: &[&Curve]) -> Option<String> {
+pub(super) fn chart(kind: &Kind, curves: &[&Curve]) -> Option<Markup> {
     let points = || curves.iter().flat_map(|curve| curve.sound_points());
     let highest =
         points().filter_map(kind.value).reduce(f64::max).filter(|highest| *highest > 0.0)?;
@@ -58,44 +60,54 @@ pub(super) fn chart(kind: &Kind, curves: &[&Curve]) -> Option<String> {
     let x = |concurrency: f64| left + (right - left) * concurrency.max(1.0).log2() / doublings;
     let y = |value: f64| bottom - (bottom - top) * value / (steps * step);
 
-    let mut svg = String::new();
-    for value in (0..=steps as u32).map(|nth| f64::from(nth) * step) {
-        let (y, digits) = (y(value), (-step.log10()).ceil().max(0.0) as usize);
-        svg += &format!(
-            "<line x1=\"{left}\" x2=\"{right}\" y1=\"{y:.1}\" y2=\"{y:.1}\"/>\
-             <text x=\"{}\" y=\"{:.1}\" text-anchor=\"end\">{value:.digits$}</text>\n",
-            left - 8.0,
-            y + 4.0
-        );
-    }
+    let digits = (-step.log10()).ceil().max(0.0) as usize;
     let label = |x: f64, below: f64, text: &str| {
-        format!(
-            "<text x=\"{x:.1}\" y=\"{}\" text-anchor=\"middle\">{text}</text>\n",
-            bottom + below
-        )
+        html! { text x=(coordinate(x)) y=(bottom + below) text-anchor="middle" { (text) } }
     };
-    for concurrency in (0..=doublings as i32).map(|nth| 2f64.powi(nth)) {
-        svg += &label(x(concurrency), 18.0, &concurrency.to_string());
-    }
-    svg += &label((left + right) / 2.0, 38.0, "requests at once");
-    for (nth, curve) in curves.iter().enumerate() {
-        let (mut line, mut dots) = (String::new(), String::new());
-        for (row, value) in curve.sound_points().filter_map(|row| Some((row, (kind.value)(row)?))) {
-            let (x, y) = (x(row.concurrency()), y(value));
-            let class = if row.slo_held == Some(false) { " class=\"missed\"" } else { "" };
-            let tip = escape(&format!("{}: {}", curve.backend, in_context(row)));
-            line += &format!("{x:.1},{y:.1} ");
-            dots += &format!(
-                "<circle cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"4\"{class}><title>{tip}</title></circle>\n"
-            );
+    let axes = html! {
+        @for value in (0..=steps as u32).map(|nth| f64::from(nth) * step) {
+            line x1=(left) x2=(right) y1=(coordinate(y(value))) y2=(coordinate(y(value))) {}
+            text x=(left - 8.0) y=(coordinate(y(value) + 4.0)) text-anchor="end" {
+                (format!("{value:.digits$}"))
+            }
         }
-        svg += &format!("<g class=\"s{nth}\"><polyline points=\"{line}\"/>\n{dots}</g>\n");
+        @for concurrency in (0..=doublings as i32).map(|nth| 2f64.powi(nth)) {
+            (label(x(concurrency), 18.0, &concurrency.to_string()))
+        }
+        (label((left + right) / 2.0, 38.0, "requests at once"))
+    };
+    let position = |row: &Row| Some((x(row.concurrency()), y((kind.value)(row)?)));
+    Some(html! {
+        figure {
+            figcaption { (kind.title) small { (kind.unit) } }
+            svg viewBox={ "0 0 " (SIZE.0) " " (SIZE.1) } role="img" aria-label=(kind.title) {
+                (axes)
+                @for (nth, curve) in curves.iter().enumerate() {
+                    g class={ "s" (nth) } { (series(curve, position)) }
+                }
+            }
+        }
+    })
+}
+
+/// One curve's line, and a dot with a tooltip for each of its points.
+fn series(curve: &Curve, position: impl Fn(&Row) -> Option<(f64, f64)>) -> Markup {
+    let points: Vec<_> =
+        curve.sound_points().filter_map(|row| Some((row, position(row)?))).collect();
+    let line: String = points.iter().map(|(_, (x, y))| format!("{x:.1},{y:.1} ")).collect();
+    html! {
+        polyline points=(line) {}
+        @for (row, (x, y)) in points {
+            @let class = (row.slo_held == Some(false)).then_some("missed");
+            circle cx=(coordinate(x)) cy=(coordinate(y)) r="4" class=[class] {
+                title { (printable(&format!("{}: {}", curve.backend, in_context(row)))) }
+            }
+        }
     }
-    let (Kind { title, unit, .. }, (width, height)) = (kind, SIZE);
-    Some(format!(
-        "<figure><figcaption>{title}<small>{unit}</small></figcaption>\n\
-         <svg viewBox=\"0 0 {width} {height}\" role=\"img\" aria-label=\"{title}\">\n{svg}</svg></figure>\n"
-    ))
+}
+
+fn coordinate(pixels: f64) -> String {
+    format!("{pixels:.1}")
 }
 
 /// To 1, 2 or 5 times a power of ten.
