@@ -204,9 +204,9 @@ fn damaged_bodies_are_refused_or_spliced_as_a_full_parser_would() {
         let mut body = seed.as_bytes().to_vec();
         let at = rng.usize(..body.len());
         if rng.bool() {
-            body.insert(at, *rng.choice(b"\"\\{}[],: 1a").unwrap())
+            body.insert(at, *rng.choice(b"\"\\{}[],: 1a").unwrap());
         } else {
-            drop(body.remove(at))
+            body.remove(at);
         }
         let Ok(view) = RequestView::scan(Endpoint::Chat, &body) else { continue };
         accepted += 1;

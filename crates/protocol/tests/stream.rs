@@ -269,7 +269,8 @@ fn decode_time_covers_every_token_that_the_engine_counts() {
     };
     let response =
         |text: &str| event(format!(r#"{{"type":"response.output_text.delta","delta":"{text}"}}"#));
-    let apis: [(_, &dyn Fn(&str) -> String); 4] = [
+    type TextEvent<'a> = &'a dyn Fn(&str) -> String;
+    let apis: [(_, TextEvent); 4] = [
         (Endpoint::Chat, &chat),
         (Endpoint::Completions, &completion),
         (Endpoint::Messages, &message),
