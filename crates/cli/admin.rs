@@ -3,7 +3,6 @@
 use std::io::Write;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
@@ -11,7 +10,6 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use tailwise_config::{BackendUrl, Config, Flags};
 use tailwise_store::state::State;
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use crate::serve::reachable;
 
@@ -141,15 +139,8 @@ fn call(
 
 /// The token goes to that address alone: through no proxy, and after no redirect.
 fn agent() -> ureq::Agent {
-    let roots = rustls_native_certs::load_native_certs().certs;
-    let roots = roots.iter().map(|der| Certificate::from_der(der).to_owned());
-    #[expect(deprecated, reason = "ring builds with a C compiler alone")]
-    let crypto = tokio_rustls::rustls::crypto::ring::default_provider();
-    let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(Arc::new(crypto))
-        .root_certs(RootCerts::from(roots));
     let config = ureq::Agent::config_builder()
-        .tls_config(tls.build())
+        .tls_config(tailwise_prompt::system_tls())
         .proxy(None)
         .max_redirects(0)
         .http_status_as_error(false)

@@ -7,9 +7,11 @@ mod characters;
 mod hub;
 mod measure;
 mod shape;
+mod tls;
 mod tokenizer;
 
 pub use calibration::{Calibration, Count};
 pub use hub::Hub;
 pub use measure::{Block, LeastTokens, Prompt};
+pub use tls::system_tls;
 pub use tokenizer::{LoadError, Tokenizer};
