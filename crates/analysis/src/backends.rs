@@ -25,7 +25,7 @@ pub(crate) struct Backends(BTreeMap<Arc<str>, Backend>);
 struct Backend {
     sweep: Sweep,
     drift: Drift,
-    /// Requests whose time in the gateway's queue was over half their time on the backend.
+    /// Requests that waited for a backend for over half as long as they then ran.
     waiters: u64,
 }
 

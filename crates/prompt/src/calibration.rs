@@ -130,10 +130,10 @@ impl Calibration {
         }
         let fits = residual <= 3.0 * (self.model.variance(features) + noise * noise).sqrt();
         let mut loose = features.map(|amount| amount > 0.0);
-        for (loose, was_outlier) in
-            loose.iter_mut().zip(&mut self.in_last_outlier).filter(|(is_loose, _)| **is_loose)
-        {
-            *loose = std::mem::replace(was_outlier, !fits) || fits;
+        for (is_loose, was_outlier) in loose.iter_mut().zip(&mut self.in_last_outlier) {
+            if *is_loose {
+                *is_loose = std::mem::replace(was_outlier, !fits) || fits;
+            }
         }
         let spreads: [f64; FEATURES] = std::array::from_fn(|i| PRIOR[i].1 * f64::from(loose[i]));
         let reach = features
