@@ -216,8 +216,7 @@ impl Tally {
             slo_missed: missed,
             slo_unjudged: judged(Verdict::Unjudged),
             slo_percentile: self.slo_percentile,
-            // The margin absorbs floating-point error, so that 999 of 1,000 holds a percentile of
-            // 99.9.
+            // The margin absorbs rounding error, so that 999 of 1,000 holds a percentile of 99.9.
             slo_held: attainment
                 .zip(self.slo_percentile)
                 .map(|(share, percentile)| share * 100.0 >= percentile - 1e-10),
