@@ -46,7 +46,7 @@ fn a_group_has_its_own_window_and_nulls_for_what_it_never_saw() {
         (desk, "output_tokens_per_s", json!(40.0 / 8.0)),
         (desk, "cached_tokens", json!(null)),
         (desk, "slo_attainment", json!(1.0)),
-        (desk, "slo_held", json!(null)),
+        (desk, "slo_held", json!(true)),
         (desk, "ttft_ms", json!({"mean": null, "p50": null, "p95": null, "p99": null})),
         (unrouted, "backend", json!(null)),
         (unrouted, "requests", json!(2)),
