@@ -1,5 +1,6 @@
 //! The event loop: it plays the gateway between the scheduler and the engines.
 
+mod arrivals;
 mod incidents;
 
 use std::collections::{BTreeSet, HashMap};
@@ -7,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tailwise_core::{Endpoint, EngineKind, Moment, Outcome, Verdict};
-use tailwise_emulator::InvalidProfile;
 use tailwise_emulator::model::{Engine, Event, EventKind};
+use tailwise_emulator::{InvalidProfile, Profile};
 use tailwise_scheduler::{
     BackendId, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Scheduler, Served,
     TenantId, Ticket,
@@ -17,6 +18,7 @@ use tailwise_workload::Call;
 
 use crate::scenario::discovered;
 use crate::{Fate, Results, Scenario, Tenant, prompts};
+use arrivals::Arrivals;
 
 /// From a decision to the engine, as over a local network.
 const DISPATCH_DELAY: Duration = Duration::from_micros(200);
@@ -29,6 +31,7 @@ pub(crate) struct World<'a> {
     tenants: &'a [Tenant],
     /// In order of arrival, each with its tenant.
     calls: Vec<(usize, &'a Call)>,
+    arrivals: Arrivals,
     tenant_loads: Vec<Load>,
     rng: fastrand::Rng,
     now: Moment,
@@ -73,7 +76,9 @@ impl<'a> World<'a> {
         let mut rng = fastrand::Rng::with_seed(scenario.seed);
         let mut machines = Vec::new();
         for (index, profile) in scenario.fleet.iter().enumerate() {
-            let engine = Some(Engine::new(*profile, rng.u64(..))?);
+            let context = profile.context.saturating_add(scenario.reply_room);
+            let roomy = Profile { context, kv_tokens: profile.kv_tokens.max(context), ..*profile };
+            let engine = Some(Engine::new(roomy, rng.u64(..))?);
             machines.push(Machine { engine, outside_share: 0.0, load: Load::default() });
             let (capacity, offer) = discovered(profile);
             scheduler.describe(Moment::ORIGIN, BackendId(index), capacity, vec![(pool, offer)]);
@@ -89,6 +94,7 @@ impl<'a> World<'a> {
             scenario,
             tenants,
             calls,
+            arrivals: Arrivals::new(scenario.clients, scenario.seed),
             tenant_loads: vec![Load::default(); tenants.len()],
             rng,
             now: Moment::ORIGIN,
@@ -108,7 +114,7 @@ impl<'a> World<'a> {
         let mut events = Vec::new();
         while self.fates.len() < self.calls.len() || !self.by_ticket.is_empty() {
             let arrival =
-                self.calls.get(self.fates.len()).map(|(_, call)| Moment::ORIGIN + call.at);
+                self.calls.get(self.fates.len()).and_then(|(_, call)| self.arrivals.next(call));
             let steps = self.machines.iter().filter_map(|it| it.engine.as_ref()?.next_deadline());
             let departure = self.departures.first().copied();
             let tick = self.scheduler.next_tick();
@@ -125,8 +131,8 @@ impl<'a> World<'a> {
                 .drain(..)
                 .filter(|event| event.id < OUTSIDE)
                 .for_each(|event| self.observe(event));
-            if arrival.is_some_and(|at| at <= self.now) {
-                self.arrive();
+            if let Some(at) = arrival.filter(|at| *at <= self.now) {
+                self.arrive(at);
             }
             if let Some((_, index)) = departure.filter(|(at, _)| *at <= self.now) {
                 self.departures.pop_first();
@@ -164,7 +170,8 @@ impl<'a> World<'a> {
         }
     }
 
-    fn arrive(&mut self) {
+    fn arrive(&mut self, at: Moment) {
+        self.arrivals.sent(at);
         let index = self.fates.len();
         for (_, incident) in self.scenario.incidents.iter().filter(|(at, _)| *at == index) {
             self.suffer(*incident);
@@ -211,7 +218,7 @@ impl<'a> World<'a> {
         }));
         self.fates.push(Fate {
             tenant: owner,
-            arrived: call.at,
+            arrived: at.since(Moment::ORIGIN),
             prompt_tokens: call.input_tokens,
             output_tokens: call.output_tokens,
             cached_tokens: 0,
@@ -328,6 +335,7 @@ impl<'a> World<'a> {
                 .filter(|_| outcome != Outcome::Ok)
                 .map(|engine| engine.cancel(index as u64));
         }
+        self.arrivals.answered(self.now);
         self.by_ticket.remove(&live.ticket);
         self.scheduler.finish(self.now, live.ticket, ending);
         let fate = &mut self.fates[index];
