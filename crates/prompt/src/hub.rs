@@ -1,14 +1,11 @@
 //! Finds a Hub model's files on this machine, or downloads them.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
-
-use crate::{LoadError, Tokenizer};
+use crate::{LoadError, Tokenizer, system_tls};
 
 const MAX_DOWNLOAD_BYTES: u64 = 256 << 20;
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
@@ -85,7 +82,7 @@ impl Hub {
         let text = self.download(id).map_err(failed)?;
         let tokenizer = Tokenizer::parse(&text).map_err(|error| failed(error.to_string()))?;
         // Without the copy, the next start downloads it again.
-        let _ = save(&self.download_path(id), &text);
+        let _ = self.save(id, &text);
         Ok(tokenizer)
     }
 
@@ -99,6 +96,15 @@ impl Hub {
         self.downloads.join(format!("{}.json", id.replace('/', "--")))
     }
 
+    /// Through a temporary file, so that no other process reads half of it.
+    fn save(&self, id: &str, text: &str) -> std::io::Result<()> {
+        std::fs::create_dir_all(&self.downloads)?;
+        let mut file = tempfile::NamedTempFile::new_in(&self.downloads)?;
+        file.write_all(text.as_bytes())?;
+        file.persist(self.download_path(id))?;
+        Ok(())
+    }
+
     fn download(&self, id: &str) -> Result<String, String> {
         if self.offline {
             return Err(OFFLINE.into());
@@ -110,15 +116,8 @@ impl Hub {
     }
 
     fn get(&self, id: &str, name: &str) -> Result<ureq::Body, ureq::Error> {
-        let roots = rustls_native_certs::load_native_certs().certs;
-        let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned());
-        #[expect(deprecated, reason = "ring builds with a C compiler alone")]
-        let crypto = tokio_rustls::rustls::crypto::ring::default_provider();
-        let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(Arc::new(crypto))
-            .root_certs(RootCerts::from(roots));
         let agent = ureq::Agent::config_builder()
-            .tls_config(tls.build())
+            .tls_config(system_tls())
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_global(Some(DOWNLOAD_TIMEOUT));
         let url = format!("{}/{id}/resolve/main/{name}", self.endpoint.trim_end_matches('/'));
@@ -137,11 +136,4 @@ fn explain(error: &ureq::Error, name: &str) -> String {
         ),
         error => error.to_string(),
     }
-}
-
-fn save(path: &Path, text: &str) -> std::io::Result<()> {
-    path.parent().map(std::fs::create_dir_all).transpose()?;
-    let unfinished = path.with_extension(format!("{}.part", std::process::id()));
-    std::fs::write(&unfinished, text)?;
-    std::fs::rename(unfinished, path)
 }
