@@ -89,7 +89,7 @@ impl<R: Runner> Benchmark<'_, R> {
 
     async fn search_once(&mut self, blank: &Run, seconds_each: f64) -> anyhow::Result<Search> {
         let short = self.calls(self.prompts.count(self.spec, REQUESTS), blank.repeat);
-        let patience = Slo::from(self.spec.slo).patience().as_secs_f64();
+        let allowed_wait = Slo::from(self.spec.slo).allowed_wait().as_secs_f64();
         let mut search = Search { target: blank.target.clone(), ..Search::default() };
         let mut reply_seconds = seconds_each;
         while let Some(rate) = search.next_rate(FIRST_CONCURRENCY / seconds_each) {
@@ -99,7 +99,8 @@ impl<R: Runner> Benchmark<'_, R> {
             // If all arrivals fit within the wait that the SLO allows, the run tests a burst and
             // says nothing of a lasting rate.
             let count = short.calls.len();
-            if search.failed.is_none() && count < FEW_REQUESTS && count as f64 / rate < patience {
+            if search.failed.is_none() && count < FEW_REQUESTS && count as f64 / rate < allowed_wait
+            {
                 break;
             }
         }

@@ -32,7 +32,7 @@ impl Slo {
     }
 
     /// How long a request may wait and still meet its targets. One second if no target sets it.
-    pub fn patience(&self) -> Duration {
+    pub fn allowed_wait(&self) -> Duration {
         self.ttft.or(self.e2e).unwrap_or(Duration::from_secs(1))
     }
 
