@@ -174,7 +174,8 @@ fn reserve(out: Option<PathBuf>) -> anyhow::Result<PathBuf> {
     bail!("bench-{time}.json exists; choose another --out")
 }
 
-/// By target. A key that names no target is taken only where it cannot reach a second server.
+/// Maps target names to environment variables. A variable given without a target name is accepted
+/// only if that cannot send the key to a second server.
 fn key_variables(
     flags: &[String],
     targets: &[TargetSpec],
@@ -289,8 +290,10 @@ fn targets(
         let (key, value) = label.split_once('=').context("write --label KEY=VALUE")?;
         let (owner, key) =
             key.rsplit_once(':').map_or((None, key), |(owner, key)| (Some(owner), key));
-        let mut owners =
-            targets.iter_mut().filter(|it| owner.is_none_or(|owner| it.name == owner)).peekable();
+        let mut owners = targets
+            .iter_mut()
+            .filter(|target| owner.is_none_or(|owner| target.name == owner))
+            .peekable();
         ensure!(owners.peek().is_some(), "--label {label}: no --url has that name");
         owners.for_each(|target| drop(target.labels.insert(key.into(), value.into())));
     }

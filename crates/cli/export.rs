@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::SystemTime;
 
 use serde_json::Value;
-use tailwise_analysis::present::inert;
+use tailwise_analysis::present::spreadsheet_cell;
 use tailwise_analysis::{Missing, Selection, exported};
 use tailwise_core::{Endpoint, Record, Slo};
 use tailwise_workload::Recording;
@@ -63,15 +63,15 @@ fn write_csv(selection: &Selection, out: impl Write) -> anyhow::Result<Vec<Missi
         _ => Default::default(),
     };
     let blank = Record::new("".into(), SystemTime::UNIX_EPOCH, Endpoint::Chat, Slo::default());
-    // It waits for the first record, so that a missing journal prints nothing.
+    // The header is written with the first record, so that a missing journal prints nothing.
     let mut header = Some(fields(&blank));
     let mut writer = csv::Writer::from_writer(out);
     let mut write_header = |writer: &mut csv::Writer<_>| {
-        header.take().map_or(Ok(()), |it| writer.write_record(it.keys()))
+        header.take().map_or(Ok(()), |names| writer.write_record(names.keys()))
     };
     let missing = selection.each_record(false, |record| {
         write_header(&mut writer)?;
-        anyhow::Ok(writer.write_record(fields(&record).values().map(inert))?)
+        anyhow::Ok(writer.write_record(fields(&record).values().map(spreadsheet_cell))?)
     })?;
     write_header(&mut writer)?;
     writer.flush()?;

@@ -1,17 +1,17 @@
-//! One backend's figures against concurrency, and their landmarks.
+//! One backend's figures against concurrency, with its plateau and SLO limit.
 
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::Row;
 
-/// A point with fewer successes is shown, and decides nothing.
+/// A point with fewer successful requests is shown, but no finding rests on it.
 const LEAST_SUCCESSES: u64 = 4;
 /// Throughput within this share of the best is the plateau.
 const PLATEAU: f64 = 0.9;
-/// A lead smaller than this is a tie.
+/// Throughputs whose ratio is below this are a tie.
 const LEAD: f64 = 1.05;
-/// Crossings are sought among this many of the busiest.
+/// Crossings are looked for among this many of the busiest backends.
 const MAX_COMPARED: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -27,7 +27,7 @@ pub struct Curve {
     pub plateau_at: Option<f64>,
 }
 
-/// Where the lead in total throughput changes hands.
+/// The concurrency at which one backend overtakes another in total throughput.
 #[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
 pub struct Crossing {
     pub faster_below: String,
@@ -62,8 +62,11 @@ impl Curve {
     }
 
     pub(crate) fn plateau(&self) -> Option<&Row> {
-        let best =
-            self.sound_points().map(Row::throughput).reduce(f64::max).filter(|it| *it > 0.0)?;
+        let best = self
+            .sound_points()
+            .map(Row::throughput)
+            .reduce(f64::max)
+            .filter(|throughput| *throughput > 0.0)?;
         let start = self.sound_points().find(|point| point.throughput() >= PLATEAU * best)?;
         (self.sound_points().next_back()?.concurrency() >= 1.8 * start.concurrency())
             .then_some(start)
@@ -71,15 +74,15 @@ impl Curve {
 
     /// Total tokens a second, on the line between the nearest points; `None` outside them.
     pub fn throughput_at(&self, concurrency: f64) -> Option<f64> {
-        let below = self.sound_points().rfind(|it| it.concurrency() <= concurrency + 1e-9)?;
-        let above = self.sound_points().find(|it| it.concurrency() >= concurrency - 1e-9)?;
+        let below = self.sound_points().rfind(|point| point.concurrency() <= concurrency + 1e-9)?;
+        let above = self.sound_points().find(|point| point.concurrency() >= concurrency - 1e-9)?;
         let width = (above.concurrency() - below.concurrency()).max(1e-9);
         let way = ((concurrency - below.concurrency()) / width).clamp(0.0, 1.0);
         Some(below.throughput() + (above.throughput() - below.throughput()) * way)
     }
 
     pub fn nearest(&self, concurrency: f64) -> Option<&Row> {
-        let distance = |it: &Row| (it.concurrency() / concurrency).ln().abs();
+        let distance = |point: &Row| (point.concurrency() / concurrency).ln().abs();
         self.sound_points().min_by(|a, b| distance(a).total_cmp(&distance(b)))
     }
 }

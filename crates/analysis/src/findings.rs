@@ -23,21 +23,25 @@ pub struct Finding {
     pub evidence: String,
 }
 
-/// All that can be told from curves alone.
+/// The findings that need only curves, and no records.
 pub fn of_curves(curves: &[Curve], crossings: &[Crossing]) -> Vec<Finding> {
     let of_each = curves.iter().flat_map(|curve| {
         [shape::plateau(curve), shape::slo_limit(curve), errors(curve), preemptions(curve)]
     });
-    of_each.chain(crossings.iter().map(|it| shape::crossing(it, curves))).flatten().collect()
+    of_each
+        .chain(crossings.iter().map(|crossing| shape::crossing(crossing, curves)))
+        .flatten()
+        .collect()
 }
 
 pub(crate) fn slo(total: &Row, is_whole: bool) -> Option<Finding> {
     let (held, target) = total.slo_held.zip(total.slo_percentile)?;
     let judged = total.slo_met + total.slo_missed;
     let needed = (100.0 / (100.0 - target).max(1e-3)).round();
-    let caveat = match (judged as f64) < needed {
-        true => format!("; it takes {needed} requests to judge that target"),
-        false => String::new(),
+    let caveat = if (judged as f64) < needed {
+        format!("; it takes {needed} requests to judge that target")
+    } else {
+        String::new()
     };
     Some(Finding {
         kind: if held { "slo_held" } else { "slo_failed" },
@@ -83,7 +87,7 @@ fn preemptions(Curve { backend, total, .. }: &Curve) -> Option<Finding> {
     })
 }
 
-/// A throughput figure never stands without all that gives it meaning.
+/// A throughput figure with the conditions that it was measured under.
 pub fn in_context(row: &Row) -> String {
     let (latency, name, field) = match row.ttft_ms.p99 {
         Some(_) => (row.ttft_ms, "TTFT", "ttft_ms"),

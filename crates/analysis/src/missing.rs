@@ -15,7 +15,7 @@ pub struct Missing {
     /// When the first and the last of those requests arrived, which may be outside the period.
     from: Option<String>,
     until: String,
-    /// Of every model and tenant.
+    /// How many requests are missing, over all models and tenants.
     requests: Option<u64>,
     #[serde(skip)]
     why: &'static str,
@@ -26,7 +26,7 @@ impl Missing {
     pub(crate) fn of(losses: impl IntoIterator<Item = Loss>) -> Vec<Self> {
         let mut merged: Vec<Loss> = Vec::new();
         for loss in losses {
-            match merged.iter_mut().find(|it| it.cause == loss.cause) {
+            match merged.iter_mut().find(|earlier| earlier.cause == loss.cause) {
                 Some(same) => *same = same.with(loss),
                 None => merged.push(loss),
             }

@@ -23,7 +23,7 @@ pub struct Tally {
     unstreamed_verdicts: [u64; Verdict::ALL.len()],
     slo_percentile: Option<f64>,
     failed_over: u64,
-    /// Requests by model. It is no longer than the catalogs of the gateways that wrote them.
+    /// Requests by model. Only served models are recorded, which bounds its size.
     models: BTreeMap<Arc<str>, u64>,
     prompt_tokens: u64,
     cached_tokens: Option<u64>,
@@ -64,9 +64,10 @@ impl Tally {
     }
 
     pub fn add(&mut self, record: &Record) {
-        let is_last =
-            |it: &Arc<_>| self.last_labels.as_ref().is_some_and(|last| Arc::ptr_eq(last, it));
-        if let Some(labels) = record.labels.as_ref().filter(|it| !is_last(it)) {
+        let is_last = |labels: &Arc<_>| {
+            self.last_labels.as_ref().is_some_and(|last| Arc::ptr_eq(last, labels))
+        };
+        if let Some(labels) = record.labels.as_ref().filter(|labels| !is_last(labels)) {
             self.labels.insert(labels.clone());
             self.last_labels = Some(labels.clone());
         }
@@ -215,7 +216,7 @@ impl Tally {
             slo_missed: missed,
             slo_unjudged: judged(Verdict::Unjudged),
             slo_percentile: self.slo_percentile,
-            // The margin lets 999 of 1,000 hold a percentile of 99.9, which no float equals.
+            // The margin absorbs rounding error, so that 999 of 1,000 holds a percentile of 99.9.
             slo_held: attainment
                 .zip(self.slo_percentile)
                 .map(|(share, percentile)| share * 100.0 >= percentile - 1e-10),

@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderValue, Method};
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 use tailwise_core::{Endpoint, Moment};
-use tailwise_protocol::{EngineError, StreamEnd, StreamObserver, StreamOptions};
+use tailwise_protocol::{EngineError, StreamEnd, StreamObserver, StreamOptions, sse};
 use tailwise_workload::Call;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, timeout};
@@ -22,7 +22,7 @@ use crate::target::Target;
 const MAX_REPLY_BYTES: usize = 64 << 20;
 const MAX_ERROR_CHARS: usize = 200;
 /// How long after `[DONE]` the body gets to end, so that its connection can be reused.
-const LINGER: Duration = Duration::from_millis(20);
+const BODY_END_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// What the conversations of one run share.
 pub(crate) struct Caller {
@@ -135,7 +135,7 @@ impl Caller {
                 None => observer.close(now),
             };
             if wants_text && text.len() < MAX_REPLY_BYTES {
-                text.extend(String::from_utf8_lossy(&events).lines().filter_map(text_of_event));
+                text.extend(sse::each_data(&events).filter_map(|data| text_of_event(&data)));
             }
         }
         sample.observe(observer, due.elapsed());
@@ -147,15 +147,16 @@ impl Caller {
             _ => return Err("the reply is no whole stream of events".into()),
         }
         let can_be_reused = !tailwise_engines::quirks(self.target.engine).closes_after_stream;
-        if can_be_reused && matches!(timeout(LINGER, reply.body.frame()).await, Ok(None)) {
+        if can_be_reused && matches!(timeout(BODY_END_TIMEOUT, reply.body.frame()).await, Ok(None))
+        {
             reply.release();
         }
         Ok(text)
     }
 }
 
-fn text_of_event(line: &str) -> Option<String> {
-    let event: Value = serde_json::from_str(line.strip_prefix("data:")?).ok()?;
+fn text_of_event(data: &[u8]) -> Option<String> {
+    let event: Value = serde_json::from_str(&String::from_utf8_lossy(data)).ok()?;
     let choice = &event["choices"][0];
     choice["delta"]["content"].as_str().or(choice["text"].as_str()).map(Into::into)
 }

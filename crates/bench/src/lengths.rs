@@ -3,9 +3,10 @@ use std::str::FromStr;
 
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
+use tailwise_workload::random::log_normal;
 
 const MOST_TOKENS: u32 = 1 << 20;
-/// One in a hundred is three times the median, and one a third of it.
+/// Of the log-normal. About 1% of draws are over three times the median, and 1% under a third.
 const SIGMA: f64 = 0.5;
 
 /// How many tokens a prompt or a reply has.
@@ -23,9 +24,7 @@ impl Lengths {
         match self {
             Self::Between(least, most) => rng.u32(least..=most),
             Self::Around(median) => {
-                let radius = (-2.0 * (1.0 - rng.f64()).ln()).sqrt();
-                let normal = radius * (std::f64::consts::TAU * rng.f64()).cos();
-                ((f64::from(median) * (SIGMA * normal).exp()).round() as u32).clamp(1, MOST_TOKENS)
+                (log_normal(rng, median.into(), SIGMA).round() as u32).clamp(1, MOST_TOKENS)
             }
         }
     }
@@ -35,8 +34,9 @@ impl FromStr for Lengths {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let count =
-            |text: &str| text.trim().parse().ok().filter(|it| (1..=MOST_TOKENS).contains(it));
+        let count = |text: &str| {
+            text.trim().parse().ok().filter(|tokens| (1..=MOST_TOKENS).contains(tokens))
+        };
         let (least, most) = text.split_once("..").unwrap_or((text, text));
         let lengths = match text.strip_prefix("lognormal:") {
             Some(median) => count(median).map(Self::Around),
@@ -95,7 +95,9 @@ mod tests {
             );
         }
         assert!(
-            ["0", "9..3", "lognormal:", "1.5", ""].iter().all(|it| it.parse::<Lengths>().is_err())
+            ["0", "9..3", "lognormal:", "1.5", ""]
+                .iter()
+                .all(|text| text.parse::<Lengths>().is_err())
         );
     }
 }

@@ -57,7 +57,7 @@ pub(crate) struct Run {
     pub concurrency: Option<u32>,
     pub rate: Option<f64>,
     pub repeat: u32,
-    /// False if it was interrupted, or a search had seen it fail.
+    /// False if it was interrupted, or if a search ended it early for too many misses.
     pub complete: bool,
     /// The P99 of how late its sends or its timers were.
     pub generator_lag_ms: Option<f32>,
@@ -109,7 +109,7 @@ impl Results {
 
         let read = || {
             let text = std::fs::read_to_string(path)?;
-            let text = text.trim_start_matches('\u{feff}');
+            let text = &*tailwise_core::without_bom(&text);
             let Versioned { version } = serde_json::from_str(text)?;
             ensure!(version <= VERSION, "it has version {version}, from a newer release; upgrade");
             Ok(serde_json::from_str(text)?)
@@ -117,7 +117,7 @@ impl Results {
         read().with_context(|| format!("cannot read the bench result {}", path.display()))
     }
 
-    /// By way of another file, so that a crash leaves the last one whole.
+    /// Writes a temporary file and renames it, so that a crash leaves the previous version whole.
     pub(crate) fn write(&self, path: &Path) -> anyhow::Result<()> {
         let unfinished = path.with_added_extension("part");
         let written = std::fs::write(&unfinished, serde_json::to_vec(self)?)
@@ -166,7 +166,7 @@ impl Sample {
         self.ttft_ms = stream.first_token.map(|at| milliseconds(at.since(Moment::ORIGIN)));
         let later_tokens = self.output_tokens.saturating_sub(1);
         self.tpot_ms =
-            stream.decode_time().and_then(|it| it.checked_div(later_tokens)).map(milliseconds);
+            stream.decode_time().and_then(|time| time.checked_div(later_tokens)).map(milliseconds);
         self.e2e_ms = milliseconds(e2e);
         self.gaps_total_ms = milliseconds(stream.gaps.total());
         self.gaps = stream.gaps.buckets().into();

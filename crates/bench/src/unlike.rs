@@ -11,9 +11,10 @@ type Count = fn(&Row) -> u64;
 
 pub(crate) struct Differences {
     names: String,
-    /// Any of these rules out a winner.
+    /// Differences that make the targets incomparable, so that no winner is named.
     certain: Vec<String>,
-    /// What is unknown, may be another name for the same thing, or may be what is under test.
+    /// Differences that only earn a warning: unknown facts, names that may mean the same thing, or
+    /// the very thing under test.
     doubts: Vec<String>,
 }
 
@@ -49,9 +50,10 @@ impl Differences {
 
     pub fn finding(&self) -> Option<Finding> {
         let (names, all) = (&self.names, [&self.certain[..], &self.doubts].concat());
-        let (kind, text) = match self.allow_comparison() {
-            true => ("comparability_unknown", format!("{names} may not be comparable.")),
-            false => ("not_comparable", format!("{names} are not comparable, so none is ahead.")),
+        let (kind, text) = if self.allow_comparison() {
+            ("comparability_unknown", format!("{names} may not be comparable."))
+        } else {
+            ("not_comparable", format!("{names} are not comparable, so none is ahead."))
         };
         let evidence = format!("Their {}.", all.join("; their "));
         (!all.is_empty()).then_some(Finding { kind, text, evidence })

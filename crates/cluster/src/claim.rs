@@ -85,10 +85,10 @@ pub struct Charge {
 }
 
 impl Grant {
-    /// The book has counted the claim as held.
+    /// The ledger must already count the claim as held.
     pub(crate) fn of(claim: &Claim, cluster: &Arc<Cluster>) -> Self {
-        let lease = |it: &Place| Lease { resource: it.resource, cluster: cluster.clone() };
-        let tokens = claim.rates.iter().find(|it| matches!(it.resource, Resource::Tokens(_)));
+        let lease = |place: &Place| Lease { resource: place.resource, cluster: cluster.clone() };
+        let tokens = claim.rates.iter().find(|rate| matches!(rate.resource, Resource::Tokens(_)));
         Self {
             leases: claim.places.iter().map(lease).collect(),
             tokens: tokens.map(|&reserved| Charge {
@@ -102,13 +102,13 @@ impl Grant {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.cluster.change(|book| book.release(self.resource));
+        self.cluster.change(|ledger| ledger.release(self.resource));
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
         let surplus = Rate { amount: self.used - self.reserved.amount, ..self.reserved };
-        self.cluster.change(|book| book.settle(surplus));
+        self.cluster.change(|ledger| ledger.settle(surplus));
     }
 }

@@ -3,11 +3,11 @@
 //! One call is under way at a time. It carries all that this replica holds, as counts and not as
 //! changes, so a call that is lost or a Redis that restarts is made good by the next.
 
-mod book;
 mod claim;
+mod ledger;
 mod link;
 mod news;
-mod portion;
+mod share;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,20 +17,20 @@ use redis::AsyncCommands;
 use redis::aio::MultiplexedConnection;
 use tokio::sync::{Notify, oneshot, watch};
 
-use book::Book;
 pub use claim::{Charge, Claim, Denied, Grant, Lease, Place, Rate, Resource, Verdict};
+use ledger::Ledger;
 pub use news::{End, News, Start};
 
-/// A note that no replica has written again for this long is dropped.
-const NOTE_LIFE: Duration = Duration::from_secs(7 * 86_400);
+/// A note expires in Redis this long after it was last written.
+const NOTE_TTL: Duration = Duration::from_secs(7 * 86_400);
 
 /// The gateway, as the cluster calls it. No call may block.
 pub trait Host: Send + Sync + 'static {
     fn hear(&self, peer: u64, news: Vec<News>);
-    /// Each of its own runs, with the chunks so far.
+    /// The id of each request that this replica is running, with its count of chunks so far.
     fn running(&self) -> Vec<(u64, u32)>;
-    /// How many of something that it wants it may hold now. If it still wants more, returns the
-    /// cap, which a reload may have changed.
+    /// Tells the host how many places of a resource that it waits for it may now hold. Returns the
+    /// resource's current cap if it still waits for more.
     fn allow(&self, resource: Resource, allowance: u32) -> Option<u32>;
 }
 
@@ -39,7 +39,7 @@ pub struct Cluster {
     id: u64,
     settings: Mutex<tailwise_config::Cluster>,
     connection: Mutex<Option<MultiplexedConnection>>,
-    book: Mutex<Book>,
+    ledger: Mutex<Ledger>,
     has_work: Notify,
     /// Counts the calls that have been answered, or have failed.
     rounds: watch::Sender<u64>,
@@ -47,7 +47,7 @@ pub struct Cluster {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Status {
-    /// Redis decides on limits.
+    /// Redis is reachable, and limits are shared through it.
     pub is_up: bool,
     /// As last counted, this one included.
     pub replicas: u32,
@@ -60,7 +60,7 @@ impl Cluster {
             id: fastrand::u64(..),
             settings: settings.into(),
             connection: Mutex::default(),
-            book: Book::new().into(),
+            ledger: Ledger::new().into(),
             has_work: Notify::new(),
             rounds: watch::Sender::new(0),
         })
@@ -69,15 +69,15 @@ impl Cluster {
     /// Returns after the first try at Redis, whatever came of it.
     pub async fn join(self: &Arc<Self>, host: Arc<dyn Host>) {
         let mut rounds = self.rounds.subscribe();
-        tokio::spawn(link::keep_up(self.clone(), host));
+        tokio::spawn(link::stay_connected(self.clone(), host));
         let _ = rounds.changed().await;
     }
 
-    /// Gives up this replica's share at once, where a killed one's must expire.
+    /// Frees this replica's share of each limit now. That of a killed replica has to expire.
     pub async fn leave(&self) {
         let mut rounds = self.rounds.subscribe();
-        self.change(|book| book.is_leaving = true);
-        // The first may be a call that was already under way.
+        self.change(|ledger| ledger.is_leaving = true);
+        // Wait for two calls, as the first may have begun before `is_leaving` was set.
         let two_rounds = async {
             let _ = rounds.changed().await;
             self.has_work.notify_one();
@@ -88,17 +88,20 @@ impl Cluster {
 
     /// A new address or password counts from the next connection.
     pub fn configure(&self, settings: tailwise_config::Cluster) {
-        let address = |it: &tailwise_config::Cluster| it.redis.get_connection_info().addr().clone();
+        let address = |settings: &tailwise_config::Cluster| {
+            settings.redis.get_connection_info().addr().clone()
+        };
         let before = std::mem::replace(&mut *self.settings.lock(), settings.clone());
         if address(&before) != address(&settings) {
             *self.connection.lock() = None;
         }
     }
 
-    /// All of it or none, in one round trip; while Redis is down, out of this replica's portion.
+    /// Grants the whole claim or none of it, in one round trip. While Redis is down, it is judged
+    /// against this replica's share of each limit.
     pub async fn claim(self: &Arc<Self>, claim: Claim) -> Verdict {
         let (answer, verdict) = oneshot::channel();
-        let judged = self.book.lock().submit(claim, answer);
+        let judged = self.ledger.lock().submit(claim, answer);
         match judged {
             Some(judged) => judged.deliver(self),
             None => self.has_work.notify_one(),
@@ -106,18 +109,18 @@ impl Cluster {
         verdict.await.unwrap_or_else(|_| Ok(Grant::default()))
     }
 
-    /// Joins the line of replicas that wait for it, until [`Host::allow`] says otherwise.
+    /// Queues this replica for a place, until [`Host::allow`] returns `None` for its resource.
     pub fn want(&self, place: Place) {
-        self.change(|book| _ = book.wanted.insert(place.resource, place.cap));
+        self.change(|ledger| _ = ledger.wanted.insert(place.resource, place.cap));
     }
 
     /// Passes it to the other replicas, unless Redis is down or far behind.
     pub fn tell(&self, news: &News) {
-        self.change(|book| book.outbox.push(news));
+        self.change(|ledger| ledger.outbox.push(news));
     }
 
     pub fn status(&self) -> Status {
-        self.book.lock().status()
+        self.ledger.lock().status()
     }
 
     /// `None` while Redis is down.
@@ -130,10 +133,10 @@ impl Cluster {
     /// Returns whether it was stored.
     pub async fn write_note(&self, name: &str, text: &str) -> bool {
         let Some(mut connection) = self.connection.lock().clone() else { return false };
-        connection.set_ex::<_, _, ()>(self.key(name), text, NOTE_LIFE.as_secs()).await.is_ok()
+        connection.set_ex::<_, _, ()>(self.key(name), text, NOTE_TTL.as_secs()).await.is_ok()
     }
 
-    /// The version keeps apart releases that would misread each other.
+    /// Keys carry a version, so that releases with different formats do not read each other's.
     fn key(&self, name: &str) -> String {
         format!("{}:v1:{name}", self.settings.lock().namespace)
     }
@@ -142,8 +145,8 @@ impl Cluster {
         self.settings.lock().timeout
     }
 
-    fn change(&self, change: impl FnOnce(&mut Book)) {
-        change(&mut self.book.lock());
+    fn change(&self, change: impl FnOnce(&mut Ledger)) {
+        change(&mut self.ledger.lock());
         self.has_work.notify_one();
     }
 }

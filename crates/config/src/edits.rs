@@ -24,7 +24,7 @@ struct Added {
     members: Vec<(String, Member)>,
 }
 
-/// The names of the backends whose edits a file has caught up with.
+/// The backends whose admin edits were dropped, because the config file now covers them.
 pub struct Ended {
     pub added: Vec<String>,
     pub removed: Vec<String>,
@@ -43,12 +43,13 @@ impl Edits {
         check_models(base, &added)?;
         self.added.remove(name);
         let present = self.over(base).backends;
-        if present.iter().any(|it| it.name == name) || base.groups.iter().any(|it| it.name == name)
+        if present.iter().any(|backend| backend.name == name)
+            || base.groups.iter().any(|group| group.name == name)
         {
             return Err(format!(
                 "the config file defines {name:?}; change it there, or remove it first"
             ));
-        } else if let Some(twin) = present.iter().find(|it| it.url == added.backend.url) {
+        } else if let Some(twin) = present.iter().find(|backend| backend.url == added.backend.url) {
             return Err(format!("{:?} has the same URL, so slots would count twice", twin.name));
         } else if present.len() >= MAX_BACKENDS {
             return Err(format!("there are {MAX_BACKENDS} backends; remove one first"));
@@ -57,10 +58,11 @@ impl Edits {
         Ok(())
     }
 
-    /// Takes back an addition that was checked when it was made. [`Self::rebase`] must follow.
+    /// Restores a stored addition, which was checked when it was made. Call [`Self::rebase`] after.
     pub fn restore(&mut self, name: &str, table: Map<String, Value>) -> Result<(), String> {
         let added = read(name, table)?;
-        if let Some((twin, _)) = self.added.iter().find(|it| it.1.backend.url == added.backend.url)
+        if let Some((twin, _)) =
+            self.added.iter().find(|other| other.1.backend.url == added.backend.url)
         {
             return Err(format!("{twin:?} has the same URL"));
         }
@@ -83,28 +85,30 @@ impl Edits {
         self.removed.iter().map(String::as_str)
     }
 
-    /// Forgets the edits that a new file has caught up with.
+    /// Drops the edits that a newly loaded config file makes redundant.
     pub fn rebase(&mut self, base: &Config) -> Ended {
-        let is_gone = |name: &String| base.backends.iter().all(|it| it.name != *name);
+        let is_gone = |name: &String| base.backends.iter().all(|backend| backend.name != *name);
         let removed = self.removed.extract_if(.., is_gone).collect();
-        let kept = || base.backends.iter().filter(|it| !self.removed.contains(&it.name));
+        let kept = || base.backends.iter().filter(|backend| !self.removed.contains(&backend.name));
         let in_file = self.added.extract_if(.., |name, added| {
-            kept().any(|it| it.name == *name || it.url == added.backend.url)
+            kept().any(|backend| backend.name == *name || backend.url == added.backend.url)
         });
         Ended { added: in_file.map(|(name, _)| name).collect(), removed }
     }
 
     pub fn over(&self, base: &Config) -> Config {
         let mut config = base.clone();
-        config.backends.retain(|it| !self.removed.contains(&it.name));
+        config.backends.retain(|backend| !self.removed.contains(&backend.name));
         config.backends.extend(self.added.values().map(|added| added.backend.clone()));
         for model in &mut config.models {
             let Some(members) = &mut model.members else { continue };
             // A backend that is put back under its name keeps its place in the models.
-            members.retain(|it| !self.removed.contains(&it.backend) || self.has_added(&it.backend));
+            members.retain(|member| {
+                !self.removed.contains(&member.backend) || self.has_added(&member.backend)
+            });
             let joining = self.added.values().flat_map(|added| &added.members);
             for (_, member) in joining.filter(|(public_name, _)| *public_name == model.name) {
-                members.retain(|it| it.backend != member.backend);
+                members.retain(|listed| listed.backend != member.backend);
                 members.push(member.clone());
             }
         }
@@ -117,7 +121,7 @@ fn read(name: &str, mut table: Map<String, Value>) -> Result<Added, String> {
     let models = models.transpose().map_err(|error| format!("models: {error}"))?;
     let written: file::Backend = serde_path_to_error::deserialize(Value::Object(table))
         .map_err(|error| error.to_string().trim_start_matches(".: ").to_owned())?;
-    // Or whoever may add a backend could use any secret of this machine.
+    // Otherwise anyone who may add a backend could have it sent any secret on this machine.
     if written
         .api_key
         .as_ref()
@@ -142,8 +146,12 @@ fn read(name: &str, mut table: Map<String, Value>) -> Result<Added, String> {
 }
 
 fn check_models(base: &Config, added: &Added) -> Result<(), String> {
-    let listing: Vec<_> =
-        base.models.iter().filter(|it| it.members.is_some()).map(|it| it.name.as_str()).collect();
+    let listing: Vec<_> = base
+        .models
+        .iter()
+        .filter(|model| model.members.is_some())
+        .map(|model| model.name.as_str())
+        .collect();
     let unlisted = added.members.iter().find(|(name, _)| !listing.contains(&name.as_str()));
     let Some((name, _)) = unlisted else { return Ok(()) };
     let hint = if listing.is_empty() { "leave it out".into() } else { suggest(name, &listing) };

@@ -37,7 +37,7 @@ pub(crate) struct Identity {
     pub created: u64,
 }
 
-pub(crate) struct Manners {
+pub(crate) struct HttpBehaviour {
     /// After how long a connection with no request is closed.
     pub idle_close: Option<Duration>,
     /// Whether a stream's headers go at once. Otherwise they wait for the first token.
@@ -49,7 +49,7 @@ pub(crate) struct Manners {
 }
 
 pub(crate) trait Face: Send + Sync {
-    fn manners(&self) -> Manners;
+    fn http_behaviour(&self) -> HttpBehaviour;
 
     fn dialect(&self) -> Dialect;
 
@@ -151,9 +151,10 @@ fn literal_prompt(endpoint: Endpoint, call: &Call) -> Result<Vec<Token>, Fault> 
 }
 
 fn refuse_overflow(prompt: Vec<Token>, context: u32) -> Result<Vec<Token>, Fault> {
-    match prompt.len() < context as usize {
-        true => Ok(prompt),
-        false => Err(Fault::PromptTooLong { tokens: prompt.len(), context }),
+    if prompt.len() < context as usize {
+        Ok(prompt)
+    } else {
+        Err(Fault::PromptTooLong { tokens: prompt.len(), context })
     }
 }
 
@@ -174,9 +175,10 @@ fn envelope(job: &Job, chat_object: &str, choices: Value) -> Value {
 
 /// A stream's chunk with one choice: `delta` in a chat, and its content as `text` otherwise.
 fn chunk(job: &Job, delta: Value, finish_reason: Option<&str>) -> Value {
-    let (key, value) = match job.is_chat {
-        true => ("delta", delta),
-        false => ("text", json!(delta["content"].as_str().unwrap_or_default())),
+    let (key, value) = if job.is_chat {
+        ("delta", delta)
+    } else {
+        ("text", json!(delta["content"].as_str().unwrap_or_default()))
     };
     let choice = json!({"index": 0, key: value, "finish_reason": finish_reason});
     envelope(job, "chat.completion.chunk", json!([choice]))
@@ -187,9 +189,10 @@ fn usage_chunk(job: &Job, usage: Value) -> Value {
 }
 
 fn completion(job: &Job, usage: Value) -> Value {
-    let (key, value) = match job.is_chat {
-        true => ("message", json!({"role": "assistant", "content": job.text()})),
-        false => ("text", json!(job.text())),
+    let (key, value) = if job.is_chat {
+        ("message", json!({"role": "assistant", "content": job.text()}))
+    } else {
+        ("text", json!(job.text()))
     };
     let choice = json!({"index": 0, key: value, "finish_reason": job.finish_reason});
     with(envelope(job, "chat.completion", json!([choice])), "usage", usage)
@@ -213,7 +216,7 @@ fn with(mut object: Value, key: &str, value: impl Into<Value>) -> Value {
     object
 }
 
-/// One Prometheus sample with its type, which its name's ending gives away.
+/// One Prometheus sample with its `# TYPE` line. The type is inferred from the name's suffix.
 fn metric(name: &str, labels: &str, value: impl std::fmt::Debug) -> String {
     let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
     format!("# TYPE {name} {kind}\n{name}{labels} {value:?}\n")

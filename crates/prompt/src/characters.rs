@@ -4,7 +4,7 @@ use crate::shape::{Feature, Shape};
 
 /// Byte-wide sums over runs too short to overflow them compile to vector instructions.
 const RUN_BYTES: usize = 240;
-/// A long text is sampled: at least this many runs, and at least one in so many.
+/// A long text is sampled: at least `LEAST_RUNS` runs, and at least one in every `SPARSEST`.
 const LEAST_RUNS: usize = 32;
 const SPARSEST: usize = 4;
 
@@ -22,7 +22,9 @@ pub(crate) fn add_characters(text: &str, shape: &mut Shape) {
         add_ascii(&[*last], b"\n", 1.0, shape);
     }
     if !text.is_ascii() {
-        text.chars().filter(|it| !it.is_ascii()).for_each(|it| shape[script(it)] += 1.0);
+        text.chars()
+            .filter(|character| !character.is_ascii())
+            .for_each(|character| shape[script(character)] += 1.0);
     }
 }
 
@@ -64,7 +66,7 @@ fn add_ascii(run: &[u8], following: &[u8], weight: f64, shape: &mut Shape) {
         (Feature::Lowercase, lower),
         (Feature::Uppercase, upper),
         (Feature::RareLetters, rare),
-        (Feature::Joints, joints),
+        (Feature::WordSplits, joints),
         (Feature::Spaces, spaces - indents),
         (Feature::Indentation, indents),
         (Feature::Digits, digits),
@@ -106,7 +108,7 @@ mod tests {
                 (Feature::Lowercase, 9),
                 (Feature::Uppercase, 1),
                 (Feature::Digits, 1),
-                (Feature::Joints, 3),
+                (Feature::WordSplits, 3),
                 (Feature::RareLetters, 5),
                 (Feature::Spaces, 4),
                 (Feature::Indentation, 1),

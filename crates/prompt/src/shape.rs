@@ -8,10 +8,11 @@ pub(crate) enum Feature {
     Tokens,
     Lowercase,
     Uppercase,
-    /// j, k, q, x and z again. Where they are common the text is not English, and costs more.
+    /// j, k, q, x and z, counted a second time. Text with many is not English, and takes more
+    /// tokens.
     RareLetters,
     /// Where case or digits split a word, as in identifiers, hashes and base64.
-    Joints,
+    WordSplits,
     Spaces,
     /// Spaces before a space. Some vocabularies merge them and some do not.
     Indentation,
@@ -57,7 +58,7 @@ pub(crate) const PRIOR: [(f64, f64); FEATURES] = {
     prior[Feature::Lowercase as usize] = (0.12, 0.03);
     prior[Feature::Uppercase as usize] = (0.4, 0.2);
     prior[Feature::RareLetters as usize] = (0.4, 0.4);
-    prior[Feature::Joints as usize] = (0.8, 0.4);
+    prior[Feature::WordSplits as usize] = (0.8, 0.4);
     prior[Feature::Spaces as usize] = (0.45, 0.12);
     prior[Feature::Indentation as usize] = (0.2, 0.4);
     prior[Feature::Digits as usize] = (0.7, 0.3);

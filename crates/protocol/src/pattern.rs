@@ -22,11 +22,13 @@ impl Pattern {
             self.frame.extend_from_slice(&event[..text.start]);
             self.frame.extend_from_slice(&event[text.end..]);
             let shift = |at: usize| if at > text.start { at - text.len() } else { at };
-            (self.gap, self.model) = (text.start, model.map(|it| shift(it.start)..shift(it.end)));
+            (self.gap, self.model) =
+                (text.start, model.map(|span| shift(span.start)..shift(span.end)));
         }
     }
 
-    /// If `event` is the same around some plain text: where its model must be replaced, if at all.
+    /// `Some` if `event` matches the pattern around some plain text. It holds the span of the model
+    /// name, if that must be replaced.
     pub fn fit(&self, event: &[u8]) -> Option<Option<Range<usize>>> {
         let (before, after) = self.frame.split_at_checked(self.gap)?;
         let text = event.strip_prefix(before)?.strip_suffix(after)?;
@@ -35,6 +37,6 @@ impl Pattern {
             && text.iter().all(is_plain)
             && (text.is_ascii() || str::from_utf8(text).is_ok());
         let shift = |at: usize| if at > self.gap { at + text.len() } else { at };
-        fits.then(|| self.model.as_ref().map(|it| shift(it.start)..shift(it.end)))
+        fits.then(|| self.model.as_ref().map(|span| shift(span.start)..shift(span.end)))
     }
 }

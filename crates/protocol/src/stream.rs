@@ -170,7 +170,8 @@ impl StreamObserver {
             let Some(data) = sse::data(&events[span.clone()]) else { continue };
             self.last_event = now;
             if *data == *b"[DONE]" {
-                // These APIs have their own closing events, and `[DONE]` is none of them.
+                // These APIs end with their own events, so `[DONE]` does not complete their
+                // streams.
                 let has_own = matches!(self.endpoint, Endpoint::Messages | Endpoint::Responses);
                 end = self.end_with(span, !has_own || self.finish_reason.is_some());
                 break;
@@ -189,22 +190,27 @@ impl StreamObserver {
             if object.is_last {
                 end = self.end_with(span.clone(), true);
             }
-            let model = object.model.filter(|it| it.raw() != quoted_model);
+            let model = object.model.filter(|model| model.raw() != quoted_model);
             if let (Some(text), Cow::Borrowed(_)) = (object.only_text(), &data) {
                 let event = &events[span.clone()];
                 let Range { start, end } = text.span_in(event);
-                self.pattern.learn(event, start + 1..end - 1, model.map(|it| it.span_in(event)));
+                self.pattern.learn(
+                    event,
+                    start + 1..end - 1,
+                    model.map(|model| model.span_in(event)),
+                );
             }
             if object.is_usage_only && !self.keep_usage {
                 splices.replace(span, "");
             } else if let Some(model) = model {
                 match data {
                     Cow::Borrowed(_) => splices.replace(model.span_in(&events), &quoted_model),
-                    // Joined data has no place in `events`, but the value is on one of its lines.
+                    // Data on several lines was joined into a copy, so find the value in the
+                    // original lines.
                     Cow::Owned(_) => {
-                        if let Some(it) = sse::unjoined(&events[span], model.span_in(&data)) {
-                            let start = it.as_ptr().addr() - events.as_ptr().addr();
-                            splices.replace(start..start + it.len(), &quoted_model);
+                        if let Some(written) = sse::unjoined(&events[span], model.span_in(&data)) {
+                            let start = written.as_ptr().addr() - events.as_ptr().addr();
+                            splices.replace(start..start + written.len(), &quoted_model);
                         }
                     }
                 }

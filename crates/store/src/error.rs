@@ -59,8 +59,8 @@ impl Error {
         }
     }
 
-    /// Trouble with the disk or with one file, as opposed to a data folder that is the wrong one.
-    pub(crate) fn may_pass(&self) -> bool {
+    /// Whether retrying later may succeed: a full disk or a bad file, as opposed to a wrong folder.
+    pub(crate) fn is_transient(&self) -> bool {
         use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
         match self {
             Self::Busy { .. } | Self::Damaged { .. } | Self::Sqlite { .. } => true,

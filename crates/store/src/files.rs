@@ -5,31 +5,33 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
+use tempfile::NamedTempFile;
+
 use crate::Error;
 
 const FOLDER_MODE: u32 = 0o700;
 const FILE_MODE: u32 = 0o600;
 const OTHERS: u32 = 0o007;
-/// How the names begin of all that a gateway puts in its folder.
+/// The prefixes of all the names that a gateway creates in its data folder.
 const OWN_NAMES: [&str; 6] =
     ["admin.token", "experiments.", "journal.", "learnt.", "state.", "tokenizers"];
 
-/// Makes the folder, or closes one that an earlier release left open to all users. Access that
-/// was given to a group alone is somebody's choice, and stays.
+/// Creates the folder, or restricts one that an earlier release left readable by all users. Access
+/// that was given to a group alone was deliberate, and stays.
 pub fn prepare_folder(data_dir: &Path) -> Result<(), Error> {
     match make_folder(data_dir) {
         // A full disk does not stop a gateway. The journal's writer keeps trying.
-        Err(error) if error.may_pass() => return Ok(()),
+        Err(error) if error.is_transient() => return Ok(()),
         made => made?,
     }
     let entries = fs::read_dir(data_dir).map_err(|cause| Error::io(data_dir, cause))?;
     let (own, foreign): (Vec<_>, Vec<_>) = entries.flatten().partition(|entry| {
         OWN_NAMES.iter().any(|name| entry.file_name().to_string_lossy().starts_with(name))
     });
-    for entry in own.iter().filter(|it| it.file_type().is_ok_and(|kind| kind.is_file())) {
+    for entry in own.iter().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file())) {
         close_to_others(&entry.path(), FILE_MODE);
     }
-    // A folder that holds other things, such as a home folder, is not the gateway's to close.
+    // A folder with other content, such as a home folder, keeps its permissions.
     if foreign.is_empty() {
         close_to_others(data_dir, FOLDER_MODE);
     }
@@ -37,7 +39,7 @@ pub fn prepare_folder(data_dir: &Path) -> Result<(), Error> {
 }
 
 fn close_to_others(path: &Path, mode: u32) {
-    if fs::metadata(path).is_ok_and(|it| it.permissions().mode() & OTHERS != 0) {
+    if fs::metadata(path).is_ok_and(|metadata| metadata.permissions().mode() & OTHERS != 0) {
         match fs::set_permissions(path, Permissions::from_mode(mode)) {
             Ok(()) => tracing::info!(?path, "it was open to all users; now only its owner has it"),
             Err(cause) => tracing::warn!(?path, %cause, "it is open to all users, and stays so"),
@@ -53,7 +55,7 @@ pub(crate) fn make_folder(path: &Path) -> Result<(), Error> {
     })
 }
 
-/// Gateways that share a folder take turns with this. It lasts until the file is dropped.
+/// Takes an exclusive lock among gateways that share the folder, until the file is dropped.
 pub fn lock_folder(data_dir: &Path) -> Result<File, Error> {
     make_folder(data_dir)?;
     let lock = || File::open(data_dir).and_then(|folder| folder.lock().map(|()| folder));
@@ -70,19 +72,23 @@ pub(crate) fn create_private(path: &Path) -> Result<bool, Error> {
     }
 }
 
-/// By way of another file, so that a crash leaves the old one whole.
+/// An empty file that only its owner may read, to be renamed to `path` once it is complete. Its
+/// name begins like that of `path`, so that one left by a crash still matches [`OWN_NAMES`].
+pub(crate) fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new()
+        .prefix(path.file_name().unwrap_or_default())
+        .suffix(".part")
+        .tempfile_in(path.with_file_name("."))
+}
+
+/// Writes a temporary file and renames it, so that a crash leaves the old file or the new one
+/// whole. The change is on the disk when this returns.
 pub fn replace_file(path: &Path, contents: &[u8]) -> io::Result<()> {
-    let unfinished = path.with_extension(format!("{}.part", std::process::id()));
-    let replace = || {
-        let mut options = File::options();
-        let mut file =
-            options.write(true).create(true).truncate(true).mode(FILE_MODE).open(&unfinished)?;
-        file.write_all(contents)?;
-        file.sync_all()?;
-        fs::rename(&unfinished, path)?;
-        File::open(path.with_file_name("."))?.sync_all()
-    };
-    replace().inspect_err(|_| drop(fs::remove_file(&unfinished)))
+    let mut file = temporary_beside(path)?;
+    file.as_file_mut().write_all(contents)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    File::open(path.with_file_name("."))?.sync_all()
 }
 
 /// A small file that holds a secret. It is empty if there is none.

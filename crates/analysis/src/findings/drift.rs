@@ -15,14 +15,15 @@ const AGES: [u64; 3] = [HOUR, 24 * HOUR, 8 * 24 * HOUR];
 const LEAST_STREAMS: f64 = 30.0;
 const NOTABLE: f64 = 1.3;
 
-/// The band of concurrency, the doubling of context, and the model.
-type Likeness = (u32, u32, Option<Arc<str>>);
+/// Streams are compared only if they share a band of concurrency, a power of two of context length,
+/// and a model.
+type Conditions = (u32, u32, Option<Arc<str>>);
 
 #[derive(Default)]
 pub(crate) struct Drift {
     last: Option<SystemTime>,
-    /// Each by age.
-    alike: BTreeMap<Likeness, [Tpots; 3]>,
+    /// One entry for each period in [`AGES`].
+    alike: BTreeMap<Conditions, [Tpots; 3]>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -32,9 +33,10 @@ struct Tpots {
 }
 
 impl Drift {
-    /// The first record must be about the newest.
+    /// Ages count back from the first record added, so records must come roughly newest first.
     pub fn add(&mut self, record: &Record, band: u32) {
-        let Some(tpot) = record.tpot.filter(|it| record.outcome == Outcome::Ok && !it.is_zero())
+        let Some(tpot) =
+            record.tpot.filter(|tpot| record.outcome == Outcome::Ok && !tpot.is_zero())
         else {
             return;
         };
@@ -75,11 +77,11 @@ impl Drift {
         let (mut streams, mut now, mut then) = (0.0, 0.0, 0.0);
         for periods in self.alike.values() {
             let sum = |pick: fn(&Tpots) -> f64| periods[..recent].iter().map(pick).sum::<f64>();
-            let (count, before) = (sum(|it| it.count), periods[recent]);
+            let (count, before) = (sum(|tpots| tpots.count), periods[recent]);
             let weight = count.min(before.count);
             if weight > 0.0 {
                 streams += weight;
-                now += weight * sum(|it| it.log_sum) / count;
+                now += weight * sum(|tpots| tpots.log_sum) / count;
                 then += weight * before.log_sum / before.count;
             }
         }

@@ -6,8 +6,7 @@ use serde_json::Value;
 
 use crate::Row;
 
-/// The columns are those of the first row. A row that lacks one, as the total does the keys, leaves
-/// it empty.
+/// The columns are those of the first row. Other rows leave empty the columns that they lack.
 pub fn write_rows<'a>(out: impl Write, rows: impl Iterator<Item = &'a Row>) -> io::Result<()> {
     let mut writer = csv::Writer::from_writer(out);
     let mut columns: Option<Vec<String>> = None;
@@ -16,8 +15,10 @@ pub fn write_rows<'a>(out: impl Write, rows: impl Iterator<Item = &'a Row>) -> i
         if columns.is_none() {
             writer.write_record(cells.iter().map(|(name, _)| name))?;
         }
-        let columns = columns.get_or_insert_with(|| cells.iter().map(|it| it.0.clone()).collect());
-        let cell = |name: &String| cells.iter().find(|it| it.0 == *name).map_or("", |it| &it.1);
+        let columns =
+            columns.get_or_insert_with(|| cells.iter().map(|cell| cell.0.clone()).collect());
+        let cell =
+            |name: &String| cells.iter().find(|cell| cell.0 == *name).map_or("", |cell| &cell.1);
         writer.write_record(columns.iter().map(cell))?;
     }
     writer.flush()
@@ -28,16 +29,20 @@ fn flatten(row: Value) -> Vec<(String, String)> {
     for (name, value) in row.as_object().into_iter().flatten() {
         match value {
             Value::Object(ranks) if name.ends_with("_ms") => {
-                cells.extend(ranks.iter().map(|(rank, it)| (format!("{name}_{rank}"), inert(it))));
+                cells.extend(
+                    ranks.iter().map(|(rank, latency)| {
+                        (format!("{name}_{rank}"), spreadsheet_cell(latency))
+                    }),
+                );
             }
-            value => cells.push((name.clone(), inert(value))),
+            value => cells.push((name.clone(), spreadsheet_cell(value))),
         }
     }
     cells
 }
 
 /// A value as a cell that no spreadsheet takes for a formula.
-pub fn inert(value: &Value) -> String {
+pub fn spreadsheet_cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text)

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use tailwise_core::Endpoint;
 
 use super::{
-    Face, Identity, Manners, Page, chat_prompt, chunk, completion, json_page, lenient_limit, page,
-    usage, usage_chunk, usual_status, with,
+    Face, HttpBehaviour, Identity, Page, chat_prompt, chunk, completion, json_page, lenient_limit,
+    page, usage, usage_chunk, usual_status, with,
 };
 use crate::api::Dialect;
 use crate::call::{self, Call, Text, Texts};
@@ -98,7 +98,8 @@ impl Ollama {
             // From the end, since the tools come before the first message.
             let messages = request["messages"].as_array().into_iter().flatten().rev();
             let shown = messages.zip(kept.iter().rev()).filter(|(_, kept)| **kept);
-            let mut texts: Vec<_> = shown.filter_map(|(it, _)| it["content"].as_str()).collect();
+            let mut texts: Vec<_> =
+                shown.filter_map(|(message, _)| message["content"].as_str()).collect();
             texts.reverse();
             reply["_debug_info"] = json!({"rendered_template": texts.join("\n")});
         } else if request["truncate"] == false {
@@ -118,8 +119,8 @@ impl Ollama {
 }
 
 impl Face for Ollama {
-    fn manners(&self) -> Manners {
-        Manners {
+    fn http_behaviour(&self) -> HttpBehaviour {
+        HttpBehaviour {
             idle_close: None,
             early_headers: false,
             closes_after_stream: false,
@@ -219,7 +220,7 @@ impl Face for Ollama {
         })
     }
 
-    /// Cuts the start off without a word.
+    /// Silently drops the start of a prompt that is too long.
     fn fit(&self, mut prompt: Vec<Token>) -> Result<Vec<Token>, Fault> {
         prompt.drain(..prompt.len().saturating_sub(self.0.profile.context as usize));
         Ok(prompt)

@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use tailwise_core::Endpoint;
 
 use super::{
-    Face, Identity, Manners, Page, chunk, completion, json_page, lenient_limit, literal_prompt,
-    metric, page, refuse_overflow, usage, usage_chunk, usage_with_cache, usual_status,
+    Face, HttpBehaviour, Identity, Page, chunk, completion, json_page, lenient_limit,
+    literal_prompt, metric, page, refuse_overflow, usage, usage_chunk, usage_with_cache,
+    usual_status,
 };
 use crate::api::Dialect;
 use crate::call::Call;
@@ -22,7 +23,7 @@ use crate::tokens::{self, Token};
 
 pub(super) struct Sketch {
     pub early_headers: bool,
-    /// The role rides on every chunk, in place of one of its own.
+    /// The role is in every chunk, and has no opening chunk of its own.
     pub repeats_role: bool,
     pub dialect: Dialect,
     pub takes_salt: bool,
@@ -87,9 +88,10 @@ pub(super) fn kv_usage(load: Load) -> f64 {
 
 impl Sketched {
     fn usage(&self, job: &Job, done: &Progress) -> Value {
-        match self.1.dialect.reports_cache {
-            true => usage_with_cache(job, done),
-            false => usage(job.prompt_tokens, job.output_tokens),
+        if self.1.dialect.reports_cache {
+            usage_with_cache(job, done)
+        } else {
+            usage(job.prompt_tokens, job.output_tokens)
         }
     }
 
@@ -99,8 +101,8 @@ impl Sketched {
 }
 
 impl Face for Sketched {
-    fn manners(&self) -> Manners {
-        Manners {
+    fn http_behaviour(&self) -> HttpBehaviour {
+        HttpBehaviour {
             idle_close: Some(Duration::from_secs(5)),
             early_headers: self.1.early_headers,
             closes_after_stream: false,

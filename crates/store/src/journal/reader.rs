@@ -144,10 +144,10 @@ impl Reader {
 
     fn records_among(&self, rows: (i64, i64), query: Query) -> Records<'_> {
         let select = row::select(query.prefix_hashes);
-        Records { reader: self, select, query, unread: Some(rows), buffer: VecDeque::new() }
+        Records { reader: self, select, query, remaining: Some(rows), buffer: VecDeque::new() }
     }
 
-    /// The first and the last `seq`; the wrong way round if there are none.
+    /// The first and the last `seq`. With no rows, the first is greater than the last.
     pub(super) fn stored(&self, query: Query) -> Result<(i64, i64), Error> {
         if self.version == 0 {
             return Ok((1, 0));
@@ -215,8 +215,8 @@ impl Reader {
 enum Access {
     Shared,
     Alone,
-    /// SQLite ignores the log of an immutable file, but will index it in memory if it believes
-    /// that it has the file to itself.
+    /// SQLite ignores the write-ahead log of an immutable file, but in exclusive mode it indexes
+    /// the log in memory, and so needs no -shm file.
     AloneWithWal,
 }
 
@@ -250,7 +250,7 @@ pub struct Records<'a> {
     select: String,
     query: Query,
     /// The first and the last `seq` that remain.
-    unread: Option<(i64, i64)>,
+    remaining: Option<(i64, i64)>,
     buffer: VecDeque<Record>,
 }
 
@@ -259,10 +259,10 @@ impl Iterator for Records<'_> {
 
     fn next(&mut self) -> Option<Self::Item> {
         while self.buffer.is_empty() {
-            let (first, last) = self.unread.take()?;
-            let mut take = |row: &Row| row::decode(row).map(|it| self.buffer.push_back(it));
+            let (first, last) = self.remaining.take()?;
+            let mut take = |row: &Row| row::decode(row).map(|record| self.buffer.push_back(record));
             match self.reader.some_rows(&self.select, self.query, (first, last), &mut take) {
-                Ok(next) => self.unread = next.map(|next| (next, last)),
+                Ok(next) => self.remaining = next.map(|next| (next, last)),
                 Err(error) => {
                     self.buffer.clear();
                     return Some(Err(error));

@@ -11,7 +11,7 @@ use super::row::{micros, unix_micros};
 use super::{Cause, Loss, losses};
 
 const LONGEST_SWEEP_INTERVAL: Duration = Duration::from_secs(60);
-/// A full journal deletes with every batch, so the log gets sums.
+/// A full journal deletes rows with every batch, so deletions are logged as totals, this often.
 const LOG_INTERVAL: Duration = Duration::from_mins(10);
 
 /// Deletes rows that are too old or too many, one small transaction at a time.
@@ -26,8 +26,8 @@ pub struct Retention {
     sweep: Sweep,
     clock: Clock,
     counts: Arc<Pending>,
-    /// The rows that were deleted by age and by size, and are not yet in the log.
-    untold: [u64; 2],
+    /// The rows deleted by age and by size that have not been logged yet.
+    unlogged: [u64; 2],
     told_at: Option<Instant>,
 }
 
@@ -49,7 +49,7 @@ impl Retention {
             sweep: Sweep::Done,
             clock,
             counts,
-            untold: [0; 2],
+            unlogged: [0; 2],
             told_at: None,
         }
     }
@@ -79,7 +79,7 @@ impl Retention {
         let (by_size, mut by_age) = (self.reduce_size(&transaction)?, 0);
         self.may_be_too_large = by_size.is_some();
         if let (None, Sweep::Before(limit)) = (by_size, self.sweep) {
-            // Rows from the future, left by a wrong clock, must not shield the rows behind them.
+            // Rows dated in the future by a wrong clock must not block the deletion of later rows.
             let last =
                 end_of_front(&transaction, self.budget.prune, unix_micros(SystemTime::now()))?;
             by_age = delete(&transaction, Cause::MaxAge, last, limit)?;
@@ -91,7 +91,7 @@ impl Retention {
         let by_size = by_size.unwrap_or(0);
         self.counts.deleted_by_age.fetch_add(by_age, Relaxed);
         self.counts.deleted_by_size.fetch_add(by_size, Relaxed);
-        self.untold = [self.untold[0] + by_age, self.untold[1] + by_size];
+        self.unlogged = [self.unlogged[0] + by_age, self.unlogged[1] + by_size];
         if !self.has_work() && self.told_at.is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
             self.tell();
         }
@@ -99,7 +99,7 @@ impl Retention {
     }
 
     fn tell(&mut self) {
-        let [by_age, by_size] = std::mem::take(&mut self.untold);
+        let [by_age, by_size] = std::mem::take(&mut self.unlogged);
         if by_age > 0 {
             tracing::info!(records = by_age, "deleted the records older than journal.max_age");
         }
@@ -155,7 +155,7 @@ fn delete(connection: &Connection, cause: Cause, last: Option<i64>, limit: i64) 
     let found = summary.query_row((last, limit), |row| <(u32, Option<i64>, _)>::try_from(row))?;
     let (count, Some(from), Some(until)) = found else { return Ok(0) };
     connection.prepare_cached(&format!("DELETE {ROWS}"))?.execute((last, limit))?;
-    // Or a row from the future would mark every report as incomplete until its time.
+    // Capped at now, or a row dated in the future would mark reports as incomplete until then.
     let until = unix_micros(SystemTime::now()).min(until);
     losses::note(connection, &Loss::new(cause, from.min(until), until, Some(count.into())))?;
     Ok(count.into())

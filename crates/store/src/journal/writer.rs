@@ -14,7 +14,7 @@ use crate::{Error, lock_folder};
 
 const BATCH_INTERVAL: Duration = Duration::from_millis(200);
 /// How long closing waits for another program to let go of the database.
-const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A disk that damages every file must not be filled with journals that were set aside.
 const SET_ASIDE_INTERVAL: Duration = Duration::from_hours(1);
 
@@ -59,7 +59,7 @@ impl Writer {
         };
         match writer.open() {
             Ok(database) => writer.database = Some(database),
-            Err(error) if error.may_pass() => {}
+            Err(error) if error.is_transient() => {}
             Err(error) => return Err(error),
         }
         Ok(writer)
@@ -87,7 +87,7 @@ impl Writer {
     fn finish(mut self) {
         let unreceived = self.pending.seal() - self.batch.len();
         self.batch.extend(self.incoming.iter().take(unreceived));
-        let deadline = Instant::now() + CLOSE_PATIENCE;
+        let deadline = Instant::now() + CLOSE_TIMEOUT;
         self.flush();
         while !self.batch.is_empty() && Instant::now() < deadline {
             std::thread::sleep(BATCH_INTERVAL);
@@ -106,7 +106,7 @@ impl Writer {
             result = self.replace_damaged(damage).and_then(|()| self.write(&mut written));
         }
         self.batch.drain(..written);
-        // Records can wait out a lock. Any other failure may well be there for hours.
+        // Records are kept while the database is locked. Other failures can last for hours.
         if !matches!(result, Ok(()) | Err(Error::Busy { .. })) {
             self.pending.mark_dropped(&self.batch);
             self.batch.clear();
@@ -116,8 +116,8 @@ impl Writer {
     }
 
     fn write(&mut self, written: &mut usize) -> Result<(), Error> {
-        if let Some(moved) = self.database.as_ref().filter(|it| it.was_moved()) {
-            moved.send_log_after()?;
+        if let Some(moved) = self.database.as_ref().filter(|database| database.was_moved()) {
+            moved.checkpoint_into_moved_file()?;
             self.database = None;
             tracing::warn!(
                 "the journal was moved, deleted or replaced, and its rows with it; on another \
@@ -158,7 +158,9 @@ impl Writer {
     fn open(&mut self) -> Result<Database, Error> {
         let _lock = lock_folder(&self.data_dir)?;
         self.had_journal |= self.data_dir.join(KEY_FILE).is_file();
-        let open = |it: &Self| Database::open(&it.data_dir, it.options, it.pending.clone());
+        let open = |writer: &Self| {
+            Database::open(&writer.data_dir, writer.options, writer.pending.clone())
+        };
         let database = match open(self) {
             Err(damage) if self.may_set_aside(&damage) => {
                 self.set_aside(&damage)?;
@@ -183,7 +185,7 @@ impl Writer {
     fn replace_damaged(&mut self, damage: &Error) -> Result<(), Error> {
         let _lock = lock_folder(&self.data_dir)?;
         // Another gateway may have met the same damage first.
-        let is_in_place = self.database.take().is_some_and(|it| !it.was_moved());
+        let is_in_place = self.database.take().is_some_and(|database| !database.was_moved());
         if is_in_place { self.set_aside(damage) } else { Ok(()) }
     }
 

@@ -2,7 +2,6 @@
 //! a folder keep each other's.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -52,11 +51,11 @@ impl State {
 
     /// Reading creates nothing.
     pub fn all<T: Entry>(&self) -> Result<BTreeMap<String, T>, Error> {
-        self.read(None).map_err(grave)
+        self.read(None).map_err(damage_is_fatal)
     }
 
     pub fn get<T: Entry>(&self, name: &str) -> Result<Option<T>, Error> {
-        Ok(self.read(Some(name)).map_err(grave)?.remove(name))
+        Ok(self.read(Some(name)).map_err(damage_is_fatal)?.remove(name))
     }
 
     /// `None` deletes it.
@@ -75,7 +74,7 @@ impl State {
         if change(found.clone()) == found {
             return Ok(found);
         }
-        self.write(name, change).map_err(grave)
+        self.write(name, change).map_err(damage_is_fatal)
     }
 
     fn read<T: Entry>(&self, name: Option<&str>) -> Result<BTreeMap<String, T>, Error> {
@@ -130,20 +129,17 @@ impl State {
         Ok(value)
     }
 
-    /// The file appears with its table, so an empty one is always one that was damaged.
+    /// Built under a temporary name, so that an empty `state.db` always means damage.
     fn create(&self) -> Result<(), Error> {
         files::make_folder(&self.data_dir)?;
-        let nonce = u64::from_le_bytes(files::random(&self.path)?);
-        let unfinished = self.path.with_extension(format!("{nonce:x}.part"));
-        files::create_private(&unfinished)?;
-        let made = self.connect(&unfinished).and_then(|mut it| SCHEMA.migrate(&mut it, &self.path));
-        // Unlike a rename, a link leaves alone a file that another gateway has just made.
-        let linked = made.and_then(|()| match fs::hard_link(&unfinished, &self.path) {
-            Err(cause) if !self.path.exists() => Err(Error::io(&self.path, cause)),
+        let failed = |cause| Error::io(&self.path, cause);
+        let unfinished = files::temporary_beside(&self.path).map_err(failed)?.into_temp_path();
+        SCHEMA.migrate(&mut self.connect(&unfinished)?, &self.path)?;
+        // Another gateway may have just made the file, and that one must stay.
+        match unfinished.persist_noclobber(&self.path) {
+            Err(refused) if !self.path.exists() => Err(failed(refused.error)),
             _ => Ok(()),
-        });
-        let _ = fs::remove_file(&unfinished);
-        linked
+        }
     }
 
     /// For writing where the file allows it, as even a reader may have a crash to roll back.
@@ -176,8 +172,9 @@ impl State {
     }
 }
 
-/// Unlike a journal, damaged state cannot be set aside: it may keep prompts from a backend.
-fn grave(error: Error) -> Error {
+/// Damaged state is an error, and is not set aside as a journal is: it may record that a backend
+/// must get no more prompts.
+fn damage_is_fatal(error: Error) -> Error {
     match error {
         Error::Damaged { path, detail } => Error::BadState { path, detail },
         error => error,

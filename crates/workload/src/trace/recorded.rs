@@ -8,7 +8,7 @@ use tailwise_core::{Outcome, Record};
 
 use super::{Call, Trace};
 
-/// Mooncake's.
+/// The block size of Mooncake's traces.
 const BLOCK_TOKENS: u32 = 512;
 /// Ids stay exact in tools that read every number as a double.
 const ID_BITS: u32 = 48;
@@ -67,7 +67,9 @@ impl Recording {
             };
             Call {
                 at: arrived.duration_since(start).unwrap_or_default(),
-                output_tokens: Some(call.output_tokens).filter(|it| *it > 0).unwrap_or(mean_reply),
+                output_tokens: Some(call.output_tokens)
+                    .filter(|tokens| *tokens > 0)
+                    .unwrap_or(mean_reply),
                 block_ids: (1..=blocks).map(id).collect(),
                 input_tokens: call.input_tokens,
             }

@@ -1,4 +1,5 @@
-//! What this replica holds and waits for, and how that goes into a call and comes out of one.
+//! What this replica holds of the shared limits and waits for. It builds each call to Redis, and
+//! applies the reply.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,28 +9,30 @@ use serde::Serialize;
 use tokio::sync::oneshot;
 
 use crate::news::Outbox;
-use crate::portion::Portion;
+use crate::share::Share;
 use crate::{Claim, Cluster, Denied, Grant, Place, Rate, Resource, Status, Verdict};
 
-/// A Redis that comes back empty knows nothing of the other replicas until they too have called.
-const REUNION: Duration = Duration::from_secs(3);
+/// A restarted Redis does not know the other replicas until they call it. For this long, a lower
+/// count of replicas is not trusted.
+const REJOIN_GRACE: Duration = Duration::from_secs(3);
 
-pub(crate) struct Book {
+pub(crate) struct Ledger {
     pub wanted: HashMap<Resource, u32>,
     pub outbox: Outbox,
     pub is_leaving: bool,
     held: HashMap<Resource, u32>,
-    /// Each is a request that holds a place in the scheduler, which bounds them.
+    /// Claims for the next call. Each belongs to a request in the scheduler, which bounds their
+    /// number.
     pending: Vec<Pending>,
     surpluses: HashMap<Resource, Rate>,
-    portion: Portion,
-    standing: Standing,
+    share: Share,
+    link: LinkState,
     calls: u64,
     claims: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum LinkState {
     Down,
     Rejoining(Instant),
     Up,
@@ -57,8 +60,9 @@ pub(crate) struct Call {
     wants: Vec<Place>,
 }
 
-/// The replicas and this one's rank; for each claim, the place in it of the limit that denied it
-/// (zero for none) and a figure; for each want, its allowance.
+/// What `sync.lua` returns: the number of replicas; this one's rank; for each claim, the position
+/// (from 1, or 0 if granted) of the limit that denied it, with the wait or the allowance; and the
+/// allowance for each resource that this replica waits for.
 pub(crate) type Reply = (u32, u32, Vec<Vec<u64>>, Vec<u32>);
 
 #[derive(Default)]
@@ -67,7 +71,7 @@ pub(crate) struct Outcome {
     pub allowances: Vec<(Place, u32)>,
 }
 
-impl Book {
+impl Ledger {
     pub fn new() -> Self {
         Self {
             wanted: HashMap::new(),
@@ -76,27 +80,28 @@ impl Book {
             held: HashMap::new(),
             pending: Vec::new(),
             surpluses: HashMap::new(),
-            portion: Portion::whole(),
-            standing: Standing::Down,
+            share: Share::whole(),
+            link: LinkState::Down,
             calls: 0,
             claims: 0,
         }
     }
 
-    /// Something is still to be told, or to be asked again.
-    pub fn is_unsettled(&self) -> bool {
-        self.standing != Standing::Up || !self.wanted.is_empty() || !self.surpluses.is_empty()
+    /// Whether Redis should be called again soon, rather than at the next heartbeat.
+    pub fn has_more_to_sync(&self) -> bool {
+        self.link != LinkState::Up || !self.wanted.is_empty() || !self.surpluses.is_empty()
     }
 
     pub fn status(&self) -> Status {
-        let is_up = self.standing == Standing::Up;
-        Status { is_up, replicas: self.portion.replicas, claims: self.claims }
+        let is_up = self.link == LinkState::Up;
+        Status { is_up, replicas: self.share.replicas, claims: self.claims }
     }
 
-    /// `None` if it waits for the next call.
+    /// Decides at once while Redis is down. Otherwise queues the claim for the next call, and
+    /// returns `None`.
     pub fn submit(&mut self, claim: Claim, answer: oneshot::Sender<Verdict>) -> Option<Judged> {
         let pending = Pending { claim, answer };
-        if self.standing != Standing::Up {
+        if self.link != LinkState::Up {
             return Some(self.judge_alone(pending));
         }
         self.claims += 1;
@@ -110,13 +115,13 @@ impl Book {
     }
 
     pub fn settle(&mut self, surplus: Rate) {
-        if self.standing == Standing::Up {
+        if self.link == LinkState::Up {
             self.surpluses
                 .entry(surplus.resource)
                 .or_insert(Rate { amount: 0.0, ..surplus })
                 .amount += surplus.amount;
         } else {
-            self.portion.spend(surplus);
+            self.share.spend(surplus);
         }
     }
 
@@ -138,18 +143,18 @@ impl Book {
         call: Call,
         (replicas, rank, verdicts, allowances): Reply,
     ) -> Outcome {
-        if self.standing == Standing::Down {
-            self.standing = Standing::Rejoining(Instant::now());
+        if self.link == LinkState::Down {
+            self.link = LinkState::Rejoining(Instant::now());
         }
-        if let Standing::Rejoining(since) = self.standing
-            && replicas < self.portion.replicas
-            && since.elapsed() < REUNION
+        if let LinkState::Rejoining(since) = self.link
+            && replicas < self.share.replicas
+            && since.elapsed() < REJOIN_GRACE
         {
             return self.decide_alone(call);
         }
-        self.standing = Standing::Up;
-        (self.portion.replicas, self.portion.rank) = (replicas.max(1), rank);
-        self.portion.take_spent().into_iter().for_each(|spent| self.settle(spent));
+        self.link = LinkState::Up;
+        (self.share.replicas, self.share.rank) = (replicas.max(1), rank);
+        self.share.take_spent().into_iter().for_each(|spent| self.settle(spent));
         let judged = call.claims.into_iter().zip(verdicts).map(|(pending, verdict)| {
             let verdict = read_verdict(&pending.claim, &verdict);
             self.enter(pending, verdict)
@@ -159,25 +164,27 @@ impl Book {
     }
 
     pub fn failed(&mut self, mut call: Call) -> Outcome {
-        self.standing = Standing::Down;
+        self.link = LinkState::Down;
         call.claims.append(&mut self.pending);
         self.decide_alone(call)
     }
 
     fn decide_alone(&mut self, call: Call) -> Outcome {
-        let judged = call.claims.into_iter().map(|it| self.judge_alone(it)).collect();
-        let allowances = call.wants.into_iter().map(|it| (it, self.portion.of(it.cap))).collect();
+        let judged = call.claims.into_iter().map(|claim| self.judge_alone(claim)).collect();
+        let allowances =
+            call.wants.into_iter().map(|place| (place, self.share.of(place.cap))).collect();
         self.take_wants(judged, allowances)
     }
 
-    /// The wants are taken out before the host is asked, so that one made meanwhile is kept.
+    /// Removes the answered entries from `wanted` before the host sees their allowances, so that an
+    /// entry which the host adds meanwhile is kept.
     fn take_wants(&mut self, judged: Vec<Judged>, allowances: Vec<(Place, u32)>) -> Outcome {
         allowances.iter().for_each(|(place, _)| _ = self.wanted.remove(&place.resource));
         Outcome { judged, allowances }
     }
 
     fn judge_alone(&mut self, pending: Pending) -> Judged {
-        let verdict = self.portion.judge(&pending.claim, &self.held);
+        let verdict = self.share.judge(&pending.claim, &self.held);
         self.enter(pending, verdict)
     }
 
@@ -200,7 +207,8 @@ fn read_verdict(claim: &Claim, verdict: &[u64]) -> Result<(), Denied> {
 }
 
 impl Judged {
-    /// Not under the book's lock: if the client has left, the grant is dropped here.
+    /// Must be called without the ledger's lock: if the client has left, the grant is dropped here,
+    /// and dropping it takes that lock.
     pub fn deliver(self, cluster: &Arc<Cluster>) {
         let Self(Pending { claim, answer }, verdict) = self;
         let _ = answer.send(verdict.map(|()| Grant::of(&claim, cluster)));
