@@ -157,7 +157,7 @@ fn read(path: &Path) -> io::Result<(Vec<Entry>, bool)> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok((Vec::new(), true)),
         text => text?,
     };
-    let json: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+    let json: serde_json::Value = serde_json::from_str(&tailwise_core::without_bom(&text))?;
     if let Some(version) = json["version"].as_u64().filter(|version| *version > VERSION.into()) {
         tracing::warn!(
             ?path,

@@ -155,7 +155,7 @@ impl State {
             Err(cause) if cause.kind() == ErrorKind::InvalidData => Err(bad(cause.to_string())),
             text => text.map_err(|cause| Error::io(&path, cause)),
         }?;
-        let json: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        let json: serde_json::Value = serde_json::from_str(&tailwise_core::without_bom(&text))
             .map_err(|cause| bad(cause.to_string()))?;
         if json["version"] != 1 {
             return Err(bad("it is not version 1, and may be from a newer release".into()));

@@ -93,7 +93,7 @@ impl Opened {
             .with_context(|| format!("cannot read {name} as UTF-8 text"))?;
         // Python writes these two words, which JSON lacks. As a size, this number is refused.
         let text =
-            text.trim_start_matches('\u{feff}').replace("Infinity", "1e99").replace("NaN", "1e99");
+            tailwise_core::without_bom(&text).replace("Infinity", "1e99").replace("NaN", "1e99");
         serde_json::from_str(&text).with_context(|| format!("{name} is not JSON"))
     }
 }
