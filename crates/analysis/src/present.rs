@@ -3,11 +3,13 @@
 mod chart;
 mod csv;
 mod html;
+mod plot;
 mod sheet;
 mod text;
 
 use crate::{Curve, Finding, Report};
 pub use csv::{spreadsheet_cell, write_rows};
+pub use plot::{Axis, Dot, plot};
 pub use sheet::{Sheet, sheets};
 
 const UNOBSERVED: &str = "-";

@@ -1,25 +1,27 @@
-//! One conversation with a target, timed by the gateway's own stream observer.
+//! A run's conversations with a target.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method};
 use http_body_util::BodyExt;
-use serde_json::{Value, json};
-use tailwise_core::{Endpoint, Moment};
-use tailwise_protocol::{EngineError, StreamEnd, StreamObserver, StreamOptions, sse};
-use tailwise_workload::Call;
+use serde_json::json;
+use tailwise_core::Endpoint;
+use tailwise_protocol::{EngineError, StreamObserver};
+use tailwise_workload::{
+    Call, Lag, MAX_REPLY_BYTES, Schedule, Trace, read_stream, stream_observer,
+};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, timeout};
 
 use crate::Spec;
 use crate::prompts::Prompts;
-use crate::results::Sample;
+use crate::results::{Run, Sample};
 use crate::spec::{duration, milliseconds};
 use crate::target::Target;
 
-const MAX_REPLY_BYTES: usize = 64 << 20;
 const MAX_ERROR_CHARS: usize = 200;
 /// How long after `[DONE]` the body gets to end, so that its connection can be reused.
 const BODY_END_TIMEOUT: Duration = Duration::from_millis(20);
@@ -35,8 +37,40 @@ pub(crate) struct Caller {
 }
 
 impl Caller {
+    /// Adds samples to `run` as they come, so a cancelled run keeps them. It stops early when
+    /// `goes_on` returns false.
+    pub async fn drive(
+        self,
+        trace: Trace,
+        run: &mut Run,
+        mut goes_on: impl FnMut(&Sample) -> bool,
+    ) {
+        let turns = self.spec.turns();
+        let offsets: Vec<_> = trace.calls.iter().step_by(turns).map(|call| call.at).collect();
+        let schedule = match run.concurrency {
+            Some(clients) => Schedule::Closed { clients, count: offsets.len() },
+            None => Schedule::Open { start: self.start, offsets },
+        };
+        let (caller, trace) = (Arc::new(self), Arc::new(trace));
+        let send = move |index: usize, due, samples| {
+            let (caller, trace) = (caller.clone(), trace.clone());
+            async move {
+                let calls = trace.calls.chunks(turns).nth(index).unwrap_or_default();
+                caller.converse(calls, due, &samples).await;
+            }
+        };
+        let observe = |sample| {
+            let goes_on = goes_on(run.requests.push_mut(sample));
+            if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        };
+        let (end, timers) = schedule.run(send, observe).await;
+        let sends = Lag::of(run.requests.iter().map(|sample| duration(sample.late_ms)).collect());
+        run.complete = end.is_continue();
+        run.generator_lag_ms = Some(milliseconds(timers.p99.max(sends.p99)) as f32);
+    }
+
     /// The first turn is timed from `due`, if there is one. A failed turn ends the conversation.
-    pub async fn converse(
+    async fn converse(
         &self,
         turns: &[Call],
         mut due: Option<Instant>,
@@ -56,14 +90,7 @@ impl Caller {
                 ..Sample::default()
             };
             let limit = duration(self.spec.timeout_s * 1e3);
-            let mut observer = StreamObserver::new(&StreamOptions {
-                endpoint: Endpoint::Chat,
-                public_model: &self.target.model,
-                keep_usage: true,
-                choices: 1,
-                cut_count: None,
-                max_event_bytes: MAX_REPLY_BYTES,
-            });
+            let mut observer = stream_observer(&self.target.model);
             let exchange = self.exchange(body, due, nth < turns.len(), &mut observer, &mut sample);
             let reply = timeout(limit, exchange).await;
             let reply = reply.unwrap_or_else(|_| Err(format!("no whole reply within {limit:?}")));
@@ -126,26 +153,9 @@ impl Caller {
                 EngineError::read(&body).message
             ));
         }
-        let mut text = String::new();
-        while observer.end.is_none() {
-            let frame = reply.body.frame().await.transpose().map_err(|error| error.to_string())?;
-            let now = Moment::ORIGIN + due.elapsed();
-            let events = match frame {
-                Some(frame) => observer.feed(now, frame.into_data().unwrap_or_default()),
-                None => observer.close(now),
-            };
-            if wants_text && text.len() < MAX_REPLY_BYTES {
-                text.extend(sse::each_data(&events).filter_map(|data| text_of_event(&data)));
-            }
-        }
+        let read = read_stream(&mut reply.body, observer, due, wants_text).await;
+        let text = read.map_err(|failure| failure.to_string())?;
         sample.observe(observer, due.elapsed());
-        match &observer.end {
-            Some(StreamEnd::Complete) => {}
-            Some(StreamEnd::Failed(error)) => {
-                return Err(format!("an error in the stream: {}", error.message));
-            }
-            _ => return Err("the reply is no whole stream of events".into()),
-        }
         let can_be_reused = !tailwise_engines::quirks(self.target.engine).closes_after_stream;
         if can_be_reused && matches!(timeout(BODY_END_TIMEOUT, reply.body.frame()).await, Ok(None))
         {
@@ -153,10 +163,4 @@ impl Caller {
         }
         Ok(text)
     }
-}
-
-fn text_of_event(data: &[u8]) -> Option<String> {
-    let event: Value = serde_json::from_str(&String::from_utf8_lossy(data)).ok()?;
-    let choice = &event["choices"][0];
-    choice["delta"]["content"].as_str().or(choice["text"].as_str()).map(Into::into)
 }

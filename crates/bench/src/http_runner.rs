@@ -10,7 +10,6 @@ use indicatif::ProgressBar;
 use tailwise_workload::Trace;
 use tokio::time::Instant;
 
-use crate::drive::drive;
 use crate::exchange::Caller;
 use crate::prompts::Prompts;
 use crate::results::{Run, Sample};
@@ -70,11 +69,11 @@ impl HttpRunner {
             salt: fastrand::u64(..),
             start: Instant::now(),
         };
-        drive(caller, trace, run, |sample| {
+        let goes_on = |sample: &Sample| {
             self.bar.inc(1);
             goes_on(sample)
-        })
-        .await;
+        };
+        caller.drive(trace, run, goes_on).await;
     }
 
     fn announce(&self, title: String) {

@@ -1,7 +1,6 @@
 //! Benchmarks of any OpenAI endpoint, and their result files.
 
 mod compare;
-mod drive;
 mod exchange;
 mod findings;
 mod http_runner;

@@ -6,11 +6,10 @@ use std::time::Duration;
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 use tailwise_core::{Labels, Slo};
-use tailwise_workload::TimeUnit;
+use tailwise_workload::{MAX_IN_FLIGHT, TimeUnit};
 
 use crate::Lengths;
 
-pub(crate) const MAX_IN_FLIGHT: u32 = 8192;
 pub(crate) const MAX_REQUESTS: u32 = 1_000_000;
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]

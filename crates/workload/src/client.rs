@@ -1,22 +1,23 @@
-//! One streamed request, on a connection of its own.
+//! Reads streamed replies with the gateway's own stream observer, and sends plain HTTP requests.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::StatusCode;
 use http::header::{CONTENT_TYPE, HOST};
 use http::request::Builder;
-use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
-use tailwise_protocol::sse;
+use tailwise_core::{Endpoint, Moment};
+use tailwise_protocol::{StreamEnd, StreamObserver, StreamOptions, sse};
 use tokio::net::TcpStream;
+use tokio::time::Instant;
 
-pub(crate) const MAX_REPLY_BYTES: usize = 1 << 20;
-const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
+pub const MAX_REPLY_BYTES: usize = 64 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -26,32 +27,67 @@ pub enum Failure {
     Timeout(Duration),
     #[error("status {0}: {1:.200}")]
     Refused(StatusCode, String),
-    #[error("the stream broke: {0:.200}")]
+    #[error("{0:.200}")]
     Broken(String),
 }
 
-/// Returns the reply's text.
-pub(crate) async fn chat(
-    target: SocketAddr,
-    api_key: Option<&str>,
-    session: u64,
-    body: String,
-) -> Result<String, Failure> {
-    let head =
-        Request::post("/v1/chat/completions").header("x-session-id", format!("{session:016x}"));
-    let head = api_key.iter().fold(head, |head, key| head.header("x-api-key", *key));
-    let read = async |reply| streamed_text(&whole(reply).await?);
-    post(target, head, body, REPLY_TIMEOUT, read).await
+/// For a chat or a completion with one choice.
+pub fn stream_observer(model: &str) -> StreamObserver {
+    StreamObserver::new(&StreamOptions {
+        endpoint: Endpoint::Chat,
+        public_model: model,
+        keep_usage: true,
+        choices: 1,
+        cut_count: None,
+        max_event_bytes: MAX_REPLY_BYTES,
+    })
 }
 
-/// Gives a successful reply's body to `read`.
-pub(crate) async fn post<T, F: Future<Output = Result<T, Failure>>>(
+/// Reads up to the stream's last event, with times counted from `due`. Returns the reply's text
+/// only if it is wanted, since that takes a full parse of every event.
+pub async fn read_stream(
+    body: &mut (impl Body<Data = Bytes, Error: std::error::Error + Send + Sync + 'static> + Unpin),
+    observer: &mut StreamObserver,
+    due: Instant,
+    wants_text: bool,
+) -> Result<String, Failure> {
+    let mut text = String::new();
+    while observer.end.is_none() {
+        let frame = body.frame().await.transpose().map_err(transport)?;
+        let now = Moment::ORIGIN + due.elapsed();
+        let events = match frame {
+            Some(frame) => observer.feed(now, frame.into_data().unwrap_or_default()),
+            None => observer.close(now),
+        };
+        if wants_text && text.len() < MAX_REPLY_BYTES {
+            text.extend(sse::each_data(&events).filter_map(|data| text_of_event(&data)));
+        }
+    }
+    match &observer.end {
+        Some(StreamEnd::Complete) => Ok(text),
+        Some(StreamEnd::Failed(error)) => {
+            Err(Failure::Broken(format!("an error in the stream: {}", error.message)))
+        }
+        _ => Err(Failure::Broken("the reply is no whole stream of events".into())),
+    }
+}
+
+fn text_of_event(data: &[u8]) -> Option<String> {
+    let event: Value = serde_json::from_str(&String::from_utf8_lossy(data)).ok()?;
+    let choice = &event["choices"][0];
+    choice["delta"]["content"].as_str().or(choice["text"].as_str()).map(Into::into)
+}
+
+/// Sends a request on a connection of its own, and gives a successful reply to [`read_stream`].
+pub(crate) async fn post(
     target: SocketAddr,
     head: Builder,
     body: String,
     timeout: Duration,
-    read: impl FnOnce(Incoming) -> F,
-) -> Result<T, Failure> {
+    observer: &mut StreamObserver,
+    due: Instant,
+    wants_text: bool,
+) -> Result<String, Failure> {
     let head = head.header(HOST, target.to_string()).header(CONTENT_TYPE, "application/json");
     let request = head.body(Full::new(Bytes::from(body))).map_err(transport)?;
     let whole_exchange = async {
@@ -60,12 +96,15 @@ pub(crate) async fn post<T, F: Future<Output = Result<T, Failure>>>(
         let (mut sender, connection) =
             http1::handshake(TokioIo::new(socket)).await.map_err(transport)?;
         let exchange = async move {
-            let (head, body) = sender.send_request(request).await.map_err(transport)?.into_parts();
-            if head.status.is_success() {
-                read(body).await
-            } else {
-                Err(Failure::Refused(head.status, whole(body).await?))
+            let reply = sender.send_request(request).await.map_err(transport)?;
+            let (head, mut body) = reply.into_parts();
+            if !head.status.is_success() {
+                return Err(Failure::Refused(head.status, whole(body).await?));
             }
+            let text = read_stream(&mut body, observer, due, wants_text).await?;
+            // Hanging up before the body's end would look to the server like a cancellation.
+            whole(body).await?;
+            Ok(text)
         };
         // Not spawned, so that dropping this future closes the socket. The exchange sees its errors.
         tokio::join!(exchange, connection).0
@@ -73,7 +112,7 @@ pub(crate) async fn post<T, F: Future<Output = Result<T, Failure>>>(
     tokio::time::timeout(timeout, whole_exchange).await.map_err(|_| Failure::Timeout(timeout))?
 }
 
-pub(crate) fn transport(error: impl std::error::Error + Send + Sync + 'static) -> Failure {
+fn transport(error: impl std::error::Error + Send + Sync + 'static) -> Failure {
     Failure::Transport(error.into())
 }
 
@@ -82,33 +121,22 @@ async fn whole(body: Incoming) -> Result<String, Failure> {
     Ok(String::from_utf8_lossy(&bytes).into())
 }
 
-fn streamed_text(events: &str) -> Result<String, Failure> {
-    let mut text = String::new();
-    for data in sse::each_data(events.as_bytes()) {
-        if *data == *b"[DONE]" {
-            return Ok(text);
-        }
-        match serde_json::from_slice::<Value>(&data) {
-            Ok(chunk) if chunk["error"].is_null() => {
-                text.extend(chunk["choices"][0]["delta"]["content"].as_str());
-            }
-            _ => return Err(Failure::Broken(String::from_utf8_lossy(&data).into())),
-        }
-    }
-    Err(Failure::Broken("it ended without [DONE]".into()))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn only_a_stream_that_ends_well_gives_text() {
+    #[tokio::test]
+    async fn only_a_stream_that_ends_well_gives_text() {
         let text = ": ping\n\ndata: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n".repeat(2);
-        assert_eq!(streamed_text(&format!("{text}data: [DONE]\n\n")).unwrap(), "aa");
-        assert!(streamed_text(&text).is_err());
-        assert!(
-            streamed_text(&format!("{text}data: {{\"error\":1}}\n\ndata: [DONE]\n\n")).is_err()
-        );
+        for (ending, expected) in [
+            ("data: [DONE]\n\n", "aa"),
+            ("", "the reply is no whole stream of events"),
+            ("data: {\"error\":\"lost\"}\n\ndata: [DONE]\n\n", "an error in the stream: lost"),
+        ] {
+            let mut body = Full::new(Bytes::from(text.clone() + ending));
+            let read =
+                read_stream(&mut body, &mut stream_observer("m"), Instant::now(), true).await;
+            assert_eq!(read.unwrap_or_else(|failure| failure.to_string()), expected);
+        }
     }
 }

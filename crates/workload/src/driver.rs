@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 
 use fastrand::Rng;
+use http::Request;
 use serde_json::json;
 use tokio::task::JoinSet;
 use tokio::time::{Duration, Instant, sleep, sleep_until};
@@ -11,6 +12,8 @@ use tokio::time::{Duration, Instant, sleep, sleep_until};
 use crate::chat::{Conversation, Generator};
 use crate::client;
 use crate::random::exponential;
+
+const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Streamed multi-turn chat against an OpenAI server, over plain HTTP.
 #[derive(Clone, Debug)]
@@ -71,7 +74,13 @@ async fn converse(load: ChatLoad, conversation: Conversation) {
         let body = json!({
             "model": model, "messages": messages, "max_tokens": turn.reply_tokens, "stream": true,
         });
-        match client::chat(target, api_key.as_deref(), conversation.id, body.to_string()).await {
+        let mut head = Request::post("/v1/chat/completions")
+            .header("x-session-id", format!("{:016x}", conversation.id));
+        if let Some(key) = &api_key {
+            head = head.header("x-api-key", key);
+        }
+        let (body, stream) = (body.to_string(), &mut client::stream_observer(&model));
+        match client::post(target, head, body, REPLY_TIMEOUT, stream, Instant::now(), true).await {
             Ok(reply) => messages.push(json!({"role": "assistant", "content": reply})),
             Err(failure) => return tracing::warn!("a generated request failed: {failure}"),
         }

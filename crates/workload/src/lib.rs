@@ -6,9 +6,11 @@ mod driver;
 mod prose;
 pub mod random;
 mod replay;
+mod schedule;
 mod trace;
 
-pub use client::Failure;
+pub use client::{Failure, MAX_REPLY_BYTES, read_stream, stream_observer};
 pub use driver::{ChatLoad, InvalidLoad};
-pub use replay::{Api, Lag, Lateness, Replay, Timing};
+pub use replay::{Api, Lateness, Replay, Timing};
+pub use schedule::{Lag, MAX_IN_FLIGHT, Schedule};
 pub use trace::{Call, Excerpt, Pattern, Reading, Recording, TimeUnit, Trace, TraceError};

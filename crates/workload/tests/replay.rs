@@ -80,6 +80,15 @@ async fn a_send_waits_for_no_reply_and_a_break_ends_the_run() {
 }
 
 #[tokio::test]
+async fn a_reply_of_another_length_fails() {
+    let (_engine, replay) = engine_and_replay("vllm-4090", 1000.0).await;
+    // The engine stops where its context ends.
+    let context = "vllm-4090".parse::<Profile>().unwrap().context;
+    let all = results(&replay, &trace(&[(context - 10, &[1; 1000])])).await;
+    assert_eq!(all[0].as_ref().unwrap_err().to_string(), "10 tokens came, not 70");
+}
+
+#[tokio::test]
 async fn a_reply_that_takes_too_long_fails() {
     let (_engine, replay) = engine_and_replay("vllm-4090", 0.001).await;
     let replay = Replay { timeout: Duration::from_millis(20), ..replay };

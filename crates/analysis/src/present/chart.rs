@@ -2,13 +2,12 @@
 
 use maud::{Markup, html};
 
+use super::plot::{Axis, Dot, plot};
 use super::text::printable;
 use crate::findings::in_context;
 use crate::{Curve, Row};
 
 const SIZE: (f64, f64) = (480.0, 270.0);
-/// Left, top, right and bottom.
-const PLOT: [f64; 4] = [56.0, 10.0, 466.0, 226.0];
 
 pub(super) struct Kind {
     title: &'static str,
@@ -54,68 +53,26 @@ pub(super) fn chart(kind: &Kind, curves: &[&Curve]) -> Option<Markup> {
     let highest =
         points().filter_map(kind.value).reduce(f64::max).filter(|highest| *highest > 0.0)?;
     let doublings = points().map(Row::concurrency).fold(2.0, f64::max).log2().ceil();
-    let step = round_up(highest / 5.0);
-    let steps = (highest / step).ceil();
-    let [left, top, right, bottom] = PLOT;
-    let x = |concurrency: f64| left + (right - left) * concurrency.max(1.0).log2() / doublings;
-    let y = |value: f64| bottom - (bottom - top) * value / (steps * step);
-
-    let digits = (-step.log10()).ceil().max(0.0) as usize;
-    let label = |x: f64, below: f64, text: &str| {
-        html! { text x=(coordinate(x)) y=(bottom + below) text-anchor="middle" { (text) } }
+    let ticks = (0..=doublings as i32).map(|nth| (nth.into(), 2f64.powi(nth).to_string()));
+    let axes = [Axis(ticks.collect()), Axis::from_zero(highest, 5.0)];
+    let dots = |curve: &&Curve| {
+        let dot = |row: &Row| {
+            Some(Dot {
+                x: row.concurrency().max(1.0).log2(),
+                y: (kind.value)(row)?,
+                is_hollow: row.slo_held == Some(false),
+                tooltip: printable(&format!("{}: {}", curve.backend, in_context(row))),
+            })
+        };
+        curve.sound_points().filter_map(dot).collect()
     };
-    let axes = html! {
-        @for value in (0..=steps as u32).map(|nth| f64::from(nth) * step) {
-            line x1=(left) x2=(right) y1=(coordinate(y(value))) y2=(coordinate(y(value))) {}
-            text x=(left - 8.0) y=(coordinate(y(value) + 4.0)) text-anchor="end" {
-                (format!("{value:.digits$}"))
-            }
-        }
-        @for concurrency in (0..=doublings as i32).map(|nth| 2f64.powi(nth)) {
-            (label(x(concurrency), 18.0, &concurrency.to_string()))
-        }
-        (label((left + right) / 2.0, 38.0, "requests at once"))
-    };
-    let position = |row: &Row| Some((x(row.concurrency()), y((kind.value)(row)?)));
+    let series: Vec<_> = curves.iter().map(dots).collect();
     Some(html! {
         figure {
             figcaption { (kind.title) small { (kind.unit) } }
             svg viewBox={ "0 0 " (SIZE.0) " " (SIZE.1) } role="img" aria-label=(kind.title) {
-                (axes)
-                @for (nth, curve) in curves.iter().enumerate() {
-                    g class={ "s" (nth) } { (series(curve, position)) }
-                }
+                (plot(SIZE, "requests at once", axes, &series))
             }
         }
     })
-}
-
-/// One curve's line, and a dot with a tooltip for each of its points.
-fn series(curve: &Curve, position: impl Fn(&Row) -> Option<(f64, f64)>) -> Markup {
-    let points: Vec<_> =
-        curve.sound_points().filter_map(|row| Some((row, position(row)?))).collect();
-    let line: String = points.iter().map(|(_, (x, y))| format!("{x:.1},{y:.1} ")).collect();
-    html! {
-        polyline points=(line) {}
-        @for (row, (x, y)) in points {
-            @let class = (row.slo_held == Some(false)).then_some("missed");
-            circle cx=(coordinate(x)) cy=(coordinate(y)) r="4" class=[class] {
-                title { (printable(&format!("{}: {}", curve.backend, in_context(row)))) }
-            }
-        }
-    }
-}
-
-fn coordinate(pixels: f64) -> String {
-    format!("{pixels:.1}")
-}
-
-/// To 1, 2 or 5 times a power of ten.
-fn round_up(value: f64) -> f64 {
-    let decade = 10f64.powf(value.log10().floor());
-    [1.0, 2.0, 5.0]
-        .map(|digit| digit * decade)
-        .into_iter()
-        .find(|round| *round >= value)
-        .unwrap_or(10.0 * decade)
 }
