@@ -175,7 +175,7 @@ fn assert_fits(value: &Value, schema: &Value, description: &Value) {
 }
 
 #[test]
-fn every_operation_answers_as_the_openapi_description_says_and_only_with_the_token() {
+fn every_described_operation_succeeds_as_described_only_with_the_token_and_no_other_method_does() {
     let mocks = [("x", Face::Vllm), ("added", Face::Ollama), ("y", Face::Generic)]
         .map(|(name, face)| Mock::new(name, face));
     let config = "admin.token = 'token'\n\
@@ -190,9 +190,7 @@ fn every_operation_answers_as_the_openapi_description_says_and_only_with_the_tok
     let description = gateway.call_admin(&Request::get("/api/openapi.json").key("token")).json();
     let mut operations = 0;
     for (path, methods) in description["paths"].as_object().unwrap() {
-        for (method, operation) in
-            methods.as_object().unwrap().iter().filter(|it| it.0 != "parameters")
-        {
+        for method in ["get", "put", "post", "patch", "delete"] {
             let name = if method == "put" || method == "delete" { "added" } else { "x" };
             let path = path.replace("{name}", name).replace("{id}", name).replace("{arm}", "new");
             let mut request = Request::new(&method.to_uppercase(), &path);
@@ -207,8 +205,13 @@ fn every_operation_answers_as_the_openapi_description_says_and_only_with_the_tok
                 &description,
             );
             let reply = gateway.call_admin(&request.key("token"));
+            let Some(operation) = methods.get(method) else {
+                reply.assert_error(404, "not_found");
+                assert_has(&reply.body, "no such route or method");
+                continue;
+            };
             let described = &operation["responses"][reply.status.to_string()];
-            assert!(described.is_object(), "{method} {path}: {reply:?}");
+            assert!(reply.status < 300 && described.is_object(), "{method} {path}: {reply:?}");
             if let Some(content) = described["content"].get("application/json") {
                 assert_fits(&reply.json(), &content["schema"], &description);
             }

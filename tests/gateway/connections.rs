@@ -175,3 +175,11 @@ fn a_client_that_never_finishes_its_headers_is_dropped() {
         assert!(client.is_dropped_by_server(), "{start:?}");
     }
 }
+
+/// Nagle's algorithm would hold a token for 40 ms, until the last one was acknowledged.
+#[tokio::test]
+async fn an_accepted_socket_sends_without_delay() {
+    let listener = tailwise_gateway::bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let _client = Client::connect(listener.local_addr().unwrap());
+    assert!(listener.accept().await.unwrap().0.nodelay().unwrap());
+}

@@ -21,7 +21,9 @@ fn it_is_called_at_its_own_path_with_its_own_header_and_no_list_of_models() {
         forward_headers = ['X-Title']",
         mock.url()
     );
-    let gateway = Gateway::over(&[], &config);
+    let local = [Mock::new("local", Face::Generic)];
+    local[0].page("/v1/models", 200, json!({"data": [{"id": "other"}]}));
+    let gateway = Gateway::over(&local, &config);
     let request =
         chat("Hi").header("x-openwebui-user-email", "a@example.com").header("x-title", "t");
     gateway.call(&request).served_by();
@@ -30,7 +32,9 @@ fn it_is_called_at_its_own_path_with_its_own_header_and_no_list_of_models() {
     let names = ["api-key", "authorization", "x-openwebui-user-email", "x-title"];
     assert_eq!(names.map(|name| post.head.header(name)), [Some("made-up"), None, None, Some("t")]);
     assert!(!gateway.admin_json("/api/backends").to_string().contains("secret"));
-    pause(2500);
+    let probes = || local[0].hits("/v1/models");
+    let before = probes();
+    wait_until("a local engine is probed twice more", || probes() >= before + 2);
     assert_eq!(mock.seen().len(), 2);
 }
 

@@ -44,13 +44,13 @@ fn labels_are_carried_into_reports_by_backend() {
 }
 
 #[test]
-fn kill_9_loses_at_most_the_last_second_and_a_restart_carries_on() {
+fn kill_9_loses_no_record_that_was_counted_as_written_and_a_restart_carries_on() {
     let mocks = Mock::fleet(["a"]);
     let mut gateway = Gateway::over(&mocks, "");
     for _ in 0..20 {
         gateway.call(&chat("Hi")).served_by();
     }
-    pause(1000);
+    gateway.wait_for_metric("journal_records_total", 20);
     gateway.call(&chat("Hi")).served_by();
     gateway.process.signal(Signal::KILL);
     assert_eq!(gateway.process.exit_code(), None);

@@ -74,11 +74,18 @@ fn an_address_that_keeps_guessing_is_slowed_and_its_valid_key_is_not() {
         (0..40).map(|n| gateway.open(&chat("Hi").key(&n.to_string()))).collect();
     gateway.wait_for_metric("auth_failures_total", 40);
     gateway.process.wait_for("wrong keys keep coming");
-    let began = std::time::Instant::now();
-    let mut slowed = gateway.open(&chat("Hi").key("wrong"));
-    gateway.call(&chat("Hi").key("old-key")).served_by();
-    slowed.finish().assert_error(401, "invalid_api_key");
-    assert!(began.elapsed().as_secs() >= 2);
+    // A valid key that was slowed as well could never overtake an earlier guess. A busy machine
+    // only prevents that at times.
+    wait_until("the valid key overtakes a guess", || {
+        let (began, failures) = (std::time::Instant::now(), gateway.metric("auth_failures_total"));
+        let mut slowed = gateway.open(&chat("Hi").key("wrong"));
+        gateway.wait_for_metric("auth_failures_total", failures as u32 + 1);
+        gateway.call(&chat("Hi").key("old-key")).served_by();
+        let has_overtaken = slowed.has_heard_nothing();
+        slowed.finish().assert_error(401, "invalid_api_key");
+        assert!(began.elapsed().as_secs() >= 2);
+        has_overtaken
+    });
     guesses.iter_mut().for_each(|guess| guess.finish().assert_error(401, "invalid_api_key"));
 }
 

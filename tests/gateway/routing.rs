@@ -133,12 +133,19 @@ fn a_session_id_keeps_unlike_prompts_together() {
 
 #[test]
 fn slo_learns_which_backend_is_slow() {
-    let mocks = Mock::fleet(["fast", "slow"]);
-    let gateway = Setup { flags: "--slo ttft=300ms", ..Setup::new(&mocks, "") }.start();
-    mocks[1].answer(|call| {
-        pause(800);
-        call.ok();
-    });
-    let served = (0..30).map(|topic| gateway.call(&stream(&words(topic, 400))).served_by());
-    assert!(served.filter(|backend| backend == "slow").count() <= 5);
+    // Both ways round, so that a habit of choosing the first backend does not pass.
+    for slow in [0, 1] {
+        let mocks = Mock::fleet(["a", "b"]);
+        let gateway = Setup { flags: "--slo ttft=300ms", ..Setup::new(&mocks, "") }.start();
+        mocks[slow].answer(|call| {
+            pause(800);
+            call.ok();
+        });
+        // A busy machine may make the other look slow too, but only for a while.
+        let mut topics = 0..;
+        wait_until("20 requests in a row avoid it", || {
+            let serve = |topic| gateway.call(&stream(&words(topic, 400))).served_by();
+            topics.by_ref().take(20).map(serve).all(|backend| backend != mocks[slow].name)
+        });
+    }
 }

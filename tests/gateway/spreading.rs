@@ -1,7 +1,5 @@
 //! Load is counted on every path, from dispatch, and no policy herds.
 
-use std::time::{Duration, Instant};
-
 use crate::support::*;
 
 const ROOMY: &str = "backends.a.slots = 64\nbackends.b.slots = 64\nbackends.c.slots = 64\n";
@@ -128,32 +126,13 @@ fn probes_and_load_reports_leave_the_count_of_running_streams_alone() {
 }
 
 #[test]
-fn a_token_does_not_wait_for_the_last_ones_acknowledgement() {
-    let mocks = Mock::fleet(["a"]);
-    let (gateway, gate) = (Gateway::over(&mocks, ""), Gate::on(&mocks));
-    let (mut kept, mut quick_in_a_row) = (Some(Client::connect(gateway.api)), 0);
-    // Nagle's algorithm would cost 40 ms on a reused connection each time, and a busy machine
-    // only at times.
-    wait_until("five streams in a row were not held up", || {
-        let started = Instant::now();
-        let (mut client, mut call) = (kept.take().unwrap().send(&stream("Hi")), gate.next());
-        call.begin(&token("one"));
-        client.read_until("one");
-        call.finish();
-        client.finish().served_by();
-        let is_quick = started.elapsed() < Duration::from_millis(35);
-        (kept, quick_in_a_row) = (Some(client), if is_quick { quick_in_a_row + 1 } else { 0 });
-        quick_in_a_row == 5
-    });
-}
-
-#[test]
 fn a_burst_spreads_while_every_backend_is_in_a_long_prefill() {
     let mocks = Mock::fleet(["a", "b", "c"]);
     let (gateway, gate) =
         (Setup { flags: "", ..Setup::new(&mocks, ROOMY) }.start(), Gate::on(&mocks));
     let send = |topic| (gateway.open(&stream(&words(topic, 50))), gate.next());
     let _early: Vec<_> = (0..7).map(send).collect();
+    // Past the default target for the first token, so that every backend looks late.
     pause(2500);
     let late: Vec<_> = (7..30).map(send).collect();
     let spread = shares(late.iter().map(|(_, call)| call.backend));

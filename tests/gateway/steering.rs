@@ -66,6 +66,8 @@ fn reject_answers_503_where_defer_waits() {
             assert_eq!(gateway.column("outcome", 1), json!(["rejected"]));
             assert_eq!(explain(&gateway, "second").json()["error_code"], "overloaded");
         } else {
+            gateway.wait_for_metric("queued_requests", 1);
+            // Past the default target for the first token. Any longer wait gives the same reason.
             pause(2500);
             running.ok();
             gate.next().ok();
@@ -83,8 +85,10 @@ fn a_slowdown_and_the_recovery_are_logged_and_shown() {
         wait_until(what, || gateway.call(&stream("Hi")).served_by() == "a" && is_so());
     };
     answer_after(&mocks[0], 30);
+    let began = std::time::Instant::now();
     (0..40).for_each(|_| serve_until("a reply", &|| true));
-    answer_after(&mocks[0], 300);
+    // The usual time includes this machine's own delays, so the slowdown is a multiple of it.
+    answer_after(&mocks[0], 10 * began.elapsed().as_millis() as u64 / 40);
     serve_until("the slowdown", &|| gateway.metric("backend_slowed") == 1.0);
     gateway.process.wait_for("backend has slowed");
     answer_after(&mocks[0], 0);

@@ -1,4 +1,7 @@
 import json
+import statistics
+
+import pytest
 
 from harness.engine import MODEL
 from harness.gateway import tailwise, write_config
@@ -36,18 +39,26 @@ def test_a_live_experiment_of_llamacpp_against_ollama_has_a_report(pool, start_g
         arm, reply = turn(opening)
         assert turn(opening + reply + user("Go on."))[0] == arm
         arms.append(arm)
-    gateway.records(2 * CONVERSATIONS)
+    tpots_ms = {engine.kind: [] for engine in engines}
+    for record in gateway.records(2 * CONVERSATIONS):
+        if record["tpot_us"] is not None:
+            tpots_ms[record["backend"]].append(record["tpot_us"] / 1000)
 
     command = ["experiment", "report", "engines", "--config", config, "--data-dir", gateway.data]
     print(tailwise(*command, cwd=tmp_path).stdout)
     report = json.loads(tailwise(*command, "--format", "json", cwd=tmp_path).stdout)
     assert report["verdict"] != "invalid"
     effect = report["arms"][1]["comparison"]["effect"]
-    assert effect["low"] < effect["estimate"] < effect["high"]
+    control, other = (statistics.geometric_mean(tpots_ms[kind]) for kind in ("llamacpp", "ollama"))
+    assert 1 + effect["estimate"] == pytest.approx(other / control, rel=0.01)
     for arm in report["arms"]:
         count = arms.count(arm["name"])
         assert (arm["conversations"], arm["requests"], arm["errors"]) == (count, 2 * count, 0)
         assert (arm["engines"], arm["quantizations"]) == ([arm["name"]], ["Q8_0"])
-        assert arm["tpot_ms"]["p99"] >= arm["tpot_ms"]["p50"] > 0
+        percentiles = statistics.quantiles(tpots_ms[arm["name"]], n=100, method="inclusive")
+        for percent in (50, 99):
+            assert arm["tpot_ms"][f"p{percent}"] == pytest.approx(
+                percentiles[percent - 1], rel=0.01
+            )
     assert report["arms"][0]["cache_hit_rate"] > 0
     assert "tpot_ms.p50" in report["arms"][1]["differences"]

@@ -53,7 +53,11 @@ async fn arrivals_do_not_wait_for_replies_but_stop_at_the_limit_and_end_on_drop(
     let driver = tokio::spawn(load.run());
     let held = |load: &Load| load.running + load.waiting;
     first_load(&engine, |load| held(load) >= 5).await;
-    sleep(Duration::from_millis(200)).await;
+    // A paused clock moves only when every task is idle, so about 200 arrivals get their turn
+    // however slow the machine is.
+    tokio::time::pause();
+    sleep(Duration::from_secs(2)).await;
+    tokio::time::resume();
     assert_eq!(held(&engine.load()), 5);
     driver.abort();
     first_load(&engine, |load| held(load) == 0).await;

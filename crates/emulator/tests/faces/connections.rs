@@ -23,6 +23,8 @@ async fn only_vllm_sends_headers_before_the_first_token() {
         let mut connection = Connection::open(&engine).await;
         let head = connection.send(Method::POST, CHAT, streamed_chat()).await;
         wait_until(&engine, |load| load.running == 1).await;
+        // The engine shares this thread, so any headers are out once it has answered another call.
+        models(&mut Connection::open(&engine).await).await;
         let wait = if early { TIMEOUT } else { Duration::from_millis(100) };
         assert_eq!(timeout(wait, head).await.is_ok(), early, "{profile}");
     }

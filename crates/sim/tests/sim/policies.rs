@@ -31,8 +31,9 @@ fn with_spare_capacity_there_is_no_delay_and_lower_latency() {
     assert!(mean_ttft(&steered) < mean_ttft(&plain) / 2);
 }
 
+/// This says nothing of agents in a closed loop whose long prompts outgrow the fleet's memory.
 #[test]
-fn the_cache_does_not_collapse_when_memory_is_short() {
+fn an_open_loop_of_short_prompts_loses_under_15_points_of_cache_hits_when_memory_is_short() {
     let roomy = run(&scenario("uniform"), Pattern::Agent, 1500, 10.0).cache_hit_rate();
     let mut tight = scenario("uniform");
     tight.fleet.iter_mut().for_each(|profile| profile.kv_tokens = 130_000);

@@ -5,7 +5,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tailwise_store::journal::{Journal, Options, Stats};
 use tempfile::tempdir;
 
-use crate::support::{numbered, numbers, open, sql, wait_until};
+use crate::support::{numbered, numbers, open, sql, wait_until, wait_until_writer_is_blocked};
 
 #[test]
 fn a_write_error_costs_records_until_it_passes() {
@@ -57,8 +57,8 @@ fn records_wait_out_a_lock_up_to_max_pending() {
     let holder = sql(dir.path());
     holder.execute_batch("BEGIN IMMEDIATE").unwrap();
     (0..3).for_each(|number| journal.append(numbered(number)));
-    // Long enough for the writer to take these three and to time out on the lock once.
-    std::thread::sleep(std::time::Duration::from_millis(1500));
+    // The three are then in its batch, where they must still count.
+    wait_until_writer_is_blocked(dir.path());
     (3..10).for_each(|number| journal.append(numbered(number)));
     assert_eq!(journal.stats(), Stats { written: 0, dropped: 6 });
 

@@ -4,7 +4,9 @@ use tailwise_core::Record;
 use tailwise_store::journal::{Journal, Options, Stats};
 use tempfile::tempdir;
 
-use crate::support::{bulky, bytes_in, numbered, numbers, sql, wait_until, write};
+use crate::support::{
+    bulky, bytes_in, numbered, numbers, sql, wait_until, wait_until_writer_is_blocked, write,
+};
 
 const LIMIT: u64 = Options::MIN_BYTES;
 const HOUR: Duration = Duration::from_hours(1);
@@ -73,10 +75,8 @@ fn a_reader_that_never_lets_go_cannot_make_the_log_outgrow_the_limit() {
     let reader = sql(dir.path());
     reader.execute_batch("BEGIN; SELECT count(*) FROM requests").unwrap();
     (0..3000).for_each(|number| journal.append(bulky(number)));
-    wait_until(|| bytes_in(dir.path()) >= LIMIT / 4);
-    // Time in which an unchecked writer would write them all.
-    std::thread::sleep(Duration::from_millis(1500));
-    assert!(bytes_in(dir.path()) < LIMIT / 2);
+    wait_until_writer_is_blocked(dir.path());
+    assert!((LIMIT / 4..LIMIT / 2).contains(&bytes_in(dir.path())));
 
     drop(reader);
     journal.close();

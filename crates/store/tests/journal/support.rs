@@ -1,6 +1,7 @@
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use fastrand::Rng;
@@ -136,4 +137,21 @@ pub fn random(rng: &mut Rng) -> Record {
         verdict: *rng.choice(Verdict::ALL).unwrap(),
         prefix_hashes: (0..rng.usize(..1000) >> rng.u32(..10)).map(|_| rng.u64(..)).collect(),
     }
+}
+
+/// Returns once the writer has warned that another program keeps it from the journal in `dir`.
+#[track_caller]
+pub fn wait_until_writer_is_blocked(dir: &Path) {
+    // The writer has its own thread, so the subscriber is global and every test shares its file.
+    static LOG: LazyLock<Arc<fs::File>> = LazyLock::new(|| {
+        let file = Arc::new(tempfile::tempfile().unwrap());
+        tracing_subscriber::fmt().with_writer(file.clone()).init();
+        file
+    });
+    let warning = format!("another program holds {}", dir.display());
+    wait_until(|| {
+        let mut log = vec![0; LOG.metadata().unwrap().len() as usize];
+        LOG.read_exact_at(&mut log, 0).unwrap();
+        String::from_utf8_lossy(&log).contains(&warning)
+    });
 }
