@@ -16,13 +16,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rig.checks import Check, check_journal, check_memory, check_metrics, check_replies, some
-from rig.havoc import Havoc, Stub
-from rig.load import Loader, build
-from rig.processes import raise_file_limit, reserved_ports, unwind_on_sigterm
-from rig.proxies import Tailwise, new_site, running_at
-from rig.tables import print_table
-from rig.usage import resident_megabytes
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from harness.bench.checks import (
+    Check,
+    check_journal,
+    check_memory,
+    check_metrics,
+    check_replies,
+    some,
+)
+from harness.bench.havoc import Havoc, Stub
+from harness.bench.load import Loader, build
+from harness.bench.machine import raise_file_limit, unwind_on_sigterm
+from harness.bench.proxies import Tailwise, new_site, running_at
+from harness.bench.tables import print_table
+from harness.bench.usage import resident_megabytes
+from harness.process import reserved_ports
 
 CLIENTS = 512
 TICK_S = 0.1
@@ -92,6 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--binary", type=Path, help="check this instead of a new release build")
+    add("--loader", type=Path, help="use this instead of a new build of benches/load")
     add("--requests", type=int, default=1_000_000, help="(default 1,000,000)")
     add("--per-second", type=int, default=5000, help=f"while under {CLIENTS} are open (5,000)")
     add("--backends", type=int, default=4, help="(default 4)")
@@ -104,7 +115,9 @@ def main() -> None:
         parser.error("it needs a request, a rate and two backends")
 
     binary = args.binary.resolve() if args.binary else build("tailwise", not args.debug)
-    loader = Loader(build("tailwise-load", not args.debug))
+    loader = Loader(
+        args.loader.resolve() if args.loader else build("tailwise-load", not args.debug)
+    )
     raise_file_limit()
     checks = run(args, binary, loader)
     rows = ([it.label, str(it.found), "ok" if it.passed else "FAILED"] for it in checks)

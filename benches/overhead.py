@@ -7,21 +7,26 @@ import statistics
 import sys
 from pathlib import Path
 
-from rig.alone import ALONE
-from rig.compared import CLOSED_LOADS, COMPARED, CORE_USED, FIXED_LOADS, Bench, Figures
-from rig.load import Loader, build
-from rig.processes import raise_file_limit, set_core_aside, unwind_on_sigterm
-from rig.proxies import ROUTER_FLAGS, Haproxy, Nginx, Proxy, Router, Tailwise, running
-from rig.tables import number, print_table, spread
-from rig.tailwise import ENGINES
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-BASELINE = "nginx"
-USUAL = [BASELINE, "haproxy", "tailwise", "tailwise-gpt2", *ROUTER_FLAGS]
+from harness.bench.alone import ALONE
+from harness.bench.compared import CLOSED_LOADS, COMPARED, CORE_USED, FIXED_LOADS, Bench, Figures
+from harness.bench.load import Loader, build
+from harness.bench.machine import raise_file_limit, set_core_aside, unwind_on_sigterm
+from harness.bench.proxies import ROUTER_FLAGS, Haproxy, Nginx, Proxy, Router, Tailwise, running
+from harness.bench.tables import number, print_table, spread
+from harness.engine import GPT2
+
+NGINX = "nginx"
+BASELINE = "baseline"
+# The contenders that the others are divided by, and the Markdown style of each ratio.
+REFERENCES = {NGINX: ("bold", "**"), BASELINE: ("italics", "*")}
+USUAL = [NGINX, "haproxy", "tailwise", "tailwise-gpt2", *ROUTER_FLAGS]
 LOADS = FIXED_LOADS | CLOSED_LOADS
 BACKENDS = 2
 COLUMNS_A_TABLE = 7
 BUSY_PERCENT = 90
-SMOKE = {"contenders": [BASELINE, "tailwise"], "seconds": 0.2, "repeats": 1}
+SMOKE = {"contenders": [NGINX, "tailwise"], "seconds": 0.2, "repeats": 1}
 
 Runs = dict[str, list[Figures]]
 
@@ -30,7 +35,7 @@ def contenders(names: list[str], binary: Path, tokenizer: Path) -> dict[str, Pro
     if "tailwise-gpt2" in names and not tokenizer.exists():
         sys.exit(f"{tokenizer} is missing: tests/real/run installs it, or pass --tokenizer")
     known: dict[str, Proxy] = {
-        BASELINE: Nginx(),
+        NGINX: Nginx(),
         "haproxy": Haproxy(),
         "tailwise": Tailwise(binary),
         "tailwise-gpt2": Tailwise(binary, tokenizer=tokenizer),
@@ -58,17 +63,24 @@ def compare(bench: Bench, proxies: dict[str, Proxy], measures: list[str], repeat
 def print_comparison(runs: Runs) -> None:
     def cell(name: str, column: str) -> str:
         own = [figures[column] for figures in runs[name]]
-        base = [figures[column] for figures in runs.get(BASELINE, [])]
-        if name == BASELINE or column == CORE_USED or min(base, default=0) <= 0:
-            return spread(own)
-        ratio = statistics.median(a / b for a, b in zip(own, base, strict=True))
-        return f"{spread(own)}, **{ratio:.2f}x**"
+        parts = [spread(own)]
+        for reference, (_, mark) in REFERENCES.items():
+            base = [figures[column] for figures in runs.get(reference, [])]
+            if name != reference and column != CORE_USED and min(base, default=0) > 0:
+                ratio = statistics.median(a / b for a, b in zip(own, base, strict=True))
+                parts.append(f"{mark}{ratio:.2f}x{mark}")
+        return ", ".join(parts)
 
     columns = list(next(iter(runs.values()))[0])
     for first in range(0, len(columns), COLUMNS_A_TABLE):
         shown = columns[first : first + COLUMNS_A_TABLE]
         print_table(["", *shown], ([name, *(cell(name, it) for it in shown)] for name in runs))
-    print(f"Medians and ranges; in bold, the median ratio to {BASELINE} in the same repeat.\n")
+    keys = [
+        f"in {style}, the median ratio to {reference} in the same repeat"
+        for reference, (style, _) in REFERENCES.items()
+        if reference in runs
+    ]
+    print("; ".join(["Medians and ranges", *keys]) + ".\n")
     if CORE_USED in columns:
         used = {name: statistics.median(it[CORE_USED] for it in runs[name]) for name in runs}
         if unsaturated := ", ".join(name for name in runs if used[name] < BUSY_PERCENT):
@@ -98,7 +110,9 @@ def arguments() -> argparse.Namespace:
     add = parser.add_argument
     measures = [*COMPARED, *ALONE]
     add("--binary", type=Path, help="measure this instead of a new release build")
-    add("--tokenizer", type=Path, default=ENGINES / "models/gpt2/tokenizer.json", help="GPT-2's")
+    add("--baseline", type=Path, metavar="PATH", help="an older binary to compare with")
+    add("--loader", type=Path, help="use this instead of a new build of benches/load")
+    add("--tokenizer", type=Path, default=GPT2 / "tokenizer.json", help="GPT-2's")
     add("--contenders", nargs="+", choices=[*USUAL, "tailwise-tenants"], default=USUAL)
     add("--measures", nargs="+", choices=measures, default=measures)
     add("--seconds", type=float, default=1, help="of each load (default 1)")
@@ -110,16 +124,22 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if not 0 < args.seconds < math.inf or args.repeats < 1:
         parser.error("--seconds and --repeats must be positive")
-    if args.steady and len(args.contenders) != 1:
-        parser.error("--steady needs exactly one of --contenders")
+    if args.steady and (len(args.contenders) != 1 or args.baseline):
+        parser.error("--steady needs exactly one of --contenders, and no --baseline")
+    if args.baseline and not args.baseline.is_file():
+        parser.error(f"--baseline: {args.baseline} is not a file")
     return args
 
 
 def main() -> None:
     args = arguments()
     binary = args.binary.resolve() if args.binary else build("tailwise", not args.smoke)
-    loader = Loader(build("tailwise-load", not args.smoke))
+    loader = Loader(
+        args.loader.resolve() if args.loader else build("tailwise-load", not args.smoke)
+    )
     proxies = contenders(args.contenders, binary, args.tokenizer.resolve())
+    if args.baseline:
+        proxies[BASELINE] = Tailwise(args.baseline.resolve())
     raise_file_limit()
     core = set_core_aside()
     with loader.stubs(BACKENDS) as backends:

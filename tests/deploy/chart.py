@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from support import DEPLOY, HERE, run
+
+from harness.deploy import DEPLOY
+from harness.process import run
 
 CHART = DEPLOY / "helm/tailwise"
-VALUES = HERE / "values"
+VALUES = Path(__file__).with_name("values")
 # The Secret that values/external-redis.yaml leaves to its user.
 EXISTING = {"mine": {"admin-token": "a-token", "redis-url": "redis://redis:6379"}}
 

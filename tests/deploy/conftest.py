@@ -1,5 +1,7 @@
 import pytest
-from support import ANY_PORTS, start
+
+from harness.gateway import ANY_PORTS
+from harness.process import start
 
 
 def pytest_addoption(parser):

@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import ANY_PORTS, DEPLOY, FLUSH_S, CommandError, check_config, run, seconds, start
+
+from harness.deploy import DEPLOY, FLUSH_S, check_config, seconds
+from harness.gateway import ANY_PORTS
+from harness.process import CommandError, run, start
 
 FOLDER = DEPLOY / "compose"
 CONFIG = FOLDER / "gateway/tailwise.toml"

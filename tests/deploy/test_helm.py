@@ -5,17 +5,11 @@ import kubernetes_validate
 import pytest
 import yaml
 from chart import CHART, VALUES, Release
-from support import (
-    ANY_PORTS,
-    DEPLOY,
-    FLUSH_S,
-    CommandError,
-    chat,
-    check_config,
-    fetch,
-    run,
-    start,
-)
+
+from harness.deploy import DEPLOY, FLUSH_S, chat, check_config
+from harness.gateway import ANY_PORTS
+from harness.process import CommandError, run, start
+from harness.web import fetch
 
 each_value_set = pytest.mark.parametrize("values", sorted(it.stem for it in VALUES.iterdir()))
 

@@ -5,7 +5,10 @@ import re
 import shutil
 import tomllib
 
-from support import ANY_PORTS, DEPLOY, ROOT, chat, run, start
+from harness import ROOT
+from harness.deploy import DEPLOY, chat
+from harness.gateway import ANY_PORTS
+from harness.process import run, start
 
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 

@@ -1,4 +1,5 @@
-from support import ROOT, run
+from harness import ROOT
+from harness.process import run
 
 
 def test_dependencies_pass_cargo_deny():

@@ -4,14 +4,20 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
 import yaml
 from chart import Release
-from support import ANY_PORTS, DEPLOY, HERE, chat, fetch, free_port, run, start
+
+from harness.deploy import DEPLOY, chat
+from harness.gateway import ANY_PORTS
+from harness.process import free_port, run, start
+from harness.web import fetch
 
 ALERTS = DEPLOY / "prometheus/alerts.yml"
+ALERT_TESTS = Path(__file__).with_name("alerts.yml")
 RULES = [it for group in yaml.safe_load(ALERTS.read_text())["groups"] for it in group["rules"]]
 DASHBOARD = json.loads((DEPLOY / "grafana/tailwise.json").read_text())
 TARGETS = [target for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
@@ -89,8 +95,8 @@ def test_promtool_accepts_the_rules():
 
 
 def test_each_alert_fires_when_it_should_and_only_then():
-    assert "SUCCESS" in run("promtool", "test", "rules", HERE / "alerts.yml")
-    tests = yaml.safe_load((HERE / "alerts.yml").read_text())["tests"]
+    assert "SUCCESS" in run("promtool", "test", "rules", ALERT_TESTS)
+    tests = yaml.safe_load(ALERT_TESTS.read_text())["tests"]
     cases = [case for test in tests for case in test["alert_rule_test"]]
     wanted = {(it["alert"], fires) for it in RULES if "alert" in it for fires in (True, False)}
     assert {(it["alertname"], "exp_alerts" in it) for it in cases} == wanted

@@ -2,7 +2,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import ANY_PORTS, DEPLOY, ROOT, CommandError, chat, check_config, fetch, run, start
+
+from harness import ROOT
+from harness.deploy import DEPLOY, chat, check_config
+from harness.gateway import ANY_PORTS
+from harness.process import CommandError, run, start
+from harness.web import fetch
 
 
 @pytest.fixture(scope="module")

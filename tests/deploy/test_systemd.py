@@ -4,7 +4,10 @@ import shutil
 import subprocess
 import tomllib
 
-from support import ANY_PORTS, DEPLOY, FLUSH_S, check_config, fetch, run, seconds, start
+from harness.deploy import DEPLOY, FLUSH_S, check_config, seconds
+from harness.gateway import ANY_PORTS
+from harness.process import run, start
+from harness.web import fetch
 
 FOLDER = DEPLOY / "systemd"
 UNIT = (FOLDER / "tailwise.service").read_text()
@@ -57,7 +60,7 @@ def test_its_commands_start_reload_and_stop_the_gateway(tmp_path, engine_url):
     with start(*shlex.split(*settings("ExecStart", unit)), *ANY_PORTS, cwd=tmp_path) as gateway:
         _, admin = gateway.api_and_admin()
         reload = " && ".join(settings("ExecReload", unit))
-        reload = ["sh", "-c", reload.replace("$MAINPID", str(gateway.process.pid))]
+        reload = ["sh", "-c", reload.replace("$MAINPID", str(gateway.pid))]
         run(*reload)
         reloaded = 'tailwise_config_reloads_total{result="ok"} 1'
         gateway.wait_until(lambda: reloaded in fetch(f"{admin}/metrics")[1])

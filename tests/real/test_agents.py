@@ -1,7 +1,6 @@
 """The real Claude Code and Codex, through the gateway, on two scripted engines."""
 
 import json
-import re
 
 import pytest
 
@@ -35,9 +34,8 @@ def start(tmp_path, cleanup, face):
         command = [BINARY, "emulate", *["--profile", "vllm-4090"] * 2, "--engine", face]
         command += ["--model", "coder", "--context", CONTEXT, "--script", script]
         command += ["--speed", 20, "--listen", "127.0.0.1:0"]
-        engines = cleanup.enter_context(Process(command, tmp_path / "engines.log", {}))
-        listening = re.compile(r"--backend (\S+) --backend (\S+)\n")
-        urls = engines.wait_until("two engines", lambda: listening.search(engines.log())).groups()
+        engines = cleanup.enter_context(Process(command, tmp_path / "engines.log"))
+        urls = engines.logged(r"--backend (\S+) --backend (\S+)\n").groups()
 
         config.write_text(CONFIG.format(*urls, KEY))
         gateway = cleanup.enter_context(Gateway(tmp_path, "--config", config))
@@ -50,7 +48,7 @@ def start(tmp_path, cleanup, face):
 
 
 def all_records(gateway):
-    gateway.wait_until("the last reply", lambda: gateway.metric("tailwise_backend_in_flight") == 0)
+    gateway.wait_until(lambda: gateway.metric("tailwise_backend_in_flight") == 0)
     return gateway.records(gateway.metric("tailwise_requests_total"))
 
 

@@ -47,8 +47,8 @@ def emulator(cleanup, tmp_path):
         port = free_port()
         command = [BINARY, "emulate", "--profile", "vllm-4090", "--model", MODEL, "--speed", 20]
         command += ["--listen", f"127.0.0.1:{port}"]
-        process = cleanup.enter_context(Process(command, tmp_path / f"{port}.log", {}))
-        process.wait_until("the emulator", lambda: "tailwise serve" in process.log())
+        process = cleanup.enter_context(Process(command, tmp_path / f"{port}.log"))
+        process.logged("tailwise serve")
         return process, f"http://127.0.0.1:{port}"
 
     return start

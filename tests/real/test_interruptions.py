@@ -5,7 +5,7 @@ import signal
 import openai
 import pytest
 
-from harness.process import wait_for
+from harness.process import family, wait_for
 from harness.requests import begin_long_stream, chat
 
 LIMIT = 1000
@@ -57,7 +57,7 @@ def test_ollamas_clean_end_after_its_runner_dies_makes_the_sdk_raise(start_engin
     engine = start_engine("ollama")
     gateway = start_gateway(engine)
     stream = begin_long_stream(gateway.client, LIMIT)
-    [runner] = engine.children()
+    [_, runner] = family(engine.pid)
     os.kill(runner, signal.SIGKILL)
     assert_stream_raises(gateway, stream)
 

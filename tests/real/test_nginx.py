@@ -1,10 +1,8 @@
-import socket
-
 import openai
 import pytest
 
 from harness.engine import MODEL, sdk_client
-from harness.process import Process, free_port
+from harness.process import Process, free_port, is_listening
 from harness.requests import OPENING
 from harness.turnstile import Turnstile
 
@@ -32,8 +30,8 @@ def behind_nginx(cleanup, start_gateway, tmp_path):
                 }}
             }}""")
         command = ["nginx", "-e", "stderr", "-p", tmp_path, "-c", config]
-        nginx = cleanup.enter_context(Process(command, tmp_path / "nginx.log", {}))
-        nginx.wait_until("nginx", lambda: socket.create_connection(("127.0.0.1", port))).close()
+        nginx = cleanup.enter_context(Process(command, tmp_path / "nginx.log"))
+        nginx.wait_until(lambda: is_listening(port))
         return sdk_client(f"http://127.0.0.1:{port}"), turnstile
 
     return start

@@ -27,8 +27,7 @@ def test_a_killed_replicas_places_come_back(start_replicas, stubs):
 
 def test_a_replica_that_is_stopped_leaves_at_once(start_replicas, stubs):
     a, b = start_replicas(2, stubs[:1])
-    a.child.terminate()
-    assert a.child.wait(60) == 0
+    assert a.stop() == 0
     wait_for("the count to fall", lambda: b.metric("tailwise_cluster_replicas") == 1, 7)
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 from harness.process import wait_for
-from harness.replicas import SERVERS, Redis, begin, call, post, reload
+from harness.replicas import SERVERS, Redis, begin, call, reload
+from harness.web import send
 
 PREFIX = "models.m.policy = 'prefix'"
 EXPERIMENT = """
@@ -58,9 +59,9 @@ def test_a_cold_prefix_has_the_same_home_without_any_talk(start_replicas, stubs,
 
 def test_a_response_goes_on_through_another_replica(start_replicas, stubs):
     a, b = start_replicas(2, stubs)
-    first = post(a.url, "/v1/responses", {"model": "m", "input": "one"})
+    first = send(f"{a.url}/v1/responses", {"model": "m", "input": "one"}, "key")
     body = {"model": "m", "input": "two", "previous_response_id": "resp_one"}
-    wait_for("news", lambda: post(b.url, "/v1/responses", body).status == 200, 60)
+    wait_for("news", lambda: send(f"{b.url}/v1/responses", body, "key").status == 200, 60)
     assert stubs[int(first.headers["x-tailwise-backend"][1:])].seen == ["one", "two"]
 
 
@@ -69,11 +70,11 @@ def test_arms_and_their_stops_agree(start_replicas, stubs):
     a, b = start_replicas(2, stubs[:2], EXPERIMENT)
     arms = routes(a, "x-tailwise-arm")
     assert (routes(b, "x-tailwise-arm"), set(arms)) == (arms, {"old", "new"})
-    assert post(a.admin_url, "/api/experiments/x/arms/new/stop", {}).status == 204
+    assert send(f"{a.admin_url}/api/experiments/x/arms/new/stop", {}, "key").status == 204
     wait_for_stop(b, 1)
     (newcomer,) = start_replicas(1, stubs[:2], EXPERIMENT)
     assert set(routes(b) + routes(newcomer)) == {"b0"}
-    assert post(b.admin_url, "/api/experiments/x/arms/new/resume", {}).status == 204
+    assert send(f"{b.admin_url}/api/experiments/x/arms/new/resume", {}, "key").status == 204
     wait_for_stop(a, 0)
     wait_for_stop(newcomer, 0)
     assert routes(a, "x-tailwise-arm") == arms
@@ -82,7 +83,7 @@ def test_arms_and_their_stops_agree(start_replicas, stubs):
 def test_a_resumption_under_other_shares_outlasts_them(start_replicas, stubs):
     a, b = start_replicas(2, stubs[:2], EXPERIMENT)
     for action, is_stopped, old, new in [("stop", 1, "0.5", "0.4"), ("resume", 0, "0.4", "0.5")]:
-        assert post(a.admin_url, f"/api/experiments/x/arms/new/{action}", {}).status == 204
+        assert send(f"{a.admin_url}/api/experiments/x/arms/new/{action}", {}, "key").status == 204
         wait_for_stop(b, is_stopped)
         for gateway in [a, b]:
             shares = "share = {0} }}\nexperiments.x.arms.new = {{ backends = ['b1'], share = {1}"
@@ -112,7 +113,7 @@ def test_an_empty_redis_is_told_of_a_stop_and_of_a_resumption(
 ):
     (a,) = start_replicas(1, stubs[:2], EXPERIMENT)
     for action, is_stopped in [("stop", 1), ("resume", 0)]:
-        assert post(a.admin_url, f"/api/experiments/x/arms/new/{action}", {}).status == 204
+        assert send(f"{a.admin_url}/api/experiments/x/arms/new/{action}", {}, "key").status == 204
         redis.kill()
         redis = cleanup.enter_context(Redis(tmp_path, port=redis.port))
         (newcomer,) = start_replicas(1, stubs[:2], EXPERIMENT)

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rig.calls import metrics
-from rig.load import Server
-from rig.tables import number
+from harness.bench.load import Server
+from harness.bench.tables import number
+from harness.web import metrics
 
 # The allocator keeps some of what the worst outage so far needed.
 FLAT_RATIO, FLAT_SLACK_MB = 1.1, 3
@@ -48,7 +48,7 @@ def check_replies(tally: Any) -> list[Check]:
 
 
 def check_metrics(gateway: Server) -> list[Check]:
-    series = metrics(gateway)
+    series = metrics(gateway.admin_url)
 
     def values(prefix: str) -> list[float]:
         return [value for name, value in series.items() if name.startswith(f"tailwise_{prefix}")]

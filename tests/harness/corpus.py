@@ -2,8 +2,9 @@
 
 import random
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
+
+from harness import ROOT
 
 Chat = dict[str, Any]
 
@@ -16,7 +17,7 @@ TOOLS = (("get_weather", "city"), ("search_orders", "customer_name"), ("read_fil
 
 
 def passages(kind: str) -> list[str]:
-    path = Path(__file__).parent.parent / "corpus" / f"{kind}.txt"
+    path = ROOT / "tests/real/corpus" / f"{kind}.txt"
     return path.read_text(encoding="utf-8").strip().split("\n\n")
 
 

@@ -1,24 +1,14 @@
 """Reads the CPU time and memory of a process and its descendants, on Linux."""
 
-import contextlib
 import ctypes
 import os
 import re
 import time
 from pathlib import Path
 
+from harness.process import family
+
 LIBC = ctypes.CDLL(None)
-
-
-def family(root: int) -> list[int]:
-    parents = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
-    members = [root]
-    for member in members:
-        members.extend(pid for pid, parent in parents.items() if parent == member)
-    return members
 
 
 def cpu_seconds(root: int) -> float:

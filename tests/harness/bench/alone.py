@@ -8,12 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from rig.calls import chat, chat_body, metrics, split
-from rig.compared import FIXED_LOADS, SETTLE_S, Bench, Figures
-from rig.load import Load
-from rig.processes import raise_file_limit
-from rig.proxies import Tailwise, running
-from rig.usage import resident_megabytes
+from harness.bench.calls import chat, split
+from harness.bench.compared import FIXED_LOADS, SETTLE_S, Bench, Figures
+from harness.bench.load import Load
+from harness.bench.machine import raise_file_limit
+from harness.bench.proxies import Tailwise, running
+from harness.bench.usage import resident_megabytes
+from harness.web import metrics
 
 STREAMS = 10_000
 SPARE_FILES = 200
@@ -28,10 +29,10 @@ def further_turn(bench: Bench, gateway: Tailwise) -> Figures:
     with running(gateway, bench.backends, bench.core) as server:
 
         def bytes_tokenized(turns: list[str]) -> float:
-            before = metrics(server).get("tailwise_tokenized_bytes_total", 0)
-            chat(server, chat_body(turns))
+            before = metrics(server.admin_url).get("tailwise_tokenized_bytes_total", 0)
+            chat(server, turns)
             time.sleep(SETTLE_S)
-            return metrics(server)["tailwise_tokenized_bytes_total"] - before
+            return metrics(server.admin_url)["tailwise_tokenized_bytes_total"] - before
 
         first = bytes_tokenized([*turns, "I see.", "Go on."])
         further = bytes_tokenized([*turns, "I see.", "Go on.", reply, question])
@@ -69,7 +70,7 @@ def open_streams(bench: Bench, gateway: Tailwise) -> Figures:
             if not holder.stdout or not (line := holder.stdout.readline()):
                 raise RuntimeError("the streams did not all open")
             grown = resident_megabytes(server.pid) - before
-            gauges = metrics(server).items()
+            gauges = metrics(server.admin_url).items()
     held = sum(value for name, value in gauges if name.startswith("tailwise_backend_in_flight"))
     if held != json.loads(line)["streams"]:
         raise RuntimeError(f"the gateway held {held:.0f} of {count} streams")

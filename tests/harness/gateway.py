@@ -3,25 +3,30 @@
 import contextlib
 import json
 import os
-import re
 import sqlite3
 import subprocess
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from harness import ROOT
 from harness.engine import MODEL, Engine, sdk_client
-from harness.process import PATIENCE_S, Process, fetch, metric, wait_for
+from harness.process import HOST, PATIENCE_S, SHORT_PATIENCE_S, Process, attempt, wait_for
+from harness.web import metric
 
-BINARY = Path(os.environ["TAILWISE_BIN"])
+BINARY = Path(os.environ.get("TAILWISE_BIN", ROOT / "target/debug/tailwise"))
+
+
+def listen_flags(api_port: int, admin_port: int) -> tuple[str, str]:
+    return f"--listen={HOST}:{api_port}", f"--admin-listen={HOST}:{admin_port}"
+
+
+ANY_PORTS = listen_flags(0, 0)
 
 
 def tailwise(*arguments: object, cwd: Path) -> subprocess.CompletedProcess[str]:
-    command = [str(part) for part in (BINARY, *arguments)]
-    env = os.environ | isolated_hub(cwd)
-    return subprocess.run(
-        command, cwd=cwd, env=env, capture_output=True, text=True, timeout=PATIENCE_S
-    )
+    return attempt(BINARY, *arguments, cwd=cwd, env=isolated_hub(cwd), timeout_s=PATIENCE_S)
 
 
 def isolated_hub(folder: Path) -> dict[str, str]:
@@ -45,27 +50,29 @@ def write_config(
 
 
 class Gateway(Process):
-    def __init__(self, folder: Path, *arguments: object, verb: str = "serve") -> None:
+    def __init__(
+        self, folder: Path, *arguments: object, verb: str = "serve", binary: Path = BINARY
+    ) -> None:
         self.folder = folder
         self.data = folder / "tailwise-data"
-        ports = ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]
-        command = [BINARY, verb, *arguments, *ports, "--data-dir", self.data]
+        command = [binary, verb, *arguments, *ANY_PORTS, "--data-dir", self.data]
         super().__init__(command, folder / "gateway.log", isolated_hub(folder) | {"NO_COLOR": 1})
 
+    @cached_property
+    def client(self) -> Any:
+        return sdk_client(self.url)
+
     def wait_until_listening(self) -> None:
-        listening = re.compile(r"api=(\S+) admin=(\S+)")
-        found = self.wait_until("the gateway to listen", lambda: listening.search(self.log()))
-        self.url, self.admin_url = found.groups()
-        self.client = sdk_client(self.url)
+        self.url, self.admin_url = self.api_and_admin()
 
     def wait_until_ready(self, backends: int) -> None:
         self.wait_until_listening()
-        self.wait_until("every backend", lambda: self.metric("tailwise_backend_up") == backends)
+        self.wait_until(lambda: self.metric("tailwise_backend_up") == backends)
 
     def metric(self, name: str, containing: str = "") -> int:
         """A counter has no series until it counts something."""
         try:
-            return metric(fetch(f"{self.admin_url}/metrics"), name, containing)
+            return metric(self.admin_url, name, containing)
         except KeyError:
             return 0
 
@@ -79,7 +86,7 @@ class Gateway(Process):
                 rows = journal.execute("SELECT * FROM requests ORDER BY arrived_at_us").fetchall()
             return [dict(row) for row in rows] if len(rows) >= count else None
 
-        return wait_for(f"{count} records", read, patience_s=60)
+        return wait_for(f"{count} records", read, SHORT_PATIENCE_S)
 
     def report(self, *arguments: str) -> str:
         result = tailwise("report", *arguments, cwd=self.folder)

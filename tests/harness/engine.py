@@ -2,22 +2,26 @@
 
 import json
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from openai import OpenAI
+from harness import CACHE, ROOT
+from harness.process import HOST, PATIENCE_S, Process, free_port
+from harness.web import metric, page
 
-from harness.process import PATIENCE_S, Process, fetch, free_port, metric
-
-INSTALLED = Path(os.environ["TAILWISE_ENGINES"])
+INSTALLED = Path(os.environ.get("TAILWISE_ENGINES", CACHE / "tailwise-engines"))
 SMOLLM2 = INSTALLED / "models/SmolLM2-135M-Instruct"
 GPT2 = INSTALLED / "models/gpt2"
 MODEL = "smollm2"
 CONTEXT = 2048
 
 
-def sdk_client(url: str) -> OpenAI:
+def sdk_client(url: str) -> Any:
     """Without retries, which would hide a failure."""
+    # Only tests/real installs it.
+    from openai import OpenAI
+
     return OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=PATIENCE_S)
 
 
@@ -26,20 +30,22 @@ class Engine(Process):
         """`settings` are the variables that start.sh reads."""
         port = free_port()
         self.kind = kind
-        self.url = f"http://127.0.0.1:{port}"
-        self.client = sdk_client(self.url)
-        start = Path(__file__).parent.parent / "engines/start.sh"
+        self.url = f"http://{HOST}:{port}"
         super().__init__(
-            [start, INSTALLED, kind, port, *arguments],
+            [ROOT / "tests/real/engines/start.sh", INSTALLED, kind, port, *arguments],
             folder / f"{kind}-{port}.log",
             {"CTX": CONTEXT, "SLOTS": 2, "ALIAS": MODEL} | settings,
         )
 
+    @cached_property
+    def client(self) -> Any:
+        return sdk_client(self.url)
+
     def wait_until_ready(self) -> None:
-        self.wait_until(f"{self.kind} to list its model", lambda: self.get("/v1/models")["data"])
+        self.wait_until(lambda: self.get("/v1/models")["data"])
 
     def get(self, path: str) -> Any:
-        return json.loads(fetch(self.url + path))
+        return json.loads(page(self.url + path))
 
     def metric(self, name: str) -> int:
-        return metric(fetch(f"{self.url}/metrics"), name)
+        return metric(self.url, name)

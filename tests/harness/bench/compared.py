@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from rig.load import Load, Loader, Server
-from rig.usage import cpu_seconds, peak_megabytes
+from harness.bench.load import Load, Loader, Server
+from harness.bench.usage import cpu_seconds, peak_megabytes
 
 WARM_UP_SHARE = 0.25
 # Lets work that a proxy puts off, such as writing its journal, fall inside the measurement.

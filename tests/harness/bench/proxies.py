@@ -5,18 +5,22 @@ import os
 import shutil
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from rig.calls import call, chat, chat_body
-from rig.load import Server
-from rig.processes import HOST, POLL_S, START_TIMEOUT_S, reserved_ports, serving
-from rig.tailwise import CACHE, ROOT
+from harness import CACHE, ROOT
+from harness.bench.calls import chat
+from harness.bench.load import Server
+from harness.gateway import listen_flags
+from harness.process import HOST, Process, reserved_ports
+from harness.web import page
 
 PEERS = Path(os.environ.get("TAILWISE_PEERS", CACHE / "tailwise-peers"))
+# Fine enough to time a start by.
+POLL_S = 0.002
+STOP_TIMEOUT_S = 10
 ROUTER_FLAGS = {
     "smg": "launch --log-level warn --disable-tokenizer-autoload",
     "vllm-router": "--log-level warning",
@@ -138,14 +142,13 @@ class Tailwise:
         (site.folder / "tailwise.toml").write_text(self.config(site))
         flags = {
             "config": site.folder / "tailwise.toml",
-            "listen": f"{HOST}:{site.port}",
-            "admin-listen": f"{HOST}:{site.admin_port}",
             "data-dir": site.folder,
             "policy": "slo",
             "threads": self.threads,
             "tokenizer": self.tokenizer,
         }
-        return [self.binary, "serve", *(f"--{k}={v}" for k, v in flags.items() if v is not None)]
+        given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+        return [self.binary, "serve", *listen_flags(site.port, site.admin_port), *given]
 
 
 @contextlib.contextmanager
@@ -159,29 +162,27 @@ def running_at(site: Site, proxy: Proxy, core: int | None) -> Iterator[Server]:
     """Yields once it has relayed a chat and, if it is an LLM router, knows every backend."""
     pin = [] if core is None else ["taskset", "--cpu-list", core]
     keys = proxy.tenants if isinstance(proxy, Tailwise) else 1
-    with serving([*pin, *proxy.command(site)], site.port, site.folder / "log") as pid:
-        server = Server(pid, site.port, keys, site.admin_port)
-        deadline = time.monotonic() + START_TIMEOUT_S
-        while reason := why_not_ready(site, proxy, server):
-            if time.monotonic() > deadline:
-                raise RuntimeError(f"{reason}\n{(site.folder / 'log').read_text()[-2000:]}")
-            time.sleep(POLL_S)
-        yield server
+    with Process([*pin, *proxy.command(site)], site.folder / "log") as process:
+        server = Server(process.pid, site.port, keys, site.admin_port)
+
+        def is_ready() -> bool:
+            if isinstance(proxy, Router):
+                healthy = page(f"{server.url}/workers").count('"is_healthy":true')
+                if healthy < len(site.backends):
+                    return False
+            chat(server, ["Hello"])
+            return True
+
+        process.wait_until(is_ready, POLL_S)
+        try:
+            yield server
+        finally:
+            # A gateway then finishes its journal. A proxy that will not stop is killed.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.stop(STOP_TIMEOUT_S)
 
 
 @contextlib.contextmanager
 def running(proxy: Proxy, backends: list[Server], core: int | None) -> Iterator[Server]:
     with new_site([it.port for it in backends]) as site, running_at(site, proxy, core) as server:
         yield server
-
-
-def why_not_ready(site: Site, proxy: Proxy, server: Server) -> str | None:
-    try:
-        if isinstance(proxy, Router):
-            workers = call(site.port, "/workers")
-            if workers.count(b'"is_healthy":true') < len(site.backends):
-                return f"not every backend is healthy: {workers!r}"
-        chat(server, chat_body(["Hello"]))
-    except ConnectionError as error:
-        return str(error)
-    return None

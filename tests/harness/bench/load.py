@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from rig.processes import reserved_ports, serving
-from rig.tailwise import ROOT
+from harness import ROOT
+from harness.process import HOST, is_listening, reserved_ports, start
 
 
 def build(package: str, release: bool = True) -> Path:
@@ -50,6 +50,14 @@ class Server:
     keys: int = 1
     admin_port: int = 0
 
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+    @property
+    def admin_url(self) -> str:
+        return f"http://{HOST}:{self.admin_port}"
+
 
 @dataclass(frozen=True)
 class Loader:
@@ -74,7 +82,10 @@ class Loader:
     @contextlib.contextmanager
     def stubs(self, count: int) -> Iterator[list[Server]]:
         """One process that listens as `count` backends."""
-        with reserved_ports(count) as ports, tempfile.TemporaryDirectory() as folder:
-            command = [self.program, "stub", *ports]
-            with serving(command, ports[-1], Path(folder) / "log") as pid:
-                yield [Server(pid, port) for port in ports]
+        with (
+            reserved_ports(count) as ports,
+            tempfile.TemporaryDirectory() as folder,
+            start(self.program, "stub", *ports, cwd=Path(folder)) as stub,
+        ):
+            stub.wait_until(lambda: is_listening(ports[-1]))
+            yield [Server(stub.pid, port) for port in ports]

@@ -1,15 +1,13 @@
 """A Redis, and plain HTTP calls to the gateways that share it."""
 
 import http.client
-import json
-import socket
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from harness.engine import INSTALLED
 from harness.gateway import Gateway
-from harness.process import Process, free_port
+from harness.process import HOST, Process, free_port, is_listening
+from harness.web import fetch, send
 
 SERVERS = {"redis": "redis-server", "valkey": INSTALLED / "valkey/bin/valkey-server"}
 
@@ -25,9 +23,9 @@ class Redis(Process):
     ) -> None:
         self.port = port or free_port()
         ports = ["--port", 0, "--tls-port", self.port] if tls else ["--port", self.port]
-        command = [SERVERS[kind], "--bind", "127.0.0.1", "--save", "", "--dir", folder]
-        super().__init__([*command, *ports, *arguments], folder / "redis.log", {})
-        self.wait_until("Redis", lambda: socket.create_connection(("127.0.0.1", self.port)))
+        command = [SERVERS[kind], "--bind", HOST, "--save", "", "--dir", folder]
+        super().__init__([*command, *ports, *arguments], folder / "redis.log")
+        self.wait_until(lambda: is_listening(self.port))
 
 
 @dataclass
@@ -37,17 +35,10 @@ class Reply:
     text: str
 
 
-def post(url: str, path: str, body: object, key: str = "key") -> http.client.HTTPResponse:
-    """Returns once the reply's headers have come."""
-    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=120)
-    connection.request("POST", path, json.dumps(body), {"authorization": f"Bearer {key}"})
-    return connection.getresponse()
-
-
 def begin(gateway: Gateway, text: str = "Hi", **more: object) -> http.client.HTTPResponse:
     messages = [{"role": "user", "content": text}]
     body = {"model": "m", "messages": messages, "stream": True} | more
-    return post(gateway.url, "/v1/chat/completions", body)
+    return send(f"{gateway.url}/v1/chat/completions", body, "key")
 
 
 def call(gateway: Gateway, text: str = "Hi", **more: object) -> Reply:
@@ -63,4 +54,4 @@ def reload(gateway: Gateway, old: str, new: str) -> None:
     config.write_text(config.read_text().replace(old, new))
     generated = gateway.data / "admin.token"
     token = generated.read_text().strip() if generated.exists() else "none"
-    assert post(gateway.admin_url, "/api/reload", {}, token).status == 200
+    assert fetch(f"{gateway.admin_url}/api/reload", {}, token)[0] == 200

@@ -1,1 +1,0 @@
-"""Starts and observes the engines and the gateway."""
