@@ -63,13 +63,13 @@ function effectCharts({ arms, by_concurrency, metric, margin }) {
     drawn("At matched concurrency", "on one backend", by_concurrency.flatMap(atLevel).filter(Boolean)));
 }
 
-function experimentView(report, resume) {
+function experimentView(report, onResume) {
   const { name, model, epoch, started_at, verdict, winner, stopped, findings, unfair } = report;
   const stops = stopped.map(({ arm, at, reason }) => ({
     tone: "bad",
     text: `${arm} was stopped at ${clock(at)}, and the control has its users.`,
     evidence: `Why: ${reason}.`,
-    action: html("button", { click: () => resume(name, arm), "data-key": `${name} ${arm}` }, `Resume ${arm}`),
+    action: html("button", { click: () => onResume(name, arm), "data-key": `${name} ${arm}` }, `Resume ${arm}`),
   }));
   const caveats = findings.filter((it) => it.kind !== "arm_stopped").map((it) => ({ tone: "warn", ...it }));
   const since = new Date(started_at * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
@@ -81,7 +81,7 @@ function experimentView(report, resume) {
     report.arms.some((it) => it.requests) && html("div", { class: "charts" }, armsTable(report), effectCharts(report)));
 }
 
-function experimentsView({ experiments }, { resume }) {
+function experimentsView({ experiments }, { onResume }) {
   if (!experiments.length) return empty("No experiment is running. An ", code("[experiments.NAME]"), " table in the config compares engines on live traffic.");
-  return experiments.map((report) => experimentView(report, resume));
+  return experiments.map((report) => experimentView(report, onResume));
 }

@@ -48,7 +48,7 @@ function resume(experiment, arm) {
 }
 
 async function change(path) {
-  const error = await api(path, "POST").then(() => null, (error) => error);
+  const error = await api(path, "POST").then(() => null, (thrown) => thrown);
   waiting = error?.status === 401 ? path : null;
   if (waiting) askForToken();
   else if (error) alert(error.message);
@@ -85,7 +85,7 @@ function replace(section, content) {
 function redraw() {
   // A button that is replaced while it is pressed loses its click.
   if (!latest || isPressed) return;
-  for (const [id, render] of Object.entries(VIEWS)) replace(byId(id), render(latest, { view, redraw, resume }));
+  for (const [id, render] of Object.entries(VIEWS)) replace(byId(id), render(latest, { view, onChange: redraw, onResume: resume }));
 }
 
 function show({ tone = "", text = "", needsToken = false }) {

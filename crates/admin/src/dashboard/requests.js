@@ -33,20 +33,20 @@ function routeDetail(request) {
 }
 
 // `view.held` is the list as it was when one of its requests was opened.
-function requestsView({ requests }, { view, redraw }) {
+function requestsView({ requests }, { view, onChange }) {
   const all = view.held ?? requests;
   if (!all.length) return empty("No request has ended since the gateway started.");
-  const change = (changes) => () => {
+  const changeView = (changes) => () => {
     Object.assign(view, changes);
-    redraw();
+    onChange();
   };
   const opener = (request) => {
     const isOpen = request === view.open;
-    const click = change(isOpen ? { open: null, held: null } : { open: request, held: all });
+    const click = changeView(isOpen ? { open: null, held: null } : { open: request, held: all });
     return html("button", { class: "link", click, "aria-expanded": isOpen, "data-key": request.id }, `${clock(request.arrived_at)} ${isOpen ? "\u25be" : "\u25b8"}`);
   };
   const tokens = (it) => [`${count(it.prompt_tokens)} / ${count(it.output_tokens)}`, small(known(it.cached_tokens) && `${count(it.cached_tokens)} cached`)];
-  const more = { class: "more", click: change({ showsAll: !view.showsAll }), "data-key": "more" };
+  const more = { class: "more", click: changeView({ showsAll: !view.showsAll }), "data-key": "more" };
   return [
     table("stacks", [
       ["Arrived", opener, "text"],
