@@ -90,7 +90,8 @@ fn check_fields(endpoint: Endpoint, view: &RequestView<'_>, body: &Value) {
     }
 
     let key = if endpoint == Endpoint::Responses { "input" } else { "messages" };
-    let messages = body[key].as_array().filter(|_| view.endpoint.converses()).map_or(0, Vec::len) as u32;
+    let messages =
+        body[key].as_array().filter(|_| view.endpoint.converses()).map_or(0, Vec::len) as u32;
     assert!(!view.has_more_messages_than(messages));
     assert!(messages == 0 || view.has_more_messages_than(messages - 1));
 }

@@ -35,7 +35,7 @@ fn check(input: Input<'_>) {
         public_model: PUBLIC,
         keep_usage: input.option(0),
         choices: 2 - u32::from(input.option(1)),
-cut_count: None,
+        cut_count: None,
         max_event_bytes: usize::MAX,
     };
     let (observed, passed) = watch(&options, [input.body]);
@@ -74,7 +74,9 @@ fn watch<'a>(
             let bytes = [&passed[..], &error.to_event(options.endpoint, None)].concat();
             let data = oracle::events(&bytes).last().and_then(oracle::Event::data).unwrap();
             match parse(&data) {
-                Parsed::Plain(event) => assert!(!event.get("response").unwrap_or(&event)["error"].is_null()),
+                Parsed::Plain(event) => {
+                    assert!(!event.get("response").unwrap_or(&event)["error"].is_null())
+                }
                 Parsed::Exotic => {}
                 Parsed::Invalid => panic!("the error event is not JSON"),
             }

@@ -138,7 +138,10 @@ impl Says {
 }
 
 fn is_error(object: &Value) -> bool {
-    !is_blank(&object["error"]) || object["object"] == "error" || object["type"] == "error" || object["type"] == "server_error"
+    !is_blank(&object["error"])
+        || object["object"] == "error"
+        || object["type"] == "error"
+        || object["type"] == "server_error"
 }
 
 fn has_any(object: &Value, keys: &str) -> bool {
