@@ -118,6 +118,21 @@ fn a_hit_on_another_tenants_prefix_stalls_its_tenants_replies_and_keeps_its_slot
     assert!(answered.elapsed() > PREFILL / 4);
 }
 
+/// Templates ignore much that the gateway hashes, so it cannot count on seeing a hit coming.
+#[test]
+fn a_hit_that_the_gateway_did_not_expect_stalls_its_tenants_replies_too() {
+    let mocks = [Mock::new("a", Face::LlamaCpp)];
+    let (gateway, gate) = (after_four_prompts_of_t(&mocks), Gate::on(&mocks));
+    let (mut watcher, mut running) = watching(&gateway, &gate);
+    let named = json!([{"role": "user", "name": "x", "content": words(0, 1000)}]);
+    let started = Instant::now();
+    let _guess = gateway.open(&stream("").with("messages", named).key("u"));
+    gate.next().ok();
+    running.send(&token("during"));
+    watcher.read_until("during");
+    assert!(started.elapsed() > PREFILL * 3 / 4, "{:?}", started.elapsed());
+}
+
 #[test]
 fn a_stalled_streams_record_has_the_times_that_its_client_saw() {
     let mocks = [Mock::new("a", Face::LlamaCpp)];
@@ -167,16 +182,43 @@ fn hits_that_an_engine_reports_add_their_time_however_long_the_reply_took() {
     assert!(answered.elapsed() > PREFILL * 3 / 4);
 }
 
-#[test]
-fn one_tenants_hidden_hits_teach_no_prefill_speed() {
-    let mocks = [Mock::new("a", Face::LlamaCpp)];
-    let gateway = after_four_prompts_of_t(&mocks);
+/// Sends prompts that are new to the gateway, which the engine answers as if it had them cached.
+fn assert_that_hits_of_u_teach_no_speed(gateway: &Gateway, mock: &Mock, length: usize) {
     let learnt = || gateway.metric("backend_prefill_tokens_per_second");
     let before = learnt();
-    // To the gateway these are new, and the engine answers as if it had them cached.
-    mocks[0].answer(Call::ok);
-    (10..18).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("u"))));
+    mock.answer(Call::ok);
+    (100..110).for_each(|topic| drop(gateway.call(&stream(&words(topic, length)).key("u"))));
     assert!(before > 0.0 && learnt() < before * 2.5, "{before} became {}", learnt());
+}
+
+#[test]
+fn one_tenants_hidden_hits_teach_no_prefill_speed() {
+    for length in [1000, 350] {
+        let mocks = [Mock::new("a", Face::LlamaCpp)];
+        assert_that_hits_of_u_teach_no_speed(&after_four_prompts_of_t(&mocks), &mocks[0], length);
+    }
+}
+
+#[test]
+fn a_hit_on_a_tenants_prefix_is_no_measure_for_that_tenants_own_hits() {
+    let mocks = [Mock::new("a", Face::LlamaCpp)];
+    let gateway = after_four_prompts_of_t(&mocks);
+    gateway.call(&stream(&words(5, 1000)).key("u")).served_by();
+    mocks[0].answer(Call::ok);
+    gateway.call(&stream(&words(5, 1000)).key("t")).served_by();
+    assert_that_hits_of_u_teach_no_speed(&gateway, &mocks[0], 1000);
+}
+
+#[test]
+fn a_tenant_that_has_a_backend_to_itself_teaches_no_prefill_speed() {
+    let mocks = [Mock::new("a", Face::LlamaCpp)];
+    let gateway = Gateway::over(&mocks, TWO);
+    mocks[0].answer(|call| {
+        std::thread::sleep(PREFILL);
+        call.ok();
+    });
+    (0..22).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("u"))));
+    assert_that_hits_of_u_teach_no_speed(&gateway, &mocks[0], 1000);
 }
 
 #[test]

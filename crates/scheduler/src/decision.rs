@@ -24,6 +24,10 @@ pub struct Placement {
     pub idle_prefill: Duration,
     /// The same for each further token.
     pub idle_step: Duration,
+    /// How long its prefill holds up the backend's other replies. Zero until that is measured.
+    pub interference: Duration,
+    /// The backend's prefill in tokens a second, once many timings have settled it.
+    pub prefill_rate: Option<f64>,
     pub context: Context,
     /// The tokens of the request's longest input, which is what must fit the context.
     pub count: Count,

@@ -253,7 +253,8 @@ impl Fleet {
             let bounds = deployment.index_bounds(backend, settings.max_prefix_blocks);
             deployment.index.pin(&request.prompt.blocks, prompt_tokens, bounds);
         }
-        let speed = Some(deployment.speed()).filter(|speed| speed.is_measured());
+        let performance = &deployment.performance;
+        let speed = Some(&performance.speed).filter(|speed| speed.is_measured());
         let idle_ttft = |speed: &Speed| speed.idle_ttft(cached_tokens, candidate.uncached());
         Placement {
             backend: deployment.backend,
@@ -262,6 +263,8 @@ impl Fleet {
             concurrency: backend.in_flight(),
             idle_prefill: duration(speed.map_or(0.0, idle_ttft)),
             idle_step: duration(speed.map_or(0.0, |speed| speed.idle_step(prompt_tokens))),
+            interference: duration(performance.interference(cached_tokens, candidate.uncached())),
+            prefill_rate: performance.settled_prefill_rate(),
             context: deployment.model.context,
             count: request.longest_input(candidate.count),
             reason,

@@ -16,7 +16,7 @@ pub(crate) use lengths::ReplyLengths;
 pub use parallelism::Slots;
 pub(crate) use parallelism::{Parallelism, Room};
 pub(crate) use performance::{Completion, DecodePeriod, Performance, Timing};
-pub(crate) use speed::{Speed, Work};
+pub(crate) use speed::{REFERENCE_TOKENS, Speed, Work};
 pub(crate) use utilization::Utilization;
 
 /// Floors for a time that is divided by, since a learnt time can be zero.

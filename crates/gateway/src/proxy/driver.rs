@@ -285,14 +285,15 @@ impl Driver {
 
         let (attempt, sent_at) = (self.attempt_on(backend, &placement), Instant::now());
         let mut mask = Mask::begin(&self.proxy.shared_caches, &attempt);
-        if mask.as_ref().is_some_and(|mask| mask.may_hit_anothers_prefix) {
+        let may_hit = mask.as_ref().is_some_and(|mask| mask.may_hit_anothers_prefix);
+        if may_hit {
             self.lease.ignore_prefill_time();
         }
         let answer = attempt.run().await;
         let took = sent_at.elapsed();
         mask = mask.and_then(|mask| mask.fit(&attempt, answer.as_ref().ok(), took));
         let answer = answer?;
-        if self.proxy.prefill_rates.is_implausible(&attempt, &answer, took) {
+        if !may_hit && self.proxy.prefill_rates.is_implausible(&attempt, &answer, took) {
             self.lease.ignore_prefill_time();
         }
         self.mask = mask.filter(|_| !self.recording.record.has_role(Role::Shadow));

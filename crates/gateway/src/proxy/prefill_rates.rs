@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use super::answer::Answer;
 use super::attempt::Attempt;
 
-/// In a shorter prefill, the fixed time of a request hides the rate.
+/// In a shorter prefill, the fixed time of a request makes the rate too low to compare with.
 const MIN_TOKENS: u32 = 512;
 /// Honest rates on one backend differ by up to this factor, with the length of the prompt.
 const MAX_SPREAD: f64 = 2.0;
@@ -24,9 +24,17 @@ const LIFETIME: Duration = Duration::from_secs(3600);
 /// With two, there is another tenant's rate to compare with, whoever is asking.
 const TENANTS_KEPT: usize = 2;
 
-/// For each server and model, the highest rates that two different tenants have seen.
+/// By server and model.
 #[derive(Default)]
-pub(super) struct PrefillRates(DashMap<(u64, Arc<str>), Vec<Seen>>);
+pub(super) struct PrefillRates(DashMap<(u64, Arc<str>), Rates>);
+
+#[derive(Default)]
+struct Rates {
+    /// The highest that different tenants have seen, highest first.
+    best: Vec<Seen>,
+    /// What had been learnt, and when, as one tenant came to be the only one with a rate.
+    learnt: Option<(f64, Instant)>,
+}
 
 #[derive(Clone, Copy)]
 struct Seen {
@@ -35,13 +43,38 @@ struct Seen {
     at: Instant,
 }
 
+impl Rates {
+    /// The highest rate that is believed of this tenant.
+    fn limit(&mut self, tenant: TenantId, learnt: Option<f64>) -> Option<f64> {
+        self.best.retain(|seen| seen.at.elapsed() < LIFETIME);
+        if self.best.len() == TENANTS_KEPT {
+            self.learnt = None;
+        }
+        if let Some(seen) = self.best.iter().find(|seen| seen.tenant != tenant) {
+            return Some(seen.tokens_per_s * MAX_SPREAD);
+        }
+        self.learnt = self.learnt.or(learnt.map(|rate| (rate, Instant::now())));
+        // The limit rises, or a backend that has really become faster would never be believed.
+        let (rate, since) = self.learnt?;
+        Some(rate * MAX_SPREAD.powf(1.0 + since.elapsed().div_duration_f64(LIFETIME)))
+    }
+
+    fn note(&mut self, tenant: TenantId, tokens_per_s: f64) {
+        self.best.retain(|seen| seen.tenant != tenant || seen.tokens_per_s > tokens_per_s);
+        if self.best.iter().all(|seen| seen.tenant != tenant) {
+            self.best.push(Seen { tenant, tokens_per_s, at: Instant::now() });
+        }
+        self.best.sort_by(|a, b| b.tokens_per_s.total_cmp(&a.tokens_per_s));
+        self.best.truncate(TENANTS_KEPT);
+    }
+}
+
 impl PrefillRates {
-    /// Whether this prefill was much quicker than any other tenant's on the same backend.
+    /// Whether this prefill was much quicker than any other tenant's on the same backend. It is not
+    /// for a prompt that may have hit another tenant's prefix, whose rate must not be remembered.
     pub fn is_implausible(&self, attempt: &Attempt<'_>, answer: &Answer, took: Duration) -> bool {
         let Attempt { caller, placement, backend, .. } = attempt;
-        let tokens =
-            placement.prediction.prompt_tokens.saturating_sub(placement.prediction.cached_tokens);
-        if !caller.snapshot.has_tenants() || tokens < MIN_TOKENS {
+        if !caller.snapshot.has_tenants() {
             return false;
         }
         let prefill = match answer {
@@ -51,20 +84,17 @@ impl PrefillRates {
             }
             _ => return false,
         };
+        let tokens =
+            placement.prediction.prompt_tokens.saturating_sub(placement.prediction.cached_tokens);
         let (tenant, tokens_per_s) = (caller.id(), f64::from(tokens) / prefill.as_secs_f64());
-        let mut best = self.0.entry((backend.identity, placement.model.clone())).or_default();
-        best.retain(|seen| seen.at.elapsed() < LIFETIME);
-        let of_others = best.iter().find(|seen| seen.tenant != tenant);
-        let is_implausible =
-            of_others.is_some_and(|seen| tokens_per_s > MAX_SPREAD * seen.tokens_per_s);
+        let learnt = placement.prefill_rate.filter(|_| caller.snapshot.tenants.has_several_caches);
+        let mut rates = self.0.entry((backend.identity, placement.model.clone())).or_default();
+        let is_implausible = rates.limit(tenant, learnt).is_some_and(|limit| tokens_per_s > limit);
         // One that waited for other requests, or for its model to load, shows no rate.
-        if placement.concurrency == 1 && prefill < placement.idle_prefill.mul_f64(MAX_SPREAD) {
-            best.retain(|seen| seen.tenant != tenant || seen.tokens_per_s > tokens_per_s);
-            if best.iter().all(|seen| seen.tenant != tenant) {
-                best.push(Seen { tenant, tokens_per_s, at: Instant::now() });
-            }
-            best.sort_by(|a, b| b.tokens_per_s.total_cmp(&a.tokens_per_s));
-            best.truncate(TENANTS_KEPT);
+        let ran_alone =
+            placement.concurrency == 1 && prefill < placement.idle_prefill.mul_f64(MAX_SPREAD);
+        if ran_alone && tokens >= MIN_TOKENS {
+            rates.note(tenant, tokens_per_s);
         }
         is_implausible
     }

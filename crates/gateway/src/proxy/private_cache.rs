@@ -5,8 +5,9 @@
 //! holds across restarts and replicas.
 //!
 //! A prefill also holds a slot and stalls the engine's other replies, and a tenant could watch for
-//! that. So where a prompt is known to begin like another tenant's, it keeps its slot until its
-//! reply is passed on, and its tenant's other replies from that backend stall as they would have.
+//! that. So every request keeps its slot until its reply is passed on, and its tenant's other
+//! replies from that backend stall for its predicted prefill. Doing that only for likely hits would
+//! mark them out, and a prompt can be written so that the gateway does not see a hit coming.
 
 mod masked;
 mod shared_cache;
@@ -24,7 +25,7 @@ use super::answer::Answer;
 use super::attempt::Attempt;
 pub(super) use masked::Masked;
 pub(super) use shared_cache::SharedCaches;
-use shared_cache::{SharedCache, Undo};
+use shared_cache::{SharedCache, StallPart};
 
 /// A smaller share of a prompt makes little difference to its time.
 const MIN_SHARE_OF_PROMPT: f32 = 0.1;
@@ -36,8 +37,7 @@ pub(super) struct Mask {
     pub may_hit_anothers_prefix: bool,
     cache: Arc<SharedCache>,
     tenant: TenantId,
-    /// Set if it has stalled its tenant's other replies.
-    stall: Option<Undo>,
+    stall: StallPart,
     /// The prefill time that hits had saved its tenant when it was sent.
     saved_before: Duration,
     /// The time of one decode step.
@@ -60,14 +60,13 @@ impl Mask {
         let (cache, tenant, predicted) =
             (caches.of(backend.identity), caller.id(), placement.prediction);
         let own_cached = predicted.cached_tokens as f32 / predicted.prompt_tokens.max(1) as f32;
-        let sent = cache.sending(&call.prompt);
         // A provider serves requests on many machines, so one does not stall another.
-        let stalls = sent.by_others > own_cached.max(sent.by_itself) + MIN_SHARE_OF_PROMPT
-            && engine != EngineKind::Hosted;
-        let prefill = placement.idle_prefill.min(attempt.limits().first_token_timeout);
+        let stall =
+            if engine == EngineKind::Hosted { Duration::ZERO } else { placement.interference };
         Some(Self {
-            may_hit_anothers_prefix: sent.by_others > own_cached + MIN_SHARE_OF_PROMPT,
-            stall: stalls.then(|| cache.begin_stall(tenant, prefill)),
+            may_hit_anothers_prefix: cache.share_sent_by_others(&call.prompt)
+                > own_cached + MIN_SHARE_OF_PROMPT,
+            stall: cache.begin_stall(tenant, stall.min(attempt.limits().first_token_timeout)),
             saved_before: cache.stall_of(tenant).map_or(Duration::ZERO, |stall| stall.saved),
             cache,
             tenant,
@@ -84,7 +83,7 @@ impl Mask {
         answer: Option<&Answer>,
         took: Duration,
     ) -> Option<Self> {
-        let Attempt { call, placement, .. } = attempt;
+        let Attempt { placement, .. } = attempt;
         // Under load a miss would take longer than on an idle backend. Predictions of load are
         // rough, so only a likely hit is made to wait for one.
         let under_load =
@@ -99,16 +98,11 @@ impl Mask {
                 (delay_of_whole(attempt, response.body(), first_token, took), stalled)
             }
             _ => {
-                if let Some(stall) = self.stall {
-                    self.cache.undo_stall(self.tenant, stall);
-                }
+                self.cache.undo_stall(self.tenant, self.stall);
                 return None;
             }
         };
-        self.cache.served(&call.prompt);
-        if self.stall.is_some() {
-            self.cache.add_saved(self.tenant, own_delay.min(placement.idle_prefill));
-        }
+        self.cache.add_saved(self.tenant, own_delay.min(self.stall.length));
         let longest = attempt.limits().first_token_timeout.saturating_sub(took);
         self.delay = own_delay.saturating_add(stalled).min(longest);
         Some(self)

@@ -33,7 +33,7 @@ const CONTEXT_SLACK: u32 = 2;
 pub(crate) struct Call {
     pub route: Arc<Route>,
     pub endpoint: Endpoint,
-    /// The name as the client spelt it.
+    /// The name as the client wrote it.
     pub model: String,
     /// It has been moved to another model than the one that it names.
     pub fell_back: bool,

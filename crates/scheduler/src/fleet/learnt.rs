@@ -9,10 +9,7 @@ use super::deployment::Deployment;
 use super::pool::Pool;
 use crate::cache::CacheScale;
 use crate::id::{BackendId, PoolId};
-use crate::model::{MICROSECOND, Performance, ReplyLengths, Speed, Work};
-
-/// Both rates fall as a prompt grows, so they are stated for a prompt of this many tokens.
-const REFERENCE_TOKENS: u32 = 1000;
+use crate::model::{MICROSECOND, Performance, REFERENCE_TOKENS, ReplyLengths, Speed, Work};
 
 /// What has been learnt of one model on one backend.
 #[derive(Clone, Debug, PartialEq)]
@@ -58,13 +55,11 @@ pub struct Knowledge {
 impl Learnt {
     pub(super) fn of(id: PoolId, pool: &Pool, backend: &Backend, deployment: &Deployment) -> Self {
         let Performance { speed, slowdown, .. } = &deployment.performance;
-        let prefill = speed.seconds(Work::prefill(0, REFERENCE_TOKENS));
-        let prefill_rate = f64::from(REFERENCE_TOKENS) / prefill.max(MICROSECOND);
         let calibration = deployment.calibration.as_ref();
         Self {
             pool: id,
             model: deployment.model.model.clone(),
-            prefill_tokens_per_s: speed.has_timed_prefill.then_some(prefill_rate),
+            prefill_tokens_per_s: speed.prefill_rate(),
             decode_tokens_per_s: 1.0 / speed.idle_step(REFERENCE_TOKENS).max(MICROSECOND),
             cache_tokens: deployment.cache_tokens(),
             slowdown: slowdown.factor(),

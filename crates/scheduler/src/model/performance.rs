@@ -128,6 +128,17 @@ impl Performance {
         self.unreported_hits_left = UNREPORTED_HITS_AFTER_RESTART;
     }
 
+    /// The seconds for which a prefill holds up other replies, or zero if that is only a guess.
+    pub fn interference(&self, cached: u32, uncached: u32) -> f64 {
+        let work = self.prefill_mode.blocking(Work::prefill(cached, uncached));
+        if self.speed.has_timed_prefill { self.speed.seconds(work) } else { 0.0 }
+    }
+
+    /// The prefill rate, once it is sure enough to tell a cache hit from a quick engine.
+    pub fn settled_prefill_rate(&self) -> Option<f64> {
+        self.speed.prefill_rate().filter(|_| self.speed.samples > SAMPLES_TO_INFER_CACHING)
+    }
+
     /// Learns from a stream's TTFT at once, so that a cold start is short. A stream that may have
     /// been buffered, or may be an unexpected cache hit, is left until its end, which will tell.
     pub fn learn_first_token(&mut self, now: Moment, timing: &mut Timing) {

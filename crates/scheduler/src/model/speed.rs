@@ -28,6 +28,9 @@ const OPENING_STEPS: f64 = 1.5;
 /// In a moving average, a timing counts as at most this many times off, so one stall moves it little.
 pub(super) const MAX_OUTLIER: f64 = 3.0;
 
+/// Prefill and decode slow down as a prompt grows, so their rates are stated for this many tokens.
+pub(crate) const REFERENCE_TOKENS: u32 = 1000;
+
 /// An amount of work for an engine, as counts of:
 ///
 /// 0. requests
@@ -180,6 +183,12 @@ impl Speed {
 
     pub fn seconds(&self, work: Work) -> f64 {
         self.regression.predict(&work.0)
+    }
+
+    /// In tokens a second, if some timing has shown it.
+    pub fn prefill_rate(&self) -> Option<f64> {
+        let seconds = self.seconds(Work::prefill(0, REFERENCE_TOKENS)).max(MICROSECOND);
+        self.has_timed_prefill.then(|| f64::from(REFERENCE_TOKENS) / seconds)
     }
 
     /// Whether the prediction for `work` is too rough to hold a request for.

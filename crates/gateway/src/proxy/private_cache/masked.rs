@@ -52,7 +52,7 @@ impl Masked {
             is_events: source.is_events(),
             source: Some(source),
             has_ended: false,
-            keeps_slot: mask.stall.is_some(),
+            keeps_slot: !mask.stall.length.is_zero(),
             alarm: Box::pin(sleep(mask.delay)),
             mask,
             held: VecDeque::new(),

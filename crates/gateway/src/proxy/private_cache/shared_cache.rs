@@ -21,16 +21,9 @@ const MAX_STALLS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 pub(in crate::proxy) struct SharedCaches(DashMap<u64, Arc<SharedCache>>);
 
 pub(super) struct SharedCache {
-    /// For each block, the salt that it was first sent under, and the last other that was served.
-    salts: Mutex<LruCache<u64, [u64; 2]>>,
+    /// For each block, the salt that it was first sent under.
+    salts: Mutex<LruCache<u64, u64>>,
     stalls: Mutex<LruCache<TenantId, Stall>>,
-}
-
-/// The shares of a prompt that have been sent before.
-#[derive(Default)]
-pub(super) struct Sent {
-    pub by_others: f32,
-    pub by_itself: f32,
 }
 
 /// The time for which the engine would be busy with a tenant's prefills, without others' prefixes.
@@ -42,9 +35,10 @@ pub(super) struct Stall {
     pub saved: Duration,
 }
 
-/// Where a stall ended before a request made it longer, and after.
+/// One request's part of a stall, with where the stall ended before it and after.
 #[derive(Clone, Copy)]
-pub(super) struct Undo {
+pub(super) struct StallPart {
+    pub length: Duration,
     before: Instant,
     after: Instant,
 }
@@ -64,38 +58,18 @@ impl SharedCaches {
 }
 
 impl SharedCache {
-    pub fn sending(&self, prompt: &Prompt) -> Sent {
-        let (mut known, mut sent, own) = (self.salts.lock(), Sent::default(), [prompt.salt; 2]);
+    /// Notes that a prompt is being sent, and returns the share of it that another tenant sent first.
+    pub fn share_sent_by_others(&self, prompt: &Prompt) -> f32 {
+        let (mut known, mut share) = (self.salts.lock(), 0.0);
         for block in &prompt.blocks {
-            let unsalted = block.hash ^ prompt.salt;
-            match known.get(&unsalted).copied() {
-                None => drop(known.put(unsalted, own)),
-                Some(salts) => {
-                    if salts != own {
-                        sent.by_others = block.end;
-                    }
-                    if salts.contains(&prompt.salt) {
-                        sent.by_itself = block.end;
-                    }
-                }
+            if *known.get_or_insert(block.hash ^ prompt.salt, || prompt.salt) != prompt.salt {
+                share = block.end;
             }
         }
-        sent
+        share
     }
 
-    /// Another tenant's blocks become this one's too only when the engine has taken its prompt.
-    pub fn served(&self, prompt: &Prompt) {
-        let mut known = self.salts.lock();
-        for block in &prompt.blocks {
-            if let Some([first, last]) = known.peek_mut(&(block.hash ^ prompt.salt))
-                && *first != prompt.salt
-            {
-                *last = prompt.salt;
-            }
-        }
-    }
-
-    pub fn begin_stall(&self, tenant: TenantId, prefill: Duration) -> Undo {
+    pub fn begin_stall(&self, tenant: TenantId, prefill: Duration) -> StallPart {
         let (mut stalls, now) = (self.stalls.lock(), Instant::now());
         let stall = stalls.get_or_insert_mut(tenant, || Stall {
             since: now,
@@ -105,17 +79,21 @@ impl SharedCache {
         if stall.until <= now {
             stall.since = now;
         }
-        let undo = Undo { before: stall.until, after: stall.until.max(now + prefill) };
-        stall.until = undo.after;
-        undo
+        let part = StallPart {
+            length: prefill,
+            before: stall.until,
+            after: stall.until.max(now + prefill),
+        };
+        stall.until = part.after;
+        part
     }
 
     /// For a request that the engine refused, and so would not have prefilled.
-    pub fn undo_stall(&self, tenant: TenantId, undo: Undo) {
+    pub fn undo_stall(&self, tenant: TenantId, part: StallPart) {
         if let Some(stall) =
-            self.stalls.lock().peek_mut(&tenant).filter(|stall| stall.until == undo.after)
+            self.stalls.lock().peek_mut(&tenant).filter(|stall| stall.until == part.after)
         {
-            stall.until = undo.before;
+            stall.until = part.before;
         }
     }
 
