@@ -187,7 +187,7 @@ fn assert_that_hits_of_u_teach_no_speed(gateway: &Gateway, mock: &Mock, length: 
     let learnt = || gateway.metric("backend_prefill_tokens_per_second");
     let before = learnt();
     mock.answer(Call::ok);
-    (100..110).for_each(|topic| drop(gateway.call(&stream(&words(topic, length)).key("u"))));
+    (100..140).for_each(|topic| drop(gateway.call(&stream(&words(topic, length)).key("u"))));
     assert!(before > 0.0 && learnt() < before * 2.5, "{before} became {}", learnt());
 }
 
