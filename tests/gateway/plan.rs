@@ -48,12 +48,12 @@ fn a_model_that_cannot_be_sized_is_refused_until_flags_say_its_sizes() {
 fn a_hub_id_is_sized_by_its_config_and_index() {
     let [hub] = Mock::fleet(["hub"]);
     hub.page("/org/m/resolve/main/config.json", 200, llama_3_1_8b());
-    let index = json!({"metadata": {"total_size": 10u64 << 30}});
+    let index = json!({"metadata": {"total_size": 16u64 << 30}});
     hub.page("/org/m/resolve/main/model.safetensors.index.json", 200, index);
     hub.page("/org/gated/resolve/main/config.json", 401, "");
     let sandbox = Sandbox::new().env("HF_ENDPOINT", hub.url()).env("HF_HUB_OFFLINE", 0);
     let plan = sandbox.json("plan memory org/m --gpu 80GB --context 8192");
-    assert_eq!(json!([plan["requests"], plan["weights_source"]]), json!([60, "files"]));
+    assert_eq!(json!([plan["requests"], plan["weights_source"]]), json!([54, "files"]));
     assert_has(&sandbox.run("plan memory org/gated --gpu 80GB", 1), "set HF_TOKEN");
     assert_has(&sandbox.run("plan memory org/none --gpu 80GB", 1), "the Hub has no config.json");
 }

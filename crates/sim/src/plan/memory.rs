@@ -22,16 +22,30 @@ use serde::Serialize;
 use cache::{Cache, Parallelism};
 use files::Files;
 
+/// What tells the size of all the weights, where a config alone does not.
+const WHOLE_MODEL: &str =
+    "the model's Hub id, or put all of its safetensors files beside its config.json";
+
 /// A model, as far as its files tell. An error is the reason why they do not tell that part.
 pub struct Model {
     parameters: Option<f64>,
     /// Those of the parameters that quantizers leave at 16 bits.
     embeddings: f64,
     weights: anyhow::Result<Weights>,
+    encoder: Encoder,
     cache: anyhow::Result<Vec<Cache>>,
     parallelism: Parallelism,
     longest_context: Option<f64>,
     notes: Vec<String>,
+}
+
+/// For images or audio. It is not among the parameters.
+#[derive(Clone, Copy, PartialEq)]
+enum Encoder {
+    None,
+    /// The bytes that the files have beyond the language model.
+    Of(f64),
+    Unknown,
 }
 
 #[derive(Clone, Copy)]
@@ -63,7 +77,10 @@ impl Model {
         match (hardware.weights_bytes, hardware.weight_bits.zip(self.parameters), &self.weights) {
             (Some(bytes), ..) => given(bytes as f64),
             (_, Some((bits, all)), _) => {
-                given(((all - self.embeddings) * bits + self.embeddings * bits.max(16.0)) / 8.0)
+                let bits = (all - self.embeddings) * bits + self.embeddings * bits.max(16.0);
+                // Quantizers leave an encoder as it is.
+                let encoder = if let Encoder::Of(bytes) = self.encoder { bytes } else { 0.0 };
+                given(bits / 8.0 + encoder)
             }
             (.., Ok(weights)) if hardware.weight_bits.is_none() => Ok(*weights),
             (.., Ok(_)) => Err(anyhow!(
@@ -73,7 +90,7 @@ impl Model {
                 "cannot size the weights: {why:#}; give --weight-bits or --weights SIZE"
             )),
             (.., Err(why)) => Err(anyhow!(
-                "cannot size the weights: {why:#}; give --weights SIZE, or the model's folder or Hub id"
+                "cannot size the weights: {why:#}; give --weights SIZE, or {WHOLE_MODEL}"
             )),
         }
     }
@@ -160,6 +177,18 @@ impl Memory {
             .map(|bytes| bytes as f64 * f64::from(gpus));
         let kv_cache = (total * utilization - weights.bytes - overhead).max(0.0);
         let mut notes = model.notes.clone();
+        if model.encoder == Encoder::Unknown && hardware.weights_bytes.is_none() {
+            let lack = "This counts the language model alone, without its vision or audio encoder.";
+            match weights.source {
+                WeightsSource::Files => {}
+                // The files have the encoder, but do not tell it from the language model.
+                _ if model.weights.as_ref().is_ok_and(|it| it.source == WeightsSource::Files) => {
+                    notes.push(format!("{lack} To count that, leave out --weight-bits."));
+                }
+                _ => notes
+                    .push(format!("{lack} To count that, give --weights SIZE, or {WHOLE_MODEL}.")),
+            }
+        }
         if let Some(longest) = model.longest_context.filter(|longest| *longest < context) {
             notes.push(format!("The model's own context ends at {longest} tokens."));
         }

@@ -1,6 +1,6 @@
 //! A model in Hugging Face's format: its `config.json`, and what lies beside it.
 
-use anyhow::{anyhow, ensure};
+use anyhow::{anyhow, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::attention::Attention;
@@ -11,8 +11,8 @@ use super::files::{CONFIG, Files};
 use super::layout::{Kind, Layout};
 use super::matrix::{Matrix, Module, Parts};
 use super::quantization::Quantization;
-use super::safetensors::{self, Size};
-use super::{Model, Weights, WeightsSource, family, recurrent, unread};
+use super::safetensors::{self, Sizes};
+use super::{Encoder, Model, Weights, WeightsSource, family, recurrent, unread};
 
 /// Where a multimodal model's config keeps that of its language model.
 const NESTS: [&str; 4] = ["thinker_config", "text_config", "llm_config", "language_config"];
@@ -21,6 +21,14 @@ const INHERITED: [&str; 5] =
     ["tie_word_embeddings", "quantization_config", "compression_config", "torch_dtype", "dtype"];
 /// An index that gives a quantized model this many bits a parameter has counted it unquantized.
 const UNQUANTIZED_BITS: f64 = 15.0;
+/// Files with less than this share of what the config describes are not all of the model.
+const LEAST_SHARE: f64 = 0.95;
+/// The same for a quantized model, whose scales and skipped modules a config tells only roughly.
+const LEAST_QUANTIZED_SHARE: f64 = 0.85;
+/// No quantizer stores a parameter in less.
+const FEWEST_BITS: f64 = 1.0;
+/// A table in a config with one of these in its name describes an encoder.
+const ENCODERS: [&str; 3] = ["vision", "visual", "audio"];
 
 pub fn read(files: &Files, entry: &str) -> anyhow::Result<Model> {
     let whole = files.require(entry)?.json(entry)?;
@@ -47,30 +55,48 @@ pub fn read(files: &Files, entry: &str) -> anyhow::Result<Model> {
     let parameters = count(|_| true);
     let embeddings = count(|matrix| matches!(matrix.module, Module::Embedding | Module::Head));
 
-    let size = if entry == CONFIG { safetensors::size(files)? } else { None };
-    let real = size.and_then(|size| as_loaded(size, &config, &quantization, parameters));
+    // Some families tie the output embedding without saying so, and then do not store it.
+    let doubtful = match (quantization.is_none(), config.has("tie_word_embeddings")) {
+        (true, true) => None,
+        (true, false) => count(|matrix| matrix.module == Module::Head),
+        (false, _) => embeddings,
+    };
+    let described = matrices.and_then(|matrices| quantization.bytes(&matrices));
+    let expected = Expected {
+        config: &config,
+        is_quantized: !quantization.is_none(),
+        parameters,
+        bytes: described.as_ref().ok().copied(),
+        doubtful: doubtful.unwrap_or(0.0),
+    };
+
+    let sizes = if entry == CONFIG { safetensors::sizes(files)? } else { Sizes::default() };
+    let (real, has_encoder) = (expected.as_loaded(&sizes), has_encoder(&whole));
+    let encoder = match (&real, expected.bytes) {
+        _ if !has_encoder => Encoder::None,
+        (Ok(Some(all)), Some(language_model)) => Encoder::Of((all - language_model).max(0.0)),
+        _ => Encoder::Unknown,
+    };
+    let weights = match (real, &sizes.fault) {
+        (Ok(Some(bytes)), _) => Ok(Weights { bytes, source: WeightsSource::Files }),
+        (Ok(None), Some(fault)) if has_encoder || described.is_err() => Err(anyhow!("{fault}")),
+        (Ok(None), _) => described.map(|bytes| Weights { bytes, source: WeightsSource::Config }),
+        (Err(why), Some(fault)) => Err(anyhow!("{fault}, and {why}")),
+        (Err(why), None) => Err(why),
+    };
     let mut notes = Vec::new();
-    if real.is_none()
-        && ["vision_config", "audio_config"].iter().any(|tower| whole[tower].is_object())
-    {
-        notes.push("This counts the language model alone. Give the model's folder or Hub id to count its vision or audio encoder too.".into());
-    }
+    notes.extend(sizes.fault.map(|fault| format!("{fault}. The plan is for the whole model.")));
     if quantization.has_8_bit_cache() {
         notes.push(
             "The checkpoint has scales for an 8-bit KV cache, which --kv-bits 8 plans for.".into(),
         );
     }
-    let weights = match real {
-        Some(bytes) => Ok(Weights { bytes, source: WeightsSource::Files }),
-        None => matrices
-            .and_then(|matrices| quantization.bytes(&matrices))
-            .map(|bytes| Weights { bytes, source: WeightsSource::Config }),
-    };
     let attention_heads = config.optional("num_attention_heads").unwrap_or_default();
     Ok(Model {
         parameters,
         embeddings: embeddings.unwrap_or(0.0),
         weights,
+        encoder,
         cache,
         parallelism: Parallelism::Tensor { attention_heads },
         longest_context,
@@ -152,22 +178,62 @@ fn add_the_rest(config: &Config, layout: &Layout, parts: &mut Parts) -> anyhow::
     Ok(())
 }
 
-/// What the files take on a GPU. `None` if their index cannot be right.
-fn as_loaded(
-    size: Size,
-    config: &Config,
-    quantization: &Quantization,
+fn has_encoder(whole: &Value) -> bool {
+    let configs = [whole, &whole["thinker_config"]];
+    let mut fields = configs.into_iter().filter_map(Value::as_object).flatten();
+    fields.any(|(name, value)| value.is_object() && ENCODERS.iter().any(|it| name.contains(it)))
+}
+
+/// What the config says of the language model's weights, against which its files are checked.
+struct Expected<'a> {
+    config: &'a Config,
+    is_quantized: bool,
     parameters: Option<f64>,
-) -> Option<f64> {
-    let (Size::OfFiles(bytes) | Size::InIndex(bytes)) = size;
-    let bits = parameters.map(|parameters| bytes * 8.0 / parameters);
-    if quantization.is_none() {
+    bytes: Option<f64>,
+    /// Parameters of embeddings that the files may rightly lack, or have at fewer bits.
+    doubtful: f64,
+}
+
+impl Expected<'_> {
+    /// What the files take on a GPU. `None` if they do not tell.
+    fn as_loaded(&self, sizes: &Sizes) -> anyhow::Result<Option<f64>> {
+        let bits = |bytes: f64| self.parameters.map(|parameters| bytes * 8.0 / parameters);
+        let is_stale = |bytes: &f64| {
+            self.is_quantized && bits(*bytes).is_some_and(|it| it >= UNQUANTIZED_BITS)
+        };
+        // A length may be that of a part of the file, so it counts only if it adds to the config's.
+        let of_files = sizes.of_files.filter(|bytes| self.bytes.is_some_and(|it| *bytes >= it));
+        let (source, bytes) = match (sizes.in_headers, sizes.in_index.filter(|it| !is_stale(it))) {
+            (Some(tensors), _) => ("its safetensors files have", tensors.bytes),
+            (None, Some(bytes)) => ("its index lists", bytes),
+            (None, None) => match of_files {
+                Some(bytes) => ("its safetensors files have", bytes),
+                None => return Ok(None),
+            },
+        };
+        if let Some(parameters) = self.parameters {
+            // Files may be quantized without the config saying so, and still have every parameter.
+            let least_values = LEAST_SHARE * (parameters - self.doubtful);
+            let has_all = sizes.in_headers.is_some_and(|tensors| tensors.values >= least_values);
+            if !has_all && bytes < self.least_bytes(parameters) {
+                bail!(
+                    "{source} {:.2} GB, which is {:.1} bits for each of the config's {:.2} billion \
+                     parameters, so shards are missing or the config is another model's",
+                    bytes / 1e9,
+                    bytes * 8.0 / parameters,
+                    parameters / 1e9
+                );
+            }
+        }
         // Engines load 32-bit weights at 16 bits.
-        let says_32 = config.text("torch_dtype|dtype") == Some("float32");
-        let is_32 = says_32 && bits.is_none_or(|bits| bits > 24.0);
-        return Some(if is_32 { bytes / 2.0 } else { bytes });
+        let says_32 = self.config.text("torch_dtype|dtype") == Some("float32");
+        let is_32 = !self.is_quantized && says_32 && bits(bytes).is_none_or(|bits| bits > 24.0);
+        Ok(Some(if is_32 { bytes / 2.0 } else { bytes }))
     }
-    let is_stale =
-        matches!(size, Size::InIndex(_)) && bits.is_some_and(|bits| bits >= UNQUANTIZED_BITS);
-    (!is_stale).then_some(bytes)
+
+    fn least_bytes(&self, parameters: f64) -> f64 {
+        let share = if self.is_quantized { LEAST_QUANTIZED_SHARE } else { LEAST_SHARE };
+        let described = self.bytes.map_or(0.0, |bytes| share * (bytes - 2.0 * self.doubtful));
+        described.max(parameters * FEWEST_BITS / 8.0)
+    }
 }

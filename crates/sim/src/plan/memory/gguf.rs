@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use super::cache::{Cache, Parallelism};
 use super::config::Config;
 use super::files::{CONFIG, Files, parts_of};
-use super::{Model, Weights, WeightsSource, unread};
+use super::{Encoder, Model, Weights, WeightsSource, unread};
 use header::{Header, MAGIC, Tensor};
 
 /// llama.cpp keeps recurrent states at 32 bits.
@@ -57,6 +57,7 @@ pub fn read(files: &Files, name: &str) -> anyhow::Result<Model> {
         parameters: Some(tensors.iter().map(|tensor| tensor.parameters).sum()),
         embeddings: tensors.iter().filter(is_embedding).map(|tensor| tensor.parameters).sum(),
         weights: Ok(Weights { bytes, source: WeightsSource::Files }),
+        encoder: Encoder::None,
         longest_context: config.optional("context_length")?,
         cache: caches(architecture, &config, &tensors),
         parallelism: Parallelism::Layers,

@@ -51,21 +51,39 @@ impl Header {
             };
             metadata.insert(key, value);
         }
-        let (mut tensors, mut last_offset) = (Vec::new(), 0);
+        let (mut tensors, mut end) = (Vec::new(), 0f64);
         for _ in 0..tensor_count {
             let (name, mut parameters) = (reader.string()?, 1.0);
             for _ in 0..reader.u32()? {
                 parameters *= reader.u64()? as f64;
             }
-            let (_format, offset) = (reader.u32()?, reader.u64()?);
-            last_offset = last_offset.max(offset);
+            let (format, offset) = (reader.u32()?, reader.u64()?);
+            end = end.max(offset as f64 + parameters * least_bits(format) / 8.0);
             tensors.push(Tensor { name, parameters });
         }
         let header_bytes = MAX_HEADER_BYTES - reader.0.limit();
         let data_bytes =
             file.bytes.context("its length is not known")?.saturating_sub(header_bytes);
-        ensure!(tensors.is_empty() || last_offset < data_bytes, "it ends before its last tensor");
+        ensure!(end <= data_bytes as f64, "it ends before its last tensor does");
         Ok(Self { metadata, tensors, data_bytes })
+    }
+}
+
+/// For each value of a tensor, by ggml's number for its type.
+fn least_bits(format: u32) -> f64 {
+    match format {
+        0 => 32.0,
+        1 | 30 => 16.0,
+        8 => 8.5,
+        24 => 8.0,
+        14 => 6.5625,
+        7 => 6.0,
+        6 | 13 => 5.5,
+        3 => 5.0,
+        2 | 12 => 4.5,
+        11 => 3.4375,
+        10 => 2.625,
+        _ => 1.0,
     }
 }
 

@@ -7,27 +7,118 @@ fn weights(folder: &TempDir) -> (u64, WeightsSource) {
     (memory.weights_bytes, memory.weights_source)
 }
 
+const INDEX: &str = "model.safetensors.index.json";
+const SHARDS: [&str; 2] = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
+/// Of Llama 3.1 8B at 16 bits.
+const LLAMA_BYTES: u64 = 16_060_522_496;
+
+/// A sparse file with one tensor of 16-bit values, which is named as the file is.
+fn write_shard(folder: &TempDir, name: &str, bytes: u64) {
+    let tensor = json!({"dtype": "BF16", "shape": [bytes / 2], "data_offsets": [0, bytes]});
+    let header = json!({"__metadata__": {"format": "pt"}, name: tensor}).to_string();
+    let start = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+    write(folder.path().join(name), &start).unwrap();
+    set_length(folder, name, start.len() as u64 + bytes);
+}
+
+fn set_length(folder: &TempDir, name: &str, bytes: u64) {
+    File::options().append(true).open(folder.path().join(name)).unwrap().set_len(bytes).unwrap();
+}
+
+fn index(bytes: u64) -> Value {
+    let map = json!({SHARDS[0]: SHARDS[0], SHARDS[1]: SHARDS[1]});
+    json!({"metadata": {"total_size": bytes}, "weight_map": map})
+}
+
 #[test]
 fn real_sizes_win_over_the_config_unless_some_are_missing() {
-    let shards = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
-    let index = |bytes: u64| json!({"metadata": {"total_size": bytes}, "weight_map": {"a": shards[0], "b": shards[1]}});
     let model = folder(&[(
         "config.json",
         &llama_8b(json!({"quantization_config": {"quant_method": "fp8"}})),
     )]);
     let put = |name: &str, content: String| write(model.path().join(name), content).unwrap();
-    put(shards[0], "1".repeat(1000));
+    write_shard(&model, SHARDS[0], 5 << 30);
     assert_eq!(weights(&model).1, WeightsSource::Config);
-    put(shards[1], "version https://git-lfs.github.com/spec/v1".into());
+    put(SHARDS[1], "version https://git-lfs.github.com/spec/v1".into());
     assert_eq!(weights(&model).1, WeightsSource::Config);
     // Some FP8 checkpoints' indexes count two bytes a weight.
-    put("model.safetensors.index.json", index(16 << 30).to_string());
+    put(INDEX, index(16 << 30).to_string());
     assert_eq!(weights(&model).1, WeightsSource::Config);
-    put("model.safetensors.index.json", index(9 << 30).to_string());
+    put(INDEX, index(9 << 30).to_string());
     assert_eq!(weights(&model), (9 << 30, WeightsSource::Files));
-    put(shards[1], "1".repeat(500));
-    put("consolidated.safetensors", "1".repeat(1500));
-    assert_eq!(weights(&model), (1500, WeightsSource::Files));
+    write_shard(&model, SHARDS[1], 3 << 30);
+    assert_eq!(weights(&model), (8 << 30, WeightsSource::Files));
+    std::fs::remove_file(model.path().join(INDEX)).unwrap();
+    write_shard(&model, "consolidated.safetensors", 8 << 30);
+    assert_eq!(weights(&model), (8 << 30, WeightsSource::Files));
+}
+
+#[test]
+fn a_download_that_broke_off_is_sized_as_the_whole_model_and_named() {
+    let (config, index) = (llama_8b(json!({})), index(LLAMA_BYTES));
+    for files in [&[("config.json", &config), (INDEX, &index)][..], &[("config.json", &config)]] {
+        let model = folder(files);
+        SHARDS.iter().for_each(|shard| write_shard(&model, shard, LLAMA_BYTES / 2));
+        assert!(plan_of(&model, hardware(1, 80, 8192)).unwrap().notes.is_empty());
+        for (length, cause) in [(1 << 20, "is cut short"), (20, "is not safe"), (0, "is not safe")]
+        {
+            set_length(&model, SHARDS[1], length);
+            let memory = plan_of(&model, hardware(1, 80, 8192)).unwrap();
+            assert_eq!(memory.weights_bytes, LLAMA_BYTES);
+            assert!(memory.notes[0].contains(&format!("{} {cause}", SHARDS[1])), "{memory:?}");
+        }
+    }
+}
+
+#[test]
+fn with_no_index_every_shard_counts_and_too_few_are_refused() {
+    for stem in ["model-0000", "model_", "weights-"] {
+        let model = folder(&[("config.json", &llama_8b(json!({})))]);
+        write_shard(&model, "adapter_model.safetensors", 1 << 20);
+        for nth in 1..=4 {
+            write_shard(&model, &format!("{stem}{nth}.safetensors"), LLAMA_BYTES / 4);
+            if nth < 4 {
+                let error = plan_of(&model, hardware(1, 80, 8192)).unwrap_err();
+                assert!(error.contains(&format!("{}.0 bits for each", 4 * nth)), "{error}");
+            }
+        }
+        assert_eq!(weights(&model), (LLAMA_BYTES, WeightsSource::Files));
+    }
+    let model = folder(&[("config.json", &llama_8b(json!({}))), (INDEX, &index(1 << 30))]);
+    assert!(
+        plan_of(&model, hardware(1, 80, 8192)).unwrap_err().contains("its index lists 1.07 GB")
+    );
+}
+
+#[test]
+fn shards_that_nothing_else_can_size_are_refused_with_their_fault() {
+    let unknown = llama_8b(json!({"zero_expert_num": 256}));
+    let vision = llama_8b(json!({"vision_config": {"hidden_size": 1152}}));
+    for config in [unknown, vision] {
+        let model = folder(&[("config.json", &config)]);
+        let error = || plan_of(&model, hardware(1, 80, 8192)).unwrap_err();
+        write_shard(&model, SHARDS[0], LLAMA_BYTES / 2);
+        assert!(error().contains(&format!("{} is missing", SHARDS[1])), "{}", error());
+        std::fs::hard_link(model.path().join(SHARDS[0]), model.path().join(SHARDS[1])).unwrap();
+        assert!(error().contains("both have"), "{}", error());
+    }
+}
+
+#[test]
+fn other_bits_keep_the_encoder_or_say_that_it_is_left_out() {
+    let config = llama_8b(json!({"vision_config": {"hidden_size": 1152}}));
+    let at = |model: &TempDir, weight_bits, weights_bytes| {
+        plan_of(model, Hardware { weight_bits, weights_bytes, ..hardware(1, 80, 8192) }).unwrap()
+    };
+    let alone = folder(&[("config.json", &config)]);
+    let whole = folder(&[("config.json", &config), (INDEX, &index(LLAMA_BYTES + (1 << 30)))]);
+    for bits in [None, Some(16.0), Some(4.0)] {
+        let (alone, whole) = (at(&alone, bits, None), at(&whole, bits, None));
+        assert_eq!((whole.weights_bytes - alone.weights_bytes, whole.notes.len()), (1 << 30, 0));
+        let note = &alone.notes[0];
+        assert!(note.contains("language model alone") && note.contains("beside its config.json"));
+    }
+    assert!(at(&alone, None, Some(20 << 30)).notes.is_empty());
 }
 
 #[test]
@@ -130,13 +221,12 @@ fn a_split_gguf_is_found_from_its_folder_or_any_part() {
             (Some(3_000_000), 3_000_000, 6 << 20)
         );
     }
-    for (length, cause) in [(5000, "ends before its last tensor"), (30, "ends within its header")] {
-        File::options()
-            .append(true)
-            .open(model.path().join(parts[1]))
-            .unwrap()
-            .set_len(length)
-            .unwrap();
+    for (length, cause) in [
+        (1_500_000, "ends before its last tensor"),
+        (5000, "ends before its last tensor"),
+        (30, "ends within its header"),
+    ] {
+        set_length(&model, parts[1], length);
         assert!(plan_of(&model, hardware(1, 8, 1024)).unwrap_err().contains(cause));
     }
 }
