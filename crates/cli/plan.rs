@@ -183,7 +183,7 @@ fn size(args: SizeArgs, format: Format) -> anyhow::Result<()> {
             Fleet::of_present(&records)
         }
     } else {
-        Fleet::of_all(&bench_records(&args.bench)?)
+        Fleet::of_bench(&bench_records(&args.bench)?)
     }?;
     let speed = args.per_user.unwrap_or(0.0);
     let demand = if let Some(users) = args.users {

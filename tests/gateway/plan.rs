@@ -130,3 +130,32 @@ fn a_backend_that_is_renamed_in_the_config_counts_once() {
     assert_eq!(sizing["backends"].as_array().unwrap().len(), 1);
     assert_eq!(sizing["notes"], json!(["old and new are one server, which counts once."]));
 }
+
+#[test]
+fn a_level_that_a_bench_result_shows_to_fail_is_not_held() {
+    let mut result: Value = serde_json::from_str(include_str!("bench_version_1.json")).unwrap();
+    let blank = result["runs"][0].clone();
+    // Clients that run in step, and take a moment to send again. From 16 on, replies start late.
+    let run = |clients: u64| {
+        let ttft_ms = if clients < 16 { 50 } else { 2500 };
+        let request = |nth: u64| {
+            let mut sample = blank["requests"][0].clone();
+            sample["start_ms"] = (nth / clients * (ttft_ms + 1400)).into();
+            (sample["ttft_ms"], sample["e2e_ms"]) = (ttft_ms.into(), (ttft_ms + 1000).into());
+            (sample["tpot_ms"], sample["output_tokens"]) = (10.into(), 101.into());
+            sample
+        };
+        let mut run = blank.clone();
+        run["concurrency"] = clients.into();
+        run["requests"] = (0..clients * 16).map(request).collect();
+        run
+    };
+    result["runs"] = [1, 2, 4, 8, 16].into_iter().map(run).collect();
+    let sandbox = Sandbox::new();
+    sandbox.write("sweep.json", &result.to_string());
+    let holds = |users: u32| {
+        let size = format!("plan size --users {users} --per-user 5 --bench sweep.json");
+        sandbox.json(&size)["holds"].clone()
+    };
+    assert_eq!(json!([holds(8), holds(12), holds(16)]), json!([true, null, false]));
+}

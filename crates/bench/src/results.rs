@@ -125,7 +125,8 @@ impl Results {
         written.with_context(|| format!("cannot write {}", path.display()))
     }
 
-    /// Every request, with each target's runs laid end to end in time.
+    /// Every request, with each target's runs laid end to end in time. A record's `concurrency` is
+    /// its run's number of clients, and `None` in a run at a rate.
     pub fn records(&self) -> Vec<Record> {
         let of = |target: &Contract| {
             self.records_of(target, self.runs.iter().filter(|run| run.target == target.name))
@@ -148,6 +149,7 @@ impl Results {
         let mut records: Vec<Record> = Vec::new();
         for run in runs {
             let from = records.len();
+            blank.concurrency = run.concurrency;
             records.extend(run.requests.iter().map(|sample| sample.to_record(&blank)));
             let ends = records[from..].iter().map(|record| record.arrived_at + record.e2e);
             blank.arrived_at = ends.max().unwrap_or(blank.arrived_at);

@@ -21,6 +21,8 @@ pub(super) struct Member {
     pub name: Arc<str>,
     /// In order of arrival, all under its latest name.
     pub records: Vec<Record>,
+    /// Its records are a benchmark's, whose `concurrency` is that of their run.
+    pub is_benchmarked: bool,
     server: Option<u64>,
     /// When it was sent its first request, and its last.
     period: (SystemTime, SystemTime),
@@ -60,6 +62,7 @@ impl Fleet {
             let member = members.entry(latest).or_insert_with(|| Member {
                 name: latest.clone(),
                 records: Vec::new(),
+                is_benchmarked: false,
                 server,
                 period: (sent, sent),
             });
@@ -69,6 +72,14 @@ impl Fleet {
         let note = |(old, new)| format!("{old} and {new} are one server, which counts once.");
         let notes = renamed.into_iter().map(note).collect();
         Ok(Self { members: members.into_values().collect(), doubtful: Vec::new(), notes })
+    }
+
+    /// The targets of benchmarks. A record's `concurrency` must be its run's number of clients, and
+    /// `None` in a run at a rate.
+    pub fn of_bench(records: &[Record]) -> anyhow::Result<Self> {
+        let mut fleet = Self::of_all(records)?;
+        fleet.members.iter_mut().for_each(|member| member.is_benchmarked = true);
+        Ok(fleet)
     }
 
     /// Without the backends that seem to have left.

@@ -1,5 +1,6 @@
 //! Whether a fleet holds some users, and how many of which backend would.
 
+mod benchmarked;
 mod measured;
 mod page;
 mod simulated;
@@ -11,7 +12,10 @@ use serde::Serialize;
 use tailwise_analysis::Row;
 
 use super::fleet::{Fleet, Member};
-use super::{BusyHour, sweep};
+use super::{BusyHour, SUPPORTED_SHARE, sweep};
+
+/// A limit is known if it lies between levels no further apart than those of a default sweep.
+const WIDEST_STEP: u32 = 2;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Demand {
@@ -54,6 +58,8 @@ pub struct Backend {
     pub alone: Option<u32>,
     /// How many more of it make up what the fleet lacks.
     pub to_add: Option<u32>,
+    /// The fewest requests at once with which it was measured to fail.
+    pub failed_at: Option<u32>,
     /// The benchmark that would show its limit.
     pub settle_with: Option<String>,
     /// Its figures are those of a fitted engine.
@@ -66,30 +72,77 @@ pub struct Backend {
 #[derive(Default)]
 struct Limit {
     least: u32,
-    /// `None` if it was never seen near its limit.
+    /// `None` if it was never seen past its limit.
     most: Option<u32>,
     /// The most requests that it was seen to run at once.
     seen: u32,
+    failure: Option<Failure>,
     is_simulated: bool,
     nearest: Option<Row>,
 }
 
+/// The lowest level at which a backend was measured to miss the speed or the SLO.
+#[derive(Clone, Copy)]
+struct Failure {
+    concurrency: u32,
+    /// The mean, in seconds. `None` if no reply ended well.
+    reply_time: Option<f64>,
+}
+
+impl Failure {
+    fn of(concurrency: u32, figures: &Row) -> Self {
+        let reply_time = figures.e2e_ms.mean.filter(|ms| *ms > 0.0).map(|ms| ms / 1e3);
+        Self { concurrency, reply_time }
+    }
+
+    /// How many users keep that many requests in flight, by Little's law.
+    fn users(self, think_time: Option<Duration>) -> u32 {
+        let thinking = think_time.zip(self.reply_time);
+        let idle = thinking.map_or(0.0, |(think, reply)| think.as_secs_f64() / reply);
+        (f64::from(self.concurrency) * (1.0 + idle)) as u32
+    }
+}
+
 impl Limit {
     fn of(member: &Member, demand: Demand) -> anyhow::Result<Self> {
-        if demand.think_time.is_some() {
-            return Ok(simulated::limit(member, demand)?.unwrap_or_default());
+        let (measured, is_steady) = match benchmarked::limit(member, demand.speed)? {
+            Some(limit) => (limit, true),
+            None => {
+                let is_steady = !member.is_benchmarked && measured::has_steady_load(member);
+                (measured::limit(member, demand.speed)?, is_steady)
+            }
+        };
+        if is_steady && demand.think_time.is_none() {
+            return Ok(measured);
         }
-        if measured::has_steady_load(member) {
-            return measured::limit(member, demand.speed);
-        }
-        if let Some(limit) = simulated::limit(member, demand)? {
+        let simulated = simulated::limit(member, demand)?;
+        if let Some(limit) = simulated.and_then(|limit| limit.below(measured.failure, demand)) {
             return Ok(limit);
+        }
+        // People never have more requests in flight than there are of them.
+        if demand.think_time.is_some() {
+            return Ok(Self { most: None, ..measured });
         }
         // Under random arrivals a level's figures depend on the traffic around it too, so the
         // curve shows a limit only where the slots set it.
-        let limit = measured::limit(member, demand.speed)?;
         let slots = member.latest(|record| record.engine_state.slots);
-        Ok(Self { most: limit.most.filter(|most| Some(*most) == slots), ..limit })
+        Ok(Self { most: measured.most.filter(|most| Some(*most) == slots), ..measured })
+    }
+
+    /// Keeps a simulated limit under a load that was measured to fail. `None` if it is so far over
+    /// that the fitted engine is unlike the real one.
+    fn below(self, failure: Option<Failure>, demand: Demand) -> Option<Self> {
+        let ceiling = failure.map_or(u32::MAX, |it| it.users(demand.think_time).saturating_sub(1));
+        (f64::from(ceiling) >= SUPPORTED_SHARE * f64::from(self.least)).then(|| Self {
+            least: self.least.min(ceiling),
+            most: self.most.map(|most| most.min(ceiling)),
+            failure,
+            ..self
+        })
+    }
+
+    fn is_known(&self) -> bool {
+        self.most.is_some_and(|most| most <= WIDEST_STEP.saturating_mul(self.least))
     }
 }
 
@@ -112,7 +165,7 @@ impl Sizing {
         let backend = |(member, limit): (&Member, Limit)| {
             // Without a limit, only that one is enough can be told.
             let needed = |users: u32| {
-                let is_known = limit.most.is_some() || limit.least >= users;
+                let is_known = limit.is_known() || limit.least >= users;
                 (is_known && limit.least > 0).then(|| users.div_ceil(limit.least))
             };
             let slo = member.latest(|record| Some(record.slo)).unwrap_or_default();
@@ -127,9 +180,8 @@ impl Sizing {
                     Some(false) => needed(users - fleet_users),
                     None => None,
                 },
-                settle_with: limit
-                    .most
-                    .is_none()
+                failed_at: limit.failure.map(|failure| failure.concurrency),
+                settle_with: (!limit.is_known())
                     .then(|| sweep::command(&member.name, &member.records, slo, limit.seen)),
                 simulated: limit.is_simulated,
                 nearest: limit.nearest,

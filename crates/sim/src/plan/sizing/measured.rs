@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use tailwise_analysis::{Curve, Report, Row};
 use tailwise_core::{Outcome, Record, Verdict};
 
-use super::Limit;
+use super::{Failure, Limit, WIDEST_STEP};
 use crate::plan::fleet::Member;
 
 /// A level with fewer requests shows no limit. A benchmark's shortest run has a few more.
@@ -14,14 +14,13 @@ const LEAST_REQUESTS: u64 = 12;
 const DEVIATIONS: f64 = 3.0;
 /// A level is a band's mean, so one this close to the backend's slots has filled them.
 const FULL: f64 = 0.85;
-/// A limit is known if it lies between levels no further apart than those of a default sweep.
-const WIDEST_STEP: u32 = 2;
 /// Of random arrivals, this share come within the same share of the time between two replies' ends.
 const PROMPTLY: f64 = 0.25;
 /// If this share do, each took the place of a request that had ended.
 const STEADY_SHARE: f64 = 0.6;
 
-/// Whether a fixed number of clients each sent again on a reply, as in a benchmark's sweep.
+/// Whether a fixed number of clients seem to have each sent again on a reply, as when a sweep runs
+/// through the gateway. A journal does not record that, as a benchmark's result does.
 pub(super) fn has_steady_load(member: &Member) -> bool {
     let seconds = |record: &Record, after: Duration| {
         let arrived = record.arrived_at.duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -56,7 +55,10 @@ pub(super) fn limit(member: &Member, speed: f64) -> anyhow::Result<Limit> {
     cut_drains(&mut records);
     let curves = Report::from_records(records, &[])?.curves;
     let slots = member.latest(|record| record.engine_state.slots);
-    Ok(curves.first().map(|curve| of_curve(curve, speed, slots)).unwrap_or_default())
+    Ok(curves
+        .first()
+        .map(|curve| of_curve(curve, speed, slots, member.is_benchmarked))
+        .unwrap_or_default())
 }
 
 /// A run's last requests finish with no new prompts to slow them, so the levels that they pass
@@ -90,10 +92,12 @@ fn cut_drains(records: &mut [Record]) {
     }
 }
 
-fn of_curve(curve: &Curve, speed: f64, slots: Option<u32>) -> Limit {
+fn of_curve(curve: &Curve, speed: f64, slots: Option<u32>, is_benchmark: bool) -> Limit {
     let level = |point: &Row| point.concurrency().round() as u32;
     let is_slow = |point: &Row| point.throughput() < speed * point.concurrency();
-    let passes = |point: &&Row| !is_slow(point) && point.slo_held != Some(false);
+    let passes = |point: &&Row| {
+        !is_slow(point) && point.slo_held != Some(false) && !point.is_slo_undecided()
+    };
     let points: Vec<_> =
         curve.points.iter().filter(|point| point.ok + point.slo_missed >= LEAST_REQUESTS).collect();
     // A bad moment at a low level is no limit, if the higher levels do well.
@@ -128,6 +132,10 @@ fn of_curve(curve: &Curve, speed: f64, slots: Option<u32>) -> Limit {
     Limit {
         least,
         most: most.map(|most| most.max(least)).filter(|most| *most <= WIDEST_STEP * least),
+        // In a journal, a pile-up may be behind an outage, and then says nothing of its capacity.
+        failure: failed
+            .filter(|point| is_benchmark || !point.is_confounded)
+            .map(|point| Failure::of(level(point), point)),
         is_simulated: false,
         seen: curve.points.last().map_or(0, level),
         nearest: curve.nearest(least.max(1).into()).cloned(),
@@ -135,7 +143,7 @@ fn of_curve(curve: &Curve, speed: f64, slots: Option<u32>) -> Limit {
 }
 
 /// Whether these levels together miss the SLO more often than chance explains.
-fn misses_slo(points: &[&Row]) -> bool {
+pub(super) fn misses_slo(points: &[&Row]) -> bool {
     let allowed = |point: &&Row| {
         (point.slo_met + point.slo_missed) as f64
             * (1.0 - point.slo_percentile.unwrap_or(100.0) / 100.0)

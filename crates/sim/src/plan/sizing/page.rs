@@ -77,9 +77,10 @@ impl Backend {
         let Self { name, users, .. } = self;
         let how = if self.simulated { "In simulation it" } else { "It" };
         let figures = self.nearest.as_ref().map(|row| format!("{how} gave {}.", in_context(row)));
+        let failure = self.failed_at.map(|level| format!("It failed at concurrency {level}."));
         let remedy = match (&self.settle_with, self.users_at_most) {
             (Some(command), _) => Some(format!(
-                "It was not measured near its limit. Run {command}, and give that file to --bench."
+                "The measurements do not show its limit. Run {command}, and give that file to --bench."
             )),
             (_, Some(most)) if most > *users => Some(format!(
                 "To narrow that, run `tailwise bench` with a --concurrency between {users} and {}.",
@@ -90,7 +91,12 @@ impl Backend {
         Finding {
             kind: "users",
             text: format!("{name} holds {} of them.", range(*users, self.users_at_most)),
-            evidence: figures.into_iter().chain(remedy).collect::<Vec<_>>().join(" "),
+            evidence: figures
+                .into_iter()
+                .chain(failure)
+                .chain(remedy)
+                .collect::<Vec<_>>()
+                .join(" "),
         }
     }
 }

@@ -72,7 +72,8 @@ pub(super) fn limit(member: &Member, demand: Demand) -> anyhow::Result<Option<Li
                 .is_none()
         }
     };
-    Ok(Some(Limit { least, most: is_limit.then_some(least), seen, is_simulated: true, nearest }))
+    let most = is_limit.then_some(least);
+    Ok(Some(Limit { least, most, seen, failure: None, is_simulated: true, nearest }))
 }
 
 fn most_users(

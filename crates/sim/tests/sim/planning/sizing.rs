@@ -163,3 +163,89 @@ fn the_journal_tells_the_think_time_and_the_people_of_its_busy_hour() {
     assert_eq!((think_time.as_secs(), hour.start), (25, UNIX_EPOCH + Duration::from_secs(3600)));
     assert_eq!(hour.people(think_time).round(), 40.0);
 }
+
+/// A result file's records, of replies that all take as long. Each client pauses for `gap_ms`
+/// before it sends again, and from `fails_from` clients on every reply misses the SLO.
+fn benchmark(levels: &[u32], gap_ms: u64, fails_from: u32) -> Vec<Record> {
+    let count = |tokens| Some(TokenCount { tokens, estimated: false });
+    let mut records = Vec::new();
+    for (&clients, run) in levels.iter().zip(0..) {
+        for (turn, client) in (0..16).flat_map(|turn| (0..clients).map(move |it| (turn, it))) {
+            let start = run * 100_000 + turn * (1000 + gap_ms) + u64::from(client) / 8;
+            let arrived = UNIX_EPOCH + Duration::from_millis(start);
+            records.push(Record {
+                backend: Some("a".into()),
+                streamed: true,
+                outcome: Outcome::Ok,
+                verdict: if clients < fails_from { Verdict::Met } else { Verdict::Missed },
+                concurrency: Some(clients),
+                dispatched_after: Some(Duration::ZERO),
+                ttft: Some(Duration::from_millis(10)),
+                tpot: Some(Duration::from_millis(10)),
+                e2e: Duration::from_secs(1),
+                prompt_tokens: count(100),
+                output_tokens: count(100),
+                ..Record::new("r".into(), arrived, Endpoint::Chat, Slo::default())
+            });
+        }
+    }
+    records
+}
+
+fn size_bench(records: &[Record], users: u32, speed: f64, think_time: Option<Duration>) -> Sizing {
+    let demand = Demand { users, speed, think_time, busy_hour: None };
+    Sizing::new(demand, Fleet::of_bench(records).unwrap()).unwrap()
+}
+
+#[test]
+fn a_benchmarks_levels_decide_however_its_requests_were_spaced() {
+    for gap_ms in [0, 2, 400] {
+        let records = benchmark(&[1, 2, 4, 8, 16, 32], gap_ms, 16);
+        let holds = [8, 12, 16, 32].map(|users| size_bench(&records, users, 5.0, None).holds);
+        assert_eq!(holds, [Some(true), None, Some(false), Some(false)], "{gap_ms}");
+    }
+    // Far apart, they tell what fails but not how many backends would do.
+    let wide = size_bench(&benchmark(&[1, 64], 0, 64), 64, 5.0, None);
+    assert_eq!((wide.holds, wide.backends[0].alone), (Some(false), None));
+    assert!(wide.backends[0].settle_with.is_some());
+}
+
+#[test]
+fn a_benchmarks_level_that_narrowly_failed_neither_holds_nor_sets_a_limit() {
+    let mut records = benchmark(&[1, 2, 4], 0, u32::MAX);
+    records.last_mut().unwrap().verdict = Verdict::Missed;
+    let sizing = size_bench(&records, 4, 5.0, None);
+    assert_eq!(
+        (sizing.holds, sizing.fleet_users, sizing.backends[0].failed_at),
+        (None, 2, Some(4))
+    );
+}
+
+#[test]
+fn a_benchmarks_limit_by_speed_is_what_the_engine_really_holds() {
+    let (fleet, levels) = (fleet_of(&[VLLM]), [1, 2, 4, 8, 16, 32, 64]);
+    let run = |clients: &u32| {
+        let label = |record| Record { concurrency: Some(*clients), ..record };
+        sweep(&fleet, &[*clients]).into_iter().map(label).collect::<Vec<_>>()
+    };
+    let sizing = size_bench(&levels.iter().flat_map(run).collect::<Vec<_>>(), 5000, 45.0, None);
+    let [least, most] = [sizing.fleet_users, sizing.fleet_users_at_most.unwrap()].map(f64::from);
+    assert!(really_holds(&fleet, least * 0.85, 45.0, None), "at least {least}");
+    assert!(!really_holds(&fleet, most * 1.15 + 1.0, 45.0, None), "at most {most}");
+}
+
+#[test]
+fn no_simulation_holds_a_load_that_was_measured_to_fail() {
+    // The times fit an engine that holds any load, so only the verdicts tell of the failure.
+    let sweep = benchmark(&[1, 2, 4, 8, 16, 32], 400, 16);
+    // With a second's thought for each second of reply, 32 people keep 16 requests in flight.
+    let people = size_bench(&sweep, 32, 5.0, Some(Duration::from_secs(1)));
+    assert!((8..32).contains(&people.fleet_users), "{}", people.fleet_users);
+
+    let at_rates = sweep.iter().map(|record| Record { concurrency: None, ..record.clone() });
+    for sizing in
+        [size_bench(&at_rates.collect::<Vec<_>>(), 16, 5.0, None), size(&sweep, 16, 5.0, None)]
+    {
+        assert!(sizing.fleet_users < 16 && sizing.holds != Some(true), "{}", sizing.fleet_users);
+    }
+}
