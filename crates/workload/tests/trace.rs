@@ -79,6 +79,30 @@ fn every_format_gives_the_same_two_requests_four_seconds_apart() {
 }
 
 #[test]
+fn unix_times_tell_their_unit_and_dense_decimals_are_seconds() {
+    use TimeUnit::{Microseconds, Milliseconds, Seconds};
+    let [mooncake, burst] =
+        ["timestamp,input_length,output_length", "Timestamp,Request tokens,Response tokens"];
+    for (header, times, unit) in [
+        (mooncake, "1760000000 1760000030 1760000060 1760090000", Seconds),
+        (mooncake, "1760000000.5 1760000600.5", Seconds),
+        (mooncake, "1760000000000.5 1760000000001.5", Milliseconds),
+        (mooncake, "1760000000000000 1760000004000000", Microseconds),
+        (burst, "1760000000000 1760000004000", Milliseconds),
+        (mooncake, "0.0 1.0 2.0 3.0", Seconds),
+        (mooncake, "0.0 10.0 20.0 30.0", Seconds),
+        (mooncake, "0.0 250.0 500.0 750.0", Milliseconds),
+        (mooncake, "0.0 0.0 3000.0 3000.0", Milliseconds),
+        // As a burst of requests is exported.
+        (mooncake, "0 1 2 3", Milliseconds),
+    ] {
+        let rows: String = times.split(' ').map(|time| format!("\n{time},600,44")).collect();
+        assert_eq!(read(format!("{header}{rows}")).unit, Some(unit), "{times}");
+    }
+    assert_eq!(requests(&read(self::mooncake("0.0", "1.0", "")))[1].0, 1000);
+}
+
+#[test]
 fn a_unit_that_is_given_wins() {
     let given = |unit, text| read_part(Excerpt { unit: Some(unit), ..Excerpt::ALL }, text);
     let in_seconds = given(TimeUnit::Seconds, mooncake("0", "4", "")).unwrap();

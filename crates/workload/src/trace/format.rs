@@ -1,5 +1,6 @@
 //! The formats of trace files: what each calls its fields, and how it counts time.
 
+use std::ops::Range;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -10,6 +11,8 @@ use super::Call;
 use super::rows::Row;
 
 const MAX_TOKENS: u32 = 1 << 24;
+/// The years 2001 to 2096, in seconds since 1970.
+const UNIX_SECONDS: Range<f64> = 1e9..4e9;
 
 /// What a timestamp counts, where it is a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -36,6 +39,8 @@ pub(super) struct Format {
 pub(super) struct Entry {
     /// The timestamp as a number. Zero if it was a date, which is then already in the call.
     pub ticks: f64,
+    /// The timestamp is written as `2.0` or `2.5`, and not as `2`.
+    pub is_decimal: bool,
     pub call: Call,
 }
 
@@ -120,7 +125,8 @@ impl Format {
             Some(text) => block_ids(text).ok_or("hash_ids is not a list of whole numbers")?,
         };
         let call = Call { at, input_tokens, output_tokens: output_tokens.max(1), block_ids };
-        Ok(Some(Entry { ticks, call }))
+        let is_decimal = ticks.fract() != 0.0 || field(0)?.contains('.');
+        Ok(Some(Entry { ticks, is_decimal, call }))
     }
 }
 
@@ -159,13 +165,22 @@ fn block_ids(text: &str) -> Option<Vec<u64>> {
 }
 
 impl TimeUnit {
+    /// The unit in which this is a Unix time of our age, if there is one.
+    pub(super) fn of_unix_time(ticks: f64) -> Option<Self> {
+        let units = [Self::Seconds, Self::Milliseconds, Self::Microseconds];
+        units.into_iter().find(|unit| UNIX_SECONDS.contains(&(ticks / unit.in_a_second())))
+    }
+
     pub(super) fn duration(self, ticks: f64) -> Duration {
-        let in_a_second = match self {
+        Duration::from_secs_f64(ticks / self.in_a_second())
+    }
+
+    fn in_a_second(self) -> f64 {
+        match self {
             Self::Seconds => 1.0,
             Self::Milliseconds => 1e3,
             Self::Microseconds => 1e6,
-        };
-        Duration::from_secs_f64(ticks / in_a_second)
+        }
     }
 
     pub fn name(self) -> &'static str {

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -15,8 +14,9 @@ use super::{TimeUnit, Trace};
 const PLAIN_BLOCK_TOKENS: u32 = 512;
 /// A mean gap under this many milliseconds is 200 requests a second, which few traces reach.
 const IMPLAUSIBLE_GAP: f64 = 5.0;
-/// The years 2001 to 2096, in seconds since 1970.
-const UNIX_SECONDS: Range<f64> = 1e9..4e9;
+/// Nor does a whole trace pass in under a second at over 20 requests a second.
+const IMPLAUSIBLE_SPAN: f64 = 1000.0;
+const IMPLAUSIBLE_GAP_IN_SPAN: f64 = 50.0;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TraceError {
@@ -63,7 +63,7 @@ struct Scan {
     tokens_per_id: Option<u32>,
     least_ticks: f64,
     most_ticks: f64,
-    has_fractions: bool,
+    has_decimals: bool,
 }
 
 impl Trace {
@@ -123,7 +123,7 @@ impl Scan {
             tokens_per_id: None,
             least_ticks: f64::MAX,
             most_ticks: 0.0,
-            has_fractions: false,
+            has_decimals: false,
         };
         if matches!(scan.syntax, Syntax::Json) {
             scan.add(line)?;
@@ -137,10 +137,10 @@ impl Scan {
             self.empty += 1;
             return Ok(());
         };
-        let Entry { ticks, call } = &entry;
+        let Entry { ticks, is_decimal, call } = &entry;
         self.least_ticks = self.least_ticks.min(*ticks);
         self.most_ticks = self.most_ticks.max(*ticks);
-        self.has_fractions |= ticks.fract() != 0.0;
+        self.has_decimals |= is_decimal;
         if !call.block_ids.is_empty() {
             let tokens_per_id = call.input_tokens.div_ceil(call.block_ids.len() as u32);
             self.tokens_per_id = self.tokens_per_id.max(Some(tokens_per_id));
@@ -161,14 +161,20 @@ impl Scan {
         self.kept.truncate(self.excerpt.requests);
     }
 
-    /// Many tools write Mooncake's fields with seconds in place of its milliseconds. Their times
-    /// have fractions or count from 1970, and as milliseconds they would be implausibly dense.
+    /// A Unix time tells its own unit, whatever the format's is and however far apart the rows are.
     fn unit(&self) -> Option<TimeUnit> {
-        let gap = (self.most_ticks - self.least_ticks) / (self.rows - self.empty) as f64;
-        let looks_like_seconds = self.format.name == MOONCAKE.name
-            && (self.has_fractions || UNIX_SECONDS.contains(&self.least_ticks))
-            && gap < IMPLAUSIBLE_GAP;
-        self.excerpt.unit.or(looks_like_seconds.then_some(TimeUnit::Seconds)).or(self.format.unit)
+        let told = self.excerpt.unit.or(TimeUnit::of_unix_time(self.least_ticks));
+        told.or(self.looks_like_seconds().then_some(TimeUnit::Seconds)).or(self.format.unit)
+    }
+
+    /// Many tools write Mooncake's fields with seconds in place of its whole milliseconds. Their
+    /// times are decimals, and as milliseconds they would be implausibly dense.
+    fn looks_like_seconds(&self) -> bool {
+        let span = self.most_ticks - self.least_ticks;
+        let gap = span / (self.rows - self.empty) as f64;
+        let least_gap =
+            if span < IMPLAUSIBLE_SPAN { IMPLAUSIBLE_GAP_IN_SPAN } else { IMPLAUSIBLE_GAP };
+        self.format.name == MOONCAKE.name && self.has_decimals && gap < least_gap
     }
 
     fn finish(mut self) -> Reading {
@@ -177,7 +183,7 @@ impl Scan {
         let inferred = self.tokens_per_id.map_or(PLAIN_BLOCK_TOKENS, u32::next_power_of_two);
         let block_tokens = self.format.block_tokens.unwrap_or(inferred);
         let mut unused_ids = (0..u64::MAX).rev();
-        let call = |Entry { ticks, mut call }| {
+        let call = |Entry { ticks, mut call, .. }| {
             call.at = unit.map_or(call.at, |unit| unit.duration(ticks));
             let blocks = call.input_tokens.div_ceil(block_tokens) as usize;
             call.block_ids.resize_with(blocks, || unused_ids.next().unwrap_or(0));
