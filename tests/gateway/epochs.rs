@@ -108,3 +108,34 @@ fn an_epoch_that_was_stored_without_its_metric_is_judged_by_the_config() {
     );
     assert_eq!(sandbox.json("experiment report x --config tailwise.toml")["metric"], "e2e");
 }
+
+#[test]
+fn may_differ_follows_the_config_while_the_epoch_runs_and_stays_once_it_has_ended() {
+    let mocks = Mock::fleet(["a", "b"]);
+    mocks[1].answer(|call| call.reply(500, "{}"));
+    let config = |of_b: &str, may_differ: &str| {
+        format!(
+            "backends.a.labels.quantization = 'Q4'\nbackends.b.labels.quantization = '{of_b}'\n\
+             {A_B}guardrail = 'off'\nmay_differ = [{may_differ}]"
+        )
+    };
+    let verdict = |report: Value| json!([report["epoch"], report["winner"], report["unfair"]]);
+    let (won, unfair) = (json!([1, "old", false]), json!([1, null, true]));
+    let gateway = Gateway::over(&mocks, &config("FP16", "'quantization', 'context'"));
+    gateway.routes(0..160);
+    gateway.records(160);
+    assert_eq!(verdict(experiment_report(&gateway, "")), won);
+    for (may_differ, expected) in [("'context'", &unfair), ("'quantization'", &won), ("", &unfair)]
+    {
+        gateway.reload(&config_for(&mocks, &config("FP16", may_differ)));
+        assert_eq!(&verdict(experiment_report(&gateway, "")), expected, "{may_differ}");
+        assert_eq!(&verdict(gateway.admin_json("/api/experiments/x")), expected, "{may_differ}");
+    }
+    let gateway = gateway.restarted();
+    assert_eq!(verdict(experiment_report(&gateway, "")), unfair);
+
+    gateway.reload(&config_for(&mocks, &config("FP16", "'quantization'")));
+    gateway.reload(&config_for(&mocks, &config("Q4", "")));
+    assert_eq!(epoch(&gateway), 2);
+    assert_eq!(verdict(experiment_report(&gateway, "--epoch 1")), won);
+}

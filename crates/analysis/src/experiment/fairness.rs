@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 
 use tailwise_core::Metric;
+use tailwise_store::state::{ArmFacts, Epoch};
 
 use super::compare::NOTABLY_UNANSWERED;
 use super::estimate::{ALPHA, Mean, share};
@@ -112,19 +113,7 @@ impl Pair<'_> {
 
     fn check_facts(&self, fairness: &mut Fairness) {
         let epoch = &self.sample.evidence.epoch;
-        let [own, other] = self.arms.map(|arm| &epoch.arms[arm].facts);
-        let quantizations = sets_apart(&own.quantizations, &other.quantizations);
-        let contexts = sets_apart(&own.contexts, &other.contexts);
-        for (kind, fact, values, why) in [
-            ("unlike_quantization", "quantization", quantizations, "Fewer bits may answer worse"),
-            (
-                "unlike_context",
-                "context",
-                contexts,
-                "A prompt that one cannot take counts against it",
-            ),
-        ] {
-            let Some(values) = values else { continue };
+        for (kind, fact, values, why) in unlike_facts(self.arms.map(|arm| &epoch.arms[arm].facts)) {
             let is_meant = epoch.may_differ.contains(fact);
             let advice = match is_meant {
                 true => format!("{why}."),
@@ -168,6 +157,25 @@ impl Pair<'_> {
             evidence: format!("{first} has {own}, and {second} has {other}. {advice}"),
         }
     }
+}
+
+/// Whether this arm differs from another in a fact that `may_differ` does not name.
+pub(super) fn has_unfair_facts(epoch: &Epoch, arm: &ArmFacts) -> bool {
+    let mut unlike = epoch.arms.iter().flat_map(|other| unlike_facts([arm, &other.facts]));
+    unlike.any(|(_, fact, ..)| !epoch.may_differ.contains(fact))
+}
+
+/// For each: its finding's kind, its name, both values, and why it matters.
+fn unlike_facts(
+    [own, other]: [&ArmFacts; 2],
+) -> impl Iterator<Item = (&'static str, &'static str, [String; 2], &'static str)> + use<> {
+    let quantizations = sets_apart(&own.quantizations, &other.quantizations);
+    let contexts = sets_apart(&own.contexts, &other.contexts);
+    let facts = [
+        ("unlike_quantization", "quantization", quantizations, "Fewer bits may answer worse"),
+        ("unlike_context", "context", contexts, "A prompt that one cannot take counts against it"),
+    ];
+    facts.into_iter().filter_map(|(kind, fact, values, why)| Some((kind, fact, values?, why)))
 }
 
 fn sets_apart<T: Ord + ToString>(a: &BTreeSet<T>, b: &BTreeSet<T>) -> Option<[String; 2]> {

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tailwise_store::state::{Epoch, Log, State};
 
-use super::{Comparison, Decision, ExperimentReport, Ruling};
+use super::{Comparison, Decision, ExperimentReport, Ruling, fairness};
 use crate::{Error, Finding};
 
 /// The same verdict is stored again once it rests on this many times the requests.
@@ -53,8 +53,10 @@ impl ExperimentReport {
         let requests = self.requests();
         // One replica's own verdict is better than what is left of all the journals.
         let of_one = || Kept::of(epoch, 1).filter(|kept| kept.requests > requests);
-        let stands =
-            |kept: &Kept| self.decision.verdict == Ruling::Undecided || requests < kept.requests;
+        let stands = |kept: &Kept| {
+            (self.decision.verdict == Ruling::Undecided || requests < kept.requests)
+                && kept.is_still_fair(epoch)
+        };
         let Some(kept) = Kept::of(epoch, self.journals).or_else(of_one).filter(stands) else {
             return Ok(());
         };
@@ -89,5 +91,13 @@ impl ExperimentReport {
 impl Kept {
     fn of(epoch: &Epoch, journals: u32) -> Option<Self> {
         Self::deserialize(epoch.verdicts.get(&journals)?).ok()
+    }
+
+    /// A verdict that rested on `may_differ` does not outlast it.
+    fn is_still_fair(&self, epoch: &Epoch) -> bool {
+        let winner = epoch.arms.iter().find(|arm| Some(&arm.name) == self.decision.winner.as_ref());
+        winner
+            .or(epoch.arms.first())
+            .is_none_or(|arm| !fairness::has_unfair_facts(epoch, &arm.facts))
     }
 }

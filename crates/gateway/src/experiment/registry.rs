@@ -212,6 +212,7 @@ impl Experiments {
                 epoch: coming.get(&spec.name).copied().unwrap_or(1).max(log.epoch()),
                 inventory: Inventory::default(),
                 noted: None,
+                has_set_may_differ: false,
                 harms: Vec::new(),
                 counts: BTreeMap::new(),
                 copies: Arc::default(),

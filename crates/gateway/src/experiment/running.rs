@@ -22,6 +22,9 @@ pub(super) struct Running {
     /// The epoch and the backends in service that this gateway last noted. Another on this folder
     /// may see other numbers.
     pub noted: Option<(u32, Vec<u32>)>,
+    /// The config's `may_differ` is written to the epoch once. Otherwise two gateways on this folder
+    /// would keep undoing each other's.
+    pub has_set_may_differ: bool,
     /// By arm, in this epoch.
     pub harms: Vec<Harms>,
     pub counts: BTreeMap<Arc<str>, Counts>,
@@ -73,6 +76,10 @@ impl Running {
         }
         self.harms.resize_with(spec.arms.len(), Harms::default);
         if let Some(backends) = in_service {
+            // Only the inventory shows whether a reload also ended the epoch, which keeps its own.
+            if !std::mem::replace(&mut self.has_set_may_differ, true) {
+                log.set_may_differ(epoch, &spec.may_differ);
+            }
             self.note_in_service(log, backends);
         }
     }

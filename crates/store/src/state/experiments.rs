@@ -195,7 +195,18 @@ impl Log {
             };
         }
         for epoch in after.epochs.iter().filter(|it| !before.epochs.contains(it)) {
-            self.find_or_begin(epoch.clone());
+            let number = self.find_or_begin(epoch.clone());
+            let was = before.epochs.iter().find(|it| it.number == epoch.number);
+            if was.is_none_or(|was| was.may_differ != epoch.may_differ) {
+                self.set_may_differ(number, &epoch.may_differ);
+            }
+        }
+    }
+
+    /// It is the operator's word and no observation, so the latest replaces the earlier.
+    pub fn set_may_differ(&mut self, epoch: u32, facts: &BTreeSet<String>) {
+        if let Some(epoch) = self.epochs.iter_mut().find(|it| it.number == epoch) {
+            epoch.may_differ.clone_from(facts);
         }
     }
 
@@ -266,7 +277,6 @@ impl Epoch {
             own.facts.contexts.extend(&facts.contexts);
         }
         self.question = self.question.or(other.question);
-        self.may_differ.extend(other.may_differ.iter().cloned());
         self.settings.extend(other.settings.clone());
         let known_until = self.in_service.last().map(|last| last.at_ms);
         for change in other.in_service.iter().filter(|change| Some(change.at_ms) > known_until) {
