@@ -143,7 +143,7 @@ fn a_stream_of_several_choices_is_whole_only_when_all_have_finished() {
     assert_eq!(replay(&(whole.clone() + USAGE + DONE)).body, whole + DONE);
     assert_eq!(replay(&choice(0)).error_event()["code"], "backend_error");
     assert_eq!(gateway.column("outcome", 2), json!(["ok", "error"]));
-    // Tokens of replies that ran side by side give no time for one token.
+    // Replies that each came in one chunk give no time for one token.
     assert_eq!(gateway.records(2)[0]["tpot_us"], Value::Null);
 }
 

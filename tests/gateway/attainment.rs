@@ -198,3 +198,85 @@ fn a_stopped_streams_tokens_have_one_count_everywhere() {
         assert_eq!(gateway.metric(metric), 50.0);
     }
 }
+
+/// The client waits for `ms` on a backend that never answers, and leaves.
+fn abandon(gateway: &Gateway, gate: &Gate, request: &Request, ms: u64) {
+    let (client, hung) = (gateway.open(request), gate.next());
+    pause(ms);
+    drop(client);
+    assert!(hung.is_dropped_by_gateway());
+}
+
+#[test]
+fn a_hung_backend_whose_clients_leave_whole_replies_never_holds_the_slo() {
+    let mocks = Mock::fleet(["a"]);
+    let (gateway, gate) = (Gateway::over(&mocks, "slo.ttft = '1m'"), Gate::on(&mocks));
+    let mut served = gateway.open(&chat("Hi"));
+    gate.next().ok();
+    served.finish();
+    gateway.reload(&config_for(&mocks, "slo = { ttft = '1s', tpot = '1m' }"));
+    for request in [chat("Hi"), chat("Hi").with("max_tokens", 4000)] {
+        abandon(&gateway, &gate, &request, 1100);
+    }
+    assert_eq!(gateway.column("verdict", 3), json!(["met", "unjudged", "unjudged"]));
+
+    let report = gateway.report("--by backend");
+    for row in [&report["total"], &report["groups"][0]] {
+        assert_eq!(
+            json!([row["slo_unjudged"], row["slo_unjudged_cancelled"], row["slo_held"]]),
+            json!([2, 2, null])
+        );
+    }
+    assert_eq!(report["findings"][0]["kind"], "slo_undecided");
+    let table = gateway.sandbox.run("report", 0);
+    assert!(table.contains("undecided for p99") && !table.contains("holds"), "{table}");
+    assert_eq!(gateway.metric("slo_requests_total verdict=unjudged"), 2.0);
+}
+
+#[test]
+fn an_abandoned_whole_reply_misses_once_one_that_fills_the_context_would_have_been_due() {
+    let mocks = Mock::fleet(["a"]);
+    let config = "slo = { ttft = '500ms', tpot = '1ms' }\nbackends.a.context = 200";
+    let (gateway, gate) = (Gateway::over(&mocks, config), Gate::on(&mocks));
+    for request in [chat("Hi"), chat("Hi").with("max_tokens", 1_000_000)] {
+        abandon(&gateway, &gate, &request, 750);
+    }
+    assert_eq!(gateway.column("verdict", 2), json!(["missed", "missed"]));
+    assert_eq!(gateway.report("")["total"]["slo_held"], false);
+}
+
+#[test]
+fn a_stream_with_several_choices_is_judged_by_the_pace_of_each() {
+    let mocks = Mock::fleet(["a"]);
+    let config = "slo = { ttft = '1m', tpot = '20ms' }";
+    let (gateway, gate) = (Gateway::over(&mocks, config), Gate::on(&mocks));
+    let of_each = |says: Value| -> String {
+        let event = |index: usize| {
+            let mut choice = says.clone();
+            choice["index"] = index.into();
+            format!("data: {}\n\n", json!({"choices": [choice]}))
+        };
+        (0..8).map(event).collect()
+    };
+    let step = |nth: usize| of_each(json!({"delta": {"content": format!("<{nth}>")}}));
+    // Over all eight choices, a token comes well inside the target.
+    for leaves in [false, true] {
+        let mut client = gateway.open(&stream("Hi").with("n", 8));
+        let mut call = gate.next();
+        call.begin(&step(0));
+        client.read_until("<0>");
+        for nth in 1..4 {
+            pause(40);
+            call.send(&step(nth));
+        }
+        client.read_until("<3>");
+        if !leaves {
+            call.send(&(of_each(json!({"finish_reason": "stop"})) + DONE));
+            call.end();
+            client.finish();
+        }
+    }
+    assert_eq!(gateway.column("verdict", 2), json!(["missed", "missed"]));
+    let total = &gateway.report("")["total"];
+    assert!(total["tpot_ms"]["p50"].as_f64() >= Some(40.0), "{total}");
+}

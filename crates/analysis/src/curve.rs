@@ -53,12 +53,18 @@ impl Curve {
         self.judged_points().take_while(|point| point.slo_held == Some(true)).last()
     }
 
+    /// `None` too if a lower level is undecided, since the limit may lie there.
     pub fn first_outside_slo(&self) -> Option<&Row> {
-        self.judged_points().find(|point| point.slo_held == Some(false))
+        let first = self
+            .judged_points()
+            .find(|point| point.slo_held == Some(false) || point.is_slo_undecided());
+        first.filter(|point| point.slo_held == Some(false))
     }
 
     fn judged_points(&self) -> impl Iterator<Item = &Row> {
-        self.points.iter().filter(|point| point.slo_met + point.slo_missed >= LEAST_SUCCESSES)
+        self.points.iter().filter(|point| {
+            point.slo_met + point.slo_missed + point.slo_unjudged_cancelled >= LEAST_SUCCESSES
+        })
     }
 
     pub(crate) fn plateau(&self) -> Option<&Row> {

@@ -35,8 +35,21 @@ pub fn of_curves(curves: &[Curve], crossings: &[Crossing]) -> Vec<Finding> {
 }
 
 pub(crate) fn slo(total: &Row, is_whole: bool) -> Option<Finding> {
-    let (held, target) = total.slo_held.zip(total.slo_percentile)?;
-    let judged = total.slo_met + total.slo_missed;
+    let (target, judged) = (total.slo_percentile?, total.slo_met + total.slo_missed);
+    if total.is_slo_undecided() {
+        return Some(Finding {
+            kind: "slo_undecided",
+            text: "The SLO cannot be judged: clients left replies that may have been late.".into(),
+            evidence: format!(
+                "{} of {judged} requests met it, against a target of {target}%. Another {} did not \
+                 stream, and had no reply when their clients left after the TTFT target, as on a \
+                 hung backend. To judge those, set an e2e target below the clients' timeout, or \
+                 have the clients stream or send a lower max_tokens.",
+                total.slo_met, total.slo_unjudged_cancelled
+            ),
+        });
+    }
+    let held = total.slo_held?;
     let needed = (100.0 / (100.0 - target).max(1e-3)).round();
     let caveat = if (judged as f64) < needed {
         format!("; it takes {needed} requests to judge that target")

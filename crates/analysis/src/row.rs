@@ -48,9 +48,12 @@ pub struct Row {
     pub slo_met: u64,
     pub slo_missed: u64,
     pub slo_unjudged: u64,
+    /// Those of the unjudged whose clients left a reply that may have been late.
+    pub slo_unjudged_cancelled: u64,
     /// The highest that applied to a judged request, in percent.
     pub slo_percentile: Option<f64>,
-    /// Whether `slo_attainment` reaches `slo_percentile`.
+    /// Whether `slo_attainment` reaches `slo_percentile`. `None` if that depends on the unjudged
+    /// cancels.
     pub slo_held: Option<bool>,
 
     pub ttft_ms: Latency,
@@ -84,6 +87,11 @@ impl Row {
 
     pub fn throughput(&self) -> f64 {
         self.output_tokens_per_s.unwrap_or(0.0)
+    }
+
+    /// Whether it is the unjudged cancels that leave `slo_held` open.
+    pub fn is_slo_undecided(&self) -> bool {
+        self.slo_held.is_none() && self.slo_unjudged_cancelled > 0
     }
 
     /// This group's value for a key, such as a backend's name.

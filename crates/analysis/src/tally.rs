@@ -21,6 +21,7 @@ pub struct Tally {
     outcomes: [u64; Outcome::ALL.len()],
     verdicts: [u64; Verdict::ALL.len()],
     unstreamed_verdicts: [u64; Verdict::ALL.len()],
+    unjudged_cancelled: u64,
     slo_percentile: Option<f64>,
     failed_over: u64,
     /// Requests by model. Only served models are recorded, which bounds its size.
@@ -110,7 +111,10 @@ impl Tally {
     fn add_verdict(&mut self, record: &Record) {
         self.verdicts[record.verdict as usize] += 1;
         self.unstreamed_verdicts[record.verdict as usize] += u64::from(!record.streamed);
-        if matches!(record.verdict, Verdict::Met | Verdict::Missed) {
+        let may_have_missed =
+            (record.outcome, record.verdict) == (Outcome::Cancelled, Verdict::Unjudged);
+        self.unjudged_cancelled += u64::from(may_have_missed);
+        if may_have_missed || matches!(record.verdict, Verdict::Met | Verdict::Missed) {
             combine(&mut self.slo_percentile, Some(record.slo.percentile), f64::max);
         }
     }
@@ -135,6 +139,7 @@ impl Tally {
             *counter += more;
         }
         self.failed_over += other.failed_over;
+        self.unjudged_cancelled += other.unjudged_cancelled;
         for (model, count) in other.models {
             *self.models.entry(model).or_default() += count;
         }
@@ -166,6 +171,17 @@ impl Tally {
             .into_iter()
             .map(|(name, all)| (name.into(), Vec::from_iter(all).join(" | ")))
             .collect()
+    }
+
+    /// `None` if it would not hold with the unjudged cancels counted as misses, and does without.
+    fn slo_held(&self, met: u64, missed: u64) -> Option<bool> {
+        let holds_with = |missed: u64| {
+            let share = ratio(met as f64, (met + missed) as f64)?;
+            // The margin absorbs rounding error, so that 999 of 1,000 holds a percentile of 99.9.
+            Some(share * 100.0 >= self.slo_percentile? - 1e-10)
+        };
+        holds_with(missed)
+            .filter(|held| holds_with(missed + self.unjudged_cancelled) == Some(*held))
     }
 
     pub fn row(&mut self, keys: Vec<(Key, Option<String>)>) -> Row {
@@ -215,11 +231,9 @@ impl Tally {
             slo_met: met,
             slo_missed: missed,
             slo_unjudged: judged(Verdict::Unjudged),
+            slo_unjudged_cancelled: self.unjudged_cancelled,
             slo_percentile: self.slo_percentile,
-            // The margin absorbs rounding error, so that 999 of 1,000 holds a percentile of 99.9.
-            slo_held: attainment
-                .zip(self.slo_percentile)
-                .map(|(share, percentile)| share * 100.0 >= percentile - 1e-10),
+            slo_held: self.slo_held(met, missed),
             few_samples: samples.into_iter().filter_map(too_few).collect(),
             unstreamed_slo_attainment: ratio(
                 unstreamed_met as f64,

@@ -165,7 +165,8 @@ named_enum! {
     Verdict {
         Met = "met",
         Missed = "missed",
-        /// No target applies to a request of its kind.
+        /// No target applies to a request of its kind, or its client left a reply that does not
+        /// stream, and that may have been late.
         Unjudged = "unjudged",
         /// Says nothing about the fleet: a client's fault, a tenant's limit, or a cancel before the deadline.
         Excluded = "excluded",

@@ -58,6 +58,7 @@ impl Slo {
             Outcome::Cancelled if self.applies_to(record) && self.is_late(record) => {
                 Verdict::Missed
             }
+            Outcome::Cancelled if self.may_be_late(record) => Verdict::Unjudged,
             Outcome::Cancelled => Verdict::Excluded,
             _ if !self.applies_to(record) => Verdict::Unjudged,
             Outcome::Ok if !self.is_late(record) => Verdict::Met,
@@ -74,6 +75,14 @@ impl Slo {
                 (true, false) => self.ttft.is_some() && self.tpot.is_some(),
                 (false, _) => self.ttft.is_some(),
             }
+    }
+
+    /// A reply that does not stream shows nothing until it is whole. Once a short one would have
+    /// been due, a hung backend cannot be told from one that is writing a long reply.
+    fn may_be_late(&self, record: &Record) -> bool {
+        let has_deadline = record.endpoint.generates() && !record.streamed && self.tpot.is_some();
+        let prompt_tokens = record.prompt_tokens.map_or(0, |count| count.tokens);
+        has_deadline && self.ttft_target(prompt_tokens).is_some_and(|target| record.e2e > target)
     }
 
     /// Whether it had missed a target by the time that it ended, or that its client left.
@@ -171,7 +180,9 @@ mod tests {
             (Outcome::Ok, 0, 3000, Verdict::Met),
             (Outcome::Ok, 0, 3001, Verdict::Missed),
             (Outcome::Ok, 2001, 2100, Verdict::Missed),
-            (Outcome::Cancelled, 0, 3000, Verdict::Excluded),
+            (Outcome::Cancelled, 0, 2000, Verdict::Excluded),
+            (Outcome::Cancelled, 0, 2001, Verdict::Unjudged),
+            (Outcome::Cancelled, 0, 3000, Verdict::Unjudged),
             (Outcome::Cancelled, 0, 3001, Verdict::Missed),
         ] {
             assert_eq!(whole(Slo::default(), outcome, waited, e2e), verdict, "{outcome} {e2e}");
@@ -179,6 +190,7 @@ mod tests {
         let slo = Slo { e2e: Some(Duration::from_secs(5)), tpot: None, ..Slo::default() };
         assert_eq!(whole(slo, Outcome::Ok, 0, 5000), Verdict::Met);
         assert_eq!(whole(slo, Outcome::Ok, 0, 5001), Verdict::Missed);
+        assert_eq!(whole(slo, Outcome::Cancelled, 0, 5000), Verdict::Excluded);
     }
 
     #[test]

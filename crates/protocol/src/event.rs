@@ -22,6 +22,8 @@ pub(crate) struct Event<'a> {
     pub is_empty_token: bool,
     /// The output text, if the event would mean the same with any other text there.
     pub text: Option<Json<'a>>,
+    /// The highest `index` of its choices.
+    pub last_choice: u32,
     /// How many choices it finishes.
     pub finished: u32,
     pub finish_reason: Option<FinishReason>,

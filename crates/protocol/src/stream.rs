@@ -48,6 +48,11 @@ pub struct StreamObserver {
     max_event_bytes: usize,
     cut_count: Option<u32>,
     unfinished_choices: u32,
+    /// The highest `index` so far. An engine may ignore `n`, or run the choices in turn.
+    last_choice: u32,
+    finished_choices: u32,
+    /// The token chunks of the choices that finished before the last one.
+    chunks_of_finished: u32,
     pub first_token: Option<Moment>,
     last_token: Moment,
     empty_tokens: Option<EmptyTokens>,
@@ -82,6 +87,9 @@ impl StreamObserver {
             max_event_bytes: options.max_event_bytes,
             cut_count: options.cut_count,
             unfinished_choices: options.choices,
+            last_choice: 0,
+            finished_choices: 0,
+            chunks_of_finished: 0,
             first_token: None,
             last_token: Moment::ORIGIN,
             empty_tokens: None,
@@ -143,6 +151,25 @@ impl StreamObserver {
     /// The chunks that carried a token, with or without text.
     pub fn token_chunks(&self) -> u32 {
         self.chunks.saturating_add(self.empty_tokens.map_or(0, |empty| empty.count))
+    }
+
+    /// How many of the `tokens` of all choices are the longest one's. It is the one that spans the
+    /// [decode time](Self::decode_time).
+    pub fn tokens_of_longest_choice(&self, tokens: u32) -> u32 {
+        let share = self.chunks_of_each_running() / f64::from(self.token_chunks().max(1));
+        (f64::from(tokens) * share).round() as u32
+    }
+
+    /// Choices are decoded in one batch, so those that still run have had as many tokens.
+    fn chunks_of_each_running(&self) -> f64 {
+        let chunks = self.token_chunks().saturating_sub(self.chunks_of_finished);
+        f64::from(chunks) / f64::from(self.running_choices())
+    }
+
+    /// At least one: the last to finish keeps the chunks that are left.
+    fn running_choices(&self) -> u32 {
+        let begun = self.last_choice.saturating_add(1);
+        begun.saturating_sub(self.finished_choices).min(self.unfinished_choices).max(1)
     }
 
     /// From the first token to the last; `None` for a single chunk. The engine's count of tokens
@@ -237,7 +264,6 @@ impl StreamObserver {
             self.finished_at = Some(now);
         }
         self.usage = event.usage.or(self.usage);
-        self.unfinished_choices = self.unfinished_choices.saturating_sub(event.finished);
         self.finish_reason = event.finish_reason.or(self.finish_reason);
         if self.response_id.is_none() {
             self.response_id = event.id.and_then(Json::text).map(Into::into);
@@ -248,6 +274,14 @@ impl StreamObserver {
             let empty =
                 self.empty_tokens.get_or_insert(EmptyTokens { count: 0, first: now, last: now });
             (empty.count, empty.last) = (empty.count.saturating_add(1), now);
+        }
+        self.last_choice = self.last_choice.max(event.last_choice);
+        if event.finished > 0 {
+            let before_the_last = event.finished.min(self.running_choices() - 1);
+            let chunks = self.chunks_of_each_running() * f64::from(before_the_last);
+            self.chunks_of_finished = self.chunks_of_finished.saturating_add(chunks.round() as u32);
+            self.finished_choices = self.finished_choices.saturating_add(event.finished);
+            self.unfinished_choices = self.unfinished_choices.saturating_sub(event.finished);
         }
     }
 

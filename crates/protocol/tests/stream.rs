@@ -291,3 +291,30 @@ fn decode_time_covers_every_token_that_the_engine_counts() {
         assert_eq!(decode_ms(Endpoint::Chat, &events), expected, "{counted} tokens");
     }
 }
+
+#[test]
+fn the_longest_of_several_choices_is_told_from_where_the_others_finish() {
+    // Four are asked for, which an engine need not heed.
+    for lengths in [&[7][..], &[50, 50], &[3, 100], &[100, 3], &[20, 90, 40, 90]] {
+        let mut seen = StreamObserver::new(&StreamOptions {
+            endpoint: Endpoint::Chat,
+            public_model: "pub",
+            keep_usage: true,
+            choices: 4,
+            cut_count: None,
+            max_event_bytes: 4096,
+        });
+        let (longest, all) = (*lengths.iter().max().unwrap(), lengths.iter().sum::<u32>());
+        for step in 0..=longest {
+            for (index, length) in lengths.iter().enumerate().filter(|it| step <= *it.1) {
+                let says = match step < *length {
+                    true => r#""delta":{"content":"a"}"#,
+                    false => r#""finish_reason":"stop""#,
+                };
+                let event = format!("data: {{\"choices\":[{{\"index\":{index},{says}}}]}}\n\n");
+                seen.feed(Moment::ORIGIN, event.into());
+            }
+        }
+        assert!(seen.tokens_of_longest_choice(all).abs_diff(longest) <= 1, "{lengths:?}");
+    }
+}

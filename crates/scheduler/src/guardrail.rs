@@ -56,7 +56,7 @@ impl Harm {
         match (record.outcome, record.verdict) {
             // The control has the same clients, so only an arm that refuses more is stopped.
             (Outcome::ClientError, _) if record.attempts > 0 => Some(Self::Failed),
-            (_, Verdict::Excluded) => None,
+            (_, Verdict::Excluded) | (Outcome::Cancelled, Verdict::Unjudged) => None,
             (outcome, _) if outcome == Outcome::Error || record.attempts > 1 => Some(Self::Failed),
             (Outcome::Rejected, _) => Some(Self::Queued),
             (_, Verdict::Missed) => {

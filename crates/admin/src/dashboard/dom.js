@@ -37,6 +37,7 @@ const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
 
 // Rounded down, so that a near miss never reads as the target itself.
 const attainment = (share) => (known(share) ? `${Math.floor(share * 1e4 + 1e-6) / 100}%` : NONE);
+const decidedAttainment = (row) => (row.slo_held === null && row.slo_unjudged_cancelled ? "undecided" : attainment(row.slo_attainment));
 
 function time(ms) {
   if (!known(ms)) return NONE;

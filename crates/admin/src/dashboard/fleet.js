@@ -29,7 +29,7 @@ function backendsView({ backends, overview }) {
     ["Requests", served((row) => [count(row.requests), row.errors > 0 && html("small", { class: "bad" }, plural(row.errors, "error"))])],
     ["Cache hits", served((row) => percent(row.cache_hit_rate))],
     ["TTFT P99", served((row) => time(row.ttft_ms.p99))],
-    ["In SLO", served((row) => toned(row.slo_held === false && "bad", attainment(row.slo_attainment)))],
+    ["In SLO", served((row) => toned(row.slo_held === false && "bad", decidedAttainment(row)))],
   ], backends);
 }
 

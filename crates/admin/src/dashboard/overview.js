@@ -13,6 +13,9 @@ function headline({ overview: { total, queued }, backends, period }) {
     return ["idle", "Waiting for a reply", `Requests are under way, but none has ended in the last ${period}.`];
   } else if (!total.requests) {
     return ["idle", "No traffic", `No request came in the last ${period}. Point an OpenAI client at the gateway, and this page fills in.`];
+  } else if (total.slo_held === null && total.slo_unjudged_cancelled) {
+    const left = `Clients left ${plural(total.slo_unjudged_cancelled, "request")} that did not stream and had no reply by the TTFT target, as on a hung backend.`;
+    return ["warn", "The SLO cannot be judged", `${left} To judge those, set an e2e target below the clients' timeout.`];
   } else if (!judged) {
     const why = total.slo_unjudged ? "No target under [slo] applies to them." : "They were refused or cancelled for reasons of their own.";
     return ["idle", "The SLO cannot be judged", `None of ${plural(total.requests, "request")} in the last ${period} counts. ${why}`];
@@ -58,7 +61,7 @@ function tilesView({ overview: { total, queued }, backends }) {
   };
   const running = backends.reduce((sum, it) => sum + it.in_flight, 0);
   return [
-    tile("Inside the SLO", toned(total.slo_held === false && "bad", attainment(total.slo_attainment)), `${plural(total.errors, "error")}, ${count(total.rejected)} turned away`),
+    tile("Inside the SLO", toned(total.slo_held === false && "bad", decidedAttainment(total)), `${plural(total.errors, "error")}, ${count(total.rejected)} turned away`),
     tail("First token, P99", "ttft_ms"),
     tail("Each later token, P99", "tpot_ms"),
     tile("Output", total.ok ? `${figure(total.output_tokens_per_s)} tok/s` : NONE, total.ok && inContext(total)),

@@ -266,7 +266,10 @@ impl Observation {
     /// An error, a timeout, a 503 or a failover. `None` if it says nothing about its arm.
     pub fn has_failed(&self) -> Option<bool> {
         let is_lost = matches!(self.outcome, Outcome::Error | Outcome::Rejected);
-        (self.verdict != Verdict::Excluded).then_some(is_lost || self.failed_over)
+        match (self.outcome, self.verdict) {
+            (_, Verdict::Excluded) | (Outcome::Cancelled, Verdict::Unjudged) => None,
+            _ => Some(is_lost || self.failed_over),
+        }
     }
 
     /// Its client left, or an engine refused it. That is the client's doing, unless one arm has

@@ -113,6 +113,7 @@ fn attainment(row: &Row) -> String {
     let verdict = match row.slo_held {
         Some(true) => " holds",
         Some(false) => " FAILS",
+        None if row.is_slo_undecided() => ", undecided for",
         None => ", too few for",
     };
     format!("{}{verdict} p{percentile}", share(row.slo_met, row.slo_missed))

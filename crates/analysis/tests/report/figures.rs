@@ -17,7 +17,7 @@ fn the_total_matches_arithmetic_done_on_paper() {
         "per_user_tokens_per_s": 240.0 / 13.0,
         "mean_concurrency": 1.3,
         "slo_attainment": 0.4, "slo_met": 2, "slo_missed": 3, "slo_unjudged": 0,
-        "slo_percentile": 99.0, "slo_held": false,
+        "slo_unjudged_cancelled": 0, "slo_percentile": 99.0, "slo_held": false,
         "ttft_ms": {"mean": 1100.0, "p50": 1100.0, "p95": 2000.0, "p99": 2080.0},
         "tpot_ms": {"mean": 20.0, "p50": 20.0, "p95": 29.0, "p99": 29.8},
         "itl_ms": {"mean": 0.04, "p50": 0.02, "p95": 0.083, "p99": 0.0886},
@@ -74,4 +74,16 @@ fn attainment_holds_at_exactly_the_strictest_percentile() {
     };
     assert_eq!([held(99.9, 999), held(99.9, 998)], [Some(true), Some(false)]);
     assert_eq!([held(50.0, 99), held(50.0, 98)], [Some(true), Some(false)]);
+}
+
+#[test]
+fn the_slo_is_undecided_only_if_unjudged_cancels_could_turn_it() {
+    let held = |met, missed, outcome| {
+        let miss = request(0, Outcome::Error, Verdict::Missed);
+        let judged = std::iter::repeat_n(success(), met).chain(std::iter::repeat_n(miss, missed));
+        total(judged.chain([request(0, outcome, Verdict::Unjudged)])).slo_held
+    };
+    let left = [(99, 0), (98, 0), (0, 0), (98, 1)].map(|it| held(it.0, it.1, Outcome::Cancelled));
+    assert_eq!(left, [Some(true), None, None, Some(false)]);
+    assert_eq!(held(1, 0, Outcome::Ok), Some(true));
 }

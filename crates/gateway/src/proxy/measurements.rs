@@ -48,7 +48,9 @@ impl Measurements {
         };
         match self {
             Self::None if record.outcome == Outcome::Cancelled && !call.stream => {
-                record.deadline_tokens = call.max_output();
+                // No reply is longer than its output limit, or than the context.
+                let context = record.engine_state.context.filter(|_| call.endpoint.generates());
+                record.deadline_tokens = call.max_output().into_iter().chain(context).min();
             }
             Self::None => {}
             Self::Whole { rough_output_tokens, .. } => {
@@ -62,17 +64,21 @@ impl Measurements {
                 let tokens = record.output_tokens.get_or_insert(estimate).tokens;
                 // A client that stopped reading and then left has not been let down by the backend.
                 let is_judged = !has_slow_client || record.outcome == Outcome::Ok;
-                let decode_time =
-                    observer.decode_time().filter(|_| call.replies() == 1 && is_judged);
+                // Choices that each came in one chunk give no time for a token.
+                let has_steps = observer.tokens_of_longest_choice(observer.token_chunks()) > 1;
+                let decode_time = observer.decode_time().filter(|_| is_judged && has_steps);
+                let longest = observer.tokens_of_longest_choice(tokens);
                 record.tpot =
-                    decode_time.and_then(|time| time.checked_div(tokens.saturating_sub(1)));
+                    decode_time.and_then(|time| time.checked_div(longest.saturating_sub(1)));
                 // It was waiting for one more token, so a stream that had stalled is late too.
                 record.deadline_tokens = (record.outcome == Outcome::Cancelled && is_judged)
-                    .then(|| (tokens / call.replies()).saturating_add(1));
+                    .then(|| longest.saturating_add(1));
                 record.ttft = observer.first_token.map(|at| at.since(arrived));
                 (record.finish_reason, record.gaps) = (observer.finish_reason, observer.gaps);
                 served.output_tokens = Some(tokens);
-                served.decode_time = decode_time.filter(|_| !has_slow_client);
+                // The scheduler divides this time by the tokens of all choices.
+                served.decode_time =
+                    decode_time.filter(|_| call.replies() == 1 && !has_slow_client);
             }
         }
         served

@@ -28,6 +28,7 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
         choice.each_member(|key, value| match key {
             "text" if value.is("") => has_empty_text = true,
             _ if value.is_blank() => {}
+            "index" => event.last_choice = event.last_choice.max(value.count().unwrap_or(0)),
             "text" => event.text = Some(value),
             "delta" => value.each_member(|key, value| match key {
                 "role" => has_role = !value.is_null(),
