@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the peers, builds the harness and runs it. See docs/race.md, or pass --help.
+# Installs the peers, builds the harness and runs it.
+# See docs/internals/performance.md, or pass --help.
 set -euo pipefail
 
 here=$(dirname "$(realpath "$0")")

@@ -1,4 +1,4 @@
-# The gateway over emulated engines, with Prometheus and Grafana. See docs/deploy.md.
+# The gateway over emulated engines, with Prometheus and Grafana. See docs/how-to/deploy.md.
 name: tailwise
 
 x-tailwise: &tailwise

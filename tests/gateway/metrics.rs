@@ -33,7 +33,7 @@ fn a_request_shows_in_every_counter_and_histogram() {
         .collect();
     assert!(edges.len() > 50 && edges.windows(2).all(|pair| pair[1] / pair[0] < 1.34), "{edges:?}");
     for name in page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
-        assert_has(include_str!("../../docs/metrics.md"), &format!("`{name}`"));
+        assert_has(include_str!("../../docs/reference/metrics.md"), &format!("`{name}`"));
     }
 }
 

@@ -1,4 +1,5 @@
-//! Races tailwise against other routers, in front of emulated engines. See docs/race.md.
+//! Races tailwise against other routers, in front of emulated engines.
+//! See docs/internals/performance.md.
 
 mod args;
 mod case;

@@ -1,4 +1,4 @@
-//! Which arm of an experiment won. `docs/verdicts.md` has the method.
+//! Which arm of an experiment won. `docs/internals/statistics.md` has the method.
 
 mod arm;
 mod caveats;

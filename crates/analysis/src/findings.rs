@@ -17,7 +17,7 @@ const LEAST_ERRORS: u64 = 3;
 
 #[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
 pub struct Finding {
-    /// For programs; `docs/curves.md` lists them.
+    /// For programs; `docs/reference/reports.md` lists them.
     pub kind: &'static str,
     pub text: String,
     pub evidence: String,

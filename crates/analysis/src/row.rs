@@ -6,7 +6,7 @@ use tailwise_core::Labels;
 
 use crate::{Key, Latency};
 
-/// The figures of one group of requests, or of all. `docs/reports.md` defines each of them.
+/// The figures of one group of requests, or of all. `docs/reference/reports.md` defines them.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Row {
     /// The group's value for each key, `None` where its requests have none. Empty in the total.

@@ -2,7 +2,7 @@
 //! same code runs in the gateway, the simulator and the planner.
 //!
 //! Events and the time go into [`Scheduler`], and decisions come out of
-//! [`Scheduler::next_decision`]. `docs/routing.md` describes the rules.
+//! [`Scheduler::next_decision`]. `docs/internals/routing.md` describes the rules.
 //!
 //! A module imports only those above it in this table, which `tests/layout.rs` checks.
 //!

@@ -1,6 +1,6 @@
 //! What is learnt of a model on a server, from the requests that it serves.
 //!
-//! Times are in seconds, as `f64`. `docs/learning.md` describes what is learnt from what.
+//! Times are in seconds, as `f64`. `docs/internals/routing.md` describes what is learnt from what.
 
 mod lengths;
 mod parallelism;

@@ -12,7 +12,7 @@ fn table(records: impl IntoIterator<Item = Record>, by: &[Key]) -> String {
 fn the_manual_shows_what_is_printed() {
     let table = table(traffic(), &[Key::Backend]);
     let (tables, _) = table.split_once("\nLabels").unwrap();
-    assert!(include_str!("../../../../docs/reports.md").contains(tables), "\n{table}");
+    assert!(include_str!("../../../../docs/reference/reports.md").contains(tables), "\n{table}");
 }
 
 #[test]

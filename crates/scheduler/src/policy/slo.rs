@@ -6,7 +6,7 @@
 //! - [`round`] does that for each tenant's [`turn`], and decides what starts now.
 //! - [`overload`] deals with the requests that cannot be on time.
 //!
-//! `docs/routing.md` has the formulas.
+//! `docs/internals/routing.md` has the formulas.
 
 mod backend_plan;
 mod cost;
