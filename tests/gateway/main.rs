@@ -39,6 +39,7 @@ mod keys;
 mod late_commit;
 mod limits;
 mod logs;
+mod manual;
 mod metrics;
 mod models;
 mod opaque;

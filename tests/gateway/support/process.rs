@@ -1,7 +1,7 @@
 //! Runs the binary in a folder of its own, with none of this machine's environment.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -49,9 +49,20 @@ impl Sandbox {
         if let Some(prelude) = self.shell_prelude {
             command.args(["-c", &format!("{prelude} && exec \"$0\" \"$@\""), binary]);
         }
+        self.start(command.args(args.split_whitespace()))
+    }
+
+    /// Runs a script that stops at its first failure, with the binary on its `PATH`.
+    pub fn shell(&self, script: &str) -> Process {
+        let folder = Path::new(env!("CARGO_BIN_EXE_tailwise")).parent().unwrap();
+        let script = format!("export PATH=\"$0:/usr/bin:/bin\"\n{script}");
+        self.start(Command::new("/bin/sh").args(["-ec", &script]).arg(folder))
+    }
+
+    fn start(&self, command: &mut Command) -> Process {
         let output = NamedTempFile::new().unwrap();
         let append = || File::options().append(true).open(output.path()).unwrap();
-        command.args(args.split_whitespace()).current_dir(&self.folder);
+        command.current_dir(&self.folder);
         command.env_clear().envs(self.env.iter().cloned());
         command.stdin(Stdio::null()).stdout(append()).stderr(append());
         Process { child: command.spawn().unwrap(), output }
