@@ -13,7 +13,7 @@ const CONFIG: &str = "tailwise.toml";
 /// `tests/real/test_manual.py` runs those that need `engines`.
 const NOT_RUN: [(&str, &str, usize); 9] = [
     ("how-to/capacity.md", "hub", 1),
-    ("how-to/deploy.md", "cargo", 1),
+    ("how-to/deploy.md", "cargo", 2),
     ("how-to/deploy.md", "docker", 1),
     ("how-to/deploy.md", "kubernetes", 1),
     ("how-to/deploy.md", "openssl", 1),

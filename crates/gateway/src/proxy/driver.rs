@@ -459,7 +459,7 @@ impl Drop for Driver {
         }
         let served = std::mem::take(&mut self.measurements).write_to(record, &self.call, arrived);
         if let Some(mask) = &self.mask {
-            mask.add_delays_to(record);
+            mask.add_delays_to(record, self.call.replies());
         }
         if let Some((backend, _)) = &self.last_attempt {
             record.engine_state = backend.take_state(record.engine_state.context);
