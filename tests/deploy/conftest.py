@@ -4,12 +4,15 @@ from support import ANY_PORTS, start
 
 def pytest_addoption(parser):
     parser.addoption("--installed", help="a binary from `cargo install`, to try beside the archive")
+    parser.addoption("--wheel", help="a wheel, to try with pip and uvx")
 
 
 def pytest_generate_tests(metafunc):
-    if "binary" in metafunc.fixturenames:
-        installed = ["installed"] if metafunc.config.getoption("installed") else []
-        metafunc.parametrize("binary", ["archive", *installed], indirect=True)
+    if "program" in metafunc.fixturenames:
+        ways = ["archive"]
+        ways += ["cargo"] if metafunc.config.getoption("installed") else []
+        ways += ["pip", "uvx"] if metafunc.config.getoption("wheel") else []
+        metafunc.parametrize("program", ways, indirect=True)
 
 
 @pytest.fixture(scope="session")

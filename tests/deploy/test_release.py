@@ -1,4 +1,5 @@
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,11 +19,24 @@ def unpacked(archive):
     return archive.parent / archive.name.removesuffix(".tar.gz")
 
 
-@pytest.fixture
-def binary(request):
-    if request.param == "installed":
-        return request.config.getoption("installed")
-    return request.getfixturevalue("unpacked") / "tailwise"
+@pytest.fixture(scope="module")
+def program(request, tmp_path_factory):
+    """The command that runs Tailwise, once it has been installed in one of several ways."""
+    if request.param == "archive":
+        return [request.getfixturevalue("unpacked") / "tailwise"]
+    if request.param == "cargo":
+        return [request.config.getoption("installed")]
+    wheel, home = request.config.getoption("wheel"), tmp_path_factory.mktemp("home")
+    assert "manylinux_2_17" in wheel
+    clean = ["env", "--ignore-environment", f"HOME={home}"]
+    if request.param == "uvx":
+        uvx = Path(sys.executable).with_name("uvx")
+        return [*clean, uvx, "--offline", "--python", sys.executable, "--from", wheel, "tailwise"]
+    run(sys.executable, "-m", "venv", home)
+    run(*clean, home / "bin/pip", "install", "--no-index", wheel)
+    [notices] = home.glob("lib/*/site-packages/tailwise-*/licenses/LICENSE-THIRD-PARTY")
+    assert "======== tokio " in notices.read_text()
+    return [*clean, home / "bin/tailwise"]
 
 
 def test_the_checksum_matches(archive):
@@ -58,9 +72,9 @@ def test_a_missing_binary_leaves_no_archive(tmp_path):
 
 
 @pytest.mark.parametrize("command", ["demo", "serve"])
-def test_it_serves_outside_the_checkout(binary, command, engine_url, tmp_path):
+def test_it_serves_outside_the_checkout(program, command, engine_url, tmp_path):
     flags = ["--backend", engine_url] if command == "serve" else []
-    with start(binary, command, *flags, *ANY_PORTS, cwd=tmp_path) as gateway:
+    with start(*program, command, *flags, *ANY_PORTS, cwd=tmp_path) as gateway:
         api, admin = gateway.api_and_admin()
         gateway.wait_until(lambda: fetch(f"{api}/ready")[0] == 200)
         assert chat(api)[1].endswith("data: [DONE]\n\n")
