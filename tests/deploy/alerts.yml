@@ -39,6 +39,8 @@ tests:
             exp_annotations:
               summary: 25% of requests for audio fail.
               description: *by-backend
+      # They have not failed for long enough.
+      - {eval_time: 3m, alertname: TailwiseRequestsFailing}
 
   - name: a tenth miss for six hours, which only a P90 target allows
     interval: 1m
