@@ -48,12 +48,12 @@ fn a_model_that_cannot_be_sized_is_refused_until_flags_say_its_sizes() {
 fn a_hub_id_is_sized_by_its_config_and_index() {
     let [hub] = Mock::fleet(["hub"]);
     hub.page("/org/m/resolve/main/config.json", 200, llama_3_1_8b());
-    let index = json!({"metadata": {"total_size": 10u64 << 30}});
+    let index = json!({"metadata": {"total_size": 16u64 << 30}});
     hub.page("/org/m/resolve/main/model.safetensors.index.json", 200, index);
     hub.page("/org/gated/resolve/main/config.json", 401, "");
     let sandbox = Sandbox::new().env("HF_ENDPOINT", hub.url()).env("HF_HUB_OFFLINE", 0);
     let plan = sandbox.json("plan memory org/m --gpu 80GB --context 8192");
-    assert_eq!(json!([plan["requests"], plan["weights_source"]]), json!([60, "files"]));
+    assert_eq!(json!([plan["requests"], plan["weights_source"]]), json!([54, "files"]));
     assert_has(&sandbox.run("plan memory org/gated --gpu 80GB", 1), "set HF_TOKEN");
     assert_has(&sandbox.run("plan memory org/none --gpu 80GB", 1), "the Hub has no config.json");
 }
@@ -129,4 +129,33 @@ fn a_backend_that_is_renamed_in_the_config_counts_once() {
     let sizing = sandbox.json("plan size --users 1 --per-user 1");
     assert_eq!(sizing["backends"].as_array().unwrap().len(), 1);
     assert_eq!(sizing["notes"], json!(["old and new are one server, which counts once."]));
+}
+
+#[test]
+fn a_level_that_a_bench_result_shows_to_fail_is_not_held() {
+    let mut result: Value = serde_json::from_str(include_str!("bench_version_1.json")).unwrap();
+    let blank = result["runs"][0].clone();
+    // Clients that run in step, and take a moment to send again. From 16 on, replies start late.
+    let run = |clients: u64| {
+        let ttft_ms = if clients < 16 { 50 } else { 2500 };
+        let request = |nth: u64| {
+            let mut sample = blank["requests"][0].clone();
+            sample["start_ms"] = (nth / clients * (ttft_ms + 1400)).into();
+            (sample["ttft_ms"], sample["e2e_ms"]) = (ttft_ms.into(), (ttft_ms + 1000).into());
+            (sample["tpot_ms"], sample["output_tokens"]) = (10.into(), 101.into());
+            sample
+        };
+        let mut run = blank.clone();
+        run["concurrency"] = clients.into();
+        run["requests"] = (0..clients * 16).map(request).collect();
+        run
+    };
+    result["runs"] = [1, 2, 4, 8, 16].into_iter().map(run).collect();
+    let sandbox = Sandbox::new();
+    sandbox.write("sweep.json", &result.to_string());
+    let holds = |users: u32| {
+        let size = format!("plan size --users {users} --per-user 5 --bench sweep.json");
+        sandbox.json(&size)["holds"].clone()
+    };
+    assert_eq!(json!([holds(8), holds(12), holds(16)]), json!([true, null, false]));
 }

@@ -1,6 +1,6 @@
 //! What is learnt of a model on a server, from the requests that it serves.
 //!
-//! Times are in seconds, as `f64`. `docs/learning.md` describes what is learnt from what.
+//! Times are in seconds, as `f64`. `docs/internals/routing.md` describes what is learnt from what.
 
 mod lengths;
 mod parallelism;
@@ -16,7 +16,7 @@ pub(crate) use lengths::ReplyLengths;
 pub use parallelism::Slots;
 pub(crate) use parallelism::{Parallelism, Room};
 pub(crate) use performance::{Completion, DecodePeriod, Performance, Timing};
-pub(crate) use speed::{Speed, Work};
+pub(crate) use speed::{REFERENCE_TOKENS, Speed, Work};
 pub(crate) use utilization::Utilization;
 
 /// Floors for a time that is divided by, since a learnt time can be zero.
