@@ -1,58 +1,37 @@
 """Follows the quick start with real engines, on free ports and in a temporary home."""
 
 import contextlib
-import os
 import re
-import signal
-import socket
-import subprocess
-import time
-import urllib.request
-from pathlib import Path
+from urllib.parse import urlsplit
 
-ROOT = Path(__file__).resolve().parents[2]
+from harness import ROOT
+from harness.engine import INSTALLED
+from harness.gateway import BINARY
+from harness.process import PATIENCE_S, Process, attempt, reserved_ports
+from harness.web import page
+
 PAGE = (ROOT / "docs/start/quickstart.md").read_text()
-# Only a failing test waits this long.
-PATIENCE_S = 300
 
 
-def wait_until_page_has(url: str, text: str) -> None:
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    deadline = time.monotonic() + PATIENCE_S
-    while time.monotonic() < deadline:
-        with contextlib.suppress(OSError), opener.open(url, timeout=PATIENCE_S) as reply:
-            if text in reply.read().decode():
-                return
-        time.sleep(0.2)
-    raise TimeoutError(f"{url} never had {text!r}")
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as held:
-        listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-        return [held.enter_context(listener).getsockname()[1] for listener in listeners]
-
-
-def stop(server: subprocess.Popen) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(server.pid, signal.SIGTERM)
-    server.wait(PATIENCE_S)
+def wait_until_page_has(server, url, text):
+    server.wait_until(lambda: text in page(url))
 
 
 def test_the_quick_start_ends_in_a_report_of_a_capped_tenant(tmp_path):
-    llama, ollama, api, admin = free_ports(4)
-    binary, admin_url = os.environ["TAILWISE_BIN"], f"http://127.0.0.1:{admin}"
+    with reserved_ports(4) as (llama, ollama, api, admin):
+        admin_url = f"http://127.0.0.1:{admin}"
     replacements = {
         "8080": llama,
         "11434": ollama,
         "8099": api,
-        "~/.cache/tailwise-engines": os.environ["TAILWISE_ENGINES"],
+        "~/.cache/tailwise-engines": INSTALLED,
         "tests/real/": f"{ROOT}/tests/real/",
-        "tailwise serve": f"{binary} serve --listen 127.0.0.1:{api} --admin-listen {admin_url[7:]}",
-        "tailwise admin": f"{binary} admin --url {admin_url}",
-        "tailwise ": f"{binary} ",
+        "tailwise serve": f"{BINARY} serve --listen 127.0.0.1:{api} --admin-listen {admin_url[7:]}",
+        "tailwise admin": f"{BINARY} admin --url {admin_url}",
+        "tailwise ": f"{BINARY} ",
     }
-    page = re.sub("|".join(map(re.escape, replacements)), lambda it: str(replacements[it[0]]), PAGE)
+    pattern = "|".join(map(re.escape, replacements))
+    steps = re.sub(pattern, lambda found: str(replacements[found[0]]), PAGE)
     # What a reader leaves running, and the page that shows that it is ready.
     servers = {
         f" llamacpp {llama}": (f"http://127.0.0.1:{llama}/health", "ok"),
@@ -61,27 +40,27 @@ def test_the_quick_start_ends_in_a_report_of_a_capped_tenant(tmp_path):
     }
     folder = tmp_path / "gateway"
     folder.mkdir()
-    place = {"cwd": folder, "env": os.environ | {"HOME": str(tmp_path), "no_proxy": "127.0.0.1"}}
-    outputs = []
+    place = {"cwd": folder, "env": {"HOME": tmp_path, "no_proxy": "127.0.0.1"}}
+    metrics_url, outputs = f"{admin_url}/metrics", []
 
     with contextlib.ExitStack() as running:
-        for mark, text in re.findall(r"^```(.+?)\n(.*?)^```$", page, re.MULTILINE | re.DOTALL):
+        for mark, text in re.findall(r"^```(.+?)\n(.*?)^```$", steps, re.MULTILINE | re.DOTALL):
             if mark in ("toml save", "toml append"):
                 with (folder / "tailwise.toml").open("a") as config:
                     config.write(text)
             elif mark != "sh needs=engines":
                 continue
             elif ready := next((it for words, it in servers.items() if words in text), None):
-                command = ["sh", "-c", f"exec {text}"]
-                running.callback(stop, subprocess.Popen(command, start_new_session=True, **place))
-                wait_until_page_has(*ready)
+                log = tmp_path / f"{urlsplit(ready[0]).port}.log"
+                server = running.enter_context(Process(["sh", "-c", f"exec {text}"], log, **place))
+                wait_until_page_has(server, *ready)
             else:
                 if " report " in text:
-                    wait_until_page_has(f"{admin_url}/metrics", "journal_records_total 7\n")
-                command = ["sh", "-ec", text]
-                output = subprocess.check_output(command, text=True, timeout=PATIENCE_S, **place)
-                outputs.append(output)
-        wait_until_page_has(f"{admin_url}/metrics", 'max_concurrency{tenant="search"} 3\n')
+                    wait_until_page_has(server, metrics_url, "journal_records_total 7\n")
+                done = attempt("sh", "-ec", text, timeout_s=PATIENCE_S, **place)
+                assert done.returncode == 0, done.stderr
+                outputs.append(done.stdout)
+        wait_until_page_has(server, metrics_url, 'max_concurrency{tenant="search"} 3\n')
 
     checked, reply, _, burst, by_backend, by_tenant = outputs
     assert "smollm2:latest" in checked
