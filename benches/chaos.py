@@ -80,7 +80,7 @@ def run(args: argparse.Namespace, binary: Path, loader: Loader) -> list[Check]:
             with running_at(site, gateway, core=None) as server:
                 file = site.folder / "tailwise.toml"
                 havoc = Havoc(stubs, server.pid, file, good_config, random.Random(args.seed))
-                load = {"requests": args.requests, "per_second": args.per_second}
+                load = {it: getattr(args, it) for it in ("requests", "per_second", "max_gap_ms")}
                 began = time.monotonic()
                 tally, memory = endure(
                     loader.command("chaos", server, clients=CLIENTS, **load), havoc
@@ -105,6 +105,7 @@ def main() -> None:
     add("--loader", type=Path, help="use this instead of a new build of benches/load")
     add("--requests", type=int, default=1_000_000, help="(default 1,000,000)")
     add("--per-second", type=int, default=5000, help=f"while under {CLIENTS} are open (5,000)")
+    add("--max-gap-ms", type=int, default=10, help="between a reply's chunks (default 10)")
     add("--backends", type=int, default=4, help="(default 4)")
     add("--threads", type=int, default=2, help="of the gateway (default 2)")
     add("--seed", type=int, default=0, help="of the faults' targets and lengths")

@@ -30,6 +30,9 @@ pub struct Options {
     /// The share of requests that are abandoned
     #[arg(long, default_value_t = 0.05)]
     abort_share: f64,
+    /// Between a reply's chunks
+    #[arg(long)]
+    max_gap_ms: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -94,7 +97,7 @@ pub async fn run(options: Options) -> anyhow::Result<Value> {
         if running.len() >= options.clients {
             tally.add(running.join_next().await.context("no clients")??);
         }
-        let call = random_call();
+        let call = random_call(options.max_gap_ms);
         let abort = (fastrand::f64() < options.abort_share).then(|| random_abort(call));
         running.spawn(exchange(client.clone(), id, call, abort));
     }
@@ -110,12 +113,12 @@ pub async fn run(options: Options) -> anyhow::Result<Value> {
     }))
 }
 
-fn random_call() -> Call {
+fn random_call(max_gap_ms: usize) -> Call {
     let script = Script {
         prompt_tokens: if fastrand::u8(..100) == 0 { 8192 } else { fastrand::usize(16..512) },
         chunks: fastrand::usize(1..=6),
         chunk_tokens: fastrand::usize(1..=3),
-        gap_ms: fastrand::usize(..=10),
+        gap_ms: fastrand::usize(..=max_gap_ms),
     };
     Call { script, stream: fastrand::bool(), reuse: fastrand::u8(..10) > 0 }
 }
