@@ -134,6 +134,30 @@ fn a_hit_that_the_gateway_did_not_expect_stalls_its_tenants_replies_too() {
 }
 
 #[test]
+fn a_stream_goes_on_while_its_tenants_prompts_follow_one_another() {
+    let mocks = [Mock::new("a", Face::Generic)];
+    let gateway = Setup { flags: "--policy round-robin", ..Setup::new(&mocks, TWO) }.start();
+    mocks[0].answer(|call| {
+        std::thread::sleep(PREFILL);
+        call.ok();
+    });
+    (0..4).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("t"))));
+    let gate = Gate::on(&mocks);
+    let (mut watcher, mut running) = watching(&gateway, &gate);
+    let prompt = |topic| (gateway.open(&stream(&words(topic, 1000)).key("u")), gate.next());
+    let mut open = vec![prompt(10)];
+    running.send(&token("during"));
+    std::thread::scope(|scope| {
+        let watching = scope.spawn(|| watcher.read_until("during"));
+        while !watching.is_finished() {
+            assert!(open.len() < 100, "the stream is still paused");
+            std::thread::sleep(PREFILL / 4);
+            open.push(prompt(10 + open.len()));
+        }
+    });
+}
+
+#[test]
 fn a_stalled_streams_record_has_the_times_that_its_client_saw() {
     let mocks = [Mock::new("a", Face::LlamaCpp)];
     let (gateway, gate) = (after_four_prompts_of_t(&mocks), Gate::on(&mocks));

@@ -111,7 +111,8 @@ impl Mask {
     /// Makes the record's times those that the client saw.
     pub fn add_delays_to(&self, record: &mut Record, replies: u32) {
         let paused = Duration::from_micros(self.paused.load(Ordering::Relaxed));
-        let later_tokens = record.output_tokens.map_or(0, |count| (count.tokens / replies).saturating_sub(1));
+        let later_tokens =
+            record.output_tokens.map_or(0, |count| (count.tokens / replies).saturating_sub(1));
         record.ttft = record.ttft.map(|ttft| ttft + self.delay);
         record.tpot = record.tpot.map(|tpot| tpot + paused / later_tokens.max(1));
         record.e2e += self.delay + paused;

@@ -104,7 +104,7 @@ impl Masked {
             .last_due
             .map_or(part.read_at + self.mask.delay, |last| (last + part.gap).max(part.read_at));
         let stall = self.mask.cache.stall_of(self.mask.tenant).filter(|stall| stall.since <= due);
-        Some(stall.map_or(due, |stall| due.max(stall.until)))
+        Some(stall.map_or(due, |stall| stall.until.clamp(due, due + stall.longest)))
     }
 
     fn read(&mut self, cx: &mut Context<'_>) {
@@ -129,11 +129,14 @@ impl Masked {
 
     fn hold(&mut self, bytes: Bytes) {
         let (mask, read_at) = (&self.mask, Instant::now());
-        let mut gap =
-            self.last_read_at.replace(read_at).map_or(Duration::ZERO, |last| read_at - last);
-        if mask.cache.stall_of(mask.tenant).is_some_and(|stall| stall.until > read_at) {
-            // What the engine really took for the prefill must not show after the stall.
-            gap = gap.min(mask.step.saturating_mul(MAX_GAP_STEPS));
+        let last_read_at = self.last_read_at.replace(read_at).unwrap_or(read_at);
+        let mut gap = read_at - last_read_at;
+        if let Some(stall) =
+            mask.cache.stall_of(mask.tenant).filter(|stall| stall.until > last_read_at)
+        {
+            // The engine's real prefill must not show after the stall, or be waited for twice.
+            let stalled = stall.until.min(read_at) - stall.since.max(last_read_at);
+            gap = gap.saturating_sub(stalled).max(gap.min(mask.step.saturating_mul(MAX_GAP_STEPS)));
             self.keeps_slot = true;
         }
         let late_seconds = mask.delay.as_secs_f64().round() as u64;

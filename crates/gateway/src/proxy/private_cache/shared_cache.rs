@@ -31,6 +31,9 @@ pub(super) struct SharedCache {
 pub(super) struct Stall {
     pub since: Instant,
     pub until: Instant,
+    /// Its longest prefill. An engine gives each stream a token between two prefills, so a run of
+    /// them pauses no token for longer.
+    pub longest: Duration,
     /// The prefill time that such hits have saved the tenant, in all.
     pub saved: Duration,
 }
@@ -74,11 +77,13 @@ impl SharedCache {
         let stall = stalls.get_or_insert_mut(tenant, || Stall {
             since: now,
             until: now,
+            longest: Duration::ZERO,
             saved: Duration::ZERO,
         });
         if stall.until <= now {
-            stall.since = now;
+            (stall.since, stall.longest) = (now, Duration::ZERO);
         }
+        stall.longest = stall.longest.max(prefill);
         let part = StallPart {
             length: prefill,
             before: stall.until,
