@@ -52,11 +52,7 @@ fn hits_are_shown_where_a_salt_keeps_them_apart_or_nobody_is_private() {
 fn a_hit_on_another_tenants_prefix_comes_no_sooner_than_a_miss() {
     let mocks = [Mock::new("a", Face::LlamaCpp)];
     let gateway = Gateway::over(&mocks, TWO);
-    mocks[0].answer(|call| {
-        std::thread::sleep(PREFILL);
-        call.ok();
-    });
-    (0..4).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("t"))));
+    teach_speed(&gateway, &mocks[0], "t", 4);
     mocks[0].answer(Call::ok);
     for request in
         [0, 1, 2].map(|it| stream(&words(it, 1000))).into_iter().chain([chat(&words(3, 1000))])
@@ -76,12 +72,23 @@ const PREFILL: Duration = Duration::from_millis(400);
 fn after_four_prompts_of_t(mocks: &[Mock; 1]) -> Gateway {
     let gateway =
         Gateway::over(mocks, &format!("{TWO}backends.a.slots = 3\nbackends.a.kv_tokens = 100000"));
-    mocks[0].answer(|call| {
+    teach_speed(&gateway, &mocks[0], "t", 4);
+    gateway
+}
+
+/// The same with no limit on slots, and a policy that holds no request back.
+fn round_robin_after_four_prompts_of_t(mocks: &[Mock; 1]) -> Gateway {
+    let gateway = Setup { flags: "--policy round-robin", ..Setup::new(mocks, TWO) }.start();
+    teach_speed(&gateway, &mocks[0], "t", 4);
+    gateway
+}
+
+fn teach_speed(gateway: &Gateway, mock: &Mock, key: &str, prompts: usize) {
+    mock.answer(|call| {
         std::thread::sleep(PREFILL);
         call.ok();
     });
-    (0..4).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("t"))));
-    gateway
+    (0..prompts).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key(key))));
 }
 
 /// A stream of `u` that has had its first token.
@@ -136,12 +143,7 @@ fn a_hit_that_the_gateway_did_not_expect_stalls_its_tenants_replies_too() {
 #[test]
 fn a_stream_goes_on_while_its_tenants_prompts_follow_one_another() {
     let mocks = [Mock::new("a", Face::Generic)];
-    let gateway = Setup { flags: "--policy round-robin", ..Setup::new(&mocks, TWO) }.start();
-    mocks[0].answer(|call| {
-        std::thread::sleep(PREFILL);
-        call.ok();
-    });
-    (0..4).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("t"))));
+    let gateway = round_robin_after_four_prompts_of_t(&mocks);
     let gate = Gate::on(&mocks);
     let (mut watcher, mut running) = watching(&gateway, &gate);
     let prompt = |topic| (gateway.open(&stream(&words(topic, 1000)).key("u")), gate.next());
@@ -155,6 +157,36 @@ fn a_stream_goes_on_while_its_tenants_prompts_follow_one_another() {
             open.push(prompt(10 + open.len()));
         }
     });
+}
+
+#[test]
+fn a_prompt_that_follows_a_hidden_hit_waits_for_both_prefills() {
+    for next in [stream(&words(8, 1000)), chat(&words(8, 1000))] {
+        let mocks = [Mock::new("a", Face::LlamaCpp)];
+        let (gateway, gate) = (after_four_prompts_of_t(&mocks), Gate::on(&mocks));
+        let started = Instant::now();
+        let _guess = gateway.open(&stream(&words(0, 1000)).key("u"));
+        gate.next().ok();
+        let (mut client, call) = (gateway.open(&next.key("u")), gate.next());
+        std::thread::sleep(PREFILL);
+        call.ok();
+        client.finish().served_by();
+        assert!(started.elapsed() > PREFILL * 3 / 2, "{:?}", started.elapsed());
+    }
+}
+
+/// The abandoned prompt is so long that its stall would outlast the test's wait.
+#[test]
+fn a_prompt_that_is_abandoned_before_its_turn_stalls_nothing() {
+    let mocks = [Mock::new("a", Face::Generic)];
+    let (gateway, gate) = (round_robin_after_four_prompts_of_t(&mocks), Gate::on(&mocks));
+    let (mut watcher, mut running) = watching(&gateway, &gate);
+    let _first = (gateway.open(&stream(&words(8, 10_000)).key("u")), gate.next());
+    let (abandoned, _call) = (gateway.open(&stream(&words(9, 400_000)).key("u")), gate.next());
+    drop(abandoned);
+    gateway.records(5);
+    running.send(&token("after"));
+    watcher.read_until("after");
 }
 
 #[test]
@@ -177,12 +209,7 @@ fn a_stalled_streams_record_has_the_times_that_its_client_saw() {
 #[test]
 fn a_guess_that_the_engine_refuses_stalls_nothing() {
     let mocks = [Mock::new("a", Face::Generic)];
-    let gateway = Gateway::over(&mocks, TWO);
-    mocks[0].answer(|call| {
-        std::thread::sleep(PREFILL);
-        call.ok();
-    });
-    (0..4).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("t"))));
+    let gateway = round_robin_after_four_prompts_of_t(&mocks);
     let (gate, secret) = (Gate::on(&mocks), stream(&words(9, 400_000)));
     let _victim = (gateway.open(&secret.clone().key("t")), gate.next());
     let (mut watcher, mut running) = watching(&gateway, &gate);
@@ -237,11 +264,7 @@ fn a_hit_on_a_tenants_prefix_is_no_measure_for_that_tenants_own_hits() {
 fn a_tenant_that_has_a_backend_to_itself_teaches_no_prefill_speed() {
     let mocks = [Mock::new("a", Face::LlamaCpp)];
     let gateway = Gateway::over(&mocks, TWO);
-    mocks[0].answer(|call| {
-        std::thread::sleep(PREFILL);
-        call.ok();
-    });
-    (0..22).for_each(|topic| drop(gateway.call(&stream(&words(topic, 1000)).key("u"))));
+    teach_speed(&gateway, &mocks[0], "u", 22);
     assert_that_hits_of_u_teach_no_speed(&gateway, &mocks[0], 1000);
 }
 

@@ -37,7 +37,7 @@ pub(super) struct Mask {
     pub may_hit_anothers_prefix: bool,
     cache: Arc<SharedCache>,
     tenant: TenantId,
-    stall: StallPart,
+    stall: Arc<StallPart>,
     /// The prefill time that hits had saved its tenant when it was sent.
     saved_before: Duration,
     /// The time of one decode step.
@@ -66,7 +66,7 @@ impl Mask {
         Some(Self {
             may_hit_anothers_prefix: cache.share_sent_by_others(&call.prompt)
                 > own_cached + MIN_SHARE_OF_PROMPT,
-            stall: cache.begin_stall(tenant, stall.min(attempt.limits().first_token_timeout)),
+            stall: cache.stall_for(tenant, stall.min(attempt.limits().first_token_timeout)).into(),
             saved_before: cache.stall_of(tenant).map_or(Duration::ZERO, |stall| stall.saved),
             cache,
             tenant,
@@ -89,16 +89,21 @@ impl Mask {
         let under_load =
             if self.may_hit_anothers_prefix { placement.prediction.ttft } else { Duration::ZERO };
         // A miss would have added no more than its own prefill to whatever it waited for.
-        let first_token = placement.idle_prefill.max(under_load.min(took + placement.idle_prefill));
+        let under_load = under_load.min(took + placement.idle_prefill);
+        let first_token = under_load.max(self.stall.wait + placement.idle_prefill);
         let (own_delay, stalled) = match answer {
             Some(Answer::Streamed(_)) => (first_token.saturating_sub(took), Duration::ZERO),
             Some(Answer::Whole(response)) => {
                 let saved = self.cache.stall_of(self.tenant).map(|stall| stall.saved);
                 let stalled = saved.unwrap_or_default().saturating_sub(self.saved_before);
-                (delay_of_whole(attempt, response.body(), first_token, took), stalled)
+                let is_behind_another = !self.stall.wait.is_zero();
+                (
+                    delay_of_whole(attempt, response.body(), first_token, took, is_behind_another),
+                    stalled,
+                )
             }
             _ => {
-                self.cache.undo_stall(self.tenant, self.stall);
+                Arc::into_inner(self.stall)?.withdraw();
                 return None;
             }
         };
@@ -124,6 +129,7 @@ fn delay_of_whole(
     whole: &WholeReply,
     first_token: Duration,
     took: Duration,
+    is_behind_another: bool,
 ) -> Duration {
     let Attempt { placement, .. } = attempt;
     let least = first_token.saturating_add(attempt.idle_decode_time(whole)).saturating_sub(took);
@@ -133,9 +139,11 @@ fn delay_of_whole(
     let expected =
         whole.usage.prompt.unwrap_or(placement.prediction.prompt_tokens).saturating_sub(own);
     match cached.saturating_sub(own).min(expected) {
-        0 => Duration::ZERO,
-        skipped => {
-            placement.idle_prefill.mul_f64(f64::from(skipped) / f64::from(expected)).max(least)
-        }
+        // With an earlier prompt of its tenant's still ahead, that one may have been the hit.
+        0 if !is_behind_another => Duration::ZERO,
+        skipped => placement
+            .idle_prefill
+            .mul_f64(f64::from(skipped) / f64::from(expected.max(1)))
+            .max(least),
     }
 }

@@ -103,7 +103,10 @@ impl Masked {
         let due = self
             .last_due
             .map_or(part.read_at + self.mask.delay, |last| (last + part.gap).max(part.read_at));
-        let stall = self.mask.cache.stall_of(self.mask.tenant).filter(|stall| stall.since <= due);
+        // Prompts that were sent after this one do not hold up its first token.
+        let is_first_token = self.is_events && self.last_due.is_none();
+        let stall = self.mask.cache.stall_of(self.mask.tenant);
+        let stall = stall.filter(|stall| stall.since <= due && !is_first_token);
         Some(stall.map_or(due, |stall| stall.until.clamp(due, due + stall.longest)))
     }
 

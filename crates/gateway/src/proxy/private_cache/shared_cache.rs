@@ -38,12 +38,15 @@ pub(super) struct Stall {
     pub saved: Duration,
 }
 
-/// One request's part of a stall, with where the stall ended before it and after.
-#[derive(Clone, Copy)]
+/// One request's prefill, as part of its tenant's stall. If it is dropped before its turn has come,
+/// it is withdrawn. One that has begun runs on, since an engine does not stop at once either.
 pub(super) struct StallPart {
+    cache: Arc<SharedCache>,
+    tenant: TenantId,
+    begins: Instant,
+    /// For its tenant's earlier prefills.
+    pub wait: Duration,
     pub length: Duration,
-    before: Instant,
-    after: Instant,
 }
 
 impl SharedCaches {
@@ -72,7 +75,8 @@ impl SharedCache {
         share
     }
 
-    pub fn begin_stall(&self, tenant: TenantId, prefill: Duration) -> StallPart {
+    /// An engine prefills one prompt after another, so the parts of a stall add up.
+    pub fn stall_for(self: &Arc<Self>, tenant: TenantId, prefill: Duration) -> StallPart {
         let (mut stalls, now) = (self.stalls.lock(), Instant::now());
         let stall = stalls.get_or_insert_mut(tenant, || Stall {
             since: now,
@@ -81,25 +85,11 @@ impl SharedCache {
             saved: Duration::ZERO,
         });
         if stall.until <= now {
-            (stall.since, stall.longest) = (now, Duration::ZERO);
+            *stall = Stall { since: now, until: now, longest: Duration::ZERO, ..*stall };
         }
-        stall.longest = stall.longest.max(prefill);
-        let part = StallPart {
-            length: prefill,
-            before: stall.until,
-            after: stall.until.max(now + prefill),
-        };
-        stall.until = part.after;
-        part
-    }
-
-    /// For a request that the engine refused, and so would not have prefilled.
-    pub fn undo_stall(&self, tenant: TenantId, part: StallPart) {
-        if let Some(stall) =
-            self.stalls.lock().peek_mut(&tenant).filter(|stall| stall.until == part.after)
-        {
-            stall.until = part.before;
-        }
+        let begins = stall.until;
+        (stall.until, stall.longest) = (begins + prefill, stall.longest.max(prefill));
+        StallPart { cache: self.clone(), tenant, begins, wait: begins - now, length: prefill }
     }
 
     pub fn add_saved(&self, tenant: TenantId, time: Duration) {
@@ -110,5 +100,23 @@ impl SharedCache {
 
     pub fn stall_of(&self, tenant: TenantId) -> Option<Stall> {
         self.stalls.lock().peek(&tenant).copied()
+    }
+}
+
+impl StallPart {
+    /// Takes what is left of it out of the stall.
+    pub fn withdraw(&mut self) {
+        let left = std::mem::take(&mut self.length).saturating_sub(self.begins.elapsed());
+        if let Some(stall) = self.cache.stalls.lock().peek_mut(&self.tenant) {
+            stall.until -= left.min(stall.until - stall.since);
+        }
+    }
+}
+
+impl Drop for StallPart {
+    fn drop(&mut self) {
+        if self.begins > Instant::now() {
+            self.withdraw();
+        }
     }
 }
