@@ -142,13 +142,13 @@ async fn exchange(client: Arc<Client>, id: u64, call: Call, abort: Option<Abort>
         }
         wire.write(&request).await?;
         sent_whole = true;
-        let (patience, enough) = match abort {
+        let (time_limit, enough) = match abort {
             Some(Abort::After(Duration::ZERO)) => return Ok(false),
-            Some(Abort::After(patience)) => (patience, None),
+            Some(Abort::After(time_limit)) => (time_limit, None),
             Some(Abort::AtToken(token)) => (Duration::MAX, Some(token)),
             _ => (Duration::MAX, None),
         };
-        let Ok(read) = timeout(patience, reply.read(&mut wire, enough)).await else {
+        let Ok(read) = timeout(time_limit, reply.read(&mut wire, enough)).await else {
             return Ok(false);
         };
         read?;

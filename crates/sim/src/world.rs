@@ -235,8 +235,8 @@ impl<'a> World<'a> {
             backend_slowed: false,
         });
         if self.rng.f64() < self.scenario.cancelling {
-            let patience = self.scenario.rules.slo.ttft.unwrap_or(LOAD_REPORT_PERIOD);
-            self.departures.insert((self.now + patience.mul_f64(self.rng.f64()), index));
+            let longest_stay = self.scenario.rules.slo.ttft.unwrap_or(LOAD_REPORT_PERIOD);
+            self.departures.insert((self.now + longest_stay.mul_f64(self.rng.f64()), index));
         }
     }
 
