@@ -246,6 +246,20 @@ fn an_abandoned_whole_reply_misses_once_one_that_fills_the_context_would_have_be
 }
 
 #[test]
+fn a_whole_reply_with_several_choices_is_due_when_its_longest_is() {
+    let mocks = Mock::fleet(["a"]);
+    let (gateway, gate) = (Gateway::over(&mocks, ""), Gate::on(&mocks));
+    let choice =
+        |(index, tokens)| json!({"index": index, "message": {"content": "a ".repeat(tokens)}});
+    let choices: Vec<_> = [2, 60, 2, 2].into_iter().enumerate().map(choice).collect();
+    let usage = json!({"prompt_tokens": 9, "completion_tokens": 66});
+    let mut client = gateway.open(&chat("Hi").with("n", 4));
+    gate.next().reply(200, &json!({"choices": choices, "usage": usage}).to_string());
+    client.finish();
+    assert_eq!(gateway.column("deadline_tokens", 1), json!([60]));
+}
+
+#[test]
 fn a_stream_with_several_choices_is_judged_by_the_pace_of_each() {
     let mocks = Mock::fleet(["a"]);
     let config = "slo = { ttft = '1m', tpot = '20ms' }";

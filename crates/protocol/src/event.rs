@@ -24,6 +24,8 @@ pub(crate) struct Event<'a> {
     pub text: Option<Json<'a>>,
     /// The highest `index` of its choices.
     pub last_choice: u32,
+    /// How many choices besides the first have output in it.
+    pub further_outputs: u32,
     /// How many choices it finishes.
     pub finished: u32,
     pub finish_reason: Option<FinishReason>,
@@ -48,7 +50,8 @@ impl<'a> Event<'a> {
 
     /// Its text, if the event tells nothing else.
     pub fn only_text(&self) -> Option<Json<'a>> {
-        let says_more = self.finished > 0 || self.usage != Usage::default();
+        let says_more =
+            self.finished > 0 || self.further_outputs > 0 || self.usage != Usage::default();
         self.text.filter(|text| text.is_string() && !says_more)
     }
 

@@ -112,6 +112,8 @@ pub struct WholeReply {
     pub usage: Usage,
     /// From the length of its text, if the engine did not count it.
     pub rough_output_tokens: Option<u32>,
+    /// Its longest choice's share of the text, if it has several.
+    pub longest_share: Option<f64>,
     pub finish_reason: Option<FinishReason>,
     pub response_id: Option<String>,
 }
@@ -138,8 +140,11 @@ impl WholeReply {
             usage = other_usage(&body).unwrap_or_default();
         } else if endpoint.generates() && usage.output.is_none() {
             rough_output_tokens =
-                text_bytes(&body).map(|bytes| bytes.div_ceil(BYTES_A_TOKEN) as u32);
+                text_bytes(&body).map(|(all, _)| all.div_ceil(BYTES_A_TOKEN) as u32);
         }
+        let lengths = (event.last_choice > 0).then(|| text_bytes(&body)).flatten();
+        let longest_share =
+            lengths.filter(|(all, _)| *all > 0).map(|(all, longest)| longest as f64 / all as f64);
         let response_id = event.id.and_then(Json::text).map(Into::into);
         let public_model = json::quote(public_model);
         let mut splices = Splices::default();
@@ -150,6 +155,7 @@ impl WholeReply {
             body: splices.apply(body),
             usage,
             rough_output_tokens,
+            longest_share,
             finish_reason,
             response_id,
         })
@@ -164,15 +170,18 @@ fn other_usage(body: &[u8]) -> Option<Usage> {
     Some(Usage { prompt, cached: None, output: count("output_tokens") })
 }
 
-fn text_bytes(body: &[u8]) -> Option<usize> {
+/// Of all choices, and of the longest.
+fn text_bytes(body: &[u8]) -> Option<(usize, usize)> {
     let choices = Json::object(body)?.get("choices")?;
-    let mut bytes = 0;
+    let (mut all, mut longest) = (0, 0);
     for holder in choices.elements().map(|choice| choice.get("message").unwrap_or(choice)) {
+        let mut bytes = 0;
         holder.each_member(|key, value| {
             if (key == "text" || OUTPUTS.contains(&key)) && !value.is_blank() {
                 bytes += value.raw().len() - 2.min(value.raw().len());
             }
         });
+        (all, longest) = (all + bytes, longest.max(bytes));
     }
-    Some(bytes)
+    Some((all, longest))
 }

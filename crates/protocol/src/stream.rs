@@ -53,6 +53,8 @@ pub struct StreamObserver {
     finished_choices: u32,
     /// The token chunks of the choices that finished before the last one.
     chunks_of_finished: u32,
+    /// The tokens that shared a chunk with an earlier choice's.
+    packed_tokens: u32,
     pub first_token: Option<Moment>,
     last_token: Moment,
     empty_tokens: Option<EmptyTokens>,
@@ -90,6 +92,7 @@ impl StreamObserver {
             last_choice: 0,
             finished_choices: 0,
             chunks_of_finished: 0,
+            packed_tokens: 0,
             first_token: None,
             last_token: Moment::ORIGIN,
             empty_tokens: None,
@@ -148,9 +151,10 @@ impl StreamObserver {
         self.first_token.is_some() || self.finish_reason.is_some()
     }
 
-    /// The chunks that carried a token, with or without text.
+    /// The chunks that carried a token, with or without text. Each counts once for each choice.
     pub fn token_chunks(&self) -> u32 {
-        self.chunks.saturating_add(self.empty_tokens.map_or(0, |empty| empty.count))
+        let empty = self.empty_tokens.map_or(0, |empty| empty.count);
+        self.chunks.saturating_add(empty).saturating_add(self.packed_tokens)
     }
 
     /// How many of the `tokens` of all choices are the longest one's. It is the one that spans the
@@ -270,6 +274,7 @@ impl StreamObserver {
         }
         if event.has_output {
             self.count_output(now);
+            self.packed_tokens = self.packed_tokens.saturating_add(event.further_outputs);
         } else if event.is_empty_token {
             let empty =
                 self.empty_tokens.get_or_insert(EmptyTokens { count: 0, first: now, last: now });
@@ -278,8 +283,11 @@ impl StreamObserver {
         self.last_choice = self.last_choice.max(event.last_choice);
         if event.finished > 0 {
             let before_the_last = event.finished.min(self.running_choices() - 1);
-            let chunks = self.chunks_of_each_running() * f64::from(before_the_last);
-            self.chunks_of_finished = self.chunks_of_finished.saturating_add(chunks.round() as u32);
+            // In the middle of a step only some have its token. This one has, if it came along.
+            let each = self.chunks_of_each_running();
+            let each = if event.has_output { each.ceil() } else { each.floor() };
+            let chunks = before_the_last.saturating_mul(each as u32);
+            self.chunks_of_finished = self.chunks_of_finished.saturating_add(chunks);
             self.finished_choices = self.finished_choices.saturating_add(event.finished);
             self.unfinished_choices = self.unfinished_choices.saturating_sub(event.finished);
         }

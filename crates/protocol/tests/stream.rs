@@ -294,27 +294,43 @@ fn decode_time_covers_every_token_that_the_engine_counts() {
 
 #[test]
 fn the_longest_of_several_choices_is_told_from_where_the_others_finish() {
-    // Four are asked for, which an engine need not heed.
-    for lengths in [&[7][..], &[50, 50], &[3, 100], &[100, 3], &[20, 90, 40, 90]] {
+    let cases =
+        [&[7][..], &[50, 50], &[3, 100], &[100, 3], &[20, 90, 40, 90], &[10; 16], &[20; 64]];
+    let styles = [(false, false), (false, true), (true, false), (true, true)];
+    for (lengths, (ends_with_token, is_packed)) in
+        cases.into_iter().flat_map(|lengths| styles.map(|style| (lengths, style)))
+    {
         let mut seen = StreamObserver::new(&StreamOptions {
             endpoint: Endpoint::Chat,
             public_model: "pub",
             keep_usage: true,
-            choices: 4,
+            // An engine need not heed it.
+            choices: lengths.len().max(4) as u32,
             cut_count: None,
-            max_event_bytes: 4096,
+            max_event_bytes: 8192,
         });
         let (longest, all) = (*lengths.iter().max().unwrap(), lengths.iter().sum::<u32>());
-        for step in 0..=longest {
-            for (index, length) in lengths.iter().enumerate().filter(|it| step <= *it.1) {
-                let says = match step < *length {
-                    true => r#""delta":{"content":"a"}"#,
-                    false => r#""finish_reason":"stop""#,
-                };
-                let event = format!("data: {{\"choices\":[{{\"index\":{index},{says}}}]}}\n\n");
+        for step in 1..=longest + 1 {
+            let choice = |(index, &length): (usize, &u32)| {
+                let last = length + u32::from(!ends_with_token);
+                let delta = if step <= length { r#"{"content":"a"}"# } else { "{}" };
+                let reason = if step == last { r#""stop""# } else { "null" };
+                (step <= last).then(|| {
+                    format!(r#"{{"index":{index},"delta":{delta},"finish_reason":{reason}}}"#)
+                })
+            };
+            let choices: Vec<_> = lengths.iter().enumerate().filter_map(choice).collect();
+            for chunk in choices.chunks(if is_packed { usize::MAX } else { 1 }) {
+                let event = format!("data: {{\"choices\":[{}]}}\n\n", chunk.join(","));
                 seen.feed(Moment::ORIGIN, event.into());
             }
         }
-        assert!(seen.tokens_of_longest_choice(all).abs_diff(longest) <= 1, "{lengths:?}");
+        let told = seen.tokens_of_longest_choice(all);
+        // A chunk with one choice's finish and another's token does not tell whose the token is.
+        let slack = if is_packed && !ends_with_token { 2 } else { 0 };
+        assert!(
+            told.abs_diff(longest) <= slack,
+            "{told} of {lengths:?} {ends_with_token} {is_packed}"
+        );
     }
 }

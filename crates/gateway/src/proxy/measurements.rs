@@ -15,6 +15,7 @@ pub(super) enum Measurements {
         usage: Usage,
         /// Too rough to record, but without it the whole reply would be learnt as prefill.
         rough_output_tokens: Option<u32>,
+        longest_share: Option<f64>,
     },
     Stream {
         observer: Box<StreamObserver>,
@@ -25,7 +26,8 @@ pub(super) enum Measurements {
 
 impl Measurements {
     pub fn of_whole(whole: &WholeReply) -> Self {
-        Self::Whole { usage: whole.usage, rough_output_tokens: whole.rough_output_tokens }
+        let WholeReply { usage, rough_output_tokens, longest_share, .. } = *whole;
+        Self::Whole { usage, rough_output_tokens, longest_share }
     }
 
     /// Returns what the scheduler may learn from. The record must have its outcome.
@@ -53,11 +55,16 @@ impl Measurements {
                 record.deadline_tokens = call.max_output().into_iter().chain(context).min();
             }
             Self::None => {}
-            Self::Whole { rough_output_tokens, .. } => {
+            Self::Whole { rough_output_tokens, longest_share, .. } => {
                 served.output_tokens = usage.output.or(rough_output_tokens);
-                let of_each_reply = served.output_tokens.map(|all| all / call.replies());
-                record.deadline_tokens = of_each_reply
-                    .filter(|_| call.endpoint.generates() && of_each_reply != usage.output);
+                // Choices are decoded side by side, so the reply is due when the longest is.
+                let longest = served.output_tokens.map(|all| match longest_share {
+                    Some(share) => ((f64::from(all) * share).round() as u32)
+                        .min(call.max_output().unwrap_or(all)),
+                    None => all / call.replies(),
+                });
+                record.deadline_tokens =
+                    longest.filter(|_| call.endpoint.generates() && longest != usage.output);
             }
             Self::Stream { observer, has_slow_client } => {
                 let estimate = TokenCount { tokens: observer.token_chunks(), estimated: true };

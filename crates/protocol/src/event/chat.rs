@@ -25,6 +25,7 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
     event.usage = counts(usage, timings);
     let (mut has_empty_text, mut has_role) = (false, false);
     for choice in choices.into_iter().flat_map(Json::elements) {
+        let earlier_text = event.text.take();
         choice.each_member(|key, value| match key {
             "text" if value.is("") => has_empty_text = true,
             _ if value.is_blank() => {}
@@ -39,6 +40,8 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
             "finish_reason" => event.finish(&value.text().unwrap_or_default()),
             _ => {}
         });
+        event.further_outputs += u32::from(earlier_text.is_some() && event.text.is_some());
+        event.text = event.text.or(earlier_text);
     }
     event.has_output = event.text.is_some();
     // A stream's opening chunk has the role, and may be sent before the prefill.
