@@ -11,7 +11,7 @@ use super::files::{CONFIG, Files};
 use super::layout::{Kind, Layout};
 use super::matrix::{Matrix, Module, Parts};
 use super::quantization::Quantization;
-use super::safetensors::{self, Sizes};
+use super::safetensors::{self, Amount, ENCODERS, Sizes, Tensors};
 use super::{Encoder, Model, Weights, WeightsSource, family, recurrent, unread};
 
 /// Where a multimodal model's config keeps that of its language model.
@@ -27,8 +27,8 @@ const LEAST_SHARE: f64 = 0.95;
 const LEAST_QUANTIZED_SHARE: f64 = 0.85;
 /// No quantizer stores a parameter in less.
 const FEWEST_BITS: f64 = 1.0;
-/// A table in a config with one of these in its name describes an encoder.
-const ENCODERS: [&str; 3] = ["vision", "visual", "audio"];
+/// A config tells the parameters to within this share, so a larger difference is a shard.
+const COUNT_ERROR: f64 = 0.01;
 
 pub fn read(files: &Files, entry: &str) -> anyhow::Result<Model> {
     let whole = files.require(entry)?.json(entry)?;
@@ -62,16 +62,18 @@ pub fn read(files: &Files, entry: &str) -> anyhow::Result<Model> {
         (false, _) => embeddings,
     };
     let described = matrices.and_then(|matrices| quantization.bytes(&matrices));
+    let has_encoder = has_encoder(&whole);
     let expected = Expected {
         config: &config,
         is_quantized: !quantization.is_none(),
         parameters,
         bytes: described.as_ref().ok().copied(),
         doubtful: doubtful.unwrap_or(0.0),
+        has_encoder,
     };
 
     let sizes = if entry == CONFIG { safetensors::sizes(files)? } else { Sizes::default() };
-    let (real, has_encoder) = (expected.as_loaded(&sizes), has_encoder(&whole));
+    let real = expected.as_loaded(&sizes);
     let encoder = match (&real, expected.bytes) {
         _ if !has_encoder => Encoder::None,
         (Ok(Some(all)), Some(language_model)) => Encoder::Of((all - language_model).max(0.0)),
@@ -192,6 +194,7 @@ struct Expected<'a> {
     bytes: Option<f64>,
     /// Parameters of embeddings that the files may rightly lack, or have at fewer bits.
     doubtful: f64,
+    has_encoder: bool,
 }
 
 impl Expected<'_> {
@@ -203,18 +206,22 @@ impl Expected<'_> {
         };
         // A length may be that of a part of the file, so it counts only if it adds to the config's.
         let of_files = sizes.of_files.filter(|bytes| self.bytes.is_some_and(|it| *bytes >= it));
-        let (source, bytes) = match (sizes.in_headers, sizes.in_index.filter(|it| !is_stale(it))) {
-            (Some(tensors), _) => ("its safetensors files have", tensors.bytes),
+        let (source, bytes) = match (&sizes.in_headers, sizes.in_index.filter(|it| !is_stale(it))) {
+            (Some(tensors), _) => ("its safetensors files have", self.loaded(tensors.all)),
             (None, Some(bytes)) => ("its index lists", bytes),
             (None, None) => match of_files {
                 Some(bytes) => ("its safetensors files have", bytes),
                 None => return Ok(None),
             },
         };
+        // Engines load 32-bit weights at 16 bits. Without headers, only the config tells of them.
+        let says_32 = self.config.text("torch_dtype|dtype") == Some("float32");
+        let is_32 = !self.is_quantized && says_32 && bits(bytes).is_none_or(|bits| bits > 24.0);
+        let bytes = if is_32 && sizes.in_headers.is_none() { bytes / 2.0 } else { bytes };
         if let Some(parameters) = self.parameters {
             // Files may be quantized without the config saying so, and still have every parameter.
             let least_values = LEAST_SHARE * (parameters - self.doubtful);
-            let has_all = sizes.in_headers.is_some_and(|tensors| tensors.values >= least_values);
+            let has_all = sizes.in_headers.as_ref().is_some_and(|it| it.all.values >= least_values);
             if !has_all && bytes < self.least_bytes(parameters) {
                 bail!(
                     "{source} {:.2} GB, which is {:.1} bits for each of the config's {:.2} billion \
@@ -225,10 +232,39 @@ impl Expected<'_> {
                 );
             }
         }
-        // Engines load 32-bit weights at 16 bits.
-        let says_32 = self.config.text("torch_dtype|dtype") == Some("float32");
-        let is_32 = !self.is_quantized && says_32 && bits(bytes).is_none_or(|bits| bits > 24.0);
-        Ok(Some(if is_32 { bytes / 2.0 } else { bytes }))
+        let uncounted = sizes.in_headers.as_ref().filter(|_| sizes.is_uncounted);
+        if let Some(part) = uncounted.and_then(|tensors| self.missing_from(tensors)) {
+            bail!(
+                "its safetensors files lack {part}, so shards are missing or the config is \
+                 another model's"
+            );
+        }
+        Ok(Some(bytes))
+    }
+
+    /// A quantizer's 32-bit scales stay as they are.
+    fn loaded(&self, amount: Amount) -> f64 {
+        if self.is_quantized { amount.bytes } else { amount.narrowed_bytes }
+    }
+
+    /// A part of the model that the config describes and the tensors lack.
+    fn missing_from(&self, tensors: &Tensors) -> Option<String> {
+        let Tensors { all, language_model, layers, has_head } = tensors;
+        let count = Layout::of(self.config).map_or(0, |layout| layout.layers.len());
+        if let Some(layer) = (0..count).find(|it| !layers.is_empty() && !layers.contains(it)) {
+            return Some(format!("layer {layer}"));
+        }
+        let (parameters, bytes) = (self.parameters?, self.loaded(*language_model));
+        let stored = parameters - if *has_head { 0.0 } else { self.doubtful };
+        let is_whole = language_model.values >= (1.0 - COUNT_ERROR) * stored
+            || self.is_quantized && bytes >= self.least_bytes(parameters);
+        if !is_whole {
+            return Some("some of the language model's parameters".into());
+        }
+        // An encoder under a name that is not known still shows in the size.
+        let shows_encoder = all.values > language_model.values
+            || self.bytes.is_none_or(|described| bytes > (1.0 + COUNT_ERROR) * described);
+        (self.has_encoder && !shows_encoder).then(|| "the encoder".into())
     }
 
     fn least_bytes(&self, parameters: f64) -> f64 {

@@ -11,8 +11,11 @@ use serde_json::{Map, Value};
 use super::files::{Files, Opened, list, parts_of};
 
 const INDEX: &str = "model.safetensors.index.json";
+const WHOLE: &str = "model.safetensors";
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// A tensor, or a table in a config, with one of these in its name is an encoder's.
+pub const ENCODERS: [&str; 3] = ["vision", "visual", "audio"];
 
 /// What each source says of the weights' bytes. All are `None` with only a config.
 #[derive(Default)]
@@ -24,11 +27,25 @@ pub struct Sizes {
     pub of_files: Option<f64>,
     /// What is wrong with the shards, if any is there.
     pub fault: Option<String>,
+    /// Neither an index nor their names tell how many shards there are.
+    pub is_uncounted: bool,
+}
+
+#[derive(Default)]
+pub struct Tensors {
+    pub all: Amount,
+    /// Those that are not named as an encoder's.
+    pub language_model: Amount,
+    /// The language model's layers that have a tensor.
+    pub layers: BTreeSet<usize>,
+    pub has_head: bool,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Tensors {
+pub struct Amount {
     pub bytes: f64,
+    /// The same, with 32-bit floats at 16 bits.
+    pub narrowed_bytes: f64,
     /// Fewer than the parameters, where a quantizer packs several into one.
     pub values: f64,
 }
@@ -40,6 +57,8 @@ struct Header {
 
 #[derive(Deserialize)]
 struct Tensor {
+    #[serde(default)]
+    dtype: String,
     shape: Vec<f64>,
     data_offsets: [f64; 2],
 }
@@ -52,7 +71,7 @@ pub fn sizes(files: &Files) -> anyhow::Result<Sizes> {
         // That would take a request for each of up to hundreds of shards.
         (_, Files::Hub { .. }) if in_index.is_some() => BTreeSet::new(),
         (Some(map), _) => map.values().filter_map(|file| Some(file.as_str()?.into())).collect(),
-        (None, Files::Hub { .. }) => ["model.safetensors".into()].into(),
+        (None, Files::Hub { .. }) => [WHOLE.into()].into(),
         (None, Files::Folder(folder)) => shards_among(list(folder, ".safetensors")?),
     };
 
@@ -78,10 +97,14 @@ pub fn sizes(files: &Files) -> anyhow::Result<Sizes> {
     let headers: anyhow::Result<Vec<_>> = headers.into_iter().collect();
     let is_unreadable = headers.is_err() && lengths.len() == shards.len();
     let of_files = lengths.into_iter().sum::<Option<f64>>().filter(|_| is_unreadable);
-    Ok(match headers.and_then(|headers| total(shards.iter().zip(&headers), listed)) {
-        Ok(tensors) => Sizes { in_headers: Some(tensors), in_index, of_files, fault: cut_short },
-        Err(why) => Sizes { in_headers: None, in_index, of_files, fault: Some(format!("{why:#}")) },
-    })
+    let is_counted = |name: &String| name == WHOLE || parts_of(name).is_some();
+    let is_uncounted = listed.is_none() && !shards.iter().all(is_counted);
+    let (in_headers, fault) =
+        match headers.and_then(|headers| total(shards.iter().zip(&headers), listed)) {
+            Ok(tensors) => (Some(tensors), cut_short),
+            Err(why) => (None, Some(format!("{why:#}"))),
+        };
+    Ok(Sizes { in_headers, in_index, of_files, fault, is_uncounted })
 }
 
 /// With the parts that their names tell of. Beside the files that are named `model`, others are a
@@ -100,7 +123,7 @@ fn total<'a>(
 ) -> anyhow::Result<Tensors> {
     let (mut total, mut places) = (Tensors::default(), BTreeMap::new());
     for (shard, header) in shards {
-        for (name, Tensor { shape, data_offsets: [start, end] }) in &header.tensors {
+        for (name, tensor) in &header.tensors {
             match places.insert(name, shard) {
                 // An index picks one of the two.
                 Some(_) if listed.is_some() => continue,
@@ -109,15 +132,27 @@ fn total<'a>(
                 }
                 None => {}
             }
-            total.bytes += end - start;
-            total.values += shape.iter().product::<f64>();
+            total.all.add(tensor);
+            if !ENCODERS.iter().any(|encoder| name.contains(encoder)) {
+                total.language_model.add(tensor);
+                total.layers.extend(name.split('.').find_map(|part| part.parse::<usize>().ok()));
+                total.has_head |= name.contains("lm_head");
+            }
         }
     }
     if let Some(name) = listed.into_iter().flat_map(Map::keys).find(|it| !places.contains_key(it)) {
         bail!("{INDEX} lists {name}, which no shard has");
     }
-    ensure!(total.bytes > 0.0, "its safetensors files have no tensors");
+    ensure!(total.all.bytes > 0.0, "its safetensors files have no tensors");
     Ok(total)
+}
+
+impl Amount {
+    fn add(&mut self, Tensor { dtype, shape, data_offsets: [start, end] }: &Tensor) {
+        self.bytes += end - start;
+        self.narrowed_bytes += (end - start) / if dtype == "F32" { 2.0 } else { 1.0 };
+        self.values += shape.iter().product::<f64>();
+    }
 }
 
 impl Header {

@@ -14,11 +14,16 @@ const LLAMA_BYTES: u64 = 16_060_522_496;
 
 /// A sparse file with one tensor of 16-bit values, which is named as the file is.
 fn write_shard(folder: &TempDir, name: &str, bytes: u64) {
-    let tensor = json!({"dtype": "BF16", "shape": [bytes / 2], "data_offsets": [0, bytes]});
+    write_tensor(folder, name, name, "BF16", bytes / 2);
+}
+
+fn write_tensor(folder: &TempDir, file: &str, name: &str, dtype: &str, values: u64) {
+    let bytes = values * if dtype == "F32" { 4 } else { 2 };
+    let tensor = json!({"dtype": dtype, "shape": [values], "data_offsets": [0, bytes]});
     let header = json!({"__metadata__": {"format": "pt"}, name: tensor}).to_string();
     let start = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
-    write(folder.path().join(name), &start).unwrap();
-    set_length(folder, name, start.len() as u64 + bytes);
+    write(folder.path().join(file), &start).unwrap();
+    set_length(folder, file, start.len() as u64 + bytes);
 }
 
 fn set_length(folder: &TempDir, name: &str, bytes: u64) {
@@ -88,6 +93,35 @@ fn with_no_index_every_shard_counts_and_too_few_are_refused() {
     assert!(
         plan_of(&model, hardware(1, 80, 8192)).unwrap_err().contains("its index lists 1.07 GB")
     );
+}
+
+#[test]
+fn with_no_index_no_tensor_covers_for_another_and_32_bits_load_as_16() {
+    const TABLE: u64 = 128_256 * 4096;
+    const ENCODER: u64 = 1 << 30;
+    let layer = (LLAMA_BYTES / 2 - 2 * TABLE) / 32;
+    let mut tensors: Vec<_> = (0..32).map(|nth| (format!("model.layers.{nth}.w"), layer)).collect();
+    let rest = [("model.embed_tokens", TABLE), ("lm_head", TABLE), ("visual.blocks.7.w", ENCODER)];
+    tensors.extend(rest.map(|(name, values)| (name.into(), values)));
+    for (dtype, says) in [("BF16", "bfloat16"), ("F32", "bfloat16"), ("F32", "float32")] {
+        let fields = json!({"vision_config": {}, "tie_word_embeddings": null, "torch_dtype": says});
+        let without = |missing: &str| {
+            let model = folder(&[("config.json", &llama_8b(fields.clone()))]);
+            for (nth, (name, values)) in tensors.iter().enumerate().filter(|it| it.1.0 != missing) {
+                write_tensor(&model, &format!("model-{nth}.safetensors"), name, dtype, *values);
+            }
+            plan_of(&model, hardware(1, 80, 8192)).map(|memory| memory.weights_bytes)
+        };
+        assert_eq!(without(""), Ok(LLAMA_BYTES + 2 * ENCODER));
+        assert_eq!(without("lm_head"), Ok(LLAMA_BYTES + 2 * (ENCODER - TABLE)), "it may be tied");
+        for (missing, part) in [
+            ("model.layers.7.w", "lack layer 7"),
+            ("model.embed_tokens", "lack some of the language model"),
+            ("visual.blocks.7.w", "lack the encoder"),
+        ] {
+            assert!(without(missing).unwrap_err().contains(part), "{missing} at {dtype}");
+        }
+    }
 }
 
 #[test]
