@@ -3,6 +3,8 @@
 //! Each stretch of a request is one equation: its length is its decode steps, at the batch and
 //! context that ran meanwhile, plus the prefill that was done meanwhile.
 
+mod pace;
+
 use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
@@ -16,6 +18,8 @@ const DOUBLING_DEPTH: f64 = 32_000.0;
 const TERMS: usize = 5;
 /// If so many requests came while a backend ran its most, and it never ran more, that is its limit.
 const LEAST_TURNED_AWAY: usize = 20;
+/// Decoding goes on during a prefill, so at most this share of a period is left out as prefill.
+const MOST_STALLED: f64 = 0.9;
 /// Within the emulator's limits, with room for a reply.
 const CONTEXTS: RangeInclusive<u32> = 2..=15 << 20;
 
@@ -31,12 +35,22 @@ pub struct Fitted {
     pub knows_slots: bool,
     /// The median share by which the profile misses the time of a stretch.
     pub error: f64,
+    /// At some concurrency it is faster than the backend was, by too much to correct.
+    pub is_too_fast: bool,
 }
 
 impl Fitted {
     pub(super) fn with_context(&self, tokens: u32) -> Profile {
         let context = tokens.clamp(*CONTEXTS.start(), *CONTEXTS.end());
         Profile { context, kv_tokens: self.profile.kv_tokens.max(context), ..self.profile }
+    }
+
+    fn slow_down(&mut self, factor: f64) {
+        let profile = &mut self.profile;
+        profile.base_ms *= factor;
+        profile.per_sequence_ms *= factor;
+        profile.per_1k_context_ms *= factor;
+        profile.prefill_tokens_per_s = (profile.prefill_tokens_per_s / factor).max(1.0);
     }
 }
 
@@ -52,6 +66,8 @@ struct Span {
     sent: f64,
     first_token: Option<f64>,
     end: f64,
+    prompt: u32,
+    output: u32,
     prefill: f64,
     uncached: f64,
     context: f64,
@@ -64,6 +80,9 @@ struct Totals {
     at: f64,
     streams: f64,
     context: f64,
+    /// The share of the time from then on that counts as decoding, by which the next three grow.
+    decoding: f64,
+    decode_time: f64,
     stream_time: f64,
     context_time: f64,
     prefill: f64,
@@ -76,16 +95,18 @@ pub fn fit(name: &str, records: &[&Record]) -> Option<Fitted> {
     let origin = records.iter().map(|record| record.arrived_at).min()?;
     let mut spans: Vec<_> = records.iter().filter_map(|record| span(record, origin)).collect();
     spans.sort_by(|a, b| a.sent.total_cmp(&b.sent));
-    let timeline = timeline(&spans);
     let last = records.iter().max_by_key(|record| record.arrived_at)?;
     let engine = last.engine.unwrap_or(EngineKind::Generic);
     let usual = Profile::ALL.into_iter().find(|it| it.engine == engine).unwrap_or(Profile::ALL[1]);
 
-    let equations = equations(&spans, &timeline, usual.step_tokens.into());
-    if equations.len() < LEAST_EQUATIONS {
-        return None;
-    }
-    let (weights, error) = solve(&equations);
+    let solve_with = |timeline: &[Totals]| {
+        let equations = equations(&spans, timeline, usual.step_tokens.into());
+        (equations.len() >= LEAST_EQUATIONS).then(|| solve(&equations))
+    };
+    // A batch is a mean over steps, and a long prefill is one step. A first fit tells how long.
+    let ([.., rough_prefill_ms, _], _) = solve_with(&timeline(&spans, 0.0))?;
+    let timeline = timeline(&spans, rough_prefill_ms);
+    let (weights, error) = solve_with(&timeline)?;
     let [base_ms, per_sequence_ms, per_1k_context_ms, prefill_ms, delay_ms] = weights;
     // Streams that only touch, as one slot passes on, are not two at once.
     let lasting = timeline.array_windows().filter(|[from, to]| to.at - from.at > 2.0 * base_ms);
@@ -116,7 +137,14 @@ pub fn fit(name: &str, records: &[&Record]) -> Option<Fitted> {
     };
     let delay = Duration::try_from_secs_f64(delay_ms / 1e3).unwrap_or_default();
     let knows_slots = is_limited || last.engine_state.slots.is_some();
-    Some(Fitted { name: name.into(), profile, delay, peak_concurrency, knows_slots, error })
+    let name = name.into();
+    let mut fitted =
+        Fitted { name, profile, delay, peak_concurrency, knows_slots, error, is_too_fast: false };
+    match pace::slowdown(&fitted, &spans) {
+        Some(factor) => fitted.slow_down(factor),
+        None => fitted.is_too_fast = true,
+    }
+    Some(fitted)
 }
 
 fn span(record: &Record, origin: SystemTime) -> Option<Span> {
@@ -130,6 +158,8 @@ fn span(record: &Record, origin: SystemTime) -> Option<Span> {
         sent: at(record.dispatched_after?),
         first_token: record.ttft.map(at),
         end: at(record.e2e),
+        prompt: prompt as u32,
+        output: output as u32,
         prefill: uncached * (1.0 + (prompt - uncached / 2.0) / DOUBLING_DEPTH),
         uncached,
         context: (prompt + output / 2.0) / 1e3,
@@ -138,28 +168,41 @@ fn span(record: &Record, origin: SystemTime) -> Option<Span> {
     })
 }
 
-fn timeline(spans: &[Span]) -> Vec<Totals> {
+fn timeline(spans: &[Span], prefill_ms: f64) -> Vec<Totals> {
     let events = spans.iter().flat_map(|it| {
         let begins = it.first_token.unwrap_or(it.sent);
-        [(begins, 1.0, it.context, it.prefill), (it.end.max(begins), -1.0, -it.context, 0.0)]
+        let stall = if it.first_token.is_some() { it.prefill * prefill_ms } else { 0.0 };
+        [
+            (begins, 1.0, it.context, it.prefill, stall),
+            (it.end.max(begins), -1.0, -it.context, 0.0, 0.0),
+        ]
     });
     let mut events: Vec<_> = events.collect();
     events.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let step = |totals: &mut Totals, (at, streams, context, prefill)| {
+    // A prefill took the time just before its first token.
+    let (mut shares, mut stall) = (vec![1.0; events.len()], 0.0);
+    for (share, [from, to]) in shares.iter_mut().zip(events.array_windows()).rev() {
+        let period = (to.0 - from.0).max(f64::EPSILON);
+        *share -= ((stall + to.4) / period).min(MOST_STALLED);
+        stall = (stall + to.4 - period).max(0.0);
+    }
+    let step = |totals: &mut Totals, ((at, streams, context, prefill, _), decoding)| {
         let then = totals.carried_to(at);
         let (streams, context) = (then.streams + streams, then.context + context);
-        *totals = Totals { streams, context, prefill: then.prefill + prefill, ..then };
+        *totals = Totals { streams, context, decoding, prefill: then.prefill + prefill, ..then };
         Some(*totals)
     };
-    events.into_iter().scan(Totals::default(), step).collect()
+    events.into_iter().zip(shares).scan(Totals::default(), step).collect()
 }
 
 impl Totals {
     fn carried_to(self, at: f64) -> Self {
+        let time = self.decoding * (at - self.at);
         Self {
             at,
-            stream_time: self.stream_time + self.streams * (at - self.at),
-            context_time: self.context_time + self.context * (at - self.at),
+            decode_time: self.decode_time + time,
+            stream_time: self.stream_time + self.streams * time,
+            context_time: self.context_time + self.context * time,
             ..self
         }
     }
@@ -175,13 +218,23 @@ fn equations(spans: &[Span], timeline: &[Totals], step_tokens: f64) -> Vec<Equat
         let begins = span.first_token.unwrap_or(span.sent);
         let (from, to, time) = (totals_at(begins), totals_at(span.end), span.end - begins);
         let own = if span.first_token.is_none() { [span.prefill, 1.0] } else { [0.0; 2] };
-        if span.steps >= 4.0 && time > 0.0 {
+        if span.steps >= 4.0 && to.decode_time > from.decode_time {
             let (streams, context) =
                 (to.stream_time - from.stream_time, to.context_time - from.context_time);
-            let steps = span.steps;
-            let prefill = to.prefill - from.prefill + own[0];
+            let (steps, decode_time) = (span.steps, to.decode_time - from.decode_time);
+            // The tokens of one step are read a moment apart, in any order. A prompt whose first
+            // token came just after this one's was prefilled with it, not during its decode.
+            let slack = if span.first_token.is_some() { time / steps / 2.0 } else { 0.0 };
+            let prefill =
+                totals_at(span.end + slack).prefill - totals_at(begins + slack).prefill + own[0];
             equations.push((
-                [steps, steps * streams / time, steps * context / time, prefill, own[1]],
+                [
+                    steps,
+                    steps * streams / decode_time,
+                    steps * context / decode_time,
+                    prefill,
+                    own[1],
+                ],
                 time,
             ));
         }

@@ -12,7 +12,7 @@ use tailwise_analysis::{Key, Report, Row};
 use tailwise_core::{OnOverload, Policy, Record, Slo};
 use tailwise_workload::Recording;
 
-use super::{Fleet, SUPPORTED_SHARE, sweep};
+use super::{Fitted, Fleet, SUPPORTED_SHARE, sweep};
 use candidate::{Beyond, Candidate, Candidates};
 use replay::{Replay, is_refused};
 
@@ -137,6 +137,18 @@ impl History {
                  failures, outside traffic or change of the fleet; and check --policy."
                     .into(),
             );
+            return Ok(forecast);
+        }
+        for backend in distinct(&after).filter(|backend| backend.fitted.is_too_fast) {
+            let Fitted { name, peak_concurrency, .. } = &backend.fitted;
+            forecast.withheld.push(format!(
+                "{name} was slower at some loads than any engine that fits it. With --since, pick \
+                 a period with no failures or outside traffic; or run {}, and give that file to \
+                 --bench.",
+                sweep::command(name, &self.records, change.slo, *peak_concurrency)
+            ));
+        }
+        if !forecast.withheld.is_empty() {
             return Ok(forecast);
         }
         forecast.decide(&replay, &after, change.slo, candidates.unfitted.is_empty())?;

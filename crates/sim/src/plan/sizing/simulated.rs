@@ -27,7 +27,10 @@ const LEAST_GOOD_SHARE: f64 = 0.05;
 /// `None` if no engine fits its records, or they are far from the demand.
 pub(super) fn limit(member: &Member, demand: Demand) -> anyhow::Result<Option<Limit>> {
     let fitted = fit(&member.name, &member.records.iter().collect::<Vec<_>>());
-    let Some(fitted) = fitted.filter(|fitted| fitted.error <= WORST_FIT) else { return Ok(None) };
+    let Some(fitted) = fitted.filter(|fitted| fitted.error <= WORST_FIT && !fitted.is_too_fast)
+    else {
+        return Ok(None);
+    };
     let seen = fitted.peak_concurrency.min(fitted.profile.slots);
     let has_filled_slots = fitted.knows_slots && seen == fitted.profile.slots;
     let (trace, uncached_share) = lengths(&member.records);

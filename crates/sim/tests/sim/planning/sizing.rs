@@ -2,7 +2,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use tailwise_core::{Endpoint, Outcome, Policy, Slo, TokenCount, Verdict};
 use tailwise_sim::Clients;
-use tailwise_sim::plan::{Demand, Fleet, Sizing, Usage};
+use tailwise_sim::plan::{Demand, Fleet, Sizing, Usage, fit};
 
 use super::*;
 
@@ -232,6 +232,65 @@ fn a_benchmarks_limit_by_speed_is_what_the_engine_really_holds() {
     let [least, most] = [sizing.fleet_users, sizing.fleet_users_at_most.unwrap()].map(f64::from);
     assert!(really_holds(&fleet, least * 0.85, 45.0, None), "at least {least}");
     assert!(!really_holds(&fleet, most * 1.15 + 1.0, 45.0, None), "at most {most}");
+}
+
+/// Every request has 133 tokens in and 32 out, so that they move through the engine in waves.
+fn alike(requests: u32) -> Trace {
+    let call = Call { at: Duration::ZERO, input_tokens: 133, output_tokens: 32, block_ids: vec![] };
+    Trace { block_tokens: 512, calls: vec![call; requests as usize] }
+}
+
+/// A sweep of such requests, whose tokens are each read up to 2 ms late.
+fn sweep_in_waves(fleet: &Scenario) -> Vec<Record> {
+    let (mut rng, mut records) = (fastrand::Rng::with_seed(0), Vec::new());
+    for clients in [1, 2, 4, 8, 16] {
+        let mut fleet = with_clients(fleet, clients, Some(Duration::from_millis(2)));
+        fleet.rules.policy = Policy::RoundRobin;
+        for mut record in journal(&fleet, &alike(clients * 24)) {
+            let mut late = || Duration::from_micros(rng.u64(..2000));
+            (record.ttft, record.e2e) = (record.ttft.map(|it| it + late()), record.e2e + late());
+            record.arrived_at += Duration::from_secs(1000) * clients;
+            records.push(Record { concurrency: Some(clients), ..record });
+        }
+    }
+    records
+}
+
+#[test]
+fn prompts_that_are_prefilled_in_one_step_do_not_make_the_fit_too_fast() {
+    let (fleet, think_time) = (Scenario::new(vec![Profile::ALL[4]]), Some(Duration::from_secs(5)));
+    let records = sweep_in_waves(&fleet);
+    let fitted = fit("a", &records.iter().collect::<Vec<_>>()).unwrap().profile;
+    assert!((5400.0..6600.0).contains(&fitted.prefill_tokens_per_s), "{fitted:?}");
+    let holds = |people: u32| {
+        with_clients(&fleet, people, think_time).run(&alike(2000)).unwrap().attainment() >= 0.99
+    };
+    for size in [size_bench, size] {
+        let people = size(&records, 200, 0.0, think_time).fleet_users;
+        assert!(holds(people * 97 / 100) && !holds(people * 110 / 100), "{people}");
+    }
+}
+
+#[test]
+fn a_fit_is_slowed_to_the_slowest_level_or_not_used() {
+    // Only the first token is late, and only under load, which no term of the fit explains.
+    let with_late_starts = |ms: u64| {
+        let mut records = benchmark(&[1, 2, 4, 8], 400, u32::MAX);
+        for record in records.iter_mut().filter(|record| record.concurrency == Some(8)) {
+            let late = Duration::from_millis(ms);
+            (record.ttft, record.e2e) = (record.ttft.map(|it| it + late), record.e2e + late);
+        }
+        records
+    };
+    let fitted = fit("a", &with_late_starts(100).iter().collect::<Vec<_>>()).unwrap();
+    let call =
+        Call { at: Duration::ZERO, input_tokens: 100, output_tokens: 100, block_ids: vec![] };
+    let fleet = Scenario { delays: vec![fitted.delay], ..Scenario::new(vec![fitted.profile]) };
+    let replayed = journal(&fleet, &Trace { block_tokens: 512, calls: vec![call; 8] });
+    assert!((1080..1130).contains(&replayed[7].e2e.as_millis()), "{:?}", replayed[7].e2e);
+
+    let sizing = size_bench(&with_late_starts(350), 100, 0.0, THINK_TIME);
+    assert_eq!((sizing.holds, sizing.fleet_users), (None, 8));
 }
 
 #[test]

@@ -175,3 +175,20 @@ fn backends_that_were_renamed_or_replaced_count_once() {
         );
     }
 }
+
+#[test]
+fn a_benchmark_that_no_engine_is_slow_enough_for_gives_no_forecast() {
+    let fleet = fleet_of(&[VLLM]);
+    let records = journal(&fleet, &traffic(200, 0));
+    // Two by two, and the second waits long for a first token that costs the engine nothing.
+    let mut measured = renamed(&records, |_| "new".into());
+    for (nth, record) in (0..).zip(&mut measured) {
+        let late = Duration::from_secs(2) * (nth % 2);
+        record.arrived_at = records[0].arrived_at + Duration::from_secs(10) * (nth / 2);
+        (record.ttft, record.e2e) = (record.ttft.map(|it| it + late), record.e2e + late);
+    }
+    let change = Change { add: vec![("new".into(), 1)], ..unchanged(&fleet) };
+    let forecast = forecast_with(&records, &measured, &change);
+    assert_eq!((forecast.capacity_at_least, forecast.holds), (None, None));
+    assert!(forecast.withheld[0].contains("new was slower"), "{:?}", forecast.withheld);
+}
