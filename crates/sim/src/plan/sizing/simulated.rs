@@ -19,6 +19,9 @@ const FIRST_GUESS: u32 = 64;
 const MAX_PEOPLE: u32 = 1 << 24;
 /// The search ends within one part in so many.
 const PRECISION: u32 = 25;
+/// One in so many of the people that a simulation holds is not counted. At that limit the engine is
+/// saturated, so a fit that is slightly off turns into a queue and most requests miss.
+const PEOPLE_MARGIN: u32 = 8;
 /// A fit that misses a request's time by a larger share tells nothing of the backend.
 const WORST_FIT: f64 = 0.25;
 /// Of its requests, this share must have had the speed and the SLO that are asked for.
@@ -76,6 +79,10 @@ pub(super) fn limit(member: &Member, demand: Demand) -> anyhow::Result<Option<Li
         }
     };
     let most = is_limit.then_some(least);
+    let (least, nearest) = match least - least / PEOPLE_MARGIN {
+        fewer if demand.think_time.is_some() && fewer < least => (fewer, serve(seen, fewer)?),
+        _ => (least, nearest),
+    };
     Ok(Some(Limit { least, most, seen, failure: None, is_simulated: true, nearest }))
 }
 

@@ -267,7 +267,7 @@ fn prompts_that_are_prefilled_in_one_step_do_not_make_the_fit_too_fast() {
     };
     for size in [size_bench, size] {
         let people = size(&records, 200, 0.0, think_time).fleet_users;
-        assert!(holds(people * 97 / 100) && !holds(people * 110 / 100), "{people}");
+        assert!(holds(people * 105 / 100) && !holds(people * 125 / 100), "{people}");
     }
 }
 
