@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use tokio::sync::oneshot;
 
-use crate::news::Outbox;
+use crate::news::Unsent;
 use crate::share::Share;
 use crate::{Claim, Cluster, Denied, Grant, Place, Rate, Resource, Status, Verdict};
 
@@ -18,7 +18,7 @@ const REJOIN_GRACE: Duration = Duration::from_secs(3);
 
 pub(crate) struct Ledger {
     pub wanted: HashMap<Resource, u32>,
-    pub outbox: Outbox,
+    pub unsent: Unsent,
     pub is_leaving: bool,
     held: HashMap<Resource, u32>,
     /// Claims for the next call. Each belongs to a request in the scheduler, which bounds their
@@ -75,7 +75,7 @@ impl Ledger {
     pub fn new() -> Self {
         Self {
             wanted: HashMap::new(),
-            outbox: Outbox::default(),
+            unsent: Unsent::default(),
             is_leaving: false,
             held: HashMap::new(),
             pending: Vec::new(),

@@ -116,7 +116,7 @@ impl Cluster {
 
     /// Passes it to the other replicas, unless Redis is down or far behind.
     pub fn tell(&self, news: &News) {
-        self.change(|ledger| ledger.outbox.push(news));
+        self.change(|ledger| ledger.unsent.push(news));
     }
 
     pub fn status(&self) -> Status {

@@ -27,7 +27,7 @@ pub(crate) async fn stay_connected(cluster: Arc<Cluster>, host: Arc<dyn Host>) {
         *cluster.connection.lock() = None;
         let outcome = {
             let mut ledger = cluster.ledger.lock();
-            ledger.outbox.take_message(cluster.id);
+            ledger.unsent.take_message(cluster.id);
             let call = ledger.call(cluster.id);
             ledger.failed(call)
         };
@@ -64,13 +64,13 @@ async fn sync_until_failure(
             next_report =
                 Instant::now() + (BUSY_PERIOD + PERIOD_PER_RUN * runs.len() as u32).min(HEARTBEAT);
             if has_runs || last_report.elapsed() >= HEARTBEAT / 2 {
-                ledger.outbox.push(&News::Running(runs));
+                ledger.unsent.push(&News::Running(runs));
                 last_report = Instant::now();
             }
         }
         let (call, message) = {
             let mut ledger = cluster.ledger.lock();
-            (ledger.call(cluster.id), ledger.outbox.take_message(cluster.id))
+            (ledger.call(cluster.id), ledger.unsent.take_message(cluster.id))
         };
         match send(cluster, &script, &call, message).await {
             Ok(reply) => {

@@ -60,9 +60,9 @@ pub enum End {
 }
 
 #[derive(Default)]
-pub(crate) struct Outbox(Vec<u8>);
+pub(crate) struct Unsent(Vec<u8>);
 
-impl Outbox {
+impl Unsent {
     pub fn push(&mut self, news: &News) {
         if self.0.len() < MAX_OUTBOX_BYTES {
             self.0 = postcard::to_extend(news, std::mem::take(&mut self.0)).unwrap_or_default();
@@ -148,11 +148,11 @@ mod tests {
 
     #[test]
     fn news_is_written_as_it_was_released() {
-        let mut outbox = Outbox::default();
+        let mut unsent = Unsent::default();
         for news in every_kind() {
-            outbox.push(&news);
+            unsent.push(&news);
         }
-        assert_eq!(outbox.take_message(SENDER).unwrap(), RELEASED);
+        assert_eq!(unsent.take_message(SENDER).unwrap(), RELEASED);
     }
 
     #[test]
