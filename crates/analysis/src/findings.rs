@@ -23,10 +23,14 @@ pub struct Finding {
     pub evidence: String,
 }
 
-/// The findings that need only curves, and no records.
-pub fn of_curves(curves: &[Curve], crossings: &[Crossing]) -> Vec<Finding> {
+/// The findings that need only curves, and no records. `had_queue` says that requests missed the
+/// SLO by waiting at the gateway.
+pub(crate) fn of_curves(curves: &[Curve], crossings: &[Crossing], had_queue: bool) -> Vec<Finding> {
     let of_each = curves.iter().flat_map(|curve| {
-        [shape::plateau(curve), shape::slo_limit(curve), errors(curve), preemptions(curve)]
+        // A request that waited and then ran alone does not show that its backend is too slow.
+        let slo_limit =
+            shape::slo_limit(curve).filter(|_| !had_queue || curve.last_inside_slo().is_some());
+        [shape::plateau(curve), slo_limit, errors(curve), preemptions(curve)]
     });
     of_each
         .chain(crossings.iter().map(|crossing| shape::crossing(crossing, curves)))
@@ -59,6 +63,7 @@ pub(crate) fn slo(total: &Row, is_whole: bool) -> Option<Finding> {
     Some(Finding {
         kind: if held { "slo_held" } else { "slo_failed" },
         text: match (is_whole, held) {
+            (true, true) if (judged as f64) < needed => "The requests so far meet the SLO.",
             (true, true) => "The SLO holds.",
             (true, false) => "The SLO does not hold.",
             (false, true) => "The requests that are left meet the SLO.",

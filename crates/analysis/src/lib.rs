@@ -22,7 +22,7 @@ mod tally;
 pub use curve::{Crossing, Curve, crossings};
 pub use error::Error;
 pub use export::exported;
-pub use findings::{Finding, in_context, of_curves};
+pub use findings::{Finding, in_context};
 pub use key::Key;
 pub use latency::Latency;
 pub use missing::Missing;

@@ -180,7 +180,8 @@ impl Builder {
         let mut findings: Vec<_> = missing.iter().map(Missing::finding).collect();
         findings.extend(findings::slo(&total, missing.is_empty()));
         findings.extend(self.misses.findings().into_iter().chain(of_backends));
-        findings.extend(findings::of_curves(&curves, &crossings));
+        let had_queue = findings.iter().any(|finding| finding.kind == "misses_gateway_queue");
+        findings.extend(findings::of_curves(&curves, &crossings, had_queue));
         Ok(Report {
             total,
             groups: rows.into_values().collect(),

@@ -89,13 +89,28 @@ fn a_backend_that_hung_has_no_plateau() {
 #[test]
 fn a_backend_that_the_gateway_feeds_one_by_one_is_told_from_a_quiet_one() {
     let mut records = closed_loop("desk", 1, 40, |_| (100, 5));
-    assert_eq!(texts(&records), ["The SLO holds."]);
+    assert_eq!(texts(&records), ["The requests so far meet the SLO."]);
     for record in &mut records {
         record.arrived_at -= ms(900);
         (record.dispatched_after, record.ttft, record.e2e) =
             (Some(ms(900)), Some(ms(1000)), ms(1500));
     }
     assert_finds(&records, "desk serves one request at a time.");
+}
+
+#[test]
+fn a_wait_at_the_gateway_does_not_make_a_backend_too_slow_for_one_request() {
+    let missing = |ttft: u64, queued: u64| {
+        let mut records = closed_loop("b", 1, 40, |_| (ttft, 5));
+        for record in &mut records {
+            record.arrived_at -= ms(queued);
+            (record.dispatched_after, record.queued) = (Some(ms(queued)), ms(queued));
+            (record.ttft, record.e2e) = (Some(ms(ttft + queued)), record.e2e + ms(queued));
+            record.verdict = Verdict::Missed;
+        }
+        texts(&records).contains(&"b misses the SLO even at concurrency 1.".to_owned())
+    };
+    assert!(missing(5000, 0) && !missing(100, 5000));
 }
 
 #[test]
