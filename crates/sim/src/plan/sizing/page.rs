@@ -82,6 +82,9 @@ impl Backend {
             (Some(command), _) => Some(format!(
                 "The measurements do not show its limit. Run {command}, and give that file to --bench."
             )),
+            (_, Some(most)) if most > *users && self.simulated => {
+                Some(format!("Near {most} it is saturated, so the plan counts on {users}."))
+            }
             (_, Some(most)) if most > *users => Some(format!(
                 "To narrow that, run `tailwise bench` with a --concurrency between {users} and {}.",
                 most + 1
