@@ -52,6 +52,19 @@ impl Error {
             offset += header.find([']', '\n']).unwrap_or(0);
         }
         let (root, syntax_errors) = DeTable::parse_recoverable(text);
+        // The parser drops a repeated key, so the nearest one that is left is some other.
+        if let Some(repeated) = error.span().and_then(|span| text.get(span))
+            && error.message() == "duplicate key"
+        {
+            let fix = "it is written twice; keep one, and put all of a table's keys under it";
+            return Self::at(
+                path,
+                text,
+                offset,
+                &[repeated.trim_matches(['"', '\'']).into()],
+                fix.into(),
+            );
+        }
         let key = key_before(root.get_ref(), offset).map(|(_, key)| key).unwrap_or_default();
         let fix = if syntax_errors.is_empty() {
             let written = error.span().and_then(|span| text.get(span)).unwrap_or_default();
