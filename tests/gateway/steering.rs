@@ -116,14 +116,19 @@ fn what_was_learnt_survives_a_restart_but_not_a_new_engine_version() {
     (0..5).for_each(|topic| drop(first.call(&stream(&words(topic, 50)))));
     assert!(!first.metrics().contains("backend_prefill_tokens_per_second{"), "short prompts");
     answer_after(&mocks[0], 200);
-    (5..15).for_each(|topic| drop(first.call(&stream(&words(topic, 1500)))));
-    first.records(15);
+    let mut sent = 5;
+    wait_until("long prompts have shown the rate", || {
+        first.call(&stream(&words(sent, 1500))).served_by();
+        sent += 1;
+        first.records(sent);
+        first.metric("backend_prefill_tokens_per_second") > 0.0
+    });
     let rate = first.metric("backend_prefill_tokens_per_second");
     let learnt = stop_and_read(first, LEARNT);
-    assert!(
-        (restarted(&mocks, &learnt).metric("backend_prefill_tokens_per_second") / rate - 1.0).abs()
-            < 1e-9
-    );
+    let second = restarted(&mocks, &learnt);
+    second.process.wait_for("restored its learnt speed");
+    let restored = second.metric("backend_prefill_tokens_per_second");
+    assert!((restored / rate - 1.0).abs() < 1e-9, "{rate} became {restored}");
 
     mocks[0].page("/version", 200, json!({"version": "9.0"}));
     assert!(!restarted(&mocks, &learnt).metrics().contains("backend_prefill_tokens_per_second"));
@@ -132,6 +137,7 @@ fn what_was_learnt_survives_a_restart_but_not_a_new_engine_version() {
 #[test]
 fn version_1_of_the_learnt_file_opens() {
     let gateway = restarted(&[Mock::new("a", Face::Vllm)], include_str!("learnt_version_1.json"));
+    gateway.process.wait_for("restored its learnt speed");
     assert_eq!(gateway.metric("backend_prefill_tokens_per_second").round(), 8000.0);
     assert_eq!(gateway.metric("backend_cache_tokens"), 2.0 * 8640.0);
 }
