@@ -1,3 +1,4 @@
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -32,13 +33,14 @@ def program(request, tmp_path_factory):
     if request.param == "cargo":
         return [request.config.getoption("installed")]
     wheel, home = request.config.getoption("wheel"), tmp_path_factory.mktemp("home")
-    assert "manylinux_2_17" in wheel
     clean = ["env", "--ignore-environment", f"HOME={home}"]
     if request.param == "uvx":
         uvx = Path(sys.executable).with_name("uvx")
         return [*clean, uvx, "--offline", "--python", sys.executable, "--from", wheel, "tailwise"]
     run(sys.executable, "-m", "venv", home)
     run(*clean, home / "bin/pip", "install", "--no-index", wheel)
+    needed = re.findall(r"GLIBC_2\.(\d+)", run("objdump", "--dynamic-syms", home / "bin/tailwise"))
+    assert max(map(int, needed)) <= 17
     [notices] = home.glob("lib/*/site-packages/tailwise-*/licenses/LICENSE-THIRD-PARTY")
     assert "======== tokio " in notices.read_text()
     return [*clean, home / "bin/tailwise"]
