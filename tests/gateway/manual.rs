@@ -11,16 +11,17 @@ const CONFIG: &str = "tailwise.toml";
 
 /// Every shell block that this file does not run, as its page and what it needs, with a count.
 /// `tests/real/test_manual.py` runs those that need `engines`.
-const NOT_RUN: [(&str, &str, usize); 9] = [
+const NOT_RUN: [(&str, &str, usize); 10] = [
     ("how-to/capacity.md", "hub", 1),
     ("how-to/deploy.md", "cargo", 2),
+    ("how-to/deploy.md", "wheel", 1),
     ("how-to/deploy.md", "docker", 1),
     ("how-to/deploy.md", "kubernetes", 1),
     ("how-to/deploy.md", "openssl", 1),
     ("how-to/deploy.md", "systemd", 1),
     ("start/clients.md", "client", 3),
     ("start/quickstart.md", "download", 2),
-    ("start/quickstart.md", "engines", 9),
+    ("start/quickstart.md", "engines", 10),
 ];
 
 /// The engines of the how-tos: an address, and the flags of the emulated engine that stands in.

@@ -56,19 +56,20 @@ def test_the_quick_start_ends_in_a_report_of_a_capped_tenant(tmp_path):
                 wait_until_page_has(server, *ready)
             else:
                 if " report " in text:
-                    wait_until_page_has(server, metrics_url, "journal_records_total 7\n")
+                    wait_until_page_has(server, metrics_url, "journal_records_total 8\n")
                 done = attempt("sh", "-ec", text, timeout_s=PATIENCE_S, **place)
                 assert done.returncode == 0, done.stderr
                 outputs.append(done.stdout)
         wait_until_page_has(server, metrics_url, 'max_concurrency{tenant="search"} 3\n')
 
-    checked, reply, _, burst, by_backend, by_tenant = outputs
+    checked, reply, drained, _, burst, by_backend, by_tenant = outputs
     assert "smollm2:latest" in checked
     assert "x-tailwise-backend: " in reply
     assert "data: [DONE]" in reply
+    assert "x-tailwise-backend: ollama" in drained
     # How many overlap depends on the machine, but the cap always admits three.
     statuses = burst.split()[-6:]
     assert set(statuses) <= {"200", "429"}
     assert statuses.count("200") >= 3
-    assert re.search(r"^total +7 +0 +0 ", by_backend, re.MULTILINE)
+    assert re.search(r"^total +8 +0 +0 ", by_backend, re.MULTILINE)
     assert re.search(r"^search +6 +0 +0 ", by_tenant, re.MULTILINE)
