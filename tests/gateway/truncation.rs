@@ -86,6 +86,19 @@ fn a_long_context_that_another_client_loaded_is_not_trusted() {
 }
 
 #[test]
+fn a_short_context_is_found_before_the_first_request_is_cut() {
+    let mocks = [Mock::new("a", Face::Ollama)];
+    mocks[0].page("/api/ps", 200, json!({"models": []}));
+    let (gateway, gate) = (Gateway::over(&mocks, ""), Gate::on(&mocks));
+    let mut client = gateway.open(&embedding(json!(" a".repeat(140))));
+    let load = gate.next();
+    assert_eq!(load.seen.path(), "/api/embed");
+    mocks[0].page("/api/ps", 200, capture("ollama/ps.json").replace(":2048", ":128"));
+    load.reply(200, "{}");
+    client.finish().assert_error(400, "context_length_exceeded");
+}
+
+#[test]
 fn a_cloud_model_has_no_invented_context() {
     let mocks = [Mock::new("a", Face::Ollama)];
     let listing = json!({"data": [{"id": "big:120b-cloud", "owned_by": "library"}]});

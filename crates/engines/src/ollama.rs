@@ -25,8 +25,9 @@ pub(crate) const QUIRKS: Quirks = Quirks {
 };
 
 /// Ollama tells a model's context only while it is loaded. A request of up to this many tokens
-/// is sent without knowing; a longer one waits for [`load_model`].
-pub const SAFE_UNKNOWN_CONTEXT: u32 = 512;
+/// is sent without knowing; a longer one waits for [`load_model`]. Small embedding models have
+/// contexts as short as this.
+pub const SAFE_UNKNOWN_CONTEXT: u32 = 128;
 
 /// Many servers imitate its routes. Only its own models each have an owner and a tag.
 pub(crate) async fn recognise(listing: &Listing, server: &impl Fetch) -> Result<bool, ProbeError> {
