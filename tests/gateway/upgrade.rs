@@ -21,8 +21,11 @@ fn assert_exports(sandbox: &Sandbox, count: usize, earlier: &str) {
     }
 }
 
+/// SQLite is asked, since the file's own header lags behind its write-ahead log.
 fn version(sandbox: &Sandbox) -> u8 {
-    std::fs::read(sandbox.path(JOURNAL)).unwrap()[63]
+    let flags = rusqlite::OpenFlags::SQLITE_OPEN_READ_ONLY;
+    let journal = rusqlite::Connection::open_with_flags(sandbox.path(JOURNAL), flags).unwrap();
+    journal.pragma_query_value(None, "user_version", |row| row.get(0)).unwrap()
 }
 
 #[test]
@@ -98,7 +101,7 @@ fn version_2_keeps_its_records_and_state_and_its_whole_replies_are_judged() {
         backends["backends"].as_array().unwrap().iter().map(|it| &it["name"]).collect();
     assert_eq!(names, ["a", "b", "extra"]);
     assert_eq!(gateway.metric("experiment_arm_stopped arm=new"), 1.0);
+    wait_until("the journal is migrated", || version(&gateway.sandbox) == 3);
     gateway.process.terminate();
     assert_exports(&gateway.sandbox, 12, exported);
-    assert_eq!(version(&gateway.sandbox), 3);
 }
