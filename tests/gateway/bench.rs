@@ -116,7 +116,7 @@ fn a_generator_that_stalls_says_so_and_hides_no_delay() {
     let flags = "--rate 30 --requests 60 --repeats 1 --warm-up 0 --out r.json";
     let mut bench = sandbox.spawn(&format!("bench --url {} {flags}", mock.url()));
     wait_until("it has begun", || !mock.posts().is_empty());
-    bench.signal(Signal::STOP);
+    bench.suspend();
     pause(1500);
     bench.signal(Signal::CONT);
     assert_eq!(bench.exit_code(), Some(0));

@@ -109,7 +109,7 @@ fn one_that_leaves_with_its_last_byte_is_still_recorded() {
     let mocks = Mock::fleet(["a"]);
     let gateway = Gateway::over(&mocks, "");
     // Stopped, it finds each request and its hang-up waiting together.
-    gateway.process.signal(rustix::process::Signal::STOP);
+    gateway.process.suspend();
     (0..20).for_each(|_| drop(gateway.open(&chat("Hi"))));
     gateway.process.signal(rustix::process::Signal::CONT);
     assert_eq!(gateway.column("outcome", 20), json!(vec!["cancelled"; 20]));
