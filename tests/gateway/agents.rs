@@ -51,10 +51,13 @@ fn keep_alives_are_events_unless_an_sdk_would_raise_on_one() {
     let mocks = Mock::fleet(["a"]);
     let (gateway, gate) = (Gateway::over(&mocks, "limits.keep_alive = '50ms'"), Gate::on(&mocks));
     let event = "event: keepalive\ndata: {\"type\":\"keepalive\"}\n\n";
+    // A call that was dropped would be retried, and the retry taken for the next request.
+    let mut calls = Vec::new();
     for (request, filler) in
         [(message("Hi"), "event: ping\ndata: {\"type\":\"ping\"}\n\n"), (response("Hi"), event)]
     {
-        let (mut client, _call) = (gateway.open(&request.with("stream", true)), gate.next());
+        let mut client = gateway.open(&request.with("stream", true));
+        calls.push(gate.next());
         client.read_until(&filler.repeat(2));
     }
     let from_sdk = response("Hi").with("stream", true).header("x-stainless-lang", "js");

@@ -1,8 +1,10 @@
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::time::Instant;
 
 use serde_json::Value;
 
+use super::PATIENCE;
 use super::wire::{self, Head, Wire};
 
 #[derive(Clone)]
@@ -92,7 +94,10 @@ impl Client {
 
     pub fn read_until(&mut self, part: &str) {
         self.head();
+        // Keep-alives would put off the socket's own timeout for ever.
+        let deadline = Instant::now() + PATIENCE;
         while !self.body.contains(part) {
+            assert!(Instant::now() < deadline, "no {part:?} in:\n{}", self.body);
             assert!(self.read_chunk().unwrap(), "it ended without {part:?}:\n{}", self.body);
         }
     }
