@@ -1,6 +1,10 @@
 //! The scheduler's interface: it passes each event to the part that owns the data, and carries out
 //! what the policy decides.
 
+mod attempts;
+mod replicas;
+mod tenants;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +12,7 @@ use std::time::Duration;
 use tailwise_core::{Endpoint, Moment, Policy};
 use tailwise_prompt::Prompt;
 
-use crate::decision::{Considered, Decision, Denial, Placement, Refusal};
+use crate::decision::{Considered, Decision, Placement, Refusal};
 use crate::fleet::{BackendStatus, Capacity, Fleet, Health, Knowledge, Learnt, ServedModel};
 use crate::id::{BackendId, PoolId, TenantId, Ticket};
 use crate::job::{Job, Jobs, State};
@@ -16,9 +20,9 @@ use crate::policy::plain::{self, Blocked};
 use crate::policy::slo::{self, Arrival};
 use crate::policy::{PoolView, Selection, Step};
 use crate::queue::Queues;
-use crate::request::{Ending, Failure, Lack, Request, Scope};
+use crate::request::{Ending, Lack, Request};
 use crate::settings::{Rules, Settings};
-use crate::tenant::{TenantRules, TenantStatus, Tenants};
+use crate::tenant::Tenants;
 
 /// Decides which backend serves each request, and when.
 ///
@@ -87,56 +91,6 @@ impl Scheduler {
 
     pub fn next_decision(&mut self) -> Option<(Ticket, Decision)> {
         self.decisions.pop_front()
-    }
-
-    pub fn first_token(&mut self, now: Moment, ticket: Ticket) {
-        let Some(job) = self.jobs.get_mut(&ticket) else { return };
-        let backend = job.backend();
-        self.fleet.assign_blame(now, &mut job.attempts, backend, true);
-        if let Some(backend) = backend {
-            self.fleet.first_token(now, ticket, backend, &job.request);
-            self.serve_backend(now, backend);
-        }
-    }
-
-    /// The engine may have cached more of this prompt than its tenant has sent, so the wait for its
-    /// first token says nothing of speed.
-    pub fn ignore_wait(&mut self, ticket: Ticket) {
-        if let Some(backend) = self.jobs.get(&ticket).and_then(Job::backend) {
-            self.fleet.backend_mut(backend).ledger.ignore_wait(ticket);
-        }
-    }
-
-    /// An attempt failed before its first token. A new decision follows.
-    pub fn retry(&mut self, now: Moment, ticket: Ticket, failure: Failure) {
-        let Some(backend) = self.release(now, ticket, Ending::Broken(failure)) else { return };
-        let Some(Job { request, attempts, .. }) = self.jobs.get_mut(&ticket) else { return };
-        if self.fleet.may_retry(request, attempts, backend, failure, &self.settings) {
-            self.route(now, ticket);
-        } else {
-            self.refuse(ticket, Refusal::NoRetry);
-        }
-        self.serve_backend(now, backend);
-    }
-
-    /// Takes back a placement that was not sent, as the facts have changed. A new decision follows.
-    pub fn reconsider(&mut self, now: Moment, ticket: Ticket) {
-        if let Some(backend) = self.release(now, ticket, Ending::Unused) {
-            self.route(now, ticket);
-            self.serve_backend(now, backend);
-        }
-    }
-
-    /// Moves a request that its pool has refused to another pool. A new decision follows.
-    pub fn transfer(&mut self, now: Moment, ticket: Ticket, pool: PoolId, scope: Scope) {
-        let is_refused =
-            |job: &&mut Job| matches!(job.state, State::Unrouted) && !job.claim.is_waiting();
-        let Some(Job { request, .. }) = self.jobs.get_mut(&ticket).filter(is_refused) else {
-            return self.decisions.push_back((ticket, Err(Refusal::NoBackend)));
-        };
-        (request.pool, request.scope) = (pool, scope);
-        self.queues[pool].enrol(request.tenant, self.tenants.rules(request.tenant).share);
-        self.route(now, ticket);
     }
 
     /// The client is getting its reply's last bytes, and [`Self::finish`] follows shortly. Its next
@@ -486,21 +440,6 @@ impl Scheduler {
         self.serve_backend(now, id);
     }
 
-    /// Adds a tenant or changes its rules. What it holds and has used carries over.
-    pub fn set_tenant(&mut self, now: Moment, id: TenantId, rules: TenantRules) {
-        if self.tenants.rules(id).share != rules.share {
-            self.queues.set_share(id, rules.share);
-        }
-        self.tenants.set_rules(now, id, rules);
-        self.admit_waiting(now, id);
-    }
-
-    /// The requests that the tenant already has go on, under its last rules.
-    pub fn remove_tenant(&mut self, id: TenantId) {
-        self.tenants.remove(id);
-        self.forget_tenant_if_gone(id);
-    }
-
     /// Starts a deployment from what an earlier process learnt. Returns false if it has already been
     /// measured, or if `known` makes no sense.
     pub fn restore(&mut self, id: BackendId, pool: PoolId, known: &Knowledge) -> bool {
@@ -549,76 +488,6 @@ impl Scheduler {
     }
 }
 
-/// Other gateways: their requests in this one's ledger, and the limits that all of them share.
-impl Scheduler {
-    /// Gateways that give a backend the same identity send an uncached prefix to the same backend.
-    pub fn set_identity(&mut self, id: BackendId, identity: u64) {
-        self.fleet.backend_mut(id).identity = Some(identity);
-    }
-
-    /// Enters a request that another gateway has just sent to `backend`. It gets no decision, and
-    /// then has the usual events. `charge` is the tokens that it has reserved, on its first attempt.
-    pub fn adopt(
-        &mut self,
-        now: Moment,
-        mut request: Request,
-        backend: BackendId,
-        charge: Option<f64>,
-    ) -> Option<Ticket> {
-        if !self.tenants.contains(request.tenant) {
-            request.tenant = TenantId::NONE;
-        }
-        let selection = slo::estimate_on(self.view(now, request.pool), &request, backend)?;
-        self.queues[request.pool].enrol(request.tenant, self.tenants.rules(request.tenant).share);
-        let ticket = self.issue_ticket();
-        let job = self.jobs.entry(ticket).or_insert(Job::new(ticket, request));
-        job.is_adopted = true;
-        self.tenants.adopt(now, &mut job.claim, charge);
-        self.occupy(now, ticket, selection);
-        self.fleet.backend_mut(backend).adopted += 1;
-        Some(ticket)
-    }
-
-    /// Takes back a placement that was not sent, as a shared limit forbids it. A new decision follows.
-    pub fn deny(&mut self, now: Moment, ticket: Ticket, denial: Denial) {
-        let queued_until = self.jobs.get(&ticket).and_then(|job| job.queued_until);
-        let Some(backend) = self.release(now, ticket, Ending::Unused) else { return };
-        let Some(job) = self.jobs.get_mut(&ticket) else { return };
-        match denial {
-            Denial::TenantFull { allowance } => {
-                self.tenants.revoke(now, &mut job.claim, allowance, self.settings.queue_timeout);
-            }
-            Denial::BackendFull { allowance } => {
-                self.fleet.backend_mut(backend).allowance = Some(allowance);
-                job.queued_until = queued_until;
-                self.route(now, ticket);
-            }
-            Denial::Refused(refusal) => {
-                self.tenants.refund_request(now, job.request.tenant);
-                self.refuse(ticket, refusal);
-            }
-        }
-        self.serve_backend(now, backend);
-    }
-
-    /// Renews the allowance of a [`Denial::TenantFull`]. Returns whether the tenant still needs one.
-    pub fn allow_tenant(&mut self, now: Moment, id: TenantId, allowance: u32) -> bool {
-        let is_needed = self.tenants.set_allowance(id, allowance);
-        self.admit_waiting(now, id);
-        is_needed
-    }
-
-    /// Renews the allowance of a [`Denial::BackendFull`]. Returns whether the backend still needs
-    /// one: requests wait for it, and the last allowance was used up.
-    pub fn allow_backend(&mut self, now: Moment, id: BackendId, allowance: u32) -> bool {
-        let backend = self.fleet.backend_mut(id);
-        let is_needed = self.queues.has_waiters_for(backend) && backend.allowance_left() < 1.0;
-        backend.allowance = is_needed.then_some(allowance);
-        self.serve_backend(now, id);
-        is_needed
-    }
-}
-
 /// Requests that only count a prompt's tokens. They take no slot, and so get no ticket.
 impl Scheduler {
     /// Takes one of the tenant's requests a minute.
@@ -656,10 +525,6 @@ impl Scheduler {
     /// One for each model that the backend serves and has been measured on.
     pub fn learnt_about(&self, id: BackendId) -> impl Iterator<Item = Learnt> {
         self.fleet.learnt_about(id)
-    }
-
-    pub fn tenant_status(&self, now: Moment, id: TenantId) -> TenantStatus {
-        self.tenants.status(now, id)
     }
 
     /// How many requests wait for one of the pool's backends.

@@ -1,0 +1,79 @@
+//! Other gateways: their requests in this one's ledger, and the limits that all of them share.
+
+use tailwise_core::Moment;
+
+use super::Scheduler;
+use crate::decision::Denial;
+use crate::id::{BackendId, TenantId, Ticket};
+use crate::job::Job;
+use crate::policy::slo;
+use crate::request::{Ending, Request};
+
+impl Scheduler {
+    /// Gateways that give a backend the same identity send an uncached prefix to the same backend.
+    pub fn set_identity(&mut self, id: BackendId, identity: u64) {
+        self.fleet.backend_mut(id).identity = Some(identity);
+    }
+
+    /// Enters a request that another gateway has just sent to `backend`. It gets no decision, and
+    /// then has the usual events. `charge` is the tokens that it has reserved, on its first attempt.
+    pub fn adopt(
+        &mut self,
+        now: Moment,
+        mut request: Request,
+        backend: BackendId,
+        charge: Option<f64>,
+    ) -> Option<Ticket> {
+        if !self.tenants.contains(request.tenant) {
+            request.tenant = TenantId::NONE;
+        }
+        let selection = slo::estimate_on(self.view(now, request.pool), &request, backend)?;
+        self.queues[request.pool].enrol(request.tenant, self.tenants.rules(request.tenant).share);
+        let ticket = self.issue_ticket();
+        let job = self.jobs.entry(ticket).or_insert(Job::new(ticket, request));
+        job.is_adopted = true;
+        self.tenants.adopt(now, &mut job.claim, charge);
+        self.occupy(now, ticket, selection);
+        self.fleet.backend_mut(backend).adopted += 1;
+        Some(ticket)
+    }
+
+    /// Takes back a placement that was not sent, as a shared limit forbids it. A new decision follows.
+    pub fn deny(&mut self, now: Moment, ticket: Ticket, denial: Denial) {
+        let queued_until = self.jobs.get(&ticket).and_then(|job| job.queued_until);
+        let Some(backend) = self.release(now, ticket, Ending::Unused) else { return };
+        let Some(job) = self.jobs.get_mut(&ticket) else { return };
+        match denial {
+            Denial::TenantFull { allowance } => {
+                self.tenants.revoke(now, &mut job.claim, allowance, self.settings.queue_timeout);
+            }
+            Denial::BackendFull { allowance } => {
+                self.fleet.backend_mut(backend).allowance = Some(allowance);
+                job.queued_until = queued_until;
+                self.route(now, ticket);
+            }
+            Denial::Refused(refusal) => {
+                self.tenants.refund_request(now, job.request.tenant);
+                self.refuse(ticket, refusal);
+            }
+        }
+        self.serve_backend(now, backend);
+    }
+
+    /// Renews the allowance of a [`Denial::TenantFull`]. Returns whether the tenant still needs one.
+    pub fn allow_tenant(&mut self, now: Moment, id: TenantId, allowance: u32) -> bool {
+        let is_needed = self.tenants.set_allowance(id, allowance);
+        self.admit_waiting(now, id);
+        is_needed
+    }
+
+    /// Renews the allowance of a [`Denial::BackendFull`]. Returns whether the backend still needs
+    /// one: requests wait for it, and the last allowance was used up.
+    pub fn allow_backend(&mut self, now: Moment, id: BackendId, allowance: u32) -> bool {
+        let backend = self.fleet.backend_mut(id);
+        let is_needed = self.queues.has_waiters_for(backend) && backend.allowance_left() < 1.0;
+        backend.allowance = is_needed.then_some(allowance);
+        self.serve_backend(now, id);
+        is_needed
+    }
+}
