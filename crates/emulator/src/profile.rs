@@ -83,15 +83,21 @@ const OLLAMA: Profile = Profile {
     ..VLLM_4090
 };
 
+/// An 8B model at 16 bits, with a context for coding agents.
+const VLLM_H100: Profile =
+    Profile { step_tokens: 8_192, slots: 1_024, kv_tokens: 467_000, context: 131_072, ..VLLM_4090 }
+        .timed("vllm-h100", [6.5, 0.03, 0.05], 45_000.0);
+
 impl Profile {
-    /// Qwen2.5-7B at 4 bits on each engine and card.
-    pub const ALL: [Self; 6] = [
+    /// Qwen2.5-7B at 4 bits on each engine and card, and then a card for long contexts.
+    pub const ALL: [Self; 7] = [
         Self { kv_tokens: 380_000, ..VLLM_4090 }.timed("vllm-5090", [3.92, 0.07, 0.032], 13_000.0),
         VLLM_4090,
         Self { kv_tokens: 600_000, ..VLLM_4090 }.timed("vllm-l40s", [7.25, 0.10, 0.066], 11_000.0),
         LLAMACPP.timed("llamacpp-4090", [5.15, 0.60, 0.057], 8_000.0),
         LLAMACPP.timed("llamacpp-l40s", [6.60, 0.70, 0.066], 6_000.0),
         OLLAMA.timed("ollama-l40s", [15.0, 1.40, 0.130], 3_000.0),
+        VLLM_H100,
     ];
 
     const fn timed(self, name: &'static str, step_ms: [f64; 3], prefill_tokens_per_s: f64) -> Self {
@@ -99,12 +105,14 @@ impl Profile {
         Self { name, base_ms, per_sequence_ms, per_1k_context_ms, prefill_tokens_per_s, ..self }
     }
 
-    /// `mixed` is one of each profile; `uniform` is six of `vllm-4090`.
+    /// `mixed` is one of each profile but `vllm-h100`, `uniform` is six of `vllm-4090`, and `h100` is
+    /// four of `vllm-h100`.
     pub fn fleet(name: &str) -> Result<Vec<Self>, UnknownName> {
         match name {
-            "mixed" => Ok(Self::ALL.to_vec()),
+            "mixed" => Ok(Self::ALL.into_iter().filter(|profile| *profile != VLLM_H100).collect()),
+            "h100" => Ok(vec![VLLM_H100; 4]),
             "uniform" => Ok(vec![VLLM_4090; 6]),
-            _ => Err(UnknownName { given: name.into(), known: "mixed, uniform".into() }),
+            _ => Err(UnknownName { given: name.into(), known: "mixed, uniform, h100".into() }),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod chat;
 mod client;
+mod conversations;
 mod driver;
 mod prose;
 pub mod random;
@@ -10,6 +11,7 @@ mod schedule;
 mod trace;
 
 pub use client::{Failure, MAX_REPLY_BYTES, read_stream, stream_observer};
+pub use conversations::Conversations;
 pub use driver::{ChatLoad, InvalidLoad};
 pub use replay::{Api, Lateness, Replay, Timing};
 pub use schedule::{Lag, MAX_IN_FLIGHT, Schedule};
