@@ -1,11 +1,12 @@
 //! SLO capacity in simulation: the whole `slo` rule, the rule without each of its parts, and the
-//! other policies. The arguments are traces; without any, the generated workloads are used.
+//! other policies, beside the ceiling and the causes of misses. The arguments are traces; without
+//! any, the generated workloads are used.
 
 use std::path::Path;
 
 use tailwise_core::{OnOverload, Outcome, Policy, Verdict};
-use tailwise_emulator::{Curve, Profile};
-use tailwise_sim::{Scenario, capacity};
+use tailwise_emulator::Profile;
+use tailwise_sim::{Cause, Scenario, capacity, ceiling};
 use tailwise_workload::{Pattern, Trace};
 
 const REQUESTS: usize = 2000;
@@ -48,23 +49,27 @@ fn main() -> anyhow::Result<()> {
         "under defer and under reject, and the share of reject's admitted that met the SLO.\n"
     );
     println!(
-        "| case | {} | defer | reject | admitted |",
+        "| case | {} | defer | reject | admitted | ceiling |",
         VARIANTS.map(|(name, _)| name).join(" | ")
     );
-    println!("{}|", "|---".repeat(VARIANTS.len() + 4));
-    let mut past_capacity = Vec::new();
+    println!("{}|", "|---".repeat(VARIANTS.len() + 5));
+    let (mut past_capacity, mut by_cause) = (Vec::new(), Vec::new());
     for fleet in ["mixed", "uniform"] {
-        let roofline = |profile| Profile { curve: Curve::Roofline, ..profile };
-        let scenario = Scenario::new(Profile::fleet(fleet)?.into_iter().map(roofline).collect());
+        let scenario = Scenario::new(Profile::fleet(fleet)?);
         for (name, trace) in &workloads {
             let (sustainable, cells) = measure(&scenario, trace)?;
             println!("| {fleet}, {name} | {} |", cells.join(" | "));
             let misses = misses(&scenario, trace, 1.25 * sustainable)?;
             past_capacity.push(format!("| {fleet}, {name} | {} |", misses.join(" | ")));
+            let causes = causes(&scenario, trace, 1.1 * sustainable)?;
+            by_cause.push(format!("| {fleet}, {name} | {} |", causes.join(" | ")));
         }
     }
     println!("\nMisses at 1.25 times that rate, for the first {PARTS} columns:\n");
     println!("{}", past_capacity.join("\n"));
+    println!("\nMisses at 1.1 times that rate, by cause:\n");
+    println!("| case | {} |", Cause::ALL.map(Cause::name).join(" | "));
+    println!("{}|\n{}", "|---".repeat(Cause::ALL.len() + 1), by_cause.join("\n"));
     Ok(())
 }
 
@@ -78,6 +83,7 @@ fn measure(scenario: &Scenario, long_trace: &Trace) -> anyhow::Result<(f64, Vec<
     }
     let mut cells: Vec<_> = rates.iter().map(|rate| format!("{rate:.1}")).collect();
 
+    let ceiling = ceiling(&scenario.fleet, scenario.rules.slo, &trace);
     let (mut overloaded, trace) = (scenario.clone(), long_trace.at_rate(2.0 * rates[0]));
     cells.push(format!("{:.1}", overloaded.run(&trace)?.goodput()));
     overloaded.on_overload = OnOverload::Reject;
@@ -86,7 +92,14 @@ fn measure(scenario: &Scenario, long_trace: &Trace) -> anyhow::Result<(f64, Vec<
     let met = admitted().filter(|fate| fate.verdict == Verdict::Met).count() as f64
         / admitted().count() as f64;
     cells.extend([format!("{:.1}", results.goodput()), format!("{:.1}%", met * 100.0)]);
+    cells.push(ceiling.map_or("-".into(), |rate| format!("{rate:.1}")));
     Ok((rates[0], cells))
+}
+
+fn causes(scenario: &Scenario, long_trace: &Trace, rate: f64) -> anyhow::Result<[String; 5]> {
+    let trace = long_trace.clone().first_fitting(REQUESTS, CONTEXT).at_rate(rate);
+    let counts = tailwise_sim::misses(&scenario.fleet, &trace, &scenario.run(&trace)?);
+    Ok(Cause::ALL.map(|cause| counts.get(&cause).unwrap_or(&0).to_string()))
 }
 
 /// Over the whole trace and three seeds, as a single burst can decide a capacity.

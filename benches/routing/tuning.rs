@@ -24,6 +24,7 @@ type Parameter = (&'static str, fn(&mut Tuning) -> &mut f64, [f64; 2]);
 
 const PARAMETERS: [Parameter; 12] = [
     ("price_weight", |tuning| &mut tuning.price_weight, [0.005, 0.08]),
+    ("price_pooling", |tuning| &mut tuning.price_pooling, [0.0, 1.0]),
     ("latency_weight", |tuning| &mut tuning.latency_weight, [0.0025, 0.04]),
     ("decode_latency_weight", |tuning| &mut tuning.decode_latency_weight, [0.05, 0.8]),
     ("affinity_bonus", |tuning| &mut tuning.affinity_bonus, [0.025, 0.4]),
@@ -32,7 +33,6 @@ const PARAMETERS: [Parameter; 12] = [
     ("max_utilization", |tuning| &mut tuning.max_utilization, [0.7, 0.98]),
     ("headroom", |tuning| &mut tuning.headroom, [0.0, 0.6]),
     ("yield_risk", |tuning| &mut tuning.yield_risk, [0.25, 0.75]),
-    ("yield_ratio", |tuning| &mut tuning.yield_ratio, [1.0, 3.0]),
     ("reserved_share", |tuning| &mut tuning.reserved_share, [0.1, 0.5]),
     ("max_deferral", |tuning| &mut tuning.max_deferral, [2.5, 15.0]),
 ];

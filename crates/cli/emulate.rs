@@ -15,7 +15,7 @@ pub struct Args {
     #[arg(long = "profile", value_name = "NAME", value_parser = profile_parser())]
     profiles: Vec<Profile>,
 
-    /// A set of engines: mixed (one of each profile) or uniform (six of vllm-4090)
+    /// A set of engines: mixed (six unlike ones), uniform (six of vllm-4090) or h100 (four of vllm-h100)
     #[arg(long, value_name = "NAME", default_value = "mixed", conflicts_with = "profiles")]
     fleet: String,
 

@@ -26,7 +26,7 @@ use crate::model::{Completion, Speed, Timing, duration};
 use crate::request::{Ending, Failure, Lack, Request};
 use crate::settings::{Rules, Settings};
 pub(crate) use backend::Backend;
-pub use backend::{BackendStatus, Capacity};
+pub use backend::{BackendStatus, Capacity, Load};
 pub(crate) use candidate::{Candidate, break_tie, candidates};
 pub(crate) use deployment::Deployment;
 pub use deployment::ServedModel;
@@ -45,6 +45,8 @@ pub(crate) struct Assignment {
     pub estimate: CostEstimate,
     pub reason: Reason,
     pub considered: Vec<Considered>,
+    /// It is another gateway's choice.
+    pub is_adopted: bool,
 }
 
 /// How the queue counts a request that starts. The ledger keeps this with the run.
@@ -148,6 +150,15 @@ impl Fleet {
         }
     }
 
+    pub fn load_reported(&mut self, now: Moment, id: BackendId, load: Load) {
+        /// Under this share of the KV memory, no request waits for it.
+        const ROOMY_SHARE: f64 = 0.8;
+        let ledger = &self.backend(id).ledger;
+        let has_kv_room =
+            self.deployments_on(id).all(|(_, it)| it.kv_free(ledger, ROOMY_SHARE) > 0.0);
+        self.backend_mut(id).load_reported(now, load, has_kv_room);
+    }
+
     pub fn status(&self, now: Moment, id: BackendId) -> BackendStatus {
         let blocks = self.deployments_on(id).map(|(_, deployment)| deployment.index.blocks());
         self.backend(id).status(now, blocks.sum())
@@ -209,7 +220,7 @@ impl Fleet {
         now: Moment,
         ticket: Ticket,
         request: &Request,
-        Assignment { candidate, estimate, reason, considered }: Assignment,
+        Assignment { candidate, estimate, reason, considered, is_adopted }: Assignment,
         charge: Charge,
         settings: &Settings,
     ) -> Placement {
@@ -227,9 +238,9 @@ impl Fleet {
             pool: request.pool,
             deployment: candidate.deployment,
             streams: request.streams,
+            is_adopted,
             progress: request.progress.clone(),
             sampled_chunks: 0,
-            cached_blocks: candidate.overlap.blocks,
             reserved_kv: candidate.reserved_kv,
             occupancy: estimate.occupancy,
             expected_ttft: estimate.ttft,
@@ -252,6 +263,7 @@ impl Fleet {
         if request.endpoint.generates() {
             let bounds = deployment.index_bounds(backend, settings.max_prefix_blocks);
             deployment.index.pin(&request.prompt.blocks, prompt_tokens, bounds);
+            deployment.running_tokens += u64::from(prompt_tokens);
         }
         let performance = &deployment.performance;
         let speed = Some(&performance.speed).filter(|speed| speed.is_measured());
@@ -315,6 +327,7 @@ impl Fleet {
     ) -> Option<Usage> {
         let (backend, pool) = (&mut self.backends[id.0], &mut self.pools[request.pool.0]);
         let (run, decode) = backend.ledger.end(now, ticket)?;
+        backend.adopted -= u32::from(run.is_adopted);
         let chunks = run.progress.get();
         let mut reply_tokens = chunks;
         if let Ending::Served(served) = ending {
@@ -339,10 +352,13 @@ impl Fleet {
         let deployment = &mut pool.deployments[run.deployment];
         if request.endpoint.generates() {
             let bounds = deployment.index_bounds(backend, settings.max_prefix_blocks);
-            deployment.index.unpin(&request.prompt.blocks, reply_tokens, bounds);
-        }
-        if let Ending::Broken(_) | Ending::Unused = ending {
-            deployment.index.remove(&request.prompt.blocks[run.cached_blocks..]);
+            let was_computed = chunks > 0 || !matches!(ending, Ending::Broken(_) | Ending::Unused);
+            if was_computed {
+                deployment.index.unpin(&request.prompt.blocks, reply_tokens, bounds);
+            } else {
+                deployment.index.take_back(&request.prompt.blocks);
+            }
+            deployment.running_tokens -= u64::from(run.timing.prompt_tokens);
         }
         if let Ending::Broken(failure) = ending {
             match failure {
@@ -450,6 +466,7 @@ fn was_hanging(now: Moment, pool: &Pool, backend: &Backend, request: &Request, r
     let due =
         run.expected_ttft + deployment.speed().idle_decode(unseen_tokens, timing.prompt_tokens);
     !may_be_silent
+        && !run.is_adopted
         && timing.is_representative
         && backend.is_silent_since(timing.started)
         && now.seconds_after(timing.started)

@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use foldhash::fast::FixedState;
 use tailwise_core::Moment;
 
+use crate::admission::ConversationId;
 use crate::fleet::Attempts;
-use crate::id::{BackendId, Ticket};
+use crate::id::{BackendId, PoolId, Ticket};
 use crate::queue::{Entry, Queues};
 use crate::request::Request;
 use crate::tenant::Claim;
@@ -20,6 +21,8 @@ pub(crate) struct Job {
     pub claim: Claim,
     pub state: State,
     pub attempts: Attempts,
+    /// The conversation that it is a turn of, in the pool that it first asked for.
+    pub conversation: Option<(PoolId, ConversationId)>,
     /// It is another gateway's request.
     pub is_adopted: bool,
     /// When it would have given up in the queue, which still holds if its placement is denied.
@@ -28,7 +31,7 @@ pub(crate) struct Job {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum State {
-    /// It waits for a tenant slot, has been refused, or is between the other states.
+    /// It waits for a tenant slot, is held, has been refused, or is between the other states.
     Unrouted,
     Queued(Entry),
     Running(BackendId),
@@ -42,6 +45,7 @@ impl Job {
             request,
             state: State::Unrouted,
             attempts: Attempts::default(),
+            conversation: None,
             is_adopted: false,
             queued_until: None,
         }

@@ -14,6 +14,7 @@
 //! | `fleet` | Backends, their ledgers and health, and the pools that they form |
 //! | `tenant` | Concurrency caps and rate limits |
 //! | `queue` | Fair queues |
+//! | `admission` | Which conversations are in the working set |
 //! | `job` | The state of one request |
 //! | `policy` | The choice of a backend. It reads all of the above and changes nothing |
 //! | `scheduler` | Passes each event to those parts, and carries out the policy's choices |
@@ -22,6 +23,7 @@
 //! deployments behind one public model name. TTFT is the time to the first token, and TPOT the time
 //! for each output token after it.
 
+mod admission;
 mod cache;
 mod decision;
 mod fleet;
@@ -40,7 +42,7 @@ pub use cache::CacheSize;
 pub use decision::{
     Considered, Context, CostEstimate, Decision, Denial, Placement, Reason, Refusal,
 };
-pub use fleet::{BackendStatus, Capacity, Health, Knowledge, Learnt, ServedModel};
+pub use fleet::{BackendStatus, Capacity, Health, Knowledge, Learnt, Load, ServedModel};
 pub use guardrail::{Count, Harm, Harms};
 pub use id::{BackendId, PoolId, TenantId, Ticket};
 pub use model::Slots;

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use tailwise_core::Moment;
 
+use crate::admission::{PoolState, WorkingSet};
 use crate::decision::{Considered, CostEstimate, Reason, Refusal};
 use crate::fleet::{Assignment, Backend, Candidate, Pool};
 use crate::id::{TenantId, Ticket};
@@ -25,6 +26,7 @@ pub(crate) struct PoolView<'a> {
     pub settings: &'a Settings,
     pub pool: &'a Pool,
     pub queue: &'a PoolQueue,
+    pub working_set: &'a WorkingSet,
     /// Those of the whole fleet.
     pub backends: &'a [Backend],
     pub jobs: &'a Jobs,
@@ -42,6 +44,14 @@ impl<'a> PoolView<'a> {
     /// The backend of the pool's deployment with this index.
     fn backend(&self, deployment: usize) -> &'a Backend {
         &self.backends[self.pool.deployments[deployment].backend.0]
+    }
+
+    /// Whether the request's conversation would evict no other on the deployment with this index.
+    fn has_memory_for(&self, job: &Job, deployment: usize) -> bool {
+        let Self { now, settings, pool, backends, working_set, .. } = *self;
+        let conversation = job.conversation.filter(|(pool, _)| *pool == job.request.pool);
+        let state = PoolState { now, settings, pool, backends };
+        conversation.is_none_or(|(_, id)| working_set.fits(state, id, deployment))
     }
 
     fn retry_after(&self, tenant: TenantId) -> Duration {
@@ -78,9 +88,15 @@ pub(crate) struct Selection {
 }
 
 impl Selection {
-    pub fn into_assignment(self, pool: &Pool) -> Assignment {
+    pub fn into_assignment(self, pool: &Pool, is_adopted: bool) -> Assignment {
         let (Choice { candidate, estimate }, reason) = (self.choice, self.reason);
-        Assignment { candidate, estimate, reason, considered: self.into_considered(pool) }
+        Assignment {
+            candidate,
+            estimate,
+            reason,
+            considered: self.into_considered(pool),
+            is_adopted,
+        }
     }
 
     /// The winner, then the cheapest others.

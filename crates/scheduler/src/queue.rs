@@ -121,13 +121,16 @@ impl Queues {
         fleet: &Fleet,
         entry: Entry,
         tenant_limit: Option<u32>,
+        held_of_tenant: impl Fn() -> usize,
         gateway_limit: usize,
     ) -> Option<Overflow> {
         let own = self[entry.pool].tenant(entry.tenant)?;
         let retry_after = |pool: PoolId, queue: &TenantQueue| {
             self[pool].retry_after(fleet.pool(pool), fleet.backends(), queue)
         };
-        if let Some(limit) = tenant_limit.filter(|limit| own.len() > *limit as usize) {
+        if let Some(limit) =
+            tenant_limit.filter(|limit| own.len() + held_of_tenant() > *limit as usize)
+        {
             let refusal =
                 Refusal::TenantQueueFull { limit, retry_after: retry_after(entry.pool, own) };
             return Some(Overflow { ticket: entry.ticket, refusal, is_limit_zero: limit == 0 });

@@ -1,6 +1,7 @@
 //! The scheduler's interface: it passes each event to the part that owns the data, and carries out
 //! what the policy decides.
 
+mod admission;
 mod attempts;
 mod replicas;
 mod tenants;
@@ -12,8 +13,9 @@ use std::time::Duration;
 use tailwise_core::{Endpoint, Moment, Policy};
 use tailwise_prompt::Prompt;
 
+use crate::admission::WorkingSet;
 use crate::decision::{Considered, Decision, Placement, Refusal};
-use crate::fleet::{BackendStatus, Capacity, Fleet, Health, Knowledge, Learnt, ServedModel};
+use crate::fleet::{BackendStatus, Capacity, Fleet, Health, Knowledge, Learnt, Load, ServedModel};
 use crate::id::{BackendId, PoolId, TenantId, Ticket};
 use crate::job::{Job, Jobs, State};
 use crate::policy::plain::{self, Blocked};
@@ -42,6 +44,8 @@ pub struct Scheduler {
     fleet: Fleet,
     tenants: Tenants,
     queues: Queues,
+    /// One for each pool.
+    working_sets: Vec<WorkingSet>,
     jobs: Jobs,
     decisions: VecDeque<(Ticket, Decision)>,
     /// A change of several steps is under way, and no request is routed until it is whole.
@@ -59,6 +63,7 @@ impl Scheduler {
             fleet: Fleet::new(backends),
             tenants: Tenants::default(),
             queues: Queues::default(),
+            working_sets: Vec::new(),
             jobs: Jobs::default(),
             decisions: VecDeque::new(),
             is_reconfiguring: false,
@@ -81,7 +86,7 @@ impl Scheduler {
             Ok(share) => {
                 self.queues[request.pool].enrol(request.tenant, share);
                 if claim.has_slot() {
-                    self.route(now, ticket);
+                    self.admit(now, ticket);
                 }
             }
             Err(refusal) => self.refuse(ticket, refusal),
@@ -108,7 +113,12 @@ impl Scheduler {
         let (backend, was_served) = (job.backend(), matches!(ending, Ending::Served(_)));
         self.fleet.assign_blame(now, &mut job.attempts, backend, was_served);
         let freed = self.release(now, ticket, ending);
-        let Some(Job { request, claim, .. }) = self.jobs.remove(&ticket) else { return 0.0 };
+        let Some(Job { request, claim, conversation, .. }) = self.jobs.remove(&ticket) else {
+            return 0.0;
+        };
+        if let Some((pool, id)) = conversation {
+            self.working_sets[pool.0].close_turn(now, ticket, id);
+        }
         if let Some(backend) = freed {
             self.serve_backend(now, backend);
         } else if !self.queues[request.pool].saved_backends.is_empty() {
@@ -149,6 +159,9 @@ impl Scheduler {
             self.next_sample = now + self.fleet.sample(now);
         }
         for pool in self.fleet.pool_ids() {
+            if is_sample_due {
+                self.review_working_set(now, pool);
+            }
             if is_sample_due || self.queues[pool].replan_at.is_some_and(|due| due <= now) {
                 self.serve_pool(now, pool);
             }
@@ -213,8 +226,9 @@ impl Scheduler {
     fn enforce_queue_limits(&mut self, now: Moment, ticket: Ticket) {
         let Some(entry) = self.jobs.get(&ticket).and_then(Job::entry) else { return };
         let tenant_limit = self.tenants.rules(entry.tenant).max_pool_queue();
-        let overflow =
-            self.queues.overflow(&self.fleet, entry, tenant_limit, self.settings.max_queue);
+        let held = || self.working_sets[entry.pool.0].held_of(entry.tenant);
+        let room = self.settings.max_queue.saturating_sub(self.held_in_all());
+        let overflow = self.queues.overflow(&self.fleet, entry, tenant_limit, held, room);
         let Some(overflow) = overflow else { return };
         // With no queue to hold it in, any free slot is better than a refusal.
         let may_start_anywhere = overflow.is_limit_zero && !entry.rejects;
@@ -229,7 +243,7 @@ impl Scheduler {
             && let Some(job) = self.jobs.get_mut(&ticket)
         {
             self.tenants.admit(now, &mut job.claim);
-            self.route(now, ticket);
+            self.admit(now, ticket);
         }
     }
 
@@ -338,7 +352,10 @@ impl Scheduler {
         let job = self.jobs.get_mut(&ticket)?;
         job.queued_until = job.dequeue(&mut self.queues).or(job.queued_until);
         let (request, pool) = (&job.request, self.fleet.pool(job.request.pool));
-        let assignment = selection.into_assignment(pool);
+        let assignment = selection.into_assignment(pool, job.is_adopted);
+        if let Some((_, id)) = job.conversation.filter(|(pool, _)| *pool == request.pool) {
+            self.working_sets[request.pool.0].started(now, id, assignment.candidate.deployment);
+        }
         let tokens = pool.expected_tokens(request, assignment.candidate.count.tokens);
         let charge = self.queues[request.pool].started(now, pool, request.tenant, tokens);
         let placement = self.fleet.start(now, ticket, request, assignment, charge, &self.settings);
@@ -353,7 +370,6 @@ impl Scheduler {
         let (backend, request) = (job.backend()?, &job.request);
         (job.state, job.queued_until) = (State::Unrouted, None);
         let usage = self.fleet.end(now, ticket, backend, request, ending, &self.settings)?;
-        self.fleet.backend_mut(backend).adopted -= u32::from(job.is_adopted);
         self.queues[request.pool].ended(self.fleet.pool(request.pool), request.tenant, &usage);
         job.claim.used_tokens += usage.used;
         Some(backend)
@@ -377,6 +393,7 @@ impl Scheduler {
             settings: &self.settings,
             pool: self.fleet.pool(pool),
             queue: &self.queues[pool],
+            working_set: &self.working_sets[pool.0],
             backends: self.fleet.backends(),
             jobs: &self.jobs,
         }
@@ -409,6 +426,7 @@ impl Scheduler {
 
     pub fn add_pool(&mut self, rules: Rules) -> PoolId {
         self.queues.add_pool();
+        self.working_sets.push(WorkingSet::default());
         self.fleet.add_pool(rules)
     }
 
@@ -477,9 +495,8 @@ impl Scheduler {
         self.serve_backend(now, id);
     }
 
-    /// The engine's own count of its running and waiting requests.
-    pub fn load_reported(&mut self, now: Moment, id: BackendId, requests: u32) {
-        self.fleet.backend_mut(id).load_reported(now, requests);
+    pub fn load_reported(&mut self, now: Moment, id: BackendId, load: Load) {
+        self.fleet.load_reported(now, id, load);
     }
 
     /// The backend sent `Retry-After`. For that `time` it gets only what no other can take.
@@ -529,7 +546,7 @@ impl Scheduler {
 
     /// How many requests wait for one of the pool's backends.
     pub fn queued(&self, pool: PoolId) -> usize {
-        self.queues[pool].len()
+        self.queues[pool].len() + self.held(pool)
     }
 
     /// Whether any backend lists the pool's model, even one that is down.

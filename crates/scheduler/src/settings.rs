@@ -9,6 +9,8 @@ use tailwise_core::{Policy, Slo};
 pub struct Settings {
     /// How long a request may wait for a tenant slot, and then again for a backend.
     pub queue_timeout: Duration,
+    /// How long a turn may be held until its conversation gets a place in the working set.
+    pub max_hold: Duration,
     /// How many requests may wait for a backend, in all pools together.
     pub max_queue: usize,
     /// How many of a request's attempts may fail after a backend has worked on them.
@@ -45,6 +47,9 @@ pub struct Tuning {
     /// The cost of one mean request's work on a backend that is half utilized. It keeps the time
     /// of busy backends for the requests that need it.
     pub price_weight: f64,
+    /// How far a backend's price follows the whole pool's utilization and not its own. Its own
+    /// swings with every long prompt, and conversations that follow those swings lose their caches.
+    pub price_pooling: f64,
     /// The cost of a delay of one TTFT target. It is small, so that it decides only when no target
     /// is at risk.
     pub latency_weight: f64,
@@ -68,14 +73,17 @@ pub struct Tuning {
     /// The chance of a miss above which a request yields. Above one half, its place is more likely
     /// wasted than not.
     pub yield_risk: f64,
-    /// A request that is already planned yields in place of a later one only if it has this many
-    /// times the prefill. A smaller gain is not worth the replanning.
-    pub yield_ratio: f64,
     /// Under lasting overload, the prompt tokens reserved for requests that would always yield, for
     /// each token of the others. It keeps long prompts from starving.
     pub reserved_share: f64,
     /// After how many TTFT targets a deferred request goes first, so that it is served in the end.
     pub max_deferral: f64,
+    /// The share of a deployment's memory up to which conversations are given places. The rest is
+    /// for them to grow into.
+    pub max_resident_share: f64,
+    /// For how many of an agent's turns another is held, if that is under the longest hold. An
+    /// exchange costs a whole prefill and a missed target, so it should be rare among turns.
+    pub turns_per_hold: f64,
 }
 
 impl Tuning {
@@ -85,6 +93,7 @@ impl Tuning {
         wait_for_kv: true,
         yielding: true,
         price_weight: 0.02,
+        price_pooling: 0.8,
         latency_weight: 0.01,
         decode_latency_weight: 0.2,
         affinity_bonus: 0.1,
@@ -93,8 +102,9 @@ impl Tuning {
         max_utilization: 0.9,
         headroom: 0.25,
         yield_risk: 0.5,
-        yield_ratio: 1.5,
         reserved_share: 0.25,
         max_deferral: 10.0,
+        max_resident_share: 0.9,
+        turns_per_hold: 20.0,
     };
 }

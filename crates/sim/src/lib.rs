@@ -3,6 +3,8 @@
 //! A run does no I/O and reads no clock, so a scenario always gives the same result.
 
 mod capacity;
+mod ceiling;
+mod misses;
 pub mod plan;
 mod prompts;
 mod results;
@@ -10,5 +12,7 @@ mod scenario;
 mod world;
 
 pub use capacity::capacity;
+pub use ceiling::ceiling;
+pub use misses::{Cause, misses};
 pub use results::{Fate, Results};
-pub use scenario::{Clients, Incident, Scenario, Tenant, discovered};
+pub use scenario::{Agents, Clients, Incident, Scenario, Tenant, discovered};

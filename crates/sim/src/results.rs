@@ -1,3 +1,4 @@
+use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use tailwise_core::{Endpoint, Outcome, Record, Slo, TokenCount, Verdict};
@@ -84,6 +85,27 @@ impl Results {
     pub fn of_tenant(&self, tenant: usize) -> Self {
         let fates = self.scored().iter().filter(|fate| fate.tenant == tenant).cloned().collect();
         Self { fates, warm_up: 0, ..self.clone() }
+    }
+
+    /// The requests that arrived in a period.
+    pub fn during(&self, period: Range<Duration>) -> Self {
+        let fates = self.fates.iter().filter(|fate| period.contains(&fate.arrived));
+        Self { fates: fates.cloned().collect(), warm_up: 0, ..self.clone() }
+    }
+
+    /// The requests that were served in a period, for each second of it.
+    pub fn throughput(&self, period: Range<Duration>) -> f64 {
+        let served = self.fates.iter().filter(|fate| fate.outcome == Outcome::Ok);
+        let count = served.filter(|fate| period.contains(&(fate.arrived + fate.e2e))).count();
+        count as f64 / (period.end - period.start).as_secs_f64()
+    }
+
+    /// The time within which this `share` of the scored requests had their first token, or ended.
+    pub fn ttft_quantile(&self, share: f64) -> Duration {
+        let mut waits: Vec<_> = self.scored().iter().map(|it| it.ttft.unwrap_or(it.e2e)).collect();
+        waits.sort_unstable();
+        let rank = (waits.len() as f64 * share).ceil() as usize;
+        waits.get(rank.saturating_sub(1)).copied().unwrap_or_default()
     }
 
     pub fn attainment(&self) -> f64 {

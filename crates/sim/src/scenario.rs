@@ -5,7 +5,7 @@ use tailwise_emulator::{InvalidProfile, Profile};
 use tailwise_scheduler::{
     CacheSize, Capacity, Context, Rules, ServedModel, Settings, Slots, TenantRules, Tuning,
 };
-use tailwise_workload::Trace;
+use tailwise_workload::{Conversations, Trace};
 
 use crate::Results;
 use crate::world::World;
@@ -42,9 +42,32 @@ pub struct Clients {
     pub think_time: Duration,
 }
 
+/// Each works through one conversation after another, and sends a turn when its tool has run.
+#[derive(Clone, Debug)]
+pub struct Agents {
+    pub count: usize,
+    pub conversations: Conversations,
+    /// The median time between a reply and the next turn, and the deviation of its logarithm.
+    pub pause: Duration,
+    pub pause_spread: f64,
+    /// No turn is sent after this.
+    pub duration: Duration,
+    pub names_sessions: bool,
+}
+
+impl Agents {
+    /// They pause for 2 s, name their sessions, and work for ten minutes.
+    pub fn new(count: usize, conversations: Conversations) -> Self {
+        let (pause, duration) = (Duration::from_secs(2), Duration::from_secs(600));
+        Self { count, conversations, pause, pause_spread: 0.0, duration, names_sessions: true }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Tenant {
     pub trace: Trace,
+    /// They send their turns beside the trace's calls.
+    pub agents: Option<Agents>,
     pub rules: TenantRules,
     /// These two replace the scenario's.
     pub slo: Option<Slo>,
@@ -53,7 +76,12 @@ pub struct Tenant {
 
 impl Tenant {
     pub fn new(trace: Trace) -> Self {
-        Self { trace, rules: TenantRules::default(), slo: None, on_overload: None }
+        Self { trace, agents: None, rules: TenantRules::default(), slo: None, on_overload: None }
+    }
+
+    pub fn of_agents(agents: Agents) -> Self {
+        let trace = Trace { block_tokens: agents.conversations.block_tokens, calls: Vec::new() };
+        Self { agents: Some(agents), ..Self::new(trace) }
     }
 }
 
@@ -94,6 +122,7 @@ impl Scenario {
             on_overload: OnOverload::Defer,
             settings: Settings {
                 queue_timeout: Duration::from_secs(60),
+                max_hold: Duration::from_secs(210),
                 max_queue: 16_384,
                 max_attempts: 3,
                 max_prefix_blocks: 65_536,

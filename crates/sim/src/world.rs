@@ -1,5 +1,6 @@
 //! The event loop: it plays the gateway between the scheduler and the engines.
 
+mod agents;
 mod arrivals;
 mod incidents;
 
@@ -14,11 +15,10 @@ use tailwise_scheduler::{
     BackendId, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Scheduler, Served,
     TenantId, Ticket,
 };
-use tailwise_workload::Call;
 
 use crate::scenario::discovered;
 use crate::{Fate, Results, Scenario, Tenant, prompts};
-use arrivals::Arrivals;
+use arrivals::{Arrival, Arrivals};
 
 /// From a decision to the engine, as over a local network.
 const DISPATCH_DELAY: Duration = Duration::from_micros(200);
@@ -29,9 +29,7 @@ const OUTSIDE: u64 = 1 << 40;
 pub(crate) struct World<'a> {
     scenario: &'a Scenario,
     tenants: &'a [Tenant],
-    /// In order of arrival, each with its tenant.
-    calls: Vec<(usize, &'a Call)>,
-    arrivals: Arrivals,
+    arrivals: Arrivals<'a>,
     tenant_loads: Vec<Load>,
     rng: fastrand::Rng,
     now: Moment,
@@ -39,7 +37,7 @@ pub(crate) struct World<'a> {
     pool: PoolId,
     machines: Vec<Machine>,
     fates: Vec<Fate>,
-    live: Vec<Option<Live>>,
+    live: Vec<Option<Live<'a>>>,
     by_ticket: HashMap<Ticket, usize>,
     departures: BTreeSet<(Moment, usize)>,
     next_load_report: Moment,
@@ -60,7 +58,8 @@ struct Load {
     peak: u32,
 }
 
-struct Live {
+struct Live<'a> {
+    arrival: Arrival<'a>,
     ticket: Ticket,
     streams: bool,
     progress: Progress,
@@ -84,17 +83,13 @@ impl<'a> World<'a> {
             scheduler.describe(Moment::ORIGIN, BackendId(index), capacity, vec![(pool, offer)]);
             scheduler.probe_passed(Moment::ORIGIN, BackendId(index));
         }
-        let mut calls = Vec::new();
         for (index, tenant) in tenants.iter().enumerate() {
             scheduler.set_tenant(Moment::ORIGIN, tenant_id(index), tenant.rules);
-            calls.extend(tenant.trace.calls.iter().map(|call| (index, call)));
         }
-        calls.sort_by_key(|(_, call)| call.at);
         Ok(Self {
             scenario,
             tenants,
-            calls,
-            arrivals: Arrivals::new(scenario.clients, scenario.seed),
+            arrivals: Arrivals::new(scenario, tenants),
             tenant_loads: vec![Load::default(); tenants.len()],
             rng,
             now: Moment::ORIGIN,
@@ -112,9 +107,8 @@ impl<'a> World<'a> {
 
     pub fn run(mut self) -> Results {
         let mut events = Vec::new();
-        while self.fates.len() < self.calls.len() || !self.by_ticket.is_empty() {
-            let arrival =
-                self.calls.get(self.fates.len()).and_then(|(_, call)| self.arrivals.next(call));
+        while self.arrivals.next_at().is_some() || !self.by_ticket.is_empty() {
+            let arrival = self.arrivals.next_at();
             let steps = self.machines.iter().filter_map(|it| it.engine.as_ref()?.next_deadline());
             let departure = self.departures.first().copied();
             let tick = self.scheduler.next_tick();
@@ -131,8 +125,9 @@ impl<'a> World<'a> {
                 .drain(..)
                 .filter(|event| event.id < OUTSIDE)
                 .for_each(|event| self.observe(event));
-            if let Some(at) = arrival.filter(|at| *at <= self.now) {
-                self.arrive(at);
+            let due = arrival.filter(|at| *at <= self.now);
+            if let Some(arrival) = due.and_then(|at| self.arrivals.take(at)) {
+                self.arrive(arrival);
             }
             if let Some((_, index)) = departure.filter(|(at, _)| *at <= self.now) {
                 self.departures.pop_first();
@@ -170,20 +165,18 @@ impl<'a> World<'a> {
         }
     }
 
-    fn arrive(&mut self, at: Moment) {
-        self.arrivals.sent(at);
+    fn arrive(&mut self, arrival: Arrival<'a>) {
         let index = self.fates.len();
         for (_, incident) in self.scenario.incidents.iter().filter(|(at, _)| *at == index) {
             self.suffer(*incident);
         }
-        let (owner, call) = self.calls[index];
+        let Arrival { at, tenant: owner, ref call, block_tokens, session, .. } = arrival;
         let tenant = &self.tenants[owner];
         for machine in self.machines.iter_mut().filter(|it| it.outside_share > 0.0) {
             if let Some(engine) =
                 machine.engine.as_mut().filter(|_| self.rng.f64() < machine.outside_share)
             {
-                let mut stranger =
-                    prompts::for_engine(OUTSIDE + index as u64, call, tenant.trace.block_tokens);
+                let mut stranger = prompts::for_engine(OUTSIDE + index as u64, call, block_tokens);
                 stranger.block_hashes.clear();
                 let _ = engine.submit(self.now, stranger);
             }
@@ -197,25 +190,17 @@ impl<'a> World<'a> {
             on_overload: tenant.on_overload.unwrap_or(self.scenario.on_overload),
             arrived: self.now,
             endpoint: Endpoint::Chat,
-            prompt: Arc::new(prompts::for_gateway(call, tenant.trace.block_tokens)),
+            prompt: Arc::new(prompts::for_gateway(call, block_tokens)),
             max_output: None,
             allows_truncation: false,
             choices: 1,
             streams,
-            session: None,
+            session,
             scope: Default::default(),
             progress: progress.clone(),
         };
         let ticket = self.scheduler.submit(self.now, request);
         self.by_ticket.insert(ticket, index);
-        self.live.push(Some(Live {
-            ticket,
-            streams,
-            progress,
-            running_on: None,
-            first_token: None,
-            tokens: 0,
-        }));
         self.fates.push(Fate {
             tenant: owner,
             arrived: at.since(Moment::ORIGIN),
@@ -234,6 +219,15 @@ impl<'a> World<'a> {
             slo,
             backend_slowed: false,
         });
+        self.live.push(Some(Live {
+            arrival,
+            ticket,
+            streams,
+            progress,
+            running_on: None,
+            first_token: None,
+            tokens: 0,
+        }));
         if self.rng.f64() < self.scenario.cancelling {
             let longest_stay = self.scenario.rules.slo.ttft.unwrap_or(LOAD_REPORT_PERIOD);
             self.departures.insert((self.now + longest_stay.mul_f64(self.rng.f64()), index));
@@ -270,9 +264,9 @@ impl<'a> World<'a> {
         fate.predicted_ttft = Some(fate.held + placement.prediction.ttft);
         fate.backend_slowed =
             self.scheduler.learnt_about(placement.backend).any(|learnt| learnt.slowed);
-        let (owner, call) = self.calls[index];
-        let request =
-            prompts::for_engine(index as u64, call, self.tenants[owner].trace.block_tokens);
+        let Some(live) = &mut self.live[index] else { return };
+        let Arrival { tenant: owner, ref call, block_tokens, .. } = live.arrival;
+        let request = prompts::for_engine(index as u64, call, block_tokens);
         let delay = *self.scenario.delays.get(placement.backend.0).unwrap_or(&DISPATCH_DELAY);
         match machine.engine.as_mut().map(|engine| engine.submit(self.now + delay, request)) {
             None => self.scheduler.retry(self.now, ticket, Failure::Unreachable),
@@ -285,9 +279,7 @@ impl<'a> World<'a> {
                     load.now += 1;
                     load.peak = load.peak.max(load.now);
                 }
-                if let Some(live) = &mut self.live[index] {
-                    live.running_on = Some(placement.backend.0);
-                }
+                live.running_on = Some(placement.backend.0);
             }
         }
     }
@@ -335,7 +327,7 @@ impl<'a> World<'a> {
                 .filter(|_| outcome != Outcome::Ok)
                 .map(|engine| engine.cancel(index as u64));
         }
-        self.arrivals.answered(self.now);
+        self.arrivals.answered(self.now, &live.arrival, outcome);
         self.by_ticket.remove(&live.ticket);
         self.scheduler.finish(self.now, live.ticket, ending);
         let fate = &mut self.fates[index];
@@ -356,11 +348,9 @@ impl<'a> World<'a> {
         {
             let tells = matches!(profile.engine, EngineKind::Vllm | EngineKind::LlamaCpp);
             if let Some(load) = machine.engine.as_ref().filter(|_| tells).map(Engine::load) {
-                self.scheduler.load_reported(
-                    self.now,
-                    BackendId(index),
-                    (load.running + load.waiting) as u32,
-                );
+                let (running, waiting) = (load.running as u32, load.waiting as u32);
+                let load = tailwise_scheduler::Load { running, waiting };
+                self.scheduler.load_reported(self.now, BackendId(index), load);
             }
         }
     }

@@ -27,8 +27,7 @@ impl Batch {
 
     pub fn add_prefill(&mut self, depth: u32, tokens: u32) {
         self.tokens += tokens;
-        let mean_depth = f64::from(depth) + f64::from(tokens) / 2.0;
-        self.weighted_prefill += f64::from(tokens) * (1.0 + mean_depth / DOUBLING_DEPTH);
+        self.weighted_prefill += weighted(depth, tokens);
     }
 
     pub fn duration(&self, profile: &Profile, rng: &mut fastrand::Rng) -> Duration {
@@ -48,4 +47,17 @@ impl Batch {
         let stretch = 1.0 + profile.noise * (rng.f64() - rng.f64());
         Duration::from_nanos((ms * stretch * 1e6) as u64)
     }
+}
+
+impl Profile {
+    /// The time to prefill `tokens` that follow `cached` ones.
+    pub fn prefill_seconds(&self, cached: u32, tokens: u32) -> f64 {
+        weighted(cached, tokens) / self.prefill_tokens_per_s
+    }
+}
+
+/// How many tokens at the start of a prompt cost as much as `tokens` from this `depth` on.
+fn weighted(depth: u32, tokens: u32) -> f64 {
+    let mean_depth = f64::from(depth) + f64::from(tokens) / 2.0;
+    f64::from(tokens) * (1.0 + mean_depth / DOUBLING_DEPTH)
 }

@@ -36,6 +36,8 @@ struct Entry {
     pins: u32,
     /// The index's count of prompts when it was last used.
     last_prompt: u32,
+    /// A request with this block has run to its end, so the engine really has it.
+    is_confirmed: bool,
 }
 
 impl Entry {
@@ -106,8 +108,8 @@ impl PrefixIndex {
             let tokens = end_of(block, prompt_tokens).saturating_sub(start);
             let entry = self.entries.touch(block.hash);
             // An earlier reply is now part of the prompt, whose later blocks count its tokens.
-            let new =
-                Entry { tokens, reply_tokens: 0, pins: entry.pins + 1, last_prompt: self.prompts };
+            let (pins, last_prompt) = (entry.pins + 1, self.prompts);
+            let new = Entry { tokens, reply_tokens: 0, pins, last_prompt, ..*entry };
             let old = std::mem::replace(entry, new);
             self.update_totals(old, new);
         }
@@ -126,6 +128,7 @@ impl PrefixIndex {
                     reply_tokens: reply_tokens.max(entry.reply_tokens),
                     pins: entry.pins.saturating_sub(1),
                     last_prompt: self.prompts,
+                    is_confirmed: true,
                 };
                 let old = std::mem::replace(entry, new);
                 self.update_totals(old, new);
@@ -134,12 +137,18 @@ impl PrefixIndex {
         self.evict(bounds);
     }
 
-    /// Takes back blocks that the engine never computed.
-    pub fn remove(&mut self, blocks: &[Block]) {
-        for block in blocks {
-            if let Some(old) = self.entries.remove(block.hash) {
-                self.update_totals(old, Entry::default());
+    /// A request has ended before the engine computed its prompt. The blocks that it alone put here go.
+    pub fn take_back(&mut self, blocks: &[Block]) {
+        for block in blocks.iter().rev() {
+            let Some(&old) = self.entries.peek(block.hash) else { continue };
+            let mut new = Entry { pins: old.pins.saturating_sub(1), ..old };
+            if new.pins > 0 || new.is_confirmed {
+                *self.entries.touch(block.hash) = new;
+            } else {
+                self.entries.remove(block.hash);
+                new = Entry::default();
             }
+            self.update_totals(old, new);
         }
     }
 
@@ -250,6 +259,16 @@ mod tests {
         assert_eq!(index.pinned_tokens(), 30);
         let overlap = index.overlap(&prompt("abcd").0, 40);
         assert_eq!((overlap.tokens, overlap.pinned_tokens), (30, 20));
+    }
+
+    #[test]
+    fn a_failed_request_takes_back_only_what_no_other_has_sent() {
+        let mut index = after(&["abcd", "abx", "ay"], ROOMY);
+        index.unpin(&prompt("ay").0, 0, ROOMY);
+        index.take_back(&prompt("abcd").0);
+        assert_eq!((cached(&index, "abcdq"), cached(&index, "abxq")), (20, 30));
+        index.take_back(&prompt("abx").0);
+        assert_eq!((cached(&index, "abxq"), index.pinned_tokens()), (10, 0));
     }
 
     #[test]

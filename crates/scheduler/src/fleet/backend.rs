@@ -15,6 +15,8 @@ use crate::model::{Completion, Parallelism, Room, Slots, Speed};
 const BACKOFF: Duration = Duration::from_millis(500);
 /// Requests that are sent closer together than this may reach the engine in either order.
 const REORDERING: Duration = Duration::from_millis(50);
+/// A first token is very late once it takes this many times the prediction.
+const LATE_FACTOR: f64 = 2.0;
 
 /// What a backend can run at once, for all of its models together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,6 +24,13 @@ pub struct Capacity {
     pub slots: Slots,
     /// Running requests must never hold more tokens than this between them.
     pub kv_limit: Option<u32>,
+}
+
+/// An engine's own count of its requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    pub running: u32,
+    pub waiting: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +58,7 @@ pub(crate) struct Backend {
     pub(super) kv_limit: Option<u32>,
     outside: OutsideLoad,
     /// How many of the requests in the ledger are other gateways'.
-    pub adopted: u32,
+    pub(super) adopted: u32,
     /// How many of its slots other gateways leave to this one, while they compete for them.
     pub allowance: Option<u32>,
     /// Interactive requests started since its last batch one.
@@ -111,9 +120,21 @@ impl Backend {
         self.in_flight().saturating_add(self.outside(now))
     }
 
+    /// Requests also wait in an engine for earlier prefills and for KV memory. If they wait although
+    /// those should be over and it `has_kv_room`, it has no more slots than it runs requests.
+    pub(super) fn load_reported(&mut self, now: Moment, load: Load, has_kv_room: bool) {
+        let is_due = |run: &&Run| {
+            now.seconds_after(run.timing.started + REORDERING) > LATE_FACTOR * run.expected_ttft
+        };
+        let due = self.ledger.runs().filter(is_due).count() as u32;
+        let is_full = has_kv_room && load.waiting > 0 && due > load.running;
+        self.parallelism.saw_report(now, load.running, is_full);
+        self.count_outside(now, load.running.saturating_add(load.waiting));
+    }
+
     /// Reports lag behind the ledger, so an excess counts only if it is over the ledger's peak since
     /// the last report, and shows twice in a row.
-    pub fn load_reported(&mut self, now: Moment, requests: u32) {
+    fn count_outside(&mut self, now: Moment, requests: u32) {
         /// A report lasts for this many intervals between reports, so that one may be missed.
         const INTERVALS: u32 = 2;
         /// The interval is unknown at first and after a gap, so the lifetime is bounded.
@@ -276,7 +297,11 @@ impl Backend {
         }
         self.starts_since_batch =
             if run.charge.is_batch { 0 } else { self.starts_since_batch.saturating_add(1) };
-        self.breaker.dispatched(now);
+        if run.is_adopted {
+            self.adopted += 1;
+        } else {
+            self.breaker.dispatched(now);
+        }
         self.ledger.start(now, ticket, run);
         self.outside.peak_in_flight = self.outside.peak_in_flight.max(self.in_flight());
     }
@@ -284,12 +309,11 @@ impl Backend {
     /// A first token that is very late, but on time if counted from another request's end, probably
     /// waited in the engine for that request's slot.
     pub(super) fn first_token(&mut self, now: Moment, ticket: Ticket) {
-        /// A first token is very late once it takes this many times the prediction.
-        const LATE_FACTOR: f64 = 2.0;
-
-        self.last_output = now;
         self.ledger.first_token(now, ticket);
         let Some(run) = self.ledger.run_mut(ticket) else { return };
+        if !run.is_adopted {
+            self.last_output = now;
+        }
         let (started, late) = (run.timing.started, LATE_FACTOR * run.expected_ttft);
         let slot_freed = self.last_served.ended;
         if slot_freed.seconds_after(started) > late && now.seconds_after(slot_freed) < late {
@@ -325,7 +349,7 @@ impl Backend {
     /// `horizon` is the slack, in seconds, above which a stream is not worth watching.
     pub(super) fn sample(&mut self, now: Moment, horizon: f64) {
         let advanced = self.ledger.sample(now, horizon);
-        if advanced.streams > 0 {
+        if advanced.has_own {
             (self.had_output, self.last_output) = (true, now);
         }
         self.parallelism.saw_streaming(now, advanced.concurrently);
@@ -365,13 +389,16 @@ impl Backend {
     }
 
     pub(super) fn served(&mut self, now: Moment, run: &Run) {
+        let first_token = run.timing.first_token.unwrap_or(run.timing.started);
+        self.last_served = LastServed { first_token, ended: now };
+        if run.is_adopted {
+            return;
+        }
         if self.health() == Health::Ejected {
             self.warm_up.begin(now);
         }
         self.warm_up.served();
         self.breaker.served();
         (self.had_output, self.last_output) = (true, now);
-        let first_token = run.timing.first_token.unwrap_or(run.timing.started);
-        self.last_served = LastServed { first_token, ended: now };
     }
 }

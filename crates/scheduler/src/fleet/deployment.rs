@@ -42,6 +42,8 @@ pub(crate) struct Deployment {
     /// The backend no longer lists the model. What was learnt is kept in case it returns.
     pub withdrawn: bool,
     pub index: PrefixIndex,
+    /// The prompt tokens of its running requests that are in the index.
+    pub(super) running_tokens: u64,
     pub(super) cache_scale: CacheScale,
     pub performance: Performance,
     pub utilization: Utilization,
@@ -61,6 +63,7 @@ impl Deployment {
             model,
             withdrawn: false,
             index: PrefixIndex::default(),
+            running_tokens: 0,
             cache_scale: CacheScale::AS_STATED,
             performance: Performance::new(is_one_engine),
             utilization: Utilization::default(),
@@ -106,13 +109,33 @@ impl Deployment {
     /// unknown.
     pub fn kv_free(&self, ledger: &Ledger, share: f64) -> f64 {
         let Some(stated) = self.model.kv_tokens else { return f64::INFINITY };
-        let used = match self.model.cache {
-            // Without a prefix cache, requests share no memory.
-            CacheSize::Tokens(0) => ledger.context(),
-            _ => (self.index.pinned_tokens() + ledger.output_tokens()) as f64,
-        };
-        // A cache that holds more than was stated shows that there is more memory.
-        f64::from(stated) * self.cache_scale.get().max(1.0) * share - used
+        self.real_size(stated) * share - self.kv_used(ledger)
+    }
+
+    /// The tokens that running requests hold on its backend, under any model name.
+    pub fn kv_used(&self, ledger: &Ledger) -> f64 {
+        // Without a prefix cache, requests share no memory.
+        let has_cache = self.model.cache != CacheSize::Tokens(0);
+        let shared = self.running_tokens.saturating_sub(self.index.pinned_tokens());
+        ledger.context() - if has_cache { shared as f64 } else { 0.0 }
+    }
+
+    /// How many tokens of conversations it can keep cached, unless that is only presumed.
+    pub fn memory(&self, backends: &[Backend]) -> Option<f64> {
+        match self.model.cache {
+            CacheSize::Tokens(0) => None,
+            CacheSize::PRESUMED if self.model.kv_tokens.is_none() => None,
+            CacheSize::Tokens(stated) => Some(self.real_size(stated)),
+            CacheSize::PerSlot => {
+                let slots = backends[self.backend.0].parallelism.slots()?;
+                Some(f64::from(slots) * f64::from(self.model.context.known()?))
+            }
+        }
+    }
+
+    /// A cache that holds more than was stated shows that there is more memory.
+    fn real_size(&self, stated: u32) -> f64 {
+        f64::from(stated) * self.cache_scale.get().max(1.0)
     }
 
     /// `blocks` is the gateway's own limit on the index.

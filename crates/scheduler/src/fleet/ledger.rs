@@ -20,11 +20,11 @@ pub(super) struct Run {
     /// Its deployment's index in the pool.
     pub deployment: usize,
     pub streams: bool,
+    /// Another gateway sent it, so it does not show whether this one can reach the backend.
+    pub is_adopted: bool,
     pub progress: Progress,
     /// Its progress at the last sample.
     pub sampled_chunks: u32,
-    /// The blocks of its prompt that the prefix index had before it.
-    pub cached_blocks: usize,
     pub reserved_kv: u32,
     /// For how long its prefill should keep others from starting.
     pub occupancy: f64,
@@ -100,8 +100,9 @@ impl Watched {
 /// The streams that advanced between two samples.
 #[derive(Default)]
 pub(super) struct Advanced {
-    pub streams: u32,
-    /// Those that had also begun before the first sample, and so certainly ran at the same time.
+    /// Whether one of them is this gateway's own.
+    pub has_own: bool,
+    /// Those that had begun before the first sample, and so certainly ran at the same time.
     pub concurrently: u32,
 }
 
@@ -215,8 +216,7 @@ impl Ledger {
 
         let (ahead, prefill) = (self.prefill_ahead(now), run.timing.prefill());
         self.advance(now);
-        let share_left = (ahead / self.pending_seconds.max(NANOSECOND)).min(1.0);
-        run.timing.prefill_ahead = self.pending.scaled(share_left);
+        run.timing.prefill_ahead = self.pending_left(now);
         (run.timing.batch_size, run.timing.batch_context) = (self.in_flight(), self.context());
         if let Some((oldest_ticket, oldest)) = self.runs.first_key_value()
             && oldest.timing.first_token.is_some()
@@ -305,7 +305,7 @@ impl Ledger {
         for (ticket, run) in &mut self.runs {
             let chunks = run.progress.get();
             if chunks > run.sampled_chunks {
-                advanced.streams += 1;
+                advanced.has_own |= !run.is_adopted;
                 advanced.concurrently += u32::from(run.sampled_chunks > 0);
                 self.output_tokens += u64::from(chunks - run.sampled_chunks);
                 run.sampled_chunks = chunks;
@@ -346,11 +346,19 @@ impl Ledger {
         };
         let streams = mean(now.stream_seconds - then.stream_seconds, self.in_flight().into());
         let context = mean(now.context_seconds - then.context_seconds, self.context());
+        // Without streams, each prefill is in the totals from its dispatch, though it may still wait.
+        let undone = if self.awaited == 0 { self.pending_left(now.as_of) } else { Work::default() };
         DecodePeriod {
             seconds,
             mean_step: Work::decode(1.0, streams, context),
-            prefill: now.prefill - then.prefill,
+            prefill: now.prefill - then.prefill - undone,
         }
+    }
+
+    /// The part of the pending prefill that should still be to do.
+    fn pending_left(&self, now: Moment) -> Work {
+        let share = self.prefill_ahead(now) / self.pending_seconds.max(NANOSECOND);
+        self.pending.scaled(share.min(1.0))
     }
 
     fn end_prefill(&mut self, now: Moment, run: &Run) {

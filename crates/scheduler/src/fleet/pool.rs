@@ -29,6 +29,8 @@ pub(crate) struct Pool {
     /// Moving averages over the requests that were dispatched.
     pub mean_prefill: Work,
     pub mean_prompt_tokens: f64,
+    /// A moving average of the utilization that those requests found on their backends.
+    pub utilization: f64,
     /// A moving average of the time that a request spends on a backend.
     pub service_time: Duration,
     pub dispatches: u64,
@@ -52,6 +54,7 @@ impl Pool {
             lengths: ReplyLengths::default(),
             mean_prefill: Work::prefill(0, PRIOR_PROMPT_TOKENS),
             mean_prompt_tokens: PRIOR_PROMPT_TOKENS.into(),
+            utilization: 0.0,
             service_time: Duration::ZERO,
             dispatches: 0,
             tpot_lapses_at: 0,
@@ -114,8 +117,12 @@ impl Pool {
 
     /// The TPOT target in seconds; `None` while no request is judged by it.
     pub fn tpot_target(&self) -> Option<f64> {
-        let is_in_use = self.dispatches < self.tpot_lapses_at;
-        self.rules.slo.tpot.filter(|_| is_in_use).map(|target| target.as_secs_f64())
+        self.rules.slo.tpot.filter(|_| self.has_streams()).map(|target| target.as_secs_f64())
+    }
+
+    /// Whether any of its recent requests has streamed.
+    pub fn has_streams(&self) -> bool {
+        self.dispatches < self.tpot_lapses_at
     }
 
     /// A mean request's tokens, prompt and reply together.
@@ -159,6 +166,27 @@ impl Pool {
         measured.min_by(|one, other| one.seconds(work).total_cmp(&other.seconds(work)))
     }
 
+    /// The speed to plan with for a deployment that has timed only a few whole replies. Those do not
+    /// tell prefill from decode, so like backends would seem unlike. Unless it is clearly different,
+    /// it is taken to be as fast as the one that has been timed most.
+    pub fn presumed_speed<'a>(&'a self, own: &'a Speed) -> &'a Speed {
+        /// From this many samples on, the deployment's own fit is the better guess.
+        const FEW_SAMPLES: u32 = 25;
+        /// A mean request takes this many times as long on one of two backends that clearly differ.
+        const CLEAR_RATIO: f64 = 2.5;
+
+        if own.samples >= FEW_SAMPLES || self.has_streams() {
+            return own;
+        }
+        let decode = Work::decode(self.lengths.mean, 1.0, self.mean_prompt_tokens);
+        let seconds = |speed: &Speed| speed.seconds(Work::REQUEST + self.mean_prefill + decode);
+        let is_alike = |other: &&Speed| {
+            (1.0 / CLEAR_RATIO..CLEAR_RATIO).contains(&(seconds(own) / seconds(other)))
+        };
+        let best_known = self.listed().map(Deployment::speed).max_by_key(|speed| speed.samples);
+        best_known.filter(is_alike).unwrap_or(own)
+    }
+
     /// How many dispatches have gone elsewhere since the deployment was last chosen.
     pub fn times_passed_over(&self, deployment: usize) -> u64 {
         self.dispatches - self.deployments[deployment].last_used
@@ -175,6 +203,8 @@ impl Pool {
         const TPOT_LIFETIME: u64 = 500;
         /// The mean request is averaged over this many dispatches, as prompts vary widely.
         const MEAN_WINDOW: u64 = 100;
+        /// In dispatches. Each deployment's figure is already an average over time.
+        const UTILIZATION_WINDOW: f64 = 16.0;
 
         let is_stale = self.times_passed_over(chosen.deployment) >= Self::DISPATCHES_UNTIL_STALE;
         self.dispatches += 1;
@@ -193,9 +223,10 @@ impl Pool {
         let window = self.recent_window();
         let deployment = &mut self.deployments[chosen.deployment];
         deployment.last_used = self.dispatches;
-        if deployment.speed().is_measured() {
-            deployment.utilization.add(now, window, estimate.prefill, estimate.work);
-        }
+        let found = deployment.utilization.at(now, window).total;
+        self.utilization += (found - self.utilization) / UTILIZATION_WINDOW;
+        // Also before its speed is measured, or it would look idle until its first reply.
+        deployment.utilization.add(now, window, estimate.prefill, estimate.work);
         if is_stale {
             deployment.performance.speed.mark_stale();
         }

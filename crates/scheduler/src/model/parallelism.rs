@@ -2,7 +2,7 @@
 //!
 //! A guessed slot count would confirm itself if it were a hard cap. So under a backlog one extra
 //! request is sent now and then, as a probe, and the count rises when requests are seen to overlap.
-//! An engine that states no count is given one once requests are seen to queue inside it.
+//! An engine that states no count is given one once requests are seen or said to queue inside it.
 
 use std::time::Duration;
 
@@ -33,6 +33,8 @@ pub(crate) struct Parallelism {
     pub declared: Slots,
     /// The slot count that was observed; zero until there is one.
     pub learnt: u32,
+    /// That count rests on the engine's report of a queue, and on nothing else.
+    is_from_report: bool,
     /// How many requests were running the last two times that one had to wait in the engine.
     queued_behind: [u32; 2],
     peak: Peak,
@@ -83,7 +85,9 @@ impl Parallelism {
     pub fn saw_at_once(&mut self, requests: u32) {
         if self.slots().is_some_and(|slots| requests > slots) {
             let Self { declared, peak, .. } = *self;
-            *self = Self { declared, peak, learnt: requests, ..Self::default() };
+            // An engine's slots do not change, so its queue had some other cause.
+            let learnt = if self.is_from_report { 0 } else { requests };
+            *self = Self { declared, peak, learnt, ..Self::default() };
         }
     }
 
@@ -97,6 +101,15 @@ impl Parallelism {
         self.saw_at_once(streams);
     }
 
+    /// The engine says that it runs this many requests, and whether others wait for a slot.
+    pub fn saw_report(&mut self, now: Moment, running: u32, is_full: bool) {
+        self.saw_streaming(now, running);
+        if is_full && running > 0 && running >= self.peak.streams && self.slots().is_none() {
+            (self.learnt, self.is_from_report) = (running, true);
+            self.postpone_probe(now);
+        }
+    }
+
     /// A request started only when another ended, and `running` requests then ran. Full KV memory
     /// has the same effect, but not at the same count three times in a row.
     pub fn saw_queueing(&mut self, now: Moment, running: u32) {
@@ -104,7 +117,7 @@ impl Parallelism {
         self.queued_behind = [running, before[0]];
         let is_consistent = before == [running; 2] && running >= self.peak.streams;
         if is_consistent && (self.slots().is_none() || running < self.learnt) {
-            self.learnt = running;
+            (self.learnt, self.is_from_report) = (running, false);
             self.postpone_probe(now);
         }
     }

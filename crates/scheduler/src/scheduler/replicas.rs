@@ -33,8 +33,8 @@ impl Scheduler {
         let job = self.jobs.entry(ticket).or_insert(Job::new(ticket, request));
         job.is_adopted = true;
         self.tenants.adopt(now, &mut job.claim, charge);
+        self.open_turn(now, ticket);
         self.occupy(now, ticket, selection);
-        self.fleet.backend_mut(backend).adopted += 1;
         Some(ticket)
     }
 

@@ -347,7 +347,11 @@ impl Driver {
                     learnt.map(|old| self.scheduler.restore(added, pool, &old.knowledge));
                 self.note(restored);
             }
-            17..24 => self.scheduler.load_reported(now, id, number),
+            17..24 => self.scheduler.load_reported(
+                now,
+                id,
+                Load { running: number - number / 3, waiting: number / 3 },
+            ),
             24..40 => {
                 let backend_waits = self.scheduler.allow_backend(now, id, number);
                 let tenant_waits = self.scheduler.allow_tenant(now, tenant, number);

@@ -10,6 +10,7 @@ use tailwise_scheduler::*;
 
 pub const SETTINGS: Settings = Settings {
     queue_timeout: Duration::from_secs(60),
+    max_hold: Duration::from_secs(210),
     max_queue: 100,
     max_attempts: 3,
     max_prefix_blocks: 65_536,

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::panic)]
 
+mod admission;
 mod decisions;
 mod eligibility;
 mod fleet;

@@ -99,3 +99,30 @@ fn a_denial_does_not_extend_the_time_in_the_queue() {
     fleet.pass(11.0);
     assert!(matches!(fleet.refusal(waiting), Refusal::QueueTimeout { .. }));
 }
+
+#[test]
+fn a_peers_replies_do_not_show_that_this_gateway_can_reach_the_backend() {
+    let peer_is_served = |fleet: &mut Fleet| {
+        let request = fleet.request(10);
+        let progress = request.progress.clone();
+        let ticket = fleet.scheduler.adopt(fleet.now, request, BackendId(0), None).unwrap();
+        fleet.scheduler.first_token(fleet.now, ticket);
+        progress.set(5);
+        fleet.pass(0.3);
+        fleet.finish(ticket);
+    };
+    let mut resets = Fleet::alike(Policy::Slo, 1, Capacity::default());
+    for _ in 0..3 {
+        let own = resets.send(10);
+        resets.scheduler.finish(resets.now, own, Ending::Broken(Failure::Fault));
+        peer_is_served(&mut resets);
+    }
+    assert_eq!(resets.status(0).health, Health::Ejected);
+
+    let mut hangs = Fleet::alike(Policy::Slo, 1, Capacity::default());
+    for _ in 0..3 {
+        peer_is_served(&mut hangs);
+        hangs.scheduler.probe_timed_out(hangs.now, BackendId(0));
+    }
+    assert_eq!(hangs.status(0).health, Health::Down);
+}

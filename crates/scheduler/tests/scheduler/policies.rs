@@ -69,7 +69,9 @@ fn a_named_session_stays_put_without_a_shared_prefix() {
 #[test]
 fn least_requests_counts_traffic_that_the_gateway_did_not_send() {
     let mut fleet = Fleet::alike(Policy::LeastRequests, 3, Capacity::default());
-    (0..2).for_each(|_| fleet.scheduler.load_reported(fleet.now, BackendId(0), 3));
+    (0..2).for_each(|_| {
+        fleet.scheduler.load_reported(fleet.now, BackendId(0), Load { running: 2, waiting: 1 })
+    });
     let tickets = [10; 9].map(|tokens| fleet.send(tokens));
     assert_eq!(shares(tickets.map(|ticket| fleet.backend(ticket).unwrap())), [1, 4, 4]);
 }
@@ -81,7 +83,7 @@ fn a_load_report_lasts_until_the_next_is_overdue() {
         let mut fleet = Fleet::alike(Policy::LeastRequests, 2, Capacity::default());
         for _ in 0..2 {
             fleet.pass(period);
-            fleet.scheduler.load_reported(fleet.now, BackendId(0), 3);
+            fleet.scheduler.load_reported(fleet.now, BackendId(0), Load { running: 2, waiting: 1 });
         }
         let outside = [counted, forgotten - counted].map(|seconds| {
             fleet.pass(seconds);
@@ -120,4 +122,22 @@ fn a_large_pool_keeps_conversations_and_finds_its_last_free_slot() {
     let mut used: Vec<_> = tickets.into_iter().filter_map(|ticket| fleet.backend(ticket)).collect();
     used.sort_unstable();
     assert_eq!(used, (0..100).collect::<Vec<_>>());
+}
+
+#[test]
+fn an_engines_own_queue_shows_its_slots_until_it_runs_more() {
+    let mut fleet = Fleet::alike(Policy::Slo, 1, Capacity::default());
+    let report = |fleet: &mut Fleet, running, waiting| {
+        fleet.scheduler.load_reported(fleet.now, BackendId(0), Load { running, waiting });
+        fleet.status(0).slots
+    };
+    for _ in 0..8 {
+        let request = Request { streams: false, ..fleet.request(1000) };
+        fleet.submit(request);
+    }
+    assert_eq!(report(&mut fleet, 2, 6), None, "they may wait for the prefills ahead");
+    fleet.pass(10.0);
+    assert_eq!(report(&mut fleet, 4, 4), Some(4));
+    assert_eq!(report(&mut fleet, 5, 3), Some(5));
+    assert_eq!(report(&mut fleet, 8, 0), None);
 }

@@ -13,6 +13,7 @@ use tailwise_core::{OnOverload, Policy, Record, Slo};
 use tailwise_workload::Recording;
 
 use super::{Fitted, Fleet, SUPPORTED_SHARE, sweep};
+use crate::ceiling;
 use candidate::{Beyond, Candidate, Candidates};
 use replay::{Replay, is_refused};
 
@@ -46,12 +47,14 @@ pub struct Change {
 #[derive(Serialize)]
 pub struct Forecast {
     backends: Vec<Backend>,
-    /// Requests a second, as are the next three.
+    /// Requests a second, as are the next four.
     recorded_rate: f64,
     pub rate: f64,
     /// `None` here and below is a figure that the records do not support.
     pub capacity: Option<f64>,
     pub capacity_at_least: Option<f64>,
+    /// What no router could beat, if the traffic had no bursts. It is given with `capacity`.
+    pub ceiling: Option<f64>,
     pub holds: Option<bool>,
     recorded: Row,
     /// The recorded traffic on the recorded fleet, simulated.
@@ -123,6 +126,7 @@ impl History {
             rate: recorded_rate * change.scale,
             capacity: None,
             capacity_at_least: None,
+            ceiling: None,
             holds: None,
             errors: COMPARED.map(|(field, _, pick)| (field, error(pick))).into(),
             forecast: None,
@@ -186,6 +190,11 @@ impl Forecast {
         };
         self.capacity_at_least = Some(least);
         self.capacity = (is_whole && least >= SUPPORTED_SHARE * most).then_some(least.max(most));
+        // A replay that ends with work undone can come out slightly over a steady state's ceiling.
+        self.ceiling = self
+            .capacity
+            .filter(|capacity| *capacity > 0.0)
+            .and_then(|capacity| Some(ceiling(&hopeful.fleet, slo, &replay.trace)?.max(capacity)));
 
         let run = |beyond| replay.records(&scenario(beyond), self.rate, false);
         let records = run(Beyond::Concurrency)?;

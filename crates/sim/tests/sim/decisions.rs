@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use tailwise_core::{OnOverload, Policy, Priority, Slo};
 use tailwise_scheduler::{Share, TenantRules};
-use tailwise_sim::{Incident, Results, Scenario, Tenant};
-use tailwise_workload::{Pattern, Trace};
+use tailwise_sim::{Agents, Incident, Results, Scenario, Tenant};
+use tailwise_workload::{Conversations, Pattern, Trace};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{run, scenario};
@@ -89,6 +89,8 @@ fn the_same_seeds_give_the_stored_decisions() {
         end_to_end.rules.slo = Slo { ttft: None, e2e, ..Slo::default() };
         note(format!("end to end, {on_overload}"), run(&end_to_end, Pattern::Chat, 600, 20.0));
     }
+    let agents = Agents::new(40, Conversations::generate(100, 131_072, 0));
+    note("40 agents".into(), scenario("h100").run_tenants(&[Tenant::of_agents(agents)]).unwrap());
     let mut large = scenario("uniform");
     large.fleet = vec![large.fleet[0]; 40];
     note("40 backends".into(), run(&large, Pattern::Chat, 1000, 100.0));

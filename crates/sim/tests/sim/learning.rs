@@ -1,6 +1,8 @@
+use std::time::Duration;
+
 use tailwise_core::{EngineKind, Outcome, Verdict};
 use tailwise_sim::{Fate, Incident, Scenario};
-use tailwise_workload::Pattern;
+use tailwise_workload::{Call, Pattern, Trace};
 
 use crate::{run, scenario, share};
 
@@ -49,6 +51,26 @@ fn outside_traffic_on_an_engine_is_steered_around() {
     let results = run(&Scenario { incidents, ..scenario("uniform") }, Pattern::NoReuse, 1200, 9.0);
     assert!(results.attainment() >= 0.99, "{}", results.attainment());
     assert!(share(results.scored(), |fate| fate.backend == Some(0)) < 0.06);
+}
+
+/// Their metrics show the queue, where replies of one length that do not stream show nothing.
+#[test]
+fn an_engine_with_few_hidden_slots_is_not_sent_more_than_it_runs() {
+    for streaming in [0.0, 1.0] {
+        let mut two = Scenario { streaming, warm_up: 0, ..scenario("uniform") };
+        two.fleet.truncate(2);
+        two.fleet[0].slots = 4;
+        let call = |nth: u64| Call {
+            at: Duration::from_secs(nth) / 6,
+            input_tokens: 50,
+            output_tokens: 1500,
+            block_ids: vec![nth],
+        };
+        let results =
+            two.run(&Trace { block_tokens: 64, calls: (0..180).map(call).collect() }).unwrap();
+        assert_eq!(results.believed_slots, [Some(4), None], "{streaming}");
+        assert!(results.peak_in_flight[0] <= 12, "{streaming}: {:?}", results.peak_in_flight);
+    }
 }
 
 #[test]

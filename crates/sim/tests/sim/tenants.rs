@@ -115,7 +115,7 @@ fn a_tenant_with_a_tighter_slo_gets_it_beside_a_flood() {
 
 /// Over several seeds, as one burst can decide a single run.
 #[test]
-fn splitting_the_same_traffic_among_tenants_costs_under_a_tenth_of_capacity() {
+fn splitting_the_same_traffic_among_tenants_costs_under_three_percent_of_capacity() {
     const RATE: f64 = 16.0;
     let attainment = |count: usize, rate: f64| {
         let of_seed = |seed| {
@@ -132,7 +132,7 @@ fn splitting_the_same_traffic_among_tenants_costs_under_a_tenth_of_capacity() {
     let alone = attainment(1, RATE);
     assert!(alone < 0.99, "the rate must be past the fleet's capacity: {alone}");
     for count in [2, 50] {
-        let split = attainment(count, 0.9 * RATE);
+        let split = attainment(count, 0.97 * RATE);
         assert!(split > alone, "{count}: {split} against {alone}");
     }
 }

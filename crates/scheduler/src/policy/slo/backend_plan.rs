@@ -146,7 +146,8 @@ impl<'a> Planner<'a> {
             streams_per_watched: ledger.streams_per_watched(),
         };
         plan.suspected_delay = plan.suspect_delay(view, deployment, backend);
-        plan.price = plan.price_at(utilization.total);
+        let pooled = tuning.price_pooling * (pool.utilization - utilization.total);
+        plan.price = plan.price_at(utilization.total + pooled);
         plan.watch_running(view, backend);
         plan
     }
@@ -155,7 +156,7 @@ impl<'a> Planner<'a> {
     fn speed_of(&mut self, deployment: &'a Deployment) -> &'a Speed {
         let (own, pool) = (deployment.speed(), self.view.pool);
         if own.is_measured() {
-            return own;
+            return pool.presumed_speed(own);
         }
         self.best_speed.get_or_insert_with(|| pool.best_speed()).unwrap_or(own)
     }

@@ -24,6 +24,8 @@ pub(crate) struct Demand {
     pub e2e_left: f64,
     /// If it is judged by one.
     pub tpot_target: Option<f64>,
+    /// For a reply that does not stream: the time that each token adds to its deadline.
+    pub time_per_token: Option<f64>,
     pub expected_output: f64,
     /// Infinite if it sets no limit.
     pub max_output: f64,
@@ -47,6 +49,11 @@ impl Demand {
             ttft_left: left(request.slo.ttft_target(prompt_tokens)).min(e2e_left),
             e2e_left,
             tpot_target: request.tpot_target(),
+            time_per_token: request
+                .slo
+                .tpot
+                .filter(|_| !request.streams && request.endpoint.generates())
+                .map(|target| target.as_secs_f64()),
             expected_output: pool.expected_output(request),
             max_output: request.max_output.map_or(f64::INFINITY, f64::from),
             is_deprioritized: queue.is_deprioritized(now, pool, request.tenant),
@@ -257,9 +264,13 @@ fn tpot_risk(demand: Demand, step: f64) -> f64 {
     demand.tpot_target.map_or(0.0, |target| chance_over(step, target, target / DEVIATION_DIVISOR))
 }
 
-/// The chance that the reply is too long to end within the end-to-end target.
+/// The chance that the reply is too long to end in time: within the end-to-end target, and if it
+/// does not stream, within the deadline that the other two targets give a reply of its length.
 fn e2e_risk(plan: &BackendPlan<'_>, demand: Demand, ttft: f64, tpot: f64) -> f64 {
-    let tokens_in_time = (demand.e2e_left - ttft) / tpot;
+    let mut tokens_in_time = (demand.e2e_left - ttft) / tpot;
+    if let Some(allowed) = demand.time_per_token.filter(|allowed| tpot > *allowed) {
+        tokens_in_time = tokens_in_time.min((demand.ttft_left - ttft) / (tpot - allowed));
+    }
     if tokens_in_time >= demand.max_output {
         0.0
     } else {

@@ -32,7 +32,7 @@ pub(super) fn lay_out(
             plans[candidate.deployment].book(candidate, estimate);
             selections.push(Some(selection));
         } else if let Some((longest, prefill)) = longest_prefill(waiters, &selections)
-            && f64::from(prefill) > view.tuning().yield_ratio * f64::from(candidate.uncached())
+            && prefill > candidate.uncached()
             && dropped.len() < MAX_RESTARTS
         {
             dropped.push(longest);

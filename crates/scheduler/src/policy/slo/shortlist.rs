@@ -22,8 +22,10 @@ pub(super) fn select(view: PoolView<'_>, job: &Job) -> Option<Selection> {
     if pool.deployments.len() <= MAX_SMALL_POOL || !view.queue.is_empty() {
         return None;
     }
-    let few = shortlist(pool, request).into_iter();
-    let eligibility = eligible_among(few, now, pool, backends, request, &job.attempts).ok()?;
+    let mut few = shortlist(pool, request);
+    few.retain(|deployment| view.has_memory_for(job, *deployment));
+    let eligibility =
+        eligible_among(few.into_iter(), now, pool, backends, request, &job.attempts).ok()?;
     if eligibility.has_drawbacks {
         return None;
     }

@@ -4,7 +4,7 @@ use super::backend_plan::BackendPlan;
 use super::cost::{self, Demand};
 use super::overload;
 use crate::decision::Refusal;
-use crate::fleet::{Candidate, candidates, eligible_among};
+use crate::fleet::{Candidate, Eligible, candidates, eligible_among};
 use crate::id::{TenantId, Ticket};
 use crate::job::Job;
 use crate::policy::{Choice, PoolView};
@@ -28,8 +28,12 @@ impl Waiter {
     pub fn new(view: PoolView<'_>, ticket: Ticket, job: &Job) -> Result<Self, Refusal> {
         let PoolView { now, pool, backends, .. } = view;
         let (request, all) = (&job.request, 0..pool.deployments.len());
-        let eligible =
+        let mut eligible =
             eligible_among(all, now, pool, backends, request, &job.attempts)?.deployments;
+        let has_memory = |eligible: &Eligible| view.has_memory_for(job, eligible.deployment);
+        if eligible.iter().any(has_memory) {
+            eligible.retain(has_memory);
+        }
         let prompt_tokens = eligible.first().map_or(0, |first| first.count.tokens);
         Ok(Self {
             ticket,

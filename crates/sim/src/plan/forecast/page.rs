@@ -54,8 +54,13 @@ impl Forecast {
             text: "Part of the forecast is withheld.".into(),
             evidence: why.clone(),
         });
-        let findings =
-            [Some(self.verdict()), self.refusals(), self.highest_rate(), Some(self.accuracy())];
+        let findings = [
+            Some(self.verdict()),
+            self.refusals(),
+            self.highest_rate(),
+            self.bound(),
+            Some(self.accuracy()),
+        ];
         page.findings = findings.into_iter().flatten().chain(withheld).collect();
         page
     }
@@ -108,6 +113,21 @@ impl Forecast {
             evidence: format!(
                 "That is {} times the recorded traffic, with the same bursts and lengths.",
                 figure(Some(rate / self.recorded_rate))
+            ),
+        })
+    }
+
+    fn bound(&self) -> Option<Finding> {
+        let (capacity, ceiling) = self.capacity.zip(self.ceiling)?;
+        Some(Finding {
+            kind: "ceiling",
+            text: format!(
+                "No routing could take it past about {} requests a second.",
+                figure(Some(ceiling))
+            ),
+            evidence: format!(
+                "That needs even arrivals, full batches and one shared cache. The capacity is {} of it.",
+                percent(capacity / ceiling)
             ),
         })
     }

@@ -49,7 +49,7 @@ fn a_distant_backends_delay_is_replayed() {
     let records = journal(&fleet, &traffic(100, 0).at_rate(0.3));
     let forecast = forecast(&records, &unchanged(&fleet));
     assert!(forecast.errors["ttft_p50"].unwrap().abs() < 0.1, "{:?}", forecast.errors);
-    assert_eq!(forecast.capacity, Some(0.0));
+    assert_eq!((forecast.capacity, forecast.ceiling), (Some(0.0), None));
     assert!(forecast.to_page().findings[1].evidence.contains("SLO attainment +0 points"));
 }
 
@@ -61,6 +61,7 @@ fn the_capacity_of_a_changed_mixed_fleet_is_within_15_percent() {
     let forecast = forecast(&journal(&fleet, &trace.at_rate(13.0)), &change);
     let changed = [0, 1, 1, 1, 3, 4, 5].map(|at| fleet.fleet[at]).into();
     let real = capacity(&Scenario { fleet: changed, ..fleet }, &trace, 20.0).unwrap();
+    assert!((real..1.6 * real).contains(&forecast.ceiling.unwrap()), "{:?}", forecast.ceiling);
     assert!(
         (forecast.capacity.unwrap() / real - 1.0).abs() < 0.15,
         "{:?} for {real}",
