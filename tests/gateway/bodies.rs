@@ -120,7 +120,7 @@ fn keys_and_hop_by_hop_headers_stop_at_the_gateway() {
 
     let sent = &mocks[0].posts()[0].head;
     for (name, _) in dropped {
-        assert_eq!(sent.header(name), None, "{name}");
+        assert_eq!(sent.header(name), (name == "accept-encoding").then_some("identity"), "{name}");
     }
     assert_eq!(sent.header("host"), Some(&*mocks[0].address.to_string()));
     assert_eq!(

@@ -1,4 +1,4 @@
-//! After the first token, a broken stream ends in an error event and is never retried.
+//! After the first token, a broken stream that no backend can resume ends in an error event.
 
 use crate::support::*;
 
@@ -83,4 +83,26 @@ fn a_slow_stream_that_lives_outlasts_every_timeout() {
         gateway.call(&stream("Hi")).body,
         [ROLE, &token("a").repeat(24), FINISH, DONE].concat()
     );
+}
+
+#[test]
+fn a_stream_that_never_ends() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, "");
+    mocks[0].answer(|mut call| {
+        call.begin(&token("one"));
+        while call.send(&"data: {}\n\n".repeat(5000)) {}
+    });
+    let error = gateway.call(&stream("Hi").with("max_tokens", 5)).error_event();
+    assert_has(error["message"].as_str().unwrap(), "far more events");
+
+    let mocks = Mock::fleet(["a"]);
+    let config =
+        "limits = { first_token_timeout = '2s', stream_idle_timeout = '2s', keep_alive = '1s' }";
+    let gateway = Gateway::over(&mocks, config);
+    mocks[0].answer(|mut call| {
+        call.begin(&token("one"));
+        wait_until("the gateway hangs up", || !call.send(&token("")));
+    });
+    assert_eq!(gateway.call(&stream("Hi")).error_event()["code"], "backend_timeout");
 }

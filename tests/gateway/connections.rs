@@ -125,30 +125,47 @@ fn connections_are_reused_on_both_sides() {
     assert!(opened < 10, "{opened} connections");
 }
 
-#[test]
-fn a_stale_socket_is_retried_on_the_same_backend_and_is_no_failure() {
-    let mocks = Mock::fleet(["a"]);
-    let (gateway, gate) = (Gateway::over(&mocks, "limits.max_attempts = 1"), Gate::on(&mocks));
-    let mut stale = 0;
-    wait_until("five sockets were stale", || {
-        let mut client = gateway.open(&chat("Hi"));
-        let mut call = gate.next();
-        let uses =
-            mocks[0].seen().iter().filter(|it| it.connection == call.seen.connection).count();
-        if uses > 1 {
-            if stale % 2 == 0 {
-                call.hang_up()
-            } else {
-                call.reset()
-            }
-            stale += 1;
-            call = gate.next();
+/// Breaks the next request that comes on a pooled connection. Returns how often the backend got that
+/// request, and the client's status.
+fn break_pooled(gateway: &Gateway, mock: &Mock, break_it: fn(Call)) -> (usize, u16) {
+    loop {
+        let gate = Gate::on(std::slice::from_ref(mock));
+        let (before, mut client) = (mock.posts().len(), gateway.open(&chat("Hi")));
+        let call = gate.next();
+        mock.answer(Call::ok);
+        if mock.seen().iter().filter(|it| it.connection == call.seen.connection).count() > 1 {
+            break_it(call);
+            let status = client.finish().status;
+            return (mock.posts().len() - before, status);
         }
         call.ok();
         client.finish().served_by();
-        stale == 5
-    });
-    assert_eq!(gateway.metric("failed_attempts_total"), 0.0);
+    }
+}
+
+#[test]
+fn a_stale_socket_is_retried_on_the_same_backend_and_is_no_failure() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, "limits.max_attempts = 1");
+    for break_it in [Call::hang_up, Call::reset] {
+        // On a slow machine the break may come too late to pass for a stale socket.
+        wait_until("it is sent again", || {
+            let failed = gateway.metric("failed_attempts_total");
+            break_pooled(&gateway, &mocks[0], break_it) == (2, 200)
+                && gateway.metric("failed_attempts_total") == failed
+        });
+    }
+}
+
+#[test]
+fn a_request_that_a_backend_has_worked_on_is_not_sent_again_past_max_attempts() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, "limits.max_attempts = 1");
+    let after_work = |call: Call| {
+        pause(600);
+        call.reset();
+    };
+    assert_eq!(break_pooled(&gateway, &mocks[0], after_work), (1, 502));
 }
 
 #[test]

@@ -108,3 +108,24 @@ fn a_request_id_that_is_not_a_plain_token_is_replaced() {
     assert!(ids[0] != ids[1] && ids.iter().all(|id| id.starts_with("req_")), "{ids:?}");
     assert_eq!(gateway.column("id", 2), json!(ids));
 }
+
+#[test]
+fn a_compressed_reply_and_a_redirect_are_named_for_what_they_are() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, "");
+    for (header, status, told) in [
+        ("content-encoding: gzip\r\n", 200, "compressed its reply with gzip"),
+        (
+            "location: https://llm.example/v1?key=secret\r\n",
+            301,
+            "redirect to https://llm.example/v1;",
+        ),
+    ] {
+        mocks[0].answer(move |call| call.reply_with(header, status, "?"));
+        let reply = gateway.call(&chat("Hi").header("accept-encoding", "gzip"));
+        reply.assert_error(502, "backend_error");
+        assert_has(&reply.body, told);
+        gateway.process.wait_for(told);
+    }
+    assert_eq!(mocks[0].posts()[0].head.header("accept-encoding"), Some("identity"));
+}

@@ -238,6 +238,21 @@ fn a_request_queued_in_an_arm_outlives_its_experiment() {
 }
 
 #[test]
+fn a_request_that_waits_for_an_arm_moves_when_that_is_stopped() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let gateway = Gateway::over(&mocks, &format!("backends.b.slots = 1\n{A_B}"));
+    let (gate, call, [mut running, mut queued]) = gateway.queue_in_new_arm(&mocks[1..]);
+    gateway.call_admin(&Request::post("/api/experiments/x/arms/new/stop", ""));
+    assert_eq!(queued.finish().served_by(), "a");
+    call.ok();
+    assert!(running.finish().served_by() == "b" && gate.is_empty());
+
+    mocks[1].answer(Call::ok);
+    gateway.call_admin(&Request::post("/api/experiments/x/arms/new/resume", ""));
+    assert!(gateway.routes(0..10).contains(&"new/b".into()));
+}
+
+#[test]
 fn clients_that_pick_their_arm_make_it_invalid() {
     let mocks = Mock::fleet(["a", "b"]);
     let routes = Gateway::over(&mocks, A_B).routes(0..120);

@@ -88,3 +88,15 @@ fn an_engines_preemptions_and_kv_use_reach_the_report() {
     );
     assert_has(&gateway.sandbox.run("report --format html", 0), "a runs out of KV memory.");
 }
+
+#[test]
+fn a_folder_and_its_backup_are_refused_and_not_counted_twice() {
+    let sandbox = Sandbox::written_by("version_3/data");
+    std::fs::create_dir(sandbox.path("backup")).unwrap();
+    std::fs::copy(sandbox.path(JOURNAL), sandbox.path("backup/journal.db")).unwrap();
+    sandbox.sql("DELETE FROM requests WHERE seq = 6");
+    for command in ["report", "export --format csv"] {
+        let said = sandbox.run(&format!("{command} --data-dir tailwise-data backup"), 1);
+        assert_has(&said, "hold the same requests");
+    }
+}

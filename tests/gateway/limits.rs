@@ -128,3 +128,43 @@ fn running_out_of_file_descriptors_is_survived_and_blamed_on_no_backend() {
     let log = gateway.process.output();
     assert!(!log.contains("backend is down") && !log.contains("ejected"), "{log}");
 }
+
+#[test]
+fn one_tenants_queue_of_large_bodies_leaves_room_for_anothers() {
+    let mocks = Mock::fleet(["a"]);
+    let config = "limits = { max_body = '1MB', max_buffered = '4MB' }\n\
+        tenants.bulk = { keys = ['b'], max_concurrency = 1, max_queue = 99 }\ntenants.other.keys = ['o']";
+    let (gateway, gate) = (Gateway::over(&mocks, config), Gate::on(&mocks));
+    let large = chat("Hi").with("padding", "x".repeat(400_000));
+    let (_running, _call) = (gateway.open(&large.clone().key("b")), gate.next());
+    let _queued = [1, 2, 3].map(|queued| {
+        let client = gateway.open(&large.clone().key("b"));
+        gateway.wait_for_metric("tenant_queued_requests", queued);
+        client
+    });
+    gateway.call(&large.clone().key("b")).assert_error(503, "overloaded");
+    mocks[0].answer(Call::ok);
+    gateway.call(&large.key("o")).served_by();
+}
+
+#[test]
+fn replies_that_are_being_read_count_and_are_bounded_by_the_budget() {
+    let json =
+        "HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ntransfer-encoding: chunked\r\n\r\n";
+    for events in [None, Some(ROLE.to_owned()), Some(token("one"))] {
+        let mocks = Mock::fleet(["a"]);
+        let gateway = Gateway::over(&mocks, "limits = { max_body = '1MB', max_buffered = '2MB' }");
+        let gate = Gate::on(&mocks);
+        let mut client = gateway.open(&chat("Hi").with("stream", events.is_some()));
+        let (mut call, part) = (gate.next(), "x".repeat(1_000_000));
+        match &events {
+            Some(events) => call.begin(events),
+            None => _ = call.write(json),
+        }
+        call.send(&part);
+        wait_until("it is counted", || gateway.metric("buffered_bytes") >= 1e6);
+        call.send(&part);
+        assert_has(&client.finish().body, "limits.max_buffered");
+        gateway.wait_for_metric("buffered_bytes", 0);
+    }
+}

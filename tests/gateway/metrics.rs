@@ -81,3 +81,38 @@ fn the_counters_that_alerts_read_are_there_before_their_first_request() {
     gateway.wait_for_metric("slo_requests_total verdict=missed", 1);
     assert_eq!(gateway.metrics().matches("verdict=\"missed\"").count(), 3);
 }
+
+#[test]
+fn names_that_differ_in_their_backslashes_and_quotes_keep_their_own_labels() {
+    let names = [r"corp\ml", r"corp\\ml", r#"a\"b"#, r#"a"b"#, r"end\"];
+    let tables = names.iter().enumerate().map(|(key, name)| {
+        format!("tenants.'{name}'.keys = ['k{key}']\nmodels.'{name}'.backends.a = '{MODEL}'\n")
+    });
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, &tables.collect::<String>());
+    for (key, name) in names.into_iter().enumerate() {
+        gateway.call(&chat("Hi").with("model", name).key(&format!("k{key}"))).served_by();
+    }
+    gateway.records(names.len());
+    let page = gateway.metrics();
+    // JSON escapes these characters as Prometheus does.
+    for quoted in names.map(|name| json!(name)) {
+        assert_has(&page, &format!("tenant_requests_total{{tenant={quoted},outcome=\"ok\"}} 1\n"));
+        assert_has(&page, &format!("e2e_seconds_count{{model={quoted},backend=\"a\"}} 1\n"));
+    }
+}
+
+#[test]
+fn a_share_of_kv_memory_that_cannot_be_is_not_passed_on() {
+    let mocks = [Mock::new("a", Face::Vllm)];
+    let load = |usage| {
+        format!(
+            "vllm:num_requests_running 0\nvllm:num_requests_waiting 0\nvllm:kv_cache_usage_perc {usage}\n"
+        )
+    };
+    mocks[0].page("/metrics", 200, load("1"));
+    let gateway = Gateway::over(&mocks, "");
+    gateway.wait_for_metric("backend_kv_usage_ratio", 1);
+    mocks[0].page("/metrics", 200, load("1e12"));
+    wait_until("it is gone", || !gateway.metrics().contains("\ntailwise_backend_kv_usage_ratio"));
+}

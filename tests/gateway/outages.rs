@@ -128,3 +128,53 @@ fn a_request_that_crashes_two_engines_gets_no_third_even_if_its_client_repeats_i
         gateway.call(&chat("Hi")).served_by();
     }
 }
+
+#[test]
+fn engines_that_were_dead_behind_their_proxies_get_no_request_quarantined() {
+    for status in [502, 504] {
+        let mocks = ["a", "b", "c"].map(|name| Mock::new(name, Face::Vllm));
+        let (gateway, gate) = (Gateway::over(&mocks, ""), Gate::on(&mocks));
+        let mut client = gateway.open(&chat("Hi"));
+        for _ in 0..2 {
+            let call = gate.next();
+            mocks.iter().find(|it| it.name == call.backend).unwrap().page("/health", status, "");
+            call.reply(status, "<html>");
+        }
+        gate.next().ok();
+        client.finish().served_by();
+        mocks.iter().for_each(|mock| mock.answer(Call::ok));
+        gateway.wait_for_metric("backend_up", 1);
+        gateway.call(&chat("Hi")).served_by();
+    }
+}
+
+#[test]
+fn a_request_that_keeps_crashing_engines_behind_proxies_is_quarantined_at_the_fourth() {
+    let mocks = ["a", "b", "c", "d", "e"].map(|name| Mock::new(name, Face::Vllm));
+    let (gateway, gate) = (Gateway::over(&mocks, ""), Gate::on(&mocks));
+    for (crashes, left) in [(3, 2), (1, 1)] {
+        let mut client = gateway.open(&chat("poison"));
+        for _ in 0..crashes {
+            let call = gate.next();
+            mocks.iter().find(|it| it.name == call.backend).unwrap().page("/health", 502, "");
+            call.reply(502, "<html>");
+        }
+        client.finish().assert_error(502, "backend_error");
+        gateway.wait_for_metric("backend_up", left);
+    }
+    gateway.call(&chat("poison")).assert_error(503, "no_backend");
+}
+
+#[test]
+fn a_tenant_whose_requests_fail_everywhere_leaves_the_others_their_retries() {
+    let mocks = Mock::fleet(["a", "b", "c", "d", "e"]);
+    let config = "limits.max_attempts = 5\ntenants = { x.keys = ['x'], y.keys = ['y'] }";
+    let gateway = Gateway::over(&mocks, config);
+    mocks.iter().for_each(|mock| mock.answer(|call| call.reply(503, "{}")));
+    let attempts_after = |requests, key| {
+        (0..requests).for_each(|_| assert_eq!(gateway.call(&chat("Hi").key(key)).status, 503));
+        mocks.iter().map(|mock| mock.hits(CHAT)).sum::<usize>()
+    };
+    let spent = attempts_after(75, "x");
+    assert_eq!(attempts_after(3, "y") - spent, 15);
+}

@@ -25,20 +25,24 @@ fn sigterm_finishes_running_and_queued_requests_and_exits_0() {
 }
 
 #[test]
-fn a_stream_that_outlasts_the_drain_is_cut_and_recorded() {
+fn what_outlasts_the_drain_is_told_so_and_recorded() {
     for (config, signals) in [("limits.drain_timeout = \"50ms\"", &[][..]), ("", &[Signal::INT])] {
         let mocks = Mock::fleet(["a"]);
-        let (mut gateway, gate) = (Gateway::over(&mocks, config), Gate::on(&mocks));
+        let config = format!("backends.a.slots = 1\n{config}");
+        let (mut gateway, gate) = (Gateway::over(&mocks, &config), Gate::on(&mocks));
         let mut client = gateway.open(&stream("Hi"));
         let mut call = gate.next();
         call.begin(&token("one"));
         client.read_until("one");
+        let mut queued = gateway.open(&chat("Hi"));
+        gateway.wait_for_metric("queued_requests", 1);
         gateway.process.signal(Signal::TERM);
         gateway.process.wait_for("draining");
         signals.iter().for_each(|signal| gateway.process.signal(*signal));
-        assert!(client.try_finish().is_err());
+        queued.finish().assert_error(503, "no_backend");
+        assert_eq!(client.finish().error_event()["code"], "no_backend");
         assert_eq!(gateway.process.exit_code(), Some(0));
-        assert_eq!(gateway.column("outcome", 1), json!(["error"]));
+        assert_eq!(gateway.column("outcome", 2), json!(["error", "error"]));
     }
 }
 

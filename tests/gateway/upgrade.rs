@@ -101,7 +101,22 @@ fn version_2_keeps_its_records_and_state_and_its_whole_replies_are_judged() {
         backends["backends"].as_array().unwrap().iter().map(|it| &it["name"]).collect();
     assert_eq!(names, ["a", "b", "extra"]);
     assert_eq!(gateway.metric("experiment_arm_stopped arm=new"), 1.0);
-    wait_until("the journal is migrated", || version(&gateway.sandbox) == 3);
+    wait_until("the journal is migrated", || version(&gateway.sandbox) == 4);
     gateway.process.terminate();
     assert_exports(&gateway.sandbox, 12, exported);
+}
+
+#[test]
+fn version_3_keeps_its_records_none_of_which_was_resumed() {
+    let exported = include_str!("released/version_3/export.jsonl");
+    let (mocks, sandbox) = (Mock::fleet(["a"]), Sandbox::written_by("version_3/data"));
+    assert_exports(&sandbox, 6, exported);
+    assert_eq!(sandbox.json("report")["total"]["requests"], 6);
+    assert_eq!(version(&sandbox), 3);
+
+    let gateway = sandbox.serve(&mocks, KEEP_ALL);
+    gateway.call(&chat("Hi")).served_by();
+    wait_until("the journal is migrated", || version(&gateway.sandbox) == 4);
+    assert_eq!(gateway.column("resumes", 7), json!([0, 0, 0, 0, 0, 0, 0]));
+    assert_exports(&gateway.sandbox, 7, exported);
 }

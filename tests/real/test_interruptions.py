@@ -5,8 +5,9 @@ import signal
 import openai
 import pytest
 
+from harness.engine import MODEL
 from harness.process import family, wait_for
-from harness.requests import begin_long_stream, chat
+from harness.requests import OPENING, STORY, begin_long_stream, chat, generate, text_of, user
 
 LIMIT = 1000
 
@@ -68,3 +69,31 @@ def test_requests_go_on_when_an_engine_dies(pool, start_engine, start_gateway):
     assert {chat(gateway.client).backend for _ in range(2)} == {"llamacpp", "ollama"}
     doomed.kill()
     assert [chat(gateway.client, stream=True).backend for _ in range(3)] == ["ollama"] * 3
+
+
+@pytest.mark.parametrize("prompt", [{"messages": user(STORY)}, {"prompt": OPENING}], ids=min)
+def test_a_second_llamacpp_finishes_the_same_reply(prompt, pool, start_engine, start_gateway):
+    def api_of(client):
+        return client.chat.completions if "messages" in prompt else client.completions
+
+    doomed, survivor = start_engine("llamacpp"), pool["llamacpp"]
+    backends = [f"--backend={engine.url}" for engine in (doomed, survivor)]
+    gateway = start_gateway(doomed, survivor, flags=[*backends, "--policy=round-robin"])
+    request = prompt | {"max_tokens": 32, "stream": True, "stream_options": {"include_usage": True}}
+    unbroken = generate(api_of(survivor.client), **request)
+
+    for _ in backends:
+        raw = api_of(gateway.client).with_raw_response.create(model=MODEL, temperature=0, **request)
+        stream = raw.parse()
+        if doomed.url.endswith(raw.headers["x-tailwise-backend"]):
+            break
+        stream.close()
+    chunks = [next(stream) for _ in range(5)]
+    doomed.kill()
+    chunks += stream
+
+    assert gateway.metric("tailwise_broken_streams_total", 'result="resumed"') == 1
+    assert "".join(text_of(it) for chunk in chunks for it in chunk.choices) == unbroken.text
+    assert len({chunk.id for chunk in chunks}) == 1
+    usage = chunks[-1].usage
+    assert (usage.prompt_tokens, usage.completion_tokens) == (unbroken.usage.prompt_tokens, 32)

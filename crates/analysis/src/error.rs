@@ -1,3 +1,5 @@
+use std::path::PathBuf;
+
 use crate::Report;
 
 #[derive(Debug, thiserror::Error)]
@@ -9,4 +11,6 @@ pub enum Error {
         Report::MAX_GROUPS
     )]
     TooManyGroups,
+    #[error("{0:?} and {1:?} hold the same requests, which would count twice; leave one out")]
+    Copy(PathBuf, PathBuf),
 }

@@ -72,6 +72,7 @@ pub fn exported(record: &Record) -> Value {
             "failed_backend": failover.map(|failover| &*failover.backend),
             "failed_engine": failover.map(|failover| failover.engine.as_str()),
             "failed_for_ms": failover.map(|failover| ms(failover.time)),
+            "resumes": record.resumes,
         }),
     ];
     let members = |part| if let Value::Object(members) = part { Some(members) } else { None };

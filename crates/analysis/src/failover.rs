@@ -1,7 +1,7 @@
 //! Splits a request that failed over between its two backends, so that neither's figures include
 //! the other's time or errors.
 
-use tailwise_core::{Record, Verdict};
+use tailwise_core::{Gaps, Record, Verdict};
 
 /// One backend's share of a request, which may have failed over from one backend to another.
 #[derive(Clone)]
@@ -25,7 +25,13 @@ impl Part {
                 verdict: if is_the_cause { Verdict::Missed } else { Verdict::Excluded },
                 ..*record.clone()
             });
+            let verdict = record.verdict;
             record.leave_out_wait(failover.time);
+            // The first token of a resumed stream, and its longest gap, are not the last backend's.
+            if record.resumes > 0 {
+                (record.ttft, record.tpot, record.gaps) = (None, None, Gaps::default());
+                record.verdict = verdict;
+            }
             // A request has one verdict, so the backends' counts add up to the total.
             if is_the_cause {
                 record.verdict = Verdict::Excluded;

@@ -93,6 +93,13 @@ impl Selection {
             .collect::<Result<_, _>>()?;
         let mut paths = HashSet::new();
         readers.retain(|reader| paths.insert(reader.path().to_owned()));
+        for (at, reader) in readers.iter().enumerate() {
+            for earlier in &readers[..at] {
+                if reader.overlaps(earlier)? {
+                    return Err(Error::Copy(earlier.path().into(), reader.path().into()));
+                }
+            }
+        }
         Ok(readers)
     }
 

@@ -89,6 +89,7 @@ pub(crate) struct Model {
     pub backends: Option<BTreeMap<String, NameOrMember>>,
     pub tokenizer: Option<String>,
     pub fallback: Option<String>,
+    pub resume: Option<bool>,
     pub aliases: Vec<String>,
     pub defaults: toml::Table,
     pub caps: toml::Table,

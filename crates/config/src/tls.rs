@@ -103,6 +103,9 @@ pub fn explain_tls(error: &impl std::fmt::Display) -> String {
         "it is a version 1 certificate; issue it again with a subjectAltName".into()
     } else if text.contains("CaUsedAsEndEntity") {
         "the certificate is marked as a CA; issue it again with basicConstraints=CA:FALSE".into()
+    } else if text.contains("UnsupportedSignatureAlgorithmForPublicKey") {
+        // A trusted root has the name of its issuer, and another kind of key.
+        "no trusted authority has signed the certificate; name the one that has in tls.ca".into()
     } else {
         text
     }

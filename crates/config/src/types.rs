@@ -100,6 +100,8 @@ pub struct Model {
     pub members: Option<Vec<Member>>,
     /// The model that answers while this one has no backend.
     pub fallback: Option<String>,
+    /// Whether a stream that breaks is finished on another backend.
+    pub resume: bool,
     pub aliases: Vec<Alias>,
     pub parameters: Parameters,
     pub routing: Routing,

@@ -28,10 +28,18 @@ impl Gaps {
 
     pub fn record(&mut self, gap: Duration) {
         self.total += gap;
-        let bucket = Self::bucket_for(gap);
+        self.count(Self::bucket_for(gap), 1);
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.total += other.total;
+        other.buckets.iter().for_each(|&(bucket, count)| self.count(bucket, count));
+    }
+
+    fn count(&mut self, bucket: u16, count: u32) {
         match self.buckets.binary_search_by_key(&bucket, |entry| entry.0) {
-            Ok(at) => self.buckets[at].1 = self.buckets[at].1.saturating_add(1),
-            Err(at) => self.buckets.insert(at, (bucket, 1)),
+            Ok(at) => self.buckets[at].1 = self.buckets[at].1.saturating_add(count),
+            Err(at) => self.buckets.insert(at, (bucket, count)),
         }
     }
 

@@ -40,6 +40,9 @@ pub struct Record {
     pub finish_reason: Option<FinishReason>,
     /// How many times it was sent to a backend.
     pub attempts: u32,
+    /// How many times its stream was continued on another backend. Its times are then not one
+    /// backend's, so it has no `dispatched_after`, `prediction` or `concurrency`.
+    pub resumes: u32,
     pub failover: Option<Failover>,
 
     /// Time spent waiting in the gateway's queue.
@@ -154,6 +157,7 @@ impl Record {
             error_code: None,
             finish_reason: None,
             attempts: 0,
+            resumes: 0,
             failover: None,
             queued: Duration::ZERO,
             tenant_queued: Duration::ZERO,
@@ -202,12 +206,14 @@ impl Record {
         self.verdict = self.slo.judge(self);
     }
 
-    /// The failover, if the request would not have missed the SLO without it.
+    /// The failover, if the request would not have missed the SLO without it. A stream that was
+    /// resumed is taken to have missed it by that.
     pub fn missed_by_failover(&self) -> Option<&Failover> {
         self.failover.as_ref().filter(|failover| {
             let mut direct = self.clone();
             direct.leave_out_wait(failover.time);
-            self.verdict == Verdict::Missed && direct.verdict != Verdict::Missed
+            self.verdict == Verdict::Missed
+                && (self.resumes > 0 || direct.verdict != Verdict::Missed)
         })
     }
 }

@@ -12,6 +12,7 @@ use crate::tokens::{self, Passage, Token};
 pub(crate) struct Call {
     pub model: Option<String>,
     messages: Option<Vec<Message>>,
+    continue_final_message: Option<bool>,
     tools: Option<Vec<Value>>,
     pub prompt: Option<Texts>,
     pub input: Option<Texts>,
@@ -103,13 +104,30 @@ impl Call {
         Ok(tools.into_iter().chain(messages.iter().map(Message::passage)).collect())
     }
 
+    /// The words of the assistant's last message, if the reply is to go on from that.
+    pub fn prefill_length(&self) -> Option<u32> {
+        let content = self.messages_and_prefill().1?.content.iter().flat_map(Content::texts);
+        Some(content.flat_map(tokens::words).count() as u32)
+    }
+
+    fn messages_and_prefill(&self) -> (&[Message], Option<&Message>) {
+        match self.messages.as_deref().unwrap_or_default() {
+            [earlier @ .., last]
+                if last.role == "assistant" && self.continue_final_message == Some(true) =>
+            {
+                (earlier, Some(last))
+            }
+            all => (all, None),
+        }
+    }
+
     pub fn offers_tool(&self, name: &str) -> bool {
         self.tools.iter().flatten().any(|tool| tool.get("function").unwrap_or(tool)["name"] == name)
     }
 
     /// The texts that came after the assistant last spoke.
     pub fn last_turn(&self) -> impl Iterator<Item = &str> {
-        let newest_first = self.messages.iter().flatten().rev();
+        let newest_first = self.messages_and_prefill().0.iter().rev();
         let turn = newest_first.take_while(|message| message.role != "assistant");
         turn.filter_map(|message| message.content.as_ref()).flat_map(Content::texts)
     }
@@ -124,7 +142,7 @@ impl Call {
 
     /// The N of a `[[tokens=N]]` in the last message or the prompt.
     pub fn marked_length(&self) -> Result<Option<u32>, Fault> {
-        let last_message = self.messages.as_ref().and_then(|messages| messages.last());
+        let last_message = self.messages_and_prefill().0.last();
         let texts = match (last_message.and_then(|last| last.content.as_ref()), &self.prompt) {
             (Some(content), _) => content.texts(),
             (None, Some(prompt)) => match prompt.as_slice() {

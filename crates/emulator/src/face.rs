@@ -145,6 +145,13 @@ fn literal_prompt(endpoint: Endpoint, call: &Call) -> Result<Vec<Token>, Fault> 
         return Err(Fault::invalid("n", "the emulator gives one choice a request"));
     }
     match endpoint {
+        Endpoint::Chat if call.prefill_length().is_some() => {
+            let passages = call.conversation()?.into_iter();
+            let mut prompt: Vec<_> = passages.flat_map(|passage| passage.tokens).collect();
+            // The last message is left open.
+            prompt.pop();
+            Ok(prompt)
+        }
         Endpoint::Chat => call.conversation().map(chat_prompt),
         _ => Ok(call.single_prompt()?.tokens()),
     }

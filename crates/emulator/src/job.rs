@@ -43,6 +43,8 @@ pub(crate) struct Job {
     /// Makes the ids of the reply's parts unique.
     pub nonce: u64,
     text_seed: u64,
+    /// How many of the reply's tokens the request already had.
+    prefilled: u32,
     rule: Option<Arc<Rule>>,
 }
 
@@ -58,13 +60,20 @@ impl Job {
     ) -> Result<(Self, Request), Fault> {
         let mut tokens = order.prompt;
         let prompt_tokens = tokens.len() as u32;
-        let text_seed = tokens::digest(0, &tokens);
+        // An engine that ignores a prefill has opened a new reply after it.
+        let is_continued = !tokens.ends_with(&tokens::reply_opening());
+        let prefilled =
+            call.prefill_length().filter(|_| is_continued).unwrap_or(0).min(prompt_tokens);
+        let text_seed = tokens::digest(0, &tokens[..(prompt_tokens - prefilled) as usize]);
+        let rule = rule.filter(|rule| rule.pieces.len() > prefilled as usize);
         let wanted = match (&rule, order.max_tokens) {
-            (Some(rule), _) => rule.pieces.len() as u32,
+            (Some(rule), _) => rule.pieces.len() as u32 - prefilled,
             (None, Some(limit)) => limit,
             (None, None) => call
                 .marked_length()?
-                .unwrap_or_else(|| fastrand::Rng::with_seed(text_seed).u32(UNNAMED_LENGTHS)),
+                .unwrap_or_else(|| fastrand::Rng::with_seed(text_seed).u32(UNNAMED_LENGTHS))
+                .saturating_sub(prefilled)
+                .max(1),
         };
         let room = context.saturating_sub(if order.shifts_context { 1 } else { prompt_tokens });
         let output_tokens = wanted.min(room).min(order.max_tokens.unwrap_or(u32::MAX));
@@ -86,6 +95,7 @@ impl Job {
             finish_reason,
             nonce: fastrand::u64(..),
             text_seed,
+            prefilled,
             rule,
         };
 
@@ -99,6 +109,7 @@ impl Job {
 
     /// The text of one output token, in two parts: any space before it, and its word.
     pub fn piece(&self, index: u32) -> [&str; 2] {
+        let index = self.prefilled + index;
         match &self.rule {
             Some(rule) => ["", &rule.pieces[index as usize]],
             None => [if self.is_chat && index == 0 { "" } else { " " }, self.word(index)],

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, HOST, RETRY_AFTER};
+use http::header::{ACCEPT_ENCODING, AUTHORIZATION, HOST, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue, Method, Request, Response};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
@@ -26,6 +26,9 @@ pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
 /// vLLM and llama.cpp close an idle connection after 5 s.
 const IDLE_LIMIT: Duration = Duration::from_secs(3);
 const MAX_IDLE_CONNECTIONS: usize = 256;
+/// A connection that the server had already closed fails within one round trip. After longer than
+/// the longest of those, the server has been working on the request.
+const STALE_WITHIN: Duration = Duration::from_millis(500);
 
 /// Oldest first.
 type Idle = Arc<Mutex<VecDeque<(Connection, Instant)>>>;
@@ -68,6 +71,8 @@ impl Client {
     pub fn new(backend: &tailwise_config::Backend, connect_timeout: Duration) -> Self {
         let mut own_headers = HeaderMap::new();
         own_headers.extend(HeaderValue::from_str(&backend.url.authority).map(|host| (HOST, host)));
+        // Replies must come uncompressed to be read. Without this header any coding would do.
+        own_headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         let key = backend.api_key.as_ref().map(|key| match &backend.api_key_header {
             Some(name) if name != AUTHORIZATION => (name.clone(), key.expose().to_owned()),
             _ => (AUTHORIZATION, format!("Bearer {}", key.expose())),
@@ -107,10 +112,13 @@ impl Client {
         // A pooled connection may have been closed just now, which is no fault of the backend's.
         let pooled = self.take_idle();
         let was_sent = pooled.is_some();
-        if let Some(connection) = pooled
-            && let Ok(response) = self.exchange(connection, request()).await
-        {
-            return Ok(response);
+        if let Some(connection) = pooled {
+            let sent_at = Instant::now();
+            match self.exchange(connection, request()).await {
+                Err(error) if error.is_canceled() || method.is_idempotent() => {}
+                Err(_) if sent_at.elapsed() < STALE_WITHIN => {}
+                sent => return sent.map_err(SendError::Broken),
+            }
         }
         let (connection, driver) = tokio::time::timeout(
             self.connect_timeout,
@@ -132,6 +140,12 @@ impl Client {
             }
             sent => sent.map_err(SendError::Broken),
         }
+    }
+
+    /// Whether nothing listens at its address.
+    pub async fn is_refused(&self) -> bool {
+        let connected = Box::pin(connect(&self.url, None)).await;
+        connected.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
     }
 
     pub fn close_stale(&self) {
@@ -164,8 +178,17 @@ impl Reply {
         self.reusable = None;
     }
 
-    pub async fn read_whole(mut self, limit: u64) -> Result<Bytes, ReadError> {
-        let bytes = read_whole(&mut self.body, limit, |_| true).await?;
+    pub async fn read_whole(self, limit: u64) -> Result<Bytes, ReadError> {
+        self.read_within(limit, |_| true).await
+    }
+
+    /// `has_room` is asked before the body grows to each new length.
+    pub async fn read_within(
+        mut self,
+        limit: u64,
+        has_room: impl FnMut(usize) -> bool,
+    ) -> Result<Bytes, ReadError> {
+        let bytes = read_whole(&mut self.body, limit, has_room).await?;
         self.release();
         Ok(bytes)
     }

@@ -72,6 +72,11 @@ pub struct Quirks {
     pub output_limit: OutputLimit,
     /// It sends nothing while the model writes a tool call, which can take minutes.
     pub buffers_tool_calls: bool,
+    /// It may load a model, or let one reason, for minutes in which it shows nothing of that.
+    pub works_unseen: bool,
+    /// The endpoints on which it goes on from the text that a request ends in, and streams only
+    /// what it adds.
+    pub takes_prefill: &'static [Endpoint],
     /// It cuts a prompt that is too long, and says nothing.
     pub truncates: bool,
     /// The context to assume until it tells.

@@ -14,6 +14,8 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     probe_period: Duration::from_secs(1),
     output_limit: OutputLimit::Room,
     buffers_tool_calls: false,
+    works_unseen: false,
+    takes_prefill: &[],
     truncates: false,
     default_context: None,
     default_slots: None,

@@ -7,8 +7,13 @@ use tailwise_core::EngineKind;
 use crate::generic::{self, Listing};
 use crate::{Blame, Facts, Fetch, ProbeError, Quirks};
 
-pub(crate) const QUIRKS: Quirks =
-    Quirks { health_path: None, probe_period: Duration::from_secs(300), blame, ..generic::QUIRKS };
+pub(crate) const QUIRKS: Quirks = Quirks {
+    health_path: None,
+    probe_period: Duration::from_secs(300),
+    blame,
+    works_unseen: true,
+    ..generic::QUIRKS
+};
 
 /// Self-hosted servers also give `openai` or `system` as the owner, so those prove nothing.
 pub(crate) fn recognise(listing: &Listing) -> bool {

@@ -1,6 +1,6 @@
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
-use tailwise_core::EngineKind;
+use tailwise_core::{Endpoint, EngineKind};
 
 use crate::fetch::{answer, name, optional, positive};
 use crate::generic::{self, Listing};
@@ -10,6 +10,7 @@ use crate::{Blame, Facts, Fetch, Load, ModelFacts, OutputLimit, ProbeError, Quir
 pub(crate) const QUIRKS: Quirks = Quirks {
     health_path: Some("/health"),
     closes_after_stream: true,
+    takes_prefill: &[Endpoint::Chat, Endpoint::Completions],
     lists_every_model: true,
     has_slots: true,
     output_limit: OutputLimit::Any,

@@ -4,7 +4,8 @@
 use crate::Quirks;
 use crate::generic::{self, Listing};
 
-pub(crate) const QUIRKS: Quirks = Quirks { health_path: Some("/health"), ..generic::QUIRKS };
+pub(crate) const QUIRKS: Quirks =
+    Quirks { health_path: Some("/health"), works_unseen: true, ..generic::QUIRKS };
 
 pub(crate) fn recognise(listing: &Listing) -> bool {
     listing.owner() == "llama-swap"

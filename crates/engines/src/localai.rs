@@ -4,7 +4,8 @@ use crate::fetch::optional;
 use crate::generic::{self, Listing};
 use crate::{Fetch, Quirks};
 
-pub(crate) const QUIRKS: Quirks = Quirks { health_path: Some("/readyz"), ..generic::QUIRKS };
+pub(crate) const QUIRKS: Quirks =
+    Quirks { health_path: Some("/readyz"), works_unseen: true, ..generic::QUIRKS };
 
 pub(crate) async fn recognise(listing: &Listing, server: &impl Fetch) -> bool {
     if !listing.owner().is_empty() {

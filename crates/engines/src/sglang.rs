@@ -11,6 +11,7 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     health_path: Some("/ready"),
     takes_cache_salt: Endpoint::ALL,
     // It would serve a chat under any name.
+    takes_prefill: &[Endpoint::Chat, Endpoint::Completions],
     lists_every_model: true,
     blame: |_, message| {
         message.contains("not appear to be an embedding model").then_some(Blame::NoEndpoint)

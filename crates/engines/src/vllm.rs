@@ -9,6 +9,7 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     health_path: Some("/health"),
     output_limit: OutputLimit::Context,
     takes_cache_salt: Endpoint::ALL,
+    takes_prefill: &[Endpoint::Chat, Endpoint::Completions],
     lists_every_model: true,
     // vLLM's message for a prompt that fills the context exactly.
     blame: |_, message| {

@@ -2,6 +2,7 @@
 
 mod explanations;
 mod in_flight;
+mod labels;
 pub mod log;
 mod metrics;
 mod metrics_help;

@@ -3,6 +3,7 @@
 mod answer;
 mod attempt;
 mod body;
+mod commit;
 mod count_tokens;
 mod driver;
 mod fallback;
@@ -16,6 +17,7 @@ mod refusal;
 mod relay;
 mod retry;
 mod shadow;
+mod stall;
 mod stored_response;
 
 use std::sync::Arc;
@@ -69,7 +71,9 @@ impl Proxy {
                 Err(error) => return answer::not_understood(error, recording),
             };
             if endpoint == Endpoint::CountTokens {
-                return Box::pin(self.counter.serve(&self.fleet, &caller, &call, recording)).await;
+                let share = self.parser.shares.of(&caller);
+                return Box::pin(self.counter.serve(&self.fleet, &caller, share, &call, recording))
+                    .await;
             }
             // 2. Assign its arm, if its model has an experiment.
             let enrolment = Enrolment::assign(&self.experiments, &call, &mut recording.record);
@@ -102,7 +106,7 @@ impl Proxy {
 
     pub fn check_not_draining(&self) -> Result<(), ApiError> {
         if self.telemetry.in_flight.is_draining() {
-            return Err(ErrorCode::NoBackend.because("the gateway is shutting down"));
+            return Err(refusal::shutting_down());
         }
         Ok(())
     }
@@ -116,13 +120,14 @@ impl Proxy {
         Err(ErrorCode::NoBackend.because("no backend with a model is up"))
     }
 
-    /// Drops what it remembers of the servers that a new snapshot lacks.
+    /// Drops what it remembers of the servers and tenants that a new snapshot lacks.
     pub fn forget_former_backends(&self, snapshot: &Snapshot) {
         let is_known = |identity: u64| {
             snapshot.all_backends.iter().any(|backend| backend.identity == identity)
         };
         self.shared_caches.retain(is_known);
         self.prefill_rates.retain(is_known);
+        self.parser.shares.forget_unused();
     }
 
     fn begin_recording(
@@ -150,8 +155,8 @@ impl Proxy {
     ) -> Result<Call, ParseError> {
         // A request that arrived before the drain began is served, however slow its body.
         let accepted = self.check_not_draining();
-        let (limits, record) = (&caller.snapshot.config.limits, &mut recording.record);
-        let received = self.parser.receive(limits, record.endpoint, request).await;
+        let record = &mut recording.record;
+        let received = self.parser.receive(caller, record.endpoint, request).await;
         if !matches!(received, Err(ParseError::BodyBroken)) {
             accepted?;
         }
@@ -163,6 +168,7 @@ impl Proxy {
             Err(error)
         })?;
         call.only = self.quarantine.backends_for(&call.body);
+        call.is_resumable &= call.only.is_none();
         let continued = stored_response::follow(&self.fleet, caller, &mut call).await?;
         call.describe(caller, continued, record);
         if let Some(trace) = &recording.trace {

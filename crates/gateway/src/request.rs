@@ -3,13 +3,17 @@
 mod body;
 mod buffers;
 mod call;
+mod continuation;
 mod decompress;
 mod headers;
 mod id;
 mod parse;
+mod shares;
 
 pub(crate) use body::discard_body;
+pub(crate) use buffers::Charge;
 pub(crate) use call::Call;
 pub(crate) use headers::end_to_end;
 pub(crate) use id::RequestId;
 pub(crate) use parse::{ParseError, Parser};
+pub(crate) use shares::Share;

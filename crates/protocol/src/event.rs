@@ -22,6 +22,9 @@ pub(crate) struct Event<'a> {
     pub is_empty_token: bool,
     /// The output text, if the event would mean the same with any other text there.
     pub text: Option<Json<'a>>,
+    /// Some of its output is not the reply's plain text.
+    pub has_more_than_text: bool,
+    pub has_reasoning: bool,
     /// The highest `index` of its choices.
     pub last_choice: u32,
     /// How many choices besides the first have output in it.

@@ -67,9 +67,14 @@ impl<'a> Json<'a> {
         self.number().filter(|number| *number >= 0.0).map(|number| number as u32)
     }
 
+    /// A string as it is written, without its quotes.
+    pub fn inside_string(self) -> Option<&'a str> {
+        self.0.strip_prefix('"')?.strip_suffix('"')
+    }
+
     /// A string's text. Half a surrogate pair, which JSON allows, becomes U+FFFD.
     pub fn text(self) -> Option<Cow<'a, str>> {
-        let inner = self.0.strip_prefix('"')?.strip_suffix('"')?;
+        let inner = self.inside_string()?;
         if memchr::memchr(b'\\', inner.as_bytes()).is_none() {
             return Some(Cow::Borrowed(inner));
         }
@@ -174,6 +179,26 @@ fn string_length(bytes: &[u8]) -> usize {
         |at: usize| bytes[..at].iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 1;
     let mut quotes = memchr::memchr_iter(b'"', bytes).skip(1);
     quotes.find(|at| !is_escaped(*at)).map_or(bytes.len(), |at| at + 1)
+}
+
+/// A copy that is JSON if the original only has bytes that are not UTF-8, or the names that Python
+/// writes for numbers which JSON lacks. Every value keeps its place.
+pub(crate) fn mend(almost: &[u8]) -> Vec<u8> {
+    let mut mended = Vec::with_capacity(almost.len());
+    for chunk in almost.utf8_chunks() {
+        mended.extend_from_slice(chunk.valid().as_bytes());
+        mended.extend(chunk.invalid().iter().map(|_| b'?'));
+    }
+    let mut at = 0;
+    while let Some(rest) = mended.get_mut(at..).filter(|rest| !rest.is_empty()) {
+        let is_next = |name: &&str| rest.starts_with(name.as_bytes());
+        if let Some(name) = ["NaN", "Infinity", "-Infinity"].into_iter().find(is_next) {
+            rest[..name.len()].fill(b' ');
+            rest[..2].copy_from_slice(b"-1");
+        }
+        at += if rest[0] == b'"' { string_length(rest) } else { 1 };
+    }
+    mended
 }
 
 pub(crate) fn quote(text: &str) -> String {

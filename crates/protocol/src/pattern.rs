@@ -27,9 +27,9 @@ impl Pattern {
         }
     }
 
-    /// `Some` if `event` matches the pattern around some plain text. It holds the span of the model
-    /// name, if that must be replaced.
-    pub fn fit(&self, event: &[u8]) -> Option<Option<Range<usize>>> {
+    /// `Some` if `event` matches the pattern around some plain text. It holds that text, and the
+    /// span of the model name if that must be replaced.
+    pub fn fit<'a>(&self, event: &'a [u8]) -> Option<(&'a [u8], Option<Range<usize>>)> {
         let (before, after) = self.frame.split_at_checked(self.gap)?;
         let text = event.strip_prefix(before)?.strip_suffix(after)?;
         let is_plain = |byte: &u8| *byte >= b' ' && !matches!(byte, b'"' | b'\\');
@@ -37,6 +37,6 @@ impl Pattern {
             && text.iter().all(is_plain)
             && (text.is_ascii() || str::from_utf8(text).is_ok());
         let shift = |at: usize| if at > self.gap { at + text.len() } else { at };
-        fits.then(|| self.model.as_ref().map(|span| shift(span.start)..shift(span.end)))
+        fits.then(|| (text, self.model.as_ref().map(|span| shift(span.start)..shift(span.end))))
     }
 }

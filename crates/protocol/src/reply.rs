@@ -123,7 +123,16 @@ impl WholeReply {
     pub fn read(endpoint: Endpoint, body: Bytes, public_model: &str) -> Result<Self, EngineError> {
         let is_good =
             |event: &Event<'_>| !(event.is_failure || (event.is_foreign && endpoint.generates()));
-        let Some(event) = Event::read(endpoint, &body).filter(is_good) else {
+        // Python's clients read what Python's engines write, so that is passed on as it came.
+        let mended;
+        let (event, json) = match Event::read(endpoint, &body) {
+            None if body.trim_ascii_start().starts_with(b"{") => {
+                mended = json::mend(&body);
+                (Event::read(endpoint, &mended), &mended[..])
+            }
+            event => (event, &body[..]),
+        };
+        let Some(event) = event.filter(is_good) else {
             // Some rerankers answer with a bare list.
             let is_json = || {
                 str::from_utf8(&body).is_ok_and(|text| Json::parse(text).is_ok_and(Json::is_array))
@@ -137,19 +146,19 @@ impl WholeReply {
         let Event { mut usage, finish_reason, .. } = event;
         let mut rough_output_tokens = None;
         if !endpoint.generates() && usage.prompt.is_none() {
-            usage = other_usage(&body).unwrap_or_default();
+            usage = other_usage(json).unwrap_or_default();
         } else if endpoint.generates() && usage.output.is_none() {
             rough_output_tokens =
-                text_bytes(&body).map(|(all, _)| all.div_ceil(BYTES_A_TOKEN) as u32);
+                text_bytes(json).map(|(all, _)| all.div_ceil(BYTES_A_TOKEN) as u32);
         }
-        let lengths = (event.last_choice > 0).then(|| text_bytes(&body)).flatten();
+        let lengths = (event.last_choice > 0).then(|| text_bytes(json)).flatten();
         let longest_share =
             lengths.filter(|(all, _)| *all > 0).map(|(all, longest)| longest as f64 / all as f64);
         let response_id = event.id.and_then(Json::text).map(Into::into);
         let public_model = json::quote(public_model);
         let mut splices = Splices::default();
         if let Some(model) = event.model.filter(|model| model.raw() != public_model) {
-            splices.replace(model.span_in(&body), &public_model);
+            splices.replace(model.span_in(json), &public_model);
         }
         Ok(Self {
             body: splices.apply(body),

@@ -243,6 +243,10 @@ impl<'a> Fields<'a> {
         self.0.iter().filter(move |(own, ..)| own == name).map(|(.., value)| *value)
     }
 
+    pub fn each(&self) -> impl Iterator<Item = (&str, Json<'a>)> {
+        self.0.iter().map(|(name, _, value)| (&**name, *value))
+    }
+
     pub fn get(&self, name: &str) -> Option<Json<'a>> {
         self.all(name).last()
     }

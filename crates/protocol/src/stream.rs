@@ -1,4 +1,4 @@
-//! Watches a streamed reply go by, and makes the only two changes that the client should see.
+//! Watches a streamed reply go by, and makes the few changes that the client should see.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -11,7 +11,7 @@ use crate::event::Event;
 use crate::json::Json;
 use crate::pattern::Pattern;
 use crate::splice::Splices;
-use crate::{EngineError, Usage, json, sse};
+use crate::{EngineError, Seam, Transcript, Usage, json, sse};
 
 pub struct StreamOptions<'a> {
     pub endpoint: Endpoint,
@@ -56,11 +56,13 @@ pub struct StreamObserver {
     /// The tokens that shared a chunk with an earlier choice's.
     packed_tokens: u32,
     pub first_token: Option<Moment>,
-    last_token: Moment,
+    pub last_token: Moment,
     empty_tokens: Option<EmptyTokens>,
     finished_at: Option<Moment>,
     /// When the last event with data came; a comment is not progress.
     pub last_event: Moment,
+    /// The events with data, whatever they said.
+    pub events: u32,
     /// Chunks with text, reasoning or a tool call.
     pub chunks: u32,
     pub gaps: Gaps,
@@ -68,6 +70,11 @@ pub struct StreamObserver {
     pub finish_reason: Option<FinishReason>,
     pub response_id: Option<String>,
     pub end: Option<StreamEnd>,
+    pub has_reasoning: bool,
+    /// What has been passed on, for as long as all of that is plain text.
+    pub transcript: Option<Transcript>,
+    /// Set if it continues another stream.
+    seam: Option<Box<Seam>>,
 }
 
 /// The chunks that stood for a token with no text.
@@ -98,13 +105,32 @@ impl StreamObserver {
             empty_tokens: None,
             finished_at: None,
             last_event: Moment::ORIGIN,
+            events: 0,
             chunks: 0,
             gaps: Gaps::default(),
             usage: Usage::default(),
             finish_reason: None,
             response_id: None,
             end: None,
+            has_reasoning: false,
+            transcript: None,
+            seam: None,
         }
+    }
+
+    /// Call it before the first bytes.
+    pub fn keep_transcript(&mut self) {
+        self.transcript = Some(Transcript::new());
+    }
+
+    /// Call it before the first bytes. What is observed stays the engine's own.
+    pub fn continue_at(&mut self, seam: Seam) {
+        self.seam = Some(seam.into());
+    }
+
+    /// Of an event that has not ended yet.
+    pub fn held_bytes(&self) -> usize {
+        self.framer.held_bytes()
     }
 
     /// Takes bytes from the engine and returns those for the client: whole events only, so that
@@ -114,9 +140,13 @@ impl StreamObserver {
             return Bytes::new();
         }
         if self.framer.held_bytes() == 0
-            && let Some(model) = self.pattern.fit(&chunk)
+            && self.seam.is_none()
+            && let Some((text, model)) = self.pattern.fit(&chunk)
         {
-            self.last_event = now;
+            if let Some(transcript) = &mut self.transcript {
+                transcript.push(text);
+            }
+            (self.last_event, self.events) = (now, self.events.saturating_add(1));
             self.count_output(now);
             let Some(model) = model else { return chunk };
             return [&chunk[..model.start], self.quoted_model.as_bytes(), &chunk[model.end..]]
@@ -143,10 +173,17 @@ impl StreamObserver {
         let out = if cut_short { Bytes::new() } else { self.pass(now, rest) };
         let complete = self.unfinished_choices == 0 && !cut_short;
         self.end.get_or_insert(if complete { StreamEnd::Complete } else { StreamEnd::Truncated });
-        if self.end == Some(StreamEnd::Complete) { out } else { Bytes::new() }
+        match self.end {
+            Some(StreamEnd::Complete) => out,
+            // The transcript has this event's text, so the client must too.
+            _ if self.transcript.is_some() && sse::data(&out).is_some() => {
+                [out.trim_ascii_end(), b"\n\n"].concat().into()
+            }
+            _ => Bytes::new(),
+        }
     }
 
-    /// There is a token or a finish: the reply can no longer come from another backend.
+    /// There is a token or a finish: the reply cannot start again on another backend.
     pub fn has_begun(&self) -> bool {
         self.first_token.is_some() || self.finish_reason.is_some()
     }
@@ -199,7 +236,7 @@ impl StreamObserver {
         let mut end = events.len();
         for span in sse::events(&events) {
             let Some(data) = sse::data(&events[span.clone()]) else { continue };
-            self.last_event = now;
+            (self.last_event, self.events) = (now, self.events.saturating_add(1));
             if *data == *b"[DONE]" {
                 // These APIs end with their own events, so `[DONE]` does not complete their
                 // streams.
@@ -207,7 +244,11 @@ impl StreamObserver {
                 end = self.end_with(span, !has_own || self.finish_reason.is_some());
                 break;
             }
-            let Some(object) = Event::read(self.endpoint, &data) else { continue };
+            let Some(object) = Event::read(self.endpoint, &data) else {
+                // The client may find text in it.
+                self.transcript.take_if(|_| !data.is_empty());
+                continue;
+            };
             if object.is_failure {
                 self.end = Some(StreamEnd::Failed(EngineError::read(&data)));
                 end = span.start;
@@ -218,6 +259,7 @@ impl StreamObserver {
                 break;
             }
             self.observe(now, &object);
+            self.transcript.take_if(|transcript| !transcript.add(&object, &data));
             if object.is_last {
                 end = self.end_with(span.clone(), true);
             }
@@ -252,7 +294,10 @@ impl StreamObserver {
         }
         let out = splices.apply(events.slice(..end));
         self.quoted_model = quoted_model;
-        out
+        match &self.seam {
+            Some(seam) => seam.join(&out),
+            None => out,
+        }
     }
 
     /// Takes the event that closes a stream, and returns where the client's bytes end.
@@ -268,6 +313,7 @@ impl StreamObserver {
             self.finished_at = Some(now);
         }
         self.usage = event.usage.or(self.usage);
+        self.has_reasoning |= event.has_reasoning;
         self.finish_reason = event.finish_reason.or(self.finish_reason);
         if self.response_id.is_none() {
             self.response_id = event.id.and_then(Json::text).map(Into::into);

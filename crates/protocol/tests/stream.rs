@@ -334,3 +334,57 @@ fn the_longest_of_several_choices_is_told_from_where_the_others_finish() {
         );
     }
 }
+
+#[test]
+fn a_whole_reply_with_pythons_numbers_or_a_bad_byte_is_passed_on_under_its_public_name() {
+    let reply = |model: &str| {
+        let choices =
+            &b"{\"choices\":[{\"text\":\"NaN \\\" \xff\",\"logprobs\":[NaN,-Infinity,Infinity]}],"
+                [..];
+        [choices, format!(r#""model":"{model}","usage":{{"completion_tokens":3}}}}"#).as_bytes()]
+            .concat()
+    };
+    let read = WholeReply::read(Endpoint::Completions, reply("own").into(), "public").unwrap();
+    assert_eq!((read.body.to_vec(), read.usage.output), (reply("public"), Some(3)));
+}
+
+#[test]
+fn a_transcript_is_the_text_that_was_passed_on_wherever_the_stream_is_split_or_cut() {
+    let mut rng = fastrand::Rng::with_seed(18);
+    for _ in 0..500 {
+        let mut stream = String::new();
+        for _ in 0..rng.usize(1..12) {
+            let text = rng.choice(["a", " word", "é", "\"", "\\", "\n\n", "😀", ""]).unwrap();
+            let chunk =
+                serde_json::json!({"model": "own", "choices": [{"delta": {"content": text}}]});
+            stream += &format!("data: {chunk}\n\n");
+        }
+        let mut observer = StreamObserver::new(&StreamOptions {
+            endpoint: Endpoint::Chat,
+            public_model: "public",
+            keep_usage: true,
+            choices: 1,
+            max_event_bytes: 1000,
+            cut_count: None,
+        });
+        observer.keep_transcript();
+        let (mut rest, mut passed) = (&stream.as_bytes()[..rng.usize(..=stream.len())], Vec::new());
+        while !rest.is_empty() {
+            let whole_event = rest.windows(2).position(|it| it == b"\n\n").map(|at| at + 2);
+            let length = whole_event.filter(|_| rng.bool()).unwrap_or(rng.usize(1..=rest.len()));
+            let chunk = rest.split_off(..length).unwrap();
+            passed.extend(observer.feed(Moment::ORIGIN, chunk.to_vec().into()));
+        }
+        if rng.bool() {
+            passed.extend(observer.close(Moment::ORIGIN));
+        }
+        assert!(passed.is_empty() || passed.ends_with(b"\n\n"));
+        let text_of = |data: &[u8]| {
+            let chunk: serde_json::Value = serde_json::from_slice(data).unwrap();
+            chunk["choices"][0]["delta"]["content"].as_str().unwrap().to_owned()
+        };
+        let text: String =
+            tailwise_protocol::sse::each_data(&passed).map(|it| text_of(&it)).collect();
+        assert_eq!(observer.transcript.unwrap().text(), text);
+    }
+}

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tailwise_core::Moment;
+use tailwise_prompt::Prompt;
 use tailwise_scheduler::{
-    Considered, Decision, Ending, Failure, Placement, PoolId, Refusal, Request, Scheduler, Scope,
-    Ticket,
+    Alternatives, BackendId, Considered, Decision, Ending, Failure, Placement, PoolId, Refusal,
+    Request, Scheduler, Scope, Ticket,
 };
 use tokio::sync::oneshot;
 
@@ -17,8 +18,8 @@ use crate::router::State;
 /// It lasts from admission to the reply's last byte, through any wait and any retry. Dropping it
 /// frees whatever it holds.
 ///
-/// [`Router::admit`], [`Self::retry`], [`Self::reconsider`] and [`Self::transfer`] each ask for a
-/// decision, which [`Self::decision`] waits for.
+/// [`Router::admit`], [`Self::retry`], [`Self::resume`], [`Self::reconsider`] and
+/// [`Self::transfer`] each ask for a decision, which [`Self::decision`] waits for.
 pub struct Lease {
     router: Arc<Router>,
     ticket: Ticket,
@@ -72,6 +73,36 @@ impl Lease {
     pub fn retry(&mut self, failure: Failure) {
         self.leave_backend(Ending::Unused);
         self.ask(|scheduler, now, ticket| scheduler.retry(now, ticket, failure));
+    }
+
+    /// The stream broke after its first token. The request is now for the rest of it, which the
+    /// `excluded` cannot take.
+    pub fn resume(
+        &mut self,
+        failure: Failure,
+        prompt: Arc<Prompt>,
+        max_output: Option<u32>,
+        excluded: &[BackendId],
+    ) {
+        self.leave_backend(Ending::Broken(failure));
+        self.ask(|scheduler, now, ticket| {
+            scheduler.resume(now, ticket, failure, prompt, max_output, excluded);
+        });
+    }
+
+    /// Whether its backend is down, and sends nothing to anyone.
+    pub fn has_gone_silent(&self) -> bool {
+        self.router.with(|state, now| state.scheduler.has_gone_silent(now, self.ticket))
+    }
+
+    /// Whether its first output is so late that its backend seems to hang.
+    pub fn is_overdue(&self) -> bool {
+        self.router.with(|state, now| state.scheduler.is_overdue(now, self.ticket))
+    }
+
+    /// Whether another backend would get it, if its attempt were given up now.
+    pub fn has_alternative(&self, among: Alternatives<'_>) -> bool {
+        self.router.with(|state, now| state.scheduler.has_alternative(now, self.ticket, among))
     }
 
     /// Gives back a placement that was not used, because the backend's facts have changed.

@@ -92,6 +92,7 @@ impl Experiments {
             Some(Ok(()))
         });
         let unknown = "no experiment has these names; see /api/experiments";
+        self.close_stopped_arms();
         changed.unwrap_or_else(|| Err(ErrorCode::NotFound.because(unknown)))?;
         self.save().map_err(|error| {
             ErrorCode::Overloaded.because(format!("it is in force, but not yet saved: {error}"))
@@ -110,6 +111,7 @@ impl Experiments {
             running.update_epoch(log);
             Some(())
         });
+        self.close_stopped_arms();
         self.save_now.notify_one();
     }
 
@@ -142,8 +144,16 @@ impl Experiments {
     /// Takes the inventory and saves. Blocks on the disk. A failure is logged, and the next call
     /// tries again.
     pub(crate) fn refresh(&self) {
+        self.close_stopped_arms();
         self.take_inventory();
         let _ = self.save();
+        // Another gateway on this folder may have stopped or resumed one.
+        self.close_stopped_arms();
+    }
+
+    fn close_stopped_arms(&self) {
+        let running = |arms: &Arms| self.epoch_and_running_arms(&arms.spec).1;
+        self.fleet.catalog.close_stopped_arms(&self.fleet.router, running);
     }
 
     pub(crate) async fn keep_refreshing(self: Arc<Self>) {

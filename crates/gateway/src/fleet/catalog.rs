@@ -7,11 +7,11 @@ use parking_lot::{RwLock, RwLockWriteGuard};
 use tailwise_config::Alias;
 use tailwise_engines::ModelFacts;
 use tailwise_protocol::{ApiError, ErrorCode};
-use tailwise_router::FleetUpdate;
+use tailwise_router::{FleetUpdate, Router};
 use tailwise_scheduler::Capacity;
 
 use super::served_models::{self, NamedModel};
-use super::{Route, Tokenizers};
+use super::{Arms, Route, Tokenizers};
 use crate::snapshot::{Backend, Snapshot};
 use crate::tenants::Caller;
 
@@ -48,6 +48,14 @@ impl Catalog {
         let route = route.or_else(|| by_name.get(&format!("{name}:latest")));
         let by_alias = || by_name.get(&aliases.iter().find(|(alias, _)| alias.matches(name))?.1);
         route.filter(|route| route.is_listed()).or_else(by_alias).cloned()
+    }
+
+    /// `running` tells which of an experiment's arms get traffic. No reload can come between that
+    /// and the change.
+    pub fn close_stopped_arms(&self, router: &Router, running: impl Fn(&Arms) -> Vec<bool>) {
+        for route in self.0.read().by_name.values() {
+            route.close_stopped_arms(router, &running);
+        }
     }
 
     pub fn listed(&self) -> Vec<Arc<Route>> {

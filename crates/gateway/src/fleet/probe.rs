@@ -22,6 +22,8 @@ use crate::snapshot::Backend;
 /// That is also the least time between two probes.
 const RETRIES_PER_PERIOD: u32 = 4;
 const LONGEST_RETRY_PERIOD: Duration = Duration::from_secs(5);
+/// A shorter one may be a lost probe, which is no reason to give up running requests.
+const LASTING_OUTAGE: Duration = Duration::from_secs(4);
 const FACTS_PERIOD: Duration = Duration::from_secs(5);
 /// A larger fleet is probed as much less often, up to a limit, so that probes cost about the same.
 const MAX_BACKENDS_AT_FULL_RATE: usize = 32;
@@ -56,6 +58,7 @@ impl Probes {
         for backend in &self.fleet.snapshot().all_backends {
             if backend.retired {
                 tasks.remove(&backend.id);
+                backend.server.set_draining(true);
             } else if tasks.contains_key(&backend.id) {
                 backend.server.refresh_facts.notify_one();
             } else {
@@ -88,9 +91,10 @@ fn slowdown(fleet: &Fleet) -> u32 {
 
 async fn watch_health(fleet: Arc<Fleet>, id: BackendId, on_change: Arc<dyn Fn() + Send + Sync>) {
     let is_down = || fleet.router.status().health(id) == Health::Down;
-    let (mut facts_due, mut last_error) = (Instant::now(), None);
+    let (mut facts_due, mut last_error, mut down_since) = (Instant::now(), None, None);
     loop {
         let (backend, slowdown) = (&fleet.snapshot().backend(id).clone(), slowdown(&fleet));
+        backend.server.set_draining(backend.retired || fleet.router.status().backend(id).draining);
         let (was_down, mut result) = (is_down(), Ok(()));
         if was_down || Instant::now() >= facts_due {
             result = fleet.read_facts(backend, was_down).await;
@@ -110,6 +114,12 @@ async fn watch_health(fleet: Arc<Fleet>, id: BackendId, on_change: Arc<dyn Fn() 
             Err(_) => fleet.router.report(id, Report::ProbeFailed),
         }
         let is_down = is_down();
+        down_since = is_down.then(|| down_since.unwrap_or_else(Instant::now));
+        // It takes two timeouts to be marked down, so those have lasted as long already.
+        let has_lasted = |since: Instant| {
+            matches!(result, Err(ProbeError::Timeout(_))) || since.elapsed() >= LASTING_OUTAGE
+        };
+        backend.server.stays_down.store(down_since.is_some_and(has_lasted), Ordering::Relaxed);
         match &result {
             Ok(()) if was_down => {
                 tracing::info!(backend = &*backend.name, engine = %backend.engine(), "backend is up")
@@ -166,6 +176,8 @@ async fn watch_load(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>, id: BackendId)
 }
 
 fn keep_load(backend: &Backend, load: Option<Load>) {
+    let is_share = |usage: &f64| (0.0..=1.0).contains(usage);
+    let load = load.map(|load| Load { kv_usage: load.kv_usage.filter(is_share), ..load });
     let before = std::mem::replace(&mut *backend.server.load.lock(), load);
     if let Some((before, now)) = before.and_then(|before| before.preemptions.zip(load?.preemptions))
     {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tailwise_config::Routing;
 use tailwise_core::Parameters;
 use tailwise_prompt::Tokenizer;
-use tailwise_router::FleetUpdate;
+use tailwise_router::{FleetUpdate, Router};
 use tailwise_scheduler::{Context, PoolId, Rules};
 
 use super::{Arms, CONTROL, Tokenizers};
@@ -22,6 +22,7 @@ pub(crate) struct Route {
     pub arms: Option<Arc<Arms>>,
     pub routing: Routing,
     pub fallback: Option<String>,
+    pub resumes: bool,
     pub parameters: Parameters,
     pub tokenizer: OnceLock<Arc<Tokenizer>>,
     /// In seconds since 1970.
@@ -29,6 +30,8 @@ pub(crate) struct Route {
     is_configured: bool,
     /// The arm and the context of each backend that serves it, by id.
     members: Mutex<BTreeMap<usize, (usize, Context)>>,
+    /// By arm, as the router was last told.
+    running_arms: Mutex<Vec<bool>>,
 }
 
 impl Route {
@@ -63,11 +66,13 @@ impl Route {
             pools,
             routing,
             fallback: model.and_then(|model| model.fallback.clone()),
+            resumes: model.is_none_or(|model| model.resume),
             parameters: model.map(|model| model.parameters.clone()).unwrap_or_default(),
             tokenizer: tokenizer.map_or_else(OnceLock::new, OnceLock::from),
             created: before.map_or_else(now, |route| route.created),
             is_configured: model.is_some(),
             members: Mutex::default(),
+            running_arms: Mutex::default(),
         })
     }
 
@@ -93,6 +98,27 @@ impl Route {
 
     pub fn is_served_by(&self, backend: &Backend) -> bool {
         self.members.lock().contains_key(&backend.id.0)
+    }
+
+    /// Makes the arms that are not `running` take no request, as a shadow takes none. Those that
+    /// wait for such an arm are refused by it, and so move to another.
+    pub(super) fn close_stopped_arms(
+        &self,
+        router: &Router,
+        running: impl FnOnce(&Arms) -> Vec<bool>,
+    ) {
+        let Some(arms) = &self.arms else { return };
+        let (mut before, running) = (self.running_arms.lock(), running(arms));
+        if *before == running {
+            return;
+        }
+        let rules = Rules { policy: self.routing.policy, slo: self.routing.slo };
+        router.apply(|update| {
+            for ((pool, arm), runs) in arms.pools.iter().zip(&arms.spec.arms).zip(&running) {
+                update.set_pool(*pool, self.name.clone(), rules, arm.max_copies.is_some() || !runs);
+            }
+        });
+        *before = running;
     }
 
     pub(super) fn is_listed(&self) -> bool {

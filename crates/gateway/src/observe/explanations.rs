@@ -58,6 +58,8 @@ pub struct Explanation {
     arrived_at: u64,
     prompt_tokens: Option<u32>,
     attempts: u32,
+    /// How many times its stream was continued on another backend.
+    resumes: u32,
     queued_ms: f64,
     backend: Option<Arc<str>>,
     reason: Option<&'static str>,
@@ -133,6 +135,7 @@ impl Explanations {
         if let Some(entry) = place.and_then(|place| recent.entries.get_mut(place as usize)) {
             entry.explanation.prompt_tokens = record.prompt_tokens.map(|count| count.tokens);
             entry.explanation.attempts = record.attempts;
+            entry.explanation.resumes = record.resumes;
             entry.explanation.queued_ms = milliseconds(record.queued.as_secs_f64());
             change(entry);
         }

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 const DRAIN_POLL_PERIOD: Duration = Duration::from_millis(10);
@@ -13,6 +14,7 @@ pub(crate) struct InFlight {
     ended: AtomicU64,
     is_draining: AtomicBool,
     is_cutting_off: AtomicBool,
+    cut_off: Notify,
 }
 
 impl InFlight {
@@ -45,11 +47,19 @@ impl InFlight {
 
     /// The drain is over, so a request that ends now was ended by the gateway and not its client.
     pub fn start_cutting_off(&self) {
-        self.is_cutting_off.store(true, Ordering::Relaxed);
+        self.is_cutting_off.store(true, Ordering::SeqCst);
+        self.cut_off.notify_waiters();
     }
 
-    pub(super) fn is_cutting_off(&self) -> bool {
-        self.is_cutting_off.load(Ordering::Relaxed)
+    pub async fn until_cut_off(&self) {
+        let notified = self.cut_off.notified();
+        if !self.is_cutting_off() {
+            notified.await;
+        }
+    }
+
+    pub fn is_cutting_off(&self) -> bool {
+        self.is_cutting_off.load(Ordering::SeqCst)
     }
 
     pub async fn until_empty(&self, longest: Duration) {

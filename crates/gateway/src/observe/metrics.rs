@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tailwise_core::{Gaps, Outcome, Record, Verdict};
 use tailwise_scheduler::{Failure, Lack};
 
+use super::labels::Escaping;
 use super::metrics_help;
 use crate::snapshot::Snapshot;
 
@@ -73,6 +74,11 @@ impl Metrics {
             if record.outcome != Outcome::Ok {
                 return;
             }
+            // The first token of a resumed stream, and its longest gap, are not the last backend's.
+            let mut route = route.clone();
+            if let Some(failover) = record.failover.as_ref().filter(|_| record.resumes > 0) {
+                route[1].1 = failover.backend.clone().into();
+            }
             for (name, time) in [
                 ("tailwise_queue_seconds", Some(record.queued)),
                 ("tailwise_ttft_seconds", record.ttft),
@@ -112,6 +118,18 @@ impl Metrics {
         });
     }
 
+    pub fn attempt_overdue(&self, backend: &Arc<str>) {
+        self.record(|| {
+            counter!("tailwise_overdue_attempts_total", "backend" => backend.clone()).increment(1)
+        });
+    }
+
+    pub fn stream_broke(&self, backend: &Arc<str>, result: &'static str) {
+        self.record(|| {
+            counter!("tailwise_broken_streams_total", "backend" => backend.clone(), "result" => result).increment(1);
+        });
+    }
+
     pub fn fell_back(&self, model: &Arc<str>) {
         self.record(|| counter!("tailwise_fallbacks_total", "model" => model.clone()).increment(1));
     }
@@ -146,6 +164,12 @@ impl Metrics {
     /// Prometheus sees no increase in a series that it has not seen at zero, so it would miss
     /// the first burst of failures.
     pub fn start_at_zero(&self, model: &Arc<str>, backend: &Arc<str>) {
+        if !backend.is_empty() {
+            self.record(|| {
+                counter!("tailwise_overdue_attempts_total", "backend" => backend.clone())
+                    .increment(0)
+            });
+        }
         for (name, key, value) in [
             ("tailwise_slo_requests_total", "verdict", Verdict::Met.as_str()),
             ("tailwise_slo_requests_total", "verdict", Verdict::Missed.as_str()),
@@ -162,7 +186,7 @@ impl Metrics {
     /// The page, with the series that `read_off` sets. Those last for this page alone.
     pub fn render(&self, read_off: impl FnOnce()) -> String {
         let present = PrometheusBuilder::new().build_recorder();
-        with_local_recorder(&present, || {
+        with_local_recorder(&Escaping(&present), || {
             metrics_help::describe();
             read_off();
         });
@@ -170,7 +194,7 @@ impl Metrics {
     }
 
     fn record(&self, act: impl FnOnce()) {
-        with_local_recorder(&**self.recorder.load(), act);
+        with_local_recorder(&Escaping(&**self.recorder.load()), act);
     }
 }
 

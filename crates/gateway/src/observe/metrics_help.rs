@@ -21,6 +21,14 @@ pub(super) fn describe() {
         "Attempts that failed before the first token."
     );
     describe_counter!(
+        "tailwise_overdue_attempts_total",
+        "Attempts whose first token was long overdue, while the backend sent nothing to anyone."
+    );
+    describe_counter!(
+        "tailwise_broken_streams_total",
+        "Streams that broke after the first token: resumed, finished or failed."
+    );
+    describe_counter!(
         "tailwise_experiment_requests_total",
         "Requests by assigned arm: met, missed, failed_over, unjudged or, for a shadow, skipped."
     );
@@ -50,7 +58,7 @@ pub(super) fn describe() {
     describe_gauge!("tailwise_queued_requests", "Requests waiting at the gateway.");
     describe_gauge!(
         "tailwise_buffered_bytes",
-        "Bodies held in memory, against limits.max_buffered."
+        "Bodies and replies held in memory, against limits.max_buffered."
     );
     describe_counter!(
         "tailwise_fallbacks_total",

@@ -44,6 +44,8 @@ pub(super) struct Breakage {
     pub cause: String,
     /// What tells the client so. `None` if the reply's format has no way to.
     pub event: Option<Bytes>,
+    /// The cause lies in the backend, so another may be able to finish the reply.
+    pub may_resume: bool,
 }
 
 impl Answer {
@@ -62,6 +64,14 @@ impl Source {
         match self {
             Self::Events(relay) => relay.poll(cx, router),
             Self::Opaque(pipe) => pipe.poll(cx),
+        }
+    }
+
+    /// Closes the connection to the backend.
+    pub fn break_off(&mut self, failure: Failure, code: ErrorCode, cause: &str) -> Breakage {
+        match self {
+            Self::Events(relay) => relay.break_off(failure, code, cause),
+            Self::Opaque(pipe) => pipe.break_off(failure, code, cause),
         }
     }
 

@@ -5,31 +5,32 @@ mod output_limit;
 mod truncation;
 
 use std::pin::pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::CONTENT_TYPE;
-use http::{HeaderValue, Method, Response};
+use http::{Method, Response};
 use http_body_util::BodyExt;
 use tailwise_config::Limits;
 use tailwise_core::{Endpoint, EngineKind};
 use tailwise_engines::client::{Prober, ReadError, Reply, retry_after};
 use tailwise_engines::{OutputLimit, Quirks, quirks};
 use tailwise_protocol::{
-    Dialect, EngineError, ErrorCode, StreamEnd, StreamObserver, StreamOptions, WholeReply,
+    Dialect, EngineError, ErrorCode, Seam, StreamEnd, StreamObserver, StreamOptions, WholeReply,
 };
 use tailwise_scheduler::{Failure, Placement};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, timeout_at};
 
 use super::answer::{Answer, Source};
 use super::headers;
 use super::pipe::Pipe;
 use super::relay::Relay;
+use super::stall::{CHECK_PERIOD, FROZEN, StallCheck};
 use crate::fleet::Fleet;
 use crate::request::Call;
 use crate::snapshot::Backend;
 use crate::tenants::Caller;
-pub(super) use error::AttemptError;
+pub(super) use error::{AttemptError, NO_ROOM};
 use error::{Classifier, Tried};
 use output_limit::OutputCeiling;
 use truncation::TruncationCheck;
@@ -40,10 +41,7 @@ pub(super) struct Attempt<'a> {
     pub call: &'a Call,
     pub backend: &'a Arc<Backend>,
     pub placement: &'a Placement,
-    /// When the request's first attempt began. The client has heard nothing since.
-    pub first_dispatch: Instant,
-    /// It is set when a stream's headers must go out without waiting for the first token.
-    pub early_commit: &'a OnceLock<HeaderValue>,
+    pub stall_check: StallCheck<'a>,
 }
 
 impl Attempt<'_> {
@@ -65,7 +63,16 @@ impl Attempt<'_> {
     }
 
     pub async fn run(&self) -> Tried {
-        self.timed(pin!(self.exchange())).await
+        let answer = self.timed(pin!(self.exchange()), false).await?;
+        let is_continued = match &answer {
+            _ if self.call.seam.is_none() => true,
+            // An engine that waits for the end of the model's reasoning takes the rest for that.
+            Answer::Streamed(response) => {
+                matches!(response.body(), Source::Events(relay) if !relay.observer.has_reasoning)
+            }
+            _ => false,
+        };
+        if is_continued { Ok(answer) } else { Err(self.errors().cannot_continue()) }
     }
 
     pub fn must_verify_context(&self) -> bool {
@@ -83,7 +90,7 @@ impl Attempt<'_> {
             verified
                 .map_err(|error| self.errors().fault(format!("could not load the model: {error}")))
         };
-        self.timed(pin!(loading)).await
+        self.timed(pin!(loading), true).await
     }
 
     /// For pages that may have to wait for a model to load.
@@ -95,36 +102,40 @@ impl Attempt<'_> {
         Classifier::of(self)
     }
 
-    /// Waits for the backend, under the keep-alive and first-token deadlines.
+    /// Waits for the backend, until `first_token_timeout` or until it has plainly stalled.
     async fn timed<T>(
         &self,
         mut exchange: impl Future<Output = Result<T, Box<AttemptError>>> + Unpin,
+        is_loading: bool,
     ) -> Result<T, Box<AttemptError>> {
-        let Limits { first_token_timeout, keep_alive, .. } = *self.limits();
-        let deadline = Instant::now() + first_token_timeout;
-        let commit_by = self.first_dispatch + keep_alive;
-        let first_alarm = if self.call.stream { deadline.min(commit_by) } else { deadline };
-        let mut alarm = pin!(sleep_until(first_alarm));
-        loop {
-            tokio::select! {
-                biased;
-                outcome = &mut exchange => return outcome,
-                () = &mut alarm => {}
+        let (began, timeout) = (Instant::now(), self.limits().first_token_timeout);
+        let (backend, check, mut is_alarm_raised) = (self.backend, self.stall_check, false);
+        let (failure, cause) = loop {
+            let next_check = (Instant::now() + CHECK_PERIOD).min(began + timeout);
+            if let Ok(outcome) = timeout_at(next_check, &mut exchange).await {
+                return outcome;
             }
-            if alarm.deadline() == deadline {
-                let cause = format!(
-                    "gave no token within {first_token_timeout:?} (limits.first_token_timeout)"
-                );
-                return Err(self.errors().own(
-                    Failure::Fault,
-                    ErrorCode::BackendTimeout,
-                    cause,
-                    "",
-                ));
+            let waited = began.elapsed();
+            if waited >= timeout {
+                let cause =
+                    format!("gave no token within {timeout:?} (limits.first_token_timeout)");
+                break (Failure::Fault, cause);
+            } else if check.is_frozen(backend) && check.can_move(Failure::Fault) {
+                break (Failure::Fault, FROZEN.into());
+            } else if !is_loading && check.is_overdue(backend) {
+                if !std::mem::replace(&mut is_alarm_raised, true) {
+                    check.raise_alarm(backend, waited);
+                }
+                // As with a server error, it is blamed once another has served the request.
+                if check.can_start_elsewhere(Failure::Erred, &[]) {
+                    break (
+                        Failure::Erred,
+                        format!("gave no token in {waited:.0?}, and seems to hang"),
+                    );
+                }
             }
-            let _ = self.early_commit.set(self.backend.name_header.clone());
-            alarm.as_mut().reset(deadline);
-        }
+        };
+        Err(self.errors().own(failure, ErrorCode::BackendTimeout, cause, ""))
     }
 
     /// Sends the request, and again with a lower output limit if the engine refuses the one it has.
@@ -135,6 +146,10 @@ impl Attempt<'_> {
         if quirks.dies_of_empty_prompt && has_empty_prompt {
             let cause = "cannot take an empty prompt".into();
             return Err(self.errors().own(Failure::Declined, ErrorCode::InvalidRequest, cause, ""));
+        }
+        // The router was told which backends cannot, but this one may be newer than that.
+        if call.seam.is_some() && !quirks.takes_prefill.contains(&call.endpoint) {
+            return Err(self.errors().cannot_continue());
         }
         let truncation = quirks.truncates.then(|| TruncationCheck::of(self)).flatten();
         if let Some(check) = &truncation {
@@ -175,6 +190,9 @@ impl Attempt<'_> {
         let (body, headers) = (call.rewrite.apply(&call.body, dialect), call.headers_for(backend));
         let sent = backend.client.send(Method::POST, call.endpoint.path(), &headers, body).await;
         let (head, mut reply) = sent.map_err(|error| errors.unsent(&error))?.into_parts();
+        if let Some(error) = errors.unreadable(head.status, &head.headers) {
+            return Err(error);
+        }
         let mut response = Response::new(());
         *response.status_mut() = head.status;
         *response.headers_mut() =
@@ -193,19 +211,24 @@ impl Attempt<'_> {
             let cut_count = truncation.and_then(TruncationCheck::count_of_cut_prompt);
             return self.await_first_token(response, reply, cut_count).await;
         }
-        let body =
-            reply.read_whole(self.limits().max_reply).await.map_err(|error| match error {
-                ReadError::TooLarge | ReadError::NoRoom => errors.too_large(),
-                ReadError::Broken(error) => errors.fault(format!("broke off its reply ({error})")),
-            })?;
+        let mut charge = call.charge.another();
+        let reading =
+            reply.read_within(self.limits().max_reply, |bytes| charge.grow_reply_to(bytes));
+        let body = reading.await.map_err(|error| match error {
+            ReadError::TooLarge => errors.too_large(),
+            ReadError::NoRoom => errors.no_room(),
+            ReadError::Broken(error) => errors.fault(format!("broke off its reply ({error})")),
+        })?;
         if !head.status.is_success() {
             let error = EngineError::read(&body);
-            return errors.classify(&error, response.map(|()| body), retry_after(&head.headers));
+            let response = response.map(|()| charge.hold(body));
+            return errors.classify(&error, response, retry_after(&head.headers));
         }
-        let whole = match WholeReply::read(call.endpoint, body, call.model_in_reply()) {
+        let mut whole = match WholeReply::read(call.endpoint, body, call.model_in_reply()) {
             Ok(whole) => whole,
             Err(error) => return errors.classify_after_200(&error),
         };
+        whole.body = charge.hold(whole.body);
         if let Some(check) = truncation {
             check.after_reply(whole.usage).await?;
         }
@@ -238,9 +261,18 @@ impl Attempt<'_> {
             max_event_bytes: max_reply,
             cut_count,
         });
-        let mut opening = Vec::new();
+        if self.call.is_resumable {
+            observer.keep_transcript();
+        }
+        if let Some(seam) = &self.call.seam {
+            observer.continue_at(Seam::clone(seam));
+        }
+        let (mut opening, mut held) = (Vec::new(), self.call.charge.another());
         while !observer.has_begun() && observer.end != Some(StreamEnd::Complete) {
             match &observer.end {
+                None if !held.grow_reply_to(opening.len() + observer.held_bytes()) => {
+                    return Err(errors.no_room());
+                }
                 None if opening.len() <= max_reply => {}
                 Some(StreamEnd::Failed(error)) => return errors.classify_after_200(error),
                 Some(StreamEnd::PromptCut) => return Err(errors.prompt_cut()),
@@ -258,7 +290,7 @@ impl Attempt<'_> {
                 None => observer.close(now),
             });
         }
-        let relay = Relay::new(self, reply, observer, opening.into());
+        let relay = Relay::new(self, reply, observer, opening.into(), held);
         headers::mark_as_stream(response.headers_mut());
         Ok(Answer::Streamed(response.map(|()| Source::Events(relay))))
     }

@@ -1,6 +1,7 @@
 //! The body of the gateway's replies.
 
 use std::io;
+use std::ops::ControlFlow;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -9,7 +10,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http_body::{Body, Frame, SizeHint};
 use tailwise_core::Endpoint;
-use tokio::time::{Interval, MissedTickBehavior};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 
 use super::Driver;
 use super::private_cache::Masked;
@@ -25,7 +26,8 @@ pub(crate) enum ReplyBody {
         driver: Box<Driver>,
         is_events: bool,
     },
-    /// The headers went out before the first token. The filler keeps the stream alive meanwhile.
+    /// The headers went out before the first token, or the stream is being resumed. The filler
+    /// keeps it alive meanwhile.
     Awaited {
         body: BoxFuture<'static, ReplyBody>,
         ticks: Interval,
@@ -45,10 +47,11 @@ impl ReplyBody {
 
     pub(super) fn awaited(
         body: BoxFuture<'static, Self>,
+        first_filler: Duration,
         keep_alive: Duration,
         filler: Bytes,
     ) -> Self {
-        let mut ticks = tokio::time::interval(keep_alive);
+        let mut ticks = interval_at(Instant::now() + first_filler, keep_alive);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self::Awaited { body, ticks, filler }
     }
@@ -68,7 +71,16 @@ impl ReplyBody {
             Self::Whole { bytes, .. } => {
                 Poll::Ready(Some(std::mem::take(bytes)).filter(|bytes| !bytes.is_empty()).map(Ok))
             }
-            Self::Streamed { driver, .. } => driver.poll_bytes(cx),
+            Self::Streamed { driver, .. } => match ready!(driver.poll_bytes(cx)) {
+                ControlFlow::Continue(next) => Poll::Ready(next),
+                ControlFlow::Break(broken) => {
+                    let ended = std::mem::replace(self, Self::whole(Bytes::new()));
+                    if let Self::Streamed { driver, .. } = ended {
+                        *self = driver.resume(broken);
+                    }
+                    self.poll_bytes(cx)
+                }
+            },
             Self::Masked(masked) => masked.poll_bytes(cx),
             Self::Awaited { body, ticks, filler } => {
                 if let Poll::Ready(body) = body.as_mut().poll(cx) {

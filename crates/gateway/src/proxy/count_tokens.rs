@@ -1,5 +1,7 @@
 //! Anthropic's `count_tokens`. Engines take no slot for it, so it waits for none here either.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,13 +13,13 @@ use tailwise_engines::client::JSON;
 use tailwise_engines::{Blame, blame};
 use tailwise_protocol::{Dialect, EngineError};
 use tailwise_router::Report;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::{ReplyBody, answer, headers, refusal};
 use crate::fleet::Fleet;
 use crate::observe::Recording;
-use crate::request::Call;
+use crate::request::{Call, Share};
 use crate::snapshot::Backend;
 use crate::tenants::Caller;
 
@@ -36,11 +38,34 @@ impl Default for TokenCounter {
     }
 }
 
+/// One of the counts that may run at once.
+struct Place<'a> {
+    _permit: SemaphorePermit<'a>,
+    share: Option<Arc<Share>>,
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        if let Some(share) = &self.share {
+            share.counts.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
 impl TokenCounter {
+    /// A tenant may hold as many places as it leaves free.
+    fn take_place(&self, share: Option<Arc<Share>>) -> Option<Place<'_>> {
+        let _permit = self.0.try_acquire().ok()?;
+        let held = share.as_ref().map_or(0, |share| share.counts.fetch_add(1, Relaxed));
+        let place = Place { _permit, share };
+        (held as usize <= self.0.available_permits()).then_some(place)
+    }
+
     pub async fn serve(
         &self,
         fleet: &Fleet,
         caller: &Caller,
+        share: Option<Arc<Share>>,
         call: &Call,
         mut recording: Box<Recording>,
     ) -> Response<ReplyBody> {
@@ -53,8 +78,8 @@ impl TokenCounter {
                 return answer::refused(&error, recording);
             }
         };
-        let (snapshot, permit) = (fleet.snapshot(), self.0.try_acquire());
-        for (id, model) in candidates.iter().take(MAX_BACKENDS_ASKED).filter(|_| permit.is_ok()) {
+        let (snapshot, place) = (fleet.snapshot(), self.take_place(share));
+        for (id, model) in candidates.iter().take(MAX_BACKENDS_ASKED).filter(|_| place.is_some()) {
             let backend = snapshot.backend(*id);
             let Ok(Some(mut response)) = timeout(TIME_LIMIT, ask(backend, model, call)).await
             else {

@@ -1,27 +1,32 @@
 //! The attempt driver, which owns a request from its admission to its last byte.
 
-use std::future::poll_fn;
-use std::io;
-use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll, ready};
+mod resume;
+mod stream;
 
-use bytes::Bytes;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::time::Duration;
+
 use http::{HeaderValue, Response, StatusCode};
 use http_body_util::BodyExt;
 use tailwise_core::{Outcome, Prediction, Role, TokenCount};
 use tailwise_prompt::Calibration;
 use tailwise_protocol::{EngineError, ErrorCode, WholeReply};
 use tailwise_router::{Lease, StoredResponse};
-use tailwise_scheduler::{Decision, Ending, Failure, Placement, Progress, Refusal, Request, Scope};
-use tokio::time::Instant;
+use tailwise_scheduler::{
+    Decision, Ending, Failure, Placement, Progress, Refusal, Request, Scope, Served,
+};
+use tokio::time::{Instant, Interval};
 
-use super::answer::{Answer, Relayed, Source};
+use super::answer::{Answer, Source};
 use super::attempt::{Attempt, AttemptError};
 use super::body::{ReplyBody, keep_alive_for};
+use super::commit::Commit;
 use super::fallback::Fallback;
-use super::measurements::Measurements;
+use super::measurements::{Delivered, Measurements, Span};
 use super::private_cache::{Mask, Masked};
 use super::retry::{Next, Retries};
+use super::stall::StallCheck;
 use super::{Proxy, headers, refusal};
 use crate::experiment::Enrolment;
 use crate::observe::{Recording, Routing};
@@ -43,17 +48,27 @@ pub(crate) struct Driver {
     retries: Retries,
     /// The chunks so far, which the router reads without being called.
     progress: Progress,
-    /// Set, to the backend's name, when a stream's headers must go out without its first token.
-    early_commit: Arc<OnceLock<HeaderValue>>,
-    /// Where the last attempt went, and for which public model.
-    last_attempt: Option<(Arc<Backend>, Arc<str>)>,
+    commit: Arc<Commit>,
+    last_attempt: Option<Dispatch>,
     /// The reply that is being passed on.
     source: Option<Source>,
+    /// When it next looks for a reason to break that reply off.
+    checks: Option<Interval>,
     /// Set if the reply must not show cache hits.
     mask: Option<Mask>,
     measurements: Measurements,
     /// Why its reply broke off.
     broke: Option<Failure>,
+    /// Set once its stream has broken, and is to be resumed.
+    delivered: Option<Box<Delivered>>,
+}
+
+/// Where an attempt went, and for which public model.
+#[derive(Clone)]
+struct Dispatch {
+    backend: Arc<Backend>,
+    model: Arc<str>,
+    began: Instant,
 }
 
 impl Driver {
@@ -108,12 +123,14 @@ impl Driver {
             fallback,
             retries: Retries::default(),
             progress,
-            early_commit: Arc::default(),
+            commit: Arc::default(),
             last_attempt: None,
             source: None,
+            checks: None,
             mask: None,
             measurements: Measurements::default(),
             broke: None,
+            delivered: None,
         })
     }
 
@@ -121,29 +138,29 @@ impl Driver {
     /// has been silent for so long that it must be kept alive.
     pub(super) async fn respond(mut self: Box<Self>) -> Response<ReplyBody> {
         let arm = self.recording.record.arm.as_deref().and_then(|name| name.try_into().ok());
-        let (early_commit, keep_alive) =
-            (self.early_commit.clone(), self.caller.snapshot.config.limits.keep_alive);
+        let (commit, keep_alive) =
+            (self.commit.clone(), self.caller.snapshot.config.limits.keep_alive);
         let filler = keep_alive_for(self.call.endpoint, self.call.takes_unknown_events);
         let mut trying = Box::pin(async move {
             let answered = self.try_backends().await;
             (self, answered)
         });
-        // `early_commit` is only set while `trying` is being polled, so it needs no waker.
-        let tried = poll_fn(|cx| match (trying.as_mut().poll(cx), early_commit.get()) {
-            (Poll::Ready(tried), _) => Poll::Ready(Ok(tried)),
-            (Poll::Pending, Some(backend)) => Poll::Ready(Err(backend.clone())),
-            (Poll::Pending, None) => Poll::Pending,
-        });
-        let (mut response, backend) = match tried.await {
+        let tried = tokio::select! {
+            biased;
+            tried = &mut trying => Ok(tried),
+            backend = commit.until_due() => Err(backend),
+        };
+        let (mut response, backend) = match tried {
             Ok((driver, (answer, backend))) => (driver.into_response(answer), backend),
             Err(backend) => {
                 let body = Box::pin(async move {
                     let (driver, (answer, _)) = trying.await;
                     driver.into_committed_stream(answer)
                 });
-                let mut response = Response::new(ReplyBody::awaited(body, keep_alive, filler));
+                let mut response =
+                    Response::new(ReplyBody::awaited(body, Duration::ZERO, keep_alive, filler));
                 headers::mark_as_stream(response.headers_mut());
-                (response, Some(backend))
+                (response, backend)
             }
         };
         // Headers that went out at once would tell when the reply really came.
@@ -162,29 +179,29 @@ impl Driver {
         while reply.frame().await.is_some() {}
     }
 
-    /// The reply's next bytes. One that breaks off ends in an error event, or else in an error
-    /// that closes the client's connection.
-    pub(super) fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<Option<io::Result<Bytes>>> {
-        let Some(source) = &mut self.source else { return Poll::Ready(None) };
-        let relayed = source.poll(cx, &self.proxy.fleet.router);
-        self.note_progress();
-        Poll::Ready(match ready!(relayed) {
-            Relayed::Bytes(bytes) => Some(Ok(bytes)),
-            Relayed::End => None,
-            Relayed::Broke(breakage) => {
-                let record = &self.recording.record;
-                let (request, backend) = (&*record.id, record.backend.as_deref());
-                tracing::warn!(request, backend, cause = breakage.cause, "stream failed");
-                self.broke = Some(breakage.failure);
-                self.fail(breakage.code);
-                Some(breakage.event.ok_or(io::ErrorKind::ConnectionAborted.into()))
-            }
-        })
-    }
-
     /// Returns the answer for the client, and the backend that it is from or that was tried last.
     async fn try_backends(&mut self) -> (Answer, Option<HeaderValue>) {
-        let (answer, backend) = loop {
+        let telemetry = self.proxy.telemetry.clone();
+        let (answer, backend) = tokio::select! {
+            biased;
+            answered = self.attempt_until_answered() => answered,
+            () = telemetry.in_flight.until_cut_off() => {
+                (Answer::Refused(refusal::shutting_down()), None)
+            }
+        };
+        // The record names the last backend, and so must name the model that it was asked for.
+        if let Some(last) = &self.last_attempt {
+            self.recording.record.model = Some(last.model.clone());
+        }
+        self.retries.forget_errors();
+        if !matches!(answer, Answer::Streamed(_)) {
+            self.call.release_body();
+        }
+        (answer, backend)
+    }
+
+    async fn attempt_until_answered(&mut self) -> (Answer, Option<HeaderValue>) {
+        loop {
             let placement = match self.placement().await {
                 Ok(placement) => placement,
                 Err(refusal) => break self.give_up(refusal),
@@ -213,15 +230,7 @@ impl Driver {
                     break (Answer::Refused(error), Some(backend.name_header.clone()));
                 }
             }
-        };
-        // The record names the last backend, and so must name the model that it was asked for.
-        if let Some((_, model)) = &self.last_attempt {
-            self.recording.record.model = Some(model.clone());
         }
-        // Nothing is sent again from here on, and a stream may run for minutes.
-        self.call.release_body();
-        self.retries = Retries::default();
-        (answer, backend)
     }
 
     /// Waits for the router, and asks pool after pool while there is another to fall back on.
@@ -241,8 +250,9 @@ impl Driver {
             if !(self.fallback.is_possible() && refusal.is_of_the_pool()) {
                 return decision;
             }
-            if let Some(enrolment) = self.enrolment.as_mut().filter(|_| !self.fallback.has_begun())
-            {
+            // An arm whose stream broke has failed the request, even if it is down by now.
+            let is_first_refusal = !self.fallback.has_begun() && self.delivered.is_none();
+            if let Some(enrolment) = self.enrolment.as_mut().filter(|_| is_first_refusal) {
                 enrolment.refused(&self.proxy.fleet.router, refusal);
             }
             let record = &mut self.recording.record;
@@ -258,7 +268,7 @@ impl Driver {
         }
         let error =
             refusal::explain(refusal, &self.call.route.name, &self.caller.snapshot.config.limits);
-        let backend = self.last_attempt.as_ref().map(|(backend, _)| backend.name_header.clone());
+        let backend = self.last_attempt.as_ref().map(|last| last.backend.name_header.clone());
         (Answer::Refused(error), backend)
     }
 
@@ -269,7 +279,10 @@ impl Driver {
         mut placement: Placement,
     ) -> Result<Option<Answer>, Box<AttemptError>> {
         let backend = snapshot.backend(placement.backend);
-        self.retries.first_dispatch.get_or_insert_with(Instant::now);
+        if self.call.stream {
+            self.commit.name_backend(&backend.name_header);
+            self.commit.start_clock(self.caller.snapshot.config.limits.keep_alive);
+        }
         let mut loaded = Ok(());
         if self.attempt_on(backend, &placement).must_verify_context()
             && self.retries.may_load_model_on(backend.id)
@@ -297,6 +310,10 @@ impl Driver {
             self.lease.ignore_prefill_time();
         }
         self.mask = mask.filter(|_| !self.recording.record.has_role(Role::Shadow));
+        // The record of a broken stream stays with its backend until another has taken it over.
+        if self.call.seam.is_some() {
+            self.note_backend(snapshot, &mut placement, sent_at);
+        }
         Ok(Some(answer))
     }
 
@@ -311,13 +328,30 @@ impl Driver {
             call: &self.call,
             backend,
             placement,
-            first_dispatch: self.retries.first_dispatch.unwrap_or_else(Instant::now),
-            early_commit: &self.early_commit,
+            stall_check: self.stall_check(),
         }
+    }
+
+    fn stall_check(&self) -> StallCheck<'_> {
+        let Self { proxy, lease, fallback, call, recording, .. } = self;
+        StallCheck { proxy, lease, fallback, call, record: &recording.record }
     }
 
     /// Tells the record, the other replicas and any shadow that the request goes out now.
     fn note_dispatch(&mut self, snapshot: &Snapshot, placement: &mut Placement) {
+        self.recording.record.attempts += 1;
+        self.lease.sending(placement, &self.call.route.name);
+        if self.call.seam.is_some() {
+            return;
+        }
+        self.note_backend(snapshot, placement, Instant::now());
+        if let Some(enrolment) = &mut self.enrolment {
+            let record = &mut self.recording.record;
+            self.proxy.shadows.send_copy(&self.proxy, &self.caller, &self.call, record, enrolment);
+        }
+    }
+
+    fn note_backend(&mut self, snapshot: &Snapshot, placement: &mut Placement, began: Instant) {
         let (backend, waited) = (snapshot.backend(placement.backend), self.recording.elapsed());
         let (record, prediction) = (&mut self.recording.record, placement.prediction);
         record.backend = Some(backend.name.clone());
@@ -325,18 +359,16 @@ impl Driver {
         record.engine = Some(backend.engine());
         record.engine_state.context = placement.context.known();
         record.labels.clone_from(&backend.labels);
-        record.attempts += 1;
         record.failover = self.retries.failover();
         record.dispatched_after = Some(waited);
         record.concurrency = Some(placement.concurrency);
         record.prompt_tokens = record.prompt_tokens.and(Some(estimate(prediction.prompt_tokens)));
         record.prediction =
             Some(Prediction { ttft: waited.saturating_add(prediction.ttft), ..prediction });
-        self.last_attempt = Some((backend.clone(), self.call.route.name.clone()));
-        self.lease.sending(placement, &self.call.route.name);
-        if let Some(enrolment) = &mut self.enrolment {
+        let model = self.call.route.name.clone();
+        self.last_attempt = Some(Dispatch { backend: backend.clone(), model, began });
+        if let Some(enrolment) = &self.enrolment {
             enrolment.sent_to(&backend.spec, record);
-            self.proxy.shadows.send_copy(&self.proxy, &self.caller, &self.call, record, enrolment);
         }
         self.recording.explain(Routing {
             reason: Some(placement.reason),
@@ -390,37 +422,25 @@ impl Driver {
         self.remember_response(whole.response_id.as_deref());
         self.recording.record.finish_reason = whole.finish_reason;
         self.measurements = Measurements::of_whole(&whole);
-        ReplyBody::owned(self.proxy.parser.buffers.hold_reply(whole.body), self)
+        ReplyBody::owned(whole.body, self)
     }
 
-    fn into_stream(mut self: Box<Self>, source: Source) -> ReplyBody {
-        let is_events = matches!(source, Source::Events(_));
-        if let Source::Events(relay) = &source {
-            self.remember_response(relay.observer.response_id.as_deref());
-            self.lease.first_token();
+    /// Writes what was measured of the reply to its record, which must have its outcome. Returns
+    /// what the last backend served, and when.
+    fn write_measurements(&mut self) -> (Served, Option<Span>) {
+        if let Some(Source::Events(relay)) = self.source.take() {
+            self.measurements = relay.into_measurements(self.proxy.fleet.router.clock().now());
         }
-        self.source = Some(source);
-        self.note_progress();
-        ReplyBody::Streamed { driver: self, is_events }
-    }
-
-    /// SDKs hang up as soon as they see `[DONE]`, so the request is a success from that moment.
-    fn note_progress(&mut self) {
-        let Some(source) = &self.source else { return };
-        if let Source::Events(relay) = source {
-            self.progress.set(relay.observer.chunks);
+        let (arrived, record) = (self.recording.arrived, &mut self.recording.record);
+        let span = self.measurements.span();
+        let served = std::mem::take(&mut self.measurements).write_to(record, &self.call, arrived);
+        if let Some(mask) = &self.mask {
+            mask.add_delays_to(record, self.call.replies());
         }
-        if source.is_complete() && self.recording.record.outcome != Outcome::Ok {
-            self.end(Outcome::Ok);
-            if self
-                .caller
-                .tenant
-                .as_ref()
-                .is_some_and(|tenant| tenant.spec.max_concurrency.is_some())
-            {
-                self.lease.closing();
-            }
+        if let Some(delivered) = &self.delivered {
+            delivered.add_to(record, span);
         }
+        (served, span)
     }
 
     fn remember_response(&self, id: Option<&str>) {
@@ -450,19 +470,12 @@ impl Drop for Driver {
     fn drop(&mut self) {
         self.recording.close();
         // The connection is closed before the slot is freed, so that the engine has stopped.
-        if let Some(Source::Events(relay)) = self.source.take() {
-            self.measurements = relay.into_measurements(self.proxy.fleet.router.clock().now());
-        }
-        let (arrived, record) = (self.recording.arrived, &mut self.recording.record);
-        if self.early_commit.get().is_some() {
+        let ((served, _), record) = (self.write_measurements(), &mut self.recording.record);
+        if self.commit.is_early() {
             record.status = Some(StatusCode::OK.as_u16());
         }
-        let served = std::mem::take(&mut self.measurements).write_to(record, &self.call, arrived);
-        if let Some(mask) = &self.mask {
-            mask.add_delays_to(record, self.call.replies());
-        }
-        if let Some((backend, _)) = &self.last_attempt {
-            record.engine_state = backend.take_state(record.engine_state.context);
+        if let Some(last) = &self.last_attempt {
+            record.engine_state = last.backend.take_state(record.engine_state.context);
         }
         let waits = self.lease.finish(match (self.broke, record.outcome) {
             (Some(failure), _) => Ending::Broken(failure),

@@ -14,6 +14,8 @@ use crate::tenants::Caller;
 pub(super) struct Fallback {
     own_model: Arc<Route>,
     other_model: Option<Arc<Route>>,
+    /// Its own model is the fallback of the one that it named, which had begun its reply.
+    has_fallen_back: bool,
     /// It has somewhere to go besides its first pool.
     is_possible: bool,
     /// The pools that are left to ask. `None` until the first refusal.
@@ -38,6 +40,7 @@ impl Fallback {
             own_model: call.route.clone(),
             is_possible: has_other_arms || other_model.is_some(),
             other_model,
+            has_fallen_back: false,
             targets: None,
             refusal: None,
         }
@@ -54,6 +57,30 @@ impl Fallback {
     /// The other model stands in only for one that is down.
     pub fn rule_out_other_model(&mut self) {
         self.other_model = None;
+    }
+
+    /// A reply that has begun is finished by the same model, in whichever arm.
+    pub fn stay_with_model_of(&mut self, call: &Call) {
+        (self.own_model, self.has_fallen_back) = (call.route.clone(), call.fell_back);
+        (self.other_model, self.targets, self.refusal) = (None, None, None);
+    }
+
+    /// The pools that it could still be moved to.
+    pub fn pools(
+        &self,
+        proxy: &Proxy,
+        call: &Call,
+        record: &Record,
+        may_change_model: bool,
+    ) -> Vec<PoolId> {
+        let planned =
+            (self.is_possible && !self.has_begun()).then(|| self.plan(proxy, call, record));
+        let targets = planned.iter().chain(&self.targets).flatten();
+        let is_open = |target: &&Target| match target.is_other_model {
+            true => self.other_model.is_some() && (may_change_model || call.fell_back),
+            false => may_change_model || call.fell_back == self.has_fallen_back,
+        };
+        targets.filter(is_open).map(|target| target.pool).collect()
     }
 
     /// The next pool to ask, with the call and its record moved to that pool's model. When none is
@@ -86,7 +113,7 @@ impl Fallback {
             proxy.telemetry.metrics().fell_back(&self.own_model.name);
         }
         let route = self.other_model.as_ref().filter(|_| is_other_model).unwrap_or(&self.own_model);
-        (call.route, call.fell_back) = (route.clone(), is_other_model);
+        (call.route, call.fell_back) = (route.clone(), is_other_model || self.has_fallen_back);
         record.model = Some(route.name.clone());
         Ok((pool, scope))
     }

@@ -1,6 +1,8 @@
 //! What was measured of a reply, and what of that goes into its record and to the scheduler.
 
-use tailwise_core::{Moment, Outcome, Record, TokenCount};
+use std::time::Duration;
+
+use tailwise_core::{Gaps, Moment, Outcome, Record, TokenCount};
 use tailwise_protocol::{StreamObserver, Usage, WholeReply};
 use tailwise_scheduler::Served;
 
@@ -24,10 +26,18 @@ pub(super) enum Measurements {
     },
 }
 
+/// When a stream's first and last tokens came.
+pub(super) type Span = (Moment, Moment);
+
 impl Measurements {
     pub fn of_whole(whole: &WholeReply) -> Self {
         let WholeReply { usage, rough_output_tokens, longest_share, .. } = *whole;
         Self::Whole { usage, rough_output_tokens, longest_share }
+    }
+
+    pub fn span(&self) -> Option<Span> {
+        let Self::Stream { observer, .. } = self else { return None };
+        Some((observer.first_token?, observer.last_token))
     }
 
     /// Returns what the scheduler may learn from. The record must have its outcome.
@@ -89,5 +99,54 @@ impl Measurements {
             }
         }
         served
+    }
+}
+
+/// What the client had of a stream before it broke.
+pub(super) struct Delivered {
+    pub tokens: u32,
+    prompt_tokens: Option<TokenCount>,
+    ttft: Option<Duration>,
+    tpot: Option<Duration>,
+    gaps: Gaps,
+    span: Option<Span>,
+}
+
+impl Delivered {
+    /// From the record of a stream that has just broken. `span` is of its last backend's part.
+    pub fn take(record: &mut Record, earlier: Option<Box<Self>>, span: Option<Span>) -> Box<Self> {
+        let earlier = earlier.and_then(|earlier| earlier.span);
+        let whole = earlier.zip(span).map(|((first, _), (_, last))| (first, last));
+        Box::new(Self {
+            tokens: record.output_tokens.map_or(0, |count| count.tokens),
+            prompt_tokens: record.prompt_tokens,
+            ttft: record.ttft,
+            tpot: record.tpot,
+            gaps: std::mem::take(&mut record.gaps),
+            span: whole.or(earlier).or(span),
+        })
+    }
+
+    /// Makes the record of the reply's last part, which had this `span`, that of the whole reply.
+    pub fn add_to(&self, record: &mut Record, span: Option<Span>) {
+        // The engine read the delivered text as prompt. Where that ends is the gateway's own count.
+        let estimate = |tokens| TokenCount { tokens, estimated: true };
+        let read =
+            record.prompt_tokens.filter(|count| !count.estimated && record.output_tokens.is_some());
+        let prompt = read.map(|count| estimate(count.tokens.saturating_sub(self.tokens)));
+        record.prompt_tokens = prompt.or(self.prompt_tokens);
+        record.cached_tokens =
+            record.cached_tokens.zip(prompt).map(|(cached, prompt)| cached.min(prompt.tokens));
+        let tokens =
+            record.output_tokens.map_or(0, |count| count.tokens).saturating_add(self.tokens);
+        record.output_tokens = Some(estimate(tokens));
+        record.deadline_tokens =
+            record.deadline_tokens.map(|more| more.saturating_add(self.tokens));
+        (record.ttft, record.tpot) = (self.ttft, self.tpot);
+        record.gaps.add(&self.gaps);
+        if let Some(((first, before_break), (after_break, last))) = self.span.zip(span) {
+            record.gaps.record(after_break.since(before_break));
+            record.tpot = last.since(first).checked_div(tokens.saturating_sub(1));
+        }
     }
 }

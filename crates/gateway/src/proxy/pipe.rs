@@ -62,8 +62,15 @@ impl Pipe {
                 ErrorCode::BackendTimeout
             }
         };
+        Poll::Ready(Relayed::Broke(self.break_off(
+            Failure::Fault,
+            code,
+            "broke off its reply, or fell silent",
+        )))
+    }
+
+    pub fn break_off(&mut self, failure: Failure, code: ErrorCode, cause: &str) -> Breakage {
         self.reply = None;
-        let cause = "broke off its reply, or fell silent".into();
-        Poll::Ready(Relayed::Broke(Breakage { failure: Failure::Fault, code, cause, event: None }))
+        Breakage { failure, code, cause: cause.into(), event: None, may_resume: false }
     }
 }

@@ -23,6 +23,7 @@ use tailwise_scheduler::TenantId;
 
 use super::answer::Answer;
 use super::attempt::Attempt;
+use crate::request::Charge;
 pub(super) use masked::Masked;
 pub(super) use shared_cache::SharedCaches;
 use shared_cache::{SharedCache, StallPart};
@@ -44,6 +45,8 @@ pub(super) struct Mask {
     step: Duration,
     /// How much later the client gets the reply.
     delay: Duration,
+    /// It holds nothing. The reply's delayed parts are charged to the same tenant.
+    charge: Arc<Charge>,
     /// How long other requests' stalls have paused the reply since it began, in microseconds.
     paused: Arc<AtomicU64>,
 }
@@ -72,6 +75,7 @@ impl Mask {
             tenant,
             step: placement.idle_step,
             delay: Duration::ZERO,
+            charge: call.charge.another().into(),
             paused: Arc::default(),
         })
     }

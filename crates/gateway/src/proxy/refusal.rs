@@ -6,6 +6,10 @@ use tailwise_config::Limits;
 use tailwise_protocol::{ApiError, ErrorCode};
 use tailwise_scheduler::Refusal;
 
+pub(super) fn shutting_down() -> ApiError {
+    ErrorCode::NoBackend.because("the gateway is shutting down")
+}
+
 pub(super) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiError {
     use ErrorCode::*;
     let (max_queue, timeout) = (limits.max_queue, limits.queue_timeout);

@@ -11,15 +11,16 @@ use tailwise_config::Limits;
 use tailwise_core::{Endpoint, Moment};
 use tailwise_engines::client::Reply;
 use tailwise_engines::{Blame, blame, quirks};
-use tailwise_protocol::{ApiError, ErrorCode, StreamEnd, StreamObserver};
+use tailwise_protocol::{ApiError, ErrorCode, StreamEnd, StreamObserver, Transcript};
 use tailwise_router::Router;
 use tailwise_scheduler::{Failure, Health};
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::answer::{Breakage, Relayed};
-use super::attempt::Attempt;
+use super::attempt::{Attempt, NO_ROOM};
 use super::body::keep_alive_for;
 use super::measurements::Measurements;
+use crate::request::Charge;
 use crate::snapshot::{Backend, Snapshot};
 
 /// How long after `[DONE]` the engine's body gets to end, so that its connection can be reused.
@@ -40,6 +41,11 @@ pub(super) struct Relay {
     /// The engine says nothing while the model writes a tool call, and this request has tools.
     may_be_silent: bool,
     keeps_errors_private: bool,
+    max_events: u32,
+    /// For the opening, and then for an event that has not ended yet.
+    held: Charge,
+    /// For the transcript.
+    kept: Charge,
     /// Moved only when it rings, so a chunk costs no timer work.
     alarm: Pin<Box<Sleep>>,
     yielded_at: Option<Moment>,
@@ -52,12 +58,13 @@ impl Relay {
         reply: Reply,
         observer: StreamObserver,
         opening: Bytes,
+        held: Charge,
     ) -> Box<Self> {
         let (Attempt { backend, call, .. }, limits) = (attempt, attempt.limits());
         let is_complete = observer.end == Some(StreamEnd::Complete);
         let first_alarm =
             if is_complete { LINGER } else { limits.stream_idle_timeout.min(limits.keep_alive) };
-        Box::new(Self {
+        let mut relay = Box::new(Self {
             observer,
             reply: Some(reply),
             opening,
@@ -67,10 +74,15 @@ impl Relay {
             context: attempt.placement.context.known(),
             may_be_silent: call.prompt.has_tools() && quirks(backend.engine()).buffers_tool_calls,
             keeps_errors_private: attempt.keeps_errors_private(),
+            max_events: call.max_events(),
+            kept: held.another(),
+            held,
             alarm: Box::pin(sleep(first_alarm)),
             yielded_at: None,
             has_slow_client: false,
-        })
+        });
+        relay.charge_transcript();
+        relay
     }
 
     pub fn is_complete(&self) -> bool {
@@ -84,10 +96,10 @@ impl Relay {
         let now = router.clock().now();
         self.note_slow_client(now);
         loop {
-            let Some(reply) = &mut self.reply else { return Poll::Ready(Relayed::End) };
-            if let Some(end) = self.observer.end.take_if(|end| *end != StreamEnd::Complete) {
-                return Poll::Ready(Relayed::Broke(self.ended_badly(&end)));
+            if let Some(breakage) = self.reply.is_some().then(|| self.breakage()).flatten() {
+                return Poll::Ready(Relayed::Broke(breakage));
             }
+            let Some(reply) = &mut self.reply else { return Poll::Ready(Relayed::End) };
             let was_complete = self.observer.end.is_some();
             let bytes = match Pin::new(&mut reply.body).poll_frame(cx) {
                 Poll::Ready(Some(Ok(frame))) => {
@@ -109,10 +121,9 @@ impl Relay {
                 Poll::Pending if was_complete => {
                     return self.alarm.as_mut().poll(cx).map(|()| Relayed::End);
                 }
-                Poll::Pending => {
-                    return self.poll_silence(cx, router, now.since(self.observer.last_event));
-                }
+                Poll::Pending => return self.poll_silence(cx, router, now),
             };
+            self.charge_transcript();
             if !was_complete && self.is_complete() {
                 self.alarm.as_mut().reset(Instant::now() + LINGER);
             }
@@ -132,6 +143,35 @@ impl Relay {
         }
     }
 
+    /// Without room for its transcript the stream goes on, and cannot be resumed.
+    fn charge_transcript(&mut self) {
+        /// Over twice the text of the longest reply that a model writes.
+        const MAX_TRANSCRIPT_BYTES: usize = 4 << 20;
+        let Some(bytes) = self.observer.transcript.as_ref().map(Transcript::held_bytes) else {
+            return;
+        };
+        if bytes > MAX_TRANSCRIPT_BYTES || !self.kept.keep(bytes) {
+            (self.observer.transcript, self.kept) = (None, self.kept.another());
+        }
+    }
+
+    /// Why the stream must end, by what has been read so far.
+    fn breakage(&mut self) -> Option<Breakage> {
+        if let Some(end) = self.observer.end.take_if(|end| *end != StreamEnd::Complete) {
+            return Some(self.ended_badly(&end));
+        }
+        let (code, cause) = if self.is_complete() {
+            return None;
+        } else if !self.held.grow_reply_to(self.observer.held_bytes()) {
+            (ErrorCode::Overloaded, NO_ROOM)
+        } else if self.observer.events > self.max_events {
+            (ErrorCode::BackendError, "sent far more events than its reply could have")
+        } else {
+            return None;
+        };
+        Some(self.break_off(Failure::BadOutput, code, cause))
+    }
+
     fn note_slow_client(&mut self, now: Moment) {
         self.has_slow_client |=
             self.yielded_at.take().is_some_and(|at| now.since(at) > SLOW_CLIENT);
@@ -142,12 +182,13 @@ impl Relay {
         &mut self,
         cx: &mut Context<'_>,
         router: &Router,
-        silence: Duration,
+        now: Moment,
     ) -> Poll<Relayed> {
         let Limits { stream_idle_timeout, first_token_timeout, keep_alive, .. } =
             self.snapshot.config.limits;
         loop {
             ready!(self.alarm.as_mut().poll(cx));
+            let silence = now.since(self.observer.last_event);
             // While its probes pass, a tool call gets as long as a first token would.
             let may_write_tool_call = self.may_be_silent
                 && stream_idle_timeout < first_token_timeout
@@ -164,6 +205,14 @@ impl Relay {
                     ErrorCode::BackendTimeout,
                     &cause,
                 )));
+            }
+            // Events with nothing in them are not progress for ever.
+            let longest = first_token_timeout.max(stream_idle_timeout);
+            if self.observer.first_token.is_some() && now.since(self.observer.last_token) >= longest
+            {
+                let cause = format!("sent only empty events for {longest:?}");
+                let breakage = self.break_off(Failure::Fault, ErrorCode::BackendTimeout, &cause);
+                return Poll::Ready(Relayed::Broke(breakage));
             }
             let until_filler = keep_alive.checked_sub(silence).filter(|time| !time.is_zero());
             self.alarm
@@ -188,6 +237,7 @@ impl Relay {
                 );
                 return Breakage {
                     event: Some(error.to_event(self.endpoint, self.response_id())),
+                    may_resume: false,
                     ..breakage
                 };
             }
@@ -203,13 +253,15 @@ impl Relay {
             }
         };
         self.backend.learn_from(error);
-        let failure =
-            match blame(self.backend.engine(), self.endpoint, error.status.unwrap_or(500), error) {
-                Blame::Backend | Blame::Account => Failure::Fault,
-                Blame::Busy => Failure::Busy,
-                _ => Failure::BadOutput,
-            };
+        let blame = blame(self.backend.engine(), self.endpoint, error.status.unwrap_or(500), error);
+        let failure = match blame {
+            Blame::Backend | Blame::Account => Failure::Fault,
+            Blame::Busy => Failure::Busy,
+            _ => Failure::BadOutput,
+        };
         let mut breakage = self.break_off(failure, code, "sent an error in its stream");
+        // A tool call that the engine could not parse has not been sent, and can be written again.
+        breakage.may_resume |= blame == Blame::Output;
         // An error about what the model wrote is the client's own business.
         if failure == Failure::BadOutput || !self.keeps_errors_private {
             breakage.event = Some(error.to_event(self.endpoint, self.response_id()));
@@ -217,11 +269,17 @@ impl Relay {
         breakage
     }
 
-    fn break_off(&mut self, failure: Failure, code: ErrorCode, cause: &str) -> Breakage {
+    pub fn break_off(&mut self, failure: Failure, code: ErrorCode, cause: &str) -> Breakage {
         self.reply = None;
         let error = code.because(format!("backend {} {cause}", self.backend.shown_name));
         let event = Some(error.to_event(self.endpoint, self.response_id()));
-        Breakage { failure, code, cause: cause.into(), event }
+        Breakage {
+            failure,
+            code,
+            cause: cause.into(),
+            event,
+            may_resume: failure != Failure::BadOutput,
+        }
     }
 
     fn response_id(&self) -> Option<&str> {

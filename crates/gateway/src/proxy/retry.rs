@@ -11,7 +11,6 @@ use http::HeaderValue;
 use tailwise_core::Failover;
 use tailwise_protocol::{ApiError, ErrorCode};
 use tailwise_scheduler::{BackendId, Failure, Lack, Refusal};
-use tokio::time::Instant;
 
 use super::answer::Answer;
 use super::attempt::AttemptError;
@@ -22,8 +21,8 @@ use crate::snapshot::Backend;
 /// One request's attempts so far.
 #[derive(Default)]
 pub(super) struct Retries {
-    /// When the first began. The client has heard nothing since.
-    pub first_dispatch: Option<Instant>,
+    /// Of the body that the client sent, once an attempt has failed.
+    body_hash: Option<u128>,
     /// The backends on which it has had a model loaded, to read its context.
     loaded_on: Vec<BackendId>,
     /// The backends that had the request when they failed, and so may have died of it.
@@ -68,8 +67,10 @@ impl Retries {
         let is_new = self.may_have_crashed.iter().all(|other| other.id != backend.id);
         if error.may_have_crashed && is_new {
             self.may_have_crashed.push(backend.clone());
-            if Box::pin(quarantine.add_if_deadly(&call.body, &self.may_have_crashed)).await {
-                let message = "two backends died while they had this request, so no other gets it";
+            let hash = self.remember_body(call);
+            if Box::pin(quarantine.add_if_deadly(hash, &self.may_have_crashed)).await {
+                let message =
+                    "several backends died while they had this request, so no other gets it";
                 return Next::Stop(ErrorCode::BackendError.because(message));
             }
         }
@@ -102,7 +103,18 @@ impl Retries {
         self.failover.as_ref().map(|(failover, _)| failover.clone())
     }
 
-    fn add_to_failover(&mut self, backend: &Backend, took: Duration) {
+    /// Call it before the call is replaced by its continuation, which no client would send again.
+    pub fn remember_body(&mut self, call: &Call) -> u128 {
+        *self.body_hash.get_or_insert_with(|| Quarantine::hash(&call.body))
+    }
+
+    /// A backend has answered, and the errors are of no more use.
+    pub fn forget_errors(&mut self) {
+        (self.error, self.worst, self.is_overflow) = (None, None, false);
+        self.may_have_crashed.clear();
+    }
+
+    pub fn add_to_failover(&mut self, backend: &Backend, took: Duration) {
         let this = Failover { backend: backend.name.clone(), engine: backend.engine(), time: took };
         self.failover = Some(match self.failover.take() {
             None => (this, took),

@@ -50,7 +50,8 @@ impl Shadows {
             Recording::begin(proxy.telemetry.clone(), proxy.fleet.router.clock(), record);
         // With no tenant, it takes none of that tenant's places or tokens.
         let caller = Caller { snapshot: caller.snapshot.clone(), tenant: None };
-        let (proxy, call) = (proxy.clone(), call.clone());
+        let (proxy, mut call) = (proxy.clone(), call.clone());
+        call.is_resumable = false;
         while tasks.try_join_next().is_some() {}
         tasks.spawn(async move {
             let _place = place;

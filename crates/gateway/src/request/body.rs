@@ -56,5 +56,5 @@ pub(super) fn too_large(what: &str, limit: u64) -> ApiError {
 
 pub(super) fn no_room() -> ApiError {
     ErrorCode::Overloaded
-        .because("the gateway holds as many bodies as it may (limits.max_buffered)")
+        .because("the gateway holds as many bodies as it may, in all or for this tenant (limits.max_buffered)")
 }

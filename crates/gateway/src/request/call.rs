@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use tailwise_core::{Endpoint, EngineKind, Record};
 use tailwise_prompt::Prompt;
-use tailwise_protocol::{Rewrite, Usage};
+use tailwise_protocol::{Rewrite, Seam, Usage};
 use tailwise_scheduler::BackendId;
 
 use super::buffers::Charge;
@@ -54,11 +54,15 @@ pub(crate) struct Call {
     pub continues: Option<String>,
     /// The backends that it is confined to.
     pub only: Option<Arc<[BackendId]>>,
+    /// If its stream breaks, another backend may be able to finish it.
+    pub is_resumable: bool,
+    /// Set if it asks for the rest of such a stream.
+    pub seam: Option<Box<Seam>>,
     /// The output limit as the client sent it.
     pub(super) asked_output: Option<u32>,
     pub(super) body_bytes: usize,
     /// The body's part of `limits.max_buffered`.
-    pub(super) charge: Option<Arc<Charge>>,
+    pub charge: Arc<Charge>,
 }
 
 impl Call {
@@ -67,9 +71,21 @@ impl Call {
         self.prompt.replay_hashes.last().copied().unwrap_or(0)
     }
 
-    /// The output limit, once its model's default and cap have been applied.
+    /// The output limit, once its model's default and cap have been applied, less what the client
+    /// has already had.
     pub fn max_output(&self) -> Option<u32> {
-        self.route.parameters.output_limit(self.asked_output).filter(|_| self.endpoint.generates())
+        let limit = self.route.parameters.output_limit(self.asked_output);
+        let delivered = self.seam.as_ref().map_or(0, |seam| seam.tokens);
+        Some(limit.filter(|_| self.endpoint.generates())?.saturating_sub(delivered))
+    }
+
+    /// A stream with more events than this will not end.
+    pub fn max_events(&self) -> u32 {
+        /// Some engines send more than one event for a token.
+        const EVENTS_PER_TOKEN: u32 = 2;
+        let tokens = self.max_output().unwrap_or(MAX_OUTPUT_TOKENS);
+        let tokens = tokens.max(ALWAYS_PLAUSIBLE_OUTPUT_TOKENS).saturating_mul(self.replies());
+        tokens.saturating_mul(EVENTS_PER_TOKEN)
     }
 
     /// How many replies the engine writes side by side.
@@ -123,6 +139,7 @@ impl Call {
 
     /// For when it will not be sent again. A stream may run for minutes after that.
     pub fn release_body(&mut self) {
-        (self.body, self.headers, self.charge) = (Bytes::new(), HeaderMap::new(), None);
+        (self.body, self.headers) = (Bytes::new(), HeaderMap::new());
+        (self.charge, self.is_resumable) = (self.charge.another().into(), false);
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use http::{HeaderMap, Request};
 use hyper::body::Incoming;
 use tailwise_config::Limits;
@@ -14,6 +15,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::buffers::{Buffers, Charge};
 use super::decompress::Coding;
+use super::shares::Shares;
 use super::{Call, body, headers};
 use crate::fleet::Fleet;
 use crate::tenants::Caller;
@@ -27,6 +29,7 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 pub(crate) struct Parser {
     fleet: Arc<Fleet>,
     pub buffers: Buffers,
+    pub shares: Shares,
     /// Bounds the threads that work on large bodies.
     threads: Arc<Semaphore>,
 }
@@ -54,17 +57,24 @@ impl From<ApiError> for ParseError {
 
 impl Parser {
     pub fn new(fleet: Arc<Fleet>, threads: usize) -> Self {
-        Self { fleet, buffers: Buffers::default(), threads: Semaphore::new(threads).into() }
+        Self {
+            fleet,
+            buffers: Buffers::default(),
+            shares: Shares::default(),
+            threads: Semaphore::new(threads).into(),
+        }
     }
 
     pub async fn receive(
         &self,
-        limits: &Limits,
+        caller: &Caller,
         endpoint: Endpoint,
         request: Request<Incoming>,
     ) -> Result<Received, ParseError> {
         let (head, body) = request.into_parts();
-        let mut charge = self.buffers.charge(limits.buffered_bytes());
+        let limits = &caller.snapshot.config.limits;
+        let mut charge =
+            self.buffers.charge(limits.buffered_bytes()).within(self.shares.of(caller));
         let body = body::receive(&head.headers, body, limits, &mut charge).await?;
         let coding = Coding::of(&head.headers)?;
         Ok(Received { endpoint, headers: head.headers, body, coding, charge })
@@ -76,14 +86,28 @@ impl Parser {
         if received.body.len() <= inline_bytes && received.coding.is_none() {
             return received.parse(&self.fleet, caller);
         }
+        let (fleet, owner) = (self.fleet.clone(), caller.clone());
+        let parsed = self.on_thread(caller, move || received.parse(&fleet, &owner)).await;
+        parsed.unwrap_or_else(|| {
+            Err(ErrorCode::InvalidRequest.because("the prompt could not be read"))
+        })
+    }
+
+    /// `None` if the work panicked.
+    pub(super) async fn on_thread<T: Send + 'static>(
+        &self,
+        caller: &Caller,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Option<T> {
+        let share = self.shares.of(caller);
+        let turn = OptionFuture::from(share.as_ref().map(|share| share.parsing_turn.lock())).await;
         let permit = self.threads.clone().acquire_owned().await;
-        let (fleet, caller) = (self.fleet.clone(), caller.clone());
-        let parsing = tokio::task::spawn_blocking(move || {
+        drop(turn);
+        let working = tokio::task::spawn_blocking(move || {
             let _permit = permit;
-            received.parse(&fleet, &caller)
+            work()
         });
-        let crashed = |_| Err(ErrorCode::InvalidRequest.because("the prompt could not be read"));
-        parsing.await.unwrap_or_else(crashed)
+        working.await.ok()
     }
 }
 
@@ -122,6 +146,7 @@ impl Received {
         let named =
             named.or_else(|| view.text("prompt_cache_key").map(|key| xxh3_64(key.as_bytes())));
         let prompt = Prompt::measure(&view, route.tokenizer.get().map(Arc::as_ref));
+        let is_resumable = route.resumes && view.is_resumable(&route.parameters);
         Ok(Call {
             route,
             endpoint,
@@ -139,10 +164,12 @@ impl Received {
             session: named.map(|hash| hash ^ caller.id().0),
             continues: view.continues,
             only: None,
+            is_resumable,
+            seam: None,
             asked_output: view.max_output,
             body_bytes: body.len(),
             body: body.clone(),
-            charge: Some(charge.into()),
+            charge: charge.into(),
         })
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use http::HeaderValue;
 use parking_lot::{Mutex, RwLock};
@@ -52,11 +53,24 @@ pub(crate) struct Server {
     pub refresh_facts: Notify,
     /// Held while its facts are read, so that old ones cannot overwrite newer ones.
     pub reading_facts: tokio::sync::Mutex<()>,
+    /// It is down, and not by a single failed probe.
+    pub stays_down: AtomicBool,
+    /// When it was seen to have been drained or removed.
+    draining_since: Mutex<Option<Instant>>,
     /// Notified after each probe. Start-up waits for the first.
     pub probed: Notify,
 }
 
 impl Server {
+    pub fn set_draining(&self, is_draining: bool) {
+        let mut since = self.draining_since.lock();
+        *since = is_draining.then(|| since.unwrap_or_else(Instant::now));
+    }
+
+    pub fn has_drained_for(&self, time: Duration) -> bool {
+        self.draining_since.lock().is_some_and(|since| since.elapsed() >= time)
+    }
+
     pub fn context_of(&self, model: &str) -> Option<u32> {
         self.facts.read().as_ref()?.model(model)?.context
     }

@@ -33,9 +33,13 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
             "text" => event.text = Some(value),
             "delta" => value.each_member(|key, value| match key {
                 "role" => has_role = !value.is_null(),
-                _ if !OUTPUTS.contains(&key) => {}
+                _ if !OUTPUTS.contains(&key) => event.has_more_than_text |= !value.is_blank(),
                 _ if value.is_blank() => has_empty_text |= value.is(""),
-                _ => event.text = Some(value),
+                _ => {
+                    event.text = Some(value);
+                    event.has_more_than_text |= key != "content";
+                    event.has_reasoning |= key.starts_with("reasoning");
+                }
             }),
             "finish_reason" => event.finish(&value.text().unwrap_or_default()),
             _ => {}

@@ -1,7 +1,14 @@
 //! A request's failed attempts, and the budget that retries come out of.
 
-use crate::id::{BackendId, PoolId};
-use crate::request::{Failure, Lack};
+use std::collections::HashMap;
+
+use foldhash::fast::FixedState;
+use tailwise_core::Moment;
+
+use super::{Fleet, eligible_among};
+use crate::id::{BackendId, PoolId, TenantId};
+use crate::request::{Failure, Lack, Request, Scope};
+use crate::settings::Settings;
 
 /// The attempts at one request that have failed.
 #[derive(Debug, Default)]
@@ -11,6 +18,9 @@ pub(crate) struct Attempts {
     pub(super) erred: Vec<BackendId>,
     /// How many of them [cost work](cost_work).
     pub(super) costly: u32,
+    /// What its tenant was charged for a stream that broke. The continuation has all of that in its
+    /// prompt, so it is given back once that begins.
+    pub resumed_tokens: f64,
 }
 
 #[derive(Debug)]
@@ -34,8 +44,65 @@ impl Attempts {
         self.costly += u32::from(cost_work(failure));
     }
 
+    /// Keeps the request from these backends, in every pool.
+    pub fn rule_out(&mut self, backends: &[BackendId]) {
+        for &backend in backends {
+            if self.on(backend).all(|failed| failed.only_in.is_some()) {
+                self.failed.push(FailedAttempt { backend, only_in: None, lack: None });
+            }
+        }
+    }
+
     pub(super) fn on(&self, backend: BackendId) -> impl Iterator<Item = &FailedAttempt> {
         self.failed.iter().filter(move |failed| failed.backend == backend)
+    }
+}
+
+/// Where a request could go if its attempt were given up.
+#[derive(Clone, Copy, Debug)]
+pub struct Alternatives<'a> {
+    /// Besides its own.
+    pub pools: &'a [PoolId],
+    pub excluded: &'a [BackendId],
+    /// How the attempt would be said to have failed.
+    pub failure: Failure,
+    /// The attempt may yet succeed, so it is not given up for a place in a queue.
+    pub needs_free_slot: bool,
+}
+
+impl Fleet {
+    /// Whether a request that runs on `current` would get another attempt, on a backend that is up.
+    pub fn has_alternative(
+        &self,
+        now: Moment,
+        request: &Request,
+        attempts: &Attempts,
+        current: BackendId,
+        among: Alternatives<'_>,
+        settings: &Settings,
+    ) -> bool {
+        let is_failover = attempts.costly == 0 && !self.backend(current).is_up();
+        let may_retry = attempts.costly + 1 < settings.max_attempts
+            && (is_failover || self.retry_budget.has_one_for(request.tenant));
+        if request.scope.is_copy || (cost_work(among.failure) && !may_retry) {
+            return false;
+        }
+        let is_open = |id: BackendId| {
+            let backend = self.backend(id);
+            id != current
+                && !among.excluded.contains(&id)
+                && backend.is_up()
+                && (!among.needs_free_slot || backend.has_free_slot(now))
+        };
+        among.pools.iter().chain([&request.pool]).any(|&id| {
+            let (pool, only) = (self.pool(id), request.scope.only.clone());
+            let open =
+                (0..pool.deployments.len()).filter(|at| is_open(pool.deployments[*at].backend));
+            let moved =
+                Request { pool: id, scope: Scope { only, ..Scope::default() }, ..request.clone() };
+            let open = open.collect::<Vec<_>>().into_iter();
+            eligible_among(open, now, pool, self.backends(), &moved, attempts).is_ok()
+        })
     }
 }
 
@@ -45,8 +112,15 @@ pub(super) fn cost_work(failure: Failure) -> bool {
 }
 
 /// A token bucket of retries that requests refill, so that retries cannot multiply an overload.
+///
+/// A tenant gets a retry only while it owes fewer than are left, so one whose requests fail
+/// everywhere cannot take the others'.
 #[derive(Debug)]
-pub(crate) struct RetryBudget(f64);
+pub(crate) struct RetryBudget {
+    left: f64,
+    /// What each tenant has spent and not earned back, since the bucket was last full.
+    owed: HashMap<TenantId, f64, FixedState>,
+}
 
 impl RetryBudget {
     /// Each request earns a fifth of a retry, so a failing fleet sees at most 1.2 times its traffic.
@@ -54,19 +128,31 @@ impl RetryBudget {
     /// Enough retries for all the requests of one full backend.
     const CAPACITY: f64 = 256.0;
 
-    pub fn earn(&mut self) {
-        self.0 = (self.0 + Self::EARNED_PER_REQUEST).min(Self::CAPACITY);
+    pub fn earn(&mut self, tenant: TenantId) {
+        self.left = (self.left + Self::EARNED_PER_REQUEST).min(Self::CAPACITY);
+        if self.left == Self::CAPACITY {
+            self.owed.clear();
+        } else if let Some(owed) = self.owed.get_mut(&tenant) {
+            *owed = (*owed - Self::EARNED_PER_REQUEST).max(0.0);
+        }
     }
 
-    pub(super) fn spend(&mut self) -> bool {
-        let is_affordable = self.0 >= 1.0;
-        self.0 -= f64::from(is_affordable);
+    fn has_one_for(&self, tenant: TenantId) -> bool {
+        self.left >= 1.0 + self.owed.get(&tenant).unwrap_or(&0.0)
+    }
+
+    pub(super) fn spend(&mut self, tenant: TenantId) -> bool {
+        let is_affordable = self.has_one_for(tenant);
+        self.left -= f64::from(is_affordable);
+        if is_affordable && tenant != TenantId::NONE {
+            *self.owed.entry(tenant).or_default() += 1.0;
+        }
         is_affordable
     }
 }
 
 impl Default for RetryBudget {
     fn default() -> Self {
-        Self(Self::CAPACITY)
+        Self { left: Self::CAPACITY, owed: HashMap::default() }
     }
 }

@@ -1,10 +1,14 @@
 //! What happens to a request between its placement and its end.
 
-use tailwise_core::Moment;
+use std::sync::Arc;
+
+use tailwise_core::{Moment, OnOverload};
+use tailwise_prompt::Prompt;
 
 use super::Scheduler;
 use crate::decision::Refusal;
-use crate::id::{PoolId, Ticket};
+use crate::fleet::Alternatives;
+use crate::id::{BackendId, PoolId, Ticket};
 use crate::job::{Job, State};
 use crate::request::{Ending, Failure, Scope};
 
@@ -12,6 +16,7 @@ impl Scheduler {
     pub fn first_token(&mut self, now: Moment, ticket: Ticket) {
         let Some(job) = self.jobs.get_mut(&ticket) else { return };
         let backend = job.backend();
+        job.claim.used_tokens -= std::mem::take(&mut job.attempts.resumed_tokens);
         self.fleet.assign_blame(now, &mut job.attempts, backend, true);
         if let Some(backend) = backend {
             self.fleet.first_token(now, ticket, backend, &job.request);
@@ -30,6 +35,54 @@ impl Scheduler {
     /// An attempt failed before its first token. A new decision follows.
     pub fn retry(&mut self, now: Moment, ticket: Ticket, failure: Failure) {
         let Some(backend) = self.release(now, ticket, Ending::Broken(failure)) else { return };
+        self.try_again(now, ticket, backend, failure);
+    }
+
+    /// A stream broke after its first token, and the request is now for the rest of it: a longer
+    /// `prompt` with a lower limit, which the `excluded` cannot take. A new decision follows.
+    pub fn resume(
+        &mut self,
+        now: Moment,
+        ticket: Ticket,
+        failure: Failure,
+        prompt: Arc<Prompt>,
+        max_output: Option<u32>,
+        excluded: &[BackendId],
+    ) {
+        let Some(backend) = self.release(now, ticket, Ending::Broken(failure)) else { return };
+        let Some(Job { request, attempts, claim, .. }) = self.jobs.get_mut(&ticket) else { return };
+        attempts.rule_out(excluded);
+        attempts.resumed_tokens = claim.used_tokens;
+        request.progress.set(0);
+        (request.prompt, request.max_output) = (prompt, max_output);
+        // Its client waits from now, and would rather have the rest late than never.
+        (request.arrived, request.on_overload) = (now, OnOverload::Defer);
+        self.try_again(now, ticket, backend, failure);
+    }
+
+    /// Whether the request's backend is down, and sends nothing to anyone.
+    pub fn has_gone_silent(&self, now: Moment, ticket: Ticket) -> bool {
+        let backend = self.jobs.get(&ticket).and_then(Job::backend);
+        backend.is_some_and(|backend| self.fleet.has_gone_silent(now, backend))
+    }
+
+    /// Whether the request's first output is so late that its backend seems to hang.
+    pub fn is_overdue(&mut self, now: Moment, ticket: Ticket) -> bool {
+        let Some(job) = self.jobs.get(&ticket) else { return false };
+        job.backend().is_some_and(|id| self.fleet.is_overdue(now, ticket, id, &job.request))
+    }
+
+    /// Whether another backend would get the request, if its attempt were given up now.
+    pub fn has_alternative(&self, now: Moment, ticket: Ticket, among: Alternatives<'_>) -> bool {
+        let Some(job @ Job { request, attempts, .. }) = self.jobs.get(&ticket) else {
+            return false;
+        };
+        job.backend().is_some_and(|current| {
+            self.fleet.has_alternative(now, request, attempts, current, among, &self.settings)
+        })
+    }
+
+    fn try_again(&mut self, now: Moment, ticket: Ticket, backend: BackendId, failure: Failure) {
         let Some(Job { request, attempts, .. }) = self.jobs.get_mut(&ticket) else { return };
         if self.fleet.may_retry(request, attempts, backend, failure, &self.settings) {
             self.route(now, ticket);

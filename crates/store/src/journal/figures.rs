@@ -14,7 +14,7 @@ use crate::Error;
 const ROWS_PER_READ: i64 = 512;
 const MAX_THREADS: usize = 3;
 const SELECT: &str = "SELECT seq, arrived_at_us, tenant, model, backend, engine, labels, arm, \
-    endpoint, streamed, outcome, status, failed_backend, failed_engine, failed_for_us, \
+    endpoint, streamed, outcome, status, resumes, failed_backend, failed_engine, failed_for_us, \
     tenant_queued_us, dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
     prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, \
     deadline_tokens, kv_usage, preemptions, slo_ttft_us, slo_ttft_per_1k_tokens_us, slo_tpot_us, \
@@ -137,6 +137,7 @@ impl Shared {
         record.streamed = cells.next()?;
         record.outcome = cells.next::<Name<_>>()?.0;
         record.status = cells.next()?;
+        record.resumes = cells.next()?;
         record.failover = cells.failover()?;
         record.tenant_queued = cells.next::<Micros>()?.0;
         record.dispatched_after = cells.optional_duration()?;

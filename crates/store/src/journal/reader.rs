@@ -128,6 +128,16 @@ impl Reader {
         Ok(found)
     }
 
+    /// Whether one of the two was copied from the other, and both still have some of the same rows.
+    pub fn overlaps(&self, other: &Self) -> Result<bool, Error> {
+        let seq = self.stored(Query::default())?.1.min(other.stored(Query::default())?.1);
+        let sql = "SELECT id, arrived_at_us FROM requests WHERE seq = ?1";
+        let [own, others] = [self, other].map(|reader| {
+            reader.connection.query_row(sql, [seq], |row| <(String, i64)>::try_from(row)).ok()
+        });
+        Ok(own.is_some() && own == others)
+    }
+
     /// The highest of its epochs that has a record; zero if none has. It reads every row.
     pub fn last_epoch_of(&self, experiment: &str) -> Result<u32, Error> {
         let sql = "SELECT coalesce(max(epoch), 0) FROM requests WHERE experiment = ?1";

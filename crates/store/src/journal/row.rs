@@ -15,8 +15,8 @@ use super::{Period, Query, blob};
 /// often the bulk of a row, so readers may skip it.
 const COLUMNS: &str = "arrived_at_us, id, conversation, tenant, model, backend, server, engine, \
     labels, arm, experiment, epoch, role, pair, endpoint, streamed, outcome, status, error_code, \
-    finish_reason, attempts, failed_backend, failed_engine, failed_for_us, queued_us, tenant_queued_us, \
-    dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
+    finish_reason, attempts, resumes, failed_backend, failed_engine, failed_for_us, queued_us, \
+    tenant_queued_us, dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
     prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, deadline_tokens, \
     predicted_prompt_tokens, predicted_cached_tokens, predicted_ttft_us, concurrency, slots, \
     kv_tokens, context, kv_usage, preemptions, slo_ttft_us, \
@@ -92,6 +92,7 @@ impl Encoder {
             record.error_code,
             record.finish_reason.map(|reason| reason.as_str()),
             record.attempts,
+            record.resumes,
             failover.map(|failover| &failover.backend),
             failover.map(|failover| failover.engine.as_str()),
             failover.map(|failover| micros(failover.time)),
@@ -152,6 +153,7 @@ pub fn decode(row: &Row) -> Result<Record> {
         error_code: cells.next()?,
         finish_reason: cells.optional_name()?,
         attempts: cells.next()?,
+        resumes: cells.next()?,
         failover: cells.failover()?,
         queued: cells.next::<Micros>()?.0,
         tenant_queued: cells.next::<Micros>()?.0,

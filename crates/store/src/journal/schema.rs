@@ -1,5 +1,5 @@
-//! The journal's versions. A new one is a file in `schema/`, a step in [`SCHEMA`], and a view
-//! for readers of older journals.
+//! The journal's versions. A new one is a file in `schema/`, a step in [`SCHEMA`], and what
+//! readers of older journals see in its place.
 
 use std::path::Path;
 
@@ -18,27 +18,37 @@ pub const SCHEMA: Schema = Schema {
         include_str!("schema/1.sql"),
         include_str!("schema/2.sql"),
         include_str!("schema/3.sql"),
+        include_str!("schema/4.sql"),
     ],
 };
 
-/// For each step after the first, a temporary view that shows a reader what the step would add.
-/// A view named `requests` can add columns to `main.requests`.
-const UPGRADE_VIEWS: [&str; SCHEMA.steps.len() - 1] = [
-    "
+/// What version 1 would have noted in the table that version 2 adds.
+const LOSSES_VIEW: &str = "
     CREATE TEMP VIEW losses (cause, from_us, until_us, requests) AS
     SELECT 'retention', 0, arrived_at_us - 1, seq - 1
-    FROM (SELECT seq, arrived_at_us FROM requests ORDER BY seq LIMIT 1) WHERE seq > 1;",
-    "
-    CREATE TEMP VIEW requests AS
-    SELECT *, NULL AS server, NULL AS context, NULL AS deadline_tokens, NULL AS failed_backend,
-        NULL AS failed_engine, NULL AS failed_for_us
-    FROM main.requests;",
+    FROM (SELECT seq, arrived_at_us FROM requests ORDER BY seq LIMIT 1) WHERE seq > 1;";
+
+/// For each step after the first, the columns that it adds to `requests`, as older rows have them.
+const ADDED_COLUMNS: [&str; SCHEMA.steps.len() - 1] = [
+    "",
+    ", NULL AS server, NULL AS context, NULL AS deadline_tokens, NULL AS failed_backend, \
+    NULL AS failed_engine, NULL AS failed_for_us",
+    ", 0 AS resumes",
 ];
 
-/// A reader never upgrades a journal: it may be an archive, or an older gateway's.
+/// A reader never upgrades a journal: it may be an archive, or an older gateway's. Temporary views
+/// show it what the later steps would add.
 pub fn present_as_current(connection: &Connection, version: usize) -> rusqlite::Result<()> {
     let Some(first) = version.checked_sub(1) else { return Ok(()) };
-    UPGRADE_VIEWS[first..].iter().try_for_each(|view| connection.execute_batch(view))
+    if version == 1 {
+        connection.execute_batch(LOSSES_VIEW)?;
+    }
+    match &*ADDED_COLUMNS[first..].concat() {
+        "" => Ok(()),
+        added => connection.execute_batch(&format!(
+            "CREATE TEMP VIEW requests AS SELECT *{added} FROM main.requests"
+        )),
+    }
 }
 
 pub fn prepare_for_writing(connection: &mut Connection, path: &Path) -> Result<(), Error> {

@@ -36,6 +36,7 @@ fn version_1_records() -> [Record; 2] {
         error_code: None,
         finish_reason: Some(FinishReason::Stop),
         attempts: 2,
+        resumes: 0,
         queued: us(1500),
         server: None,
         failover: None,

@@ -97,6 +97,7 @@ pub fn random(rng: &mut Rng) -> Record {
         error_code: maybe(rng, name),
         finish_reason: maybe(rng, |rng| *rng.choice(FinishReason::ALL).unwrap()),
         attempts: rng.u32(..),
+        resumes: rng.u32(..),
         server: maybe(rng, |rng| rng.u64(..)),
         failover: maybe(rng, |rng| tailwise_core::Failover {
             backend: name(rng),

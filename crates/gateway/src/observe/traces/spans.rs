@@ -41,8 +41,10 @@ fn spans(trace: &Trace, record: &Record) -> Vec<Value> {
         root["status"] = json!({"code": STATUS_ERROR});
     }
     let (sent, end) = (record.dispatched_after, Some(record.e2e));
+    // The record of a resumed stream does not say when it was first sent.
+    let queued_from = (record.model.is_some() && record.resumes == 0).then_some(Duration::ZERO);
     let phases = [
-        ("queue", record.model.as_ref().map(|_| Duration::ZERO), sent.or(end)),
+        ("queue", queued_from, sent.or(end)),
         ("prefill", sent, record.ttft),
         ("decode", record.ttft, end),
         // Without a first token, the two cannot be told apart.
@@ -76,6 +78,7 @@ fn describe(record: &Record) -> Value {
         ("tailwise.backend", name(&record.backend)),
         ("tailwise.arm", name(&record.arm)),
         ("tailwise.attempts", number(record.attempts)),
+        ("tailwise.resumes", number(record.resumes).filter(|_| record.resumes > 0)),
         ("tailwise.outcome", text(record.outcome.as_str())),
         ("tailwise.slo", text(record.verdict.as_str())),
     ])

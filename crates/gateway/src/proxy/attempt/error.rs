@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
-use http::{Response, StatusCode};
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE, LOCATION};
+use http::{HeaderMap, Response, StatusCode};
 use tailwise_engines::client::{JSON, SendError};
 use tailwise_engines::{Blame, Overflow, blame};
 use tailwise_protocol::{ApiError, EngineError, ErrorCode};
@@ -16,6 +16,9 @@ use super::Attempt;
 use crate::observe::Metrics;
 use crate::proxy::answer::Answer;
 use crate::snapshot::Backend;
+
+pub(in crate::proxy) const NO_ROOM: &str =
+    "sent a reply that the gateway has no room for (limits.max_buffered)";
 
 pub(super) type Tried = Result<Answer, Box<AttemptError>>;
 
@@ -136,6 +139,40 @@ impl<'a> Classifier<'a> {
         let mut unsent = self.own(failure, code, format!("failed: {error}"), "");
         unsent.may_have_crashed = matches!(error, SendError::Broken(_) | SendError::Died(_));
         unsent
+    }
+
+    /// For a reply whose headers show that its body is of no use.
+    pub fn unreadable(self, status: StatusCode, headers: &HeaderMap) -> Option<Box<AttemptError>> {
+        /// Enough for any sensible value, in a log line.
+        const MAX_QUOTED_CHARS: usize = 200;
+        // A query may hold a token.
+        let text = |name| {
+            let value = headers.get(name)?.to_str().ok()?.split('?').next()?;
+            Some(value.chars().take(MAX_QUOTED_CHARS).collect::<String>())
+        };
+        if status.is_redirection() {
+            let cause = format!("answered with status {}, a redirect", status.as_u16());
+            let to = text(LOCATION).map_or_else(String::new, |to| format!(" to {to}"));
+            let told = format!("{cause}{to}; correct its url");
+            let mut error =
+                self.fault(if self.attempt.keeps_errors_private() { cause } else { told.clone() });
+            (error.cause, error.may_have_crashed) = (told, false);
+            return Some(error);
+        }
+        let is_parsed = status.is_success() && !self.attempt.call.endpoint.is_opaque();
+        let coding = text(CONTENT_ENCODING)
+            .filter(|it| is_parsed && !it.eq_ignore_ascii_case("identity"))?;
+        Some(self.fault(format!("compressed its reply with {coding}, though it was asked not to")))
+    }
+
+    /// The reply may be sound, so the backend is not blamed.
+    pub fn no_room(self) -> Box<AttemptError> {
+        self.own(Failure::BadOutput, ErrorCode::Overloaded, NO_ROOM.into(), "")
+    }
+
+    pub fn cannot_continue(self) -> Box<AttemptError> {
+        let cause = "cannot continue a reply".into();
+        self.own(Failure::Declined, ErrorCode::InvalidRequest, cause, "")
     }
 
     pub fn prompt_cut(self) -> Box<AttemptError> {

@@ -14,6 +14,7 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use super::Mask;
 use crate::proxy::ReplyBody;
+use crate::request::Charge;
 
 /// With this much held, the engine's stream is left unread.
 const MAX_HELD_BYTES: usize = 1 << 20;
@@ -32,6 +33,7 @@ pub(crate) struct Masked {
     mask: Mask,
     held: VecDeque<Part>,
     held_bytes: usize,
+    charge: Charge,
     last_read_at: Option<Instant>,
     /// When the part before the held ones was due.
     last_due: Option<Instant>,
@@ -54,6 +56,7 @@ impl Masked {
             has_ended: false,
             keeps_slot: !mask.stall.length.is_zero(),
             alarm: Box::pin(sleep(mask.delay)),
+            charge: mask.charge.another(),
             mask,
             held: VecDeque::new(),
             held_bytes: 0,
@@ -125,9 +128,10 @@ impl Masked {
     }
 
     /// With nothing to delay, a slow client holds the engine back as it does without a mask.
-    fn has_room(&self) -> bool {
+    fn has_room(&mut self) -> bool {
         let is_delayed = self.keeps_slot || !self.mask.delay.is_zero();
-        !self.is_events || self.held_bytes < if is_delayed { MAX_HELD_BYTES } else { 1 }
+        let is_under_limit = self.held_bytes < if is_delayed { MAX_HELD_BYTES } else { 1 };
+        !self.is_events || (is_under_limit && self.charge.grow_reply_to(self.held_bytes))
     }
 
     fn hold(&mut self, bytes: Bytes) {

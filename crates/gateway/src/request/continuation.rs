@@ -1,0 +1,56 @@
+//! The call for the rest of a reply whose stream broke.
+
+use bytes::Bytes;
+use tailwise_prompt::Prompt;
+use tailwise_protocol::{RequestView, Seam, Transcript};
+
+use super::{Call, Parser};
+use crate::tenants::Caller;
+
+impl Parser {
+    /// The stream of `call` broke after `transcript`, which came in so many `chunks`. The error
+    /// says why it cannot be continued.
+    pub async fn continuation(
+        &self,
+        caller: &Caller,
+        call: &Call,
+        transcript: Transcript,
+        chunks: u32,
+    ) -> Result<Call, &'static str> {
+        let (owner, call) = (caller.clone(), call.clone());
+        let work = move || continued(&owner, call, &transcript, chunks);
+        self.on_thread(caller, work).await.unwrap_or(Err(UNREADABLE))
+    }
+}
+
+const UNREADABLE: &str = "its continuation could not be read";
+
+/// The longer prompt is counted and hashed as any other, so that it is routed by its real size.
+fn continued(
+    caller: &Caller,
+    call: Call,
+    transcript: &Transcript,
+    chunks: u32,
+) -> Result<Call, &'static str> {
+    let route = call.route.clone();
+    let tokenizer = route.tokenizer.get().map(|tokenizer| &**tokenizer);
+    // A chunk is one token, unless the engine speculates or falls behind in sending.
+    let counted = tokenizer.and_then(|tokenizer| tokenizer.count(&transcript.text()));
+    let tokens = counted.map_or(chunks, |tokens| tokens as u32);
+    let pieces = call.rewrite.continued(&call.body, &route.parameters, transcript, tokens)?;
+    let body = Bytes::from(pieces.concat());
+    let mut view = RequestView::scan(call.endpoint, &body).map_err(|_| UNREADABLE)?;
+    caller.confine(&mut view).map_err(|_| UNREADABLE)?;
+    // It takes the place of the body and the transcript, which had room.
+    let mut charge = call.charge.another();
+    charge.count(body.len());
+    Ok(Call {
+        prompt: Prompt::measure(&view, tokenizer).into(),
+        rewrite: view.rewrite,
+        seam: Some(Seam::after(call.seam.as_deref(), transcript, tokens).into()),
+        body_bytes: body.len(),
+        body: body.clone(),
+        charge: charge.into(),
+        ..call
+    })
+}
