@@ -13,6 +13,7 @@ mod learnt;
 mod ledger;
 mod pool;
 mod retry;
+mod stall;
 mod warm_up;
 
 use std::sync::Arc;
@@ -36,6 +37,7 @@ pub use learnt::{Knowledge, Learnt};
 use ledger::Run;
 pub(crate) use ledger::{MAX_WATCHED, tighter};
 pub(crate) use pool::Pool;
+pub use retry::Alternatives;
 pub(crate) use retry::Attempts;
 use retry::RetryBudget;
 
@@ -381,7 +383,7 @@ impl Fleet {
         let is_failover = attempts.costly == 1
             && !self.backend(id).is_up()
             && self.pool(request.pool).listed().any(is_up);
-        is_failover || self.retry_budget.spend()
+        is_failover || self.retry_budget.spend(request.tenant)
     }
 
     /// Judges a request's failed attempts, once it is known whether it was served in the end.

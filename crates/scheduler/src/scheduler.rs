@@ -69,7 +69,7 @@ impl Scheduler {
 
     /// Takes in a request. A decision follows, at once or after it has waited.
     pub fn submit(&mut self, now: Moment, request: Request) -> Ticket {
-        self.fleet.retry_budget.earn();
+        self.fleet.retry_budget.earn(request.tenant);
         let ticket = self.issue_ticket();
         let Job { request, claim, .. } =
             self.jobs.entry(ticket).or_insert(Job::new(ticket, request));

@@ -67,7 +67,9 @@ fn check_request(input: Input<'_>, body: &Bytes) {
 fn check_reply(endpoint: Endpoint, body: &Bytes) {
     let Ok(reply) = WholeReply::read(endpoint, body.clone(), NAME) else { return };
     match (parse(body), parse(&reply.body)) {
-        (Parsed::Invalid, _) | (_, Parsed::Invalid) => panic!("{reply:?} is not JSON"),
+        // A reply with Python's `NaN` or a bad byte is passed on.
+        (Parsed::Invalid, _) => {}
+        (_, Parsed::Invalid) => panic!("{reply:?} is not JSON"),
         (Parsed::Plain(mut original), Parsed::Plain(spliced))
             if shadowed_members(body, &original) == 0 =>
         {
