@@ -13,6 +13,6 @@ mod trace;
 pub use client::{Failure, MAX_REPLY_BYTES, read_stream, stream_observer};
 pub use conversations::Conversations;
 pub use driver::{ChatLoad, InvalidLoad};
-pub use replay::{Api, Lateness, Replay, Timing};
+pub use replay::{Agents, Api, Lateness, Replay, Timing, Turn};
 pub use schedule::{Lag, MAX_IN_FLIGHT, Schedule};
 pub use trace::{Call, Excerpt, Pattern, Reading, Recording, TimeUnit, Trace, TraceError};

@@ -1,5 +1,6 @@
 //! Sends a trace over HTTP in an open loop: no request waits for another.
 
+mod agents;
 mod request;
 
 use std::net::SocketAddr;
@@ -9,9 +10,11 @@ use std::time::Duration;
 
 use http::Request;
 use tailwise_core::Moment;
+use tailwise_protocol::StreamObserver;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::Instant;
 
+pub use agents::{Agents, Turn};
 pub use request::Api;
 
 use crate::client::{self, Failure};
@@ -55,7 +58,8 @@ impl Replay {
             let (replay, trace, due) = (replay.clone(), trace.clone(), due.unwrap_or(start));
             async move {
                 let call = &trace.calls[index];
-                let body = request::body(replay.api, &replay.model, trace.block_tokens, call);
+                let body =
+                    request::body(replay.api, &replay.model, trace.block_tokens, call).to_string();
                 let late = due.elapsed();
                 _ = results.send((index, late, replay.time(body, due, call.output_tokens).await));
             }
@@ -73,12 +77,18 @@ impl Replay {
         let mut stream = client::stream_observer(&self.model);
         let head = Request::post(self.api.path());
         client::post(self.target, head, body, self.timeout, &mut stream, due, false).await?;
-        // The emulator sends one token an event. A reply of another length means that a router
-        // changed the request, and the race is unfair.
-        if stream.chunks != wanted {
-            return Err(Failure::Broken(format!("{} tokens came, not {wanted}", stream.chunks)));
+        // The emulator sends one token an event.
+        Timing::of(&stream, stream.chunks, wanted)
+    }
+}
+
+impl Timing {
+    /// A reply of another length means that a router changed the request, and the race is unfair.
+    fn of(stream: &StreamObserver, tokens: u32, wanted: u32) -> Result<Self, Failure> {
+        if tokens != wanted {
+            return Err(Failure::Broken(format!("{tokens} tokens came, not {wanted}")));
         }
-        Ok(Timing {
+        Ok(Self {
             ttft: stream.first_token.unwrap_or(stream.last_event).since(Moment::ORIGIN),
             tpot: stream.decode_time().unwrap_or_default() / wanted.saturating_sub(1).max(1),
         })

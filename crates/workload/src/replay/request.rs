@@ -1,12 +1,14 @@
 //! A trace's call as a request that the emulator counts at the call's lengths.
 
 use fastrand::Rng;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::Call;
 
-const CONSONANTS: &[u8; 16] = b"bdfghklmnprstvwz";
-const VOWELS: &[u8; 5] = b"aeiou";
+/// Each is one token to a real tokenizer too, and has the four bytes of a typical token of English.
+const WORDS: &str = "act add age air all and any arm art ask bad bag bed big bit box boy bus buy \
+    can car cat cup cut day dog dry ear eat egg end eye far few fit fly for fun gas get hot how \
+    ice job key law leg let low map mix new now off oil old one out own pay put red run sea ";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
@@ -32,25 +34,23 @@ impl Api {
 }
 
 /// It has no `max_tokens`, which would tell a router the output's length.
-pub(super) fn body(api: Api, model: &str, block_tokens: u32, call: &Call) -> String {
+pub(super) fn body(api: Api, model: &str, block_tokens: u32, call: &Call) -> Value {
     let count = call.input_tokens.saturating_sub(api.added_tokens());
     let mut text = words(&call.block_ids, block_tokens as usize, count as usize);
     text += &format!("[[tokens={}]]", call.output_tokens);
-    let body = match api {
+    match api {
         Api::Chat => {
             json!({"model": model, "stream": true, "messages": [{"role": "user", "content": text}]})
         }
         Api::Completions => json!({"model": model, "stream": true, "prompt": text}),
-    };
-    body.to_string()
+    }
 }
 
-/// Four bytes a word with its space, about what a token of English takes.
 fn words(block_ids: &[u64], block_tokens: usize, count: usize) -> String {
+    let words: &Vec<_> = &WORDS.split_inclusive(' ').collect();
     let block = |&id| {
         let mut rng = Rng::with_seed(id);
-        let mut pick = move |letters: &[u8]| char::from(letters[rng.usize(..letters.len())]);
-        (0..block_tokens).map(move |_| [pick(CONSONANTS), pick(VOWELS), pick(CONSONANTS), ' '])
+        (0..block_tokens).map(move |_| words[rng.usize(..words.len())])
     };
-    block_ids.iter().flat_map(block).take(count).flatten().collect()
+    block_ids.iter().flat_map(block).take(count).collect()
 }
