@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# start.sh DIR llamacpp|ollama|vllm|lmdeploy|sglang PORT [engine arguments]
+# start.sh DIR llamacpp|ollama|vllm|vllm-timed|lmdeploy|sglang PORT [engine arguments]
 # Serves the model `smollm2` on 127.0.0.1 with one thread, in the foreground, with telemetry off.
 # DIR is the folder given to install.sh. CTX is a request's context. SLOTS is how many run at once
 # (not on Ollama); SLOTS=default leaves that to llama.cpp, whose slots then share CTX tokens.
-# ALIAS renames the model on llama.cpp. TOOLS=1 gives it a template with tools on Ollama.
+# ALIAS renames the model on llama.cpp and vLLM. TOOLS=1 gives it a template with tools on Ollama.
+# vllm-timed computes nothing, and holds KV_TOKENS; see vllm-plugin/timed_worker.py for its speed.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 root=$(cd "${1:?folder}" && pwd) engine=${2:?engine} port=${3:?port}
@@ -43,15 +44,21 @@ case $engine in
     fi
     exec "$root/ollama/bin/ollama" serve
     ;;
-  vllm)
+  vllm | vllm-timed)
     # The wheel has no CPU kernels, so vllm-plugin/ supplies the forward pass.
     export PYTHONPATH=$here/vllm-plugin VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 \
       GLOO_SOCKET_IFNAME=lo HF_HUB_OFFLINE=1 VLLM_CACHE_ROOT=$root/vllm-cache \
       VLLM_CONFIG_ROOT=$root/vllm-cache
+    worker=(--kv-cache-memory-bytes 400000000 --enable-prompt-tokens-details)
+    if [ "$engine" = vllm-timed ]; then
+      export VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 TOKENIZERS_PARALLELISM=false
+      bytes_a_token=8
+      worker=(--worker-cls timed_worker.Worker
+        --kv-cache-memory-bytes "$((${KV_TOKENS:?} * bytes_a_token))")
+    fi
     exec "$root/vllm/bin/vllm" serve "$root/models/SmolLM2-135M-Instruct" \
-      --served-model-name smollm2 --host 127.0.0.1 --port "$port" --dtype float32 --enforce-eager \
-      --max-model-len "$context" --max-num-seqs "$slots" --kv-cache-memory-bytes 400000000 \
-      --enable-prompt-tokens-details "$@"
+      --served-model-name "${ALIAS:-smollm2}" --host 127.0.0.1 --port "$port" --dtype float32 \
+      --enforce-eager --max-model-len "$context" --max-num-seqs "$slots" "${worker[@]}" "$@"
     ;;
   lmdeploy)
     # Its PyTorch engine needs CUDA, so lmdeploy-shim/ supplies attention on the CPU.

@@ -16,7 +16,8 @@ class PlainCpu(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, config: "VllmConfig") -> None:
-        config.parallel_config.worker_cls = "plain_cpu_worker.Worker"
+        if config.parallel_config.worker_cls == "auto":
+            config.parallel_config.worker_cls = "plain_cpu_worker.Worker"
         config.scheduler_config.async_scheduling = False
         config.cache_config.enable_extensible_kv_cache = False
 
