@@ -3,14 +3,20 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
+use crate::agents;
+use crate::binaries::Binaries;
 use crate::case::{Case, parse_rate, parse_within};
 use crate::contender::Contender;
 
-/// Races tailwise against other routers, in front of emulated engines.
+/// Races tailwise against other routers. Without a command, it replays traces in an open loop on
+/// emulated engines.
 #[derive(clap::Parser)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 pub struct Args {
+    #[command(subcommand)]
+    pub command: Option<Command>,
     /// A Mooncake JSONL or Azure CSV file; the standard cases use chat, agent and short
     #[arg(long, value_name = "NAME=PATH", value_parser = parse_trace)]
     #[arg(required_unless_present = "report_only")]
@@ -21,12 +27,12 @@ pub struct Args {
     /// Requests a second, for every case [default: each case's own]
     #[arg(long, value_name = "RATE,...", value_delimiter = ',', value_parser = parse_rate)]
     pub rates: Vec<f64>,
-    /// Each is PROGRAM[:topN][:balanceN][:completions][:replicasN], such as haproxy:top5 [default: all]
+    /// Each is PROGRAM[:topN][:balanceN][:completions][:replicasN][:prefix][:programs|:calibrated],
+    /// such as haproxy:top5 [default: all]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     pub contenders: Vec<Contender>,
-    /// The tailwise binary
-    #[arg(long, value_name = "PATH", default_value = "target/release/tailwise")]
-    pub tailwise: PathBuf,
+    #[command(flatten)]
+    pub binaries: Binaries,
     /// Runs the engines' clock this much faster, and scales the SLO; smg stays in real time
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0)]
     #[arg(value_parser = |text: &str| parse_within(text, 0.1, 1000.0))]
@@ -46,10 +52,23 @@ pub struct Args {
     pub seed: u64,
     /// Results are appended here, and the chart goes beside it as .svg
     #[arg(long, value_name = "FILE", default_value = "target/race.jsonl")]
+    #[arg(value_parser = parse_results)]
     pub results: PathBuf,
     /// Runs nothing, and reports the results so far
     #[arg(long)]
     pub report_only: bool,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Races with agents in a closed loop, in real time
+    Agents(agents::Args),
+}
+
+pub fn parse_results(text: &str) -> anyhow::Result<PathBuf> {
+    let path = PathBuf::from(text);
+    ensure!(path.with_extension("svg") != path, "the chart would overwrite it; end it in .jsonl");
+    Ok(path)
 }
 
 fn parse_trace(text: &str) -> anyhow::Result<(String, PathBuf)> {

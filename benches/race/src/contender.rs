@@ -16,6 +16,8 @@ const ON_UNLIKE_ENGINES: &str = "nginx:top5 nginx:top3 haproxy:top5 haproxy:top3
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Program {
     Tailwise,
+    /// Another build of tailwise.
+    Baseline,
     Nginx,
     Haproxy,
     Smg,
@@ -24,8 +26,9 @@ pub enum Program {
 }
 
 impl Program {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Tailwise,
+        Self::Baseline,
         Self::Nginx,
         Self::Haproxy,
         Self::Smg,
@@ -33,9 +36,19 @@ impl Program {
         Self::SglangRouter,
     ];
 
+    /// From a contender's name.
+    pub fn of(contender: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|program| contender.split(':').next() == Some(program.name()))
+    }
+
+    pub fn is_tailwise(self) -> bool {
+        matches!(self, Self::Tailwise | Self::Baseline)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Tailwise => "tailwise",
+            Self::Baseline => "baseline",
             Self::Nginx => "nginx",
             Self::Haproxy => "haproxy",
             Self::Smg => "smg",
@@ -55,6 +68,18 @@ pub struct Contender {
     pub api: Api,
     /// Tailwise's, which share a Redis behind a round-robin balancer.
     pub replicas: Option<usize>,
+    /// Tailwise's `prefix` policy.
+    pub prefix: bool,
+    pub programs: Option<Programs>,
+}
+
+/// vllm-router's program scheduling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Programs {
+    /// Switched on, and no more.
+    Default,
+    /// Told the engines' memory and speed, as its manual advises.
+    Calibrated,
 }
 
 impl Contender {
@@ -70,18 +95,25 @@ impl Contender {
     }
 }
 
-/// Reads `PROGRAM[:topN][:balanceN][:completions][:replicasN]`.
+/// Reads `PROGRAM[:topN][:balanceN][:completions][:replicasN][:prefix][:programs|:calibrated]`.
 impl FromStr for Contender {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
         let mut parts = text.split(':');
         let name = parts.next().unwrap_or_default();
-        let Some(program) = Program::ALL.into_iter().find(|program| program.name() == name) else {
+        let Some(program) = Program::of(name) else {
             bail!("{name:?} is not one of: {}", Program::ALL.map(Program::name).join(", "));
         };
-        let mut contender =
-            Self { program, top: None, balance: None, api: Api::Chat, replicas: None };
+        let mut contender = Self {
+            program,
+            top: None,
+            balance: None,
+            api: Api::Chat,
+            replicas: None,
+            prefix: false,
+            programs: None,
+        };
         for part in parts {
             if let Some(Ok(count @ 1..)) = part.strip_prefix("top").map(str::parse) {
                 contender.top = Some(count);
@@ -91,12 +123,19 @@ impl FromStr for Contender {
                 ensure!(has_threshold, "{name} has no balance threshold");
                 contender.balance = Some(gap);
             } else if let Some(Ok(count @ 1..=16)) = part.strip_prefix("replicas").map(str::parse) {
-                ensure!(program == Program::Tailwise, "only tailwise is raced in replicas");
+                ensure!(program.is_tailwise(), "only tailwise is raced in replicas");
                 contender.replicas = Some(count);
+            } else if part == "prefix" {
+                ensure!(program.is_tailwise(), "only tailwise has the prefix policy");
+                contender.prefix = true;
+            } else if matches!(part, "programs" | "calibrated") {
+                ensure!(program == Program::VllmRouter, "only vllm-router schedules programs");
+                contender.programs =
+                    Some(if part == "programs" { Programs::Default } else { Programs::Calibrated });
             } else {
                 ensure!(
                     part == "completions",
-                    "{part:?} is not topN, balanceN, completions or replicasN"
+                    "{part:?} is not topN, balanceN, completions, replicasN, prefix, programs or calibrated"
                 );
                 contender.api = Api::Completions;
             }
@@ -111,7 +150,13 @@ impl fmt::Display for Contender {
         let balance = self.balance.map(|gap| format!(":balance{gap}")).unwrap_or_default();
         let api = if self.api == Api::Completions { ":completions" } else { "" };
         let replicas = self.replicas.map(|count| format!(":replicas{count}")).unwrap_or_default();
-        write!(out, "{}{top}{balance}{api}{replicas}", self.program.name())
+        let prefix = if self.prefix { ":prefix" } else { "" };
+        let programs = match self.programs {
+            None => "",
+            Some(Programs::Default) => ":programs",
+            Some(Programs::Calibrated) => ":calibrated",
+        };
+        write!(out, "{}{top}{balance}{api}{replicas}{prefix}{programs}", self.program.name())
     }
 }
 
@@ -123,7 +168,8 @@ mod tests {
     fn a_contender_has_one_name_however_it_is_written() {
         let contender: Contender = "smg:completions:balance16:top3".parse().unwrap();
         assert_eq!(contender.to_string(), "smg:top3:balance16:completions");
-        for bad in ["envoy", "smg:top0", "smg:fast", "nginx:balance4"] {
+        for bad in ["envoy", "smg:top0", "smg:fast", "nginx:balance4", "smg:prefix", "smg:programs"]
+        {
             assert!(bad.parse::<Contender>().is_err(), "{bad}");
         }
     }

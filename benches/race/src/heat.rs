@@ -7,18 +7,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tailwise_emulator::{Emulator, Options, Profile};
-use tailwise_workload::{Lag, Replay, Trace};
+use tailwise_workload::{Replay, Trace};
 
 use crate::contender::Contender;
 use crate::replicas::Entrant;
-use crate::results::{LagMs, Outcome, Point};
+use crate::results::{Outcome, Point, Timeliness};
+use crate::runner::Run;
 use crate::score::{Score, Slo};
 use crate::tuning::Setting;
 
 /// Far past the SLO, because a client that hangs up sheds load on the router's behalf.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(900);
-/// A thirtieth of the TTFT target.
-const STARVED_ABOVE_MS: f64 = 100.0;
 
 pub struct Heat {
     pub point: Point,
@@ -29,15 +28,21 @@ pub struct Heat {
     pub give_up: f64,
 }
 
-impl Heat {
+impl Run for Heat {
+    type Outcome = Outcome;
+
+    fn name(&self) -> String {
+        format!("{} {} at {} req/s", self.point.case, self.contender, self.point.rate)
+    }
+
     /// The engines share the replay's runtime, so its timers' lateness is theirs too.
-    pub async fn run(&self) -> anyhow::Result<Outcome> {
+    async fn run(&self) -> anyhow::Result<Outcome> {
         let Point { rate, speed, requests, .. } = self.point;
         let fleet = self.start_fleet().await?;
         let slo = Slo::at_speed(speed);
         let backends = fleet.iter().map(Emulator::address).zip(self.engines.clone()).collect();
-        let setting = Setting { backends, trace: &self.trace, slo, redis: None };
-        let router = Entrant::start(self.contender, &self.binary, setting).await?;
+        let setting = Setting { backends, calls: &self.trace.calls, slo, redis: None };
+        let mut router = Entrant::start(self.contender, &self.binary, setting).await?;
 
         let replay = Replay {
             target: router.address,
@@ -52,26 +57,23 @@ impl Heat {
             false => score.add(result, slo, self.give_up),
         };
         let lateness = replay.run(&self.trace.at_rate(rate * speed), observe).await;
-        router.stop().await?;
+        router.check_alive()?;
 
         let totals: Vec<_> = fleet.iter().map(|engine| engine.load().totals).collect();
         let prompt_tokens: Vec<_> = totals.iter().map(|it| it.prompt_tokens).collect();
         let cached: u64 = totals.iter().map(|it| it.cached_tokens).sum();
-        let ms = |late: Duration| (late.as_secs_f64() * speed * 1e3).round();
-        let [sends_late_ms, engines_late_ms] = [lateness.sends, lateness.timers]
-            .map(|Lag { p99, worst }| LagMs { p99: ms(p99), worst: ms(worst) });
         Ok(Outcome {
             point: self.point.clone(),
             engines: "emulated".into(),
             score,
             cache_hit_share: cached as f64 / prompt_tokens.iter().sum::<u64>().max(1) as f64,
             prompt_tokens_by_engine: prompt_tokens,
-            sends_late_ms,
-            engines_late_ms,
-            starved: sends_late_ms.p99.max(engines_late_ms.p99) > STARVED_ABOVE_MS,
+            timeliness: Timeliness::of(lateness, speed),
         })
     }
+}
 
+impl Heat {
     async fn start_fleet(&self) -> anyhow::Result<Vec<Emulator>> {
         let mut fleet = Vec::new();
         for (index, &profile) in (0..).zip(&self.engines) {

@@ -1,7 +1,5 @@
 //! From the command line to the runs that are still to do. Bad input fails here, before any run.
 
-use std::hash::{DefaultHasher, Hasher};
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
@@ -27,7 +25,7 @@ pub fn heats(args: &Args, done: &[Outcome]) -> anyhow::Result<Vec<Heat>> {
             false => args.contenders.clone(),
         };
         for contender in contenders {
-            let (binary, build) = locate(args, contender.program)?;
+            let (binary, build) = args.binaries.locate(contender.program)?;
             for &rate in rates {
                 let point = Point {
                     case: case.name.clone(),
@@ -39,7 +37,7 @@ pub fn heats(args: &Args, done: &[Outcome]) -> anyhow::Result<Vec<Heat>> {
                     requests: args.requests.get(),
                     seed: args.seed,
                 };
-                let trusted = done.iter().filter(|it| !it.starved).map(|it| &it.point);
+                let trusted = done.iter().filter(|it| !it.timeliness.starved).map(|it| &it.point);
                 if trusted.chain(heats.iter().map(|it| &it.point)).all(|known| *known != point) {
                     heats.push(Heat {
                         point,
@@ -81,21 +79,4 @@ fn trace(args: &Args, case: &Case) -> anyhow::Result<Trace> {
         path.display()
     );
     Ok(trace)
-}
-
-/// The program's absolute path, and tailwise's build.
-fn locate(args: &Args, program: Program) -> anyhow::Result<(PathBuf, Option<String>)> {
-    if program == Program::Tailwise {
-        let bytes = std::fs::read(&args.tailwise).with_context(|| {
-            format!("cannot read {}; build it, or give --tailwise", args.tailwise.display())
-        })?;
-        let mut hasher = DefaultHasher::new();
-        hasher.write(&bytes);
-        return Ok((args.tailwise.canonicalize()?, Some(format!("{:016x}", hasher.finish()))));
-    }
-    let peers = std::env::var_os("TAILWISE_PEERS")
-        .context("TAILWISE_PEERS is not set; race.sh installs the peers and sets it")?;
-    let path = std::path::absolute(Path::new(&peers).join("bin").join(program.name()))?;
-    ensure!(path.is_file(), "{} is missing; race.sh installs it", path.display());
-    Ok((path, None))
 }

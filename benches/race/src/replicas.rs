@@ -13,7 +13,8 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::contender::Contender;
-use crate::router::{Router, reserve_port};
+use crate::process::reserve_port;
+use crate::router::Router;
 use crate::tuning::Setting;
 
 const REDIS_STARTUP_LIMIT: Duration = Duration::from_secs(30);
@@ -53,11 +54,8 @@ impl Entrant {
         Ok(Self { address, routers, _redis: Some(redis), _balancer: balancer })
     }
 
-    pub async fn stop(self) -> anyhow::Result<()> {
-        for router in self.routers {
-            router.stop().await?;
-        }
-        Ok(())
+    pub fn check_alive(&mut self) -> anyhow::Result<()> {
+        self.routers.iter_mut().try_for_each(|router| router.process.check_alive())
     }
 }
 

@@ -4,11 +4,17 @@ use std::fmt;
 use std::fs::OpenOptions;
 use std::io::Write;
 use std::path::Path;
+use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tailwise_workload::{Lag, Lateness};
 
 use crate::score::Score;
+
+/// A thirtieth of the open loop's TTFT target.
+const STARVED_ABOVE_MS: f64 = 100.0;
 
 /// What makes one run a repeat of another.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -34,7 +40,15 @@ pub struct Outcome {
     pub score: Score,
     pub cache_hit_share: f64,
     pub prompt_tokens_by_engine: Vec<u64>,
+    #[serde(flatten)]
+    pub timeliness: Timeliness,
+}
+
+/// Whether a run had the CPU that it needed.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Timeliness {
     pub sends_late_ms: LagMs,
+    /// Of the timers that pace emulated engines. For real ones it only shows how busy the CPU was.
     pub engines_late_ms: LagMs,
     /// Short of CPU, and so not trusted.
     pub starved: bool,
@@ -47,14 +61,32 @@ pub struct LagMs {
     pub worst: f64,
 }
 
-pub fn read(path: &Path) -> anyhow::Result<Vec<Outcome>> {
+impl Timeliness {
+    pub fn of(lateness: Lateness, speed: f64) -> Self {
+        let ms = |late: Duration| (late.as_secs_f64() * speed * 1e3).round();
+        let [sends_late_ms, engines_late_ms] = [lateness.sends, lateness.timers]
+            .map(|Lag { p99, worst }| LagMs { p99: ms(p99), worst: ms(worst) });
+        let starved = sends_late_ms.p99.max(engines_late_ms.p99) > STARVED_ABOVE_MS;
+        Self { sends_late_ms, engines_late_ms, starved }
+    }
+}
+
+/// Fails if there are none.
+pub fn read<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Vec<T>> {
+    let outcomes = so_far(path)?;
+    ensure!(!outcomes.is_empty(), "{} has no results", path.display());
+    Ok(outcomes)
+}
+
+pub fn so_far<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Vec<T>> {
     let text =
         std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
     lines
         .map(|(number, line)| {
-            serde_json::from_str(line)
-                .with_context(|| format!("{}, line {number}: not a result", path.display()))
+            serde_json::from_str(line).with_context(|| {
+                format!("{}, line {number}: not a result of this kind of race", path.display())
+            })
         })
         .collect()
 }
@@ -66,12 +98,6 @@ pub fn append(path: &Path, text: &str) -> anyhow::Result<()> {
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-impl fmt::Display for Point {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{} {} at {} req/s", self.case, self.contender, self.rate)
-    }
-}
-
 /// The attainment, with what qualifies it.
 impl fmt::Display for Outcome {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
@@ -80,6 +106,6 @@ impl fmt::Display for Outcome {
         if self.score.failed > 0 {
             write!(out, " ({} failed)", self.score.failed)?;
         }
-        if self.starved { write!(out, " (starved)") } else { Ok(()) }
+        if self.timeliness.starved { write!(out, " (starved)") } else { Ok(()) }
     }
 }

@@ -46,8 +46,9 @@ pub fn tables(outcomes: &[Outcome]) -> Vec<Table<'_>> {
 impl<'a> Table<'a> {
     /// Tailwise's capacity over the best peer's, and that peer.
     pub fn ratio(&self) -> Option<(f64, &Curve<'a>)> {
-        let tailwise = self.curves.iter().find(|curve| curve.is_tailwise())?;
-        let peer = self.curves.iter().find(|curve| !curve.is_tailwise())?;
+        let tailwise =
+            self.curves.iter().find(|curve| curve.program() == Some(Program::Tailwise))?;
+        let peer = self.curves.iter().find(|curve| curve.is_peer())?;
         Some((tailwise.capacity().passed? / peer.capacity().passed?, peer))
     }
 }
@@ -58,21 +59,26 @@ impl<'a> Curve<'a> {
         runs.reverse();
         let build = runs.first().and_then(|run| run.point.build.as_ref());
         runs.retain(|run| run.point.build.as_ref() == build);
-        runs.sort_by(|a, b| a.point.rate.total_cmp(&b.point.rate).then(a.starved.cmp(&b.starved)));
+        runs.sort_by(|a, b| {
+            a.point
+                .rate
+                .total_cmp(&b.point.rate)
+                .then(a.timeliness.starved.cmp(&b.timeliness.starved))
+        });
         runs.dedup_by_key(|run| run.point.rate);
         Self { contender, runs }
     }
 
-    pub fn program(&self) -> &'a str {
-        self.contender.split(':').next().unwrap_or_default()
+    fn program(&self) -> Option<Program> {
+        Program::of(self.contender)
     }
 
-    pub fn is_tailwise(&self) -> bool {
-        self.program() == Program::Tailwise.name()
+    pub fn is_peer(&self) -> bool {
+        !self.program().is_some_and(Program::is_tailwise)
     }
 
     pub fn trusted(&self) -> impl Iterator<Item = &'a Outcome> {
-        self.runs.iter().copied().filter(|run| !run.starved)
+        self.runs.iter().copied().filter(|run| !run.timeliness.starved)
     }
 
     pub fn capacity(&self) -> Capacity {
@@ -87,7 +93,7 @@ impl<'a> Curve<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::results::Point;
+    use crate::results::{Point, Timeliness};
     use crate::score::Score;
 
     fn run(contender: &str, rate: f64, missed: usize) -> Outcome {
@@ -113,7 +119,8 @@ mod tests {
 
     #[test]
     fn a_starved_run_neither_passes_nor_fails_nor_replaces_a_trusted_one() {
-        let starved = |rate, missed| Outcome { starved: true, ..run("smg", rate, missed) };
+        let timeliness = Timeliness { starved: true, ..Timeliness::default() };
+        let starved = |rate, missed| Outcome { timeliness, ..run("smg", rate, missed) };
         let runs = [starved(1.0, 900), run("smg", 2.0, 0), starved(2.0, 900), starved(3.0, 0)];
         assert_eq!(capacity(&runs), (Some(2.0), None));
     }
@@ -127,8 +134,14 @@ mod tests {
 
     #[test]
     fn the_ratio_is_to_the_best_peer_in_the_same_case() {
-        let mut runs = [("nginx", 1.0), ("tailwise", 5.0), ("smg:top3", 2.0), ("haproxy", 9.0)]
-            .map(|(name, rate)| run(name, rate, 0));
+        let mut runs = [
+            ("nginx", 1.0),
+            ("tailwise", 5.0),
+            ("smg:top3", 2.0),
+            ("haproxy", 9.0),
+            ("baseline", 4.0),
+        ]
+        .map(|(name, rate)| run(name, rate, 0));
         runs[3].point.case = "other".into();
         let tables = tables(&runs);
         let (ratio, peer) = tables[0].ratio().unwrap();

@@ -3,20 +3,24 @@
 use std::net::SocketAddr;
 use std::path::Path;
 
+use serde_json::json;
 use tailwise_emulator::Profile;
-use tailwise_workload::Trace;
+use tailwise_workload::Call;
 
-use crate::contender::{Contender, Program};
+use crate::contender::{Contender, Program, Programs};
 use crate::score::Slo;
 
 /// The batch at which engines' speeds are compared.
 const TYPICAL_BATCH: u32 = 8;
 const TOP_WEIGHT: f64 = 100.0;
 const USUAL_BALANCE: u32 = 4;
+/// In the engines' formula, a prefill token this deep costs twice the first.
+const DOUBLING_DEPTH_TOKENS: f64 = 32_000.0;
 
 pub struct Setting<'a> {
     pub backends: Vec<(SocketAddr, Profile)>,
-    pub trace: &'a Trace,
+    /// Typical traffic, by which the balancers' weights are set.
+    pub calls: &'a [Call],
     pub slo: Slo,
     pub redis: Option<SocketAddr>,
 }
@@ -42,7 +46,7 @@ pub fn arguments(
         contender.balance.unwrap_or(USUAL_BALANCE),
     );
     let line = match contender.program {
-        Program::Tailwise => {
+        Program::Tailwise | Program::Baseline => {
             let backends =
                 urls.iter().enumerate().map(|(at, url)| format!("backends.e{at}.url = '{url}'\n"));
             let cluster =
@@ -51,8 +55,9 @@ pub fn arguments(
                 folder.join("tailwise.toml"),
                 backends.chain(cluster).collect::<String>(),
             )?;
+            let policy = if contender.prefix { " --policy prefix" } else { "" };
             format!(
-                "serve --config tailwise.toml --listen {listen} --admin-listen {metrics} --slo ttft={}us,tpot={}us",
+                "serve --config tailwise.toml --listen {listen} --admin-listen {metrics} --slo ttft={}us,tpot={}us{policy}",
                 setting.slo.ttft.as_micros(),
                 setting.slo.tpot.as_micros(),
             )
@@ -69,10 +74,41 @@ pub fn arguments(
             "launch {cache_aware} --log-level warn --load-monitor-interval 1 \
              --disable-tokenizer-autoload"
         ),
-        Program::VllmRouter => format!("{cache_aware} --log-level warning"),
+        Program::VllmRouter => {
+            let programs =
+                contender.programs.map(|it| program_scheduling(it, setting.backends[0].1));
+            format!("{cache_aware} --log-level warning{}", programs.unwrap_or_default())
+        }
         Program::SglangRouter => format!("launch {cache_aware} --log-level warn"),
     };
     Ok(line.split(' ').map(String::from).collect())
+}
+
+/// It takes one calibration for all engines.
+fn program_scheduling(programs: Programs, engine: Profile) -> String {
+    let prefill_s_per_1k = 1e3 / engine.prefill_tokens_per_s;
+    let mut config = match programs {
+        Programs::Default => json!({}),
+        Programs::Calibrated => json!({
+            "global_queue": true,
+            "binding_strategy": "reasoning_token_balance",
+            "token_capacity_per_dp_rank": engine.kv_tokens,
+            "prefill_cost_model": {
+                "intercept_seconds": engine.base_ms / 1e3,
+                "linear_seconds_per_1k_tokens": prefill_s_per_1k,
+                "quadratic_seconds_per_1k_tokens_squared":
+                    prefill_s_per_1k * 1e3 / (2.0 * DOUBLING_DEPTH_TOKENS),
+            },
+            "decode_throughput_model": {
+                "fixed_step_seconds": engine.base_ms / 1e3,
+                "batch_step_seconds_per_request": engine.per_sequence_ms / 1e3,
+                "context_step_seconds_per_token": engine.per_1k_context_ms / 1e6,
+            },
+        }),
+    };
+    // So that it takes each `x-session-id` for a program.
+    config["program_scheduling_enable_key"] = "auto".into();
+    format!(" --enable-program-scheduling --program-scheduling-config-json {config}")
 }
 
 /// No upstream keep-alive: llama.cpp closes after a stream, and nginx does not retry a POST.
@@ -124,7 +160,7 @@ fn haproxy(setting: &Setting, listen: SocketAddr) -> String {
 }
 
 fn servers(setting: &Setting, line: impl Fn(SocketAddr, f64, u32) -> String) -> String {
-    let cost = |profile| seconds_of_work(profile, setting.trace);
+    let cost = |profile| seconds_of_work(profile, setting.calls);
     let least = setting.backends.iter().map(|(_, it)| cost(it)).fold(f64::INFINITY, f64::min);
     let lines = setting.backends.iter().map(|(address, profile)| {
         line(*address, (TOP_WEIGHT * least / cost(profile)).ceil(), profile.slots)
@@ -132,10 +168,10 @@ fn servers(setting: &Setting, line: impl Fn(SocketAddr, f64, u32) -> String) -> 
     lines.collect::<Vec<_>>().join("\n")
 }
 
-/// How long the engine would take over the whole trace, with no cache.
-fn seconds_of_work(profile: &Profile, trace: &Trace) -> f64 {
+/// How long the engine would take over the calls, with no cache.
+fn seconds_of_work(profile: &Profile, calls: &[Call]) -> f64 {
     let shared_ms = profile.base_ms / f64::from(profile.slots.min(TYPICAL_BATCH));
-    let seconds = trace.calls.iter().map(|call| {
+    let seconds = calls.iter().map(|call| {
         let (input, output) = (f64::from(call.input_tokens), f64::from(call.output_tokens));
         let own_ms = profile.per_sequence_ms + profile.per_1k_context_ms * input / 1e3;
         input / profile.prefill_tokens_per_s + output * (shared_ms + own_ms) / 1e3
