@@ -135,7 +135,8 @@ impl FromStr for Contender {
             } else {
                 ensure!(
                     part == "completions",
-                    "{part:?} is not topN, balanceN, completions, replicasN, prefix, programs or calibrated"
+                    "{part:?} is not topN, balanceN, completions, replicasN, prefix, programs \
+                     or calibrated"
                 );
                 contender.api = Api::Completions;
             }
