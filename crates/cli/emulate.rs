@@ -103,7 +103,7 @@ async fn start(args: &Args) -> anyhow::Result<Vec<(&'static str, Emulator)>> {
         };
         let seed = args.seed.wrapping_add(index);
         let (model, script) = (args.model.clone(), script.clone());
-        let options = Options { profile, model, speed: args.speed, seed, script };
+        let options = Options { model, speed: args.speed, seed, script, ..Options::new(profile) };
         engines.push((profile.name, Emulator::start(address, options).await?));
     }
     Ok(engines)

@@ -35,6 +35,7 @@ pub(crate) struct Identity {
     pub profile: Profile,
     pub model: String,
     pub created: u64,
+    pub prompt_tokens_details: bool,
 }
 
 pub(crate) struct HttpBehaviour {

@@ -31,6 +31,8 @@ pub struct Options {
     pub seed: u64,
     /// A chat that no rule matches gets filler.
     pub script: Script,
+    /// vLLM's `--enable-prompt-tokens-details`. Without it, its usage has no cached tokens.
+    pub prompt_tokens_details: bool,
 }
 
 impl Options {
@@ -43,6 +45,7 @@ impl Options {
             speed: 1.0,
             seed: 0,
             script: Script::default(),
+            prompt_tokens_details: true,
         }
     }
 }
@@ -86,7 +89,7 @@ impl SharedState {
 impl Emulator {
     /// Listens on `address`, whose port may be 0, and serves on the current tokio runtime.
     pub async fn start(address: SocketAddr, options: Options) -> Result<Self, StartError> {
-        let Options { profile, model, speed, seed, script } = options;
+        let Options { profile, model, speed, seed, script, prompt_tokens_details } = options;
         if !SPEEDS.contains(&speed) {
             return Err(StartError::Speed(speed));
         }
@@ -94,8 +97,8 @@ impl Emulator {
             return Err(StartError::ModelName(model));
         }
         let pacer = Arc::new(Pacer::new(Engine::new(profile, seed)?, speed));
-        let face = face::for_engine(Identity { profile, model, created: unix_seconds() })
-            .ok_or(StartError::NoFace(profile.engine))?;
+        let identity = Identity { profile, model, created: unix_seconds(), prompt_tokens_details };
+        let face = face::for_engine(identity).ok_or(StartError::NoFace(profile.engine))?;
         let (listener, address) =
             connection::listen(address).map_err(|source| StartError::Listen { address, source })?;
 

@@ -89,7 +89,7 @@ impl Face for LlamaCpp {
     }
 
     fn describe(&self, path: &str, load: Load) -> Option<Page> {
-        let Identity { profile, model, created } = &self.0;
+        let Identity { profile, model, created, .. } = &self.0;
         let body = match path {
             "/" => {
                 let html = "<!doctype html><title>llama.cpp (emulated)</title>";

@@ -1,4 +1,4 @@
-//! vLLM 0.35.0, started with `--enable-prompt-tokens-details`.
+//! vLLM 0.35.0.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use tailwise_core::Endpoint;
 
 use super::{
     Face, HttpBehaviour, Identity, Page, chunk, completion, json_page, literal_prompt, metric,
-    page, refuse_overflow, usage_chunk, usage_with_cache, usual_status, with,
+    page, refuse_overflow, usage, usage_chunk, usage_with_cache, usual_status, with,
 };
 use crate::api::Dialect;
 use crate::call::Call;
@@ -26,6 +26,13 @@ const FINGERPRINT: &str = "vllm-0.35.0-emulated";
 pub(super) struct Vllm(pub Identity);
 
 impl Vllm {
+    fn usage(&self, job: &Job, done: &Progress) -> Value {
+        match self.0.prompt_tokens_details {
+            true => usage_with_cache(job, done),
+            false => usage(job.prompt_tokens, job.output_tokens),
+        }
+    }
+
     fn metrics(&self, load: Load) -> String {
         let labels = format!(r#"{{engine="0",model_name="{}"}}"#, self.0.model);
         let samples = [
@@ -89,7 +96,7 @@ impl Face for Vllm {
     }
 
     fn describe(&self, path: &str, load: Load) -> Option<Page> {
-        let Identity { profile, model, created } = &self.0;
+        let Identity { profile, model, created, .. } = &self.0;
         let body = match path {
             "/health" | "/ping" => return Some(Page::default()),
             "/metrics" => {
@@ -178,7 +185,7 @@ impl Face for Vllm {
     }
 
     fn whole_reply(&self, job: &Job, done: &Progress) -> Value {
-        with(completion(job, usage_with_cache(job, done)), "system_fingerprint", FINGERPRINT)
+        with(completion(job, self.usage(job, done)), "system_fingerprint", FINGERPRINT)
     }
 
     fn role_chunk(&self, job: &Job) -> Option<Value> {
@@ -197,7 +204,7 @@ impl Face for Vllm {
             _ => vec![self.text_chunk(job, last_text), finish("")],
         };
         if job.include_usage {
-            chunks.push(usage_chunk(job, usage_with_cache(job, done)));
+            chunks.push(usage_chunk(job, self.usage(job, done)));
         }
         if let Some(last) = chunks.last_mut() {
             last["system_fingerprint"] = FINGERPRINT.into();

@@ -100,6 +100,18 @@ async fn a_second_turn_reports_the_first_and_its_reply_as_cached() {
 }
 
 #[tokio::test]
+async fn vllm_without_prompt_tokens_details_reports_no_cached_tokens() {
+    let options =
+        tailwise_emulator::Options { prompt_tokens_details: false, ..options(VLLM, 1000.0) };
+    let engine = start(options).await;
+    for fields in [json!({}), json!({"stream": true, "stream_options": {"include_usage": true}})] {
+        let reply = post(&engine, CHAT, &chat(&"word ".repeat(25), fields)).await.text;
+        assert!(reply.contains("prompt_tokens") && !reply.contains("cached_tokens"), "{reply}");
+    }
+    assert!(engine.load().totals.cached_tokens > 0);
+}
+
+#[tokio::test]
 async fn tools_and_images_count_as_prompt() {
     let mut options = options(VLLM, 1000.0);
     options.profile.context = 1_024;
