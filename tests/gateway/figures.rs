@@ -108,3 +108,21 @@ fn the_reports_token_totals_are_the_engines_own() {
         report["groups"].as_array().unwrap().iter().map(|row| row["engine"].clone()).collect();
     assert_eq!(engines, json!(["vllm", "llamacpp", "ollama"]));
 }
+
+#[test]
+fn a_chunk_of_several_words_is_several_tokens_when_the_engine_gives_no_usage() {
+    let mocks = Mock::fleet(["a"]);
+    mocks[0].answer(|mut call| {
+        call.begin(ROLE);
+        for text in ["One two three", " four five six", " seven", " eight \"nine\" ten"] {
+            call.send(&token(text));
+            pause(30);
+        }
+        call.send(&format!("{FINISH}{DONE}"));
+        call.end();
+    });
+    let gateway = Gateway::over(&mocks, "");
+    gateway.call(&stream("Hi"));
+    let record = &gateway.records(1)[0];
+    assert_eq!(record["output_tokens"], 10, "{record}");
+}

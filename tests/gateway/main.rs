@@ -33,6 +33,7 @@ mod fallback;
 mod figures;
 mod guardrail;
 mod health;
+mod holding;
 mod hosted;
 mod journal;
 mod keys;

@@ -35,8 +35,11 @@ pub struct Limits {
     /// For a request's headers, again for its body, and for any pause in reading the reply.
     #[serde(deserialize_with = "timeout")]
     pub client_timeout: Duration,
-    #[serde(deserialize_with = "timeout")]
-    pub queue_timeout: Duration,
+    /// See the methods of these names.
+    #[serde(deserialize_with = "some_timeout")]
+    pub(crate) queue_timeout: Option<Duration>,
+    #[serde(deserialize_with = "some_time")]
+    pub(crate) max_hold: Option<Duration>,
     #[serde(deserialize_with = "timeout")]
     pub connect_timeout: Duration,
     /// How long after dispatch a stream's headers are held back, and how long it may be silent.
@@ -54,10 +57,31 @@ impl Limits {
     pub fn buffered_bytes(&self) -> u64 {
         self.max_buffered.unwrap_or(self.max_body.saturating_mul(4).max(512 * MIB))
     }
+
+    pub fn queue_timeout(&self) -> Duration {
+        self.queue_timeout.unwrap_or(Duration::from_secs(60))
+    }
+
+    /// How long an agent's turn may wait for KV memory. An operator who has set `queue_timeout`, and
+    /// not this, expects no wait to be longer than that.
+    pub fn max_hold(&self) -> Duration {
+        /// With the queue and a prefill, that is under the five minutes that coding agents wait.
+        const DEFAULT: Duration = Duration::from_secs(210);
+        let within_queue_timeout = self.queue_timeout.map(|timeout| DEFAULT.min(timeout / 2));
+        self.max_hold.or(within_queue_timeout).unwrap_or(DEFAULT)
+    }
 }
 
 fn some_size<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
     size(input).map(Some)
+}
+
+fn some_timeout<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    timeout(input).map(Some)
+}
+
+fn some_time<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    spelt(input).map(Some)
 }
 
 impl Default for Limits {
@@ -74,7 +98,8 @@ impl Default for Limits {
             max_models: 1024,
             max_prefix_blocks: 65_536,
             client_timeout: Duration::from_secs(75),
-            queue_timeout: Duration::from_secs(60),
+            queue_timeout: None,
+            max_hold: None,
             connect_timeout: Duration::from_secs(3),
             // Half the 60 s of silence that nginx and most cloud balancers allow.
             keep_alive: Duration::from_secs(30),

@@ -55,6 +55,8 @@ pub struct StreamObserver {
     chunks_of_finished: u32,
     /// The tokens that shared a chunk with an earlier choice's.
     packed_tokens: u32,
+    /// The words that shared a chunk with an earlier word.
+    packed_words: u32,
     pub first_token: Option<Moment>,
     pub last_token: Moment,
     empty_tokens: Option<EmptyTokens>,
@@ -100,6 +102,7 @@ impl StreamObserver {
             finished_choices: 0,
             chunks_of_finished: 0,
             packed_tokens: 0,
+            packed_words: 0,
             first_token: None,
             last_token: Moment::ORIGIN,
             empty_tokens: None,
@@ -147,7 +150,7 @@ impl StreamObserver {
                 transcript.push(text);
             }
             (self.last_event, self.events) = (now, self.events.saturating_add(1));
-            self.count_output(now);
+            self.count_output(now, text);
             let Some(model) = model else { return chunk };
             return [&chunk[..model.start], self.quoted_model.as_bytes(), &chunk[model.end..]]
                 .concat()
@@ -192,6 +195,12 @@ impl StreamObserver {
     pub fn token_chunks(&self) -> u32 {
         let empty = self.empty_tokens.map_or(0, |empty| empty.count);
         self.chunks.saturating_add(empty).saturating_add(self.packed_tokens)
+    }
+
+    /// For a stream without usage. An engine may put several tokens in a chunk, and no token spans
+    /// two words.
+    pub fn least_tokens(&self) -> u32 {
+        self.token_chunks().saturating_add(self.packed_words)
     }
 
     /// How many of the `tokens` of all choices are the longest one's. It is the one that spans the
@@ -319,7 +328,10 @@ impl StreamObserver {
             self.response_id = event.id.and_then(Json::text).map(Into::into);
         }
         if event.has_output {
-            self.count_output(now);
+            self.count_output(
+                now,
+                event.text.map_or(&[], |text| text.raw().trim_matches('"').as_bytes()),
+            );
             self.packed_tokens = self.packed_tokens.saturating_add(event.further_outputs);
         } else if event.is_empty_token {
             let empty =
@@ -339,7 +351,9 @@ impl StreamObserver {
         }
     }
 
-    fn count_output(&mut self, now: Moment) {
+    fn count_output(&mut self, now: Moment, text: &[u8]) {
+        let words = text.split(|byte| *byte == b' ').filter(|word| !word.is_empty());
+        self.packed_words = self.packed_words.saturating_add(words.skip(1).count() as u32);
         match self.first_token {
             Some(_) => self.gaps.record(now.since(self.last_token)),
             None => self.first_token = Some(now),

@@ -69,6 +69,18 @@ impl Lease {
         if self.claims.is_none() { decision } else { Box::pin(self.confirm(decision)).await }
     }
 
+    /// Resolves once the request is found to be held, which can take far longer than any other wait.
+    /// It looks every `period`.
+    pub fn until_held(&self, period: Duration) -> impl Future<Output = ()> + use<> {
+        let (router, ticket) = (self.router.clone(), self.ticket);
+        async move {
+            tokio::time::sleep(period).await;
+            while !router.with(|state, _| state.scheduler.is_held(ticket)) {
+                tokio::time::sleep(period).await;
+            }
+        }
+    }
+
     /// The attempt failed before its first token.
     pub fn retry(&mut self, failure: Failure) {
         self.leave_backend(Ending::Unused);

@@ -9,7 +9,8 @@ use tailwise_cluster::{Cluster, News};
 use tailwise_config::{Config, Limits};
 use tailwise_core::Moment;
 use tailwise_scheduler::{
-    BackendId, Decision, PoolId, Refusal, Request, Scheduler, Settings, TenantId, Ticket, Tuning,
+    BackendId, Decision, Load, PoolId, Refusal, Request, Scheduler, Settings, TenantId, Ticket,
+    Tuning,
 };
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{sleep, timeout_at};
@@ -48,8 +49,7 @@ pub enum Report {
     ProbeTimedOut,
     /// It refused the connection, or said that it is not ready.
     ProbeFailed,
-    /// The engine's own count of its running and waiting requests.
-    Load(u32),
+    Load(Load),
     /// It asked to be sent nothing for this long.
     RetryAfter(Duration),
     /// It cannot count tokens for the model of this pool.
@@ -124,7 +124,7 @@ impl Router {
             Report::ProbePassed => scheduler.probe_passed(now, backend),
             Report::ProbeTimedOut => scheduler.probe_timed_out(now, backend),
             Report::ProbeFailed => scheduler.probe_failed(now, backend),
-            Report::Load(requests) => scheduler.load_reported(now, backend, requests),
+            Report::Load(load) => scheduler.load_reported(now, backend, load),
             Report::RetryAfter(time) => scheduler.pause(now, backend, time),
             Report::CannotCount(pool) => scheduler.cannot_count(now, pool, backend),
         });
@@ -196,7 +196,8 @@ impl Router {
 
 pub(crate) fn settings(limits: &Limits) -> Settings {
     Settings {
-        queue_timeout: limits.queue_timeout,
+        queue_timeout: limits.queue_timeout(),
+        max_hold: limits.max_hold(),
         max_queue: limits.max_queue as usize,
         max_attempts: limits.max_attempts,
         max_prefix_blocks: limits.max_prefix_blocks as usize,

@@ -38,6 +38,11 @@ impl<'a> Status<'a> {
         self.read(|scheduler, _| pools.iter().map(|pool| scheduler.queued(*pool)).sum())
     }
 
+    /// Those of them that are held until their conversations have a place.
+    pub fn held(self, pools: &[PoolId]) -> usize {
+        self.read(|scheduler, _| pools.iter().map(|pool| scheduler.held(*pool)).sum())
+    }
+
     /// Whether some backend lists the pool's model, up or not.
     pub fn has_backends(self, pool: PoolId) -> bool {
         self.read(|scheduler, _| scheduler.is_served(pool))

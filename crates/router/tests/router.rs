@@ -107,7 +107,7 @@ async fn the_tick_refuses_a_request_at_its_queue_timeout() {
     let (_running, mut waiting) = (fleet.admit(TenantId::NONE), fleet.admit(TenantId::NONE));
     let started = Instant::now();
     assert!(matches!(waiting.decision().await, Err(Refusal::QueueTimeout { .. })));
-    assert_eq!(started.elapsed().as_secs(), fleet.config.limits.queue_timeout.as_secs());
+    assert_eq!(started.elapsed().as_secs(), fleet.config.limits.queue_timeout().as_secs());
 }
 
 #[tokio::test(start_paused = true)]

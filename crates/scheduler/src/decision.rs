@@ -123,6 +123,8 @@ pub enum Refusal {
     QueueFull { retry_after: Duration },
     /// It has waited for a backend as long as it may.
     QueueTimeout { retry_after: Duration },
+    /// Its conversation has been held as long as it may. Sent again at once, it keeps its position.
+    HoldTimeout,
     /// It would miss the SLO, and it asked to be rejected on overload.
     Shed { retry_after: Duration },
     /// It is out of attempts, or the gateway is out of retry budget.

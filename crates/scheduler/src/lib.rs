@@ -42,7 +42,9 @@ pub use cache::CacheSize;
 pub use decision::{
     Considered, Context, CostEstimate, Decision, Denial, Placement, Reason, Refusal,
 };
-pub use fleet::{Alternatives, BackendStatus, Capacity, Health, Knowledge, Learnt, Load, ServedModel};
+pub use fleet::{
+    Alternatives, BackendStatus, Capacity, Health, Knowledge, Learnt, Load, ServedModel,
+};
 pub use guardrail::{Count, Harm, Harms};
 pub use id::{BackendId, PoolId, TenantId, Ticket};
 pub use model::Slots;

@@ -249,7 +249,10 @@ impl<'a> World<'a> {
                 }
                 Err(Refusal::NoBackend | Refusal::NoRetry) => Outcome::Error,
                 Err(
-                    Refusal::QueueFull { .. } | Refusal::QueueTimeout { .. } | Refusal::Shed { .. },
+                    Refusal::QueueFull { .. }
+                    | Refusal::QueueTimeout { .. }
+                    | Refusal::HoldTimeout
+                    | Refusal::Shed { .. },
                 ) => Outcome::Rejected,
                 Err(_) => Outcome::ClientError,
             };

@@ -35,6 +35,8 @@ pub(super) fn render(proxy: &Proxy, is_config_valid: bool) -> String {
         for route in &routes {
             let queued = fleet.router.status().queued(&route.pools);
             gauge!("tailwise_queued_requests", "model" => route.name.clone()).set(queued as f64);
+            let held = fleet.router.status().held(&route.pools);
+            gauge!("tailwise_held_requests", "model" => route.name.clone()).set(held as f64);
             gauge!("tailwise_slo_target_ratio", "model" => route.name.clone())
                 .set(route.routing.slo.percentile / 100.0);
         }

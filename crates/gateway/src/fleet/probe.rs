@@ -169,7 +169,8 @@ async fn watch_load(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>, id: BackendId)
             }
         }
         if let Some(load) = load {
-            fleet.router.report(id, Report::Load(load.running.saturating_add(load.waiting)));
+            let counts = tailwise_scheduler::Load { running: load.running, waiting: load.waiting };
+            fleet.router.report(id, Report::Load(counts));
         }
         keep_load(&backend, load);
     }

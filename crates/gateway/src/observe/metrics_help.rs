@@ -57,6 +57,10 @@ pub(super) fn describe() {
     describe_histogram!("tailwise_e2e_seconds", "From arrival to the end of the reply.");
     describe_gauge!("tailwise_queued_requests", "Requests waiting at the gateway.");
     describe_gauge!(
+        "tailwise_held_requests",
+        "Those that are agents' turns, waiting for KV memory."
+    );
+    describe_gauge!(
         "tailwise_buffered_bytes",
         "Bodies and replies held in memory, against limits.max_buffered."
     );

@@ -4,6 +4,7 @@ mod resume;
 mod stream;
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -236,7 +237,7 @@ impl Driver {
     /// Waits for the router, and asks pool after pool while there is another to fall back on.
     async fn placement(&mut self) -> Decision {
         loop {
-            let decision = self.lease.decision().await;
+            let decision = self.decision().await;
             self.recording.record.queued = self.lease.queued();
             let Err(refusal) = decision else { return decision };
             if let Refusal::Shed { .. } | Refusal::QueueTimeout { .. } = refusal {
@@ -260,6 +261,19 @@ impl Driver {
                 self.fallback.next_pool(refusal, &self.proxy, &mut self.call, record)?;
             self.lease.transfer(pool, scope);
         }
+    }
+
+    /// A stream that is held needs keep-alives. One that only queues gets none, so that its refusal
+    /// can still have a status.
+    async fn decision(&mut self) -> Decision {
+        let held = self.lease.until_held(self.caller.snapshot.config.limits.keep_alive);
+        let mut decision = pin!(self.lease.decision());
+        tokio::select! {
+            biased;
+            decision = &mut decision => return decision,
+            () = held, if self.call.stream => self.commit.start_clock(Duration::ZERO),
+        }
+        decision.await
     }
 
     fn give_up(&mut self, refusal: Refusal) -> (Answer, Option<HeaderValue>) {

@@ -77,7 +77,7 @@ impl Measurements {
                     longest.filter(|_| call.endpoint.generates() && longest != usage.output);
             }
             Self::Stream { observer, has_slow_client } => {
-                let estimate = TokenCount { tokens: observer.token_chunks(), estimated: true };
+                let estimate = TokenCount { tokens: observer.least_tokens(), estimated: true };
                 let tokens = record.output_tokens.get_or_insert(estimate).tokens;
                 // A client that stopped reading and then left has not been let down by the backend.
                 let is_judged = !has_slow_client || record.outcome == Outcome::Ok;

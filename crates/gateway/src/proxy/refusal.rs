@@ -12,7 +12,7 @@ pub(super) fn shutting_down() -> ApiError {
 
 pub(super) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiError {
     use ErrorCode::*;
-    let (max_queue, timeout) = (limits.max_queue, limits.queue_timeout);
+    let (max_queue, timeout) = (limits.max_queue, limits.queue_timeout());
     let at_once = Duration::ZERO;
     let (code, retry_after, message) = match refusal {
         Refusal::NoBackend | Refusal::NoRetry => (
@@ -43,6 +43,14 @@ pub(super) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiErro
             Overloaded,
             retry_after,
             format!("no backend had room within {timeout:?} (limits.queue_timeout)"),
+        ),
+        Refusal::HoldTimeout => (
+            Overloaded,
+            at_once,
+            format!(
+                "other conversations filled the KV memory of {model} for {:?} (limits.max_hold)",
+                limits.max_hold()
+            ),
         ),
         Refusal::UnknownTenant => {
             (InvalidApiKey, at_once, "the API key has just been revoked".into())

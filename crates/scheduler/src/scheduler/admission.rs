@@ -1,7 +1,5 @@
 //! Holding turns whose conversations are not in the working set, and letting them go.
 
-use std::time::Duration;
-
 use tailwise_core::{Moment, Policy};
 
 use super::Scheduler;
@@ -62,8 +60,7 @@ impl Scheduler {
         let request_of = |ticket| Some(&self.jobs.get(&ticket)?.request);
         for (ticket, release) in self.working_sets[pool.0].review(state, request_of) {
             if release == Release::TimedOut {
-                // A client that comes back at once keeps its position.
-                self.refuse(ticket, Refusal::QueueTimeout { retry_after: Duration::ZERO });
+                self.refuse(ticket, Refusal::HoldTimeout);
                 continue;
             }
             if let Some(job) = self.jobs.get_mut(&ticket) {

@@ -104,7 +104,7 @@ fn no_turn_is_held_for_longer_than_the_limit() {
     assert_eq!(fleet.scheduler.held(fleet.pool), 2);
     fleet.pass(1.0);
     assert_eq!(fleet.scheduler.held(fleet.pool), 0);
-    assert!(matches!(fleet.refusal(tickets[3]), Refusal::QueueTimeout { .. }));
+    assert_eq!(fleet.refusal(tickets[3]), Refusal::HoldTimeout);
     fleet.finish(tickets[0]);
     fleet.pass(15.0);
     assert_eq!(fleet.backend(tickets[2]), Some(0));
