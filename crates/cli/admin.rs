@@ -1,5 +1,6 @@
 //! `tailwise admin`: changes to a running gateway, with its address and token found for you.
 
+use std::fmt;
 use std::io::Write;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -13,7 +14,7 @@ use tailwise_store::state::State;
 
 use crate::serve::reachable;
 
-/// A reload may spend five minutes downloading a tokenizer.
+/// A reload or an upgrade may spend five minutes downloading a tokenizer.
 const TIMEOUT: Duration = Duration::from_mins(6);
 
 #[derive(clap::Args)]
@@ -54,10 +55,21 @@ enum Command {
     ResumeArm { experiment: String, arm: String },
     /// Load the config file again
     Reload,
+    /// Start the binary again, and let it take over without refusing a request
+    Upgrade,
     /// Print a link to the dashboard that signs you in
     Dashboard,
     /// Print the admin token
     Token,
+}
+
+#[derive(Debug)]
+struct NeedsToken(String);
+
+impl fmt::Display for NeedsToken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} needs its admin token; give the gateway's --config or --data-dir", self.0)
+    }
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -77,7 +89,15 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         (None, Some(token)) => Some(token.expose().to_owned()),
         (None, None) => state.admin_token()?,
     };
-    let send = |method, path: &[&str], body: &str| call(&url, token.as_deref(), method, path, body);
+    let send = |method, path: &[&str], body: &str| {
+        call(&url, token.as_deref(), method, path, body).or_else(|error| {
+            // The gateway may have just loaded its first tenant, and only now written a token.
+            match state.admin_token()?.filter(|_| token.is_none() && error.is::<NeedsToken>()) {
+                Some(new) => call(&url, Some(&new), method, path, body),
+                None => Err(error),
+            }
+        })
+    };
     let text = match args.command {
         Command::Drain { backend } => send("POST", &["backends", &backend, "drain"], "")?,
         Command::Resume { backend } => send("POST", &["backends", &backend, "resume"], "")?,
@@ -93,6 +113,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             send("POST", &["experiments", &experiment, "arms", &arm, "resume"], "")?
         }
         Command::Reload => send("POST", &["reload"], "")?,
+        Command::Upgrade => send("POST", &["upgrade"], "")?,
         Command::Dashboard => dashboard_link(&url, token.as_deref()),
         Command::Token => token.with_context(|| {
             let path = state.admin_token_path();
@@ -131,7 +152,7 @@ fn call(
     match (reply.status().as_u16(), json["error"]["message"].as_str()) {
         (200, _) => Ok(format!("{json:#}")),
         (204, _) => Ok("Done.".into()),
-        (401, _) => bail!("{url} needs its admin token; give the gateway's --config or --data-dir"),
+        (401, _) => bail!(NeedsToken(url.into())),
         (_, Some(message)) => bail!("{message}"),
         (status, None) => bail!("{url} answered {status}; is it the admin listener?"),
     }

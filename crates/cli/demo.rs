@@ -49,7 +49,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             (config.journal.max_age, config.journal.max_size) = (Duration::MAX, u64::MAX);
         }
         let data_dir = config.data_dir.clone();
-        let server = Server::start(config, None).await?;
+        let server = Server::start(config, None, None).await?;
         // In a folder that the user named, the token may belong to a real gateway.
         let token = State::at(&data_dir).admin_token()?.filter(|_| temporary.is_some());
         introduce(&server, &data_dir, token.as_deref());
@@ -69,8 +69,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             signals.stop().await;
             tasks.iter().for_each(|task| task.abort());
         };
-        server.run(stop).await;
-        Ok(())
+        server.run(None, stop).await
     })
 }
 

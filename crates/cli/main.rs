@@ -33,7 +33,7 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Validate a config, and say what its backends are and what will hurt
     Check(check::Args),
-    /// Change a running gateway: drain, add or remove a backend, stop an arm, reload
+    /// Change a running gateway: drain, add or remove a backend, stop an arm, reload, upgrade
     Admin(admin::Args),
     /// Print throughput, latency and SLO attainment from the journal
     Report(report::Args),

@@ -11,8 +11,7 @@ use tailwise_config::{
     Auth, BackendUrl, Config, Flags, LogFormat, SloPatch, TokenizerSource, parse_address,
 };
 use tailwise_core::Policy;
-use tailwise_gateway::{ConfigFile, Gateway, bind, log};
-use tokio::net::TcpListener;
+use tailwise_gateway::{ConfigFile, Gateway, Listeners, Origin, Predecessor, log};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{self, SignalKind, signal};
 
@@ -91,6 +90,19 @@ fn parse_tokenizer(text: &str) -> Result<TokenizerSource, String> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
+    let mut predecessor = match Origin::find().context("cannot take over from the old process")? {
+        Origin::Fresh => None,
+        Origin::Upgrade(predecessor) => Some(predecessor),
+        Origin::Launcher => return Ok(()),
+    };
+    let result = serve(args, &mut predecessor);
+    if let (Err(error), Some(predecessor)) = (&result, predecessor) {
+        predecessor.report_failure(format!("{error:#}"));
+    }
+    result
+}
+
+fn serve(args: Args, predecessor: &mut Option<Predecessor>) -> anyhow::Result<()> {
     let Args { source, slo, tokenizer, policy, process } = args;
     let (config, file) = source.load(Flags {
         slo: slo.unwrap_or_default(),
@@ -101,11 +113,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let runtime = runtime(config.threads)?;
     let result = runtime.block_on(async {
         let mut signals = Signals::install()?;
-        tokio::select! {
-            server = Server::start(config, file) => server?.run(async || signals.stop().await).await,
-            () = signals.stop() => {}
-        }
-        Ok(())
+        let server = tokio::select! {
+            server = Server::start(config, file, predecessor.as_mut()) => server?,
+            () = signals.stop() => return Ok(()),
+        };
+        server.gateway.allow_upgrades(&server.listeners)?;
+        server.run(predecessor.take(), async || signals.stop().await).await
     });
     // A download or a DNS lookup that is still blocked must not hold up the exit.
     runtime.shutdown_background();
@@ -139,36 +152,54 @@ pub struct Server {
     pub address: SocketAddr,
     pub admin_address: SocketAddr,
     gateway: Arc<Gateway>,
-    listener: TcpListener,
+    listeners: Listeners,
+    hangups: unix::Signal,
+    upgrades: unix::Signal,
+    urls: (String, String),
 }
 
 impl Server {
-    pub async fn start(config: Config, file: Option<ConfigFile>) -> anyhow::Result<Self> {
+    /// It can be abandoned at any point, and leaves the predecessor serving.
+    pub async fn start(
+        config: Config,
+        file: Option<ConfigFile>,
+        predecessor: Option<&mut Predecessor>,
+    ) -> anyhow::Result<Self> {
         log::set_format(config.log.format);
-        // From here on a SIGHUP waits for the gateway, instead of ending the process.
-        let hangups = signal(SignalKind::hangup())?;
-        let (listener, admin) = (bind(config.listen)?, bind(config.admin.listen)?);
-        let (address, admin_address) = (listener.local_addr()?, admin.local_addr()?);
+        // From here on these wait for the gateway, instead of ending the process.
+        let (hangups, upgrades) =
+            (signal(SignalKind::hangup())?, signal(SignalKind::user_defined2())?);
+        let listeners = Listeners::open(&config, predecessor)?;
+        let (address, admin_address) = (listeners.api.local_addr()?, listeners.admin.local_addr()?);
         let url =
             |has_tls, address| format!("{}://{address}", if has_tls { "https" } else { "http" });
         let urls =
             (url(config.tls.is_some(), address), url(config.admin.tls.is_some(), admin_address));
         let gateway = Gateway::start(config, file).await?;
-        tokio::spawn(tailwise_admin::serve(admin, gateway.clone()));
-        tokio::spawn(reload_on(hangups, gateway.clone()));
-        tracing::info!(api = %urls.0, admin = %urls.1, "listening");
-        Ok(Self { address, admin_address, gateway, listener })
+        Ok(Self { address, admin_address, gateway, listeners, hangups, upgrades, urls })
     }
 
-    pub async fn run(self, stop: impl AsyncFnMut()) {
-        self.gateway.run(self.listener, stop).await;
+    pub async fn run(
+        self,
+        predecessor: Option<Predecessor>,
+        stop: impl AsyncFnMut(),
+    ) -> anyhow::Result<()> {
+        self.gateway.take_over(predecessor).await.context("the old process gave up the upgrade")?;
+        tracing::info!(api = %self.urls.0, admin = %self.urls.1, "listening");
+        tokio::spawn(obey(self.hangups, self.upgrades, self.gateway.clone()));
+        let Listeners { api, admin } = self.listeners;
+        Ok(self.gateway.run(api, tailwise_admin::serve(admin, self.gateway.clone()), stop).await?)
     }
 }
 
-async fn reload_on(mut hangups: unix::Signal, gateway: Arc<Gateway>) {
-    while hangups.recv().await.is_some() {
-        // The gateway logs the outcome.
-        let _ = gateway.reloader().reload("SIGHUP").await;
+/// The gateway runs each change as a task of its own, and logs the outcome.
+async fn obey(mut hangups: unix::Signal, mut upgrades: unix::Signal, gateway: Arc<Gateway>) {
+    loop {
+        tokio::select! {
+            Some(()) = hangups.recv() => drop(gateway.reloader().reload("SIGHUP").await),
+            Some(()) = upgrades.recv() => drop(gateway.upgrade("SIGUSR2").await),
+            else => return,
+        }
     }
 }
 

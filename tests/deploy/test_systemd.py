@@ -1,12 +1,14 @@
+import os
 import re
 import shlex
 import shutil
+import signal
+import socket
 import subprocess
 import tomllib
 
 from harness.deploy import DEPLOY, FLUSH_S, check_config, seconds
-from harness.gateway import ANY_PORTS
-from harness.process import run, start
+from harness.process import HOST, SHORT_PATIENCE_S, has_ended, reserved_ports, run, start, wait_for
 from harness.web import fetch
 
 FOLDER = DEPLOY / "systemd"
@@ -54,17 +56,29 @@ def test_the_config_loads_and_its_drain_fits():
     assert seconds(*settings("TimeoutStopSec")) >= seconds(drain) + FLUSH_S
 
 
-def test_its_commands_start_reload_and_stop_the_gateway(tmp_path, engine_url):
+def test_its_commands_start_upgrade_and_stop_the_gateway(tmp_path, engine_url):
     unit, config = relocated(tmp_path), tmp_path / "tailwise.toml"
-    config.write_text(CONFIG.read_text().replace("http://127.0.0.1:8000", engine_url))
-    with start(*shlex.split(*settings("ExecStart", unit)), *ANY_PORTS, cwd=tmp_path) as gateway:
-        _, admin = gateway.api_and_admin()
-        reload = " && ".join(settings("ExecReload", unit))
-        reload = ["sh", "-c", reload.replace("$MAINPID", str(gateway.pid))]
-        run(*reload)
-        reloaded = 'tailwise_config_reloads_total{result="ok"} 1'
-        gateway.wait_until(lambda: reloaded in fetch(f"{admin}/metrics")[1])
+    assert settings("Type") == ["notify"]
+    reload = shlex.split(*settings("ExecReload", unit))
+    with reserved_ports(2) as (api, admin), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as bus:
+        listeners = f'listen = "{HOST}:{api}"\nadmin.listen = "{HOST}:{admin}"\n'
+        text = CONFIG.read_text().replace("http://127.0.0.1:8000", engine_url)
+        config.write_text(listeners + text)
+        bus.bind(str(tmp_path / "notify"))
+        bus.settimeout(SHORT_PATIENCE_S)
+        command = shlex.split(*settings("ExecStart", unit))
+        with start(*command, cwd=tmp_path, env={"NOTIFY_SOCKET": tmp_path / "notify"}) as first:
+            assert bus.recv(64) == b"READY=1"
+            config.write_text("not toml")
+            assert subprocess.run(reload, capture_output=True).returncode == 1
 
-        config.write_text("not toml")
-        assert subprocess.run(reload, capture_output=True).returncode == 1
-        assert gateway.stop() == 0
+            config.write_text(listeners + text)
+            run(*reload)
+            main = int(bus.recv(64).removeprefix(b"MAINPID="))
+            try:
+                assert first.child.wait(SHORT_PATIENCE_S) == 0
+                assert fetch(f"http://{HOST}:{api}/health")[0] == 200
+            finally:
+                os.kill(main, signal.SIGTERM)
+            assert bus.recv(64) == b"STOPPING=1"
+            wait_for("its end", lambda: has_ended(main), SHORT_PATIENCE_S)

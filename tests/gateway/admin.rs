@@ -204,6 +204,10 @@ fn every_described_operation_succeeds_as_described_only_with_the_token_and_no_ot
                 &json!({"$ref": "#/components/schemas/Error"}),
                 &description,
             );
+            // It would reset the counts that are checked below; restart.rs calls it.
+            if (method, &*path) == ("post", "/api/upgrade") {
+                continue;
+            }
             let reply = gateway.call_admin(&request.key("token"));
             let Some(operation) = methods.get(method) else {
                 reply.assert_error(404, "not_found");

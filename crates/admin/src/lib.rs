@@ -7,14 +7,13 @@ mod openapi;
 mod reply;
 mod routes;
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::Extension;
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use tailwise_gateway::{Gateway, RequestIdLayer};
+use tailwise_gateway::{Connection, Gateway, RequestIdLayer};
 use tailwise_protocol::ErrorCode;
 use tokio::net::TcpListener;
 use tower::ServiceBuilder;
@@ -22,28 +21,33 @@ use tower::ServiceBuilder;
 use figures::Figures;
 use reply::Refused;
 
-/// Serves until it is dropped.
+/// Serves until the gateway ends.
 pub async fn serve(listener: TcpListener, gateway: Arc<Gateway>) {
     let figures = Arc::<Figures>::default();
     let guarded = routes::all(figures.clone()).layer(from_fn_with_state(gateway.clone(), admit));
     let routes = guarded.with_state(gateway.clone());
-    let service_for = |peer: IpAddr| {
-        ServiceBuilder::new().layer(RequestIdLayer).layer(Extension(peer)).service(routes.clone())
+    let service_for = |connection: Arc<Connection>| {
+        ServiceBuilder::new()
+            .layer(RequestIdLayer)
+            .layer(Extension(connection))
+            .service(routes.clone())
     };
-    let settings = || gateway.admin_listener_settings();
-    let serving = tailwise_gateway::serve(listener, settings, service_for, std::future::pending());
-    tokio::join!(serving, figures.keep_judging(gateway.clone()));
+    gateway.spawn("experiments' verdicts", move |gateway| {
+        let figures = figures.clone();
+        async move { figures.keep_judging(gateway).await }
+    });
+    gateway.serve_admin(listener, service_for).await;
 }
 
 async fn admit(
     State(gateway): State<Arc<Gateway>>,
-    Extension(peer): Extension<IpAddr>,
+    Extension(connection): Extension<Arc<Connection>>,
     request: Request,
     next: Next,
 ) -> Response {
     let (head, body) = request.into_parts();
     let head = Request::from_parts(head, ());
-    match gateway.admit_to_admin(&head, peer).await {
+    match gateway.admit_to_admin(&head, &connection).await {
         Ok(()) => next.run(head.map(|()| body)).await,
         Err(error) if error.code == ErrorCode::InvalidApiKey && head.uri().path() == "/" => {
             dashboard::page(error.code.status())

@@ -27,6 +27,8 @@ use crate::reply::{Refused, Reply, found, json_off_thread, off_thread};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+/// About 4 MB of JSON. Programs that know nothing of pages get every tenant up to this many.
+const MAX_PAGE_TENANTS: usize = 10_000;
 
 type Shared = State<Arc<Gateway>>;
 type Computed = Extension<Arc<Figures>>;
@@ -37,6 +39,7 @@ pub(crate) fn all(figures: Arc<Figures>) -> Router<Arc<Gateway>> {
         .routes(routes!(describe))
         .routes(routes!(config))
         .routes(routes!(reload))
+        .routes(routes!(upgrade))
         .routes(routes!(backends))
         .routes(routes!(backend, add_backend, remove_backend))
         .routes(routes!(drain_backend))
@@ -83,6 +86,18 @@ async fn config(State(gateway): Shared) -> Json<Config> {
 async fn reload(State(gateway): Shared) -> Reply<Config> {
     gateway.reloader().reload("the admin API").await?;
     Ok(Json(gateway.status().config()))
+}
+
+#[derive(Serialize, ToSchema)]
+struct Upgraded {
+    /// The id of the process that serves now.
+    pid: u32,
+}
+
+/// Start the binary again and hand it the listeners; if it fails to start, 400 and nothing changes
+#[utoipa::path(post, path = "/api/upgrade", responses((status = OK, body = Upgraded)))]
+async fn upgrade(State(gateway): Shared) -> Reply<Upgraded> {
+    Ok(Json(Upgraded { pid: gateway.upgrade("the admin API").await? }))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -154,25 +169,48 @@ async fn resume_backend(State(gateway): Shared, Path(name): Path) -> Reply<Backe
 #[derive(Serialize, ToSchema)]
 struct Tenants {
     tenants: Vec<Tenant>,
+    /// Pass it as `after` to get the next page. Null on the last one.
+    next: Option<Arc<str>>,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct TenantsQuery {
-    /// Only so many, by their count of requests.
+    /// The size of a page: at most 10,000, which is the default.
+    limit: Option<usize>,
+    /// Only those whose names sort after this.
+    after: Option<String>,
+    /// Instead of a page, only so many, by their count of requests. At most 10,000 are returned.
     busiest: Option<usize>,
 }
 
-/// Every tenant, with its use
+/// A page of the tenants by name, with their use
 #[utoipa::path(
     get, path = "/api/tenants", operation_id = "listTenants",
     params(TenantsQuery), responses((status = OK, body = Tenants))
 )]
 async fn tenants(
     State(gateway): Shared,
-    Query(query): Query<TenantsQuery>,
+    Query(TenantsQuery { limit, after, busiest }): Query<TenantsQuery>,
 ) -> Result<Response, Refused> {
-    json_off_thread(move || Tenants { tenants: gateway.status().tenants(query.busiest) }).await
+    let invalid = |why: String| Err(ErrorCode::InvalidRequest.because(why).into());
+    if let Some(most) = busiest {
+        if limit.is_some() || after.is_some() {
+            return invalid("busiest has no pages; leave out limit and after".into());
+        }
+        let busiest = move || gateway.status().busiest_tenants(most.min(MAX_PAGE_TENANTS));
+        return json_off_thread(move || Tenants { tenants: busiest(), next: None }).await;
+    }
+    let limit = limit.unwrap_or(MAX_PAGE_TENANTS);
+    if !(1..=MAX_PAGE_TENANTS).contains(&limit) {
+        return invalid(format!("limit must be from 1 to {MAX_PAGE_TENANTS}"));
+    }
+    json_off_thread(move || {
+        let (tenants, has_more) = gateway.status().tenants(after.as_deref(), limit);
+        let next = tenants.last().filter(|_| has_more).map(|last| last.name.clone());
+        Tenants { tenants, next }
+    })
+    .await
 }
 
 /// One tenant

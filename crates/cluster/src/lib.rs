@@ -66,11 +66,14 @@ impl Cluster {
         })
     }
 
+    /// Talks to Redis for as long as it is polled. If it is dropped, it can be called again.
+    pub async fn stay_connected(self: Arc<Self>, host: Arc<dyn Host>) {
+        link::stay_connected(self, host).await;
+    }
+
     /// Returns after the first try at Redis, whatever came of it.
-    pub async fn join(self: &Arc<Self>, host: Arc<dyn Host>) {
-        let mut rounds = self.rounds.subscribe();
-        tokio::spawn(link::stay_connected(self.clone(), host));
-        let _ = rounds.changed().await;
+    pub async fn joined(&self) {
+        let _ = self.rounds.subscribe().wait_for(|rounds| *rounds > 0).await;
     }
 
     /// Frees this replica's share of each limit now. That of a killed replica has to expire.

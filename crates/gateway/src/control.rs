@@ -1,17 +1,22 @@
-//! The gateway as a whole: its start and its drain, new configs, and what the admin API sees.
+//! The gateway as a whole: its start, upgrade and shutdown, new configs, and what the admin API sees.
 
 mod admin_auth;
 mod apply;
 mod check;
+mod checkpoint;
 mod discovery;
 mod edits;
 mod gateway;
+mod housekeeping;
 mod reload;
 mod scrape;
+mod shutdown;
 pub mod status;
-mod supervise;
+mod systemd;
+mod upgrade;
 
 pub use check::{BackendFindings, Findings, ModelFindings, check};
 pub use discovery::resolve;
 pub use gateway::{Gateway, StartError};
 pub use reload::{ConfigFile, Reloader};
+pub use upgrade::{Listeners, Origin, Predecessor};

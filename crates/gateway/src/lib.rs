@@ -3,6 +3,9 @@
 //! A request's path is in `proxy.rs`. The folders are listed here in the order in which they may
 //! depend on each other: each imports only those above it.
 
+// Restarts background tasks.
+mod supervisor;
+
 // The config in force, as data.
 mod snapshot;
 
@@ -27,13 +30,13 @@ mod proxy;
 // Listeners, routes and their layers.
 mod server;
 
-// Start, reload and supervision. It alone sees every part.
+// Start, reload, upgrade and periodic work. It alone sees every part.
 mod control;
 
 pub use control::{
-    BackendFindings, ConfigFile, Findings, Gateway, ModelFindings, Reloader, StartError, check,
-    resolve, status,
+    BackendFindings, ConfigFile, Findings, Gateway, Listeners, ModelFindings, Origin, Predecessor,
+    Reloader, StartError, check, resolve, status,
 };
 pub use experiment::Experiments;
 pub use observe::{Explanation, log};
-pub use server::{ListenError, ListenerSettings, RequestIdLayer, bind, serve};
+pub use server::{Connection, ListenError, RequestIdLayer, bind};

@@ -7,7 +7,8 @@
 //! - [`Router::report`] takes what a probe or a reply has shown of a backend.
 //! - [`Router::status`] reads the state back as plain data.
 //!
-//! It also shares with the other replicas which backend keeps each stored response.
+//! It also shares with the other replicas which backend keeps each stored response, and
+//! passes what it has counted to the gateway's next process (`restart.rs`).
 //!
 //! All its times are on tokio's clock, so a test can pause them.
 
@@ -16,6 +17,7 @@ mod fleet;
 mod lease;
 mod replicas;
 mod responses;
+mod restart;
 mod router;
 mod status;
 
@@ -23,5 +25,6 @@ pub use clock::Clock;
 pub use fleet::FleetUpdate;
 pub use lease::{Lease, Waits};
 pub use responses::StoredResponse;
+pub use restart::Held;
 pub use router::{Report, Router};
 pub use status::Status;

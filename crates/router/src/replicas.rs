@@ -4,7 +4,7 @@
 mod claims;
 mod peer;
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use dashmap::DashMap;
@@ -23,6 +23,7 @@ pub(crate) struct Replicas {
     pub cluster: Arc<Cluster>,
     /// This gateway's attempts that the others have been told of, by their random numbers.
     attempts: Arc<DashMap<u64, Progress>>,
+    link: OnceLock<Arc<Link>>,
 }
 
 /// The router, as the link to Redis calls it.
@@ -34,24 +35,22 @@ struct Link {
 
 impl Replicas {
     pub fn new(settings: tailwise_config::Cluster) -> Self {
-        Self { cluster: Cluster::new(settings), attempts: Arc::default() }
+        Self { cluster: Cluster::new(settings), attempts: Arc::default(), link: OnceLock::new() }
     }
 
-    pub async fn join(&self, router: &Arc<Router>) {
-        let (router, attempts) = (Arc::downgrade(router), self.attempts.clone());
-        let link = Arc::new(Link { router, attempts, peers: DashMap::new() });
-        tokio::spawn(link.clone().keep_forgetting_silent_peers());
-        self.cluster.join(link).await;
-    }
-}
-
-impl Link {
-    async fn keep_forgetting_silent_peers(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(SWEEP_PERIOD).await;
-            let Some(router) = self.router.upgrade() else { return };
-            self.peers.retain(|_, peer| !peer.end_if_silent(&router));
-        }
+    /// The other replicas' requests stay entered if this is dropped and called again.
+    pub async fn keep_in_touch(&self, router: &Arc<Router>) {
+        let link = self.link.get_or_init(|| {
+            let (router, attempts) = (Arc::downgrade(router), self.attempts.clone());
+            Arc::new(Link { router, attempts, peers: DashMap::new() })
+        });
+        let forget_silent_peers = async {
+            loop {
+                tokio::time::sleep(SWEEP_PERIOD).await;
+                link.peers.retain(|_, peer| !peer.end_if_silent(router));
+            }
+        };
+        tokio::join!(self.cluster.clone().stay_connected(link.clone()), forget_silent_peers);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The scheduler behind its lock, and the requests that wait for its decisions.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -20,7 +21,7 @@ use crate::replicas::Replicas;
 use crate::responses::Responses;
 use crate::{Clock, FleetUpdate, Lease, Status, StoredResponse};
 
-/// How long the news of a response that another replica relayed may take to arrive.
+/// How long the news of a response that another process relayed may take to arrive.
 const NEWS_DELAY: Duration = Duration::from_millis(100);
 
 pub struct Router {
@@ -31,6 +32,8 @@ pub struct Router {
     tick_sooner: Notify,
     pub(crate) responses: Responses,
     pub(crate) replicas: Option<Replicas>,
+    /// Another process of this gateway is running too, during an upgrade.
+    pub(crate) overlaps: AtomicBool,
 }
 
 pub(crate) struct State {
@@ -57,7 +60,7 @@ pub enum Report {
 }
 
 impl Router {
-    /// Nothing is decided for a waiting request until [`Self::start`].
+    /// Nothing is decided for a waiting request unless [`Self::keep_ticking`] runs.
     pub fn new(config: &Config) -> Arc<Self> {
         Arc::new(Self {
             clock: Clock::start(),
@@ -70,17 +73,14 @@ impl Router {
             tick_sooner: Notify::new(),
             responses: Responses::default(),
             replicas: config.cluster.clone().map(Replicas::new),
+            overlaps: AtomicBool::new(false),
         })
     }
 
-    pub fn start(self: &Arc<Self>) {
-        tokio::spawn(self.clone().keep_ticking());
-    }
-
-    /// Returns after the first try at Redis, whatever came of it, or at once without a cluster.
-    pub async fn join_replicas(self: &Arc<Self>) {
+    /// Runs the link to the other replicas. Without a cluster it returns at once.
+    pub async fn keep_in_touch(self: Arc<Self>) {
         if let Some(replicas) = &self.replicas {
-            replicas.join(self).await;
+            replicas.keep_in_touch(&self).await;
         }
     }
 
@@ -156,7 +156,7 @@ impl Router {
                 (response.tenant == tenant).then_some((*id, response))
             })
         };
-        if self.replicas.is_some() && find().is_none() {
+        if (self.replicas.is_some() || self.overlaps.load(Ordering::Relaxed)) && find().is_none() {
             sleep(NEWS_DELAY).await;
         }
         find()
@@ -180,7 +180,8 @@ impl Router {
         result
     }
 
-    async fn keep_ticking(self: Arc<Self>) {
+    /// Expires and plans the requests that wait, for as long as it is polled.
+    pub async fn keep_ticking(self: Arc<Self>) {
         loop {
             let next_tick = self.with(|state, now| {
                 state.scheduler.tick(now);

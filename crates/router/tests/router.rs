@@ -57,7 +57,7 @@ fn fleet(backends: u64) -> Fleet {
         }
         pool
     });
-    router.start();
+    tokio::spawn(router.clone().keep_ticking());
     Fleet { router, pool, config }
 }
 

@@ -5,6 +5,7 @@
 
 mod account;
 mod bucket;
+mod restart;
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -16,7 +17,7 @@ use crate::decision::Refusal;
 use crate::id::{TenantId, Ticket};
 use crate::request::Request;
 use account::Account;
-pub use account::{Share, TenantRules, TenantStatus};
+pub use account::{Share, Spent, TenantRules, TenantStatus};
 pub use bucket::{Allowance, Bucket};
 
 /// What one request holds of its tenant's limits.
@@ -74,12 +75,21 @@ pub(crate) struct Tenants {
     accounts: HashMap<TenantId, Account, FixedState>,
     /// The requests that wait for a slot, by when they give up.
     expiries: BTreeSet<(Moment, Ticket)>,
+    /// What has been charged to rate limits since [`Self::take_charges`], less refunds.
+    charges: HashMap<TenantId, Spent, FixedState>,
+    /// The tenants of which another process of this gateway holds slots, during an upgrade.
+    held_elsewhere: Vec<TenantId>,
 }
 
 impl Default for Tenants {
     fn default() -> Self {
         let accounts = [(TenantId::NONE, Account::default())].into_iter().collect();
-        Self { accounts, expiries: BTreeSet::new() }
+        Self {
+            accounts,
+            expiries: BTreeSet::new(),
+            charges: HashMap::default(),
+            held_elsewhere: Vec::new(),
+        }
     }
 }
 
@@ -114,6 +124,7 @@ impl Tenants {
             self.accounts.get(&id).is_some_and(|account| account.is_removed && account.claims == 0);
         if is_gone {
             self.accounts.remove(&id);
+            self.charges.remove(&id);
         }
         is_gone
     }
@@ -145,6 +156,7 @@ impl Tenants {
             claim.waiting_since = Some(now);
             self.wait(claim, give_up_at);
         }
+        self.note_charge(claim.tenant, 1.0, claim.reserved_tokens);
         Ok(share)
     }
 
@@ -156,18 +168,22 @@ impl Tenants {
         if let Some(tokens) = charge {
             account.spend(now, 1.0, tokens);
             claim.reserved_tokens = tokens;
+            self.note_charge(claim.tenant, 1.0, tokens);
         }
     }
 
     /// Charges a request that takes neither a slot nor tokens.
     pub fn take_request(&mut self, now: Moment, id: TenantId) -> Result<(), Refusal> {
         let account = self.accounts.get_mut(&id).filter(|account| !account.is_removed);
-        account.ok_or(Refusal::UnknownTenant)?.take_request(now)
+        account.ok_or(Refusal::UnknownTenant)?.take_request(now)?;
+        self.note_charge(id, 1.0, 0.0);
+        Ok(())
     }
 
     pub fn refund_request(&mut self, now: Moment, id: TenantId) {
         if let Some(account) = self.accounts.get_mut(&id) {
             account.spend(now, -1.0, 0.0);
+            self.note_charge(id, -1.0, 0.0);
         }
     }
 
@@ -189,6 +205,7 @@ impl Tenants {
         if let Some(admitted) = claim.admitted {
             account.return_slot(now.since(admitted));
         }
+        self.note_charge(claim.tenant, 0.0, claim.used_tokens - claim.reserved_tokens);
     }
 
     /// The tenant's oldest waiting request, if there is now a slot for it.

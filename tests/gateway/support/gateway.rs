@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use rusqlite::types::ValueRef;
+use rustix::process::Pid;
 use serde_json::Value;
 
 use super::{Client, Mock, Process, Reply, Request, Sandbox, wait_until};
@@ -96,6 +97,16 @@ impl Gateway {
         self.sandbox.write("tailwise.toml", config);
         let reply = self.call_admin(&Request::post("/api/reload", ""));
         assert_eq!(reply.status, 200, "{reply:?}");
+    }
+
+    /// Returns the new process. `self.process` stays the first one.
+    #[track_caller]
+    pub fn upgrade(&self) -> Pid {
+        let reply = self.call_admin(&Request::post("/api/upgrade", ""));
+        assert_eq!(reply.status, 200, "{reply:?}");
+        let pid = Pid::from_raw(reply.json()["pid"].as_i64().unwrap() as i32).unwrap();
+        wait_until("the upgrade is logged", || self.process.successors().contains(&pid));
+        pid
     }
 
     pub fn metrics(&self) -> String {

@@ -4,21 +4,22 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, test_kill_process, waitpid};
 use tempfile::{NamedTempFile, TempDir};
 
 use super::wait_until;
 
 pub struct Sandbox {
     folder: TempDir,
+    program: PathBuf,
     env: Vec<(String, String)>,
     shell_prelude: Option<&'static str>,
 }
 
 impl Sandbox {
     pub fn new() -> Self {
-        let sandbox =
-            Self { folder: TempDir::new().unwrap(), env: Vec::new(), shell_prelude: None };
+        let (folder, program) = (TempDir::new().unwrap(), env!("CARGO_BIN_EXE_tailwise").into());
+        let sandbox = Self { folder, program, env: Vec::new(), shell_prelude: None };
         let home = sandbox.path("");
         sandbox.env("HOME", home.display()).env("HF_HUB_OFFLINE", 1)
     }
@@ -33,6 +34,11 @@ impl Sandbox {
         Self { shell_prelude: Some(shell_prelude), ..self }
     }
 
+    /// Runs the binary under another path.
+    pub fn program(self, path: &Path) -> Self {
+        Self { program: path.into(), ..self }
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -44,7 +50,7 @@ impl Sandbox {
 
     /// `args` are split at spaces.
     pub fn spawn(&self, args: &str) -> Process {
-        let binary = env!("CARGO_BIN_EXE_tailwise");
+        let binary = self.program.to_str().unwrap();
         let mut command = Command::new(self.shell_prelude.map_or(binary, |_| "/bin/sh"));
         if let Some(prelude) = self.shell_prelude {
             command.args(["-c", &format!("{prelude} && exec \"$0\" \"$@\""), binary]);
@@ -82,7 +88,13 @@ impl Sandbox {
     }
 }
 
-/// Dropping it kills it.
+/// For a process that is not this one's child. One that nobody has waited for has ended too.
+pub fn has_ended(pid: Pid) -> bool {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_pid()));
+    test_kill_process(pid).is_err() || stat.is_ok_and(|stat| stat.contains(") Z "))
+}
+
+/// Dropping it kills it, and the processes that have taken over from it.
 pub struct Process {
     child: Child,
     output: NamedTempFile,
@@ -100,6 +112,20 @@ impl Process {
         let rest = || Some(self.output().split_once(part)?.1.split_once('\n')?.0.to_owned());
         wait_until(&format!("it prints {part:?}"), || rest().is_some());
         rest().unwrap()
+    }
+
+    /// Those that upgrades have started, oldest first. They write to the same output.
+    pub fn successors(&self) -> Vec<Pid> {
+        let pid = |line: &str| {
+            let (_, pid) = line.split_once("has taken over")?.1.split_once("pid=")?;
+            Pid::from_raw(pid.strip_suffix('\n')?.parse().ok()?)
+        };
+        self.output().split_inclusive('\n').filter_map(pid).collect()
+    }
+
+    #[track_caller]
+    pub fn wait_for_successors(&self) {
+        wait_until("they have ended", || self.successors().into_iter().all(has_ended));
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -127,6 +153,9 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
+        for pid in self.successors().into_iter().filter(|pid| !has_ended(*pid)) {
+            let _ = kill_process(pid, Signal::KILL);
+        }
         let _ = self.child.kill();
         let _ = self.child.wait();
         if std::thread::panicking() {

@@ -52,6 +52,6 @@ function tenantsView({ tenants }) {
       ["429s", limited],
       ["In SLO", (it) => attainment(it.slo_attainment)],
     ], [...tenants].sort((a, b) => a.name.localeCompare(b.name))),
-    tenants.length === MOST_TENANTS && small(`The ${MOST_TENANTS} with the most requests. /api/tenants has all.`),
+    tenants.length === MOST_TENANTS && small(`The ${MOST_TENANTS} with the most requests. /api/tenants has all, in pages.`),
   ];
 }

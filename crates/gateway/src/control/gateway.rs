@@ -1,35 +1,40 @@
-//! The gateway's parts put together, and its life from start to drain.
+//! The gateway's parts, put together.
 
 use std::collections::HashSet;
-use std::net::IpAddr;
+use std::convert::Infallible;
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
-use http::Request;
+use http::{Request, Response};
+use hyper::body::{Body, Incoming};
+use parking_lot::Mutex;
 use tailwise_config::{Addresses, Config};
 use tailwise_protocol::ApiError;
+use tailwise_scheduler::TenantId;
 use tailwise_store::journal::Journal;
 use tailwise_store::state::State;
 use tokio::net::TcpListener;
-use tokio::sync::oneshot;
+use tokio::sync::watch;
+use tower::{BoxError, Service};
 
 use super::admin_auth::AdminAuth;
 use super::apply::{Applier, journal_options};
+use super::checkpoint::Checkpointer;
 use super::edits::SavedEdits;
 use super::reload::{ConfigFile, Reloader};
 use super::status::Status;
-use super::{discovery, scrape, supervise};
+use super::upgrade::{Overlap, Predecessor, Upgrades};
+use super::{discovery, housekeeping, scrape, systemd};
 use crate::experiment::Experiments;
 use crate::fleet::{Fleet, Probes, Tokenizers};
 use crate::observe::Telemetry;
 use crate::proxy::Proxy;
-use crate::server::{Api, ListenerSettings, StalledStreams};
+use crate::server::{self, Api, Connection, ListenerSettings, Phase};
+use crate::supervisor::Supervisor;
 use crate::tenants::KeyRefusals;
 
 const MAX_ADMIN_CONNECTIONS: u32 = 256;
-/// How long requests that were cut off get to write their records.
-const SETTLE_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -40,11 +45,16 @@ pub enum StartError {
 }
 
 pub struct Gateway {
-    proxy: Arc<Proxy>,
-    reloader: Arc<Reloader>,
-    key_refusals: Arc<KeyRefusals>,
+    pub(super) proxy: Arc<Proxy>,
+    pub(super) api: Arc<Api>,
+    pub(super) reloader: Arc<Reloader>,
     admin_auth: AdminAuth,
-    stalled: Arc<StalledStreams>,
+    pub(super) api_phase: watch::Sender<Phase>,
+    pub(super) admin_phase: watch::Sender<Phase>,
+    /// `None` once a newer process has taken over the saving.
+    pub(super) checkpointer: Mutex<Option<Checkpointer>>,
+    pub(super) upgrades: Upgrades,
+    pub(super) overlap: Arc<Overlap>,
 }
 
 impl Gateway {
@@ -71,59 +81,72 @@ impl Gateway {
             Arc::new(Proxy::new(fleet.clone(), telemetry.clone(), experiments.clone(), threads));
         let key_refusals = Arc::new(KeyRefusals::new(telemetry.clone()));
         let admin_auth = AdminAuth::new(state, key_refusals.clone());
-        let stalled = Arc::<StalledStreams>::default();
+        let supervisor = Supervisor::default();
 
         experiments.load_for(&config)?;
         admin_auth.provide_token(&config);
         let watching = experiments.clone();
         let probes =
-            Arc::new(Probes::new(fleet.clone(), telemetry, move || watching.take_inventory()));
+            Arc::new(Probes::new(fleet.clone(), telemetry, supervisor.clone(), move || {
+                watching.take_inventory()
+            }));
         let applier = Applier::new(proxy.clone(), probes.clone());
         applier.apply(saved.edits.over(&config).with_members(&addresses), &[], &saved.drains);
-        fleet.router.start();
-        supervise::start(&proxy, &stalled);
+        let router = fleet.router.clone();
+        supervisor.spawn("scheduler", move || router.clone().keep_ticking());
         probes.first_results().await;
         experiments.refresh();
-        tokio::spawn(experiments.clone().keep_refreshing());
-        let reloader = Reloader::start(applier, admin_auth.clone(), config, file, saved, addresses);
-        fleet.router.join_replicas().await;
-        experiments.share_stops().await;
-        Ok(Arc::new(Self { proxy, reloader, key_refusals, admin_auth, stalled }))
+        let checkpointer = Checkpointer::new(&config.data_dir, fleet.router.clone());
+        let reloader = Reloader::new(applier, admin_auth.clone(), config, file, saved, addresses);
+        let api = Api { proxy: proxy.clone(), key_refusals, stalled: Arc::default(), supervisor };
+        let gateway = Arc::new(Self {
+            proxy,
+            api: Arc::new(api),
+            reloader,
+            admin_auth,
+            api_phase: watch::Sender::new(Phase::Open),
+            admin_phase: watch::Sender::new(Phase::Open),
+            checkpointer: Mutex::new(Some(checkpointer)),
+            upgrades: Upgrades::default(),
+            overlap: Overlap::new(fleet.router.clone()),
+        });
+        housekeeping::start(&gateway);
+        gateway.spawn("experiments", |it| it.proxy.experiments.clone().keep_refreshing());
+        gateway.spawn("config watcher", |it| it.reloader.clone().watch_files());
+        gateway.spawn("DNS watcher", |it| it.reloader.clone().watch_dns());
+        if let Some(cluster) = fleet.router.cluster() {
+            gateway.spawn("cluster link", |it| it.proxy.fleet.router.clone().keep_in_touch());
+            cluster.joined().await;
+            experiments.share_stops(&gateway.api.supervisor).await;
+        }
+        Ok(gateway)
     }
 
-    /// Serves the API until `stop` resolves, then drains and flushes the journal. The drain ends
-    /// early if `stop` resolves again.
-    pub async fn run(&self, listener: TcpListener, mut stop: impl AsyncFnMut()) {
-        let Proxy { fleet, telemetry, experiments, shadows, .. } = &*self.proxy;
-        let api = Api {
-            proxy: self.proxy.clone(),
-            key_refusals: self.key_refusals.clone(),
-            stalled: self.stalled.clone(),
-        };
-        let (close, closed) = oneshot::channel();
-        // As a task it runs on a worker, so that a new connection wakes no other thread.
-        let serving = tokio::spawn(api.serve(listener, async { _ = closed.await }));
-        stop().await;
+    /// Goes on from what the last process had counted: the one that this one replaces, or else the
+    /// checkpoint. [`Self::run`] must follow at once, as the predecessor then accepts no more.
+    pub async fn take_over(self: &Arc<Self>, predecessor: Option<Predecessor>) -> io::Result<()> {
+        let this = self.clone();
+        let taking_over = tokio::task::spawn_blocking(move || match predecessor {
+            Some(predecessor) => predecessor.take_over(&this.overlap),
+            None => {
+                this.checkpointer.lock().iter_mut().for_each(Checkpointer::restore);
+                systemd::notify("READY=1");
+                Ok(())
+            }
+        });
+        taking_over.await?
+    }
 
-        telemetry.in_flight.start_draining();
-        shadows.abort_all();
-        tracing::info!(requests = telemetry.in_flight.count(), "draining");
-        tokio::select! {
-            () = telemetry.in_flight.until_empty(fleet.snapshot().config.limits.drain_timeout) => {}
-            () = stop() => {}
-        }
-        telemetry.in_flight.start_cutting_off();
-        let _ = (close.send(()), serving.await);
-        telemetry.in_flight.until_empty(SETTLE_TIME).await;
-
-        if let Some(cluster) = fleet.router.cluster() {
-            cluster.leave().await;
-        }
-        telemetry.traces.flush(&fleet.snapshot().config).await;
-        telemetry.recorder.flush();
-        telemetry.recorder.journal.close();
-        fleet.save_learnt();
-        experiments.refresh();
+    /// Runs a background task, and again whenever it panics. `/health` fails if it keeps doing so.
+    pub fn spawn<F>(
+        self: &Arc<Self>,
+        name: &'static str,
+        task: impl Fn(Arc<Self>) -> F + Send + 'static,
+    ) where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let this = self.clone();
+        self.api.supervisor.spawn(name, move || task(this.clone()));
     }
 
     /// Reloads, and the admin API's changes to backends.
@@ -149,20 +172,50 @@ impl Gateway {
         self.proxy.fleet.current.load().config.data_dir.clone()
     }
 
-    pub fn admin_listener_settings(&self) -> ListenerSettings {
-        let config = &self.proxy.fleet.current.load().config;
-        ListenerSettings {
-            tls: config.admin.tls.clone(),
-            client_timeout: config.limits.client_timeout,
-            max_connections: MAX_ADMIN_CONNECTIONS,
-        }
+    /// Serves the admin listener for as long as [`Self::run`] wants it.
+    pub async fn serve_admin<S, B>(
+        &self,
+        listener: TcpListener,
+        service_for: impl Fn(Arc<Connection>) -> S,
+    ) where
+        S: Service<Request<Incoming>, Response = Response<B>, Error = Infallible>,
+        S: Clone + Send + 'static,
+        S::Future: Send + 'static,
+        B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
+    {
+        let settings = || {
+            let config = &self.proxy.fleet.current.load().config;
+            ListenerSettings {
+                tls: config.admin.tls.clone(),
+                client_timeout: config.limits.client_timeout,
+                max_connections: MAX_ADMIN_CONNECTIONS,
+                max_buffered: config.limits.buffered_bytes(),
+            }
+        };
+        // Its few connections are outside the memory budget, so a scrape does not measure itself.
+        server::serve(listener, settings, None, service_for, self.admin_phase.subscribe()).await;
     }
 
     pub async fn admit_to_admin(
         &self,
         request: &Request<()>,
-        peer: IpAddr,
+        connection: &Connection,
     ) -> Result<(), ApiError> {
-        self.admin_auth.admit(&self.proxy.fleet.snapshot().config, request, peer).await
+        self.admin_auth
+            .admit(&self.proxy.fleet.snapshot().config, request, connection.peer)
+            .await?;
+        connection.admit(TenantId::NONE, false)
+    }
+
+    /// Blocks on the disk.
+    pub(super) fn save_checkpoint(&self) {
+        self.checkpointer.lock().iter_mut().for_each(Checkpointer::save);
+    }
+
+    /// Blocks on the disk. A newer process that has taken over knows better, and saves for itself.
+    pub(super) fn save_learnt(&self) {
+        if self.checkpointer.lock().is_some() {
+            self.proxy.fleet.save_learnt();
+        }
     }
 }

@@ -43,6 +43,18 @@ struct Sources {
     base: Config,
     saved: SavedEdits,
     addresses: Addresses,
+    /// A newer process has taken over, and would not hear of a change here.
+    is_replaced: bool,
+}
+
+/// No change is made while this exists.
+pub(super) struct Paused<'a>(tokio::sync::MutexGuard<'a, Sources>);
+
+impl Paused<'_> {
+    /// Refuses the changes that wait, and all later ones.
+    pub fn end(&mut self) {
+        self.0.is_replaced = true;
+    }
 }
 
 pub(super) struct ReloadStatus {
@@ -56,8 +68,8 @@ pub(super) struct ReloadStatus {
 }
 
 impl Reloader {
-    /// For a gateway that has these sources in force. It begins to watch the file and DNS.
-    pub(super) fn start(
+    /// For a gateway that has these sources in force.
+    pub(super) fn new(
         applier: Applier,
         admin_auth: AdminAuth,
         base: Config,
@@ -68,19 +80,15 @@ impl Reloader {
         let (path, edits) = (file.as_ref().map(|file| file.path.clone()), saved.edits.clone());
         let status =
             ReloadStatus { path, generation: 1, applied_at: SystemTime::now(), error: None, edits };
-        let sources = Sources { file, base, saved, addresses };
-        let reloader =
-            Arc::new(Self { applier, admin_auth, sources: sources.into(), status: status.into() });
-        tokio::spawn(reloader.clone().watch_files());
-        tokio::spawn(reloader.clone().watch_dns());
-        reloader
+        let sources = Sources { file, base, saved, addresses, is_replaced: false };
+        Arc::new(Self { applier, admin_auth, sources: sources.into(), status: status.into() })
     }
 
     /// Loads the file again. On an error, which is also logged, the running config stays.
     pub async fn reload(self: &Arc<Self>, trigger: &'static str) -> Result<(), ApiError> {
         let this = self.clone();
         uninterrupted(async move {
-            let mut sources = this.sources.lock().await;
+            let mut sources = this.begin_change().await?;
             let result = this.load_file(&mut sources).await;
             this.applier.proxy.telemetry.metrics().reloaded(result.is_ok());
             this.status().error = result.clone().err().filter(|_| sources.file.is_some());
@@ -132,7 +140,7 @@ impl Reloader {
     ) -> Result<(), ApiError> {
         let this = self.clone();
         uninterrupted(async move {
-            let (mut sources, proxy) = (this.sources.lock().await, &this.applier.proxy);
+            let (mut sources, proxy) = (this.begin_change().await?, &this.applier.proxy);
             let Some(backend) = this.snapshot().backend_named(&name).cloned() else {
                 return Ok(());
             };
@@ -156,6 +164,15 @@ impl Reloader {
         self.status.lock()
     }
 
+    pub(super) async fn pause(&self) -> Paused<'_> {
+        Paused(self.sources.lock().await)
+    }
+
+    async fn begin_change(&self) -> Result<tokio::sync::MutexGuard<'_, Sources>, ApiError> {
+        let sources = Some(self.sources.lock().await).filter(|sources| !sources.is_replaced);
+        sources.ok_or_else(|| failed("a new process has just taken over; send it again"))
+    }
+
     fn snapshot(&self) -> Arc<Snapshot> {
         self.applier.proxy.fleet.snapshot()
     }
@@ -167,7 +184,7 @@ impl Reloader {
     ) -> Result<(), ApiError> {
         let this = self.clone();
         uninterrupted(async move {
-            let mut sources = this.sources.lock().await;
+            let mut sources = this.begin_change().await?;
             let (mut saved, base) = (sources.saved.clone(), sources.base.clone());
             let changing = spawn_blocking(move || change(&mut saved, &base).map(|()| saved));
             sources.saved = changing.await.map_err(failed)??;
@@ -225,11 +242,12 @@ impl Reloader {
     }
 
     /// It polls, which works alike on every file system and through any swap of links.
-    async fn watch_files(self: Arc<Self>) {
+    pub(super) async fn watch_files(self: Arc<Self>) {
         let mut last_seen = None;
         loop {
             tokio::time::sleep(WATCH_PERIOD).await;
-            let Some(ConfigFile { stamps: loaded, .. }) = self.sources.lock().await.file.clone()
+            let Some(ConfigFile { stamps: loaded, .. }) =
+                self.begin_change().await.ok().and_then(|sources| sources.file.clone())
             else {
                 return;
             };
@@ -243,7 +261,7 @@ impl Reloader {
         }
     }
 
-    async fn watch_dns(self: Arc<Self>) {
+    pub(super) async fn watch_dns(self: Arc<Self>) {
         let mut failing = HashSet::new();
         loop {
             tokio::time::sleep(DNS_PERIOD).await;
@@ -251,7 +269,7 @@ impl Reloader {
             let before = self.sources.lock().await.addresses.clone();
             let addresses =
                 discovery::refresh(&self.snapshot().config, &before, &mut failing).await;
-            let mut sources = self.sources.lock().await;
+            let Ok(mut sources) = self.begin_change().await else { return };
             if addresses != before && sources.addresses == before {
                 let members: usize = addresses.values().map(|of_name| of_name.len()).sum();
                 tracing::info!(members, "DNS has changed the backends");

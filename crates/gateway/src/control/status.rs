@@ -118,7 +118,7 @@ struct Speed {
 /// A tenant's settings, and its use since the gateway started.
 #[derive(Serialize, ToSchema)]
 pub struct Tenant {
-    name: Arc<str>,
+    pub name: Arc<str>,
     /// How many it has.
     keys: usize,
     /// Null for all.
@@ -198,17 +198,23 @@ impl Status<'_> {
         Some(self.describe_backend(backend, self.proxy.fleet.router.status().backend(backend.id)))
     }
 
-    /// By name; or only so many of those with the most requests, the busiest first.
-    pub fn tenants(self, busiest: Option<usize>) -> Vec<Tenant> {
+    /// Up to `limit` of those whose names come after `after`, by name, and whether there are more.
+    pub fn tenants(self, after: Option<&str>, limit: usize) -> (Vec<Tenant>, bool) {
+        let snapshot = self.proxy.fleet.snapshot();
+        let mut later =
+            snapshot.tenants.all().skip_while(|tenant| Some(&*tenant.spec.name) <= after);
+        let page = later.by_ref().take(limit).map(|tenant| self.describe_tenant(tenant)).collect();
+        (page, later.next().is_some())
+    }
+
+    /// Those with the most requests, the busiest first.
+    pub fn busiest_tenants(self, limit: usize) -> Vec<Tenant> {
         let snapshot = self.proxy.fleet.snapshot();
         let mut tenants: Vec<_> = snapshot.tenants.all().collect();
-        if let Some(most) = busiest {
-            tenants.sort_by_cached_key(|tenant| {
-                Reverse(self.proxy.telemetry.usage.of(tenant.id).requests())
-            });
-            tenants.truncate(most);
-        }
-        tenants.into_iter().map(|tenant| self.describe_tenant(tenant)).collect()
+        tenants.sort_by_cached_key(|tenant| {
+            Reverse(self.proxy.telemetry.usage.of(tenant.id).requests())
+        });
+        tenants.into_iter().take(limit).map(|tenant| self.describe_tenant(tenant)).collect()
     }
 
     pub fn tenant(self, name: &str) -> Option<Tenant> {

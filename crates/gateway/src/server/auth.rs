@@ -1,16 +1,17 @@
 //! The layer that finds a request's tenant by its key.
 
 use std::convert::Infallible;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use futures_util::future::{BoxFuture, Either};
+use futures_util::future::{BoxFuture, Either, ok};
 use http::Request;
 use hyper::body::Incoming;
+use tailwise_config::Auth;
 use tailwise_core::Endpoint;
 use tower::{Layer, Service};
 
+use super::Connection;
 use super::routes::{Reply, Target, error_reply};
 use crate::request::discard_body;
 use crate::snapshot::Snapshot;
@@ -19,7 +20,7 @@ use crate::tenants::{Caller, KeyRefusals};
 #[derive(Clone)]
 pub(super) struct AuthLayer {
     refusals: Arc<KeyRefusals>,
-    peer: IpAddr,
+    connection: Arc<Connection>,
 }
 
 /// It passes a request inwards with its caller, unless that needs a key and has none.
@@ -30,8 +31,8 @@ pub(super) struct WithAuth<S> {
 }
 
 impl AuthLayer {
-    pub fn new(refusals: Arc<KeyRefusals>, peer: IpAddr) -> Self {
-        Self { refusals, peer }
+    pub fn new(refusals: Arc<KeyRefusals>, connection: Arc<Connection>) -> Self {
+        Self { refusals, connection }
     }
 }
 
@@ -56,21 +57,28 @@ where
     }
 
     fn call(&mut self, (snapshot, request): (Arc<Snapshot>, Request<Incoming>)) -> Self::Future {
-        let target = Target::of(&request);
-        let caller = if target.needs_key() {
-            Caller::recognise(snapshot, request.headers())
-        } else {
-            Some(Caller { snapshot, tenant: None })
-        };
-        if let Some(caller) = caller {
+        let (target, endpoint) = (Target::of(&request), Endpoint::at(request.uri().path()));
+        if !target.needs_key() {
+            let caller = Caller { snapshot, tenant: None };
             return Either::Left(self.inner.call((caller, target, request)));
         }
-        let (AuthLayer { refusals, peer }, (head, body)) =
-            (self.layer.clone(), request.into_parts());
-        Either::Right(Box::pin(async move {
-            let error = refusals.refuse("api", "API key", &head.headers, peer).await;
+        let AuthLayer { refusals, connection } = &self.layer;
+        let Some(caller) = Caller::recognise(snapshot, request.headers()) else {
+            let (head, body) = request.into_parts();
+            let refusal = refusals.refuse("api", "API key", &head.headers, connection.peer);
             discard_body(&head.headers, body);
-            Ok(error_reply(&error, Endpoint::at(head.uri.path())))
-        }))
+            return Either::Right(Box::pin(
+                async move { Ok(error_reply(&refusal.await, endpoint)) },
+            ));
+        };
+        let config = &caller.snapshot.config;
+        let is_shared = config.tenants.len() + usize::from(config.auth == Auth::None) > 1;
+        let Err(error) = connection.admit(caller.id(), is_shared) else {
+            return Either::Left(self.inner.call((caller, target, request)));
+        };
+        // The connection stays open, as closing it with the body unread could lose the answer.
+        let (head, body) = request.into_parts();
+        discard_body(&head.headers, body);
+        Either::Right(Box::pin(ok(error_reply(&error, endpoint))))
     }
 }

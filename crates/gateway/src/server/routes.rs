@@ -17,12 +17,13 @@ use tailwise_engines::client::JSON;
 use tailwise_protocol::{ApiError, ErrorCode};
 use tower::Service;
 
-use super::stalled::{StalledStreams, Watched};
-use super::{models, rate_limit_headers};
-use crate::proxy::{Proxy, ReplyBody};
+use super::pieces::Pieces;
+use super::stalled::Watched;
+use super::{Api, models, rate_limit_headers};
+use crate::proxy::ReplyBody;
 use crate::tenants::Caller;
 
-pub(super) type Reply = Response<Either<ReplyBody, Watched>>;
+pub(super) type Reply = Response<Either<Pieces, Watched>>;
 
 /// What a request's method and path ask for.
 pub(super) enum Target {
@@ -35,10 +36,7 @@ pub(super) enum Target {
 }
 
 #[derive(Clone)]
-pub(super) struct Routes {
-    proxy: Arc<Proxy>,
-    stalled: Arc<StalledStreams>,
-}
+pub(super) struct Routes(pub Arc<Api>);
 
 impl Target {
     pub fn of<B>(request: &Request<B>) -> Self {
@@ -62,8 +60,13 @@ impl Target {
 }
 
 impl Routes {
-    pub fn new(proxy: Arc<Proxy>, stalled: Arc<StalledStreams>) -> Self {
-        Self { proxy, stalled }
+    fn check_health(&self) -> Result<(), ApiError> {
+        let failing = Vec::from_iter(self.0.supervisor.failing()).join(", ");
+        if failing.is_empty() {
+            return Ok(());
+        }
+        let message = format!("background tasks keep failing ({failing}); restart the gateway");
+        Err(ErrorCode::Internal.because(message))
     }
 
     fn proxied(
@@ -73,15 +76,15 @@ impl Routes {
         request: Request<Incoming>,
     ) -> BoxFuture<'static, Result<Reply, Infallible>> {
         let tenant = caller.tenant.as_ref().filter(|tenant| tenant.has_rate_limit());
-        let limited = tenant.map(|tenant| (tenant.id, self.proxy.fleet.router.clone()));
-        let stalled = (request.version() == Version::HTTP_2).then(|| self.stalled.clone());
-        let serving = Box::pin(self.proxy.clone().serve(caller, endpoint, request));
+        let limited = tenant.map(|tenant| (tenant.id, self.0.proxy.fleet.router.clone()));
+        let stalled = (request.version() == Version::HTTP_2).then(|| self.0.stalled.clone());
+        let serving = Box::pin(self.0.proxy.clone().serve(caller, endpoint, request));
         Box::pin(async move {
             let mut response = serving.await;
             if let Some((tenant, router)) = limited {
                 rate_limit_headers::add(response.headers_mut(), &router.status().tenant(tenant));
             }
-            Ok(response.map(|body| match stalled {
+            Ok(response.map(Pieces::of).map(|body| match stalled {
                 Some(stalled) => Either::Right(stalled.watch(body, endpoint)),
                 None => Either::Left(body),
             }))
@@ -102,12 +105,12 @@ impl Service<(Caller, Target, Request<Incoming>)> for Routes {
         &mut self,
         (caller, target, request): (Caller, Target, Request<Incoming>),
     ) -> Self::Future {
-        let proxy = &self.proxy;
+        let proxy = &self.0.proxy;
         let page = match target {
             Target::Proxied(endpoint) => return self.proxied(caller, endpoint, request),
             Target::Models => Ok(models::list(proxy, &caller)),
             Target::Model(name) => models::one(proxy, &caller, &name),
-            Target::Health => Ok(json!({"status": "ok"})),
+            Target::Health => self.check_health().map(|()| json!({"status": "ok"})),
             Target::Ready => {
                 let ready =
                     proxy.check_not_draining().and_then(|()| proxy.check_some_backend_is_up());
@@ -120,7 +123,7 @@ impl Service<(Caller, Target, Request<Incoming>)> for Routes {
 }
 
 pub(super) fn whole_reply(response: Response<Bytes>) -> Reply {
-    response.map(|bytes| Either::Left(ReplyBody::whole(bytes)))
+    response.map(|bytes| Either::Left(Pieces::of(ReplyBody::whole(bytes))))
 }
 
 /// In the shape of the endpoint's API, or else OpenAI's.

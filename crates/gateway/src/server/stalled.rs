@@ -15,6 +15,7 @@ use tailwise_core::Endpoint;
 use tailwise_protocol::ErrorCode;
 use tokio::time::Instant;
 
+use super::pieces::Pieces;
 use crate::proxy::ReplyBody;
 
 #[derive(Default)]
@@ -25,14 +26,14 @@ pub(super) struct Watched(Arc<Mutex<Stream>>);
 
 struct Stream {
     /// `None` once it has been cut off with no way to say so but a reset.
-    body: Option<ReplyBody>,
+    body: Option<Pieces>,
     endpoint: Endpoint,
     /// `None` while the client is the one that waits.
     unread_since: Option<Instant>,
 }
 
 impl StalledStreams {
-    pub(super) fn watch(&self, body: ReplyBody, endpoint: Endpoint) -> Watched {
+    pub(super) fn watch(&self, body: Pieces, endpoint: Endpoint) -> Watched {
         let stream = Stream { body: Some(body), endpoint, unread_since: Some(Instant::now()) };
         let stream = Arc::new(Mutex::new(stream));
         self.0.lock().push(Arc::downgrade(&stream));
@@ -56,7 +57,8 @@ impl Stream {
         }
         let message = format!("the reply was not read for {limit:?} (limits.client_timeout)");
         let event = ErrorCode::RequestTimeout.because(message).to_event(self.endpoint, None);
-        self.body = self.body.take().filter(ReplyBody::is_events).map(|_| ReplyBody::whole(event));
+        self.body =
+            self.body.take().filter(Pieces::is_events).map(|_| Pieces::of(ReplyBody::whole(event)));
         true
     }
 }

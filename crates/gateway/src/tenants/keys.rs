@@ -31,25 +31,30 @@ impl KeyRefusals {
         Self { failures: Rate::new(FAILURE_WINDOW), telemetry }
     }
 
-    /// `what` is the kind of key that was needed, in words for the client.
-    pub async fn refuse(
+    /// `what` is the kind of key that was needed, in words for the client. Nothing of the request
+    /// is held while the answer is delayed.
+    pub fn refuse(
         &self,
         listener: &'static str,
         what: &str,
         headers: &HeaderMap,
         peer: IpAddr,
-    ) -> ApiError {
+    ) -> impl Future<Output = ApiError> + use<> {
         self.telemetry.metrics().auth_failed(listener);
-        if keys_in(headers).next().is_none() {
-            let message = format!("send the {what} as Authorization: Bearer, or as x-api-key");
-            return ErrorCode::InvalidApiKey.because(message);
-        }
-        let delay = count_failure(&self.failures, peer);
+        let (message, delay) = if keys_in(headers).next().is_none() {
+            (format!("send the {what} as Authorization: Bearer, or as x-api-key"), Duration::ZERO)
+        } else {
+            (format!("the {what} is not valid"), count_failure(&self.failures, peer))
+        };
         if delay == DELAY_STEP {
             tracing::warn!(listener, %peer, "wrong keys keep coming; slowing the answers to them");
         }
-        tokio::time::sleep(delay).await;
-        ErrorCode::InvalidApiKey.because(format!("the {what} is not valid"))
+        async move {
+            if !delay.is_zero() {
+                tokio::time::sleep(delay).await;
+            }
+            ErrorCode::InvalidApiKey.because(message)
+        }
     }
 }
 

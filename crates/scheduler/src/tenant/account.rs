@@ -51,6 +51,13 @@ pub struct TenantStatus {
     pub tokens: Option<Allowance>,
 }
 
+/// An amount of each of a tenant's rate limits.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Spent {
+    pub requests: f64,
+    pub tokens: f64,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Account {
     pub rules: TenantRules,
@@ -64,6 +71,8 @@ pub(super) struct Account {
     pub closing: u32,
     /// How many slots other gateways leave to this one. It applies only while requests wait.
     pub allowance: Option<u32>,
+    /// Its slots that another process of this gateway holds, during an upgrade.
+    pub held_elsewhere: u32,
     slots_taken: u32,
     requests: Bucket,
     tokens: Bucket,
@@ -125,15 +134,23 @@ impl Account {
         self.tokens.spend(now, tokens);
     }
 
-    pub fn has_free_slot(&self) -> bool {
-        let allowance = self.allowance.filter(|_| !self.waiting.is_empty()).unwrap_or(u32::MAX);
-        self.rules.max_concurrency.is_none_or(|cap| self.slots_taken < cap.min(allowance))
+    pub fn spent(&self, now: Moment) -> Spent {
+        Spent { requests: self.requests.spent(now), tokens: self.tokens.spent(now) }
     }
 
-    /// A slot that is closing adds a place in the queue, for its client's next request.
+    pub fn has_free_slot(&self) -> bool {
+        let allowance = self.allowance.filter(|_| !self.waiting.is_empty()).unwrap_or(u32::MAX);
+        let left = |cap: u32| cap.saturating_sub(self.held_elsewhere).min(allowance);
+        self.rules.max_concurrency.is_none_or(|cap| self.slots_taken < left(cap))
+    }
+
+    /// A slot that is closing adds a place in the queue, for its client's next request. So does
+    /// one held elsewhere, as the news of its end comes late.
     pub fn has_queue_room(&self) -> bool {
         self.waiting.len()
-            < self.rules.max_queue.unwrap_or(u32::MAX) as usize + self.closing as usize
+            < self.rules.max_queue.unwrap_or(u32::MAX) as usize
+                + self.closing as usize
+                + self.held_elsewhere as usize
     }
 
     pub fn take_slot(&mut self, now: Moment) {

@@ -6,38 +6,50 @@ use std::time::Duration;
 
 use tailwise_router::Status;
 use tailwise_scheduler::{BackendId, Health, PoolId};
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinError, spawn_blocking};
 use tokio::time::sleep;
 
-use crate::fleet::Fleet;
-use crate::proxy::Proxy;
-use crate::server::StalledStreams;
+use super::Gateway;
+use crate::server::Api;
 use crate::snapshot::Backend;
 
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_millis(500);
 const SAVE_LEARNT_PERIOD: Duration = Duration::from_secs(10);
+/// It is how much of the spent rate limits and stored responses a killed process forgets.
+const CHECKPOINT_PERIOD: Duration = Duration::from_secs(1);
 
-pub(super) fn start(proxy: &Arc<Proxy>, stalled: &Arc<StalledStreams>) {
-    let (telemetry, current) = (proxy.telemetry.clone(), proxy.fleet.current.clone());
-    tokio::spawn(async move {
-        tokio::join!(telemetry.recorder.keep_flushing(), telemetry.traces.keep_sending(current))
+pub(super) fn start(gateway: &Arc<Gateway>) {
+    gateway.spawn("records", |it| async move { it.proxy.telemetry.recorder.keep_flushing().await });
+    gateway.spawn("traces", |it| async move {
+        it.proxy.telemetry.traces.keep_sending(it.proxy.fleet.current.clone()).await;
     });
-    tokio::spawn(keep_saving_learnt(proxy.fleet.clone()));
-    tokio::spawn(keep_house(proxy.clone(), stalled.clone()));
+    gateway.spawn("learnt speeds", |it| keep_saving(it, SAVE_LEARNT_PERIOD, Gateway::save_learnt));
+    gateway.spawn("checkpoint", |it| keep_saving(it, CHECKPOINT_PERIOD, Gateway::save_checkpoint));
+    gateway.spawn("housekeeping", keep_house);
 }
 
-async fn keep_saving_learnt(fleet: Arc<Fleet>) {
+async fn keep_saving(gateway: Arc<Gateway>, period: Duration, save: fn(&Gateway)) {
     loop {
-        sleep(SAVE_LEARNT_PERIOD).await;
-        let fleet = fleet.clone();
-        let _ = spawn_blocking(move || fleet.save_learnt()).await;
+        sleep(period).await;
+        let gateway = gateway.clone();
+        // A panic is the supervisor's to count.
+        if let Err(Ok(panic)) =
+            spawn_blocking(move || save(&gateway)).await.map_err(JoinError::try_into_panic)
+        {
+            std::panic::resume_unwind(panic);
+        }
     }
 }
 
-async fn keep_house(proxy: Arc<Proxy>, stalled: Arc<StalledStreams>) {
-    let mut logged = Logged::default();
+async fn keep_house(gateway: Arc<Gateway>) {
+    let Api { proxy, stalled, supervisor, .. } = &*gateway.api;
+    let (mut logged, mut journal_failure) = (Logged::default(), None);
     loop {
         sleep(HOUSEKEEPING_PERIOD).await;
+        // The writer recovers from a panic by itself, so only a thread that is gone shows here.
+        if proxy.telemetry.recorder.journal.has_lost_its_writer() {
+            journal_failure.get_or_insert_with(|| supervisor.fail("journal writer"));
+        }
         let snapshot = proxy.fleet.snapshot();
         proxy.telemetry.metrics().fold_samples();
         stalled.cut_off_after(snapshot.config.limits.client_timeout);
