@@ -1,129 +1,112 @@
 #!/usr/bin/env python3
-"""Checks that no reply is lost or corrupted while backends fail, clients leave and configs change.
+"""Checks that no client of three replicas notices while backends die, freeze and hang, Redis
+restarts, other clients leave and configs change.
 
 Exits 1 if a check fails.
 """
 
 import argparse
-import json
+import contextlib
 import random
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+from harness.bench.caps import check_caps, spans_logged
 from harness.bench.checks import (
     Check,
-    check_journal,
+    check_journals,
     check_memory,
     check_metrics,
     check_replies,
+    conclude,
     some,
 )
-from harness.bench.havoc import Havoc, Stub
-from harness.bench.load import Loader, build
-from harness.bench.machine import raise_file_limit, unwind_on_sigterm
-from harness.bench.proxies import Tailwise, new_site, running_at
-from harness.bench.tables import print_table
+from harness.bench.havoc import MAX_UNHEALTHY, SIGNALS, Havoc, Victim
+from harness.bench.machine import unwind_on_sigterm
+from harness.bench.proxies import new_site, running_at
+from harness.bench.trial import CAP, TENANTS, Capped, common_flags, programs, send_all
 from harness.bench.usage import resident_megabytes
-from harness.process import reserved_ports
+from harness.process import HOST, is_listening, reserved_ports, wait_for
 
-CLIENTS = 512
-TICK_S = 0.1
-# Enough for the timeouts below to end whatever a frozen backend still holds.
-QUIET_S = 3
-
-
-def settings(backends: int, ttft_ms: int = 2000) -> str:
-    """Each backend may be tried, as all but one can fail under the same request."""
-    return f"""slo.ttft = "{ttft_ms}ms"
-        journal.max_size = "16GiB"
-        limits.first_token_timeout = "2s"
-        limits.stream_idle_timeout = "2s"
-        limits.max_attempts = {backends}"""
+REPLICAS = 3
+# For the gateways to notice the last clients that left, and to hear of each other's last requests.
+QUIET_S = 4
+# With more, the journals' default size would delete records that the checks look for.
+MAX_REQUESTS_IN_DEFAULT_JOURNALS = 3_000_000
+# When Redis goes, one replica may hold a whole cap, and each of the others then takes its share.
+CAP_WITHOUT_REDIS = CAP + (REPLICAS - 1) * (CAP // REPLICAS)
 
 
-def endure(command: list[str], havoc: Havoc) -> tuple[Any, list[float]]:
-    """The clients' tally, and the gateway's memory at each tick."""
-    memory = []
-    with tempfile.TemporaryFile() as output, subprocess.Popen(command, stdout=output) as clients:
-        try:
-            while clients.poll() is None:
-                havoc.step()
-                memory.append(resident_megabytes(havoc.gateway_pid))
-                time.sleep(TICK_S)
-        finally:
-            clients.kill()
-        if clients.returncode:
-            sys.exit("the load generator failed")
-        output.seek(0)
-        return json.load(output), memory
+def run(args: argparse.Namespace, stack: contextlib.ExitStack) -> list[Check]:
+    binary, loader = programs(args)
+    enter = stack.enter_context
+    folder = Path(enter(tempfile.TemporaryDirectory()))
+    redis_port, *ports = enter(reserved_ports(1 + args.backends))
+    flags = ("--bind", HOST, "--port", redis_port, "--save", "", "--dir", folder)
+    redis = enter(Victim("redis-server", *flags))
+    stub_logs = [folder / f"stub-{port}" for port in ports]
+    stubs = [
+        enter(Victim(loader.program, "stub", port, "--log", log))
+        for port, log in zip(ports, stub_logs, strict=True)
+    ]
+    wait_for("Redis and the stubs", lambda: all(map(is_listening, (redis_port, *ports))), 60)
 
+    settings = f'cluster.redis = "redis://{HOST}:{redis_port}"'
+    if args.requests > MAX_REQUESTS_IN_DEFAULT_JOURNALS:
+        settings += '\njournal.max_size = "16GiB"'
+    gateway = Capped(binary, args.threads, settings=settings)
+    sites = [enter(new_site(ports)) for _ in range(REPLICAS)]
 
-def run(args: argparse.Namespace, binary: Path, loader: Loader) -> list[Check]:
-    # One backend alone has a slot for every client.
-    gateway = Tailwise(binary, args.threads, slots=2 * CLIENTS, settings=settings(args.backends))
-    with reserved_ports(args.backends) as ports, new_site(ports) as site:
+    def good_config(rng: random.Random) -> str:
+        return replace(gateway, tenants=TENANTS + rng.randint(0, 4)).config(sites[0])
 
-        def good_config(rng: random.Random) -> str:
-            changed = settings(args.backends, ttft_ms=rng.randint(1000, 3000))
-            return replace(gateway, settings=changed, tenants=rng.randint(1, 4)).config(site)
+    with contextlib.ExitStack() as running:
+        servers = [running.enter_context(running_at(site, gateway, None)) for site in sites]
+        files = (site.folder / "tailwise.toml" for site in sites)
+        pids = {file: server.pid for file, server in zip(files, servers, strict=True)}
+        havoc = Havoc(stubs, redis, pids, good_config, random.Random(args.seed))
+        memory: list[list[float]] = [[] for _ in servers]
 
-        stubs = [Stub(loader.program, port) for port in ports]
-        try:
-            with running_at(site, gateway, core=None) as server:
-                file = site.folder / "tailwise.toml"
-                havoc = Havoc(stubs, server.pid, file, good_config, random.Random(args.seed))
-                load = {it: getattr(args, it) for it in ("requests", "per_second", "max_gap_ms")}
-                began = time.monotonic()
-                tally, memory = endure(
-                    loader.command("chaos", server, clients=CLIENTS, **load), havoc
-                )
-                print(f"{args.requests:,} requests in {time.monotonic() - began:.0f} s.\n")
-                time.sleep(QUIET_S)
-                gauges = check_metrics(server)
-        finally:
-            for stub in stubs:
-                stub.kill()
-        journal = check_journal(site.folder / "journal.db", args.requests, tally)
-        if args.keep:
-            shutil.copytree(site.folder, args.keep, dirs_exist_ok=True)
-    faults = [some(kind.capitalize(), havoc.done[kind]) for kind in ("kills", "freezes")]
-    return [*faults, *check_replies(tally), *journal, *gauges, check_memory(memory)]
+        def each_tick() -> None:
+            havoc.step()
+            for samples, server in zip(memory, servers, strict=True):
+                samples.append(resident_megabytes(server.pid))
+
+        tally = send_all(args, loader, servers, each_tick)
+        time.sleep(QUIET_S)
+        gauges = check_metrics(servers)
+
+    if args.keep:
+        for nth, site in enumerate(sites):
+            shutil.copytree(site.folder, args.keep / f"replica-{nth}", dirs_exist_ok=True)
+    outages = spans_logged((site.folder / "log" for site in sites), "no Redis", "Redis is back")
+    faults = (*SIGNALS, "Redis restarts")
+    return [
+        *(some(kind[0].upper() + kind[1:], havoc.done[kind]) for kind in faults),
+        *check_replies(tally),
+        *check_caps(stub_logs, outages, "without Redis", CAP_WITHOUT_REDIS),
+        *check_journals([site.folder / "journal.db" for site in sites], args.requests, tally),
+        *gauges,
+        *(check_memory(f"replica {nth}", samples) for nth, samples in enumerate(memory)),
+    ]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--binary", type=Path, help="check this instead of a new release build")
-    add("--loader", type=Path, help="use this instead of a new build of benches/load")
-    add("--requests", type=int, default=1_000_000, help="(default 1,000,000)")
-    add("--per-second", type=int, default=5000, help=f"while under {CLIENTS} are open (5,000)")
-    add("--max-gap-ms", type=int, default=10, help="between a reply's chunks (default 10)")
-    add("--backends", type=int, default=4, help="(default 4)")
-    add("--threads", type=int, default=2, help="of the gateway (default 2)")
-    add("--seed", type=int, default=0, help="of the faults' targets and lengths")
-    add("--keep", type=Path, help="copy the gateway's log and journal to this folder")
-    add("--debug", action="store_true", help="make debug builds")
+    parser = common_flags(__doc__, requests=10_000_000)
+    parser.add_argument("--backends", type=int, default=4, help="(default 4)")
+    parser.add_argument("--seed", type=int, default=0, help="of the faults' targets and lengths")
     args = parser.parse_args()
-    if min(args.requests, args.per_second, args.backends - 1) < 1:
-        parser.error("it needs a request, a rate and two backends")
-
-    binary = args.binary.resolve() if args.binary else build("tailwise", not args.debug)
-    loader = Loader(
-        args.loader.resolve() if args.loader else build("tailwise-load", not args.debug)
-    )
-    raise_file_limit()
-    checks = run(args, binary, loader)
-    rows = ([it.label, str(it.found), "ok" if it.passed else "FAILED"] for it in checks)
-    print_table(["Check", "Found", "Verdict"], rows)
-    sys.exit(not all(check.passed for check in checks))
+    if args.backends < MAX_UNHEALTHY + 2:
+        parser.error(f"it needs {MAX_UNHEALTHY + 2} backends, so that a healthy one has room")
+    with contextlib.ExitStack() as stack:
+        checks = run(args, stack)
+    conclude(checks)
 
 
 if __name__ == "__main__":

@@ -66,6 +66,14 @@ def family(root: int) -> list[int]:
     return members
 
 
+def has_ended(pid: int) -> bool:
+    """For a process that is not this one's child. One that nobody has waited for has ended too."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except OSError:
+        return True
+
+
 def environment(added: Env) -> dict[str, str]:
     return os.environ | {name: str(value) for name, value in (added or {}).items()}
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::client::{Call, Client, REPLY_TIMEOUT, Reply, Target};
+use crate::client::{Call, Client, Reply, Target};
 use crate::pace;
 use crate::script::Script;
 
@@ -33,17 +33,26 @@ pub struct Options {
     /// Between a reply's chunks
     #[arg(long)]
     max_gap_ms: usize,
+    /// A client gives up after this long
+    #[arg(long)]
+    patience_s: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Ending {
     Whole,
     Abandoned,
+    /// The tenant with `key-0`, which alone has a cap, was told that it is at it.
+    Capped,
     EndedInErrorEvent,
     ErrorBeforeToken,
+    /// Some token is missing or comes twice, however it ended.
+    OutOfOrder,
+    /// It outlasted the client's patience.
+    Hung,
     /// Properly framed and free of errors, but not the reply that was asked for.
     LooksComplete,
-    /// The connection broke or hung after a token, with no error event.
+    /// The connection broke after a token, with no error event.
     CutOff,
 }
 
@@ -86,6 +95,7 @@ impl Tally {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<Value> {
+    let (keys, patience) = (options.target.keys, Duration::from_secs(options.patience_s));
     let client = Client::new(options.target);
     let (mut running, mut tally) = (JoinSet::new(), Tally::default());
     let mut schedule = pace::schedule(options.requests, options.per_second);
@@ -97,9 +107,9 @@ pub async fn run(options: Options) -> anyhow::Result<Value> {
         if running.len() >= options.clients {
             tally.add(running.join_next().await.context("no clients")??);
         }
-        let call = random_call(options.max_gap_ms);
+        let call = random_call(options.max_gap_ms, keys);
         let abort = (fastrand::f64() < options.abort_share).then(|| random_abort(call));
-        running.spawn(exchange(client.clone(), id, call, abort));
+        running.spawn(exchange(client.clone(), id, call, abort, patience));
     }
     while let Some(ended) = running.join_next().await {
         tally.add(ended?);
@@ -113,14 +123,16 @@ pub async fn run(options: Options) -> anyhow::Result<Value> {
     }))
 }
 
-fn random_call(max_gap_ms: usize) -> Call {
+fn random_call(max_gap_ms: usize, keys: u32) -> Call {
     let script = Script {
         prompt_tokens: if fastrand::u8(..100) == 0 { 8192 } else { fastrand::usize(16..512) },
         chunks: fastrand::usize(1..=6),
         chunk_tokens: fastrand::usize(1..=3),
         gap_ms: fastrand::usize(..=max_gap_ms),
+        tenant: Some(fastrand::usize(..keys as usize)),
     };
-    Call { script, stream: fastrand::bool(), reuse: fastrand::u8(..10) > 0 }
+    let (reuse, is_completion) = (fastrand::u8(..10) > 0, fastrand::u8(..5) == 0);
+    Call { script, stream: fastrand::bool(), reuse, is_completion }
 }
 
 fn random_abort(call: Call) -> Abort {
@@ -132,7 +144,13 @@ fn random_abort(call: Call) -> Abort {
     }
 }
 
-async fn exchange(client: Arc<Client>, id: u64, call: Call, abort: Option<Abort>) -> Outcome {
+async fn exchange(
+    client: Arc<Client>,
+    id: u64,
+    call: Call,
+    abort: Option<Abort>,
+    patience: Duration,
+) -> Outcome {
     let (mut reply, mut sent_whole) = (Reply::default(), false);
     let stay = async {
         let request = client.request(call, &format!("x-request-id: {id}\r\n"));
@@ -155,9 +173,11 @@ async fn exchange(client: Arc<Client>, id: u64, call: Call, abort: Option<Abort>
         client.release(wire, call, &reply);
         Ok(enough.is_none_or(|enough| reply.tokens < enough))
     };
-    let stayed = timeout(REPLY_TIMEOUT, stay).await.context("it hung").flatten();
-    let ending = judge(call, &reply, &stayed);
-    let detail = (ending > Ending::EndedInErrorEvent).then(|| match stayed {
+    let (ending, stayed) = match timeout(patience, stay).await {
+        Ok(stayed) => (judge(call, &reply, &stayed), stayed),
+        Err(_) => (Ending::Hung, Ok(true)),
+    };
+    let detail = (ending > Ending::Capped).then(|| match stayed {
         Ok(_) => reply.summary(),
         Err(error) => format!("{error:#}; {}", reply.summary()),
     });
@@ -167,8 +187,11 @@ async fn exchange(client: Arc<Client>, id: u64, call: Call, abort: Option<Abort>
 /// `stayed` is whether the client read to the reply's end, or why it could not.
 fn judge(call: Call, reply: &Reply, stayed: &anyhow::Result<bool>) -> Ending {
     let told_of_error = reply.status != 200 || reply.ends_in_error_event();
+    let is_capped = call.script.tenant == Some(0) && reply.has("concurrency_limit_exceeded");
     match stayed {
+        _ if !reply.is_in_order() => Ending::OutOfOrder,
         Ok(false) => Ending::Abandoned,
+        Ok(true) if reply.status == 429 && is_capped => Ending::Capped,
         Ok(true) if reply.is_whole_success(call) => Ending::Whole,
         Ok(true) if !told_of_error => Ending::LooksComplete,
         _ if reply.tokens == 0 => Ending::ErrorBeforeToken,

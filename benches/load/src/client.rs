@@ -1,4 +1,4 @@
-//! Writes chat requests and reads their replies.
+//! Writes requests and reads their replies.
 
 use std::collections::VecDeque;
 use std::net::Ipv4Addr;
@@ -13,16 +13,18 @@ use crate::script::{Script, WORD};
 use crate::wire::Wire;
 
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+/// A numbered token is at most this many of a real tokenizer's.
+const LIMIT_FACTOR: usize = 4;
 const SHOWN_BYTES: usize = 300;
 
-#[derive(Clone, Copy, clap::Args)]
+#[derive(clap::Args)]
 pub struct Target {
-    /// On 127.0.0.1
-    #[arg(long)]
-    port: u16,
+    /// On 127.0.0.1. Given several, each connection picks one
+    #[arg(long, required = true)]
+    port: Vec<u16>,
     /// Each request carries one of `key-0`, `key-1` and so on
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
-    keys: u32,
+    pub keys: u32,
 }
 
 #[derive(Clone, Copy, clap::Args)]
@@ -34,6 +36,9 @@ pub struct Call {
     /// Keeps the connection for a later request
     #[arg(long)]
     pub reuse: bool,
+    /// It goes to `/v1/completions`, and is no chat.
+    #[arg(skip)]
+    pub is_completion: bool,
 }
 
 pub struct Client {
@@ -50,20 +55,25 @@ impl Client {
 
     /// `headers` are whole lines.
     pub fn request(&self, call: Call, headers: &str) -> Vec<u8> {
-        let Call { script, stream, reuse } = call;
+        let Call { script, stream, reuse, is_completion } = call;
         let mut prompt = String::with_capacity(script.prompt_tokens * 5 + 128);
         lock(&self.prose).write(script.prompt_tokens, &mut prompt);
-        let opening = format!(
-            r#"{{"model":"stub","max_tokens":{},"stream":{stream},"messages":[{{"role":"user","content":""#,
-            script.output_tokens()
-        );
-        let ending = format!(r#" {script}"}}]}}"#);
+        let (path, field, closing) = match is_completion {
+            true => ("completions", r#""prompt":"#, ""),
+            false => ("chat/completions", r#""messages":[{"role":"user","content":"#, "}]"),
+        };
+        // A numbered reply stops by itself, so that a proxy which continues it need not count its
+        // tokens as the stub does.
+        let limit = script.output_tokens() * if script.tenant.is_some() { LIMIT_FACTOR } else { 1 };
+        let opening =
+            format!(r#"{{"model":"stub","max_tokens":{limit},"stream":{stream},{field}""#);
+        let ending = format!(r#" {script}"{closing}}}"#);
         let head = format!(
-            "POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\n{}{headers}\
+            "POST /v1/{path} HTTP/1.1\r\nhost: 127.0.0.1\r\n{}{headers}\
              authorization: Bearer key-{}\r\ncontent-type: application/json\r\n\
              content-length: {}\r\n\r\n",
             if reuse { "" } else { "connection: close\r\n" },
-            fastrand::u32(..self.target.keys),
+            script.tenant.unwrap_or_else(|| fastrand::usize(..self.target.keys as usize)),
             opening.len() + prompt.len() + ending.len(),
         );
         [head, opening, prompt, ending].concat().into_bytes()
@@ -73,7 +83,10 @@ impl Client {
         let idle = if call.reuse { lock(&self.idle).pop_front() } else { None };
         match idle {
             Some(wire) => Ok(wire),
-            None => Wire::new(TcpStream::connect((Ipv4Addr::LOCALHOST, self.target.port)).await?),
+            None => {
+                let port = self.target.port[fastrand::usize(..self.target.port.len())];
+                Wire::new(TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?)
+            }
         }
     }
 
@@ -118,10 +131,21 @@ impl Reply {
 
     pub fn is_whole_success(&self, call: Call) -> bool {
         let ending = if call.stream { "data: [DONE]" } else { "}" };
+        let is_numbered = call.script.tenant.is_some();
+        let finish = if is_numbered { "stop" } else { "length" };
         self.status == 200
             && self.tokens == call.script.output_tokens()
-            && self.has(r#""finish_reason":"length""#)
+            && (!is_numbered || self.is_in_order())
+            && self.has(&format!(r#""finish_reason":"{finish}""#))
             && self.body.trim_ascii_end().ends_with(ending.as_bytes())
+    }
+
+    /// Whether its tokens are numbered from 0, with none missing or repeated.
+    pub fn is_in_order(&self) -> bool {
+        memmem::find_iter(&self.body, WORD).enumerate().all(|(nth, at)| {
+            let digits = self.body[at + WORD.len()..].iter().take_while(|it| it.is_ascii_digit());
+            digits.eq(nth.to_string().as_bytes())
+        })
     }
 
     pub fn ends_in_error_event(&self) -> bool {
@@ -138,7 +162,7 @@ impl Reply {
         format!("status {}, {} tokens, ending {tail:?}", self.status, self.tokens)
     }
 
-    fn has(&self, text: &str) -> bool {
+    pub fn has(&self, text: &str) -> bool {
         memmem::rfind(&self.body, text.as_bytes()).is_some()
     }
 

@@ -8,9 +8,16 @@ use crate::client::{Call, Client, REPLY_TIMEOUT, Reply, Target};
 use crate::script::Script;
 
 const CALL: Call = Call {
-    script: Script { prompt_tokens: 256, chunks: 2, chunk_tokens: 1, gap_ms: 600_000 },
+    script: Script {
+        prompt_tokens: 256,
+        chunks: 2,
+        chunk_tokens: 1,
+        gap_ms: 600_000,
+        tenant: None,
+    },
     stream: true,
     reuse: false,
+    is_completion: false,
 };
 
 #[derive(clap::Args)]

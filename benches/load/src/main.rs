@@ -3,6 +3,7 @@
 
 mod chaos;
 mod client;
+mod generation;
 mod hold;
 mod pace;
 mod prose;
@@ -17,10 +18,7 @@ use clap::Parser;
 #[command(about)]
 enum Command {
     /// Serves as an engine that does no work
-    Stub {
-        #[arg(required = true)]
-        ports: Vec<u16>,
-    },
+    Stub(stub::Options),
     /// Sends like requests, and fails unless every reply is a whole success
     Send(send::Options),
     /// Opens streams, prints a line once each has a token, and holds them until stdin closes
@@ -34,7 +32,7 @@ enum Command {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     match Command::parse() {
-        Command::Stub { ports } => stub::serve(&ports).await?,
+        Command::Stub(options) => stub::serve(options).await?,
         Command::Send(options) => println!("{}", send::run(options).await?),
         Command::Hold(options) => hold::run(options).await?,
         Command::Chaos(options) => println!("{}", chaos::run(options).await?),

@@ -1,8 +1,12 @@
 //! As much HTTP/1.1 as the stub and the clients need.
 
+use std::io::ErrorKind;
+use std::mem::MaybeUninit;
+
 use anyhow::{Context, ensure};
 use bytes::{Buf, BytesMut};
 use memchr::memmem;
+use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -53,6 +57,12 @@ impl Wire {
 
     pub async fn write(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
         Ok(self.socket.write_all(bytes).await?)
+    }
+
+    /// Whether the peer has hung up. It must not have sent anything more.
+    pub fn is_closed(&self) -> bool {
+        let peeked = SockRef::from(&self.socket).peek(&mut [MaybeUninit::uninit()]);
+        !peeked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
 
     pub async fn head(&mut self) -> anyhow::Result<Head> {

@@ -123,7 +123,7 @@ class Tailwise:
     """With everything on: the slo policy, the journal, metrics, and tenants with keys and caps."""
 
     binary: Path
-    threads: int = 1
+    threads: int | None = 1
     tokenizer: Path | None = None
     tenants: int = 1
     slots: int | None = None
