@@ -32,6 +32,7 @@ const LAYOUTS: &[(&str, &[&str])] = &[
     (
         "crates/gateway/src",
         &[
+            "supervisor",
             "snapshot",
             "observe",
             "tenants",

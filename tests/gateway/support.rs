@@ -19,7 +19,7 @@ pub use experiment::{A_B, experiment_report, requests_in, turn};
 pub use face::{Face, capture};
 pub use gateway::{Gateway, Setup, config_for};
 pub use mock::{Gate, Mock};
-pub use process::{Process, Sandbox};
+pub use process::{Process, Sandbox, has_ended};
 pub use serde_json::{Value, json};
 
 /// What every face calls its model.

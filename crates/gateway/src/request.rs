@@ -9,6 +9,7 @@ mod id;
 mod parse;
 
 pub(crate) use body::discard_body;
+pub(crate) use buffers::Charge;
 pub(crate) use call::Call;
 pub(crate) use headers::end_to_end;
 pub(crate) use id::RequestId;

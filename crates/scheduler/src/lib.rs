@@ -47,4 +47,4 @@ pub use model::Slots;
 pub use request::{Ending, Failure, Lack, Progress, Request, Scope, Served};
 pub use scheduler::Scheduler;
 pub use settings::{Rules, Settings, Tuning};
-pub use tenant::{Allowance, Bucket, Share, TenantRules, TenantStatus};
+pub use tenant::{Allowance, Bucket, Share, Spent, TenantRules, TenantStatus};

@@ -20,6 +20,7 @@ use super::inventory::Inventory;
 use super::running::{Counts, Running, now, runs};
 use super::stops::SharedStops;
 use crate::fleet::{Arms, CONTROL, Fleet, Route};
+use crate::supervisor::Supervisor;
 
 const REFRESH_PERIOD: Duration = Duration::from_millis(500);
 
@@ -114,11 +115,11 @@ impl Experiments {
     }
 
     /// Returns once it has taken over the other replicas' stops, and goes on doing so.
-    pub(crate) async fn share_stops(self: &Arc<Self>) {
+    pub(crate) async fn share_stops(self: &Arc<Self>, supervisor: &Supervisor) {
         if let Some(cluster) = self.fleet.router.cluster() {
             let mut stops = SharedStops::new(self.clone(), cluster.clone());
             stops.synchronise().await;
-            tokio::spawn(stops.keep_synchronising());
+            supervisor.spawn("shared stops", move || stops.clone().keep_synchronising());
         }
     }
 

@@ -15,6 +15,7 @@ use crate::fleet::CONTROL;
 
 const PERIOD: Duration = Duration::from_millis(500);
 
+#[derive(Clone)]
 pub(super) struct SharedStops {
     experiments: Arc<Experiments>,
     cluster: Arc<Cluster>,

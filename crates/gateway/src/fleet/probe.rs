@@ -17,6 +17,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::Fleet;
 use crate::observe::Telemetry;
 use crate::snapshot::Backend;
+use crate::supervisor::Supervisor;
 
 /// A backend that is down is probed this many times as often, so that its return is seen soon.
 /// That is also the least time between two probes.
@@ -35,6 +36,7 @@ const LATER_ANSWERS: Duration = Duration::from_millis(500);
 pub(crate) struct Probes {
     fleet: Arc<Fleet>,
     telemetry: Arc<Telemetry>,
+    supervisor: Supervisor,
     /// Called when a backend is found down, or up again.
     on_change: Arc<dyn Fn() + Send + Sync>,
     /// Dropping a backend's set ends its tasks.
@@ -45,9 +47,16 @@ impl Probes {
     pub fn new(
         fleet: Arc<Fleet>,
         telemetry: Arc<Telemetry>,
+        supervisor: Supervisor,
         on_change: impl Fn() + Send + Sync + 'static,
     ) -> Self {
-        Self { fleet, telemetry, on_change: Arc::new(on_change), tasks: Mutex::default() }
+        Self {
+            fleet,
+            telemetry,
+            supervisor,
+            on_change: Arc::new(on_change),
+            tasks: Mutex::default(),
+        }
     }
 
     /// Starts and stops tasks to match the newest snapshot.
@@ -60,8 +69,13 @@ impl Probes {
                 backend.server.refresh_facts.notify_one();
             } else {
                 let own = tasks.entry(backend.id).or_default();
-                own.spawn(watch_health(self.fleet.clone(), backend.id, self.on_change.clone()));
-                own.spawn(watch_load(self.fleet.clone(), self.telemetry.clone(), backend.id));
+                let (fleet, id, on_change) =
+                    (self.fleet.clone(), backend.id, self.on_change.clone());
+                let health = move || watch_health(fleet.clone(), id, on_change.clone());
+                own.spawn(self.supervisor.clone().supervise("health probe", health));
+                let (fleet, telemetry) = (self.fleet.clone(), self.telemetry.clone());
+                let load = move || watch_load(fleet.clone(), telemetry.clone(), id);
+                own.spawn(self.supervisor.clone().supervise("load probe", load));
             }
         }
     }

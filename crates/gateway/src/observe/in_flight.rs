@@ -13,6 +13,7 @@ pub(crate) struct InFlight {
     ended: AtomicU64,
     is_draining: AtomicBool,
     is_cutting_off: AtomicBool,
+    is_dropping_replies: AtomicBool,
 }
 
 impl InFlight {
@@ -50,6 +51,15 @@ impl InFlight {
 
     pub(super) fn is_cutting_off(&self) -> bool {
         self.is_cutting_off.load(Ordering::Relaxed)
+    }
+
+    /// The connections are about to be cut, so a reply that ends now has not been sent whole.
+    pub fn start_dropping_replies(&self) {
+        self.is_dropping_replies.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_dropping_replies(&self) -> bool {
+        self.is_dropping_replies.load(Ordering::Relaxed)
     }
 
     pub async fn until_empty(&self, longest: Duration) {

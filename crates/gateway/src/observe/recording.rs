@@ -73,7 +73,10 @@ impl Recording {
 
     /// Gives it an outcome and an end, if it has none yet.
     pub fn close(&mut self) {
+        let is_unsent =
+            self.record.outcome == Outcome::Ok && self.telemetry.in_flight.is_dropping_replies();
         match self.ended {
+            Some(_) if is_unsent => self.fail(ErrorCode::NoBackend),
             Some(_) => {}
             None if self.telemetry.in_flight.is_cutting_off() => self.fail(ErrorCode::NoBackend),
             None => self.end(Outcome::Cancelled),

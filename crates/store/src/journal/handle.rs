@@ -96,6 +96,13 @@ impl Journal {
         ]
     }
 
+    /// Whether its thread has ended without [`Self::close`].
+    pub fn has_lost_its_writer(&self) -> bool {
+        // The lock is held for long only while closing.
+        let writer = self.writer.try_lock();
+        writer.is_some_and(|it| it.as_ref().is_some_and(|(_, thread)| thread.is_finished()))
+    }
+
     /// Writes what is pending and waits for the writer to end.
     pub fn close(&self) {
         // Held across the join, so that a second caller also returns only after the flush.

@@ -1,3 +1,5 @@
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -99,7 +101,9 @@ impl Writer {
 
     fn flush(&mut self) {
         let mut written = 0;
-        let mut result = self.write(&mut written);
+        // After a panic, as after any failure, the batch is dropped and the file opened afresh.
+        let mut result = catch_unwind(AssertUnwindSafe(|| self.write(&mut written)))
+            .unwrap_or_else(|_| Err(Error::io(&self.data_dir, io::Error::other("a panic"))));
         if let (Err(damage), true) = (&result, self.database.is_some())
             && self.may_set_aside(damage)
         {
