@@ -66,6 +66,12 @@ groups:
           summary: "{{ $labels.backend }} is much slower than usual for {{ $labels.model }}."
           description: Look for a throttled or shared GPU, or a model that has spilled to RAM.
       # A drained backend is down on purpose.
+      - alert: TailwiseBackendHanging
+        expr: sum by (namespace, job, backend) (increase(tailwise_overdue_attempts_total[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} takes requests and sends no first token."
+          description: Its probes may still pass. Look at the engine's log, and restart it if it hangs.
       - alert: TailwiseBackendDown
         expr: max by (namespace, job, backend) (tailwise_backend_up == 0 unless tailwise_backend_draining == 1)
         for: 5m

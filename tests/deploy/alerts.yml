@@ -171,3 +171,20 @@ tests:
       - {eval_time: 30m, alertname: TailwiseConfigInvalid}
       - {eval_time: 30m, alertname: TailwiseJournalDropping}
       - {eval_time: 30m, alertname: TailwiseRedisUnreachable}
+
+  - name: one backend hangs for a while and another never does
+    interval: 1m
+    input_series:
+      - {series: 'tailwise_overdue_attempts_total{backend="hung", instance="a"}', values: 0x4 1x15}
+      - {series: 'tailwise_overdue_attempts_total{backend="hung", instance="b"}', values: 0x4 3x15}
+      - {series: 'tailwise_overdue_attempts_total{backend="well"}', values: 0x20}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: TailwiseBackendHanging}
+      - eval_time: 6m
+        alertname: TailwiseBackendHanging
+        exp_alerts:
+          - exp_labels: {severity: warning, backend: hung}
+            exp_annotations:
+              summary: hung takes requests and sends no first token.
+              description: Its probes may still pass. Look at the engine's log, and restart it if it hangs.
+      - {eval_time: 15m, alertname: TailwiseBackendHanging}
