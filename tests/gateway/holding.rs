@@ -6,7 +6,7 @@ use crate::support::*;
 const SMALL: &str = "backends.a.kv_tokens = 3000\nlimits.keep_alive = \"50ms\"\n";
 
 fn turn(request: fn(&str) -> Request, session: usize) -> Request {
-    request(&words(session, 1200)).header("x-session-id", &session.to_string())
+    request(&words(session, 1800)).header("x-session-id", &session.to_string())
 }
 
 #[test]
@@ -17,7 +17,7 @@ fn a_held_stream_is_kept_alive_and_a_short_chat_passes_it() {
     let running = gate.next();
     let mut held = gateway.open(&turn(stream, 2));
     held.read_until(": keep-alive\n\n: keep-alive\n\n");
-    assert_eq!(gateway.metric("tailwise_held_requests"), 1.0);
+    assert_eq!(gateway.metric("held_requests"), 1.0);
 
     let mut short = gateway.open(&chat("Hi"));
     gate.next().ok();
@@ -27,7 +27,7 @@ fn a_held_stream_is_kept_alive_and_a_short_chat_passes_it() {
     resident.finish();
     gate.next().ok();
     assert!(held.finish().body.ends_with(DONE));
-    assert_eq!(gateway.metric("tailwise_held_requests"), 0.0);
+    assert_eq!(gateway.metric("held_requests"), 0.0);
 }
 
 #[test]
@@ -37,7 +37,7 @@ fn a_turn_that_gets_no_place_is_told_which_limit_it_met() {
     let (gateway, gate) = (Gateway::over(&mocks, &config), Gate::on(&mocks));
     let (_resident, _running) = (gateway.open(&turn(chat, 1)), gate.next());
     let _next_in_line = gateway.open(&turn(chat, 2));
-    gateway.wait_for_metric("tailwise_held_requests", 1);
+    gateway.wait_for_metric("held_requests", 1);
     let refused = gateway.call(&turn(chat, 3));
     refused.assert_error(503, "overloaded");
     assert!(refused.body.contains("for 2s (limits.max_hold)"), "{}", refused.body);

@@ -98,11 +98,8 @@ pub struct CostEstimate {
     /// The risk by which it yields: that of a late first token, leaving out delays that are only
     /// suspected. Under `reject`, also that of any later miss that an idle fleet would avoid.
     pub(crate) late_risk: f64,
-    pub(crate) prefill: f64,
     /// For how long it keeps other prefills from starting: its own, and the decode steps between.
     pub(crate) occupancy: f64,
-    /// All the time that it takes from other requests, in prefill and decode.
-    pub(crate) work: f64,
     /// The KV memory that it is expected to add, in tokens.
     pub(crate) kv_tokens: f64,
     pub(crate) is_deprioritized: bool,

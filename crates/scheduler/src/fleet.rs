@@ -231,9 +231,9 @@ impl Fleet {
         const PACE_MARGIN: f64 = 0.95;
 
         let pool = &mut self.pools[request.pool.0];
-        pool.dispatched(now, request, &candidate, &estimate);
+        let backend = &mut self.backends[pool.deployments[candidate.deployment].backend.0];
+        pool.dispatched(now, request, &candidate, backend);
         let deployment = &mut pool.deployments[candidate.deployment];
-        let backend = &mut self.backends[deployment.backend.0];
         let (prompt_tokens, cached_tokens) = (candidate.count.tokens, candidate.overlap.tokens);
         let (tpot, tokens_per_chunk) = (request.tpot_target(), deployment.speed().tokens_per_chunk);
         let run = Run {

@@ -17,7 +17,7 @@ pub use parallelism::Slots;
 pub(crate) use parallelism::{Parallelism, Room};
 pub(crate) use performance::{Completion, DecodePeriod, Performance, Timing};
 pub(crate) use speed::{REFERENCE_TOKENS, Speed, Work};
-pub(crate) use utilization::Utilization;
+pub(crate) use utilization::RecentWork;
 
 /// Floors for a time that is divided by, since a learnt time can be zero.
 pub(crate) const MICROSECOND: f64 = 1e-6;

@@ -11,7 +11,7 @@ use super::ledger::Ledger;
 use crate::cache::{Bounds, CacheScale, CacheSize, PrefixIndex};
 use crate::decision::Context;
 use crate::id::BackendId;
-use crate::model::{Completion, Performance, Speed, Timing, Utilization};
+use crate::model::{Completion, Performance, RecentWork, Speed, Timing};
 use crate::request::Lack;
 
 /// A model as one backend serves it, according to probes and the config.
@@ -46,7 +46,7 @@ pub(crate) struct Deployment {
     pub(super) running_tokens: u64,
     pub(super) cache_scale: CacheScale,
     pub performance: Performance,
-    pub utilization: Utilization,
+    pub recent_work: RecentWork,
     /// How it counts tokens. The pool's stands in until it has reported a count.
     pub(super) calibration: Option<Box<Calibration>>,
     pub(super) lacks: Lacks,
@@ -66,7 +66,7 @@ impl Deployment {
             running_tokens: 0,
             cache_scale: CacheScale::AS_STATED,
             performance: Performance::new(is_one_engine),
-            utilization: Utilization::default(),
+            recent_work: RecentWork::default(),
             calibration: None,
             lacks: Lacks::default(),
             last_used: 0,

@@ -9,7 +9,6 @@ use super::backend::Backend;
 use super::candidate::Candidate;
 use super::deployment::Deployment;
 use crate::cache::Affinities;
-use crate::decision::CostEstimate;
 use crate::id::BackendId;
 use crate::model::{Completion, ReplyLengths, Speed, Work, moving_average};
 use crate::request::Request;
@@ -168,13 +167,14 @@ impl Pool {
 
     /// The speed to plan with for a deployment that has timed only a few whole replies. Those do not
     /// tell prefill from decode, so like backends would seem unlike. Unless it is clearly different,
-    /// it is taken to be as fast as the one that has been timed most.
-    pub fn presumed_speed<'a>(&'a self, own: &'a Speed) -> &'a Speed {
+    /// it is taken to be as fast as the best known of those that state the same sizes.
+    pub fn presumed_speed<'a>(&'a self, deployment: &'a Deployment) -> &'a Speed {
         /// From this many samples on, the deployment's own fit is the better guess.
         const FEW_SAMPLES: u32 = 25;
         /// A mean request takes this many times as long on one of two backends that clearly differ.
         const CLEAR_RATIO: f64 = 2.5;
 
+        let own = deployment.speed();
         if own.samples >= FEW_SAMPLES || self.has_streams() {
             return own;
         }
@@ -183,7 +183,8 @@ impl Pool {
         let is_alike = |other: &&Speed| {
             (1.0 / CLEAR_RATIO..CLEAR_RATIO).contains(&(seconds(own) / seconds(other)))
         };
-        let best_known = self.listed().map(Deployment::speed).max_by_key(|speed| speed.samples);
+        let twins = self.listed().filter(|other| other.model == deployment.model);
+        let best_known = twins.map(Deployment::speed).max_by_key(|speed| speed.samples);
         best_known.filter(is_alike).unwrap_or(own)
     }
 
@@ -197,7 +198,7 @@ impl Pool {
         now: Moment,
         request: &Request,
         chosen: &Candidate,
-        estimate: &CostEstimate,
+        backend: &Backend,
     ) {
         /// After a stream, steps are kept short for this many dispatches, in case another comes.
         const TPOT_LIFETIME: u64 = 500;
@@ -220,13 +221,17 @@ impl Pool {
         }
         self.affinities.record(request, chosen.deployment);
 
+        let slots = backend.parallelism.slots().map_or(f64::INFINITY, f64::from);
+        let decode =
+            Work::share_of_decode(self.expected_output(request), chosen.count.tokens.into(), slots);
         let window = self.recent_window();
         let deployment = &mut self.deployments[chosen.deployment];
         deployment.last_used = self.dispatches;
-        let found = deployment.utilization.at(now, window).total;
-        self.utilization += (found - self.utilization) / UTILIZATION_WINDOW;
-        // Also before its speed is measured, or it would look idle until its first reply.
-        deployment.utilization.add(now, window, estimate.prefill, estimate.work);
+        if deployment.speed().is_measured() {
+            let found = deployment.recent_work.utilization(now, window, deployment.speed()).total;
+            self.utilization += (found - self.utilization) / UTILIZATION_WINDOW;
+        }
+        deployment.recent_work.add(now, window, chosen.prefill(), decode);
         if is_stale {
             deployment.performance.speed.mark_stale();
         }

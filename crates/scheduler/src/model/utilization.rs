@@ -2,25 +2,43 @@
 
 use tailwise_core::Moment;
 
-/// Shares of the recent past, which decay exponentially. They may exceed one after a burst.
+use super::speed::{Speed, Work};
+
+/// The work that it was sent for each second of the recent past, which decays exponentially. That
+/// becomes time only when it is read, so it is right even if the speed was unknown at dispatch.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Utilization {
+pub(crate) struct RecentWork {
     as_of: Moment,
+    prefill: Work,
+    decode: Work,
+}
+
+/// Shares of the recent past. They may exceed one after a burst.
+pub(crate) struct Utilization {
     pub prefill: f64,
     /// Prefill and decode together.
     pub total: f64,
 }
 
-impl Utilization {
+impl RecentWork {
     /// `window` is the decay's time constant, in seconds.
-    pub fn at(self, now: Moment, window: f64) -> Self {
-        let kept = (self.as_of.seconds_after(now) / window).exp();
-        Self { as_of: now, prefill: self.prefill * kept, total: self.total * kept }
+    pub fn utilization(&self, now: Moment, window: f64, speed: &Speed) -> Utilization {
+        let kept = self.kept(now, window);
+        let prefill = speed.seconds(self.prefill) * kept;
+        Utilization { prefill, total: prefill + speed.seconds(self.decode) * kept }
     }
 
-    pub fn add(&mut self, now: Moment, window: f64, prefill_seconds: f64, total_seconds: f64) {
-        *self = self.at(now, window);
-        self.prefill += prefill_seconds / window;
-        self.total += total_seconds / window;
+    pub fn add(&mut self, now: Moment, window: f64, prefill: Work, decode: Work) {
+        let kept = self.kept(now, window);
+        let sum = |old: Work, new: Work| old.scaled(kept) + new.scaled(1.0 / window);
+        *self = Self {
+            as_of: now,
+            prefill: sum(self.prefill, prefill),
+            decode: sum(self.decode, decode),
+        };
+    }
+
+    fn kept(&self, now: Moment, window: f64) -> f64 {
+        (self.as_of.seconds_after(now) / window).exp()
     }
 }

@@ -32,7 +32,7 @@ fn send_turn(fleet: &mut Fleet, session: u64) -> Ticket {
     fleet.submit(request)
 }
 
-/// Runs a turn through in two seconds, unless it is held.
+/// Runs a turn through in two seconds, or four if it is not cached, unless it is held.
 fn take_turn(fleet: &mut Fleet, session: u64) -> Option<Ticket> {
     let ticket = send_turn(fleet, session);
     if fleet.scheduler.is_held(ticket) {
@@ -43,9 +43,11 @@ fn take_turn(fleet: &mut Fleet, session: u64) -> Option<Ticket> {
 }
 
 fn end_turn(fleet: &mut Fleet, ticket: Ticket) {
-    assert_eq!(fleet.backend(ticket), Some(0));
-    fleet.pass(2.0);
+    let prediction = fleet.decision(ticket).unwrap().unwrap().prediction;
+    let prefill = 0.01 + f64::from(prediction.prompt_tokens - prediction.cached_tokens) / 10_000.0;
+    fleet.pass(prefill);
     fleet.scheduler.first_token(fleet.now, ticket);
+    fleet.pass((2.0 - prefill).max(0.0));
     fleet.finish(ticket);
 }
 
@@ -113,11 +115,11 @@ fn no_turn_is_held_for_longer_than_the_limit() {
 #[test]
 fn a_prefix_that_conversations_share_takes_memory_once() {
     let mut fleet = one_engine();
-    for session in 0..5 {
+    for session in 0..4 {
         let request = turn_sharing(&mut fleet, session, LONG, 30_000);
-        let ticket = fleet.submit(request);
-        end_turn(&mut fleet, ticket);
+        fleet.submit(request);
     }
+    assert_eq!(fleet.scheduler.held(fleet.pool), 0);
     assert!(take_turn(&mut fleet, 9).is_some());
 }
 

@@ -102,7 +102,7 @@ impl<'a> Planner<'a> {
         let (now, pool, tuning) = (view.now, view.pool, view.tuning());
         let (deployment, backend) = (&pool.deployments[index], view.backend(index));
         let (ledger, speed) = (&backend.ledger, self.speed_of(deployment));
-        let utilization = deployment.utilization.at(now, pool.recent_window());
+        let utilization = deployment.recent_work.utilization(now, pool.recent_window(), speed);
         let (own, outside) = (f64::from(backend.in_flight()), f64::from(backend.outside(now)));
         let slots = backend.parallelism.slots().map_or(f64::INFINITY, f64::from);
         let streams = (own + outside).min(slots);
@@ -156,7 +156,7 @@ impl<'a> Planner<'a> {
     fn speed_of(&mut self, deployment: &'a Deployment) -> &'a Speed {
         let (own, pool) = (deployment.speed(), self.view.pool);
         if own.is_measured() {
-            return pool.presumed_speed(own);
+            return pool.presumed_speed(deployment);
         }
         self.best_speed.get_or_insert_with(|| pool.best_speed()).unwrap_or(own)
     }

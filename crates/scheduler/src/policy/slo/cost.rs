@@ -127,9 +127,7 @@ pub(super) fn estimate(
             cost: risk + interference + price + latency_cost,
             starts_now: has_room && plan.free_at + pause <= plan.lead,
             late_risk: known_risk.max(avoidable_risk),
-            prefill,
             occupancy: prefill + speed.steps_during_prefill(candidate.uncached()) * plan.step,
-            work,
             kv_tokens,
             is_deprioritized: demand.is_deprioritized,
         }
