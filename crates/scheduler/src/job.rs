@@ -51,6 +51,11 @@ impl Job {
         }
     }
 
+    /// Its conversation, unless it has moved on to another pool.
+    pub fn conversation_here(&self) -> Option<ConversationId> {
+        self.conversation.filter(|(pool, _)| *pool == self.request.pool).map(|(_, id)| id)
+    }
+
     pub fn entry(&self) -> Option<Entry> {
         if let State::Queued(entry) = self.state { Some(entry) } else { None }
     }

@@ -49,9 +49,15 @@ impl<'a> PoolView<'a> {
     /// Whether the request's conversation would evict no other on the deployment with this index.
     fn has_memory_for(&self, job: &Job, deployment: usize) -> bool {
         let Self { now, settings, pool, backends, working_set, .. } = *self;
-        let conversation = job.conversation.filter(|(pool, _)| *pool == job.request.pool);
         let state = PoolState { now, settings, pool, backends };
-        conversation.is_none_or(|(_, id)| working_set.fits(state, id, deployment))
+        job.conversation_here().is_none_or(|id| working_set.fits(state, id, deployment))
+    }
+
+    /// How many replies the choice of a backend for this request is expected to decide.
+    fn turns_decided_by(&self, job: &Job) -> f64 {
+        let is_newcomer =
+            job.conversation_here().is_some_and(|id| self.working_set.is_newcomer(id));
+        if is_newcomer { self.tuning().turns_per_hold } else { 1.0 }
     }
 
     fn retry_after(&self, tenant: TenantId) -> Duration {

@@ -353,7 +353,7 @@ impl Scheduler {
         job.queued_until = job.dequeue(&mut self.queues).or(job.queued_until);
         let (request, pool) = (&job.request, self.fleet.pool(job.request.pool));
         let assignment = selection.into_assignment(pool, job.is_adopted);
-        if let Some((_, id)) = job.conversation.filter(|(pool, _)| *pool == request.pool) {
+        if let Some(id) = job.conversation_here() {
             self.working_sets[request.pool.0].started(now, id, assignment.candidate.deployment);
         }
         let tokens = pool.expected_tokens(request, assignment.candidate.count.tokens);

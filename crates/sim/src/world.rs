@@ -64,6 +64,8 @@ struct Live<'a> {
     streams: bool,
     progress: Progress,
     running_on: Option<usize>,
+    /// When it reaches that engine.
+    reaches_engine: Moment,
     first_token: Option<Moment>,
     tokens: u32,
 }
@@ -225,6 +227,7 @@ impl<'a> World<'a> {
             streams,
             progress,
             running_on: None,
+            reaches_engine: self.now,
             first_token: None,
             tokens: 0,
         }));
@@ -282,7 +285,8 @@ impl<'a> World<'a> {
                     load.now += 1;
                     load.peak = load.peak.max(load.now);
                 }
-                live.running_on = Some(placement.backend.0);
+                (live.running_on, live.reaches_engine) =
+                    (Some(placement.backend.0), self.now + delay);
             }
         }
     }
@@ -351,7 +355,12 @@ impl<'a> World<'a> {
         {
             let tells = matches!(profile.engine, EngineKind::Vllm | EngineKind::LlamaCpp);
             if let Some(load) = machine.engine.as_ref().filter(|_| tells).map(Engine::load) {
-                let (running, waiting) = (load.running as u32, load.waiting as u32);
+                // The emulator already has those that are still on their way, and an engine has not.
+                let lives = self.by_ticket.values().filter_map(|at| self.live[*at].as_ref());
+                let on_the_way =
+                    lives.filter(|it| it.running_on == Some(index) && it.reaches_engine > self.now);
+                let waiting = load.waiting.saturating_sub(on_the_way.count()) as u32;
+                let running = load.running as u32;
                 let load = tailwise_scheduler::Load { running, waiting };
                 self.scheduler.load_reported(self.now, BackendId(index), load);
             }

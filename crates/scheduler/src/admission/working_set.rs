@@ -111,6 +111,12 @@ impl WorkingSet {
             || self.places.room_after(state, conversation, deployment) >= 0.0
     }
 
+    /// Whether an agent has yet to begin in its place, and so chooses a backend for many turns.
+    pub fn is_newcomer(&self, id: ConversationId) -> bool {
+        let conversation = &self.places.conversations[id];
+        conversation.is_agent() && conversation.turns == 0
+    }
+
     pub fn started(&mut self, now: Moment, id: ConversationId, deployment: usize) {
         let conversation = &mut self.places.conversations[id];
         conversation.turns = conversation.turns.saturating_add(1);

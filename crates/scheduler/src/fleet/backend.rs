@@ -316,6 +316,10 @@ impl Backend {
         }
         let (started, late) = (run.timing.started, LATE_FACTOR * run.expected_ttft);
         let slot_freed = self.last_served.ended;
+        if slot_freed < started && self.parallelism.is_presumed() {
+            let streaming = self.ledger.runs().filter(|run| run.timing.first_token.is_some());
+            self.parallelism.began_beside((streaming.count() as u32).saturating_sub(1));
+        }
         if slot_freed.seconds_after(started) > late && now.seconds_after(slot_freed) < late {
             let queued_behind = self.running_if_queued(now, started);
             if let Some(run) = self.ledger.run_mut(ticket) {
@@ -365,7 +369,7 @@ impl Backend {
         if let Some(running) = run.queued_behind.filter(|_| !completion.was_buffered()) {
             self.parallelism.saw_queueing(completion.ended, running);
         }
-        if self.parallelism.is_presumed() {
+        if self.parallelism.is_inferred() {
             self.parallelism.saw_at_once(1 + self.ran_beside(run, completion, speed));
         }
     }

@@ -63,6 +63,12 @@ impl Parallelism {
         self.slots().is_some() && !matches!(self.declared, Slots::Known(_))
     }
 
+    /// Whether the count is a guess that timings alone may raise. They can mislead, so they do not
+    /// overrule an engine's report.
+    pub fn is_inferred(&self) -> bool {
+        self.is_presumed() && !self.is_from_report
+    }
+
     pub fn room(&self, now: Moment, in_flight: u32) -> Room {
         match self.slots() {
             Some(slots) if in_flight == slots && self.is_presumed() && now >= self.next_probe => {
@@ -79,6 +85,14 @@ impl Parallelism {
         const MAX_INTERVAL: Duration = Duration::from_secs(60);
         self.probe_interval = (self.probe_interval * 2).clamp(MIN_INTERVAL, MAX_INTERVAL);
         self.next_probe = now + self.probe_interval;
+    }
+
+    /// A request has begun beside `others`, without waiting for one of them to end. If it was a probe,
+    /// it may have been too brief to be seen, so there is no reason to put the next one off.
+    pub fn began_beside(&mut self, others: u32) {
+        if self.slots().is_some_and(|slots| others >= slots) {
+            (self.next_probe, self.probe_interval) = Default::default();
+        }
     }
 
     /// This many requests are known to have run at once.

@@ -251,6 +251,7 @@ impl PoolQueue {
             other != tenant
                 && now.seconds_after(started) < pool.time_scale() * HEADROOM_KEPT
                 && self.is_light(pool, other)
+                && !self.runs_as_much(other, tenant)
         };
         self.last_light.iter().flatten().any(needs_headroom)
             && !self.is_light(pool, tenant)
@@ -262,7 +263,9 @@ impl PoolQueue {
     pub fn displaces_flood(&self, now: Moment, pool: &Pool, tenant: TenantId) -> bool {
         if self.is_light(pool, tenant) {
             self.last_heavy.is_some_and(|(other, started)| {
-                other != tenant && now.seconds_after(started) < pool.recent_window()
+                other != tenant
+                    && now.seconds_after(started) < pool.recent_window()
+                    && !self.runs_as_much(tenant, other)
             })
         } else {
             self.is_behind(tenant)
@@ -272,6 +275,17 @@ impl PoolQueue {
     fn is_light(&self, pool: &Pool, tenant: TenantId) -> bool {
         self.tenant(tenant).is_none_or(|own| {
             own.share.priority == Priority::Interactive && !self.is_flooding(pool, own)
+        })
+    }
+
+    /// Whether a light tenant runs about as much as a `heavy` one, for their weights. They then
+    /// overload the pool together, and it is chance whose requests have yielded more.
+    fn runs_as_much(&self, light: TenantId, heavy: TenantId) -> bool {
+        /// Two tenants with the same traffic seldom differ by more than this share.
+        const ALIKE: f64 = 0.6;
+        let load = |own: &TenantQueue| f64::from(own.running) / own.share.weight;
+        self.tenant(light).zip(self.tenant(heavy)).is_some_and(|(light, heavy)| {
+            light.share.priority == heavy.share.priority && load(light) > ALIKE * load(heavy)
         })
     }
 

@@ -62,12 +62,12 @@ fn twice_the_agents_that_fit_keep_the_throughput_and_the_cache() {
 fn at_no_number_of_agents_is_the_prefix_policy_ahead() {
     let mut prefix = fleet();
     prefix.rules.policy = Policy::Prefix;
-    for count in [12, 24, 64, 128] {
-        let [ours, theirs] =
-            [&fleet(), &prefix].map(|scenario| run(scenario, agents(count)).throughput(STEADY));
-        // While all fit, the two differ only by which conversations share an engine.
-        let least = if count < 20 { 0.97 } else { 1.0 };
-        assert!(ours >= least * theirs, "{count}: {ours} against {theirs}");
+    // While all fit, the two differ only by which conversations happen to share an engine.
+    for (counts, least) in [(&[8, 12, 16][..], 0.98), (&[28], 1.1), (&[96], 1.2)] {
+        let [ours, theirs] = [&fleet(), &prefix].map(|scenario| {
+            counts.iter().map(|count| run(scenario, agents(*count)).throughput(STEADY)).sum::<f64>()
+        });
+        assert!(ours >= least * theirs, "{counts:?}: {ours} against {theirs}");
     }
 }
 

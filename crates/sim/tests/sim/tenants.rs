@@ -113,10 +113,10 @@ fn a_tenant_with_a_tighter_slo_gets_it_beside_a_flood() {
     assert!(with >= 0.97 && without < 0.7, "{with} against {without}");
 }
 
-/// Over several seeds, as one burst can decide a single run.
+/// The median of several seeds, as one burst can decide a single run.
 #[test]
 fn splitting_the_same_traffic_among_tenants_costs_under_three_percent_of_capacity() {
-    const RATE: f64 = 16.0;
+    const RATE: f64 = 16.5;
     let attainment = |count: usize, rate: f64| {
         let of_seed = |seed| {
             let trace = Trace::generate(Pattern::Chat, 2000, seed).at_rate(rate);
@@ -127,7 +127,9 @@ fn splitting_the_same_traffic_among_tenants_costs_under_three_percent_of_capacit
             let tenants: Vec<_> = (0..count).map(part).collect();
             Scenario { seed, ..scenario("mixed") }.run_tenants(&tenants).unwrap().attainment()
         };
-        (0..5).map(of_seed).sum::<f64>() / 5.0
+        let mut attainments = [0, 1, 2, 3, 4].map(of_seed);
+        attainments.sort_by(f64::total_cmp);
+        attainments[2]
     };
     let alone = attainment(1, RATE);
     assert!(alone < 0.99, "the rate must be past the fleet's capacity: {alone}");

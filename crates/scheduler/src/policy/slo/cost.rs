@@ -11,6 +11,7 @@ use std::time::Duration;
 use super::backend_plan::{BackendPlan, Stream};
 use crate::decision::CostEstimate;
 use crate::fleet::{Candidate, tighter};
+use crate::job::Job;
 use crate::model::{MICROSECOND, Work};
 use crate::policy::PoolView;
 use crate::request::Request;
@@ -27,6 +28,8 @@ pub(crate) struct Demand {
     /// For a reply that does not stream: the time that each token adds to its deadline.
     pub time_per_token: Option<f64>,
     pub expected_output: f64,
+    /// The replies that will be decoded wherever it goes: its own, and its later turns'.
+    pub turns: f64,
     /// Infinite if it sets no limit.
     pub max_output: f64,
     /// Its tenant must leave headroom for others, and its misses count for less than theirs.
@@ -55,11 +58,16 @@ impl Demand {
                 .filter(|_| !request.streams && request.endpoint.generates())
                 .map(|target| target.as_secs_f64()),
             expected_output: pool.expected_output(request),
+            turns: 1.0,
             max_output: request.max_output.map_or(f64::INFINITY, f64::from),
             is_deprioritized: queue.is_deprioritized(now, pool, request.tenant),
             displaces_flood: queue.displaces_flood(now, pool, request.tenant),
             unavoidable_risk: 1.0,
         }
+    }
+
+    pub(super) fn of(view: PoolView<'_>, job: &Job, prompt_tokens: u32) -> Self {
+        Self { turns: view.turns_decided_by(job), ..Self::new(view, &job.request, prompt_tokens) }
     }
 }
 
@@ -115,8 +123,8 @@ pub(super) fn estimate(
         let ends_well = (1.0 - tpot_risk) * (1.0 - e2e_risk(plan, demand, ttft, tpot));
         let risk = 1.0 - (1.0 - ttft_risk) * ends_well;
         let avoidable_risk = (1.0 - ends_well - demand.unavoidable_risk).max(0.0);
-        let latency =
-            ttft - uncharged + tuning.decode_latency_weight * tpot * demand.expected_output;
+        let latency = ttft - uncharged
+            + tuning.decode_latency_weight * tpot * demand.expected_output * demand.turns;
         let latency_cost = tuning.latency_weight * (latency / pool.time_scale() - affinity_bonus);
         CostEstimate {
             start,

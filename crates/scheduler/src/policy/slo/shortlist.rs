@@ -29,7 +29,7 @@ pub(super) fn select(view: PoolView<'_>, job: &Job) -> Option<Selection> {
     if eligibility.has_drawbacks {
         return None;
     }
-    let demand = Demand::new(view, request, eligibility.deployments.first()?.count.tokens);
+    let demand = Demand::of(view, job, eligibility.deployments.first()?.count.tokens);
     let mut planner = Planner::new(view);
     let choice = |candidate: Candidate| {
         let estimate = cost::estimate(&planner.plan(candidate.deployment), &candidate, demand);

@@ -38,7 +38,7 @@ impl Waiter {
         Ok(Self {
             ticket,
             tenant: request.tenant,
-            demand: Demand::new(view, request, prompt_tokens),
+            demand: Demand::of(view, job, prompt_tokens),
             candidates: candidates(now, pool, backends, request, &eligible),
             rejects: request.rejects(),
             max_risk: overload::max_risk(view, request.rejects()),
