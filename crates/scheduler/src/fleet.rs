@@ -40,6 +40,7 @@ pub(crate) use pool::Pool;
 pub use retry::Alternatives;
 pub(crate) use retry::Attempts;
 use retry::RetryBudget;
+use stall::Waiting;
 
 /// A policy's choice for one request.
 pub(crate) struct Assignment {
@@ -236,6 +237,8 @@ impl Fleet {
         let backend = &mut self.backends[deployment.backend.0];
         let (prompt_tokens, cached_tokens) = (candidate.count.tokens, candidate.overlap.tokens);
         let (tpot, tokens_per_chunk) = (request.tpot_target(), deployment.speed().tokens_per_chunk);
+        let has_slot = backend.has_free_slot(now);
+        let is_predictable = !deployment.model.unloaded && !request.endpoint.is_opaque();
         let run = Run {
             pool: request.pool,
             deployment: candidate.deployment,
@@ -253,11 +256,10 @@ impl Fleet {
                 started: now,
                 prompt_tokens,
                 expected_cached: cached_tokens,
-                is_representative: backend.has_free_slot(now)
-                    && !deployment.model.unloaded
-                    && !request.endpoint.is_opaque(),
+                is_representative: has_slot && is_predictable,
                 ..Timing::default()
             },
+            waiting: Waiting::new(now, has_slot, is_predictable),
             queued_behind: None,
             marks: Default::default(),
         };

@@ -6,6 +6,7 @@ use tailwise_core::Moment;
 
 use super::health::{Breaker, Health};
 use super::ledger::{Ledger, Run};
+use super::stall::Activity;
 use super::warm_up::WarmUp;
 use crate::id::{PoolId, Ticket};
 use crate::model::{Completion, Parallelism, Room, Slots, Speed};
@@ -71,7 +72,9 @@ pub(crate) struct Backend {
     has_answered: bool,
     /// It has sent tokens or replies since the last probe.
     had_output: bool,
-    last_output: Moment,
+    /// To this gateway.
+    pub(super) last_output: Moment,
+    pub(super) activity: Activity,
     last_served: LastServed,
     /// From its `Retry-After`.
     paused_until: Moment,
@@ -128,6 +131,7 @@ impl Backend {
         };
         let due = self.ledger.runs().filter(is_due).count() as u32;
         let is_full = has_kv_room && load.waiting > 0 && due > load.running;
+        self.activity.reported(now, load);
         self.parallelism.saw_report(now, load.running, is_full);
         self.count_outside(now, load.running.saturating_add(load.waiting));
     }
@@ -311,6 +315,7 @@ impl Backend {
     pub(super) fn first_token(&mut self, now: Moment, ticket: Ticket) {
         self.ledger.first_token(now, ticket);
         let Some(run) = self.ledger.run_mut(ticket) else { return };
+        self.activity.last_output = now;
         if !run.is_adopted {
             self.last_output = now;
         }
@@ -352,6 +357,9 @@ impl Backend {
         if advanced.has_own {
             (self.had_output, self.last_output) = (true, now);
         }
+        if advanced.has_own || advanced.concurrently > 0 {
+            self.activity.last_output = now;
+        }
         self.parallelism.saw_streaming(now, advanced.concurrently);
     }
 
@@ -391,6 +399,7 @@ impl Backend {
     pub(super) fn served(&mut self, now: Moment, run: &Run) {
         let first_token = run.timing.first_token.unwrap_or(run.timing.started);
         self.last_served = LastServed { first_token, ended: now };
+        self.activity.served(now, run.timing.started);
         if run.is_adopted {
             return;
         }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use tailwise_core::Moment;
 
 use super::Charge;
+use super::stall::Waiting;
 use crate::id::{PoolId, Ticket};
 use crate::model::{DecodePeriod, MICROSECOND, NANOSECOND, Timing, Work};
 use crate::request::Progress;
@@ -35,6 +36,7 @@ pub(super) struct Run {
     pub pace: Option<f64>,
     pub charge: Charge,
     pub timing: Timing,
+    pub waiting: Waiting,
     /// It seems to have queued in the engine, which then ran this many requests.
     pub queued_behind: Option<u32>,
     pub marks: Marks,
@@ -203,6 +205,10 @@ impl Ledger {
 
     pub(super) fn runs(&self) -> impl Iterator<Item = &Run> {
         self.runs.values()
+    }
+
+    pub(super) fn run(&self, ticket: Ticket) -> Option<&Run> {
+        self.runs.get(&ticket)
     }
 
     pub(super) fn run_mut(&mut self, ticket: Ticket) -> Option<&mut Run> {
