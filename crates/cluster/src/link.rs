@@ -1,10 +1,12 @@
 //! The connection to Redis, and the loop that calls it.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use redis::{AsyncConnectionConfig, ErrorKind, Msg, PushInfo, RedisResult};
+use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use crate::ledger::{Call, Outcome, Reply};
@@ -19,11 +21,39 @@ const BUSY_PERIOD: Duration = Duration::from_millis(25);
 const PERIOD_PER_RUN: Duration = Duration::from_micros(50);
 /// A new connection takes several round trips.
 const CONNECT_TIMEOUTS: u32 = 4;
+/// The most messages that may wait for the host. More are dropped, and the next [`News::Running`]
+/// makes up for them.
+const MAX_UNHEARD: usize = 1024;
 
 pub(crate) async fn stay_connected(cluster: Arc<Cluster>, host: Arc<dyn Host>) {
+    let (inbox, messages) = mpsc::channel(MAX_UNHEARD);
+    tokio::join!(keep_syncing(&cluster, &host, &inbox), pass_on_news(&cluster, &*host, messages));
+}
+
+/// The connection's task does not do this itself. It would not yield while messages keep coming, so
+/// a host that is slower than its peers would hold up Redis's replies, and the runtime's timers.
+async fn pass_on_news(cluster: &Cluster, host: &dyn Host, mut messages: mpsc::Receiver<Msg>) {
+    let mut batch = Vec::new();
+    while messages.recv_many(&mut batch, MAX_UNHEARD).await > 0 {
+        let mut by_peer = BTreeMap::<_, Vec<_>>::new();
+        for message in batch.drain(..) {
+            if let Some((peer, news)) = news::read(message.get_payload_bytes(), cluster.id) {
+                by_peer.entry(peer).or_default().extend(news);
+            }
+        }
+        let frees_a_place = by_peer.values().flatten().any(|item| matches!(item, News::Ended(..)));
+        by_peer.into_iter().for_each(|(peer, news)| host.hear(peer, news));
+        if frees_a_place && !cluster.ledger.lock().wanted.is_empty() {
+            cluster.has_work.notify_one();
+        }
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn keep_syncing(cluster: &Arc<Cluster>, host: &Arc<dyn Host>, inbox: &mpsc::Sender<Msg>) {
     let mut is_reported = false;
     loop {
-        let Err(error) = sync_until_failure(&cluster, &host, &mut is_reported).await;
+        let Err(error) = sync_until_failure(cluster, host, inbox, &mut is_reported).await;
         *cluster.connection.lock() = None;
         let outcome = {
             let mut ledger = cluster.ledger.lock();
@@ -31,7 +61,7 @@ pub(crate) async fn stay_connected(cluster: Arc<Cluster>, host: Arc<dyn Host>) {
             let call = ledger.call(cluster.id);
             ledger.failed(call)
         };
-        conclude(&cluster, &*host, outcome);
+        conclude(cluster, &**host, outcome);
         if !std::mem::replace(&mut is_reported, true) {
             let (cause, replicas) =
                 (tailwise_config::explain_tls(&error), cluster.status().replicas);
@@ -49,9 +79,10 @@ pub(crate) async fn stay_connected(cluster: Arc<Cluster>, host: Arc<dyn Host>) {
 async fn sync_until_failure(
     cluster: &Arc<Cluster>,
     host: &Arc<dyn Host>,
+    inbox: &mpsc::Sender<Msg>,
     is_reported: &mut bool,
 ) -> RedisResult<Infallible> {
-    let script = connect(cluster, host).await?;
+    let script = connect(cluster, inbox.clone()).await?;
     let (mut next_report, mut has_runs) = (Instant::now(), false);
     let mut last_report = next_report;
     loop {
@@ -94,20 +125,12 @@ async fn sync_until_failure(
 }
 
 /// Returns the script's hash.
-async fn connect(cluster: &Arc<Cluster>, host: &Arc<dyn Host>) -> RedisResult<String> {
+async fn connect(cluster: &Cluster, inbox: mpsc::Sender<Msg>) -> RedisResult<String> {
     let client = cluster.settings.lock().redis.clone();
     let connect_timeout = cluster.timeout() * CONNECT_TIMEOUTS;
-    let (listener, host) = (cluster.clone(), host.clone());
     let on_push = move |push: PushInfo| {
-        let message = Msg::from_push_info(push);
-        if let Some((peer, news)) =
-            message.and_then(|message| news::read(message.get_payload_bytes(), listener.id))
-        {
-            let frees_a_place = news.iter().any(|item| matches!(item, News::Ended(..)));
-            host.hear(peer, news);
-            if frees_a_place && !listener.ledger.lock().wanted.is_empty() {
-                listener.has_work.notify_one();
-            }
+        if let Some(message) = Msg::from_push_info(push) {
+            let _ = inbox.try_send(message);
         }
         Ok::<(), Infallible>(())
     };
@@ -162,25 +185,11 @@ fn conclude(cluster: &Arc<Cluster>, host: &dyn Host, outcome: Outcome) {
 impl Cluster {
     /// Checks that Redis allows everything that a replica will ask of it.
     pub async fn check(settings: &tailwise_config::Cluster) -> Result<(), String> {
-        struct Nobody;
-
-        impl Host for Nobody {
-            fn hear(&self, _: u64, _: Vec<News>) {}
-
-            fn running(&self) -> Vec<(u64, u32)> {
-                Vec::new()
-            }
-
-            fn allow(&self, _: crate::Resource, _: u32) -> Option<u32> {
-                None
-            }
-        }
-
-        let (cluster, host): (_, Arc<dyn Host>) = (Self::new(settings.clone()), Arc::new(Nobody));
+        let (cluster, (inbox, _)) = (Self::new(settings.clone()), mpsc::channel(1));
         cluster.ledger.lock().is_leaving = true;
         let call = cluster.ledger.lock().call(cluster.id);
         let tried = async {
-            send(&cluster, &connect(&cluster, &host).await?, &call, Some(Vec::new())).await
+            send(&cluster, &connect(&cluster, inbox).await?, &call, Some(Vec::new())).await
         };
         let result = tried.await.map(drop).map_err(|error| tailwise_config::explain_tls(&error));
         *cluster.connection.lock() = None;

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use tailwise_cluster::{End, News, Start};
-use tailwise_core::{OnOverload, Slo};
+use tailwise_core::{Moment, OnOverload, Slo};
 use tailwise_prompt::{Block, Prompt};
-use tailwise_scheduler::{Ending, Progress, Request, Scope, Served, TenantId, Ticket};
+use tailwise_scheduler::{Ending, Progress, Request, Scheduler, Scope, Served, TenantId, Ticket};
 use tokio::time::Instant;
 
+use crate::fleet::Directory;
 use crate::router::State;
 use crate::{Router, StoredResponse};
 
@@ -27,10 +28,19 @@ impl Peer {
     }
 
     pub fn hear(&mut self, router: &Router, news: Vec<News>) {
+        /// Each event has the queues planned again. More than this are a backlog, which would only
+        /// grow that way, so they get one plan together.
+        const MAX_PLANS: usize = 8;
+
         self.heard_at = Instant::now();
-        for item in news {
-            self.take(router, item);
-        }
+        let is_backlog = news.len() > MAX_PLANS;
+        router.with(|State { scheduler, directory, .. }, now| {
+            let take_all = |scheduler: &mut Scheduler| {
+                news.into_iter()
+                    .for_each(|item| self.take(router, scheduler, directory, now, item));
+            };
+            if is_backlog { scheduler.reconfigure(now, take_all) } else { take_all(scheduler) }
+        });
     }
 
     /// Returns whether it was silent.
@@ -38,28 +48,36 @@ impl Peer {
         let is_silent = self.heard_at.elapsed() > MAX_SILENCE;
         if is_silent {
             for (_, (ticket, _)) in self.attempts.drain() {
-                finish(router, ticket, End::Failed);
+                router.with(|state, now| finish(&mut state.scheduler, now, ticket, End::Failed));
             }
         }
         is_silent
     }
 
-    fn take(&mut self, router: &Router, news: News) {
+    fn take(
+        &mut self,
+        router: &Router,
+        scheduler: &mut Scheduler,
+        directory: &Directory,
+        now: Moment,
+        news: News,
+    ) {
         match news {
             News::Started(attempt, start) => {
                 if self.attempts.len() < MAX_ATTEMPTS && !self.attempts.contains_key(&attempt) {
-                    self.attempts.extend(adopt(router, start).map(|adopted| (attempt, adopted)));
+                    let adopted = adopt(scheduler, directory, now, start);
+                    self.attempts.extend(adopted.map(|adopted| (attempt, adopted)));
                 }
             }
             News::FirstToken(attempt) => {
                 if let Some((ticket, progress)) = self.attempts.get(&attempt) {
                     progress.set(progress.get().max(1));
-                    router.with(|state, now| state.scheduler.first_token(now, *ticket));
+                    scheduler.first_token(now, *ticket);
                 }
             }
             News::Ended(attempt, end) => {
                 if let Some((ticket, _)) = self.attempts.remove(&attempt) {
-                    finish(router, ticket, end);
+                    finish(scheduler, now, ticket, end);
                 }
             }
             // The full list makes good any news that was lost.
@@ -68,7 +86,7 @@ impl Peer {
                 self.attempts.retain(|attempt, (ticket, progress)| {
                     match chunks.get(attempt) {
                         Some(chunks) => progress.set(*chunks),
-                        None => finish(router, *ticket, End::Failed),
+                        None => finish(scheduler, now, *ticket, End::Failed),
                     }
                     chunks.contains_key(attempt)
                 });
@@ -82,41 +100,43 @@ impl Peer {
 }
 
 /// `None` if its model or its backend is not known here.
-fn adopt(router: &Router, start: Start) -> Option<(Ticket, Progress)> {
+fn adopt(
+    scheduler: &mut Scheduler,
+    directory: &Directory,
+    now: Moment,
+    start: Start,
+) -> Option<(Ticket, Progress)> {
     let mut prompt = Prompt::from_hashes(start.prompt_tokens.max(1), 1, []);
     prompt.blocks = start.blocks.into_iter().map(|(hash, end)| Block { hash, end }).collect();
     (prompt.preamble_blocks, prompt.inputs) = (start.preamble_blocks, start.inputs);
     let (endpoint, progress) = (start.endpoint.parse().ok()?, Progress::default());
-    let ticket = router.with(|State { scheduler, directory, .. }, now| {
-        let (backend, server) = directory.server(start.backend)?;
-        let (pool, slo) = server.pools.iter().find_map(|pool| {
-            let (model, slo) = directory.pools.get(pool)?;
-            (**model == start.model).then_some((*pool, *slo))
-        })?;
-        let request = Request {
-            pool,
-            tenant: TenantId(start.tenant),
-            slo: Slo { tpot: start.tpot, ..slo },
-            on_overload: OnOverload::Defer,
-            arrived: now,
-            endpoint,
-            prompt: prompt.into(),
-            max_output: start.max_output,
-            allows_truncation: false,
-            choices: start.choices,
-            streams: start.streams,
-            session: start.session,
-            progress: progress.clone(),
-            scope: Scope::default(),
-        };
-        scheduler.adopt(now, request, backend, start.charge)
-    });
-    Some((ticket?, progress))
+    let (backend, server) = directory.server(start.backend)?;
+    let (pool, slo) = server.pools.iter().find_map(|pool| {
+        let (model, slo) = directory.pools.get(pool)?;
+        (**model == start.model).then_some((*pool, *slo))
+    })?;
+    let request = Request {
+        pool,
+        tenant: TenantId(start.tenant),
+        slo: Slo { tpot: start.tpot, ..slo },
+        on_overload: OnOverload::Defer,
+        arrived: now,
+        endpoint,
+        prompt: prompt.into(),
+        max_output: start.max_output,
+        allows_truncation: false,
+        choices: start.choices,
+        streams: start.streams,
+        session: start.session,
+        progress: progress.clone(),
+        scope: Scope::default(),
+    };
+    Some((scheduler.adopt(now, request, backend, start.charge)?, progress))
 }
 
 /// A failure is not held against the backend, since each replica judges health from its own
 /// attempts.
-fn finish(router: &Router, ticket: Ticket, end: End) {
+fn finish(scheduler: &mut Scheduler, now: Moment, ticket: Ticket, end: End) {
     let ending = match end {
         End::Served { prompt_tokens, cached_tokens, output_tokens, decode_time } => {
             Ending::Served(Served { prompt_tokens, cached_tokens, output_tokens, decode_time })
@@ -124,5 +144,5 @@ fn finish(router: &Router, ticket: Ticket, end: End) {
         End::Abandoned => Ending::Abandoned,
         End::Failed => Ending::Unused,
     };
-    router.with(|state, now| state.scheduler.finish(now, ticket, ending));
+    scheduler.finish(now, ticket, ending);
 }
