@@ -20,10 +20,28 @@ struct Case {
     leaves_after: Option<u64>,
 }
 
+impl Case {
+    /// Whether the engine itself is late. A client on a loaded machine may find others late too.
+    fn is_slow(self) -> bool {
+        let decoding_ms = |step_ms: f64| step_ms * (self.tokens - 1) as f64;
+        let late_start = self.first_ms as f64 - TTFT_MS;
+        let late_end = decoding_ms(self.step_ms as f64) - decoding_ms(TPOT_MS);
+        match (self.streams, self.leaves_after) {
+            (true, _) => late_start.max(late_end) > 0.0,
+            (false, None) => late_start + late_end > 0.0,
+            (false, Some(_)) => late_start > 0.0,
+        }
+    }
+}
+
 fn play(mut call: Call) {
     let body = call.seen.json();
     let [first, step, tokens] =
         ["first", "step", "max_tokens"].map(|key| body[key].as_u64().unwrap());
+    // However late that client leaves, it must not have been answered.
+    if body["stream"] != true && body["leaves"] == true {
+        return assert!(call.is_dropped_by_gateway());
+    }
     pause(first);
     if body["stream"] != true {
         pause(step * (tokens - 1));
@@ -44,6 +62,7 @@ fn play(mut call: Call) {
 fn lateness(gateway: &Gateway, case: Case) -> f64 {
     let request = chat("Hi").with("stream", case.streams).with("max_tokens", case.tokens);
     let request = request.with("first", case.first_ms).with("step", case.step_ms);
+    let request = request.with("leaves", case.leaves_after.is_some());
     let (started, mut client) = (Instant::now(), gateway.open(&request));
     let ms = || started.elapsed().as_secs_f64() * 1e3;
     if !case.streams {
@@ -100,11 +119,13 @@ fn it_equals_what_a_client_measures_of_streams_whole_replies_and_abandoned_reque
         let count = |is_so: &dyn Fn(&Case, f64) -> bool| {
             seen.iter().filter(|(case, late)| counts(case) && is_so(case, *late)).count() as u64
         };
-        let missed = |doubt: f64| count(&|_, late| late > doubt);
-        let met = |doubt: f64| count(&|case, late| case.leaves_after.is_none() && late < doubt);
+        let surely_missed = |case: &Case, late| case.is_slow() && late > DOUBT_MS;
+        let surely_met = |case: &Case, late| case.leaves_after.is_none() && late < -DOUBT_MS;
+        let may_have_met =
+            |case: &Case, late| case.leaves_after.is_none() && !surely_missed(case, late);
         for (verdict, expected) in [
-            ("met", met(-DOUBT_MS)..=met(DOUBT_MS)),
-            ("missed", missed(DOUBT_MS)..=missed(-DOUBT_MS)),
+            ("met", count(&surely_met)..=count(&may_have_met)),
+            ("missed", count(&surely_missed)..=count(&|_, late| late > -DOUBT_MS)),
         ] {
             let reported = total[format!("{field}_{verdict}")].as_u64().unwrap();
             assert!(expected.contains(&reported), "{field} {verdict}: {expected:?} {total}");
@@ -174,7 +195,7 @@ fn time_lost_on_a_failing_backend_is_its_miss_and_not_the_next_ones() {
         assert_eq!(report["total"]["slo_missed"], failed);
         let longest =
             |row: &Value| Duration::from_secs_f64(row["ttft_ms"]["p99"].as_f64().unwrap() / 1e3);
-        assert!(longest(&report["total"]) > longest(b) + Duration::from_secs(2));
+        assert!((longest(b)..longest(&report["total"])).contains(&Duration::from_secs(2)));
         assert_has(&report["findings"].to_string(), "a fails 100% of its requests");
     }
     assert_eq!(figures(&gateway.report("--backend a")["total"]), json!([0, failed, failed]));

@@ -66,11 +66,14 @@ fn a_journal_and_a_bench_result_are_enough_to_size_and_to_forecast() {
     let gateway = Setup { flags: "", ..Setup::new(&[], &config) }.start();
     let sandbox = &gateway.sandbox;
     assert_has(&sandbox.run("plan what-if", 1), "needs 50 recorded requests");
-    let flags =
-        "--concurrency 1,4 --requests 30 --repeats 1 --warm-up 0 --input 200..900 --output 12";
-    sandbox.run(&format!("bench --url http://{} {flags}", gateway.api), 0);
+    let flags = "--concurrency 1,4 --requests 30 --repeats 1 --warm-up 0 --input 200..900";
+    // A loaded gateway would get a shorter reply in one read, and record a TPOT of zero.
+    sandbox.run(&format!("bench --url http://{} {flags} --output 64", gateway.api), 0);
     sandbox.run(
-        &format!("bench --url new=http://{} {flags} --out new.json", fleet.engines[1].address()),
+        &format!(
+            "bench --url new=http://{} {flags} --output 12 --out new.json",
+            fleet.engines[1].address()
+        ),
         0,
     );
     gateway.records(60);

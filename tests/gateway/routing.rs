@@ -27,7 +27,8 @@ fn slots_are_never_exceeded_and_never_idle_under_a_backlog() {
     for policy in ["slo", "prefix", "least-requests", "round-robin"] {
         // llama.cpp reports two slots.
         let mocks = [Mock::new("a", Face::LlamaCpp), Mock::new("b", Face::Generic)];
-        let flags = &format!("--policy {policy} --slo ttft=10m,tpot=off");
+        // `slo` may wait for a backend that has seemed quicker, for a time that the target bounds.
+        let flags = &format!("--policy {policy} --slo ttft=1s,tpot=off");
         let gateway = Setup { flags, ..Setup::new(&mocks, "backends.b.slots = 1") }.start();
         let gate = Gate::on(&mocks);
         let clients: Vec<_> =
