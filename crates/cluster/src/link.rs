@@ -196,3 +196,52 @@ impl Cluster {
         result
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use parking_lot::Mutex;
+    use redis::{PushKind, Value};
+
+    use super::*;
+    use crate::Resource;
+
+    /// Each call's peer, and the runs that its news names.
+    #[derive(Default)]
+    struct Heard(Mutex<Vec<(u64, Vec<u64>)>>);
+
+    impl Host for Heard {
+        fn hear(&self, peer: u64, news: Vec<News>) {
+            let run = |item| if let News::FirstToken(run) = item { Some(run) } else { None };
+            self.0.lock().push((peer, news.into_iter().filter_map(run).collect()));
+        }
+
+        fn running(&self) -> Vec<(u64, u32)> {
+            Vec::new()
+        }
+
+        fn allow(&self, _: Resource, _: u32) -> Option<u32> {
+            None
+        }
+    }
+
+    #[tokio::test]
+    async fn a_backlog_reaches_the_host_in_order_and_in_one_call_for_each_peer() {
+        let cluster = Cluster::new(tailwise_config::Cluster {
+            redis: redis::Client::open("redis://never.invalid").unwrap(),
+            namespace: String::new(),
+            timeout: Duration::ZERO,
+        });
+        let (inbox, messages) = mpsc::channel(MAX_UNHEARD);
+        for (run, sender) in [1, 2, cluster.id, 1, 2, 1].into_iter().enumerate() {
+            let mut unsent = news::Unsent::default();
+            unsent.push(&News::FirstToken(run as u64));
+            let data = [Vec::new(), unsent.take_message(sender).unwrap()].map(Value::BulkString);
+            let push = PushInfo { kind: PushKind::Message, data: data.into() };
+            inbox.try_send(Msg::from_push_info(push).unwrap()).unwrap();
+        }
+        drop(inbox);
+        let heard = Heard::default();
+        pass_on_news(&cluster, &heard, messages).await;
+        assert_eq!(heard.0.into_inner(), [(1, vec![0, 3, 5]), (2, vec![1, 4])]);
+    }
+}
