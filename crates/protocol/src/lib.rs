@@ -10,6 +10,7 @@ mod event;
 mod form;
 mod json;
 mod members;
+mod packed;
 mod pattern;
 mod reply;
 mod request;

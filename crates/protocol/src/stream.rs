@@ -9,6 +9,7 @@ use tailwise_core::{Endpoint, FinishReason, Gaps, Moment};
 
 use crate::event::Event;
 use crate::json::Json;
+use crate::packed::PackedText;
 use crate::pattern::Pattern;
 use crate::splice::Splices;
 use crate::{EngineError, Seam, Transcript, Usage, json, sse};
@@ -55,8 +56,7 @@ pub struct StreamObserver {
     chunks_of_finished: u32,
     /// The tokens that shared a chunk with an earlier choice's.
     packed_tokens: u32,
-    /// The words that shared a chunk with an earlier word.
-    packed_words: u32,
+    text: PackedText,
     pub first_token: Option<Moment>,
     pub last_token: Moment,
     empty_tokens: Option<EmptyTokens>,
@@ -102,7 +102,7 @@ impl StreamObserver {
             finished_choices: 0,
             chunks_of_finished: 0,
             packed_tokens: 0,
-            packed_words: 0,
+            text: PackedText::default(),
             first_token: None,
             last_token: Moment::ORIGIN,
             empty_tokens: None,
@@ -197,10 +197,9 @@ impl StreamObserver {
         self.chunks.saturating_add(empty).saturating_add(self.packed_tokens)
     }
 
-    /// For a stream without usage. An engine may put several tokens in a chunk, and no token spans
-    /// two words.
+    /// For a stream without usage, whose chunks may each have several tokens.
     pub fn least_tokens(&self) -> u32 {
-        self.token_chunks().saturating_add(self.packed_words)
+        self.text.least_tokens(self.token_chunks())
     }
 
     /// How many of the `tokens` of all choices are the longest one's. It is the one that spans the
@@ -352,8 +351,7 @@ impl StreamObserver {
     }
 
     fn count_output(&mut self, now: Moment, text: &[u8]) {
-        let words = text.split(|byte| *byte == b' ').filter(|word| !word.is_empty());
-        self.packed_words = self.packed_words.saturating_add(words.skip(1).count() as u32);
+        self.text.add(text);
         match self.first_token {
             Some(_) => self.gaps.record(now.since(self.last_token)),
             None => self.first_token = Some(now),

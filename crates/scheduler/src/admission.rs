@@ -25,6 +25,7 @@ use crate::fleet::{Backend, Fleet, Pool};
 use crate::id::PoolId;
 use crate::settings::Settings;
 pub(crate) use conversation::ConversationId;
+pub(crate) use residents::Neighbours;
 pub(crate) use working_set::{Admission, Release, WorkingSet};
 
 /// All that a working set reads: its pool, at one moment.

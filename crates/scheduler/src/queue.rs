@@ -121,7 +121,7 @@ impl Queues {
         fleet: &Fleet,
         entry: Entry,
         tenant_limit: Option<u32>,
-        held_of_tenant: impl Fn() -> usize,
+        held_of_tenant: u32,
         gateway_limit: usize,
     ) -> Option<Overflow> {
         let own = self[entry.pool].tenant(entry.tenant)?;
@@ -129,7 +129,7 @@ impl Queues {
             self[pool].retry_after(fleet.pool(pool), fleet.backends(), queue)
         };
         if let Some(limit) =
-            tenant_limit.filter(|limit| own.len() + held_of_tenant() > *limit as usize)
+            tenant_limit.filter(|limit| own.len() + held_of_tenant as usize > *limit as usize)
         {
             let refusal =
                 Refusal::TenantQueueFull { limit, retry_after: retry_after(entry.pool, own) };

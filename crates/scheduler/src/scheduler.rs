@@ -85,8 +85,10 @@ impl Scheduler {
         match self.tenants.arrive(now, claim, request, expected_tokens, give_up_at) {
             Ok(share) => {
                 self.queues[request.pool].enrol(request.tenant, share);
-                if claim.has_slot() {
-                    self.admit(now, ticket);
+                self.open_turn(now, ticket);
+                self.hold_if_needed(now, ticket);
+                if self.jobs.get(&ticket).is_some_and(|job| job.claim.has_slot()) {
+                    self.route(now, ticket);
                 }
             }
             Err(refusal) => self.refuse(ticket, refusal),
@@ -226,7 +228,7 @@ impl Scheduler {
     fn enforce_queue_limits(&mut self, now: Moment, ticket: Ticket) {
         let Some(entry) = self.jobs.get(&ticket).and_then(Job::entry) else { return };
         let tenant_limit = self.tenants.rules(entry.tenant).max_pool_queue();
-        let held = || self.working_sets[entry.pool.0].held_of(entry.tenant);
+        let held = self.tenants.held(entry.tenant);
         let room = self.settings.max_queue.saturating_sub(self.held_in_all());
         let overflow = self.queues.overflow(&self.fleet, entry, tenant_limit, held, room);
         let Some(overflow) = overflow else { return };
@@ -243,7 +245,7 @@ impl Scheduler {
             && let Some(job) = self.jobs.get_mut(&ticket)
         {
             self.tenants.admit(now, &mut job.claim);
-            self.admit(now, ticket);
+            self.route(now, ticket);
         }
     }
 

@@ -33,6 +33,8 @@ pub(crate) struct Claim {
     waits_until: Option<Moment>,
     /// Its tenant's queue is full, so it waits only for news from other gateways.
     awaits_handover: bool,
+    /// It is held for KV memory, and meanwhile neither has a slot nor waits for one.
+    is_held: bool,
     /// Its client has had the whole reply.
     is_closing: bool,
     pub reserved_tokens: f64,
@@ -49,6 +51,7 @@ impl Claim {
             waiting_since: None,
             waits_until: None,
             awaits_handover: false,
+            is_held: false,
             is_closing: false,
             reserved_tokens: 0.0,
             used_tokens: 0.0,
@@ -61,6 +64,10 @@ impl Claim {
 
     pub fn is_waiting(&self) -> bool {
         self.waits_until.is_some()
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.is_held
     }
 
     /// How long it has waited, or did wait, for a slot.
@@ -149,6 +156,15 @@ impl Tenants {
         let least = if request.allows_truncation { 0 } else { request.prompt.least.in_all };
         claim.reserved_tokens = account.reserve(now, least, expected)?;
         let share = account.rules.share;
+        self.seek_slot(now, claim, give_up_at);
+        self.note_charge(claim.tenant, 1.0, claim.reserved_tokens);
+        Ok(share)
+    }
+
+    /// Gives a claim a free slot, or makes it wait for one until `give_up_at`.
+    pub fn seek_slot(&mut self, now: Moment, claim: &mut Claim, give_up_at: Moment) {
+        self.stop_waiting(claim);
+        let Some(account) = self.accounts.get_mut(&claim.tenant) else { return };
         if account.has_free_slot() {
             account.take_slot(now);
             claim.admitted = Some(now);
@@ -156,8 +172,22 @@ impl Tenants {
             claim.waiting_since = Some(now);
             self.wait(claim, give_up_at);
         }
-        self.note_charge(claim.tenant, 1.0, claim.reserved_tokens);
-        Ok(share)
+    }
+
+    /// Takes back a claim's slot, or its position among those that wait, until it seeks one again.
+    pub fn hold(&mut self, claim: &mut Claim) {
+        self.stop_waiting(claim);
+        let Some(account) = self.accounts.get_mut(&claim.tenant) else { return };
+        if claim.admitted.take().is_some() {
+            account.return_unused_slot();
+        }
+        (claim.is_held, claim.waiting_since) = (true, None);
+        account.held += 1;
+    }
+
+    /// How many of the tenant's requests are held.
+    pub fn held(&self, id: TenantId) -> u32 {
+        self.accounts.get(&id).map_or(0, |account| account.held)
     }
 
     /// Opens the claim of another gateway's request, which counts towards the rate limits but takes
@@ -261,7 +291,13 @@ impl Tenants {
         is_needed
     }
 
+    /// Ends a wait for a slot, or a hold.
     pub fn stop_waiting(&mut self, claim: &mut Claim) {
+        if std::mem::take(&mut claim.is_held)
+            && let Some(account) = self.accounts.get_mut(&claim.tenant)
+        {
+            account.held -= 1;
+        }
         let Some(until) = claim.waits_until.take() else { return };
         self.expiries.remove(&(until, claim.ticket));
         if let Some(account) = self.accounts.get_mut(&claim.tenant) {

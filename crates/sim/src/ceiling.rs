@@ -1,4 +1,4 @@
-//! The rate that no router could beat on a fleet: a fluid estimate.
+//! The rate that no router could beat on a fleet, with the calls in their order: a fluid estimate.
 //!
 //! Requests come evenly, each batch is as full as slots, KV memory and the TPOT target allow, one
 //! cache has the size of the whole fleet's, and the costliest requests that the SLO lets miss are
@@ -23,9 +23,23 @@ pub fn ceiling(fleet: &[Profile], slo: Slo, trace: &Trace) -> Option<f64> {
     Some(offered / shortest_time(&costs, fleet.len())).filter(|rate| rate.is_finite())
 }
 
+/// Whether the calls evict so much that later ones need that another order could beat the ceiling,
+/// as when agents' turns are held.
+pub(crate) fn depends_on_order(fleet: &[Profile], trace: &Trace) -> bool {
+    /// Evictions that multiply the prefill by less than this leave little for an order to gain.
+    const MAX_EXCESS: f64 = 1.5;
+    let prefilled = |hits: Vec<u32>| -> f64 {
+        trace.calls.iter().zip(hits).map(|(call, hit)| f64::from(call.input_tokens - hit)).sum()
+    };
+    prefilled(ideal_hits(fleet, trace)) > MAX_EXCESS * prefilled(hits_in(u64::MAX, trace))
+}
+
 /// For each call, the tokens that one LRU cache of the whole fleet's size would have.
 pub(crate) fn ideal_hits(fleet: &[Profile], trace: &Trace) -> Vec<u32> {
-    let tokens: u64 = fleet.iter().map(|profile| u64::from(profile.kv_tokens)).sum();
+    hits_in(fleet.iter().map(|profile| u64::from(profile.kv_tokens)).sum(), trace)
+}
+
+fn hits_in(tokens: u64, trace: &Trace) -> Vec<u32> {
     let blocks = (tokens / u64::from(trace.block_tokens.max(1))) as usize;
     let mut cache = LruCache::unbounded();
     let hit = |call: &Call| {
@@ -85,4 +99,24 @@ fn shortest_time(costs: &[Vec<f64>], engines: usize) -> f64 {
         }
     }
     bound
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn conversations_that_evict_each_other_have_no_ceiling_in_their_order() {
+        let call = |nth: u64| Call {
+            at: Duration::ZERO,
+            input_tokens: 10_000,
+            output_tokens: 10,
+            block_ids: vec![nth % 5],
+        };
+        let trace = Trace { block_tokens: 10_000, calls: (0..50).map(call).collect() };
+        let on = |kv_tokens| depends_on_order(&[Profile { kv_tokens, ..Profile::ALL[1] }], &trace);
+        assert_eq!([40_000, 50_000].map(on), [true, false]);
+    }
 }

@@ -3,6 +3,7 @@
 use tailwise_core::Moment;
 
 use super::fingerprint::Fingerprint;
+use super::habits::Kind;
 use crate::id::TenantId;
 use crate::request::Request;
 
@@ -30,13 +31,14 @@ pub(super) struct Conversation {
     pub last_end: Moment,
     /// Those that have started since it was last held.
     pub turns: u32,
+    pub kind: Kind,
     /// A moving average of whether a turn came soon after the reply to the one before.
     pub return_rate: f64,
 }
 
 impl Conversation {
     /// One that has had no turn yet.
-    pub fn new(now: Moment, request: &Request, return_rate: f64) -> Self {
+    pub fn new(now: Moment, request: &Request, kind: Kind, return_rate: f64) -> Self {
         Self {
             tenant: request.tenant,
             weight: 1.0,
@@ -50,6 +52,7 @@ impl Conversation {
             last_start: now,
             last_end: now,
             turns: 0,
+            kind,
             return_rate,
         }
     }
@@ -76,7 +79,7 @@ impl Conversation {
     }
 
     pub fn note_return(&mut self, was_soon: bool) {
-        /// In turns: one slow tool does not make an agent a person, and two quick turns make one.
+        /// In turns: one slow tool does not make an agent a person.
         const WINDOW: f64 = 3.0;
         self.return_rate += (f64::from(was_soon) - self.return_rate) / WINDOW;
     }

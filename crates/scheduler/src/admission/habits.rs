@@ -2,14 +2,28 @@
 
 use std::time::Duration;
 
+use foldhash::fast::FixedState;
+use lru::LruCache;
+
 use super::PoolState;
 use crate::fleet::Deployment;
+use crate::id::TenantId;
 use crate::model::{Work, moving_average};
+
+/// Bounds the memory taken by a pool's habits.
+const MAX_KINDS: usize = 4096;
+
+/// New conversations that are expected to behave alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Kind {
+    pub tenant: TenantId,
+    /// The first turn has tools, or a session's name that no other conversation has.
+    pub looks_like_agent: bool,
+}
 
 #[derive(Debug)]
 pub(super) struct Habits {
-    /// For conversations without a session's name, and with one.
-    first_turns: [FirstTurns; 2],
+    first_turns: LruCache<Kind, FirstTurns, FixedState>,
     /// A moving average of the time from the start of an agent's turn to its next; zero at first.
     pub turn_time: Duration,
     /// A decaying maximum of agents' pauses, in seconds.
@@ -23,39 +37,51 @@ struct FirstTurns {
     followed: f64,
 }
 
+impl FirstTurns {
+    /// Until a few have ended, a conversation is taken for what it looks like.
+    fn prior(kind: Kind) -> Self {
+        const TURNS: f64 = 4.0;
+        Self { ended: TURNS, followed: if kind.looks_like_agent { TURNS } else { 0.0 } }
+    }
+}
+
 impl Default for Habits {
     fn default() -> Self {
-        /// Until about this many have ended, a client that names its session is presumed to go on
-        /// with it, and any other is not.
-        const PRIOR_TURNS: f64 = 4.0;
-        let prior = |followed| FirstTurns { ended: PRIOR_TURNS, followed };
-        Self {
-            first_turns: [0.0, PRIOR_TURNS].map(prior),
-            turn_time: Duration::ZERO,
-            long_pause: None,
-        }
+        let first_turns = LruCache::unbounded_with_hasher(FixedState::default());
+        Self { first_turns, turn_time: Duration::ZERO, long_pause: None }
     }
 }
 
 impl Habits {
-    /// What is presumed of a new conversation, from how often a second turn soon follows a first.
-    pub fn return_rate_of_new(&self, is_named: bool) -> f64 {
-        /// A crowd's first turns end before any is followed, and a few of the conversations that go
-        /// on make most of the turns. So that share counts for this many times as much.
+    /// What is presumed of a new conversation, from how often a second turn has soon followed a first
+    /// one of its kind.
+    pub fn return_rate_of_new(&self, kind: Kind) -> f64 {
+        /// A crowd of agents end their first turns before any is followed, so for those that look
+        /// like agents the share counts for this many times as much.
         const WEIGHT: f64 = 2.0;
-        let FirstTurns { ended, followed } = self.first_turns[usize::from(is_named)];
-        (WEIGHT * followed / ended).min(1.0)
+        /// From this rate, one quick turn makes an agent.
+        const LEAST: f64 = 0.3;
+
+        let known = self.first_turns.peek(&kind).copied();
+        let FirstTurns { ended, followed } = known.unwrap_or(FirstTurns::prior(kind));
+        let weight = if kind.looks_like_agent { WEIGHT } else { 1.0 };
+        (weight * followed / ended).clamp(LEAST, 1.0)
     }
 
-    pub fn first_turn_ended(&mut self, is_named: bool) {
+    pub fn first_turn_ended(&mut self, kind: Kind) {
         /// The counts span about 32 conversations.
         const KEPT: f64 = 1.0 - 1.0 / 32.0;
-        let turns = &mut self.first_turns[usize::from(is_named)];
+        let turns = self.first_turns.get_or_insert_mut(kind, || FirstTurns::prior(kind));
         *turns = FirstTurns { ended: turns.ended * KEPT + 1.0, followed: turns.followed * KEPT };
+        if self.first_turns.len() > MAX_KINDS {
+            self.first_turns.pop_lru();
+        }
     }
 
-    pub fn first_turn_followed(&mut self, is_named: bool) {
-        self.first_turns[usize::from(is_named)].followed += 1.0;
+    pub fn first_turn_followed(&mut self, kind: Kind) {
+        if let Some(turns) = self.first_turns.get_mut(&kind) {
+            turns.followed += 1.0;
+        }
     }
 
     /// An agent has come back after a `pause` in seconds, `turn_time` after its last turn started.

@@ -3,7 +3,7 @@
 use super::PoolState;
 use super::conversation::{Conversation, ConversationId};
 use super::registry::Registry;
-use super::residents::Residents;
+use super::residents::{Neighbours, Residents};
 use super::shares::Shares;
 use crate::fleet::{Attempts, eligible_among};
 use crate::request::Request;
@@ -94,9 +94,8 @@ impl Places {
             return false;
         }
         let shares = self.shares();
-        let could_go = |it: &&Conversation| {
-            !self.at(place).any(|other| shares.outweighs(other.tenant, it.tenant))
-        };
+        let most = self.at(place).map(|it| shares.less_one(it.tenant)).fold(0.0, f64::max);
+        let could_go = |it: &&Conversation| shares.of_tenant(it.tenant) > most;
         let lead = self.at(place).filter(could_go).map(|other| own.service() - other.service());
         could_go(&own) && lead.sum::<f64>() >= 0.0
     }
@@ -107,8 +106,15 @@ impl Places {
 
     /// Frees the places of those that have been idle for over `max_pause` seconds, and takes note of
     /// the memory that other requests have held for the last `elapsed` seconds.
-    pub fn update(&mut self, state: PoolState<'_>, max_pause: f64, elapsed: f64) {
-        for place in 0..self.residents.len() {
+    pub fn update(
+        &mut self,
+        state: PoolState<'_>,
+        neighbours: &[Neighbours],
+        max_pause: f64,
+        elapsed: f64,
+    ) {
+        for (place, neighbours) in neighbours.iter().enumerate().take(self.residents.len()) {
+            self.residents[place].neighbours = *neighbours;
             let has_gone = |id: &ConversationId| {
                 self.conversations[*id].pause(state.now).is_some_and(|pause| pause > max_pause)
             };
@@ -122,6 +128,10 @@ impl Places {
             let others = (used - own.sum::<f64>()).max(0.0);
             self.residents[place].note_others(others, elapsed / state.pool.recent_window());
         }
+    }
+
+    pub fn tokens_at(&self, place: usize) -> f64 {
+        self.residents.get(place).map_or(0.0, Residents::tokens)
     }
 
     pub fn is_unused(&self) -> bool {

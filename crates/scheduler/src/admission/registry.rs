@@ -40,6 +40,10 @@ impl Registry {
         Some(Match { id: *by_text.or_else(by_name)?, has_same_text: by_text.is_some() })
     }
 
+    pub fn knows(&self, session: u64) -> bool {
+        self.by_key.contains_key(&session)
+    }
+
     /// `None` if there is no room, as the conversations that could be forgotten are still in use.
     pub fn insert(&mut self, conversation: Conversation) -> Option<ConversationId> {
         /// Bounds the search, which seldom takes a second step.

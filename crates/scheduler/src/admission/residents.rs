@@ -11,11 +11,23 @@ pub(super) struct Residents {
     tokens: f64,
     /// A moving average of the tokens that the backend's other requests hold.
     other_tokens: f64,
+    pub neighbours: Neighbours,
+}
+
+/// The residents that the same backend has under other model names.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Neighbours {
+    pub pools: u32,
+    pub tokens: f64,
 }
 
 impl Residents {
     pub fn members(&self) -> &[ConversationId] {
         &self.members
+    }
+
+    pub fn tokens(&self) -> f64 {
+        self.tokens
     }
 
     /// Adds a conversation, or takes note of its new turn.
@@ -37,9 +49,9 @@ impl Residents {
 
     /// The tokens that are free in a memory of `size`; negative if it overflows.
     pub fn room(&self, size: f64) -> f64 {
-        /// However much other traffic there is, agents may keep this share of the memory.
-        const MIN_SHARE: f64 = 0.5;
-        (size - self.other_tokens).max(size * MIN_SHARE) - self.tokens
+        // However much other traffic there is, these may keep half the memory, or an even share.
+        let least = size / f64::from(self.neighbours.pools.max(1) + 1);
+        (size - self.other_tokens.max(self.neighbours.tokens)).max(least) - self.tokens
     }
 
     /// The tokens that one more conversation would add.

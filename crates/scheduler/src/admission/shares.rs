@@ -39,13 +39,13 @@ impl Shares {
     /// The tenant that owes a place to a conversation without one: it would still have the larger
     /// share after the exchange.
     pub fn debtor_of(&self, new: &Conversation) -> Option<TenantId> {
-        let own = self.usage(new.tenant).total + f64::from(new.tokens) / new.weight;
+        let own = self.of_tenant(new.tenant) + f64::from(new.tokens) / new.weight;
         self.heaviest.filter(|(_, left)| own <= *left).map(|(tenant, _)| tenant)
     }
 
-    /// Whether tenant `one` should give up a place before `other` does.
-    pub fn outweighs(&self, one: TenantId, other: TenantId) -> bool {
-        self.usage(other).total <= self.less_one(one)
+    /// A tenant's tokens, over its weight.
+    pub fn of_tenant(&self, tenant: TenantId) -> f64 {
+        self.usage(tenant).total
     }
 
     fn usage(&self, tenant: TenantId) -> Usage {
@@ -53,7 +53,7 @@ impl Shares {
     }
 
     /// A tenant's usage without one mean conversation.
-    fn less_one(&self, tenant: TenantId) -> f64 {
+    pub fn less_one(&self, tenant: TenantId) -> f64 {
         let Usage { total, conversations } = self.usage(tenant);
         total - total / conversations.max(1.0)
     }

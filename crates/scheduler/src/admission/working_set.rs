@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use tailwise_core::{Moment, Priority};
+use tailwise_core::{Moment, Policy, Priority};
 
 use super::PoolState;
 use super::conversation::{Conversation, ConversationId};
 use super::fingerprint::Fingerprint;
-use super::habits::{Habits, quick_pause};
+use super::habits::{Habits, Kind, quick_pause};
 use super::places::{Places, Vacancy};
 use super::registry::Match;
+use super::residents::Neighbours;
 use super::shares::Shares;
-use crate::id::{TenantId, Ticket};
+use crate::id::Ticket;
 use crate::request::Request;
 use crate::tenant::Share;
 
@@ -64,8 +65,12 @@ impl WorkingSet {
             self.note_return(state, found);
             found.id
         } else {
-            let return_rate = self.habits.return_rate_of_new(request.session.is_some());
-            self.places.conversations.insert(Conversation::new(now, request, return_rate))?
+            let has_own_name =
+                request.session.is_some_and(|it| !self.places.conversations.knows(it));
+            let looks_like_agent = has_own_name || request.prompt.has_tools();
+            let kind = Kind { tenant: request.tenant, looks_like_agent };
+            let new = Conversation::new(now, request, kind, self.habits.return_rate_of_new(kind));
+            self.places.conversations.insert(new)?
         };
         let reply = pool.expected_output(request) as u32;
         self.places.conversations.update(id, fingerprint, tokens.saturating_add(reply));
@@ -140,7 +145,7 @@ impl WorkingSet {
         } else {
             conversation.ended_turns = conversation.ended_turns.saturating_add(1);
             if conversation.ended_turns == 1 {
-                self.habits.first_turn_ended(conversation.session.is_some());
+                self.habits.first_turn_ended(conversation.kind);
             }
         }
     }
@@ -160,7 +165,7 @@ impl WorkingSet {
             self.habits.agent_returned(pause, state.now.since(conversation.last_start));
         }
         if follows_soon && conversation.ended_turns == 1 {
-            self.habits.first_turn_followed(conversation.session.is_some());
+            self.habits.first_turn_followed(conversation.kind);
         }
         conversation.note_return(follows_soon);
     }
@@ -172,30 +177,29 @@ impl WorkingSet {
     pub fn review<'r>(
         &mut self,
         state: PoolState<'_>,
+        neighbours: &[Neighbours],
         request_of: impl Fn(Ticket) -> Option<&'r Request>,
     ) -> Vec<(Ticket, Release)> {
         /// Only so many of the oldest turns look for free room, which bounds the cost of a review.
         const MAX_PLACED: usize = 64;
 
         let elapsed = state.now.seconds_after(std::mem::replace(&mut self.last_review, state.now));
-        if !self.places.is_unused() {
-            self.places.update(state, self.habits.max_pause(state), elapsed);
-        }
+        self.places.update(state, neighbours, self.habits.max_pause(state), elapsed);
         if self.held.is_empty() {
             return Vec::new();
         }
         let (mut released, mut shares) = (Vec::new(), self.places.shares());
+        let is_off = state.settings.max_hold.is_zero() || state.pool.rules.policy != Policy::Slo;
         let due = self.count_due(state, shares.residents());
         for (nth, ((since, ticket), id)) in self.held.clone().into_iter().enumerate() {
             let Some(request) = request_of(ticket) else { continue };
             let conversation = &mut self.places.conversations[id];
             if conversation.ended_turns == 0 {
-                conversation.return_rate =
-                    self.habits.return_rate_of_new(request.session.is_some());
+                conversation.return_rate = self.habits.return_rate_of_new(conversation.kind);
             }
             let is_overdue = state.now.since(request.arrived.max(since)) >= state.settings.max_hold;
             let goes = match conversation.place {
-                _ if !conversation.gains_by_holding() => true,
+                _ if is_off || !conversation.gains_by_holding() => true,
                 Some(place) => is_overdue || !self.places.overflows(state, place),
                 None if nth < MAX_PLACED || shares.debtor_of(conversation).is_some() => {
                     self.find_place(state, id, request, &shares, nth < due)
@@ -216,13 +220,14 @@ impl WorkingSet {
         self.held.len()
     }
 
-    pub fn held_of(&self, tenant: TenantId) -> usize {
-        self.held.values().filter(|id| self.places.conversations[**id].tenant == tenant).count()
+    /// No conversation has ever had a place, and so none is held.
+    pub fn is_unused(&self) -> bool {
+        self.places.is_unused()
     }
 
-    pub fn is_held(&self, ticket: Ticket, id: ConversationId) -> bool {
-        let since = self.places.conversations[id].held_since;
-        since.is_some_and(|since| self.held.contains_key(&(since, ticket)))
+    /// The memory that conversations take on the deployment with this index.
+    pub fn resident_tokens(&self, deployment: usize) -> f64 {
+        self.places.tokens_at(deployment)
     }
 
     /// Returns whether a conversation without a place may go ahead. One that may not, but `is_due`,

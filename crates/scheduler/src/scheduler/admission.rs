@@ -3,16 +3,16 @@
 use tailwise_core::{Moment, Policy};
 
 use super::Scheduler;
-use crate::admission::{Admission, PoolState, Release};
+use crate::admission::{Admission, Neighbours, PoolState, Release};
 use crate::decision::Refusal;
+use crate::fleet::Deployment;
 use crate::id::{PoolId, Ticket};
 use crate::job::Job;
 
 impl Scheduler {
     /// Whether a request waits for its conversation to get a place. That can take minutes.
     pub fn is_held(&self, ticket: Ticket) -> bool {
-        let conversation = self.jobs.get(&ticket).and_then(|job| job.conversation);
-        conversation.is_some_and(|(pool, id)| self.working_sets[pool.0].is_held(ticket, id))
+        self.jobs.get(&ticket).is_some_and(|job| job.claim.is_held())
     }
 
     /// How many of the pool's [queued](Self::queued) requests are held.
@@ -20,29 +20,13 @@ impl Scheduler {
         self.working_sets[pool.0].held()
     }
 
-    /// Enters a request that has just got its tenant slot in its conversation, and routes it unless
-    /// it is held.
-    pub(super) fn admit(&mut self, now: Moment, ticket: Ticket) {
-        self.open_turn(now, ticket);
-        let may_be_held = self.jobs.get(&ticket).is_some_and(|job| self.may_be_held(job));
-        if may_be_held
-            && let Some(Job { request, conversation: Some((pool, id)), .. }) =
-                self.jobs.get(&ticket)
-        {
-            let state = PoolState::new(now, &self.settings, &self.fleet, *pool);
-            if self.working_sets[pool.0].admit(state, ticket, *id, request) == Admission::Held {
-                return;
-            }
-        }
-        self.route(now, ticket);
+    pub(super) fn held_in_all(&self) -> usize {
+        self.fleet.pool_ids().map(|pool| self.held(pool)).sum()
     }
 
+    /// Enters a new request in its conversation, if it has one.
     pub(super) fn open_turn(&mut self, now: Moment, ticket: Ticket) {
-        let Some(Job { request, conversation: conversation @ None, .. }) =
-            self.jobs.get_mut(&ticket)
-        else {
-            return;
-        };
+        let Some(Job { request, conversation, .. }) = self.jobs.get_mut(&ticket) else { return };
         let state = PoolState::new(now, &self.settings, &self.fleet, request.pool);
         if state.pool.rules.policy == Policy::Slo
             && request.endpoint.generates()
@@ -54,37 +38,68 @@ impl Scheduler {
         }
     }
 
+    /// Holds a turn that has just been opened, if it must wait for a place. It then takes none of its
+    /// tenant's slots, or the conversations that have places could not go on.
+    pub(super) fn hold_if_needed(&mut self, now: Moment, ticket: Ticket) {
+        let may_be_held = self.jobs.get(&ticket).is_some_and(|job| self.may_be_held(job));
+        if may_be_held
+            && let Some(Job { request, claim, conversation: Some((pool, id)), .. }) =
+                self.jobs.get_mut(&ticket)
+        {
+            let state = PoolState::new(now, &self.settings, &self.fleet, *pool);
+            if self.working_sets[pool.0].admit(state, ticket, *id, request) == Admission::Held {
+                self.tenants.hold(claim);
+            }
+        }
+    }
+
     /// Routes or refuses the held turns whose time has come.
     pub(super) fn review_working_set(&mut self, now: Moment, pool: PoolId) {
+        if self.working_sets[pool.0].is_unused() {
+            return;
+        }
+        let deployments = self.fleet.pool(pool).deployments.iter();
+        let neighbours: Vec<_> = deployments.map(|it| self.neighbours(pool, it)).collect();
         let state = PoolState::new(now, &self.settings, &self.fleet, pool);
         let request_of = |ticket| Some(&self.jobs.get(&ticket)?.request);
-        for (ticket, release) in self.working_sets[pool.0].review(state, request_of) {
+        for (ticket, release) in self.working_sets[pool.0].review(state, &neighbours, request_of) {
+            let Some(job) = self.jobs.get_mut(&ticket) else { continue };
             if release == Release::TimedOut {
+                self.tenants.stop_waiting(&mut job.claim);
                 self.refuse(ticket, Refusal::HoldTimeout);
                 continue;
             }
-            if let Some(job) = self.jobs.get_mut(&ticket) {
-                // The time that it was held counts as time in the queue, up to half of the limit.
-                let limit = self.settings.queue_timeout;
-                job.queued_until = Some((job.request.arrived + limit).max(now + limit / 2));
+            // The time that it was held counts as time in the queue, up to half of the limit.
+            let limit = self.settings.queue_timeout;
+            let give_up_at = (job.request.arrived + limit).max(now + limit / 2);
+            job.queued_until = Some(give_up_at);
+            self.tenants.seek_slot(now, &mut job.claim, give_up_at);
+            if job.claim.has_slot() {
+                self.route(now, ticket);
             }
-            self.route(now, ticket);
         }
     }
 
     /// Held turns count towards the limits on queues, and may take half of each.
     fn may_be_held(&self, Job { request, conversation, .. }: &Job) -> bool {
-        let tenant_limit = self.tenants.rules(request.tenant).max_pool_queue();
-        let own = || self.working_sets[request.pool.0].held_of(request.tenant);
+        let own_limit = self.tenants.rules(request.tenant).max_queue;
         conversation.is_some()
             && !request.rejects()
-            && !self.is_reconfiguring
             && !self.settings.max_hold.is_zero()
             && self.held_in_all() < self.settings.max_queue / 2
-            && tenant_limit.is_none_or(|limit| own() < limit as usize / 2)
+            && own_limit.is_none_or(|limit| self.tenants.held(request.tenant) < limit / 2)
     }
 
-    pub(super) fn held_in_all(&self) -> usize {
-        self.fleet.pool_ids().map(|pool| self.held(pool)).sum()
+    /// The residents that a deployment's backend has under other model names.
+    fn neighbours(&self, own: PoolId, deployment: &Deployment) -> Neighbours {
+        let others = self.fleet.backend(deployment.backend).pools.iter().filter(|it| **it != own);
+        let tokens = others.filter_map(|&pool| {
+            let place = self.fleet.pool(pool).index_of(deployment.backend)?;
+            Some(self.working_sets[pool.0].resident_tokens(place)).filter(|tokens| *tokens > 0.0)
+        });
+        tokens.fold(Neighbours::default(), |sum, tokens| Neighbours {
+            pools: sum.pools + 1,
+            tokens: sum.tokens + tokens,
+        })
     }
 }

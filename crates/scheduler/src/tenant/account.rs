@@ -67,6 +67,8 @@ pub(super) struct Account {
     pub claims: u32,
     /// The requests that wait for a slot.
     pub waiting: BTreeSet<Ticket>,
+    /// Its turns that are held for KV memory. They take room in its queue.
+    pub held: u32,
     /// Slots whose clients have had the whole reply, and may already have sent their next request.
     pub closing: u32,
     /// How many slots other gateways leave to this one. It applies only while requests wait.
@@ -147,7 +149,7 @@ impl Account {
     /// A slot that is closing adds a place in the queue, for its client's next request. So does
     /// one held elsewhere, as the news of its end comes late.
     pub fn has_queue_room(&self) -> bool {
-        self.waiting.len()
+        self.waiting.len() + (self.held as usize)
             < self.rules.max_queue.unwrap_or(u32::MAX) as usize
                 + self.closing as usize
                 + self.held_elsewhere as usize

@@ -13,10 +13,12 @@ const MEMORY: u32 = 100_000;
 /// Two of these fit.
 const LONG: u32 = 40_000;
 
+fn engine() -> ServedModel {
+    ServedModel { cache: CacheSize::Tokens(MEMORY), kv_tokens: Some(MEMORY), ..model() }
+}
+
 fn one_engine() -> Fleet {
-    let model =
-        ServedModel { cache: CacheSize::Tokens(MEMORY), kv_tokens: Some(MEMORY), ..model() };
-    Fleet::of(rules(Policy::Slo), vec![(Capacity::default(), model)])
+    Fleet::of(rules(Policy::Slo), vec![(Capacity::default(), engine())])
 }
 
 /// Its first `shared` tokens are those of every other session.
@@ -185,4 +187,54 @@ fn two_names_for_one_engine_share_its_memory() {
     });
     fleet.pass(10.0);
     assert_eq!(tickets.map(|ticket| fleet.backend(ticket)), [Some(0), Some(0), None, None]);
+}
+
+#[test]
+fn agents_under_two_names_for_one_engine_share_its_places() {
+    let mut fleet = one_engine();
+    let other = fleet.scheduler.add_pool(rules(Policy::Slo));
+    let models = vec![(fleet.pool, engine()), (other, engine())];
+    fleet.scheduler.describe(fleet.now, BackendId(0), Capacity::default(), models);
+    let are_held =
+        [(fleet.pool, 1), (other, 2), (fleet.pool, 3), (other, 4)].map(|(pool, session)| {
+            let request = Request { pool, ..turn_sharing(&mut fleet, session, LONG, 0) };
+            let ticket = fleet.submit(request);
+            fleet.pass(0.3);
+            fleet.scheduler.is_held(ticket)
+        });
+    assert_eq!(are_held, [false, false, true, true]);
+}
+
+#[test]
+fn a_held_turn_takes_none_of_its_tenants_slots() {
+    let mut fleet = full();
+    let rules = TenantRules { max_concurrency: Some(1), ..TenantRules::default() };
+    fleet.scheduler.set_tenant(fleet.now, TenantId::NONE, rules);
+    let third = take_turn(&mut fleet, 3).unwrap();
+    assert_eq!(take_turn(&mut fleet, 1), None);
+    let running = fleet.send(10);
+    fleet.pass(31.0);
+    assert_eq!((fleet.scheduler.is_held(third), fleet.decision(third)), (false, None));
+    fleet.finish(running);
+    assert_eq!(fleet.backend(third), Some(0));
+}
+
+#[test]
+fn a_long_prompt_that_does_not_begin_like_an_agents_is_not_held() {
+    let mut fleet = full();
+    send_turn(&mut fleet, 1);
+    for session in [None, Some(1)] {
+        let request = Request { session, ..fleet.request(LONG) };
+        let ticket = fleet.submit(request);
+        assert!(!fleet.scheduler.is_held(ticket), "{session:?}");
+    }
+}
+
+#[test]
+fn turning_holding_off_lets_the_held_turns_go() {
+    let mut fleet = full();
+    let third = take_turn(&mut fleet, 3).unwrap();
+    fleet.scheduler.set_settings(Settings { max_hold: Duration::ZERO, ..SETTINGS });
+    fleet.pass(0.5);
+    assert_eq!(fleet.backend(third), Some(0));
 }

@@ -13,7 +13,7 @@ use tailwise_core::{OnOverload, Policy, Record, Slo};
 use tailwise_workload::Recording;
 
 use super::{Fitted, Fleet, SUPPORTED_SHARE, sweep};
-use crate::ceiling;
+use crate::ceiling::{ceiling, depends_on_order};
 use candidate::{Beyond, Candidate, Candidates};
 use replay::{Replay, is_refused};
 
@@ -193,7 +193,7 @@ impl Forecast {
         // A replay that ends with work undone can come out slightly over a steady state's ceiling.
         self.ceiling = self
             .capacity
-            .filter(|capacity| *capacity > 0.0)
+            .filter(|capacity| *capacity > 0.0 && !depends_on_order(&hopeful.fleet, &replay.trace))
             .and_then(|capacity| Some(ceiling(&hopeful.fleet, slo, &replay.trace)?.max(capacity)));
 
         let run = |beyond| replay.records(&scenario(beyond), self.rate, false);

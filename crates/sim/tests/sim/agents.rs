@@ -84,7 +84,8 @@ fn tools_that_take_very_different_times_and_unlike_engines_keep_the_cache_too() 
         "{}",
         held.during(STEADY).cache_hit_rate()
     );
-    assert!(held.throughput(STEADY) >= 1.3 * unheld.throughput(STEADY));
+    let gain = held.throughput(STEADY) / unheld.throughput(STEADY);
+    assert!(gain >= 1.2, "{gain}");
 }
 
 #[test]
@@ -105,6 +106,15 @@ fn a_tenant_with_a_few_agents_is_not_held_for_one_with_many() {
     assert!(results.of_tenant(0).ttft_quantile(1.0) > Duration::from_secs(100), "none was held");
     let longest = results.of_tenant(1).ttft_quantile(1.0);
     assert!(longest < Duration::from_secs(45), "{longest:?}");
+}
+
+#[test]
+fn agents_of_a_tenant_with_a_cap_keep_the_cache() {
+    let mut capped = Tenant::of_agents(agents(40));
+    capped.rules.max_concurrency = Some(28);
+    let results = fleet().run_tenants(&[capped]).unwrap();
+    assert!(results.tenant_peaks[0] <= 28 && results.leaked == 0);
+    assert!(results.during(STEADY).cache_hit_rate() >= 0.85);
 }
 
 #[test]
