@@ -122,9 +122,16 @@ impl Deployment {
 
     /// How many tokens of conversations it can keep cached, unless that is only presumed.
     pub fn memory(&self, backends: &[Backend]) -> Option<f64> {
+        /// llama.cpp also keeps prompts in 8 GiB of host memory, which is this many tokens of an 8B
+        /// model. Hits there raise the size that is learnt, so a larger cache is found step by step.
+        const BEYOND_SLOTS: f64 = 65_536.0;
+
         match self.model.cache {
             CacheSize::Tokens(0) => None,
             CacheSize::PRESUMED if self.model.kv_tokens.is_none() => None,
+            CacheSize::Tokens(stated) if self.model.kv_tokens.is_none() => {
+                Some(self.real_size(stated) + BEYOND_SLOTS)
+            }
             CacheSize::Tokens(stated) => Some(self.real_size(stated)),
             CacheSize::PerSlot => {
                 let slots = backends[self.backend.0].parallelism.slots()?;

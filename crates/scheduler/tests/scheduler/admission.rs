@@ -238,3 +238,13 @@ fn turning_holding_off_lets_the_held_turns_go() {
     fleet.pass(0.5);
     assert_eq!(fleet.backend(third), Some(0));
 }
+
+#[test]
+fn an_engine_with_slots_gets_places_for_its_cache_in_host_memory_too() {
+    let mut fleet = Fleet::of(
+        rules(Policy::Slo),
+        vec![(slots(2), ServedModel { kv_tokens: None, ..engine() })],
+    );
+    let tickets = [1, 2, 3, 4].map(|session| send_turn(&mut fleet, session));
+    assert_eq!(tickets.map(|ticket| fleet.scheduler.is_held(ticket)), [false, false, false, true]);
+}

@@ -31,7 +31,9 @@ impl Waiter {
         let mut eligible =
             eligible_among(all, now, pool, backends, request, &job.attempts)?.deployments;
         let has_memory = |eligible: &Eligible| view.has_memory_for(job, eligible.deployment);
-        if eligible.iter().any(has_memory) {
+        // A backend whose memory is unknown always has room, which is no reason to send it everything.
+        let is_known = |it: &&Eligible| pool.deployments[it.deployment].memory(backends).is_some();
+        if eligible.iter().filter(is_known).any(has_memory) {
             eligible.retain(has_memory);
         }
         let prompt_tokens = eligible.first().map_or(0, |first| first.count.tokens);
