@@ -75,7 +75,9 @@ impl fmt::Display for NeedsToken {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let flags = Flags { data_dir: args.data_dir.clone(), ..Flags::default() };
     let config = args.config.map(|path| Config::load(&path, &flags)).transpose();
-    let config = config.context("--url and --data-dir do without the config and its secrets")?;
+    let config = config.map_err(|error| {
+        anyhow!("{error}\nTo do without the config and its secrets, give --url and --data-dir.")
+    })?;
     let admin = config.as_ref().map(|config| &config.admin);
     let url = match (args.url, admin) {
         (Some(url), _) => url.to_string(),

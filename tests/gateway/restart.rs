@@ -96,6 +96,58 @@ fn the_old_process_finishes_its_stream_and_answers_an_idle_connection_once_more(
 }
 
 #[test]
+fn a_backend_is_not_drained_while_an_older_process_streams_from_it() {
+    let mocks = Mock::fleet(["a"]);
+    let (gateway, gate) = (Gateway::over(&mocks, ""), Gate::on(&mocks));
+    let (mut running, mut call) = (gateway.open(&stream("Hi")), gate.next());
+    call.begin(&token("one"));
+    gateway.upgrade();
+    gateway.upgrade();
+    let drained = gateway.call_admin(&Request::post("/api/backends/a/drain", "")).json();
+    assert_eq!(json!([drained["state"], drained["in_flight"]]), json!(["draining", 1]));
+    call.finish();
+    running.finish().served_by();
+    wait_until("it is drained", || gateway.admin_json("/api/backends/a")["state"] == "drained");
+}
+
+#[test]
+fn older_processes_close_their_idle_connections_once_their_rules_are_out_of_date() {
+    for change in ["drain", "revocation", "revocation with the upgrade"] {
+        let mocks = Mock::fleet(["a"]);
+        let gateway = Gateway::over(&mocks, "tenants.t.keys = ['k']");
+        let mut idle = gateway.open(&chat("Hi").key("k"));
+        idle.finish().served_by();
+        let gate = Gate::on(&mocks);
+        let (mut running, mut call) = (gateway.open(&stream("Hi").key("k")), gate.next());
+        call.begin(&token("one"));
+        let revoked = config_for(&mocks, "tenants.t.keys = ['new']");
+        if change == "revocation with the upgrade" {
+            gateway.sandbox.write("tailwise.toml", &revoked);
+        }
+        gateway.upgrade();
+        gateway.upgrade();
+        match change {
+            "drain" => _ = gateway.call_admin(&Request::post("/api/backends/a/drain", "")),
+            "revocation" => gateway.reload(&revoked),
+            // The old process may have noticed the file in time, and then has the same rules.
+            _ if gateway.process.output().contains("config reloaded") => continue,
+            _ => {}
+        }
+        assert!(idle.is_dropped_by_server(), "{change}");
+        call.finish();
+        running.finish().served_by();
+    }
+}
+
+#[test]
+fn the_upgrade_command_names_what_is_wrong_with_the_config_first() {
+    let sandbox = Sandbox::new();
+    sandbox.write("tailwise.toml", "no_such_key = 1");
+    let output = sandbox.run("admin upgrade --config tailwise.toml", 1);
+    assert!(output.find("no_such_key").unwrap() < output.find("--url").unwrap(), "{output}");
+}
+
+#[test]
 fn an_http2_connection_is_sent_away_and_its_stream_finishes() {
     let mocks = Mock::fleet(["a"]);
     let (mut gateway, gate) = (Gateway::over(&mocks, ""), Gate::on(&mocks));

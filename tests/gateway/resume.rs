@@ -211,6 +211,10 @@ fn what_a_prefill_cannot_stand_for_still_ends_in_the_error_event() {
         gateway.call(&request).error_event();
         assert_eq!(mocks[0].posts().len() + mocks[1].posts().len(), sent + 1, "{}", request.body);
     }
+    wait_until("each is logged", || gateway.process.output().matches("not_resumed=").count() == 17);
+    for why in ["resume = false", "from a prefill", "more than plain text", "a stop string"] {
+        assert_has(&gateway.process.output(), why);
+    }
     // The same break is resumed when nothing stands in the way.
     let tools = json!([{"type": "function", "function": {"name": "f"}}]);
     let gate = Gate::on(&mocks);
@@ -358,6 +362,7 @@ fn what_is_kept_for_resuming_is_counted_and_never_refuses_a_request() {
     let (mut client, call) = streams.pop().unwrap();
     call.hang_up();
     client.finish().error_event();
+    assert_has(&gateway.process.wait_for("stream failed"), "limits.max_buffered");
     let (mut client, call) = streams.remove(0);
     call.hang_up();
     gate.next().ok();
@@ -383,4 +388,58 @@ fn an_emulated_engine_that_crashes_leaves_the_same_text_and_usage_as_one_that_do
     assert_eq!(gateway.column("resumes", 2), json!([1, 0]));
     let rows = gateway.report("--by backend")["groups"].clone();
     assert_eq!([&rows[0]["requests"], &rows[1]["failed_over"]], [2, 1]);
+}
+
+#[test]
+fn the_engine_that_resumes_counts_the_text_or_else_each_word_is_a_token() {
+    for (face, field) in [(Face::Vllm, "prompt"), (Face::LlamaCpp, "content")] {
+        let mocks = ["a", "b"].map(|name| Mock::new(name, face));
+        let (gateway, gate) = (Gateway::over(&mocks, ""), Gate::on(&mocks));
+        let request = with_usage(stream("Hi")).with("max_tokens", 10).with("min_tokens", 10);
+        for (counted, delivered) in [(7, 7), (0, 3), (500, 3), (10, 10)] {
+            let count = json!({"tokens": vec![1; counted]});
+            mocks.iter().for_each(|mock| mock.page("/tokenize", 200, &count));
+            let (mut client, mut call) =
+                begin(&gateway, &gate, &request, &says("x", &["龍 鳳 麒"]));
+            call.send("data: {\"error\":{\"message\":\"Failed to parse input at pos 9\"}}\n\n");
+            if delivered == 10 {
+                assert_eq!(one_reply(&client.finish()).1["choices"][0]["finish_reason"], "length");
+                continue;
+            }
+            let call = gate.next();
+            let sent = call.seen.json();
+            assert_eq!([&sent["max_tokens"], &sent["min_tokens"]], [10 - delivered; 2]);
+            let seen = mocks.iter().find(|mock| mock.name == call.backend).unwrap().seen();
+            let asked = seen.iter().rfind(|seen| seen.path() == "/tokenize").unwrap();
+            assert_eq!(asked.json()[field], "龍 鳳 麒");
+            call.replay(&(token("麟") + &ends("x", 9 + delivered, 3)));
+            let usage = &one_reply(&client.finish()).1["usage"];
+            assert_eq!([&usage["prompt_tokens"], &usage["completion_tokens"]], [9, delivered + 3]);
+        }
+        assert_eq!(gateway.column("output_tokens", 4), json!([10, 6, 6, 10]));
+        assert!(gate.is_empty());
+        gateway.wait_for_metric("backend_in_flight", 0);
+    }
+}
+
+#[test]
+fn a_tenant_that_fills_its_share_of_memory_leaves_another_its_resume() {
+    let mocks = ["a", "b"].map(|name| Mock::new(name, Face::Vllm));
+    let config = "limits = { max_body = '1MB', max_buffered = '2MB' }
+        tenants.big = { keys = ['b'], max_concurrency = 1 }
+        tenants.small.keys = ['s']";
+    let (gateway, gate) = (Gateway::over(&mocks, config), Gate::on(&mocks));
+    let padded = |bytes| stream("Hi").with("padding", "x".repeat(bytes));
+    let _running = (gateway.open(&padded(200_000).key("b")), gate.next());
+    let queue = |nth| {
+        let client = gateway.open(&padded(200_000).key("b"));
+        gateway.wait_for_metric("tenant_queued_requests", nth);
+        client
+    };
+    let _queued: Vec<_> = (1..=4).map(queue).collect();
+    assert!(gateway.metric("buffered_bytes") > 1e6);
+    let (mut client, call) = begin(&gateway, &gate, &padded(50_000).key("s"), &token("one"));
+    mocks.iter().for_each(|mock| mock.answer(Call::ok));
+    call.hang_up();
+    assert_eq!(one_reply(&client.finish()).0, "oneHi");
 }

@@ -32,10 +32,11 @@ fn a_frozen_backend_keeps_its_requests_while_it_is_alone_and_then_loses_them() {
     gateway.reload(&config_for(&mocks, CONFIG));
     assert_eq!([whole.0.finish().served_by(), waiting.0.finish().served_by()], ["b", "b"]);
     assert_eq!(begun.0.finish().body, [&token("one"), &token("Hi"), FINISH, DONE].concat());
-    assert_eq!(unresumable.0.finish().error_event()["code"], "backend_timeout");
-    assert!(
-        [whole, waiting, begun, unresumable].iter().all(|(_, call)| call.is_dropped_by_gateway())
-    );
+    assert!([whole, waiting, begun].iter().all(|(_, call)| call.is_dropped_by_gateway()));
+    // It has nowhere to go, and its engine had only paused.
+    pause(1000);
+    unresumable.1.finish();
+    assert_eq!(unresumable.0.finish().served_by(), "a");
 }
 
 #[test]
@@ -84,4 +85,38 @@ fn a_backend_that_shuts_down_and_falls_silent_loses_its_streams() {
     rest.ok();
     client.finish().served_by();
     assert_has(&gateway.process.wait_for("stream resumed"), "stopped answering");
+}
+
+#[test]
+fn a_stream_outlasts_a_pause_if_no_other_engine_takes_a_prefill() {
+    let mocks = [Mock::new("a", Face::Vllm), Mock::new("g", Face::Generic)];
+    let (gateway, gate) = (Gateway::over(&mocks[..1], ""), Gate::on(&mocks));
+    let (mut client, mut call) = (gateway.open(&stream("Hi")), gate.next());
+    call.begin(&token("one"));
+    client.read_until("one");
+    // Only a request that waits for its first token can move, which shows when `a` is frozen.
+    let _waiting = (gateway.open(&stream("Hi")), gate.next());
+    gateway.reload(&config_for(&mocks, ""));
+    mocks[0].page("/health", 503, "");
+    assert_eq!(gate.next().backend, "g");
+    pause(1000);
+    call.finish();
+    assert_eq!(client.finish().served_by(), "a");
+}
+
+#[test]
+fn a_backend_that_is_ejected_and_silent_loses_its_streams() {
+    let mocks = ["a", "b"].map(|name| Mock::new(name, Face::Vllm));
+    let (gateway, gate) = (Gateway::over(&mocks[..1], ""), Gate::on(&mocks[..1]));
+    let (mut client, mut call) = (gateway.open(&stream("Hi")), gate.next());
+    call.begin(&token("one"));
+    client.read_until("one");
+    mocks[0].answer(|call| call.replay(DONE));
+    wait_until("it is ejected", || {
+        gateway.call(&stream("Hi"));
+        gateway.admin_json("/api/backends/a")["state"] == "ejected"
+    });
+    gateway.reload(&config_for(&mocks, ""));
+    assert_eq!(client.finish().body, [&token("one"), &token("Hi"), FINISH, DONE].concat());
+    assert_has(&gateway.process.wait_for("stream resumed"), "is ejected");
 }

@@ -71,6 +71,19 @@ def test_requests_go_on_when_an_engine_dies(pool, start_engine, start_gateway):
     assert [chat(gateway.client, stream=True).backend for _ in range(3)] == ["ollama"] * 3
 
 
+def kill_in_mid_stream(doomed, api, request):
+    """The gateway takes turns between two backends. Returns the reply's chunks."""
+    for _ in range(2):
+        raw = api.with_raw_response.create(model=MODEL, temperature=0, **request)
+        stream = raw.parse()
+        if doomed.url.endswith(raw.headers["x-tailwise-backend"]):
+            break
+        stream.close()
+    chunks = [next(stream) for _ in range(5)]
+    doomed.kill()
+    return [*chunks, *stream]
+
+
 @pytest.mark.parametrize("prompt", [{"messages": user(STORY)}, {"prompt": OPENING}], ids=min)
 def test_a_second_llamacpp_finishes_the_same_reply(prompt, pool, start_engine, start_gateway):
     def api_of(client):
@@ -82,18 +95,26 @@ def test_a_second_llamacpp_finishes_the_same_reply(prompt, pool, start_engine, s
     request = prompt | {"max_tokens": 32, "stream": True, "stream_options": {"include_usage": True}}
     unbroken = generate(api_of(survivor.client), **request)
 
-    for _ in backends:
-        raw = api_of(gateway.client).with_raw_response.create(model=MODEL, temperature=0, **request)
-        stream = raw.parse()
-        if doomed.url.endswith(raw.headers["x-tailwise-backend"]):
-            break
-        stream.close()
-    chunks = [next(stream) for _ in range(5)]
-    doomed.kill()
-    chunks += stream
-
+    chunks = kill_in_mid_stream(doomed, api_of(gateway.client), request)
     assert gateway.metric("tailwise_broken_streams_total", 'result="resumed"') == 1
     assert "".join(text_of(it) for chunk in chunks for it in chunk.choices) == unbroken.text
     assert len({chunk.id for chunk in chunks}) == 1
     usage = chunks[-1].usage
     assert (usage.prompt_tokens, usage.completion_tokens) == (unbroken.usage.prompt_tokens, 32)
+
+
+def test_a_resumed_reply_keeps_its_limit_when_a_character_takes_several_tokens(
+    pool, start_engine, start_gateway
+):
+    doomed, survivor = start_engine("llamacpp"), pool["llamacpp"]
+    backends = [f"--backend={engine.url}" for engine in (doomed, survivor)]
+    gateway = start_gateway(doomed, survivor, flags=[*backends, "--policy=round-robin"])
+    request = {"prompt": "龍鳳麒麟" * 5, "max_tokens": 48, "stream": True}
+    request["stream_options"] = {"include_usage": True}
+    unbroken = generate(survivor.client.completions, **request)
+
+    chunks = kill_in_mid_stream(doomed, gateway.client.completions, request)
+    assert gateway.metric("tailwise_broken_streams_total", 'result="resumed"') == 1
+    assert "".join(text_of(it) for chunk in chunks for it in chunk.choices) == unbroken.text
+    usage = chunks[-1].usage
+    assert (usage.prompt_tokens, usage.completion_tokens) == (unbroken.usage.prompt_tokens, 48)

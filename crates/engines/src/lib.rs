@@ -18,6 +18,7 @@ mod prometheus;
 mod sglang;
 mod tensorrt;
 mod tgi;
+mod tokenize;
 mod vllm;
 
 use tailwise_core::EngineKind;
@@ -27,6 +28,7 @@ pub use facts::{Cache, Facts, Load, ModelFacts, OutputLimit, Quirks};
 pub use fetch::{Fetch, Page, ProbeError};
 pub use llamacpp::is_shared_pool_overflow;
 pub use ollama::{SAFE_UNKNOWN_CONTEXT, load_model, would_truncate};
+pub use tokenize::count_tokens;
 
 /// Finds out what a backend is and what it serves. `configured` skips the recognition.
 pub async fn probe(

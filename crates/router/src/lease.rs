@@ -102,7 +102,7 @@ impl Lease {
         });
     }
 
-    /// Whether its backend is down, and sends nothing to anyone.
+    /// Whether its backend is down or ejected, and sends nothing to anyone.
     pub fn has_gone_silent(&self) -> bool {
         self.router.with(|state, now| state.scheduler.has_gone_silent(now, self.ticket))
     }

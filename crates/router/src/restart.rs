@@ -76,13 +76,12 @@ impl Router {
     /// those free. A request counts on each backend that could take it.
     pub fn held(&self, with_waiting: bool) -> Held {
         self.with(|State { scheduler, directory, .. }, now| {
-            let capped = directory.servers.iter().filter(|(_, server)| server.slots.is_some());
-            let backends = capped.map(|(id, server)| {
+            let backends = directory.servers.iter().map(|(id, server)| {
                 let pools = server.pools.iter().filter(|_| with_waiting);
                 let waiting: usize = pools.map(|pool| scheduler.queued(*pool)).sum();
                 (server.identity, scheduler.status(now, *id).in_flight + waiting as u32)
             });
-            let backends = backends.collect();
+            let backends = backends.filter(|(_, taken)| *taken > 0).collect();
             let tenants = scheduler.tenant_slots(with_waiting).into_iter();
             Held { tenants: tenants.map(|(id, slots)| (id.0, slots)).collect(), backends }
         })

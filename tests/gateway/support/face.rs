@@ -2,6 +2,9 @@
 
 use serde_json::json;
 
+/// A mock gives no count here, unless a test sets this page.
+pub(super) const TOKENIZE: &str = "/tokenize";
+
 #[derive(Clone, Copy, Debug)]
 pub enum Face {
     Generic,
@@ -26,12 +29,14 @@ impl Face {
                 ("/version", capture("vllm/version.json")),
                 ("/metrics", capture("vllm/metrics.txt")),
                 ("/health", String::new()),
+                (TOKENIZE, String::new()),
             ],
             Self::LlamaCpp => vec![
                 ("/v1/models", capture("llamacpp/models.json")),
                 ("/props", capture("llamacpp/props.json")),
                 ("/metrics", capture("llamacpp/metrics.txt")),
                 ("/health", r#"{"status":"ok"}"#.into()),
+                (TOKENIZE, String::new()),
             ],
             Self::Ollama => vec![
                 ("/v1/models", capture("ollama/models.json")),

@@ -9,6 +9,7 @@ use std::thread;
 use socket2::{Domain, Socket, Type};
 
 use super::call::Seen;
+use super::face::TOKENIZE;
 use super::wire::{self, Head};
 use super::{Call, Face, PATIENCE};
 
@@ -84,8 +85,10 @@ impl Mock {
         self.state.lock().unwrap().seen.clone()
     }
 
+    /// Those that ask for more than a count of tokens.
     pub fn posts(&self) -> Vec<Seen> {
-        self.seen().into_iter().filter(|seen| seen.head.start[0] == "POST").collect()
+        let is_work = |seen: &Seen| seen.head.start[0] == "POST" && seen.path() != TOKENIZE;
+        self.seen().into_iter().filter(is_work).collect()
     }
 
     pub fn hits(&self, path: &str) -> usize {

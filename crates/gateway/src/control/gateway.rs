@@ -97,7 +97,16 @@ impl Gateway {
         probes.first_results().await;
         experiments.refresh();
         let checkpointer = Checkpointer::new(&config.data_dir, fleet.router.clone());
-        let reloader = Reloader::new(applier, admin_auth.clone(), config, file, saved, addresses);
+        let overlap = Overlap::new(fleet.router.clone());
+        let reloader = Reloader::new(
+            applier,
+            admin_auth.clone(),
+            overlap.clone(),
+            config,
+            file,
+            saved,
+            addresses,
+        );
         let api = Api { proxy: proxy.clone(), key_refusals, stalled: Arc::default(), supervisor };
         let gateway = Arc::new(Self {
             proxy,
@@ -108,7 +117,7 @@ impl Gateway {
             admin_phase: watch::Sender::new(Phase::Open),
             checkpointer: Mutex::new(Some(checkpointer)),
             upgrades: Upgrades::default(),
-            overlap: Overlap::new(fleet.router.clone()),
+            overlap,
         });
         housekeeping::start(&gateway);
         gateway.spawn("experiments", |it| it.proxy.experiments.clone().keep_refreshing());
@@ -159,7 +168,7 @@ impl Gateway {
     }
 
     pub fn status(&self) -> Status<'_> {
-        Status { proxy: &self.proxy, reloader: &self.reloader }
+        Status { proxy: &self.proxy, reloader: &self.reloader, overlap: &self.overlap }
     }
 
     /// The Prometheus page.

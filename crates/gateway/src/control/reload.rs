@@ -15,6 +15,7 @@ use super::admin_auth::AdminAuth;
 use super::apply::Applier;
 use super::discovery;
 use super::edits::SavedEdits;
+use super::upgrade::Overlap;
 use crate::snapshot::Snapshot;
 
 /// A change is loaded once it has stood for a whole period, so that no half-written file is.
@@ -32,6 +33,7 @@ pub struct ConfigFile {
 pub struct Reloader {
     applier: Applier,
     admin_auth: AdminAuth,
+    overlap: Arc<Overlap>,
     /// Held for the whole of a change, so that changes come one at a time.
     sources: tokio::sync::Mutex<Sources>,
     status: Mutex<ReloadStatus>,
@@ -48,12 +50,22 @@ struct Sources {
 }
 
 /// No change is made while this exists.
-pub(super) struct Paused<'a>(tokio::sync::MutexGuard<'a, Sources>);
+pub(super) struct Paused<'a> {
+    sources: tokio::sync::MutexGuard<'a, Sources>,
+    has_refused_file: bool,
+}
 
 impl Paused<'_> {
     /// Refuses the changes that wait, and all later ones.
     pub fn end(&mut self) {
-        self.0.is_replaced = true;
+        self.sources.is_replaced = true;
+    }
+
+    /// Whether the file says something else than the config in force.
+    pub async fn is_behind_file(&self) -> bool {
+        let Some(ConfigFile { stamps, .. }) = self.sources.file.clone() else { return false };
+        self.has_refused_file
+            || spawn_blocking(move || stamps.renewed() != stamps).await.unwrap_or(true)
     }
 }
 
@@ -72,6 +84,7 @@ impl Reloader {
     pub(super) fn new(
         applier: Applier,
         admin_auth: AdminAuth,
+        overlap: Arc<Overlap>,
         base: Config,
         file: Option<ConfigFile>,
         saved: SavedEdits,
@@ -81,7 +94,13 @@ impl Reloader {
         let status =
             ReloadStatus { path, generation: 1, applied_at: SystemTime::now(), error: None, edits };
         let sources = Sources { file, base, saved, addresses, is_replaced: false };
-        Arc::new(Self { applier, admin_auth, sources: sources.into(), status: status.into() })
+        Arc::new(Self {
+            applier,
+            admin_auth,
+            overlap,
+            sources: sources.into(),
+            status: status.into(),
+        })
     }
 
     /// Loads the file again. On an error, which is also logged, the running config stays.
@@ -145,6 +164,7 @@ impl Reloader {
                 return Ok(());
             };
             proxy.fleet.router.apply(|update| update.set_draining(backend.id, draining));
+            this.overlap.announce_change();
             proxy.experiments.take_inventory();
             if draining {
                 tracing::info!(backend = name, "backend gets no new requests");
@@ -165,7 +185,8 @@ impl Reloader {
     }
 
     pub(super) async fn pause(&self) -> Paused<'_> {
-        Paused(self.sources.lock().await)
+        let sources = self.sources.lock().await;
+        Paused { sources, has_refused_file: self.status().error.is_some() }
     }
 
     async fn begin_change(&self) -> Result<tokio::sync::MutexGuard<'_, Sources>, ApiError> {
@@ -235,6 +256,7 @@ impl Reloader {
             saved
         });
         sources.saved = applying.await.map_err(|error| error.to_string())?;
+        self.overlap.announce_change();
         let mut status = self.status();
         status.generation += 1;
         (status.applied_at, status.edits) = (SystemTime::now(), sources.saved.edits.clone());

@@ -53,12 +53,22 @@ impl Gateway {
                 let _ = timeout(ADMIN_GRACE, admin.clone()).await;
                 self.admin_phase.send_replace(Phase::Closing);
             };
+            let close_api = async {
+                tokio::select! {
+                    () = api.clone() => return,
+                    () = self.overlap.outdated() => {}
+                }
+                // A request on an idle connection could use a revoked key, or a drained backend.
+                tracing::info!("the config or the drains have changed; closing idle connections");
+                self.api_phase.send_replace(Phase::Closing);
+                api.clone().await;
+            };
             tokio::select! {
                 biased;
                 () = stop() => self.overlap.stop(),
                 () = self.overlap.stopping() => {}
                 () = sleep_until(deadline) => {}
-                _ = async { tokio::join!(api.clone(), close_admin) } => {}
+                _ = async { tokio::join!(close_api, close_admin) } => {}
             }
         } else {
             systemd::notify("STOPPING=1");

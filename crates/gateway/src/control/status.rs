@@ -12,6 +12,7 @@ use tailwise_scheduler::{BackendStatus, Health, Learnt};
 use utoipa::ToSchema;
 
 use super::reload::Reloader;
+use super::upgrade::Overlap;
 use crate::fleet::served_models::{self, NamedModel};
 use crate::observe::Explanation;
 use crate::proxy::Proxy;
@@ -21,6 +22,7 @@ use crate::snapshot;
 pub struct Status<'a> {
     pub(super) proxy: &'a Proxy,
     pub(super) reloader: &'a Reloader,
+    pub(super) overlap: &'a Overlap,
 }
 
 /// Which config is in force.
@@ -185,7 +187,7 @@ impl Status<'_> {
         let mut backends: Vec<_> = snapshot.all_backends.iter().collect();
         backends.sort_by_key(|backend| (&backend.name, backend.retired));
         let describe = |backend: &Arc<snapshot::Backend>| {
-            let status = self.proxy.fleet.router.status().backend(backend.id);
+            let status = self.status_of(backend);
             (!backend.retired || status.in_flight > 0)
                 .then(|| self.describe_backend(backend, status))
         };
@@ -195,7 +197,7 @@ impl Status<'_> {
     pub fn backend(self, name: &str) -> Option<Backend> {
         let snapshot = self.proxy.fleet.snapshot();
         let backend = snapshot.backend_named(name)?;
-        Some(self.describe_backend(backend, self.proxy.fleet.router.status().backend(backend.id)))
+        Some(self.describe_backend(backend, self.status_of(backend)))
     }
 
     /// Up to `limit` of those whose names come after `after`, by name, and whether there are more.
@@ -233,6 +235,15 @@ impl Status<'_> {
 
     pub fn recent_requests(self) -> Vec<Explanation> {
         self.proxy.telemetry.explanations.recent()
+    }
+
+    /// A backend that is to be stopped is not done until the older processes are done with it too.
+    fn status_of(self, backend: &snapshot::Backend) -> BackendStatus {
+        let mut status = self.proxy.fleet.router.status().backend(backend.id);
+        if status.draining || backend.retired {
+            status.in_flight += self.overlap.older_requests_on(backend.identity);
+        }
+        status
     }
 
     fn describe_backend(self, backend: &snapshot::Backend, status: BackendStatus) -> Backend {

@@ -19,6 +19,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tailwise_protocol::{ApiError, ErrorCode};
@@ -33,6 +34,9 @@ use successor::Successor;
 
 /// Each upgrade leaves a process behind until its requests end, and each takes memory.
 const MAX_OLD_PROCESSES: u32 = 32;
+/// How long a process that missed the last change to its file still serves its connections, so that
+/// those in use move without a failure. It takes as long to notice any change to the file.
+const STALE_CONFIG_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Upgrades {
@@ -95,6 +99,13 @@ impl Gateway {
         self.upgrades.starting.lock().take();
         let pid = handed_over.map_err(|error| error.to_string())??;
         changes.end();
+        if changes.is_behind_file().await {
+            let overlap = self.overlap.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(STALE_CONFIG_GRACE).await;
+                overlap.mark_outdated();
+            });
+        }
         Ok(pid)
     }
 

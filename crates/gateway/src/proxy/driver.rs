@@ -143,7 +143,7 @@ impl Driver {
             (self.commit.clone(), self.caller.snapshot.config.limits.keep_alive);
         let filler = keep_alive_for(self.call.endpoint, self.call.takes_unknown_events);
         let mut trying = Box::pin(async move {
-            let answered = self.try_backends().await;
+            let answered = self.try_backends(None).await;
             (self, answered)
         });
         let tried = tokio::select! {
@@ -175,17 +175,21 @@ impl Driver {
 
     /// For a request whose reply nobody waits for, and which so needs no keep-alive.
     pub(super) async fn run_unobserved(mut self: Box<Self>) {
-        let (answer, _) = self.try_backends().await;
+        let (answer, _) = self.try_backends(None).await;
         let mut reply = self.into_response(answer).into_body();
         while reply.frame().await.is_some() {}
     }
 
     /// Returns the answer for the client, and the backend that it is from or that was tried last.
-    async fn try_backends(&mut self) -> (Answer, Option<HeaderValue>) {
+    /// `placed` is where it goes first, if the router has already said.
+    async fn try_backends(
+        &mut self,
+        placed: Option<Box<Placement>>,
+    ) -> (Answer, Option<HeaderValue>) {
         let telemetry = self.proxy.telemetry.clone();
         let (answer, backend) = tokio::select! {
             biased;
-            answered = self.attempt_until_answered() => answered,
+            answered = self.attempt_until_answered(placed) => answered,
             () = telemetry.in_flight.until_cut_off() => {
                 (Answer::Refused(refusal::shutting_down()), None)
             }
@@ -201,9 +205,16 @@ impl Driver {
         (answer, backend)
     }
 
-    async fn attempt_until_answered(&mut self) -> (Answer, Option<HeaderValue>) {
+    async fn attempt_until_answered(
+        &mut self,
+        mut placed: Option<Box<Placement>>,
+    ) -> (Answer, Option<HeaderValue>) {
         loop {
-            let placement = match self.placement().await {
+            let decision = match placed.take() {
+                Some(placement) => Ok(*placement),
+                None => self.placement().await,
+            };
+            let placement = match decision {
                 Ok(placement) => placement,
                 Err(refusal) => break self.give_up(refusal),
             };
@@ -493,6 +504,8 @@ impl Drop for Driver {
         }
         let waits = self.lease.finish(match (self.broke, record.outcome) {
             (Some(failure), _) => Ending::Broken(failure),
+            // The backend that was to resume it has not been asked to.
+            _ if self.call.is_at_limit() => Ending::Unused,
             (_, Outcome::Ok) => Ending::Served(served),
             (_, Outcome::Cancelled) => Ending::Abandoned,
             _ => Ending::Unused,

@@ -46,6 +46,8 @@ pub(super) struct Relay {
     held: Charge,
     /// For the transcript.
     kept: Charge,
+    /// For the log, if there is no transcript.
+    why_not_kept: &'static str,
     /// Moved only when it rings, so a chunk costs no timer work.
     alarm: Pin<Box<Sleep>>,
     yielded_at: Option<Moment>,
@@ -76,6 +78,11 @@ impl Relay {
             keeps_errors_private: attempt.keeps_errors_private(),
             max_events: call.max_events(),
             kept: held.another(),
+            why_not_kept: match (call.route.resumes, call.is_resumable) {
+                (false, _) => "its model has resume = false",
+                (true, false) => "its request cannot be continued from a prefill",
+                (true, true) => "it has sent more than plain text",
+            },
             held,
             alarm: Box::pin(sleep(first_alarm)),
             yielded_at: None,
@@ -143,6 +150,11 @@ impl Relay {
         }
     }
 
+    /// The error says why there is none.
+    pub fn take_transcript(&mut self) -> Result<Transcript, &'static str> {
+        self.observer.transcript.take().ok_or(self.why_not_kept)
+    }
+
     /// Without room for its transcript the stream goes on, and cannot be resumed.
     fn charge_transcript(&mut self) {
         /// Over twice the text of the longest reply that a model writes.
@@ -150,9 +162,14 @@ impl Relay {
         let Some(bytes) = self.observer.transcript.as_ref().map(Transcript::held_bytes) else {
             return;
         };
-        if bytes > MAX_TRANSCRIPT_BYTES || !self.kept.keep(bytes) {
-            (self.observer.transcript, self.kept) = (None, self.kept.another());
+        if bytes > MAX_TRANSCRIPT_BYTES {
+            self.why_not_kept = "its text is too long to keep";
+        } else if !self.kept.keep(bytes) {
+            self.why_not_kept = "there was no room to keep it (limits.max_buffered)";
+        } else {
+            return;
         }
+        (self.observer.transcript, self.kept) = (None, self.kept.another());
     }
 
     /// Why the stream must end, by what has been read so far.

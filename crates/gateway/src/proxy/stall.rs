@@ -9,7 +9,7 @@ use std::time::Duration;
 use tailwise_core::Record;
 use tailwise_engines::quirks;
 use tailwise_router::Lease;
-use tailwise_scheduler::{Alternatives, BackendId, Failure};
+use tailwise_scheduler::{Alternatives, BackendId, Failure, Health};
 
 use super::Proxy;
 use super::fallback::Fallback;
@@ -39,6 +39,12 @@ impl StallCheck<'_> {
         backend.server.stays_down.load(Ordering::Relaxed) && self.lease.has_gone_silent()
     }
 
+    /// Its probes pass, but it fails its requests and has stopped its streams too.
+    pub fn is_ejected_and_silent(self, backend: &Backend) -> bool {
+        self.lease.has_gone_silent()
+            && self.proxy.fleet.router.status().health(backend.id) == Health::Ejected
+    }
+
     pub fn is_overdue(self, backend: &Backend) -> bool {
         !quirks(backend.engine()).works_unseen && self.lease.is_overdue()
     }
@@ -63,7 +69,7 @@ impl StallCheck<'_> {
         self.has_alternative(failure, true, excluded, false)
     }
 
-    fn has_alternative(
+    pub fn has_alternative(
         self,
         failure: Failure,
         needs_free_slot: bool,

@@ -17,6 +17,11 @@ const SMALL_BYTES: u64 = 256 << 10;
 const PERCENT_FOR_LARGE: u128 = 75;
 /// What is kept in case a stream breaks must leave room for large requests too.
 const PERCENT_FOR_KEEPING: u128 = 50;
+/// One tenant can fill that half alone, so those that hold little may keep theirs beyond it.
+const PERCENT_FOR_KEEPING_LITTLE: u128 = 65;
+/// A tenant holds little up to this part of the budget. Counted twice, as a tenant's bytes are, it
+/// fits between the two figures above.
+const LITTLE_DIVISOR: u64 = 16;
 /// The engine has worked on a reply, so an ordinary one is not thrown away for lack of room.
 const ORDINARY_REPLY_BYTES: usize = 64 << 10;
 
@@ -74,7 +79,13 @@ impl Charge {
 
     /// The same, for what is needed only if a stream breaks.
     pub fn keep(&mut self, bytes: usize) -> bool {
-        bytes as u64 <= self.bytes || self.grow_within(PERCENT_FOR_KEEPING, bytes)
+        let Some(more @ 1..) = (bytes as u64).checked_sub(self.bytes) else { return true };
+        let is_little =
+            |share: &Share| share.bytes.load(Relaxed) + more <= self.limit / LITTLE_DIVISOR;
+        match self.share.as_deref().is_some_and(is_little) {
+            true => self.grow_within(PERCENT_FOR_KEEPING_LITTLE, bytes),
+            false => self.grow_within(PERCENT_FOR_KEEPING, bytes),
+        }
     }
 
     /// For bytes that are already in memory, and so cannot be refused.

@@ -79,6 +79,11 @@ impl Call {
         Some(limit.filter(|_| self.endpoint.generates())?.saturating_sub(delivered))
     }
 
+    /// It asks for the rest of a reply that has no token left of its output limit.
+    pub fn is_at_limit(&self) -> bool {
+        self.seam.is_some() && self.max_output() == Some(0)
+    }
+
     /// A stream with more events than this will not end.
     pub fn max_events(&self) -> u32 {
         /// Some engines send more than one event for a token.

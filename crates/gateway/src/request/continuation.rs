@@ -1,5 +1,7 @@
 //! The call for the rest of a reply whose stream broke.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use tailwise_prompt::Prompt;
 use tailwise_protocol::{RequestView, Seam, Transcript};
@@ -8,17 +10,17 @@ use super::{Call, Parser};
 use crate::tenants::Caller;
 
 impl Parser {
-    /// The stream of `call` broke after `transcript`, which came in so many `chunks`. The error
-    /// says why it cannot be continued.
+    /// The stream of `call` broke after `transcript`, which has so many `tokens` unless the model's
+    /// tokenizer knows better. The error says why it cannot be continued.
     pub async fn continuation(
         &self,
         caller: &Caller,
         call: &Call,
-        transcript: Transcript,
-        chunks: u32,
+        transcript: Arc<Transcript>,
+        tokens: u32,
     ) -> Result<Call, &'static str> {
         let (owner, call) = (caller.clone(), call.clone());
-        let work = move || continued(&owner, call, &transcript, chunks);
+        let work = move || continued(&owner, call, &transcript, tokens);
         self.on_thread(caller, work).await.unwrap_or(Err(UNREADABLE))
     }
 }
@@ -30,13 +32,12 @@ fn continued(
     caller: &Caller,
     call: Call,
     transcript: &Transcript,
-    chunks: u32,
+    tokens: u32,
 ) -> Result<Call, &'static str> {
     let route = call.route.clone();
     let tokenizer = route.tokenizer.get().map(|tokenizer| &**tokenizer);
-    // A chunk is one token, unless the engine speculates or falls behind in sending.
     let counted = tokenizer.and_then(|tokenizer| tokenizer.count(&transcript.text()));
-    let tokens = counted.map_or(chunks, |tokens| tokens as u32);
+    let tokens = counted.map_or(tokens, |tokens| tokens as u32);
     let pieces = call.rewrite.continued(&call.body, &route.parameters, transcript, tokens)?;
     let body = Bytes::from(pieces.concat());
     let mut view = RequestView::scan(call.endpoint, &body).map_err(|_| UNREADABLE)?;

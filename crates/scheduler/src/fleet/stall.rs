@@ -90,14 +90,15 @@ impl Waiting {
 }
 
 impl Fleet {
-    /// Whether it is down, and has sent nothing to anyone for as long as it takes to be found so.
+    /// Whether it is down or ejected, and has sent nothing to anyone for as long as probes take to
+    /// find a backend frozen.
     pub fn has_gone_silent(&self, now: Moment, id: BackendId) -> bool {
         /// Two probes' timeouts.
         const SILENCE: Duration = Duration::from_secs(4);
 
         let (backend, since) =
             (self.backend(id), Moment::ORIGIN + now.since(Moment::ORIGIN + SILENCE));
-        backend.health() == Health::Down && backend.is_silent_since(since)
+        backend.health() != Health::Up && backend.is_silent_since(since)
     }
 
     /// Whether a request has had no output long after the latest that it could be due, while its

@@ -60,7 +60,7 @@ impl Scheduler {
         self.try_again(now, ticket, backend, failure);
     }
 
-    /// Whether the request's backend is down, and sends nothing to anyone.
+    /// Whether the request's backend is down or ejected, and sends nothing to anyone.
     pub fn has_gone_silent(&self, now: Moment, ticket: Ticket) -> bool {
         let backend = self.jobs.get(&ticket).and_then(Job::backend);
         backend.is_some_and(|backend| self.fleet.has_gone_silent(now, backend))

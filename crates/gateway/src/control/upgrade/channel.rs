@@ -45,6 +45,8 @@ pub(in crate::control) struct Report {
     pub older_processes: u32,
     /// The gateway as a whole has been told to stop.
     pub is_stopping: bool,
+    /// The sender or a newer process has changed its config or its drains since it started.
+    pub has_changed: bool,
 }
 
 /// Every call blocks.
@@ -119,7 +121,7 @@ mod tests {
             r#"{"started":{}}"#,
             r#"{"failed":{"cause":"no"}}"#,
             r#"{"ready":{}}"#,
-            r#"{"report":{"tenant_slots":{"18446744073709551615":2},"backend_slots":{"3":4},"charges":[[5,1.0,-6.5]],"responses":[[340282366920938463463374607431768211455,8,9,null]],"older_processes":1,"is_stopping":true}}"#,
+            r#"{"report":{"tenant_slots":{"18446744073709551615":2},"backend_slots":{"3":4},"charges":[[5,1.0,-6.5]],"responses":[[340282366920938463463374607431768211455,8,9,null]],"older_processes":1,"is_stopping":true,"has_changed":true}}"#,
         ] {
             let from_a_later_release = line.replacen(":{", r#":{"new":0,"#, 1).replace(",}", "}");
             let message: Message = serde_json::from_str(&from_a_later_release).unwrap();

@@ -39,6 +39,10 @@ struct Status {
     has_successor: bool,
     /// This process or a newer one has been told to stop.
     is_stopping: bool,
+    /// This process has changed its config or its drains.
+    has_changed: bool,
+    /// A newer process has another config, or other drains.
+    is_outdated: bool,
     /// The next report to the successor is the last.
     is_leaving: bool,
 }
@@ -53,6 +57,25 @@ impl Overlap {
 
     pub fn older_processes(&self) -> u32 {
         self.status.borrow().older_processes
+    }
+
+    /// The requests that older processes run on a backend, or have waiting and may send there.
+    pub fn older_requests_on(&self, identity: u64) -> u32 {
+        let older = &self.held.lock()[Side::Older as usize];
+        older.as_ref().and_then(|held| held.backends.get(&identity).copied()).unwrap_or(0)
+    }
+
+    /// Tells the older processes that their rules no longer hold.
+    pub fn announce_change(&self) {
+        self.change(|status| status.has_changed = true);
+    }
+
+    pub fn mark_outdated(&self) {
+        self.change(|status| status.is_outdated = true);
+    }
+
+    pub async fn outdated(&self) {
+        self.until(|status| status.is_outdated).await;
     }
 
     /// Passes a shutdown on to the older processes.
@@ -150,7 +173,8 @@ impl Overlap {
         let charges = charges.into_iter().map(|(id, spent)| (id.0, spent.requests, spent.tokens));
         let responses = self.router.responses_since(cursor).into_iter();
         let responses = responses.map(|(id, it)| (id, it.tenant.0, it.server, it.conversation));
-        let Status { older_processes, is_stopping, .. } = *self.status.borrow();
+        let Status { older_processes, is_stopping, has_changed, is_outdated, .. } =
+            *self.status.borrow();
         Report {
             tenant_slots: tenants,
             backend_slots: backends,
@@ -158,6 +182,7 @@ impl Overlap {
             responses: responses.collect(),
             older_processes,
             is_stopping,
+            has_changed: has_changed || is_outdated,
         }
     }
 
@@ -174,7 +199,10 @@ impl Overlap {
         self.set_held(from, Some(held));
         self.change(|status| match from {
             Side::Older => status.older_processes = report.older_processes + 1,
-            Side::Newer => status.is_stopping |= report.is_stopping,
+            Side::Newer => {
+                status.is_stopping |= report.is_stopping;
+                status.is_outdated |= report.has_changed;
+            }
         });
     }
 

@@ -4,11 +4,13 @@
 //! the reply, which then takes the usual path through the router and the attempts. All that depends
 //! on the API is in `tailwise_protocol`'s `resume`.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use tailwise_core::{FinishReason, Outcome};
-use tailwise_engines::quirks;
+use tailwise_engines::{count_tokens, quirks};
 use tailwise_protocol::{ErrorCode, Seam, Transcript};
-use tailwise_scheduler::{BackendId, Failure};
+use tailwise_scheduler::{BackendId, Failure, Placement};
 
 use super::Driver;
 use crate::proxy::answer::{Answer, Breakage, Source};
@@ -16,39 +18,61 @@ use crate::proxy::body::{ReplyBody, keep_alive_for};
 use crate::proxy::measurements::Delivered;
 use crate::proxy::private_cache::Masked;
 use crate::proxy::stall::FROZEN;
+use crate::request::Call;
+
+const NOT_TAKEN: &str = "no other backend took it";
 
 /// A stream that has broken, and whose text is known.
 pub(in crate::proxy) struct Broken {
     breakage: Breakage,
-    transcript: Transcript,
-    chunks: u32,
+    transcript: Arc<Transcript>,
+    /// The fewest tokens that its text can have.
+    least_tokens: u32,
 }
 
 impl Driver {
-    /// Breaks the reply off, if its backend has frozen or has had its time to drain.
+    /// Breaks the reply off, if its backend has stalled or has had its time to drain, and another
+    /// can finish it. A stream with nowhere to go waits, as its engine may only have paused.
     pub(super) fn leave_if_due(&mut self) -> Option<Breakage> {
         let (backend, check) = (&self.last_attempt.as_ref()?.backend, self.stall_check());
         let drain_timeout = self.caller.snapshot.config.limits.drain_timeout;
-        // Even if this stream cannot be resumed, its client can ask again.
-        let (failure, code, cause) =
-            if check.is_frozen(backend) && check.can_move(Failure::Declined) {
-                (Failure::Fault, ErrorCode::BackendTimeout, FROZEN)
-            } else if backend.server.has_drained_for(drain_timeout) && self.can_resume_now() {
-                (Failure::Declined, ErrorCode::BackendError, "was drained (limits.drain_timeout)")
-            } else {
-                return None;
-            };
+        let (failure, code, cause) = if check.is_frozen(backend) {
+            (Failure::Fault, ErrorCode::BackendTimeout, FROZEN)
+        } else if check.is_ejected_and_silent(backend) {
+            (Failure::Fault, ErrorCode::BackendTimeout, "sends nothing, and is ejected")
+        } else if backend.server.has_drained_for(drain_timeout) {
+            (Failure::Declined, ErrorCode::BackendError, "was drained (limits.drain_timeout)")
+        } else {
+            return None;
+        };
+        if !self.can_resume_after(failure) {
+            return None;
+        }
         Some(self.source.as_mut()?.break_off(failure, code, cause))
     }
 
-    /// Gives the breakage back if there is nothing to resume from.
-    pub(super) fn take_broken(&mut self, breakage: Breakage) -> Result<Box<Broken>, Breakage> {
-        let Some(Source::Events(relay)) = &mut self.source else { return Err(breakage) };
-        match relay.observer.transcript.take().filter(|_| breakage.may_resume) {
-            Some(transcript) => {
-                Ok(Box::new(Broken { breakage, transcript, chunks: relay.observer.token_chunks() }))
+    /// If it cannot be resumed, gives the breakage back and says why.
+    pub(super) fn take_broken(
+        &mut self,
+        breakage: Breakage,
+    ) -> Result<Box<Broken>, (Breakage, &'static str)> {
+        let transcript = match &mut self.source {
+            _ if self.proxy.telemetry.in_flight.is_cutting_off() => {
+                Err("the gateway is shutting down")
             }
-            None => Err(breakage),
+            Some(Source::Events(_)) if !breakage.may_resume => {
+                Err("the cause is not one that another backend would mend")
+            }
+            Some(Source::Events(relay)) => {
+                relay.take_transcript().map(|text| (text.into(), relay.observer.least_tokens()))
+            }
+            _ => Err("it is not a stream of text"),
+        };
+        match transcript {
+            Ok((transcript, least_tokens)) => {
+                Ok(Box::new(Broken { breakage, transcript, least_tokens }))
+            }
+            Err(why) => Err((breakage, why)),
         }
     }
 
@@ -70,35 +94,37 @@ impl Driver {
     }
 
     async fn finish_reply(mut self: Box<Self>, broken: Box<Broken>) -> ReplyBody {
-        let Broken { breakage, transcript, chunks } = *broken;
+        let Broken { breakage, transcript, least_tokens } = *broken;
         if self.recording.record.finish_reason.is_some() {
             return self.end_without_backend(&breakage, Seam::DONE);
         }
         self.retries.remember_body(&self.call);
-        match self.proxy.parser.continuation(&self.caller, &self.call, transcript, chunks).await {
-            Ok(call) => self.call = call,
-            Err(why) => return self.end_in_error(breakage, why),
-        }
-        if let Some((seam, delivered)) = self.call.seam.as_ref().zip(self.delivered.as_mut()) {
-            delivered.tokens = seam.tokens;
-            if self.call.max_output() == Some(0) {
-                self.recording.record.finish_reason = Some(FinishReason::Length);
-                let ending = seam.end_at_limit(self.call.endpoint, self.call.model_in_reply());
-                return self.end_without_backend(&breakage, ending);
-            }
+        let first = self.call.clone();
+        if let Err(why) = self.continue_from(&first, &transcript, least_tokens).await {
+            return self.end_in_error(breakage, why);
+        } else if self.call.is_at_limit() {
+            return self.end_at_limit(&breakage);
         }
 
         let broke_on = self.last_attempt.clone();
         if let Some(last) = &broke_on {
             self.retries.add_to_failover(&last.backend, last.began.elapsed());
         }
-        self.fallback.stay_with_model_of(&self.call);
-        let (call, excluded) = (&self.call, self.cannot_continue());
-        self.lease.resume(breakage.failure, call.prompt.clone(), call.max_output(), &excluded);
-        self.broke = None;
-        let source = match self.try_backends().await.0 {
+        let Some(placement) = self.place_the_rest(breakage.failure).await else {
+            return self.end_in_error(breakage, NOT_TAKEN);
+        };
+        let counted = self.count_on(&placement, &transcript).await;
+        if let Some(tokens) = counted.filter(|tokens| *tokens != least_tokens) {
+            if let Err(why) = self.continue_from(&first, &transcript, tokens).await {
+                return self.end_in_error(breakage, why);
+            } else if self.call.is_at_limit() {
+                return self.end_at_limit(&breakage);
+            }
+        }
+        drop((first, transcript));
+        let source = match self.try_backends(Some(placement.into())).await.0 {
             Answer::Streamed(response) => response.into_body(),
-            _ => return self.end_in_error(breakage, "no other backend took it"),
+            _ => return self.end_in_error(breakage, NOT_TAKEN),
         };
         let record = &mut self.recording.record;
         record.resumes += 1;
@@ -110,6 +136,52 @@ impl Driver {
         }
         let mask = self.mask.clone();
         Masked::over(self.into_stream(source), mask)
+    }
+
+    /// Replaces the call by one for what follows `transcript`, the reply so far to `first`.
+    async fn continue_from(
+        &mut self,
+        first: &Call,
+        transcript: &Arc<Transcript>,
+        tokens: u32,
+    ) -> Result<(), &'static str> {
+        let parser = &self.proxy.parser;
+        self.call = parser.continuation(&self.caller, first, transcript.clone(), tokens).await?;
+        if let Some((seam, delivered)) = self.call.seam.as_ref().zip(self.delivered.as_mut()) {
+            delivered.tokens = seam.tokens;
+        }
+        Ok(())
+    }
+
+    async fn place_the_rest(&mut self, failure: Failure) -> Option<Placement> {
+        self.fallback.stay_with_model_of(&self.call);
+        let (call, excluded) = (&self.call, self.cannot_continue());
+        self.lease.resume(failure, call.prompt.clone(), call.max_output(), &excluded);
+        self.broke = None;
+        let telemetry = self.proxy.telemetry.clone();
+        tokio::select! {
+            biased;
+            decision = self.placement() => decision.ok(),
+            () = telemetry.in_flight.until_cut_off() => None,
+        }
+    }
+
+    /// The engine's own count of the text, unless the gateway's tokenizer has made one. A chunk may
+    /// have many tokens: a character can take several, and an engine may speculate or fall behind.
+    async fn count_on(&mut self, placement: &Placement, transcript: &Transcript) -> Option<u32> {
+        if self.call.route.tokenizer.get().is_some() {
+            return None;
+        }
+        let backend = self.proxy.fleet.snapshot().backend(placement.backend).clone();
+        count_tokens(&backend.prober(), backend.engine(), &placement.model, &transcript.text())
+            .await
+    }
+
+    fn end_at_limit(mut self: Box<Self>, breakage: &Breakage) -> ReplyBody {
+        self.recording.record.finish_reason = Some(FinishReason::Length);
+        let (call, seam) = (&self.call, self.call.seam.as_ref());
+        let ending = seam.map(|seam| seam.end_at_limit(call.endpoint, call.model_in_reply()));
+        self.end_without_backend(breakage, ending.unwrap_or(Seam::DONE))
     }
 
     /// All of its text had been sent.
@@ -128,16 +200,21 @@ impl Driver {
     }
 
     fn end_in_error(mut self: Box<Self>, breakage: Breakage, why: &str) -> ReplyBody {
-        self.fail_stream(&breakage, Some(why));
+        self.fail_stream(&breakage, why);
         ReplyBody::owned(breakage.event.unwrap_or_default(), self)
     }
 
-    /// A stream that still flows is not broken off unless all is in place to resume it.
-    fn can_resume_now(&self) -> bool {
+    fn can_resume_after(&self, failure: Failure) -> bool {
+        // A stream that still flows is not broken off for a place in a queue.
+        let needs_free_slot = failure != Failure::Fault;
         let (call, Some(Source::Events(relay))) = (&self.call, &self.source) else { return false };
         relay.observer.transcript.as_ref().is_some_and(|transcript| {
-            self.stall_check().can_start_elsewhere(Failure::Declined, &self.cannot_continue())
-                && call.rewrite.continued(&call.body, &call.route.parameters, transcript, 0).is_ok()
+            self.stall_check().has_alternative(
+                failure,
+                needs_free_slot,
+                &self.cannot_continue(),
+                false,
+            ) && call.rewrite.continued(&call.body, &call.route.parameters, transcript, 0).is_ok()
         })
     }
 

@@ -76,9 +76,9 @@ impl Driver {
         };
         Poll::Ready(match self.take_broken(breakage) {
             Ok(broken) => ControlFlow::Break(broken),
-            Err(breakage) => {
+            Err((breakage, why)) => {
                 self.broke = Some(breakage.failure);
-                self.fail_stream(&breakage, None);
+                self.fail_stream(&breakage, why);
                 let last = breakage.event.ok_or(io::ErrorKind::ConnectionAborted.into());
                 ControlFlow::Continue(Some(last))
             }
@@ -107,7 +107,7 @@ impl Driver {
         Poll::Pending
     }
 
-    pub(super) fn fail_stream(&mut self, breakage: &Breakage, not_resumed: Option<&str>) {
+    pub(super) fn fail_stream(&mut self, breakage: &Breakage, not_resumed: &str) {
         let record = &self.recording.record;
         let (request, backend) = (&*record.id, record.backend.clone().unwrap_or_default());
         self.proxy.telemetry.metrics().stream_broke(&backend, "failed");
