@@ -23,6 +23,7 @@ const LAYOUTS: &[(&str, &[&str])] = &[
             "fleet",
             "tenant",
             "queue",
+            "admission",
             "job",
             "policy",
             "scheduler",
