@@ -37,8 +37,13 @@ impl Gateway {
             () = Phase::HandedOver.reached(&mut phase) => true,
             () = stop() => false,
             _ = futures_util::future::select(api.clone(), admin.clone()) => {
-                result = Err(io::Error::other("a listener's task has failed"));
-                false
+                // An idle listener ends at the hand-over, which may have come since the first branch
+                // was polled.
+                let is_handed_over = *self.api_phase.borrow() >= Phase::HandedOver;
+                if !is_handed_over {
+                    result = Err(io::Error::other("a listener's task has failed"));
+                }
+                is_handed_over
             }
         };
         self.upgrades.cancel().await;
@@ -109,7 +114,8 @@ impl Gateway {
         result
     }
 
-    fn enter(&self, phase: Phase) {
+    /// The API goes first, as [`Self::run`] reads its phase to tell why either listener has ended.
+    pub(super) fn enter(&self, phase: Phase) {
         self.api_phase.send_replace(phase);
         self.admin_phase.send_replace(phase);
     }

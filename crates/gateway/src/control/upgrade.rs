@@ -134,8 +134,7 @@ impl Gateway {
         let (pid, channel) = successor.keep();
         // Only the main process may say so, and it must before it exits.
         systemd::notify(&format!("MAINPID={pid}"));
-        self.admin_phase.send_replace(Phase::HandedOver);
-        self.api_phase.send_replace(Phase::HandedOver);
+        self.enter(Phase::HandedOver);
         self.overlap.report_to_successor(channel, cursor);
         Ok(pid)
     }
