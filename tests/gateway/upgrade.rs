@@ -101,7 +101,7 @@ fn version_2_keeps_its_records_and_state_and_its_whole_replies_are_judged() {
         backends["backends"].as_array().unwrap().iter().map(|it| &it["name"]).collect();
     assert_eq!(names, ["a", "b", "extra"]);
     assert_eq!(gateway.metric("experiment_arm_stopped arm=new"), 1.0);
-    wait_until("the journal is migrated", || version(&gateway.sandbox) == 4);
+    wait_until("the journal is migrated", || version(&gateway.sandbox) == 5);
     gateway.process.terminate();
     assert_exports(&gateway.sandbox, 12, exported);
 }
@@ -116,7 +116,7 @@ fn version_3_keeps_its_records_none_of_which_was_resumed() {
 
     let gateway = sandbox.serve(&mocks, KEEP_ALL);
     gateway.call(&chat("Hi")).served_by();
-    wait_until("the journal is migrated", || version(&gateway.sandbox) == 4);
+    wait_until("the journal is migrated", || version(&gateway.sandbox) == 5);
     assert_eq!(gateway.column("resumes", 7), json!([0, 0, 0, 0, 0, 0, 0]));
     assert_exports(&gateway.sandbox, 7, exported);
 }

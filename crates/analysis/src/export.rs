@@ -12,6 +12,7 @@ pub fn exported(record: &Record) -> Value {
     let Record { prediction, engine_state, slo, prompt_tokens, output_tokens, .. } = record;
     let itl_count: u64 = record.gaps.buckets().iter().map(|(_, count)| u64::from(*count)).sum();
     let (trial, failover) = (record.trial.as_ref(), record.failover.as_ref());
+    let (quality, ahead) = (record.quality, record.ahead.as_ref());
     let parts = [
         json!({
             "id": &*record.id,
@@ -73,6 +74,23 @@ pub fn exported(record: &Record) -> Value {
             "failed_engine": failover.map(|failover| failover.engine.as_str()),
             "failed_for_ms": failover.map(|failover| ms(failover.time)),
             "resumes": record.resumes,
+        }),
+        json!({
+            "key": record.key.as_deref(),
+            "user": record.user.as_deref(),
+            "translated": record.translated,
+            "empty": quality.empty,
+            "malformed": quality.malformed,
+            "looped": quality.looped,
+            "prompt_bytes": quality.prompt_bytes,
+            "agreement": quality.agreement,
+            "ahead": ahead.map(|ahead| ahead.requests),
+            "ahead_tenant": ahead.and_then(|ahead| ahead.tenant.as_deref()),
+            "ahead_of_tenant": ahead.map(|ahead| ahead.of_tenant),
+            "model_load": record.model_load,
+            "cost": record.cost,
+            "cost_per_hour": record.cost_per_hour,
+            "gpu_time_ms": record.gpu_time.map(ms),
         }),
     ];
     let members = |part| if let Value::Object(members) = part { Some(members) } else { None };

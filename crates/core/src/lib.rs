@@ -19,6 +19,8 @@ pub use kinds::{
 };
 pub use moment::Moment;
 pub use parameters::Parameters;
-pub use record::{EngineState, Failover, Labels, Prediction, Record, TokenCount, Trial};
+pub use record::{
+    Ahead, EngineState, Failover, Labels, Prediction, Quality, Record, TokenCount, Trial,
+};
 pub use regression::Regression;
 pub use slo::Slo;

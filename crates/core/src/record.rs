@@ -17,6 +17,10 @@ pub struct Record {
     /// A hash of `x-session-id`, or else of the tenant and the messages up to the first user message.
     pub conversation: Option<u64>,
     pub tenant: Option<Arc<str>>,
+    /// The id of the key that it showed, which is no secret.
+    pub key: Option<Arc<str>>,
+    /// The end user, if the client named one.
+    pub user: Option<Arc<str>>,
     /// The public name. `None` if the request named no model that is served.
     pub model: Option<Arc<str>>,
     /// Where the last attempt went.
@@ -31,6 +35,8 @@ pub struct Record {
     pub trial: Option<Trial>,
     pub endpoint: Endpoint,
     pub streamed: bool,
+    /// Whether the last attempt was translated to a chat completion.
+    pub translated: bool,
 
     pub outcome: Outcome,
     /// The HTTP status, if the reply's headers were sent.
@@ -44,11 +50,16 @@ pub struct Record {
     /// backend's, so it has no `dispatched_after`, `prediction` or `concurrency`.
     pub resumes: u32,
     pub failover: Option<Failover>,
+    pub quality: Quality,
 
     /// Time spent waiting in the gateway's queue.
     pub queued: Duration,
     /// The part of it in which its own tenant was at its cap.
     pub tenant_queued: Duration,
+    /// What it waited behind, if it was queued.
+    pub ahead: Option<Ahead>,
+    /// Whether its backend had to load the model first.
+    pub model_load: bool,
     /// From arrival to the last attempt's start; the rest of `e2e` is time on `backend`.
     pub dispatched_after: Option<Duration>,
     /// From arrival to the first chunk with text, reasoning or a tool call.
@@ -67,6 +78,13 @@ pub struct Record {
     /// Requests on the backend at dispatch, this one included.
     pub concurrency: Option<u32>,
     pub engine_state: EngineState,
+
+    /// What its tokens cost at its model's price, at the time.
+    pub cost: Option<f64>,
+    /// Its backend's, at the time.
+    pub cost_per_hour: Option<f64>,
+    /// Its time on backends, with each moment split among the requests that ran in it.
+    pub gpu_time: Option<Duration>,
 
     /// The targets that applied.
     pub slo: Slo,
@@ -95,6 +113,30 @@ pub struct Failover {
     pub engine: EngineKind,
     /// The time that all of them took.
     pub time: Duration,
+}
+
+/// Signs of a wrong answer that hold no text. One that was not looked for is `None`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Quality {
+    /// The reply had no text, reasoning or tool call.
+    pub empty: Option<bool>,
+    /// A tool call or a JSON reply did not parse, or did not fit its schema.
+    pub malformed: Option<bool>,
+    /// The reply ended by repeating itself.
+    pub looped: Option<bool>,
+    /// The canonical prompt's length, against which backends' prompt counts are compared.
+    pub prompt_bytes: Option<u32>,
+    /// On a shadow's copy, how far its reply agreed with the original's, from 0 to 1.
+    pub agreement: Option<f64>,
+}
+
+/// The requests that a queued one waited behind.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ahead {
+    pub requests: u32,
+    /// The tenant that had the most of them, and how many it had.
+    pub tenant: Option<Arc<str>>,
+    pub of_tenant: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,6 +185,8 @@ impl Record {
             arrived_at,
             conversation: None,
             tenant: None,
+            key: None,
+            user: None,
             model: None,
             backend: None,
             server: None,
@@ -152,6 +196,7 @@ impl Record {
             trial: None,
             endpoint,
             streamed: false,
+            translated: false,
             outcome: Outcome::Cancelled,
             status: None,
             error_code: None,
@@ -159,8 +204,11 @@ impl Record {
             attempts: 0,
             resumes: 0,
             failover: None,
+            quality: Quality::default(),
             queued: Duration::ZERO,
             tenant_queued: Duration::ZERO,
+            ahead: None,
+            model_load: false,
             dispatched_after: None,
             ttft: None,
             tpot: None,
@@ -173,6 +221,9 @@ impl Record {
             prediction: None,
             concurrency: None,
             engine_state: EngineState::default(),
+            cost: None,
+            cost_per_hour: None,
+            gpu_time: None,
             slo,
             verdict: Verdict::Excluded,
             prefix_hashes: Vec::new(),

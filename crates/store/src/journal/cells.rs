@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, Type, ValueRef};
 use rusqlite::{Error, Result, Row};
-use tailwise_core::{Failover, Labels, Prediction, TokenCount, Trial};
+use tailwise_core::{Ahead, Failover, Labels, Prediction, TokenCount, Trial};
 
 /// Reads a row's columns from left to right, as the types of a record.
 pub struct Cells<'a> {
@@ -51,6 +51,12 @@ impl<'a> Cells<'a> {
             }
             _ => None,
         })
+    }
+
+    pub fn ahead(&mut self) -> Result<Option<Ahead>> {
+        let (requests, tenant, of_tenant) = (self.next()?, self.next()?, self.next()?);
+        let counts = Option::zip(requests, of_tenant);
+        Ok(counts.map(|(requests, of_tenant)| Ahead { requests, tenant, of_tenant }))
     }
 
     pub fn failover(&mut self) -> Result<Option<Failover>> {

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rusqlite::{Params, Result, Row, Statement, params};
-use tailwise_core::{EngineState, Record, Slo};
+use tailwise_core::{EngineState, Quality, Record, Slo};
 
 use super::budget::ROW_BYTES;
 use super::cells::{Cells, JsonLabels, Micros, Name};
@@ -20,8 +20,9 @@ const COLUMNS: &str = "arrived_at_us, id, conversation, tenant, model, backend, 
     prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, deadline_tokens, \
     predicted_prompt_tokens, predicted_cached_tokens, predicted_ttft_us, concurrency, slots, \
     kv_tokens, context, kv_usage, preemptions, slo_ttft_us, \
-    slo_ttft_per_1k_tokens_us, slo_tpot_us, slo_e2e_us, slo_percentile, verdict, gaps_total_us, \
-    gaps";
+    slo_ttft_per_1k_tokens_us, slo_tpot_us, slo_e2e_us, slo_percentile, verdict, key, user, \
+    translated, empty, malformed, looped, prompt_bytes, agreement, ahead, ahead_tenant, \
+    ahead_of_tenant, model_load, cost, cost_per_hour, gpu_time_us, gaps_total_us, gaps";
 
 pub static INSERT: LazyLock<String> = LazyLock::new(|| {
     let values = "?, ".repeat(COLUMNS.split(',').count());
@@ -123,6 +124,21 @@ impl Encoder {
             record.slo.e2e.map(micros),
             record.slo.percentile,
             record.verdict.as_str(),
+            record.key,
+            record.user,
+            record.translated,
+            record.quality.empty,
+            record.quality.malformed,
+            record.quality.looped,
+            record.quality.prompt_bytes,
+            record.quality.agreement,
+            record.ahead.as_ref().map(|ahead| ahead.requests),
+            record.ahead.as_ref().and_then(|ahead| ahead.tenant.as_ref()),
+            record.ahead.as_ref().map(|ahead| ahead.of_tenant),
+            record.model_load,
+            record.cost,
+            record.cost_per_hour,
+            record.gpu_time.map(micros),
             micros(record.gaps.total()),
             self.gaps,
             self.hashes,
@@ -182,6 +198,21 @@ pub fn decode(row: &Row) -> Result<Record> {
             percentile: cells.next()?,
         },
         verdict: cells.next::<Name<_>>()?.0,
+        key: cells.next()?,
+        user: cells.next()?,
+        translated: cells.next()?,
+        quality: Quality {
+            empty: cells.next()?,
+            malformed: cells.next()?,
+            looped: cells.next()?,
+            prompt_bytes: cells.next()?,
+            agreement: cells.next()?,
+        },
+        ahead: cells.ahead()?,
+        model_load: cells.next()?,
+        cost: cells.next()?,
+        cost_per_hour: cells.next()?,
+        gpu_time: cells.optional_duration()?,
         gaps: {
             let Micros(total) = cells.next()?;
             cells.blob(|bytes| blob::decode_gaps(bytes, total))?

@@ -19,6 +19,12 @@ pub const SCHEMA: Schema = Schema {
         include_str!("schema/2.sql"),
         include_str!("schema/3.sql"),
         include_str!("schema/4.sql"),
+        concat!(
+            include_str!("schema/5/columns.sql"),
+            include_str!("schema/5/feedback.sql"),
+            include_str!("schema/5/search.sql"),
+            include_str!("schema/5/rollups.sql"),
+        ),
     ],
 };
 
@@ -34,6 +40,10 @@ const ADDED_COLUMNS: [&str; SCHEMA.steps.len() - 1] = [
     ", NULL AS server, NULL AS context, NULL AS deadline_tokens, NULL AS failed_backend, \
     NULL AS failed_engine, NULL AS failed_for_us",
     ", 0 AS resumes",
+    ", NULL AS key, NULL AS user, 0 AS translated, NULL AS empty, NULL AS malformed, \
+    NULL AS looped, NULL AS prompt_bytes, NULL AS agreement, NULL AS ahead, NULL AS ahead_tenant, \
+    NULL AS ahead_of_tenant, 0 AS model_load, NULL AS cost, NULL AS cost_per_hour, \
+    NULL AS gpu_time_us",
 ];
 
 /// A reader never upgrades a journal: it may be an archive, or an older gateway's. Temporary views

@@ -36,11 +36,7 @@ fn version_1_records() -> [Record; 2] {
         error_code: None,
         finish_reason: Some(FinishReason::Stop),
         attempts: 2,
-        resumes: 0,
         queued: us(1500),
-        server: None,
-        failover: None,
-        deadline_tokens: None,
         tenant_queued: us(700),
         dispatched_after: Some(us(1700)),
         ttft: Some(us(80_000)),
@@ -68,6 +64,7 @@ fn version_1_records() -> [Record; 2] {
         },
         verdict: Verdict::Met,
         prefix_hashes: vec![1, u64::MAX],
+        ..Record::new("".into(), UNIX_EPOCH, Endpoint::Chat, Slo::default())
     };
     let arrived_at = UNIX_EPOCH + Duration::from_secs(1_767_225_601);
     let bare = Record {

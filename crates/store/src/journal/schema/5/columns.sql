@@ -1,0 +1,15 @@
+ALTER TABLE requests ADD COLUMN key             TEXT;
+ALTER TABLE requests ADD COLUMN user            TEXT;
+ALTER TABLE requests ADD COLUMN translated      INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE requests ADD COLUMN empty           INTEGER;
+ALTER TABLE requests ADD COLUMN malformed       INTEGER;
+ALTER TABLE requests ADD COLUMN looped          INTEGER;
+ALTER TABLE requests ADD COLUMN prompt_bytes    INTEGER;
+ALTER TABLE requests ADD COLUMN agreement       REAL;
+ALTER TABLE requests ADD COLUMN ahead           INTEGER;
+ALTER TABLE requests ADD COLUMN ahead_tenant    TEXT;
+ALTER TABLE requests ADD COLUMN ahead_of_tenant INTEGER;
+ALTER TABLE requests ADD COLUMN model_load      INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE requests ADD COLUMN cost            REAL;
+ALTER TABLE requests ADD COLUMN cost_per_hour   REAL;
+ALTER TABLE requests ADD COLUMN gpu_time_us     INTEGER;
