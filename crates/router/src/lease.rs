@@ -163,6 +163,10 @@ impl Lease {
         }
     }
 
+    pub fn ticket(&self) -> Ticket {
+        self.ticket
+    }
+
     /// What each backend would have cost, to explain a refusal.
     pub fn considered(&self) -> Vec<Considered> {
         self.router.with(|state, now| state.scheduler.considered_for(now, self.ticket))

@@ -29,6 +29,8 @@ pub struct Placement {
     /// The backend's prefill in tokens a second, once many timings have settled it.
     pub prefill_rate: Option<f64>,
     pub context: Context,
+    /// The backend has to load the model first.
+    pub loads_model: bool,
     /// The tokens of the request's longest input, which is what must fit the context.
     pub count: Count,
     pub reason: Reason,
@@ -103,6 +105,15 @@ pub struct CostEstimate {
     /// The KV memory that it is expected to add, in tokens.
     pub(crate) kv_tokens: f64,
     pub(crate) is_deprioritized: bool,
+}
+
+/// What a request waits for, while there is no decision about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    TenantCap,
+    /// A place for its conversation in the working set.
+    Held,
+    Backend,
 }
 
 /// Why a request is not served.

@@ -282,6 +282,7 @@ impl Fleet {
             interference: duration(performance.interference(cached_tokens, candidate.uncached())),
             prefill_rate: performance.settled_prefill_rate(),
             context: deployment.model.context,
+            loads_model: deployment.model.unloaded,
             count: request.longest_input(candidate.count),
             reason,
             considered,

@@ -40,7 +40,7 @@ mod tenant;
 
 pub use cache::CacheSize;
 pub use decision::{
-    Considered, Context, CostEstimate, Decision, Denial, Placement, Reason, Refusal,
+    Considered, Context, CostEstimate, Decision, Denial, Placement, Reason, Refusal, Wait,
 };
 pub use fleet::{
     Alternatives, BackendStatus, Capacity, Health, Knowledge, Learnt, Load, ServedModel,

@@ -14,7 +14,7 @@ use tailwise_core::{Endpoint, Moment, Policy};
 use tailwise_prompt::Prompt;
 
 use crate::admission::WorkingSet;
-use crate::decision::{Considered, Decision, Placement, Refusal};
+use crate::decision::{Considered, Decision, Placement, Refusal, Wait};
 use crate::fleet::{BackendStatus, Capacity, Fleet, Health, Knowledge, Learnt, Load, ServedModel};
 use crate::id::{BackendId, PoolId, TenantId, Ticket};
 use crate::job::{Job, Jobs, State};
@@ -544,6 +544,17 @@ impl Scheduler {
     /// One for each model that the backend serves and has been measured on.
     pub fn learnt_about(&self, id: BackendId) -> impl Iterator<Item = Learnt> {
         self.fleet.learnt_about(id)
+    }
+
+    pub fn wait_of(&self, ticket: Ticket) -> Option<Wait> {
+        let job = self.jobs.get(&ticket)?;
+        if self.is_held(ticket) {
+            Some(Wait::Held)
+        } else if job.claim.is_waiting() {
+            Some(Wait::TenantCap)
+        } else {
+            job.entry().and(Some(Wait::Backend))
+        }
     }
 
     /// How many requests wait for one of the pool's backends.
