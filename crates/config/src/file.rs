@@ -49,6 +49,8 @@ pub(crate) struct Admin {
     pub listen: Option<SocketAddr>,
     #[serde(deserialize_with = "secret")]
     pub token: Option<String>,
+    #[serde(deserialize_with = "secret")]
+    pub read_token: Option<String>,
     pub tls: Option<tls::Listener>,
 }
 

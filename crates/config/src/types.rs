@@ -44,6 +44,7 @@ pub struct Config {
 pub struct Admin {
     pub listen: SocketAddr,
     pub token: Option<Secret>,
+    pub read_token: Option<Secret>,
     pub tls: Option<Arc<ServerConfig>>,
 }
 

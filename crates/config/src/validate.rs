@@ -31,12 +31,19 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
     let admin = Admin {
         listen: flags.admin_listen.or(file.admin.listen).unwrap_or(loopback(ADMIN_PORT)),
         token: secret(file.admin.token, files, &["admin", "token"])?,
+        read_token: secret(file.admin.read_token, files, &["admin", "read_token"])?,
         tls: listener_tls(file.admin.tls, files, &["admin", "tls"])?,
     };
     if !admin.listen.ip().is_loopback() && admin.token.is_none() {
         let fix =
             format!("{} is not loopback; set token under [admin] in a config file", admin.listen);
         return Err(Problem::new(&["admin", "listen"], fix));
+    }
+    if let Some(read_token) = &admin.read_token
+        && admin.token.as_ref().is_none_or(|token| token.expose() == read_token.expose())
+    {
+        let fix = "set token under [admin] too, to another secret; without it reading needs none";
+        return Err(Problem::new(&["admin", "read_token"], fix));
     }
     if admin.listen == listen && listen.port() != 0 {
         let fix = format!("the API and the admin listener are both on {listen}; change one port");
