@@ -22,7 +22,6 @@ pub const SCHEMA: Schema = Schema {
         concat!(
             include_str!("schema/5/columns.sql"),
             include_str!("schema/5/feedback.sql"),
-            include_str!("schema/5/search.sql"),
             include_str!("schema/5/rollups.sql"),
         ),
     ],
