@@ -1,10 +1,13 @@
 //! The admin listener: its API and the dashboard.
 
+mod capacity;
 mod dashboard;
 mod extract;
 mod figures;
+mod now;
 mod openapi;
 mod reply;
+mod requests;
 mod routes;
 
 use std::sync::Arc;

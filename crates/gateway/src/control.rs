@@ -10,13 +10,16 @@ mod gateway;
 mod housekeeping;
 mod reload;
 mod scrape;
+mod search;
 mod shutdown;
 pub mod status;
 mod systemd;
+mod timeline;
 mod upgrade;
 
 pub use check::{BackendFindings, Findings, ModelFindings, check};
 pub use discovery::resolve;
 pub use gateway::{Gateway, StartError};
 pub use reload::{ConfigFile, Reloader};
+pub use search::Wanted;
 pub use upgrade::{Listeners, Origin, Predecessor};

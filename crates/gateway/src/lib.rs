@@ -35,8 +35,8 @@ mod control;
 
 pub use control::{
     BackendFindings, ConfigFile, Findings, Gateway, Listeners, ModelFindings, Origin, Predecessor,
-    Reloader, StartError, check, resolve, status,
+    Reloader, StartError, Wanted, check, resolve, status,
 };
 pub use experiment::Experiments;
-pub use observe::{Explanation, log};
+pub use observe::{Event, Explanation, Requests, SloNow, log, spoken};
 pub use server::{Connection, ListenError, RequestIdLayer, bind};

@@ -2,6 +2,7 @@
 //! that it arrived under, so a reload never changes its rules half way.
 
 mod backend;
+mod condition;
 mod tenant;
 
 use std::sync::Arc;

@@ -26,6 +26,7 @@ pub(super) fn start(gateway: &Arc<Gateway>) {
     gateway.spawn("learnt speeds", |it| keep_saving(it, SAVE_LEARNT_PERIOD, Gateway::save_learnt));
     gateway.spawn("checkpoint", |it| keep_saving(it, CHECKPOINT_PERIOD, Gateway::save_checkpoint));
     gateway.spawn("housekeeping", keep_house);
+    gateway.spawn("timeline", super::timeline::keep_watching);
 }
 
 async fn keep_saving(gateway: Arc<Gateway>, period: Duration, save: fn(&Gateway)) {

@@ -110,6 +110,7 @@ impl Reloader {
             let mut sources = this.begin_change().await?;
             let result = this.load_file(&mut sources).await;
             this.applier.proxy.telemetry.metrics().reloaded(result.is_ok());
+            this.applier.proxy.telemetry.events.reloaded(trigger, &result);
             this.status().error = result.clone().err().filter(|_| sources.file.is_some());
             match &result {
                 Ok(()) => tracing::info!(trigger, "config reloaded"),

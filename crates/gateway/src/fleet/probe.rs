@@ -120,6 +120,7 @@ async fn watch_health(fleet: Arc<Fleet>, id: BackendId, on_change: Arc<dyn Fn() 
         if result.is_ok() {
             result = check_health(&backend.prober(), backend.engine()).await;
         }
+        backend.server.condition.probed(&result);
         match &result {
             Ok(()) => fleet.router.report(id, Report::ProbePassed),
             Err(ProbeError::Timeout(_)) => fleet.router.report(id, Report::ProbeTimedOut),

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tailwise_core::{Moment, Outcome, Record, Role};
+use tailwise_core::{Failover, Moment, Outcome, Record, Role};
 use tailwise_protocol::ErrorCode;
 use tailwise_router::Clock;
-use tailwise_scheduler::TenantId;
+use tailwise_scheduler::{TenantId, Ticket};
 
-use super::explanations::Slot;
 use super::{Routing, Telemetry, Trace, log};
 
 /// Dropping it, on any path, publishes the record. Until [`Self::end`] or [`Self::fail`] says
@@ -24,7 +23,8 @@ pub(crate) struct Recording {
     telemetry: Arc<Telemetry>,
     clock: Clock,
     ended: Option<Moment>,
-    explanation: Option<Slot>,
+    /// Set once it is listed among the running requests, which a shadow's copy never is.
+    listed: Option<Ticket>,
     is_wanted: bool,
 }
 
@@ -40,7 +40,7 @@ impl Recording {
             telemetry,
             clock,
             ended: None,
-            explanation: None,
+            listed: None,
             is_wanted: true,
         })
     }
@@ -49,10 +49,38 @@ impl Recording {
         self.clock.now().since(self.arrived)
     }
 
-    pub fn explain(&mut self, routing: Routing) {
+    /// It asks the router for a backend. A reply that does not stream is late for certain only once
+    /// `most_output` tokens would have been due.
+    pub fn waits(&mut self, ticket: Ticket, failover: Option<Failover>, most_output: Option<u32>) {
         if !self.record.has_role(Role::Shadow) {
-            self.telemetry.explanations.routed(&mut self.explanation, &self.record, routing);
+            self.listed = Some(ticket);
+            let deadline_tokens = most_output.filter(|_| !self.record.streamed);
+            let record =
+                Record { failover, deadline_tokens, dispatched_after: None, ..self.copy() };
+            self.telemetry.running.waits(ticket, record, self.arrived, self.clock.now());
         }
+    }
+
+    pub fn explain(&mut self, routing: Routing) {
+        if let Some(ticket) = self.listed {
+            let record = self.copy();
+            self.telemetry.running.routed(ticket, record, routing);
+        }
+    }
+
+    pub fn streams(&self, first_token: Moment, tokens: u32) {
+        if let Some(ticket) = self.listed {
+            self.telemetry.running.streams(ticket, first_token, tokens, self.clock.now());
+        }
+    }
+
+    /// Without the parts that are large, and that explain nothing.
+    fn copy(&mut self) -> Record {
+        let record = &mut self.record;
+        let large = (std::mem::take(&mut record.prefix_hashes), std::mem::take(&mut record.gaps));
+        let copy = record.clone();
+        (record.prefix_hashes, record.gaps) = large;
+        copy
     }
 
     pub fn end(&mut self, outcome: Outcome) {
@@ -92,12 +120,24 @@ impl Recording {
         self.is_wanted = false;
     }
 
+    /// It joins the recent requests before it leaves the running ones, so a search always finds it.
+    fn list_as_ended(&mut self) {
+        let routing;
+        (self.record.ahead, routing) =
+            self.listed.map(|ticket| self.telemetry.running.take_notes(ticket)).unwrap_or_default();
+        let record = self.copy();
+        self.telemetry.slo.add(self.clock.now(), &record);
+        self.telemetry.recent.add(record, routing);
+    }
+
     fn publish(&mut self) {
+        if !self.record.has_role(Role::Shadow) {
+            self.list_as_ended();
+        }
         let Record { id, arrived_at, endpoint, slo, .. } = &self.record;
         let blank = Record::new(id.clone(), *arrived_at, *endpoint, *slo);
         let (record, telemetry) = (std::mem::replace(&mut self.record, blank), &self.telemetry);
         if !record.has_role(Role::Shadow) {
-            telemetry.explanations.ended(&mut self.explanation, &record);
             if self.tenant != TenantId::NONE {
                 telemetry.usage.add(self.tenant, &record);
             }
@@ -118,6 +158,9 @@ impl Drop for Recording {
             self.close();
             self.judge();
             self.publish();
+        }
+        if let Some(ticket) = self.listed {
+            self.telemetry.running.remove(ticket);
         }
         self.telemetry.in_flight.leave();
     }

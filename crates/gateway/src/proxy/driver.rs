@@ -1,5 +1,6 @@
 //! The attempt driver, which owns a request from its admission to its last byte.
 
+mod progress;
 mod resume;
 mod stream;
 
@@ -248,6 +249,7 @@ impl Driver {
     /// Waits for the router, and asks pool after pool while there is another to fall back on.
     async fn placement(&mut self) -> Decision {
         loop {
+            self.show_wait();
             let decision = self.decision().await;
             self.recording.record.queued = self.lease.queued();
             let Err(refusal) = decision else { return decision };
@@ -293,6 +295,7 @@ impl Driver {
         }
         let error =
             refusal::explain(refusal, &self.call.route.name, &self.caller.snapshot.config.limits);
+        self.proxy.telemetry.refusals.note(self.caller.id(), &error);
         let backend = self.last_attempt.as_ref().map(|last| last.backend.name_header.clone());
         (Answer::Refused(error), backend)
     }
@@ -308,6 +311,7 @@ impl Driver {
             self.commit.name_backend(&backend.name_header);
             self.commit.start_clock(self.caller.snapshot.config.limits.keep_alive);
         }
+        self.note_model_load(&placement);
         let mut loaded = Ok(());
         if self.attempt_on(backend, &placement).must_verify_context()
             && self.retries.may_load_model_on(backend.id)

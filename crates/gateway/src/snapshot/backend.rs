@@ -16,6 +16,8 @@ use tailwise_scheduler::BackendId;
 use tokio::sync::Notify;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::condition::Condition;
+
 /// As one config has it.
 #[derive(Clone)]
 pub(crate) struct Backend {
@@ -59,6 +61,7 @@ pub(crate) struct Server {
     draining_since: Mutex<Option<Instant>>,
     /// Notified after each probe. Start-up waits for the first.
     pub probed: Notify,
+    pub condition: Condition,
 }
 
 impl Server {

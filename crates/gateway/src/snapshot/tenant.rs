@@ -27,7 +27,7 @@ impl Tenants {
     pub fn new(config: &Config) -> Self {
         let mut tenants = Self::default();
         for spec in &config.tenants {
-            let id = TenantId(xxh3_64(spec.name.as_bytes()).max(1));
+            let id = Tenant::id_of(&spec.name);
             let tenant = Arc::new(Tenant { id, spec: spec.clone() });
             tenants.has_private_caches |= spec.private_cache;
             tenants.by_key.extend(spec.keys.iter().map(|key| (*key, tenant.clone())));
@@ -53,6 +53,10 @@ impl Tenants {
 }
 
 impl Tenant {
+    pub fn id_of(name: &str) -> TenantId {
+        TenantId(xxh3_64(name.as_bytes()).max(1))
+    }
+
     pub fn rules(&self) -> TenantRules {
         let spec = &self.spec;
         TenantRules {

@@ -50,6 +50,7 @@ impl AttemptError {
 
     pub fn report(&self, metrics: &Metrics, request: &str, backend: &Backend) {
         metrics.attempt_failed(&backend.name, self.failure);
+        backend.server.condition.attempt_failed(self.failure, &self.cause);
         if self.failure != Failure::Busy && self.overflow.is_none() {
             tracing::warn!(request, backend = &*backend.name, cause = self.cause, "attempt failed");
         }

@@ -27,6 +27,7 @@ impl Driver {
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         (self.source, self.checks) = (Some(source), Some(checks));
         self.note_progress();
+        self.show_tokens();
         ReplyBody::Streamed { driver: self, is_events }
     }
 
@@ -103,6 +104,7 @@ impl Driver {
             } else if let Some(breakage) = self.leave_if_due() {
                 return Poll::Ready(breakage);
             }
+            self.show_tokens();
         }
         Poll::Pending
     }
