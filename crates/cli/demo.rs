@@ -18,8 +18,9 @@ use crate::admin::{dashboard_link, url_of};
 use crate::serve::{ProcessArgs, Server, Signals, reachable, runtime};
 
 const MODEL: &str = Options::DEFAULT_MODEL;
-/// Conversations a second, from each tenant of `demo.toml`.
-const TRAFFIC: [(&str, f64); 3] = [("chat", 2.0), ("search", 1.0), ("nightly", 0.5)];
+/// Each tenant of `demo.toml`, with its model and its conversations a second.
+const TRAFFIC: [(&str, &str, f64); 3] =
+    [("chat", MODEL, 3.0), ("search", "emulated-search", 1.0), ("nightly", "emulated-search", 0.5)];
 const MAX_CONVERSATIONS: usize = 200;
 const REFRESH: Duration = Duration::from_secs(5);
 const WINDOW: Duration = Duration::from_secs(60);
@@ -53,14 +54,15 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         // In a folder that the user named, the token may belong to a real gateway.
         let token = State::at(&data_dir).admin_token()?.filter(|_| temporary.is_some());
         introduce(&server, &data_dir, token.as_deref());
-        let load = |(seed, (tenant, conversations_per_second))| ChatLoad {
-            target: reachable(server.address),
-            model: MODEL.into(),
-            api_key: Some(format!("demo-{tenant}")),
-            conversations_per_second,
-            max_conversations: MAX_CONVERSATIONS,
-            seed,
-        };
+        let load =
+            |(seed, (tenant, model, conversations_per_second)): (_, (_, &str, _))| ChatLoad {
+                target: reachable(server.address),
+                model: model.into(),
+                api_key: Some(format!("demo-{tenant}")),
+                conversations_per_second,
+                max_conversations: MAX_CONVERSATIONS,
+                seed,
+            };
         let loads =
             (0..).zip(TRAFFIC).map(|traffic| tokio::spawn(load(traffic).run()).abort_handle());
         let tasks: Vec<_> =

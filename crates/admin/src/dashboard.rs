@@ -11,11 +11,20 @@ use sha2::{Digest, Sha256};
 const STYLE: &str = include_str!("dashboard/style.css");
 const SCRIPT: &str = concat!(
     include_str!("dashboard/dom.js"),
+    include_str!("dashboard/format.js"),
+    include_str!("dashboard/parts.js"),
+    include_str!("dashboard/api.js"),
+    include_str!("dashboard/actions.js"),
     include_str!("dashboard/charts.js"),
     include_str!("dashboard/overview.js"),
-    include_str!("dashboard/fleet.js"),
-    include_str!("dashboard/experiments.js"),
+    include_str!("dashboard/capacity.js"),
+    include_str!("dashboard/backends.js"),
     include_str!("dashboard/requests.js"),
+    include_str!("dashboard/tenants.js"),
+    include_str!("dashboard/keys.js"),
+    include_str!("dashboard/experiments.js"),
+    include_str!("dashboard/rollout.js"),
+    include_str!("dashboard/events.js"),
     include_str!("dashboard/main.js"),
 );
 

@@ -8,10 +8,11 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tailwise_analysis::Error;
 use tailwise_analysis::experiment::{Evidence, ExperimentReport, Question};
+use tailwise_analysis::{Curve, Error, Key, Report, Selection};
 use tailwise_gateway::Gateway;
 use tailwise_protocol::{ApiError, ErrorCode};
+use tailwise_store::journal::Period;
 use tailwise_store::state::Log;
 use tokio::sync::Mutex;
 use utoipa::ToSchema;
@@ -24,6 +25,9 @@ const LONGEST_REUSE: Duration = Duration::from_secs(30);
 /// Unasked, experiments are judged at most this often, and for a hundredth of the time.
 const JUDGING_PERIOD: Duration = Duration::from_secs(1);
 const JUDGING_PAUSE_FACTOR: u32 = 100;
+/// Long enough to include a peak, and short enough for the traffic to be like the present one.
+const CURVES_PERIOD: Duration = Duration::from_hours(1);
+const CURVES_MAX_RECORDS: u32 = 50_000;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, ToSchema)]
 pub(crate) enum Window {
@@ -56,6 +60,7 @@ pub(crate) struct Experiment {
 #[derive(Default)]
 pub(crate) struct Figures {
     traffic: Arc<Mutex<BTreeMap<Window, Cached<tailwise_analysis::Traffic>>>>,
+    curves: Arc<Mutex<Option<Cached<Arc<[Curve]>>>>>,
     experiments: Arc<Mutex<BTreeMap<Arc<str>, Followed>>>,
 }
 
@@ -101,6 +106,22 @@ impl Figures {
             let traffic = cached.value.clone();
             by_window.insert(window, cached);
             Ok(Overview { traffic, queued: gateway.status().queued() })
+        })
+        .await
+    }
+
+    pub async fn curves(&self, gateway: Arc<Gateway>) -> Result<Arc<[Curve]>, ApiError> {
+        let mut kept = self.curves.clone().lock_owned().await;
+        from_journal(move || {
+            let selection = Selection {
+                data_dirs: vec![gateway.data_dir()],
+                period: Period { since: SystemTime::now().checked_sub(CURVES_PERIOD), until: None },
+                newest: Some(CURVES_MAX_RECORDS),
+                ..Selection::default()
+            };
+            let build = || Ok(Report::build(&selection, &[Key::Backend])?.curves.into());
+            let cached = Cached::or_built(kept.take(), build)?;
+            Ok(kept.insert(cached).value.clone())
         })
         .await
     }

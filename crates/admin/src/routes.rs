@@ -11,8 +11,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Json, Router};
 use serde::{Deserialize, Serialize};
+use tailwise_gateway::Gateway;
 use tailwise_gateway::status::{Backend, Config, Tenant};
-use tailwise_gateway::{Explanation, Gateway};
 use tailwise_protocol::ErrorCode;
 use tokio::time::timeout;
 use utoipa::{IntoParams, OpenApi, ToSchema};
@@ -46,8 +46,11 @@ pub(crate) fn all(figures: Arc<Figures>) -> Router<Arc<Gateway>> {
         .routes(routes!(resume_backend))
         .routes(routes!(tenants))
         .routes(routes!(tenant))
-        .routes(routes!(requests))
-        .routes(routes!(request))
+        .routes(routes!(crate::requests::search))
+        .routes(routes!(crate::requests::explain))
+        .routes(routes!(crate::now::status))
+        .routes(routes!(crate::now::events))
+        .routes(routes!(crate::capacity::capacity))
         .routes(routes!(overview))
         .routes(routes!(experiments))
         .routes(routes!(experiment))
@@ -220,26 +223,6 @@ async fn tenants(
 )]
 async fn tenant(State(gateway): Shared, Path(name): Path) -> Reply<Tenant> {
     found(gateway.status().tenant(&name), "no tenant has this name; see /api/tenants")
-}
-
-#[derive(Serialize, ToSchema)]
-struct Requests {
-    requests: Vec<Explanation>,
-}
-
-/// The latest 50 requests that have ended, newest first
-#[utoipa::path(get, path = "/api/requests", operation_id = "listRequests", responses((status = OK, body = Requests)))]
-async fn requests(State(gateway): Shared) -> Json<Requests> {
-    Json(Requests { requests: gateway.status().recent_requests() })
-}
-
-/// Why a recent request went where it did
-#[utoipa::path(
-    get, path = "/api/requests/{id}", operation_id = "explainRequest",
-    params(("id" = String, Path)), responses((status = OK, body = Explanation))
-)]
-async fn request(State(gateway): Shared, Path(id): Path) -> Reply<Explanation> {
-    found(gateway.status().request(&id), "no recent request has this id, or it is still queued")
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -1,7 +1,10 @@
+use std::time::Duration;
+
 use tailwise_core::Moment;
 use tailwise_prompt::Prompt;
 use tailwise_scheduler::{
-    BackendId, BackendStatus, Health, Learnt, PoolId, Scheduler, TenantId, TenantStatus,
+    BackendId, BackendStatus, Health, Learnt, PoolId, Scheduler, TenantId, TenantStatus, Ticket,
+    Wait,
 };
 
 use crate::Router;
@@ -31,6 +34,11 @@ impl<'a> Status<'a> {
 
     pub fn tenant(self, id: TenantId) -> TenantStatus {
         self.read(|scheduler, now| scheduler.tenant_status(now, id))
+    }
+
+    /// What a request waits for now, and how long it has waited for its tenant's cap.
+    pub fn wait(self, ticket: Ticket) -> (Option<Wait>, Duration) {
+        self.read(|scheduler, now| (scheduler.wait_of(ticket), scheduler.capped_for(now, ticket)))
     }
 
     /// The requests that wait for a backend of these pools.

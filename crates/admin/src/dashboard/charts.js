@@ -4,12 +4,12 @@ const PLOT = { left: 52, top: 8, right: 8, bottom: 22 };
 
 // `draw` gets the width once the figure is in the page.
 function chart(title, unit, draw, kind) {
-  const node = html("figure", { class: kind }, html("figcaption", {}, title, small(unit)));
-  node.drawChart = () => {
-    const picture = draw(node.firstChild.clientWidth);
-    node.append(fill(picture, { role: "img", "aria-label": `${title}, ${unit}` }, []));
-  };
-  return node;
+  const labelled = (width) => fill(draw(width), { role: "img", "aria-label": `${title}, ${unit}` }, []);
+  return html("figure", { class: kind }, html("figcaption", {}, title, " ", small(unit)), html("div", { class: "plot", draw: labelled }));
+}
+
+function drawCharts() {
+  for (const plot of document.querySelectorAll(".plot")) patch(plot, plot.draw(plot.clientWidth));
 }
 
 // Up to 1, 2 or 5 times a power of ten.
@@ -44,7 +44,7 @@ const timeTick = (ms) => (ms >= 1000 ? `${brief(ms / 1000)} s` : ms ? `${brief(m
 function overTime(width, timeline, highest, format, leastStep) {
   const plot = axes(width, 140, highest, format, leastStep);
   plot.label(0, clock(timeline[0].start));
-  plot.label(0.5, clock(timeline[timeline.length / 2].start));
+  plot.label(0.5, clock(timeline[timeline.length >> 1].start));
   plot.label(1, "now");
   return plot;
 }

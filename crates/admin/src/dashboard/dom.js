@@ -1,14 +1,21 @@
 "use strict";
-// Elements and number formats. Strings only ever become text nodes, never markup.
+// Makes elements, and brings the page in line with them. Strings only ever become text nodes.
 
-const NONE = "\u2013";
 const byId = (id) => document.getElementById(id);
 const known = (value) => value !== null && value !== undefined;
+// Handlers and `draw` are properties, so that `patch` can pass them on.
+const PROPERTIES = ["onclick", "onchange", "onsubmit", "draw"];
+
+function setAttribute(node, name, value) {
+  // The page's policy forbids a style attribute, but not the style object.
+  if (name === "style") node.style.cssText = value;
+  else node.setAttribute(name, value === true ? "" : value);
+}
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (typeof value === "function") node.addEventListener(name, value);
-    else if (known(value)) node.setAttribute(name, value);
+    if (PROPERTIES.includes(name)) node[name] = value;
+    else if (known(value) && value !== false) setAttribute(node, name, value);
   }
   node.append(...children.flat(Infinity).filter((child) => known(child) && child !== false));
   return node;
@@ -17,59 +24,50 @@ function fill(node, attributes, children) {
 const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-const small = (...parts) => html("small", {}, parts.filter(Boolean).join(" \u00b7 "));
-const code = (text) => html("code", {}, text);
-const empty = (...parts) => html("p", { class: "empty" }, parts);
-const pill = (tone, text) => html("span", { class: `pill ${tone}` }, text);
-const toned = (tone, text) => html("span", { class: tone || null }, text);
+const keyOf = (node) => node?.dataset?.key;
 
-function figure(value) {
-  if (!known(value)) return NONE;
-  const digits = Math.abs(value) >= 100 || value === 0 ? 0 : Math.abs(value) >= 1 ? 1 : 2;
-  return value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+// Changes only what differs, so that a selection, the focus and typed text outlast each refresh.
+// An element with a `data-key` keeps its node wherever it moves among its siblings.
+function patch(parent, ...content) {
+  const wanted = [...fill(document.createDocumentFragment(), {}, content).childNodes];
+  const keys = new Set(wanted.map(keyOf));
+  const keyed = new Map();
+  for (const child of Array.from(parent.children).filter(keyOf)) {
+    if (keys.has(keyOf(child))) keyed.set(keyOf(child), child);
+    else child.remove();
+  }
+  let next = parent.firstChild;
+  const dropNext = () => {
+    const dropped = next;
+    next = next.nextSibling;
+    dropped.remove();
+  };
+  for (const node of wanted) {
+    const key = keyOf(node);
+    const old = key ? keyed.get(key) : !keyOf(next) && next?.nodeName === node.nodeName && next;
+    keyed.delete(key);
+    if (key && old) while (!keyOf(next)) dropNext();
+    if (old && old === next) next = next.nextSibling;
+    else parent.insertBefore(old || node, next);
+    if (old) update(old, node);
+  }
+  while (parent.lastChild && next) dropNext();
 }
 
-const count = (value) => (known(value) ? Math.round(value).toLocaleString("en") : NONE);
-const brief = (value) => value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
-const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
-const percent = (share) => (known(share) ? `${Math.round(share * 100)}%` : NONE);
-const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
-
-// Rounded down, so that a near miss never reads as the target itself.
-const attainment = (share) => (known(share) ? `${Math.floor(share * 1e4 + 1e-6) / 100}%` : NONE);
-const decidedAttainment = (row) => (row.slo_held === null && row.slo_unjudged_cancelled ? "undecided" : attainment(row.slo_attainment));
-
-function time(ms) {
-  if (!known(ms)) return NONE;
-  return Math.abs(ms) >= 1000 ? `${figure(ms / 1000)} s` : `${figure(ms)} ms`;
+function update(old, node) {
+  if (old instanceof Text) return updateText(old, node.data);
+  for (const name of old.getAttributeNames()) if (!node.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of node.attributes) if (old.getAttribute(name) !== value) setAttribute(old, name, value);
+  for (const name of PROPERTIES) old[name] = node[name];
+  // A chart is drawn later, once its width is known.
+  if (!node.draw) patch(old, ...node.childNodes);
 }
 
-// Throughput never stands without what gives it meaning.
-function inContext(row) {
-  const lengths = `${count(row.mean_prompt_tokens)} tokens in, ${count(row.mean_output_tokens)} out`;
-  return `${figure(row.mean_concurrency)} at once, ${figure(row.per_user_tokens_per_s)} tok/s each; ${lengths}`;
-}
-
-function meter(used, limit) {
-  if (!limit) return null;
-  const bar = html("i", {});
-  bar.style.width = `${Math.min(100, (100 * used) / limit)}%`;
-  return html("span", { class: `meter ${used >= limit ? "warn" : "accent"}` }, bar);
-}
-
-// A column is [heading, cell of a row, "text" unless it holds figures]. With the class "stacks",
-// each row becomes a card on a narrow screen.
-function table(kind, columns, rows, detailOf = () => null) {
-  const cell = (row) => ([heading, value, align]) => html("td", { class: align, "data-label": heading }, value(row));
-  const detail = (content) => content && html("tr", { class: "detail" }, html("td", { colspan: columns.length }, content));
-  const headings = columns.map(([heading, , align]) => html("th", { class: align, scope: "col" }, heading));
-  const body = rows.map((row) => [html("tr", {}, columns.map(cell(row))), detail(detailOf(row))]);
-  const whole = html("table", { class: kind }, html("thead", {}, html("tr", {}, headings)), html("tbody", {}, body));
-  return html("div", { class: "scroll" }, whole);
-}
-
-function findingList(findings) {
-  const item = ({ tone, text, evidence, action }) =>
-    html("li", { class: tone }, html("b", {}, text), " ", html("span", {}, evidence), action && [" ", action]);
-  return html("ul", { class: "findings" }, findings.map(item));
+// A selection survives in the start and the end that stay the same.
+function updateText(old, text) {
+  const shorter = Math.min(old.length, text.length);
+  let [start, end] = [0, 0];
+  while (start < shorter && old.data[start] === text[start]) start++;
+  while (start + end < shorter && old.data.at(-1 - end) === text.at(-1 - end)) end++;
+  if (old.data !== text) old.replaceData(start, old.length - start - end, text.slice(start, text.length - end));
 }

@@ -1,137 +1,123 @@
-// Signs in, polls the admin API, and puts each view in its section.
+// Signs in, follows the address to a view, and keeps that view current.
 
-const REFRESH_MS = 2000;
-const PATIENCE_MS = 30000;
-const TOKEN_KEY = "tailwise-admin-token";
-const VIEWS = {
-  status: statusView,
-  tiles: tilesView,
-  timeline: timelineView,
-  backends: backendsView,
-  tenants: tenantsView,
-  curves: curvesView,
-  experiments: experimentsView,
-  requests: requestsView,
-};
+const STATUS_PERIOD_MS = 1000;
+// The other figures cost the gateway more, and are loaded every so many periods.
+const PERIODS_PER_REFRESH = 2;
+// By the first part of the address: its title, its view, and the view of one item.
+const VIEWS = new Map([
+  ["", ["Overview", overviewView]],
+  ["backends", ["Backends", backendsView, backendView]],
+  ["requests", ["Requests", requestsView, requestView]],
+  ["tenants", ["Tenants", tenantsView, tenantView]],
+  ["experiments", ["Experiments", experimentsView]],
+  ["events", ["Events", eventsView]],
+  ["audit", ["Audit log", auditView]],
+]);
 
-const view = { open: null, held: null, showsAll: false };
-let latest = null;
+const main = document.querySelector("main");
 let timer = null;
 let round = 0;
-let isPressed = false;
-// The path of a change that waits for the token, where reading needs none.
-let waiting = null;
+// Why the figures are old, if they are.
+let outage = null;
 
-// Paths are relative, so that it works behind a proxy that adds a prefix.
-async function api(path, method = "GET") {
-  const token = sessionStorage.getItem(TOKEN_KEY);
-  // A header must be bytes, whatever was typed.
-  const headers = token ? { "x-api-key": String.fromCharCode(...new TextEncoder().encode(token)) } : {};
-  const reply = await fetch(`api/${path}`, { method, headers, cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
-  if (reply.ok) return reply.status === 204 ? null : reply.json();
-  const said = await reply.json().catch(() => null);
-  throw Object.assign(new Error(said?.error?.message ?? `status ${reply.status}`), { status: reply.status });
+// An address is #/VIEW/NAME?QUERY.
+function currentRoute() {
+  const [, whole, section, name, query] = location.hash.match(/^#?\/?(([^/?]*)\/?([^?]*))\??(.*)$/);
+  // Unlike decodeURIComponent, this does not throw on a malformed name.
+  const decoded = new URLSearchParams(`name=${name.replace(/[+&]/g, encodeURIComponent)}`).get("name");
+  return { path: whole, section, name: decoded, query: Object.fromEntries(new URLSearchParams(query)) };
 }
 
-async function load() {
-  // Alone and first, so that a wrong token counts as one failure.
-  const config = await api("config");
-  const period = byId("window");
-  const paths = [`overview?window=${period.value}`, "backends", `tenants?busiest=${MOST_TENANTS}`, "experiments", "requests"];
-  const [overview, ...lists] = await Promise.all(paths.map((path) => api(path)));
-  return Object.assign({ config, overview, period: period.selectedOptions[0].text }, ...lists);
+function go(to) {
+  if (location.hash === `#/${to}`) reloadSources(true);
+  else location.hash = `#/${to}`;
 }
 
-function resume(experiment, arm) {
-  if (!confirm(`Send users to ${arm} again? That starts a new epoch.`)) return;
-  change(`experiments/${encodeURIComponent(experiment)}/arms/${encodeURIComponent(arm)}/resume`);
+function drawHeader({ section, name }) {
+  const tab = ([to, [title]]) => html("a", { href: `#/${to}`, "aria-current": to === section && "page" }, title);
+  patch(document.querySelector("nav"), session.status && [...VIEWS].map(tab));
+  const [tone, title] = session.status && !outage ? sloHeadline() : ["bad", outage && "No figures"];
+  const age = session.status ? ` These figures are from ${clock(session.status.now)}.` : "";
+  const state = outage ? toned("bad", `${outage}.${age}`) : session.status && [session.status.read_only && pill("idle", "read-only"), pill(tone, title)];
+  patch(byId("connection"), state);
+  document.title = [title, name || VIEWS.get(section)?.[0], "Tailwise"].filter(Boolean).join(" \u00b7 ");
 }
 
-async function change(path) {
-  const error = await api(path, "POST").then(() => null, (thrown) => thrown);
-  waiting = error?.status === 401 ? path : null;
-  if (waiting) askForToken();
-  else if (error) alert(error.message);
-  refresh();
+function redraw() {
+  const route = currentRoute();
+  drawHeader(route);
+  main.hidden = !session.status;
+  main.classList.toggle("stale", Boolean(outage));
+  const [, ofAll, ofOne = ofAll] = VIEWS.get(route.section) ?? [null, () => empty("There is no such view.")];
+  trackingSources(() => patch(main, session.status && html("div", { "data-key": `/${route.path}` }, (route.name ? ofOne : ofAll)(route))));
+  drawCharts();
 }
 
-function askForToken() {
+function signOut() {
   byId("login-error").textContent = sessionStorage.getItem(TOKEN_KEY) ? "That is not the admin token." : "";
   sessionStorage.removeItem(TOKEN_KEY);
-  byId("login").hidden = false;
+  [session.status, outage, byId("login").hidden] = [null, null, false];
   byId("token").focus();
+  redraw();
+}
+
+// The status comes first and alone, so that a wrong token counts as one failure.
+async function refresh() {
+  clearTimeout(timer);
+  const own = ++round;
+  const outcome = await api("status").catch((error) => error);
+  if (own !== round) return;
+  if (outcome.status === 401) return signOut();
+  if (!document.hidden) timer = setTimeout(refresh, STATUS_PERIOD_MS);
+  if (outcome instanceof Error) {
+    outage = outcome.status ? `The gateway says: ${outcome.message}` : "The gateway does not answer";
+  } else {
+    [session.status, outage, byId("login").hidden] = [outcome, null, true];
+    if (own % PERIODS_PER_REFRESH === 0) reloadSources(false);
+  }
+  redraw();
 }
 
 // From the link that `tailwise admin dashboard` prints. It must not stay in the address bar.
 function takeTokenFromLink() {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (!token) return;
+  const token = location.hash.startsWith("#token=") && new URLSearchParams(location.hash.slice(1)).get("token");
+  if (!token) return false;
   sessionStorage.setItem(TOKEN_KEY, token);
   history.replaceState(null, "", location.pathname + location.search);
+  return true;
 }
 
-// Keeps the reader's focus, selection and sideways scrolling.
-function replace(section, content) {
-  const selection = getSelection();
-  if (!selection.isCollapsed && section.contains(selection.anchorNode)) return;
-  const focused = section.contains(document.activeElement) && document.activeElement.dataset.key;
-  const scrolled = [...section.querySelectorAll(".scroll")].map((it) => it.scrollLeft);
-  section.replaceChildren(fill(document.createDocumentFragment(), {}, [content]));
-  section.querySelectorAll("figure").forEach((it) => it.drawChart());
-  section.querySelectorAll(".scroll").forEach((it, nth) => (it.scrollLeft = scrolled[nth] ?? 0));
-  [...section.querySelectorAll("button")].find((it) => it.dataset.key === focused)?.focus({ preventScroll: true });
-}
-
-function redraw() {
-  // A button that is replaced while it is pressed loses its click.
-  if (!latest || isPressed) return;
-  for (const [id, render] of Object.entries(VIEWS)) replace(byId(id), render(latest, { view, onChange: redraw, onResume: resume }));
-}
-
-function show({ tone = "", text = "", needsToken = false }) {
-  Object.assign(byId("connection"), { className: tone, textContent: text });
-  const main = document.querySelector("main");
-  main.hidden = byId("period").hidden = needsToken || !latest;
-  main.classList.toggle("stale", tone === "bad");
-  byId("login").hidden = !needsToken && !waiting;
-}
-
-async function refresh() {
-  clearTimeout(timer);
-  const own = ++round;
-  const outcome = await load().catch((error) => error);
-  if (own !== round) return;
-  if (outcome.status === 401) {
-    latest = null;
-    show({ needsToken: true });
-    return askForToken();
-  }
-  if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
-  if (outcome instanceof Error) {
-    const cause = outcome.status ? `The gateway says: ${outcome.message}` : "The gateway does not answer";
-    document.title = "No figures \u00b7 Tailwise";
-    return show({ tone: "bad", text: `${cause}.${latest ? ` These figures are from ${clock(latest.overview.until)}.` : ""}` });
-  }
-  latest = outcome;
-  show({ tone: "good", text: "Live" });
+function navigate() {
+  if (takeTokenFromLink()) return refresh();
+  const before = main.firstChild;
   redraw();
+  // What was typed gives way to what the address says, as after Back.
+  for (const form of main.querySelectorAll("form")) form.reset();
+  for (const select of main.querySelectorAll("select")) select.value = select.querySelector("[selected]")?.value ?? "";
+  if (main.firstChild === before) return;
+  scrollTo(0, 0);
+  main.focus({ preventScroll: true });
+}
+
+function focusSearch(event) {
+  if (event.key !== "/" || event.ctrlKey || event.metaKey || dialog.open || !session.status || event.target.matches("input, select")) return;
+  event.preventDefault();
+  if (!byId("search")) {
+    history.pushState(null, "", "#/requests");
+    navigate();
+  }
+  byId("search").elements.q.focus();
 }
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.setItem(TOKEN_KEY, byId("token").value.trim());
   byId("token").value = "";
-  if (waiting) change(waiting);
-  else refresh();
-});
-byId("window").addEventListener("change", refresh);
-addEventListener("resize", redraw);
-addEventListener("pointerdown", (event) => (isPressed = event.button === 0 && event.target.matches("main button")));
-for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => (isPressed = false));
-document.addEventListener("visibilitychange", () => document.hidden || (!byId("login").hidden && !waiting) || refresh());
-addEventListener("hashchange", () => {
-  takeTokenFromLink();
   refresh();
 });
+addEventListener("resize", drawCharts);
+addEventListener("keydown", focusSearch);
+addEventListener("hashchange", navigate);
+document.addEventListener("visibilitychange", () => document.hidden || !byId("login").hidden || refresh());
 takeTokenFromLink();
 refresh();

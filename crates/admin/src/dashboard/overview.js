@@ -1,98 +1,128 @@
-// At a glance: whether the SLO holds, why not, the key figures and the curves.
+// The first view: whether the SLO holds now, why not, and the figures of a period.
 
-const URGENT_FINDINGS = ["errors", "preemptions", "slowed", "incomplete"];
+const URGENT_FINDINGS = ["errors", "preemptions", "unlike_peers", "incomplete"];
 const MOST_NAMED = 5;
-const MOST_CURVES = 8;
-const LEAST_SUCCESSES = 4;
+const LATEST_EVENTS = 6;
+// For so long after a failure, the headline says that the SLO has recovered.
+const RECENT_FAILURE_S = 300;
+const PERIODS = { "5m": "5 minutes", "15m": "15 minutes", "1h": "hour", "24h": "24 hours" };
+const TENANT_CAUSES = ["tenant_cap", "upload", "long_reply"];
 
-function headline({ overview: { total, queued }, backends, period }) {
-  const judged = total.slo_met + total.slo_missed;
-  if (!backends.some((it) => ["up", "warming_up", "ejected"].includes(it.state))) {
-    return ["bad", "No backend is serving", "Every request gets a 503 until one is up."];
-  } else if (!total.requests && (queued || backends.some((it) => it.in_flight))) {
-    return ["idle", "Waiting for a reply", `Requests are under way, but none has ended in the last ${period}.`];
-  } else if (!total.requests) {
-    return ["idle", "No traffic", `No request came in the last ${period}. Point an OpenAI client at the gateway, and this page fills in.`];
-  } else if (total.slo_held === null && total.slo_unjudged_cancelled) {
-    const left = `Clients left ${plural(total.slo_unjudged_cancelled, "request")} that did not stream and had no reply by the TTFT target, as on a hung backend.`;
+const periodOf = ({ query }) => (Object.hasOwn(PERIODS, query.window ?? "") ? query.window : "5m");
+const overviewPath = (route) => `overview?window=${periodOf(route)}`;
+
+function periodChoice(route) {
+  const onchange = (event) => go(withQuery(route.path, { window: event.target.value }));
+  return html("label", { class: "period" }, "Last ", choice("window", PERIODS, periodOf(route), onchange));
+}
+
+function sloHeadline() {
+  const { now, slo } = session.status;
+  const { met, missed, late, failure, window_s: seconds } = slo;
+  const ended = met + missed > 0 ? `${count(met)} of ${plural(met + missed, "request")} met it in the last ${seconds} s, against a target of ${slo.percentile}%.` : "";
+  const stillLate = late ? `${plural(late, "request")} ${late === 1 ? "has" : "have"} not ended and ${late === 1 ? "is" : "are"} already late.` : "";
+  const evidence = `${stillLate} ${ended}`.trim();
+  if (slo.state === "failing") return ["bad", "The SLO is not holding", `Since ${when(failure.from)}. ${evidence}`];
+  const recovery = failure ? ` It recovered at ${when(failure.until)}, after failing for ${span(failure.until - failure.from)}.` : "";
+  if (slo.state === "holding") {
+    return ["good", failure && now - failure.until < RECENT_FAILURE_S ? "The SLO is holding again" : "The SLO is holding", evidence + recovery];
+  } else if (slo.state === "undecided") {
+    const left = `Clients left ${plural(slo.undecided, "request")} that did not stream and had no reply by the TTFT target, as on a hung backend.`;
     return ["warn", "The SLO cannot be judged", `${left} To judge those, set an e2e target below the clients' timeout.`];
-  } else if (!judged) {
-    const why = total.slo_unjudged ? "No target under [slo] applies to them." : "They were refused or cancelled for reasons of their own.";
-    return ["idle", "The SLO cannot be judged", `None of ${plural(total.requests, "request")} in the last ${period} counts. ${why}`];
+  } else if (slo.unjudged) {
+    return ["idle", "The SLO cannot be judged", `No target under [slo] applies to the ${plural(slo.unjudged, "request")} of the last ${seconds} s.`];
   }
-  const unstreamed = total.unstreamed_slo_met + total.unstreamed_slo_missed;
-  const ofUnstreamed = unstreamed > 0 && unstreamed < judged ? ` Of those that do not stream, ${count(total.unstreamed_slo_met)} of ${count(unstreamed)} did.` : "";
-  const evidence = `${count(total.slo_met)} of ${plural(judged, "request")} met it in the last ${period}, against a target of ${total.slo_percentile}%.${ofUnstreamed}`;
-  return total.slo_held ? ["good", "The SLO is holding", evidence] : ["bad", "The SLO is not holding", evidence];
+  const last = failure ? ` The SLO last failed from ${clock(failure.from)} to ${clock(failure.until)}.` : "";
+  if (slo.running + slo.waiting) return ["idle", "Waiting for a reply", `Requests are under way, and none is known to be late.${last}`];
+  return ["idle", "No traffic", `No request that counts has ended in the last ${seconds} s.${last}`];
 }
 
-function troubles({ overview, backends, experiments, config }) {
-  const named = (tone, isSo, what, evidence) => {
-    const names = backends.filter(isSo).map((it) => it.name);
-    const more = names.length > MOST_NAMED ? ` and ${names.length - MOST_NAMED} more` : "";
-    return names.length > 0 && { tone, text: `${what}: ${names.slice(0, MOST_NAMED).join(", ")}${more}.`, evidence };
-  };
-  const explainsMisses = (it) => overview.total.slo_held === false && it.kind.startsWith("misses_");
-  const stops = experiments.flatMap(({ name, stopped }) =>
-    stopped.map(({ arm, reason }) => ({ tone: "warn", text: `The arm ${arm} of ${name} is stopped.`, evidence: `Why: ${reason}.` })));
+function missCauses() {
+  const { state, causes, missed, late } = session.status.slo;
+  const filterOf = ({ cause, name }) => (FULL_CAUSES.includes(cause) ? {} : { [TENANT_CAUSES.includes(cause) ? "tenant" : "backend"]: name });
+  return (state === "failing" ? causes : []).map((it) => ({
+    tone: "bad",
+    key: `${it.cause} ${it.name}`,
+    text: it.text,
+    evidence: it.requests <= missed + late && `${count(it.requests)} of ${count(missed + late)} that are late or missed.`,
+    action: requestsLink({ ...filterOf(it), verdict: "missed" }, "See them"),
+  }));
+}
+
+function troubles(backends, overview) {
+  const troubled = backends.filter(trouble);
+  const ofBackend = (it) => ({
+    tone: it.cause || it.state === "down" ? "bad" : "warn",
+    key: `backend ${it.name}`,
+    text: [backendLink(it.name), ` ${trouble(it)}.`],
+    evidence: it.cause && `Since ${when(it.since)}: ${it.cause}.`,
+  });
+  const diagnosed = backends.flatMap((it) => it.findings.map((finding) => ({ ...finding, tone: "warn", action: link(path`backends/${it.name}`, "See it") })));
+  const stops = (use("experiments").value?.experiments ?? []).flatMap(({ name, stopped }) =>
+    stopped.map(({ arm, reason }) => ({ tone: "warn", text: [`The arm ${arm} of `, link(path`experiments/${name}`, name), " is stopped."], evidence: `Why: ${reason}.` })));
+  const isNew = (finding) => URGENT_FINDINGS.includes(finding.kind) && !diagnosed.some((it) => it.kind === finding.kind);
+  const configError = use("config").value?.error;
   return [
-    ...overview.findings.filter(explainsMisses).map((it) => ({ tone: "bad", ...it })),
-    named("bad", (it) => it.state === "down", "Down", "No answer to health checks."),
-    named("bad", (it) => it.state === "ejected", "Ejected", "Health checks pass, but requests fail."),
-    named("warn", (it) => it.models.some((model) => model.speed?.slowed), "Slowed", "Work takes much longer than usual, so traffic has shifted away."),
-    ...overview.findings.filter((it) => URGENT_FINDINGS.includes(it.kind)).map((it) => ({ tone: "warn", ...it })),
+    ...troubled.slice(0, MOST_NAMED).map(ofBackend),
+    troubled.length > MOST_NAMED && { tone: "bad", text: link("backends", `${troubled.length - MOST_NAMED} more backends are in trouble.`) },
+    ...diagnosed.slice(0, MOST_NAMED),
+    ...(overview?.findings ?? []).filter(isNew).slice(0, MOST_NAMED).map((it) => ({ tone: "warn", ...it })),
     ...stops,
-    config.error && { tone: "warn", text: "The config file did not load, so the old one runs.", evidence: config.error },
-    overview.truncated && { tone: "idle", text: "Only the latest 50,000 requests are counted.", evidence: "tailwise report covers any period." },
-  ].filter(Boolean);
+    configError && { tone: "warn", text: "The config file did not load, so the old one runs.", evidence: configError },
+  ];
 }
 
-function statusView(data) {
-  const [tone, title, evidence] = headline(data);
-  document.title = `${title} \u00b7 Tailwise`;
-  return [html("h2", { class: tone }, title), html("p", {}, evidence), findingList(troubles(data))];
+function statusCard(backends, overview) {
+  const { running, waiting, at_tenant_cap: capped, longest_wait_ms: longest, late } = session.status.slo;
+  const isServing = backends.some((it) => ["up", "warming_up", "ejected"].includes(it.state));
+  const [tone, title, evidence] = isServing ? sloHeadline() : ["bad", "No backend is serving", "Every request gets a 503 until one is up."];
+  const waits = waiting ? [`the longest for ${time(longest)}`, capped > 0 && `; ${count(capped)} at a tenant's cap`] : "none is queued";
+  return html("section", { id: "status", class: `card ${tone}`, "data-key": "status" },
+    html("div", {}, html("h1", {}, title), html("p", {}, evidence), findingList([...missCauses(), ...troubles(backends, overview)])),
+    tiles("now",
+      tile("Running", requestsLink({ outcome: "running" }, count(running)), "on a backend"),
+      tile("Waiting", toned(waiting && "warn", count(waiting)), waits),
+      tile("Already late", late ? html("span", { class: "bad" }, requestsLink({ outcome: "running", verdict: "missed" }, count(late))) : "0", "and not ended")));
 }
 
-function tilesView({ overview: { total, queued }, backends }) {
-  const tile = (title, value, note) => html("div", { class: "card" }, html("h3", {}, title), html("strong", {}, value), small(note));
-  const tail = (title, field) => {
-    const caveat = total.few_samples.includes(field) ? "; too few for a P99" : "";
-    return tile(title, time(total[field].p99), known(total[field].p50) && `median ${time(total[field].p50)}${caveat}`);
+function periodTiles(total) {
+  const tail = (title, name) => {
+    const caveat = total.few_samples.includes(name) ? "; too few for a P99" : "";
+    return tile(title, time(total[name].p99), known(total[name].p50) && `median ${time(total[name].p50)}${caveat}`);
   };
-  const running = backends.reduce((sum, it) => sum + it.in_flight, 0);
-  return [
-    tile("Inside the SLO", toned(total.slo_held === false && "bad", decidedAttainment(total)), `${plural(total.errors, "error")}, ${count(total.rejected)} turned away`),
+  return tiles("figures",
+    tile("Inside the SLO", toned(total.slo_held === false && "bad", decidedAttainment(total)),
+      `${plural(total.requests, "request")}; ${plural(total.errors, "error")}, ${count(total.rejected)} turned away`),
     tail("First token, P99", "ttft_ms"),
     tail("Each later token, P99", "tpot_ms"),
-    tile("Output", total.ok ? `${figure(total.output_tokens_per_s)} tok/s` : NONE, total.ok && inContext(total)),
-    tile("Running now", count(running), `${count(queued)} waiting for a backend`),
-  ];
+    tile("Output", total.ok ? rate(total.output_tokens_per_s) : NONE, total.ok > 0 && inContext(total)));
 }
 
-function timelineView({ overview: { timeline, total, window_s } }) {
-  const step = window_s / timeline.length;
-  const each = step < 60 ? `${step} s` : step === 60 ? "minute" : `${step / 60} minutes`;
-  return total.requests > 0 && [
-    chart("Requests", `each ${each}; misses in red`, (width) => requestBars(width, timeline), "card"),
-    chart("Wait for the first token", `P99 of each ${each}`, (width) => waitLine(width, timeline), "card"),
-  ];
-}
-
-function curvesView({ overview }) {
-  const sound = overview.curves.map((it) => ({ ...it, points: it.points.filter((point) => point.ok >= LEAST_SUCCESSES) }));
-  const busiest = sound.filter((it) => it.points.length).sort((a, b) => b.total.ok - a.total.ok);
-  if (!busiest.length) return empty("Curves appear once a backend has served a few requests. ", code("tailwise bench"), " sweeps the whole range.");
-  const curves = busiest.slice(0, MOST_CURVES).sort((a, b) => a.backend.localeCompare(b.backend));
-  curves.forEach((curve, nth) => (curve.series = `s${nth}`));
-  const drawn = (title, unit, value, format) =>
-    curves.some((it) => it.points.some((point) => value(point))) && chart(title, unit, (width) => curveLines(width, curves, value, format));
-  const legend = curves.map((it) => html("span", {}, toned(`dot ${it.series}`, ""), it.backend));
+function periodFigures(overview) {
+  const { timeline, total, window_s: seconds, truncated, findings } = overview;
+  if (!total.requests) return empty("No request has ended in this period. Point an OpenAI client at the gateway, and this fills in.");
+  const step = seconds / timeline.length;
+  const each = { 60: "minute", 3600: "hour" }[step] ?? span(step);
   return [
-    html("p", { class: "legend" }, legend, busiest.length > MOST_CURVES && small(`the busiest of ${busiest.length}`)),
-    html("div", { class: "charts" },
-      drawn("Total output", "tok/s; higher is better", (it) => it.output_tokens_per_s, brief),
-      drawn("Speed for each user", "tok/s; higher is better", (it) => it.per_user_tokens_per_s, brief),
-      drawn("Wait for the first token", "P99; lower is better", (it) => it.ttft_ms.p99, timeTick),
-      drawn("Time for each later token", "P99; lower is better", (it) => it.tpot_ms.p99, timeTick)),
+    periodTiles(total),
+    findingList([
+      ...findings.filter((it) => total.slo_held === false && it.kind.startsWith("misses_")).map((it) => ({ tone: "warn", ...it })),
+      truncated && { tone: "idle", text: "Only the latest 50,000 requests are counted.", evidence: "The last 24 hours, and tailwise report, count all." },
+    ]),
+    html("div", { class: "charts", "data-key": "charts" },
+      chart("Requests", `each ${each}; misses in red`, (width) => requestBars(width, timeline)),
+      chart("Wait for the first token", `P99 of each ${each}`, (width) => waitLine(width, timeline))),
   ];
+}
+
+function overviewView(route) {
+  const overview = use(overviewPath(route)).value;
+  return using("backends", ({ backends }) => [
+    statusCard(backends, overview),
+    html("div", { class: "pair", "data-key": "pair" },
+      card("capacity", "How much more can it take?", link("backends", "By backend"), capacityAnswer(backends)),
+      card("events", "What has happened?", link("events", "All events"), eventList({ limit: LATEST_EVENTS }))),
+    card("period", null, null, html("div", { class: "heading" }, html("h2", {}, "Traffic"), periodChoice(route)), using(overviewPath(route), periodFigures)),
+    card("backends", "Backends", `over the last ${PERIODS[periodOf(route)]}`, backendsTable(backends, overview)),
+  ]);
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use http::Request;
+use http::{HeaderMap, Request};
 use tailwise_config::{Config, KeyHash};
 use tailwise_protocol::{ApiError, ErrorCode};
 use tailwise_store::state::State;
@@ -28,6 +28,15 @@ impl AdminAuth {
         request: &Request<()>,
         peer: IpAddr,
     ) -> Result<(), ApiError> {
+        if is_read_only(config, request.headers()) {
+            let refusal =
+                "this is the read-only token (admin.read_token); a change needs admin.token";
+            return request
+                .method()
+                .is_safe()
+                .then_some(())
+                .ok_or(ErrorCode::Forbidden.because(refusal));
+        }
         let (token, what) = match &config.admin.token {
             Some(token) => (token.expose().to_owned(), "admin token"),
             None => {
@@ -38,8 +47,7 @@ impl AdminAuth {
                 (self.generated_token().await?, "admin token (admin.token in the data folder)")
             }
         };
-        let token = KeyHash::of(token.as_bytes());
-        if keys_in(request.headers()).any(|given| KeyHash::of(given) == token) {
+        if shows(request.headers(), &token) {
             return Ok(());
         }
         Err(self.refusals.refuse("admin", what, request.headers(), peer).await)
@@ -67,4 +75,14 @@ impl AdminAuth {
         let read = tokio::task::spawn_blocking(move || state.admin_token_or_new()).await;
         read.map_err(|error| failed(error.to_string()))?.map_err(|error| failed(error.to_string()))
     }
+}
+
+pub(super) fn is_read_only(config: &Config, headers: &HeaderMap) -> bool {
+    config.admin.read_token.as_ref().is_some_and(|token| shows(headers, token.expose()))
+}
+
+/// Only hashes are compared, so the time that it takes says nothing about the token.
+fn shows(headers: &HeaderMap, token: &str) -> bool {
+    let token = KeyHash::of(token.as_bytes());
+    keys_in(headers).any(|given| KeyHash::of(given) == token)
 }

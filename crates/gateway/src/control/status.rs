@@ -2,6 +2,7 @@
 //! types are also the descriptions in its OpenAPI document.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -11,10 +12,11 @@ use tailwise_core::{Labels, Outcome};
 use tailwise_scheduler::{BackendStatus, Health, Learnt};
 use utoipa::ToSchema;
 
+use super::admin_auth;
 use super::reload::Reloader;
 use super::upgrade::Overlap;
 use crate::fleet::served_models::{self, NamedModel};
-use crate::observe::Explanation;
+use crate::observe::{Event, LastRefusal, SloNow, unix_seconds};
 use crate::proxy::Proxy;
 use crate::snapshot;
 
@@ -50,17 +52,21 @@ enum AuthKind {
 
 #[derive(Serialize, ToSchema)]
 pub struct Backend {
-    name: Arc<str>,
+    pub name: Arc<str>,
     url: String,
     source: Source,
     state: State,
+    /// When it entered that state, in seconds since 1970.
+    since: f64,
+    /// Why it is down or ejected.
+    cause: Option<String>,
     #[schema(value_type = std::collections::BTreeMap<String, String>)]
     labels: Labels,
     /// Null until it has answered.
     engine: Option<&'static str>,
     version: Option<String>,
     /// Configured, discovered or learnt.
-    slots: Option<u32>,
+    pub slots: Option<u32>,
     kv_tokens: Option<u32>,
     in_flight: u32,
     /// Requests that did not come through this gateway.
@@ -80,9 +86,9 @@ enum Source {
     Api,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-enum State {
+pub(super) enum State {
     Up,
     WarmingUp,
     Ejected,
@@ -141,6 +147,8 @@ pub struct Tenant {
     requests: Outcomes,
     concurrency_limited: u64,
     rate_limited: u64,
+    /// Its last 429, as its client got it.
+    last_refusal: Option<LastRefusal>,
     prompt_tokens: u64,
     output_tokens: u64,
     slo_attainment: Option<f64>,
@@ -229,16 +237,27 @@ impl Status<'_> {
         fleet.catalog.listed().iter().map(|route| fleet.router.status().queued(&route.pools)).sum()
     }
 
-    pub fn request(self, id: &str) -> Option<Explanation> {
-        self.proxy.telemetry.explanations.find(id)
+    pub fn slo(self) -> SloNow {
+        self.proxy.telemetry.slo.now()
     }
 
-    pub fn recent_requests(self) -> Vec<Explanation> {
-        self.proxy.telemetry.explanations.recent()
+    /// By backend, over the last minute.
+    pub fn output_tokens_per_s(self) -> BTreeMap<Arc<str>, f64> {
+        self.proxy.telemetry.slo.output_tokens_per_s(self.proxy.fleet.router.clock().now())
+    }
+
+    /// The newest first; with `backend`, only those about it.
+    pub fn events(self, backend: Option<&str>) -> Vec<Event> {
+        self.proxy.telemetry.events.latest(backend)
+    }
+
+    /// Whether a request to the admin API shows the read-only token.
+    pub fn is_read_only(self, headers: &http::HeaderMap) -> bool {
+        admin_auth::is_read_only(&self.proxy.fleet.snapshot().config, headers)
     }
 
     /// A backend that is to be stopped is not done until the older processes are done with it too.
-    fn status_of(self, backend: &snapshot::Backend) -> BackendStatus {
+    pub(super) fn status_of(self, backend: &snapshot::Backend) -> BackendStatus {
         let mut status = self.proxy.fleet.router.status().backend(backend.id);
         if status.draining || backend.retired {
             status.in_flight += self.overlap.older_requests_on(backend.identity);
@@ -262,20 +281,15 @@ impl Status<'_> {
         };
         let served =
             facts.iter().flat_map(|facts| served_models::of(&snapshot.config, spec, facts));
+        let state = State::of(backend, status);
         let is_added = self.reloader.status().edits.has_added(&backend.name);
         Backend {
             name: backend.name.clone(),
             url: spec.url.to_string(),
             source: if is_added { Source::Api } else { Source::Config },
-            state: match status.health {
-                _ if backend.retired => State::Leaving,
-                _ if status.draining && status.in_flight > 0 => State::Draining,
-                _ if status.draining => State::Drained,
-                Health::Down => State::Down,
-                Health::Ejected => State::Ejected,
-                Health::Up if status.warm_up_allowance.is_some() => State::WarmingUp,
-                Health::Up => State::Up,
-            },
+            state,
+            since: unix_seconds(backend.server.condition.since(state as u8)),
+            cause: state.cause(backend),
             labels: spec.labels.clone(),
             engine: facts.as_ref().map(|facts| facts.engine.as_str()),
             version: facts.as_ref().and_then(|facts| facts.version.clone()),
@@ -315,9 +329,40 @@ impl Status<'_> {
             },
             concurrency_limited: usage.over_concurrency,
             rate_limited: usage.over_rate,
+            last_refusal: self.proxy.telemetry.refusals.last_of(tenant.id),
             prompt_tokens: usage.prompt_tokens,
             output_tokens: usage.output_tokens,
             slo_attainment: (judged > 0).then(|| usage.met as f64 / judged as f64),
+        }
+    }
+}
+
+impl Backend {
+    /// Whether it gets new requests, and serves them at its usual speed.
+    pub fn is_fit(&self) -> bool {
+        let is_slowed = |model: &Model| model.speed.as_ref().is_some_and(|speed| speed.slowed);
+        matches!(self.state, State::Up | State::WarmingUp) && !self.models.iter().any(is_slowed)
+    }
+}
+
+impl State {
+    pub(super) fn of(backend: &snapshot::Backend, status: BackendStatus) -> Self {
+        match status.health {
+            _ if backend.retired => Self::Leaving,
+            _ if status.draining && status.in_flight > 0 => Self::Draining,
+            _ if status.draining => Self::Drained,
+            Health::Down => Self::Down,
+            Health::Ejected => Self::Ejected,
+            Health::Up if status.warm_up_allowance.is_some() => Self::WarmingUp,
+            Health::Up => Self::Up,
+        }
+    }
+
+    pub(super) fn cause(self, backend: &snapshot::Backend) -> Option<String> {
+        match self {
+            Self::Down => backend.server.condition.why_down(),
+            Self::Ejected => backend.server.condition.why_ejected(),
+            _ => None,
         }
     }
 }

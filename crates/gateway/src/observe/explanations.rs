@@ -1,39 +1,16 @@
-//! Why each recent request went where it did.
+//! One request as the admin API shows it: why it went where it did, and where its time went.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use parking_lot::Mutex;
 use serde::Serialize;
-use tailwise_core::Record;
-use tailwise_scheduler::{Considered, Reason};
+use tailwise_core::{Record, Verdict};
+use tailwise_scheduler::{Considered, Reason, Wait};
 use utoipa::ToSchema;
 
-const MAX_REQUESTS: usize = 2048;
-/// How many [`Explanations::recent`] lists.
-const MAX_LISTED: usize = 50;
-
-#[derive(Default)]
-pub(crate) struct Explanations(Mutex<Recent>);
-
-#[derive(Default)]
-struct Recent {
-    entries: VecDeque<Entry>,
-    /// How many came before the first of them.
-    forgotten: u64,
-}
-
-/// A request's place among the explanations.
-#[derive(Clone, Copy)]
-pub(super) struct Slot(u64);
-
-/// The decision is kept as the router gave it, since few are ever read.
-#[derive(Clone)]
-struct Entry {
-    explanation: Explanation,
-    routing: Option<Routing>,
-}
+use super::running::Progress;
+use super::waterfall::{Phase, phases};
+use super::why_slow::{Cause, Miss};
 
 /// The last decision about a request.
 #[derive(Clone)]
@@ -48,32 +25,80 @@ pub(crate) struct Routing {
 }
 
 /// Why a request went where it did, and how it ended. What is not known yet is null.
-#[derive(Clone, Default, Serialize, ToSchema)]
+#[derive(Clone, Serialize, ToSchema)]
 pub struct Explanation {
     id: Arc<str>,
+    #[schema(inline)]
+    state: State,
     tenant: Option<Arc<str>>,
+    /// The id of its key.
+    key: Option<Arc<str>>,
+    user: Option<Arc<str>>,
     model: Option<Arc<str>>,
     arm: Option<Arc<str>>,
+    endpoint: &'static str,
+    streamed: bool,
     /// In seconds since 1970.
     arrived_at: u64,
+    /// The same in milliseconds, which tells two requests with one id apart.
+    arrived_at_ms: u64,
     prompt_tokens: Option<u32>,
     attempts: u32,
     /// How many times its stream was continued on another backend.
     resumes: u32,
     queued_ms: f64,
+    ahead: Option<Ahead>,
     backend: Option<Arc<str>>,
+    /// Null, like `why`, for all but the last 2,048 requests.
     reason: Option<&'static str>,
     why: Option<&'static str>,
     /// The chosen backend first, then the next cheapest.
     candidates: Vec<Candidate>,
     outcome: Option<&'static str>,
     verdict: Option<&'static str>,
+    status: Option<u16>,
     error_code: Option<Arc<str>>,
     ttft_ms: Option<f64>,
     cached_tokens: Option<u32>,
     tpot_ms: Option<f64>,
     e2e_ms: Option<f64>,
+    /// Until its end, or until now.
+    elapsed_ms: f64,
     output_tokens: Option<u32>,
+    ttft_target_ms: Option<f64>,
+    tpot_target_ms: Option<f64>,
+    e2e_target_ms: Option<f64>,
+    /// In order. They add up to `elapsed_ms`.
+    waterfall: Vec<Stretch>,
+    /// Null, like `why_slow`, unless it has missed a target.
+    cause: Option<Cause>,
+    why_slow: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum State {
+    AtTenantCap,
+    /// Until its conversation has room in the KV memory.
+    Held,
+    Queued,
+    Running,
+    Ended,
+}
+
+/// The requests for its model that had come before it, and ran or waited while it was queued.
+#[derive(Clone, Serialize, ToSchema)]
+struct Ahead {
+    requests: u32,
+    /// The tenant that had the most of them, and how many it had.
+    tenant: Option<Arc<str>>,
+    of_tenant: u32,
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+struct Stretch {
+    phase: Phase,
+    ms: f64,
 }
 
 /// What the request was expected to cost on one backend. Costs are in SLO misses.
@@ -92,84 +117,86 @@ struct Candidate {
     cost: f64,
 }
 
-impl Explanations {
-    /// `None` unless a request with this id was routed or has ended, and recently.
-    pub fn find(&self, id: &str) -> Option<Explanation> {
-        let recent = self.0.lock();
-        let found = recent.entries.iter().rfind(|entry| *entry.explanation.id == *id)?.clone();
-        drop(recent);
-        Some(found.with_routing())
+impl Explanation {
+    pub(super) fn of_ended(record: &Record, routing: Option<Routing>) -> Self {
+        Self::new(record, routing, State::Ended)
     }
 
-    /// Those of the latest requests that have ended, the newest first.
-    pub fn recent(&self) -> Vec<Explanation> {
-        let recent = self.0.lock();
-        let ended = recent.entries.iter().rev().filter(|entry| entry.explanation.outcome.is_some());
-        let listed: Vec<_> = ended.take(MAX_LISTED).cloned().collect();
-        drop(recent);
-        listed.into_iter().map(Entry::with_routing).collect()
+    pub(super) fn of_running(Progress { record, routing, wait, .. }: Progress) -> Self {
+        let state = match wait {
+            Some(Wait::TenantCap) => State::AtTenantCap,
+            Some(Wait::Held) => State::Held,
+            Some(Wait::Backend) => State::Queued,
+            None => State::Running,
+        };
+        Self::new(&record, routing, state)
     }
 
-    pub(super) fn routed(&self, slot: &mut Option<Slot>, record: &Record, routing: Routing) {
-        self.update(slot, record, |entry| entry.routing = Some(routing));
-    }
-
-    pub(super) fn ended(&self, slot: &mut Option<Slot>, record: &Record) {
-        let ms = |time: Duration| milliseconds(time.as_secs_f64());
-        self.update(slot, record, |Entry { explanation, .. }| {
-            explanation.outcome = Some(record.outcome.as_str());
-            explanation.verdict = Some(record.verdict.as_str());
-            explanation.error_code.clone_from(&record.error_code);
-            explanation.ttft_ms = record.ttft.map(ms);
-            explanation.cached_tokens = record.cached_tokens;
-            explanation.tpot_ms = record.tpot.map(ms);
-            explanation.e2e_ms = Some(ms(record.e2e));
-            explanation.output_tokens = record.output_tokens.map(|count| count.tokens);
-        });
-    }
-
-    fn update(&self, slot: &mut Option<Slot>, record: &Record, change: impl FnOnce(&mut Entry)) {
-        let recent = &mut *self.0.lock();
-        let Slot(number) = *slot.get_or_insert_with(|| recent.push(record));
-        let place = number.checked_sub(recent.forgotten);
-        if let Some(entry) = place.and_then(|place| recent.entries.get_mut(place as usize)) {
-            entry.explanation.prompt_tokens = record.prompt_tokens.map(|count| count.tokens);
-            entry.explanation.attempts = record.attempts;
-            entry.explanation.resumes = record.resumes;
-            entry.explanation.queued_ms = milliseconds(record.queued.as_secs_f64());
-            change(entry);
-        }
-    }
-}
-
-impl Recent {
-    fn push(&mut self, record: &Record) -> Slot {
-        if self.entries.len() == MAX_REQUESTS {
-            self.entries.pop_front();
-            self.forgotten += 1;
-        }
-        let arrived_at = record.arrived_at.duration_since(SystemTime::UNIX_EPOCH);
-        let explanation = Explanation {
+    fn new(record: &Record, routing: Option<Routing>, state: State) -> Self {
+        let (ms, has_ended) =
+            (|time: Duration| milliseconds(time.as_secs_f64()), state == State::Ended);
+        let arrived = record.arrived_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let (reason, why) =
+            routing.as_ref().and_then(|routing| routing.reason).map(describe).unzip();
+        let candidates = routing.map(Routing::candidates).unwrap_or_default();
+        let refused =
+            candidates.first().map(|_| "It was turned away: no backend had room in time.");
+        let miss = Miss::of(record);
+        Self {
             id: record.id.clone(),
+            state,
             tenant: record.tenant.clone(),
+            key: record.key.clone(),
+            user: record.user.clone(),
             model: record.model.clone(),
             arm: record.arm.clone(),
-            arrived_at: arrived_at.unwrap_or_default().as_secs(),
-            ..Explanation::default()
-        };
-        self.entries.push_back(Entry { explanation, routing: None });
-        Slot(self.forgotten + self.entries.len() as u64 - 1)
+            endpoint: record.endpoint.as_str(),
+            streamed: record.streamed,
+            arrived_at: arrived.as_secs(),
+            arrived_at_ms: arrived.as_millis() as u64,
+            prompt_tokens: record.prompt_tokens.map(|count| count.tokens),
+            attempts: record.attempts,
+            resumes: record.resumes,
+            queued_ms: ms(record.queued),
+            ahead: record.ahead.clone().map(
+                |tailwise_core::Ahead { requests, tenant, of_tenant }| Ahead {
+                    requests,
+                    tenant,
+                    of_tenant,
+                },
+            ),
+            backend: record.backend.clone(),
+            reason,
+            why: why.or(refused),
+            candidates,
+            outcome: has_ended.then_some(record.outcome.as_str()),
+            verdict: has_ended.then_some(record.verdict).map(Verdict::as_str),
+            status: record.status,
+            error_code: record.error_code.clone(),
+            ttft_ms: record.ttft.map(ms),
+            cached_tokens: record.cached_tokens,
+            tpot_ms: record.tpot.map(ms),
+            e2e_ms: has_ended.then_some(ms(record.e2e)),
+            elapsed_ms: ms(record.e2e),
+            output_tokens: record.output_tokens.map(|count| count.tokens),
+            ttft_target_ms: record.ttft_target().map(ms),
+            tpot_target_ms: record.slo.tpot.map(ms),
+            e2e_target_ms: record.slo.e2e.map(ms),
+            waterfall: phases(record)
+                .into_iter()
+                .map(|(phase, time)| Stretch { phase, ms: ms(time) })
+                .collect(),
+            cause: miss.as_ref().map(|miss| miss.cause),
+            why_slow: miss.map(|miss| miss.sentence(has_ended)),
+        }
     }
 }
 
-impl Entry {
-    fn with_routing(self) -> Explanation {
-        let Some(Routing { reason, considered, waited, backend_names }) = self.routing else {
-            return self.explanation;
-        };
+impl Routing {
+    fn candidates(self) -> Vec<Candidate> {
         let candidate = |Considered { backend, cached_tokens, estimate }: &Considered| Candidate {
-            backend: backend_names.get(backend.0).cloned().unwrap_or_default(),
-            predicted_ttft_ms: milliseconds(waited.as_secs_f64() + estimate.ttft),
+            backend: self.backend_names.get(backend.0).cloned().unwrap_or_default(),
+            predicted_ttft_ms: milliseconds(self.waited.as_secs_f64() + estimate.ttft),
             wait_ms: milliseconds(estimate.start),
             overlap_tokens: *cached_tokens,
             risk: estimate.risk,
@@ -177,17 +204,7 @@ impl Entry {
             price: estimate.price,
             cost: estimate.cost,
         };
-        let candidates: Vec<_> = considered.iter().map(candidate).collect();
-        let (reason, why) = reason.map(describe).unzip();
-        let refused =
-            candidates.first().map(|_| "It was turned away: no backend had room in time.");
-        Explanation {
-            backend: reason.and(candidates.first()).map(|chosen| chosen.backend.clone()),
-            reason,
-            why: why.or(refused),
-            candidates,
-            ..self.explanation
-        }
+        self.considered.iter().map(candidate).collect()
     }
 }
 
