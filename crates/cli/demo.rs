@@ -20,7 +20,7 @@ use crate::serve::{ProcessArgs, Server, Signals, reachable, runtime};
 const MODEL: &str = Options::DEFAULT_MODEL;
 /// Each tenant of `demo.toml`, with its model and its conversations a second.
 const TRAFFIC: [(&str, &str, f64); 3] =
-    [("chat", MODEL, 3.0), ("search", "emulated-search", 1.0), ("nightly", "emulated-search", 0.5)];
+    [("chat", "emulated-chat", 3.0), ("search", MODEL, 1.0), ("nightly", MODEL, 0.5)];
 const MAX_CONVERSATIONS: usize = 200;
 const REFRESH: Duration = Duration::from_secs(5);
 const WINDOW: Duration = Duration::from_secs(60);

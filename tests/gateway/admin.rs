@@ -222,7 +222,7 @@ fn every_described_operation_succeeds_as_described_only_with_the_token_and_no_ot
             operations += 1;
         }
     }
-    assert_eq!(operations, 19);
+    assert_eq!(operations, 22);
     let tenant = gateway.call_admin(&Request::get("/api/tenants/x").key("token")).json();
     assert_eq!(json!([tenant["requests"]["ok"], tenant["max_concurrency"]]), json!([31, 4]));
 }

@@ -98,3 +98,37 @@ fn the_admin_command_finds_the_token_and_makes_each_change() {
     assert_has(&gateway.sandbox.run("admin drain a --config other.toml", 0), "drained");
     Sandbox::new().env("TOKEN", "own").run(&format!("admin resume a {url} --token-env TOKEN"), 0);
 }
+
+#[test]
+fn the_read_only_token_reads_everything_and_changes_nothing() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let config = format!("admin = {{ token = 'own', read_token = 'look' }}\n{A_B}");
+    let gateway = Setup::new(&mocks, &config).start_without_waiting();
+    let read = |path: &str, token| bare(&gateway, &Request::get(path).key(token));
+    let (description, mut changes) = (read("/api/openapi.json", "look").json(), 0);
+    for (path, methods) in description["paths"].as_object().unwrap() {
+        for method in methods.as_object().unwrap().keys() {
+            let path = path.replace(['{', '}'], "");
+            let reply = bare(&gateway, &Request::new(&method.to_uppercase(), &path).key("look"));
+            if method == "get" {
+                assert!([200, 404].contains(&reply.status), "{path}: {reply:?}");
+            } else {
+                reply.assert_error(403, "forbidden");
+                changes += 1;
+            }
+        }
+    }
+    assert!(changes >= 8);
+    assert_eq!(
+        ["look", "own"].map(|it| read("/api/status", it).json()["read_only"].clone()),
+        [true, false]
+    );
+
+    for tokens in ["read_token = 'look'", "token = 'look', read_token = 'look'"] {
+        gateway.sandbox.write("bad.toml", &config_for(&mocks, &format!("admin = {{ {tokens} }}")));
+        assert_has(
+            &gateway.sandbox.run("check --offline --config bad.toml", 1),
+            "admin.read_token",
+        );
+    }
+}

@@ -32,7 +32,8 @@ struct ModelCapacity {
     model: Arc<str>,
     /// Over the last minute.
     tokens_per_s: f64,
-    /// The sum of `inside_slo` over the fit backends. Null if none has that.
+    /// The sum of `inside_slo` over the fit backends, plus what the slowed ones serve now. Null if no
+    /// fit one has been measured.
     inside_slo_tokens_per_s: Option<f64>,
     /// Every fit backend has been seen at its limit. Otherwise the fleet may take more.
     is_limit: bool,
@@ -45,6 +46,8 @@ struct BackendCapacity {
     name: Arc<str>,
     /// It gets new requests, and has not slowed.
     fit: bool,
+    /// It gets new requests, but its earlier speed no longer holds.
+    slowed: bool,
     /// Over the last minute.
     tokens_per_s: f64,
     /// Over all its requests, at `mean_concurrency`. Null if it has had too few.
@@ -102,19 +105,28 @@ impl ModelCapacity {
         let speed = |backend: &BackendCapacity| backend.per_user_tokens_per_s.unwrap_or(0.0);
         backends.sort_by(|a, b| speed(b).total_cmp(&speed(a)));
         let mut fit = backends.iter().filter(|backend| backend.fit);
-        let levels = fit.clone().filter_map(|backend| backend.inside_slo.as_ref());
-        let inside_slo_tokens_per_s = levels.map(|level| level.tokens_per_s).reduce(|a, b| a + b);
+        let is_measured = fit.clone().any(|backend| backend.inside_slo.is_some());
+        let inside_slo_tokens_per_s =
+            is_measured.then(|| backends.iter().map(BackendCapacity::counts_for).sum());
         Self {
             model,
             tokens_per_s: backends.iter().map(|backend| backend.tokens_per_s).sum(),
             inside_slo_tokens_per_s,
-            is_limit: inside_slo_tokens_per_s.is_some() && fit.all(|it| it.limit.is_some()),
+            is_limit: is_measured && fit.all(|it| it.limit.is_some()),
             backends,
         }
     }
 }
 
 impl BackendCapacity {
+    fn counts_for(&self) -> f64 {
+        match &self.inside_slo {
+            Some(level) if self.fit => level.tokens_per_s,
+            _ if self.slowed => self.tokens_per_s,
+            _ => 0.0,
+        }
+    }
+
     fn of(backend: &Backend, curve: &Curve, tokens_per_s: f64) -> Self {
         let held = |point: &&Row| {
             point.slo_held == Some(true) && Some(point.concurrency()) <= curve.slo_held_to
@@ -129,7 +141,8 @@ impl BackendCapacity {
         let total = Some(&curve.total).filter(|total| total.ok >= LEAST_SUCCESSES);
         Self {
             name: backend.name.clone(),
-            fit: backend.is_fit(),
+            fit: backend.is_serving() && !backend.is_slowed(),
+            slowed: backend.is_serving() && backend.is_slowed(),
             tokens_per_s,
             per_user_tokens_per_s: total.and_then(|total| total.per_user_tokens_per_s),
             mean_concurrency: total.and_then(|total| total.mean_concurrency),

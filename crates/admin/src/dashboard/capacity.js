@@ -15,7 +15,7 @@ function room({ tokens_per_s: now, inside_slo_tokens_per_s: best, is_limit }) {
     return ["idle", "Not measured yet", "No backend in service has held the SLO for long enough. tailwise bench finds a limit without waiting for traffic."];
   }
   const limit = is_limit ? "Each was at its limit there." : "Not all have been pushed to their limits, so they may take more.";
-  const evidence = `It serves ${rate(now)} now. The best that each backend has served inside the SLO adds up to ${rate(best)}. ${limit}`;
+  const evidence = `It serves ${rate(now)} now. What its backends have each served inside the SLO adds up to ${rate(best)}. ${limit}`;
   if (now >= best) return is_limit ? ["warn", "At its limit", evidence] : ["idle", "Busier than it has been measured", evidence];
   if (now * 2 < best) return ["good", `Room for ${count(best - now)} tok/s more`, evidence];
   return [now > 0.9 * best && is_limit ? "warn" : "good", `Room for about ${percent(best / now - 1)} more`, evidence];
@@ -25,7 +25,7 @@ function standouts(model, backends) {
   const compared = model.backends.filter((it) => it.fit && known(it.per_user_tokens_per_s));
   const [fastest, slowest] = [compared[0], compared.at(-1)];
   const speed = (it) => `${rate(it.per_user_tokens_per_s)} for each user, at ${figure(it.mean_concurrency)} at once.`;
-  const about = (tone, role, name, evidence) => ({ tone, key: `${role} ${name}`, text: [`${role}: `, backendLink(name)], evidence });
+  const about = (tone, role, name, evidence) => ({ tone, key: `${role} ${name}`, text: [`${role}: `, backendLink(name), "."], evidence });
   const unfit = backends.filter((it) => trouble(it) && it.models.some(({ name }) => name === model.model));
   const isFull = (it) => it.slots > 0 && it.in_flight >= it.slots;
   const full = backends.filter((it) => isFull(it) && model.backends.some(({ name }) => name === it.name));
@@ -56,7 +56,7 @@ function capacityTable(model) {
     level ? [rate(level.tokens_per_s), small(`${figure(level.concurrency)} at once`, plural(level.requests, "request"))] : unmeasured();
   const perUser = (it) => (known(it.per_user_tokens_per_s) ? [rate(it.per_user_tokens_per_s), small(`${figure(it.mean_concurrency)} at once`)] : unmeasured());
   return table("stacks", [
-    ["Backend", (it) => [backendLink(it.name), !it.fit && small("not counted now")], "text"],
+    ["Backend", (it) => [backendLink(it.name), !it.fit && small(it.slowed ? "slowed; counts for its last minute" : "out of service; does not count")], "text"],
     ["For each user", perUser],
     ["Last minute", (it) => [rate(it.tokens_per_s), meter(it.tokens_per_s, it.inside_slo?.tokens_per_s)]],
     ["Best inside the SLO", best],

@@ -37,21 +37,22 @@ function patch(parent, ...content) {
     else child.remove();
   }
   let next = parent.firstChild;
-  const dropNext = () => {
-    const dropped = next;
-    next = next.nextSibling;
-    dropped.remove();
-  };
   for (const node of wanted) {
     const key = keyOf(node);
     const old = key ? keyed.get(key) : !keyOf(next) && next?.nodeName === node.nodeName && next;
     keyed.delete(key);
-    if (key && old) while (!keyOf(next)) dropNext();
+    if (key && old) while (!keyOf(next)) next = removeAndStep(next);
     if (old && old === next) next = next.nextSibling;
     else parent.insertBefore(old || node, next);
     if (old) update(old, node);
   }
-  while (parent.lastChild && next) dropNext();
+  while (next) next = removeAndStep(next);
+}
+
+function removeAndStep(node) {
+  const next = node.nextSibling;
+  node.remove();
+  return next;
 }
 
 function update(old, node) {

@@ -24,8 +24,8 @@ const ARM_FIGURES = [
   ["Replies that loop", "looped_rate", fine, points, -1],
   ["Replies cut off", "cut_off_rate", fine, points, 0],
   ["Cost of a request", "cost_per_request", money, money, -1],
-  ...[["TTFT", "ttft"], ["TPOT", "tpot"], ["End-to-end", "e2e"]].flatMap(([name, field]) =>
-    ["p50", "p95", "p99"].map((rank) => [`${name} ${rank.toUpperCase()}`, `${field}_ms.${rank}`, time, time, -1])),
+  ...[["TTFT", "ttft"], ["TPOT", "tpot"], ["End-to-end", "e2e"]].flatMap(([name, key]) =>
+    ["p50", "p95", "p99"].map((rank) => [`${name} ${rank.toUpperCase()}`, `${key}_ms.${rank}`, time, time, -1])),
   ["Tok/s for each user", "per_user_tokens_per_s", figure, figure, 1],
   ["Requests at once", "mean_concurrency", figure, figure, 0],
   ["Output tokens", "mean_output_tokens", figure, figure, 0],
@@ -77,7 +77,7 @@ function effectCharts({ arms, by_concurrency, metric, margin }) {
 
 function experimentCard(report) {
   const { name, model, epoch, started_at: since, verdict, findings, unfair, headline, summary, not_compared: left } = report;
-  const caveats = findings.filter((it) => it.kind !== "arm_stopped").map((it) => ({ tone: "warn", ...it }));
+  const caveats = findings.filter((it) => it.kind !== "arm_stopped" && !summary.includes(it.text)).map((it) => ({ tone: "warn", ...it }));
   const sampled = report.sampled_one_in > 1 && `one conversation in ${report.sampled_one_in}`;
   return html("article", { class: "card experiment", "data-key": name },
     html("h2", {}, link(path`experiments/${name}`, name), pill(VERDICT_TONES[verdict], verdict), unfair && pill("warn", "unfair"), " ", small(`model ${model}`, `epoch ${epoch}, since ${clock(since)}`, sampled)),

@@ -55,8 +55,8 @@ function table(kind, allColumns, rows, keyOfRow = (row) => row.name) {
 }
 
 function findingList(findings) {
-  const item = ({ tone, key, text, evidence, action }) =>
-    html("li", { class: tone, "data-key": key }, html("b", {}, text), " ", html("span", {}, evidence), action && [" ", action]);
+  const item = ({ tone, key, text, evidence, action: more }) =>
+    html("li", { class: tone, "data-key": key }, html("b", {}, text), " ", html("span", {}, evidence), more && [" ", more]);
   return html("ul", { class: "findings" }, findings.filter(Boolean).map(item));
 }
 

@@ -117,7 +117,7 @@ function requestFacts(request) {
 }
 
 function routeDetail(request) {
-  const cost = (name) => (it) => it[name]?.toFixed(3) ?? NONE;
+  const cost = (name) => (it) => it[name]?.toLocaleString("en", { minimumFractionDigits: 3, signDisplay: "negative" }) ?? NONE;
   if (!request.why) return empty(request.backend ? "That is kept only for the last 2,048 requests since the gateway started." : "No backend has been chosen for it.");
   return [html("p", {}, request.why), request.candidates.length > 0 && table(null, [
     ["Candidate", (it) => (it.backend === request.backend ? html("b", {}, it.backend) : it.backend), "text nowrap"],

@@ -338,10 +338,13 @@ impl Status<'_> {
 }
 
 impl Backend {
-    /// Whether it gets new requests, and serves them at its usual speed.
-    pub fn is_fit(&self) -> bool {
-        let is_slowed = |model: &Model| model.speed.as_ref().is_some_and(|speed| speed.slowed);
-        matches!(self.state, State::Up | State::WarmingUp) && !self.models.iter().any(is_slowed)
+    /// Whether it gets new requests.
+    pub fn is_serving(&self) -> bool {
+        matches!(self.state, State::Up | State::WarmingUp)
+    }
+
+    pub fn is_slowed(&self) -> bool {
+        self.models.iter().any(|model| model.speed.as_ref().is_some_and(|speed| speed.slowed))
     }
 }
 

@@ -61,7 +61,7 @@ impl Seen {
             if before.is_some_and(|before| before.is_slowed) != is_slowed {
                 let (kind, text) = match slowdown {
                     Some(factor) => {
-                        (Kind::Slowed, format!("has slowed: work takes {factor:.1} times as long"))
+                        (Kind::Slowed, format!("is {factor:.1} times as slow as usual"))
                     }
                     None => (Kind::UsualSpeed, "is back at its usual speed".into()),
                 };
