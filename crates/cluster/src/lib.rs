@@ -1,4 +1,4 @@
-//! What replicas share, in Redis: leases, rate limits and news of their requests.
+//! What replicas share, in Redis: leases, rate limits, news of their requests, and tenants.
 //!
 //! One call is under way at a time. It carries all that this replica holds, as counts and not as
 //! changes, so a call that is lost or a Redis that restarts is made good by the next.
@@ -7,6 +7,7 @@ mod claim;
 mod ledger;
 mod link;
 mod news;
+mod rows;
 mod share;
 
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use tokio::sync::{Notify, oneshot, watch};
 pub use claim::{Charge, Claim, Denied, Grant, Lease, Place, Rate, Resource, Verdict};
 use ledger::Ledger;
 pub use news::{End, News, Start};
+pub use rows::{Cursor, PAGE_ROWS, Page};
 
 /// A note expires in Redis this long after it was last written.
 const NOTE_TTL: Duration = Duration::from_secs(7 * 86_400);
@@ -39,6 +41,7 @@ pub struct Cluster {
     id: u64,
     settings: Mutex<tailwise_config::Cluster>,
     connection: Mutex<Option<MultiplexedConnection>>,
+    rows_script: Mutex<rows::Loaded>,
     ledger: Mutex<Ledger>,
     has_work: Notify,
     /// Counts the calls that have been answered, or have failed.
@@ -60,6 +63,7 @@ impl Cluster {
             id: fastrand::u64(..),
             settings: settings.into(),
             connection: Mutex::default(),
+            rows_script: Mutex::default(),
             ledger: Ledger::new().into(),
             has_work: Notify::new(),
             rounds: watch::Sender::new(0),

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use crate::ledger::{Call, Outcome, Reply};
-use crate::{Cluster, Host, News, news};
+use crate::{Cluster, Cursor, Host, News, news, rows};
 
 const SCRIPT: &str = include_str!("sync.lua");
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
@@ -141,6 +141,10 @@ async fn connect(cluster: &Cluster, inbox: mpsc::Sender<Msg>) -> RedisResult<Str
     let mut connection = client.get_multiplexed_async_connection_with_config(&options).await?;
     connection.subscribe(channel(cluster)).await?;
     let script = redis::cmd("SCRIPT").arg("LOAD").arg(SCRIPT).query_async(&mut connection).await?;
+    let hash =
+        redis::cmd("SCRIPT").arg("LOAD").arg(rows::SCRIPT).query_async(&mut connection).await?;
+    let number = cluster.rows_script.lock().connection + 1;
+    *cluster.rows_script.lock() = rows::Loaded { hash, connection: number };
     *cluster.connection.lock() = Some(connection);
     Ok(script)
 }
@@ -189,7 +193,8 @@ impl Cluster {
         cluster.ledger.lock().is_leaving = true;
         let call = cluster.ledger.lock().call(cluster.id);
         let tried = async {
-            send(&cluster, &connect(&cluster, inbox).await?, &call, Some(Vec::new())).await
+            send(&cluster, &connect(&cluster, inbox).await?, &call, Some(Vec::new())).await?;
+            cluster.exchange_rows(&mut Cursor::default(), &[]).await
         };
         let result = tried.await.map(drop).map_err(|error| tailwise_config::explain_tls(&error));
         *cluster.connection.lock() = None;

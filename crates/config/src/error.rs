@@ -6,6 +6,9 @@ use toml::de::{DeTable, DeValue};
 
 /// In bytes. A longer word is never quoted in an error, as it may be a generated key.
 const LONGEST_WORD: usize = 16;
+const LONG_PERIODS: [&str; 3] = ["_per_day", "_per_week", "_per_month"];
+/// In a shorter name, one other letter makes another word: `host` is not a misspelt `cost`.
+const SHORTEST_WITH_WRONG_LETTER: usize = 6;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -26,6 +29,14 @@ pub(crate) struct Problem {
 impl Problem {
     pub fn new(key: &[&str], fix: impl Into<String>) -> Self {
         Self { key: key.iter().map(|part| (*part).to_owned()).collect(), fix: fix.into() }
+    }
+
+    /// For a table that was sent on its own, such as `[tenants.NAME]`.
+    pub fn within_table(self) -> String {
+        match self.key.get(2) {
+            Some(key) => format!("{key}: {}", self.fix),
+            None => self.fix,
+        }
     }
 
     pub fn locate(self, path: &Path, text: &str) -> Error {
@@ -165,6 +176,11 @@ fn key_before(table: &DeTable<'_>, offset: usize) -> Option<(usize, Vec<String>)
     candidates.max()
 }
 
+/// For a table that was sent as JSON.
+pub(crate) fn explain_json(error: serde_path_to_error::Error<serde_json::Error>) -> String {
+    format!("{}: {}", error.path(), explain(&error.inner().to_string(), &[]))
+}
+
 /// Puts serde's messages in the user's terms.
 fn explain(message: &str, key: &[String]) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
@@ -172,6 +188,9 @@ fn explain(message: &str, key: &[String]) -> String {
         let unknown = quoted.next().unwrap_or_default();
         let hint = match key {
             [table, _, _] if table == "models" => ". A model name with a dot needs quotes",
+            _ if LONG_PERIODS.iter().any(|period| unknown.ends_with(period)) => {
+                ". A tenant's limit for a day, a week or a month is its budget"
+            }
             _ => "",
         };
         format!("unknown key; {}{hint}", suggest(unknown, &quoted.collect::<Vec<_>>()))
@@ -190,11 +209,49 @@ fn explain(message: &str, key: &[String]) -> String {
     }
 }
 
+/// Names the one that was meant only where there is no doubt, since an operator will take the advice.
 pub(crate) fn suggest(wrong: &str, known: &[&str]) -> String {
-    let wrong = wrong.to_lowercase();
-    let nearest = known.iter().map(|name| (strsim::damerau_levenshtein(&wrong, name), name)).min();
-    match nearest {
-        Some((distance, name)) if distance <= wrong.len().div_ceil(3) => format!("write {name}"),
+    match known.iter().filter(|name| is_misspelling(wrong, name)).collect::<Vec<_>>()[..] {
+        [name] => format!("write {name}"),
         _ => format!("use one of: {}", known.join(", ")),
+    }
+}
+
+/// One slip of the finger, apart from case and punctuation. More than that may be another meaning,
+/// as `month` is to `minute` and `min` to `max`, and so is any other number.
+fn is_misspelling(wrong: &str, name: &str) -> bool {
+    let only = |text: &str, is_kept: fn(&char) -> bool| -> String {
+        text.to_lowercase().chars().filter(is_kept).collect()
+    };
+    let [wrong, name] = [wrong, name].map(|text| only(text, |c| c.is_alphanumeric()));
+    let has_wrong_letter = strsim::hamming(&wrong, &name) == Ok(1);
+    strsim::damerau_levenshtein(&wrong, &name) <= 1
+        && only(&wrong, char::is_ascii_digit) == only(&name, char::is_ascii_digit)
+        && !(has_wrong_letter && name.len() < SHORTEST_WITH_WRONG_LETTER)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_suggestion_never_changes_the_meaning() {
+        for (wrong, name, is_suggested) in [
+            ("token_per_minute", "tokens_per_minute", true),
+            ("maxConcurrency", "max_concurrency", true),
+            ("wieght", "weight", true),
+            ("priorety", "priority", true),
+            ("tokens_per_month", "tokens_per_minute", false),
+            ("requests_per_second", "requests_per_minute", false),
+            ("min_concurrency", "max_concurrency", false),
+            ("queue_timeout_ms", "queue_timeout", false),
+            ("cached_output", "cached_input", false),
+            ("ttft_per_10k_tokens", "ttft_per_1k_tokens", false),
+            ("ttlt", "ttft", false),
+            ("qwen3-4b", "qwen3-8b", false),
+        ] {
+            assert_eq!(suggest(wrong, &[name]).starts_with("write"), is_suggested, "{wrong}");
+        }
+        assert_eq!(suggest("gpu", &["gpu-a", "gpu-b"]), "use one of: gpu-a, gpu-b");
     }
 }

@@ -10,6 +10,14 @@ use crate::Secret;
 use crate::files::Files;
 
 const PREFIX: &str = "sha256:";
+/// Enough that a key cannot be guessed, even from its hash.
+const KEY_BYTES: usize = 24;
+
+pub fn new_key() -> Result<String, String> {
+    let mut random = [0; KEY_BYTES];
+    getrandom::fill(&mut random).map_err(|error| format!("no random bytes: {error}"))?;
+    Ok(format!("tw-{}", hex::encode(random)))
+}
 
 /// Two are compared in constant time.
 #[derive(Clone, Copy, Debug, Eq)]
@@ -38,6 +46,18 @@ impl KeyHash {
 
     pub fn to_hex(self) -> String {
         hex::encode(self.0)
+    }
+}
+
+impl From<[u8; 32]> for KeyHash {
+    fn from(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+}
+
+impl From<KeyHash> for [u8; 32] {
+    fn from(hash: KeyHash) -> Self {
+        hash.0
     }
 }
 

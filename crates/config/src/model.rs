@@ -65,6 +65,7 @@ pub(crate) fn validate(
         parameters,
         members: Some(members).filter(|members| !members.is_empty()),
         fallback: written.fallback,
+        price: written.price,
         resume: written.resume.unwrap_or(true),
         routing,
     })

@@ -1,25 +1,29 @@
 //! `[tenants.NAME]`
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 use std::sync::Arc;
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value};
 use tailwise_core::{OnOverload, Priority};
 
-use crate::error::{Problem, suggest};
+use crate::error::{Problem, explain_json, suggest};
 use crate::files::Files;
 use crate::validate::{MAX_NAME_BYTES, is_name};
 use crate::values::{count, spelt};
-use crate::{Config, Flags, KeyHash, Routing, SloPatch};
+use crate::{Budget, Config, Flags, KeyHash, Routing, SloPatch};
 
-const MAX_TENANTS: usize = 100_000;
+pub const MAX_TENANTS: usize = 100_000;
 const DEFAULT_MAX_QUEUE: u32 = 256;
 const WEIGHTS: (f64, f64) = (0.001, 1_000_000.0);
 
 #[derive(Debug)]
 pub struct Tenant {
     pub name: Arc<str>,
+    /// It was made at run time, and its keys are not in the config.
+    pub is_added: bool,
     pub keys: Vec<KeyHash>,
     /// The public names that it may use; `None` for all.
     pub models: Option<Vec<String>>,
@@ -28,6 +32,7 @@ pub struct Tenant {
     pub max_queue: Option<u32>,
     pub requests_per_minute: Option<u32>,
     pub tokens_per_minute: Option<u32>,
+    pub budget: Option<Budget>,
     pub weight: f64,
     pub priority: Priority,
     /// Overrides the model's SLO. `--slo` has already been applied to it.
@@ -52,6 +57,7 @@ pub(crate) struct Written {
     requests_per_minute: Option<u32>,
     #[serde(default, deserialize_with = "count::<1, _, _>")]
     tokens_per_minute: Option<u32>,
+    budget: Option<Budget>,
     #[serde(default, deserialize_with = "weight")]
     weight: Option<f64>,
     #[serde(default, deserialize_with = "spelt")]
@@ -74,6 +80,51 @@ impl Tenant {
     }
 }
 
+impl Config {
+    /// Checks the settings of a tenant that is to be made at run time, as the file's are checked.
+    pub fn check_added_tenant(
+        &self,
+        name: &str,
+        settings: &Map<String, Value>,
+    ) -> Result<(), String> {
+        check_models(&self.read_tenant(name, settings)?, self).map_err(Problem::within_table)
+    }
+
+    /// Adds the tenants that were made at run time, and returns why any was left out. They were
+    /// checked against the models of that time, and a new file is not refused for their sake.
+    pub fn add_tenants(
+        &mut self,
+        mut added: BTreeMap<Arc<str>, Map<String, Value>>,
+    ) -> Vec<(Arc<str>, String)> {
+        let clash = "the config file defines it too, and wins; remove one of the two";
+        let in_file = self.tenants.iter().filter_map(|tenant| added.remove_entry(&tenant.name));
+        let mut left_out: Vec<_> = in_file.map(|(name, _)| (name, clash.to_owned())).collect();
+        for (name, settings) in added {
+            match self.read_tenant(&name, &settings) {
+                Ok(tenant) => self.tenants.push(tenant.into()),
+                Err(cause) => left_out.push((name, cause)),
+            }
+        }
+        left_out
+    }
+
+    fn read_tenant(&self, name: &str, settings: &Map<String, Value>) -> Result<Tenant, String> {
+        let mut table = settings.clone();
+        // TOML has no null, and leaves the key out instead.
+        table.retain(|_, value| !value.is_null());
+        for inner in table.values_mut().filter_map(Value::as_object_mut) {
+            inner.retain(|_, value| !value.is_null());
+        }
+        if table.insert("keys".into(), Value::Array(Vec::new())).is_some() {
+            return Err("keys: leave it out, and make each key with `tailwise key create`".into());
+        }
+        let written =
+            serde_path_to_error::deserialize(Value::Object(table)).map_err(explain_json)?;
+        let tenant = tenant(name, written, &Files::in_folder(Path::new("")), self.slo_flag);
+        Ok(Tenant { is_added: true, ..tenant.map_err(Problem::within_table)? })
+    }
+}
+
 pub(crate) fn plain(model: &str) -> &str {
     model.strip_suffix(":latest").unwrap_or(model)
 }
@@ -90,7 +141,7 @@ pub(crate) fn validate(
     let mut owners = HashMap::new();
     let mut tenants = Vec::new();
     for (name, written) in tables {
-        let tenant = tenant(&name, written, files, flags)?;
+        let tenant = tenant(&name, written, files, flags.slo)?;
         for key in &tenant.keys {
             if let Some(owner) =
                 owners.insert(*key, tenant.name.clone()).filter(|owner| **owner != name)
@@ -105,23 +156,33 @@ pub(crate) fn validate(
     Ok(tenants)
 }
 
-fn tenant(name: &str, written: Written, files: &Files, flags: &Flags) -> Result<Tenant, Problem> {
+fn tenant(
+    name: &str,
+    written: Written,
+    files: &Files,
+    slo_flag: SloPatch,
+) -> Result<Tenant, Problem> {
     if !is_name(name) {
         let fix = format!("use 1 to {MAX_NAME_BYTES} printable characters for a tenant's name");
         return Err(Problem::new(&["tenants", name], fix));
     }
+    if written.budget.is_some_and(|budget| budget.tokens.is_none() && budget.cost.is_none()) {
+        return Err(Problem::new(&["tenants", name, "budget"], "add tokens, cost or both"));
+    }
     let keys: Result<_, _> = written.keys.iter().map(|key| KeyHash::resolve(key, files)).collect();
     Ok(Tenant {
         name: name.into(),
+        is_added: false,
         keys: keys.map_err(|fix| Problem::new(&["tenants", name, "keys"], fix))?,
         models: written.models,
         max_concurrency: written.max_concurrency,
         max_queue: written.max_queue.or(written.max_concurrency.and(Some(DEFAULT_MAX_QUEUE))),
         requests_per_minute: written.requests_per_minute,
         tokens_per_minute: written.tokens_per_minute,
+        budget: written.budget,
         weight: written.weight.unwrap_or(1.0),
         priority: written.priority.unwrap_or(Priority::Interactive),
-        slo: flags.slo.or(written.slo),
+        slo: slo_flag.or(written.slo),
         on_overload: written.on_overload,
         private_cache: written.private_cache.unwrap_or(true),
         trusted: written.trusted,
@@ -136,6 +197,7 @@ fn check_models(tenant: &Tenant, config: &Config) -> Result<(), Problem> {
         let fix = format!("there is no model {name:?}; {}", suggest(name, &known));
         return Err(Problem::new(&["tenants", &tenant.name, "models"], fix));
     }
+    check_prices(tenant, config)?;
     let named = config
         .models
         .iter()
@@ -152,6 +214,23 @@ fn check_models(tenant: &Tenant, config: &Config) -> Result<(), Problem> {
         return Err(Problem::new(&["tenants", &tenant.name, "on_overload"], fix));
     }
     Ok(())
+}
+
+/// A budget of cost cannot count a model with no price, so requests for one are refused. That is an
+/// error here if the tenant names such a model, or would be left with none.
+fn check_prices(tenant: &Tenant, config: &Config) -> Result<(), Problem> {
+    if tenant.budget.is_none_or(|budget| budget.cost.is_none()) {
+        return Ok(());
+    }
+    let priced = || config.models.iter().filter(|model| model.price.is_some());
+    let lacks_price = |name: &&String| priced().all(|model| plain(&model.name) != plain(name));
+    let lacking = match tenant.models.iter().flatten().find(lacks_price) {
+        Some(name) => format!("the model {name:?} has no price"),
+        None if priced().next().is_none() => "no model has a price".into(),
+        None => return Ok(()),
+    };
+    let fix = format!("{lacking}, so cost cannot be counted; add price under [models.\"NAME\"]");
+    Err(Problem::new(&["tenants", &tenant.name, "budget"], fix))
 }
 
 /// Serde's own error would quote the value.

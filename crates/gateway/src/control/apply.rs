@@ -43,9 +43,18 @@ impl Applier {
     }
 
     /// The config's tokenizers and experiments must have been loaded, and only one call may run at
-    /// a time. `drains` has the URLs of the backends that get no new requests.
-    pub fn apply(&self, config: Config, ready: &[(BackendUrl, Facts)], drains: &BTreeSet<String>) {
-        let Proxy { fleet, telemetry, experiments, .. } = &*self.proxy;
+    /// a time. It adds the tenants that were made at run time. `drains` has the URLs of the
+    /// backends that get no new requests.
+    pub fn apply(
+        &self,
+        mut config: Config,
+        ready: &[(BackendUrl, Facts)],
+        drains: &BTreeSet<String>,
+    ) {
+        let Proxy { fleet, telemetry, experiments, registry, .. } = &*self.proxy;
+        for (tenant, cause) in config.add_tenants(registry.directory.tenants()) {
+            tracing::error!(%tenant, cause, "this tenant of the admin API's is not in force");
+        }
         let (old, tenants) = (fleet.snapshot(), Tenants::new(&config));
         let new = fleet.replace_snapshot(|update| {
             update.set_limits(&config.limits);

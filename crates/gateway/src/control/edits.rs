@@ -59,8 +59,8 @@ impl SavedEdits {
     }
 
     /// An API that has asked for keys does not open just because its last tenant is gone.
-    pub fn guard_api(&mut self, config: &mut Config) {
-        if self.keys_were_required && config.require_keys_unless_stated() {
+    pub fn guard_api(&mut self, config: &mut Config, has_added_tenants: bool) {
+        if self.keys_were_required && config.require_keys_unless_stated() && !has_added_tenants {
             tracing::error!(
                 "this data folder has had tenants and the config has none, so the API refuses \
                  everyone; add a tenant or, to open it, set auth = \"none\" or pass --auth none"

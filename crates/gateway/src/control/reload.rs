@@ -1,6 +1,8 @@
 //! Where new configs come from: the file, when it changes or on request; DNS; and the admin API's
 //! edits.
 
+mod tenants;
+
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,6 +11,7 @@ use std::time::{Duration, SystemTime};
 use parking_lot::{Mutex, MutexGuard};
 use tailwise_config::{Addresses, Config, Edits, Flags, Stamps};
 use tailwise_protocol::{ApiError, ErrorCode};
+use tailwise_store::state::{AuditLog, Change};
 use tokio::task::spawn_blocking;
 
 use super::admin_auth::AdminAuth;
@@ -37,6 +40,7 @@ pub struct Reloader {
     /// Held for the whole of a change, so that changes come one at a time.
     sources: tokio::sync::Mutex<Sources>,
     status: Mutex<ReloadStatus>,
+    audit_log: AuditLog,
 }
 
 struct Sources {
@@ -45,6 +49,8 @@ struct Sources {
     base: Config,
     saved: SavedEdits,
     addresses: Addresses,
+    /// That of the run-time tenants that are in force.
+    tenants_version: u64,
     /// A newer process has taken over, and would not hear of a change here.
     is_replaced: bool,
 }
@@ -80,6 +86,9 @@ pub(super) struct ReloadStatus {
 }
 
 impl Reloader {
+    /// The trigger of a reload that is in the audit log as a request.
+    pub const BY_ADMIN_API: &str = "the admin API";
+
     /// For a gateway that has these sources in force.
     pub(super) fn new(
         applier: Applier,
@@ -90,16 +99,19 @@ impl Reloader {
         saved: SavedEdits,
         addresses: Addresses,
     ) -> Arc<Self> {
+        let tenants_version = *applier.proxy.registry.tenants_version.borrow();
+        let audit_log = AuditLog::at(&base.data_dir);
         let (path, edits) = (file.as_ref().map(|file| file.path.clone()), saved.edits.clone());
         let status =
             ReloadStatus { path, generation: 1, applied_at: SystemTime::now(), error: None, edits };
-        let sources = Sources { file, base, saved, addresses, is_replaced: false };
+        let sources = Sources { file, base, saved, addresses, tenants_version, is_replaced: false };
         Arc::new(Self {
             applier,
             admin_auth,
             overlap,
             sources: sources.into(),
             status: status.into(),
+            audit_log,
         })
     }
 
@@ -116,6 +128,12 @@ impl Reloader {
                 Err(cause) => {
                     tracing::error!(trigger, %cause, "cannot reload; the old config stays")
                 }
+            }
+            if result.is_ok() && trigger != Self::BY_ADMIN_API {
+                let change =
+                    Change { by: trigger.into(), action: "reload".into(), ..Change::default() };
+                let this = this.clone();
+                let _ = spawn_blocking(move || this.audit_log.append(&change)).await;
             }
             result.map_err(|cause| ErrorCode::InvalidRequest.because(cause))
         })
@@ -180,6 +198,10 @@ impl Reloader {
         .await
     }
 
+    pub fn audit_log(&self) -> &AuditLog {
+        &self.audit_log
+    }
+
     pub(super) fn status(&self) -> MutexGuard<'_, ReloadStatus> {
         self.status.lock()
     }
@@ -224,14 +246,14 @@ impl Reloader {
         if let Some(obstacle) = config.obstacle_to_replacing(&sources.base) {
             return Err(format!("{}: {obstacle}", file.path.display()));
         }
+        self.check_clashes(&config)?;
         let tokenizers = &self.applier.proxy.fleet.tokenizers;
         tokenizers.load_configured(&config).await.map_err(|error| error.to_string())?;
         let (this, mut saved) = (self.clone(), sources.saved.clone());
         let storing = spawn_blocking(move || {
             this.applier.proxy.experiments.load_for(&config).map_err(|error| error.to_string())?;
             saved.rebase(&config);
-            saved.guard_api(&mut config);
-            this.admin_auth.provide_token(&config);
+            saved.guard_api(&mut config, this.registry().directory.has_tenants());
             Ok::<_, String>((config, saved))
         });
         let (config, saved) = storing.await.map_err(|error| error.to_string())??;
@@ -247,11 +269,16 @@ impl Reloader {
 
     async fn put_in_force(self: &Arc<Self>, sources: &mut Sources) -> Result<(), String> {
         let config = sources.saved.edits.over(&sources.base).with_members(&sources.addresses);
+        sources.tenants_version = *self.registry().tenants_version.borrow();
         let ready = self.applier.probe_new_backends(&config).await;
         let (this, mut saved) = (self.clone(), sources.saved.clone());
         let applying = spawn_blocking(move || {
-            saved.end_drains(&this.snapshot(), &config);
+            let old = this.snapshot();
+            saved.end_drains(&old, &config);
             this.applier.apply(config, &ready, &saved.drains);
+            if !old.config.needs_generated_token() {
+                this.admin_auth.provide_token(&this.snapshot().config);
+            }
             this.applier.proxy.experiments.refresh();
             saved
         });

@@ -20,6 +20,7 @@ pub(crate) struct Usage {
     pub missed: u64,
     pub over_concurrency: u64,
     pub over_rate: u64,
+    pub over_budget: u64,
     pub prompt_tokens: u64,
     pub output_tokens: u64,
 }
@@ -43,6 +44,7 @@ impl TenantUsage {
         usage.missed += u64::from(record.verdict == Verdict::Missed);
         usage.over_concurrency += u64::from(is(ErrorCode::ConcurrencyLimitExceeded));
         usage.over_rate += u64::from(is(ErrorCode::RateLimitExceeded));
+        usage.over_budget += u64::from(is(ErrorCode::InsufficientQuota));
         if record.used_tokens() {
             usage.prompt_tokens += record.prompt_tokens.map_or(0, |count| count.tokens.into());
             usage.output_tokens += record.output_tokens.map_or(0, |count| count.tokens.into());

@@ -9,16 +9,18 @@ use http::Request;
 use hyper::body::Incoming;
 use tailwise_config::Auth;
 use tailwise_core::Endpoint;
+use tailwise_protocol::ErrorCode;
 use tower::{Layer, Service};
 
 use super::Connection;
 use super::routes::{Reply, Target, error_reply};
 use crate::request::discard_body;
 use crate::snapshot::Snapshot;
-use crate::tenants::{Caller, KeyRefusals};
+use crate::tenants::{Caller, KeyRefusals, Registry};
 
 #[derive(Clone)]
 pub(super) struct AuthLayer {
+    registry: Arc<Registry>,
     refusals: Arc<KeyRefusals>,
     connection: Arc<Connection>,
 }
@@ -31,8 +33,12 @@ pub(super) struct WithAuth<S> {
 }
 
 impl AuthLayer {
-    pub fn new(refusals: Arc<KeyRefusals>, connection: Arc<Connection>) -> Self {
-        Self { refusals, connection }
+    pub fn new(
+        registry: Arc<Registry>,
+        refusals: Arc<KeyRefusals>,
+        connection: Arc<Connection>,
+    ) -> Self {
+        Self { registry, refusals, connection }
     }
 }
 
@@ -59,17 +65,22 @@ where
     fn call(&mut self, (snapshot, request): (Arc<Snapshot>, Request<Incoming>)) -> Self::Future {
         let (target, endpoint) = (Target::of(&request), Endpoint::at(request.uri().path()));
         if !target.needs_key() {
-            let caller = Caller { snapshot, tenant: None };
+            let caller = Caller::without_tenant(snapshot);
             return Either::Left(self.inner.call((caller, target, request)));
         }
-        let AuthLayer { refusals, connection } = &self.layer;
-        let Some(caller) = Caller::recognise(snapshot, request.headers()) else {
-            let (head, body) = request.into_parts();
-            let refusal = refusals.refuse("api", "API key", &head.headers, connection.peer);
-            discard_body(&head.headers, body);
-            return Either::Right(Box::pin(
-                async move { Ok(error_reply(&refusal.await, endpoint)) },
-            ));
+        let AuthLayer { registry, refusals, connection } = &self.layer;
+        let caller = match Caller::recognise(snapshot, registry, request.headers()) {
+            Ok(caller) => caller,
+            Err(fault) => {
+                let (head, body) = request.into_parts();
+                let refusal = refusals.refuse("api", "API key", &head.headers, connection.peer);
+                discard_body(&head.headers, body);
+                return Either::Right(Box::pin(async move {
+                    let refusal = refusal.await;
+                    let error = fault.map_or(refusal, |why| ErrorCode::InvalidApiKey.because(why));
+                    Ok(error_reply(&error, endpoint))
+                }));
+            }
         };
         let config = &caller.snapshot.config;
         let is_shared = config.tenants.len() + usize::from(config.auth == Auth::None) > 1;

@@ -11,7 +11,8 @@ use xxhash_rust::xxh3::xxh3_64;
 #[derive(Default)]
 pub(crate) struct Tenants {
     by_name: BTreeMap<Arc<str>, Arc<Tenant>>,
-    by_key: HashMap<KeyHash, Arc<Tenant>>,
+    /// The file's keys, each with its id.
+    by_key: HashMap<KeyHash, (Arc<Tenant>, Arc<str>)>,
     pub has_private_caches: bool,
     /// Some callers must not see what others have had cached.
     pub has_several_caches: bool,
@@ -30,7 +31,12 @@ impl Tenants {
             let id = TenantId(xxh3_64(spec.name.as_bytes()).max(1));
             let tenant = Arc::new(Tenant { id, spec: spec.clone() });
             tenants.has_private_caches |= spec.private_cache;
-            tenants.by_key.extend(spec.keys.iter().map(|key| (*key, tenant.clone())));
+            // The id is not made from the hash, since a key in a file may be short enough to guess.
+            for (key, nth) in spec.keys.iter().zip(1..) {
+                tenants
+                    .by_key
+                    .insert(*key, (tenant.clone(), format!("{}:{nth}", spec.name).into()));
+            }
             tenants.by_name.insert(spec.name.clone(), tenant);
         }
         let has_others = config.tenants.len() > 1 || config.auth == Auth::None;
@@ -46,9 +52,13 @@ impl Tenants {
         self.by_name.get(name)
     }
 
-    /// Only hashes are compared, so the time that it takes says nothing about any key.
-    pub fn with_key(&self, key: &[u8]) -> Option<&Arc<Tenant>> {
-        (!self.by_key.is_empty()).then(|| self.by_key.get(&KeyHash::of(key)))?
+    pub fn has_keys(&self) -> bool {
+        !self.by_key.is_empty()
+    }
+
+    /// The tenant that the file gives this key to, and the key's id.
+    pub fn with_key(&self, hash: &KeyHash) -> Option<(Arc<Tenant>, Arc<str>)> {
+        self.by_key.get(hash).cloned()
     }
 }
 

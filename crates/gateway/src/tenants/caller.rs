@@ -8,7 +8,7 @@ use tailwise_core::{Endpoint, Slo};
 use tailwise_protocol::{ApiError, ErrorCode, RequestView};
 use tailwise_scheduler::TenantId;
 
-use super::keys_in;
+use super::{Registry, keys_in};
 use crate::snapshot::{Snapshot, Tenant};
 
 /// No client may send a salt that starts so, which is what keeps the private ones private.
@@ -20,14 +20,44 @@ pub(crate) struct Caller {
     pub snapshot: Arc<Snapshot>,
     /// `None` for a client without a key, where the config lets those in.
     pub tenant: Option<Arc<Tenant>>,
+    /// The id of its key.
+    pub key: Option<Arc<str>>,
 }
 
 impl Caller {
-    /// `None` if it needs a key and has no valid one.
-    pub fn recognise(snapshot: Arc<Snapshot>, headers: &HeaderMap) -> Option<Self> {
-        let tenant = keys_in(headers).find_map(|key| snapshot.tenants.with_key(key)).cloned();
-        (tenant.is_some() || snapshot.config.auth == Auth::None)
-            .then_some(Self { snapshot, tenant })
+    pub fn without_tenant(snapshot: Arc<Snapshot>) -> Self {
+        Self { snapshot, tenant: None, key: None }
+    }
+
+    /// Fails if it needs a key and has no valid one, with the reason if its key once was valid. Such
+    /// a key is refused even by an open API, which would otherwise serve it without any limit.
+    ///
+    /// Only hashes are compared, so the time that it takes says nothing about any key.
+    pub fn recognise(
+        snapshot: Arc<Snapshot>,
+        registry: &Registry,
+        headers: &HeaderMap,
+    ) -> Result<Self, Option<&'static str>> {
+        let (tenants, mut fault) = (&snapshot.tenants, None);
+        let has_keys = tenants.has_keys() || registry.directory.has_keys();
+        for hash in keys_in(headers).filter(|_| has_keys).map(KeyHash::of) {
+            let found = match registry.use_key(&hash) {
+                None => tenants.with_key(&hash).map(Ok),
+                Some(used) => Some(used.and_then(|[key, name]| {
+                    let tenant = tenants.named(&name).filter(|tenant| tenant.spec.is_added);
+                    Ok((tenant.ok_or("the API key's tenant is not in force")?.clone(), key))
+                })),
+            };
+            match found {
+                Some(Ok((tenant, key))) => {
+                    return Ok(Self { snapshot, tenant: Some(tenant), key: Some(key) });
+                }
+                Some(Err(why)) => fault = Some(why),
+                None => {}
+            }
+        }
+        let is_admitted = fault.is_none() && snapshot.config.auth == Auth::None;
+        is_admitted.then(|| Self::without_tenant(snapshot)).ok_or(fault)
     }
 
     pub fn id(&self) -> TenantId {
