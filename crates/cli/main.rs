@@ -12,6 +12,7 @@ mod plan;
 mod report;
 mod select;
 mod serve;
+mod tenant;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -46,7 +47,9 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Size a fleet, forecast it under other traffic, or split a GPU's memory
     Plan(Box<plan::Args>),
-    /// Make tenants' keys
+    /// Make, change, list or remove the tenants of a running gateway
+    Tenant(tenant::Args),
+    /// Make, list or revoke tenants' keys
     #[command(subcommand)]
     Key(key::Command),
     /// Run emulated engines
@@ -84,6 +87,7 @@ fn main() -> ExitCode {
         Command::Experiment(command) => experiment::run(command),
         Command::Bench(args) => bench::run(*args),
         Command::Plan(args) => plan::run(*args),
+        Command::Tenant(args) => tenant::run(args),
         Command::Key(command) => key::run(command),
         Command::Emulate(args) => emulate::run(args),
         Command::Completions { shell } => print_completions(shell),

@@ -87,6 +87,15 @@ groups:
           summary: Every backend is down, ejected or drained.
           description: GET /api/backends on the admin listener gives their states.
 
+  - name: tailwise-tenants
+    rules:
+      - alert: TailwiseBudgetNearlySpent
+        expr: max by (namespace, job, tenant, kind) (tailwise_tenant_budget_used_ratio) >= 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }} has spent {{ $value | humanizePercentage }} of its budget of {{ $labels.kind }}."
+          description: At 100% its requests get 429 until the period ends, or the budget is raised.
+
   - name: tailwise-gateway
     rules:
       - alert: TailwiseDown

@@ -172,6 +172,22 @@ tests:
       - {eval_time: 30m, alertname: TailwiseJournalDropping}
       - {eval_time: 30m, alertname: TailwiseRedisUnreachable}
 
+  - name: a tenant spends its budget through two replicas, and the period ends
+    interval: 1m
+    input_series:
+      - {series: 'tailwise_tenant_budget_used_ratio{tenant="t", kind="cost", instance="a"}', values: 0.79 0.8 0}
+      - {series: 'tailwise_tenant_budget_used_ratio{tenant="t", kind="cost", instance="b"}', values: 0.79 0.8 0}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: TailwiseBudgetNearlySpent}
+      - eval_time: 1m
+        alertname: TailwiseBudgetNearlySpent
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: t, kind: cost}
+            exp_annotations:
+              summary: t has spent 80% of its budget of cost.
+              description: At 100% its requests get 429 until the period ends, or the budget is raised.
+      - {eval_time: 2m, alertname: TailwiseBudgetNearlySpent}
+
   - name: one backend hangs for a while and another never does
     interval: 1m
     input_series:

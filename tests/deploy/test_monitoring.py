@@ -58,6 +58,7 @@ def admin(tmp_path_factory, engine_url, broken_url):
         backends.good.url = "{engine_url}"
         backends.broken.url = "{broken_url}"
         tenants.search.keys = ["a-key"]
+        tenants.search.budget = {{ tokens = 1_000_000, period = "day" }}
     """)
     with start("tailwise", "serve", "--config=tailwise.toml", *ANY_PORTS, cwd=folder) as gateway:
         api, admin = gateway.api_and_admin()

@@ -140,7 +140,7 @@ fn merged(schema: &Value, description: &Value) -> Value {
 
 /// Checks types, and that an object has exactly the members that its schema lists.
 #[track_caller]
-fn assert_fits(value: &Value, schema: &Value, description: &Value) {
+pub fn assert_fits(value: &Value, schema: &Value, description: &Value) {
     let schema = &merged(schema, description);
     if let Some(choices) = schema["oneOf"].as_array() {
         let choice = choices.iter().find(|choice| (choice["type"] == "null") == value.is_null());
@@ -191,6 +191,13 @@ fn every_described_operation_succeeds_as_described_only_with_the_token_and_no_ot
     let mut operations = 0;
     for (path, methods) in description["paths"].as_object().unwrap() {
         for method in ["get", "put", "post", "patch", "delete"] {
+            // They need a tenant that is not the file's; tenants.rs calls them.
+            if path.starts_with("/api/tenants/") && method != "get" && methods.get(method).is_some()
+            {
+                let request = Request::new(&method.to_uppercase(), &path.replace(['{', '}'], ""));
+                gateway.call_admin(&request).assert_error(401, "invalid_api_key");
+                continue;
+            }
             let name = if method == "put" || method == "delete" { "added" } else { "x" };
             let path = path.replace("{name}", name).replace("{id}", name).replace("{arm}", "new");
             let mut request = Request::new(&method.to_uppercase(), &path);
@@ -222,7 +229,7 @@ fn every_described_operation_succeeds_as_described_only_with_the_token_and_no_ot
             operations += 1;
         }
     }
-    assert_eq!(operations, 19);
+    assert_eq!(operations, 21);
     let tenant = gateway.call_admin(&Request::get("/api/tenants/x").key("token")).json();
     assert_eq!(json!([tenant["requests"]["ok"], tenant["max_concurrency"]]), json!([31, 4]));
 }

@@ -337,7 +337,8 @@ fn the_commands_that_are_not_run_are_listed() {
 }
 
 /// The pages that a test below follows.
-const FOLLOWED: [&str; 5] = [
+const FOLLOWED: [&str; 6] = [
+    "how-to/budgets.md",
     "how-to/capacity.md",
     "how-to/experiments.md",
     "how-to/fleet.md",
@@ -386,6 +387,9 @@ impl Reader {
         replacements.extend([
             ("http://127.0.0.1:8099", format!("http://{}", gateway.api)),
             ("tailwise admin ", format!("tailwise admin --url http://{} ", gateway.admin)),
+            ("tailwise tenant ", format!("tailwise tenant --url http://{} ", gateway.admin)),
+            ("key create ", format!("key create --url http://{} ", gateway.admin)),
+            ("key list ", format!("key list --url http://{} ", gateway.admin)),
             // The same benchmarks, with less load.
             ("tailwise bench --url", "tailwise bench --requests 20 --url".into()),
             ("--concurrency", "--input 64 --output 8 --concurrency".into()),
@@ -425,6 +429,12 @@ fn the_how_to_for_tenants_caps_one() {
     let Reader { gateway, .. } = &Reader::follow("how-to/tenants.md");
     assert_eq!(gateway.metric("tenant_max_concurrency tenant=search"), 8.0);
     assert!(gateway.metric("tenant_requests_total tenant=search outcome=ok") > 0.0);
+}
+
+#[test]
+fn the_how_to_for_budgets_spends_of_one() {
+    let Reader { gateway, .. } = &Reader::follow("how-to/budgets.md");
+    assert!(gateway.metric("tenant_budget_used_ratio tenant=support kind=cost") > 0.0);
 }
 
 #[test]

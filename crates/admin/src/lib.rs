@@ -1,11 +1,13 @@
 //! The admin listener: its API and the dashboard.
 
+mod audit;
 mod dashboard;
 mod extract;
 mod figures;
 mod openapi;
 mod reply;
 mod routes;
+mod tenants;
 
 use std::sync::Arc;
 
@@ -24,7 +26,9 @@ use reply::Refused;
 /// Serves until the gateway ends.
 pub async fn serve(listener: TcpListener, gateway: Arc<Gateway>) {
     let figures = Arc::<Figures>::default();
-    let guarded = routes::all(figures.clone()).layer(from_fn_with_state(gateway.clone(), admit));
+    let guarded = routes::all(figures.clone())
+        .layer(from_fn_with_state(gateway.clone(), audit::record_changes))
+        .layer(from_fn_with_state(gateway.clone(), admit));
     let routes = guarded.with_state(gateway.clone());
     let service_for = |connection: Arc<Connection>| {
         ServiceBuilder::new()

@@ -1,9 +1,7 @@
 //! The admin API's routes. A handler's comment and attribute are its entry in the OpenAPI document.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::body::{Body, to_bytes};
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
@@ -14,19 +12,16 @@ use serde::{Deserialize, Serialize};
 use tailwise_gateway::status::{Backend, Config, Tenant};
 use tailwise_gateway::{Explanation, Gateway};
 use tailwise_protocol::ErrorCode;
-use tokio::time::timeout;
 use utoipa::{IntoParams, OpenApi, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::dashboard;
-use crate::extract::{Path, Query};
+use crate::extract::{Bytes, Path, Query};
 use crate::figures::{Experiment, Figures, Overview, Window};
 use crate::openapi::{self, Document, NewBackend};
 use crate::reply::{Refused, Reply, found, json_off_thread, off_thread};
 
-const MAX_BODY_BYTES: usize = 64 << 10;
-const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 /// About 4 MB of JSON. Programs that know nothing of pages get every tenant up to this many.
 const MAX_PAGE_TENANTS: usize = 10_000;
 
@@ -46,6 +41,8 @@ pub(crate) fn all(figures: Arc<Figures>) -> Router<Arc<Gateway>> {
         .routes(routes!(resume_backend))
         .routes(routes!(tenants))
         .routes(routes!(tenant))
+        .merge(crate::tenants::routes())
+        .merge(crate::audit::routes())
         .routes(routes!(requests))
         .routes(routes!(request))
         .routes(routes!(overview))
@@ -84,7 +81,7 @@ async fn config(State(gateway): Shared) -> Json<Config> {
 /// Load the config file again; a broken one gets 400 and changes nothing
 #[utoipa::path(post, path = "/api/reload", responses((status = OK, body = Config)))]
 async fn reload(State(gateway): Shared) -> Reply<Config> {
-    gateway.reloader().reload("the admin API").await?;
+    gateway.reloader().reload(tailwise_gateway::Reloader::BY_ADMIN_API).await?;
     Ok(Json(gateway.status().config()))
 }
 
@@ -125,13 +122,12 @@ async fn backend(State(gateway): Shared, Path(name): Path) -> Reply<Backend> {
     put, path = "/api/backends/{name}", operation_id = "addBackend", request_body = NewBackend,
     params(("name" = String, Path)), responses((status = OK, body = Backend))
 )]
-async fn add_backend(State(gateway): Shared, Path(name): Path, body: Body) -> Reply<Backend> {
-    let body = timeout(BODY_TIMEOUT, to_bytes(body, MAX_BODY_BYTES)).await;
-    let late = format!("the body did not arrive within {BODY_TIMEOUT:?}");
-    let large = format!("the body is over {MAX_BODY_BYTES} bytes, or was cut off");
-    let body = body.map_err(|_| ErrorCode::RequestTimeout.because(late))?;
-    let body = body.map_err(|_| ErrorCode::RequestTooLarge.because(large))?;
-    gateway.reloader().add_backend(name.clone(), body.into()).await?;
+async fn add_backend(
+    State(gateway): Shared,
+    Path(name): Path,
+    Bytes(body): Bytes,
+) -> Reply<Backend> {
+    gateway.reloader().add_backend(name.clone(), body).await?;
     find_backend(&gateway, &name)
 }
 

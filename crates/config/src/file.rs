@@ -90,6 +90,7 @@ pub(crate) struct Model {
     pub tokenizer: Option<String>,
     pub fallback: Option<String>,
     pub resume: Option<bool>,
+    pub price: Option<crate::Price>,
     pub aliases: Vec<String>,
     pub defaults: toml::Table,
     pub caps: toml::Table,

@@ -1,6 +1,7 @@
 //! The config file, validated once into types that the rest can trust.
 
 mod alias;
+mod budget;
 mod cluster;
 mod discovery;
 mod edits;
@@ -29,6 +30,7 @@ use std::path::Path;
 use files::Files;
 
 pub use alias::Alias;
+pub use budget::{Budget, Period, Price};
 pub use cluster::Cluster;
 pub use discovery::{Addresses, Group};
 pub use edits::{Edits, Ended};
@@ -36,11 +38,11 @@ pub use error::{Error, without_passwords};
 pub use experiment::{Arm, Experiment};
 pub use files::Stamps;
 pub use flags::Flags;
-pub use key::KeyHash;
+pub use key::{KeyHash, new_key};
 pub use limits::{JournalLimits, Limits};
 pub use secret::Secret;
 pub use slo::SloPatch;
-pub use tenant::Tenant;
+pub use tenant::{MAX_TENANTS, Tenant};
 pub use tls::explain_tls;
 pub use tracing::Tracing;
 pub use types::{Admin, Allowed, Backend, Config, Log, Member, Model, Routing, TokenizerSource};

@@ -22,6 +22,8 @@ pub struct Config {
     pub auth: Auth,
     pub(crate) auth_is_stated: bool,
     pub tenants: Vec<Arc<Tenant>>,
+    /// `--slo`, for the tenants that are made at run time.
+    pub(crate) slo_flag: crate::SloPatch,
     pub experiments: Vec<Arc<Experiment>>,
     pub log: Log,
     pub admin: Admin,
@@ -102,6 +104,7 @@ pub struct Model {
     pub fallback: Option<String>,
     /// Whether a stream that breaks is finished on another backend.
     pub resume: bool,
+    pub price: Option<crate::Price>,
     pub aliases: Vec<Alias>,
     pub parameters: Parameters,
     pub routing: Routing,

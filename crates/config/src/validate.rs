@@ -72,6 +72,7 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
         auth,
         auth_is_stated: stated_auth.is_some(),
         tenants: Vec::new(),
+        slo_flag: flags.slo,
         experiments: Vec::new(),
         log: Log { format: flags.log_format.unwrap_or(file.log.format), ..file.log },
         admin,
@@ -101,18 +102,14 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
 
 fn auth(stated: Option<Auth>, has_tenants: bool, listen: SocketAddr) -> Result<Auth, Problem> {
     match stated {
-        Some(Auth::Keys) if !has_tenants => {
-            let fix =
-                "nobody has a key; add a [tenants.NAME] table, as `tailwise key new` prints it";
-            Err(Problem::new(&["auth"], fix))
-        }
         Some(auth) => Ok(auth),
         None if has_tenants => Ok(Auth::Keys),
         None if listen.ip().is_loopback() => Ok(Auth::None),
         None => {
             let fix = format!(
-                "anyone who reaches {listen} could use the backends; add [tenants] with keys or, \
-                 if that is intended, set auth = \"none\" or pass --auth none"
+                "anyone who reaches {listen} could use the backends; add [tenants] with keys, set \
+                 auth = \"keys\" to make keys at run time or, if that is intended, \
+                 set auth = \"none\" or pass --auth none"
             );
             Err(Problem::new(&["listen"], fix))
         }

@@ -40,3 +40,4 @@ pub use control::{
 pub use experiment::Experiments;
 pub use observe::{Explanation, log};
 pub use server::{Connection, ListenError, RequestIdLayer, bind};
+pub use tenants::Key;

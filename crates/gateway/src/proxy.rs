@@ -33,7 +33,7 @@ use crate::fleet::Fleet;
 use crate::observe::{Recording, Telemetry, Trace};
 use crate::request::{Call, ParseError, Parser, RequestId};
 use crate::snapshot::Snapshot;
-use crate::tenants::Caller;
+use crate::tenants::{Caller, Registry};
 pub(crate) use body::ReplyBody;
 use count_tokens::TokenCounter;
 use driver::Driver;
@@ -46,6 +46,7 @@ pub(crate) struct Proxy {
     pub fleet: Arc<Fleet>,
     pub telemetry: Arc<Telemetry>,
     pub experiments: Arc<Experiments>,
+    pub registry: Arc<Registry>,
     pub parser: Parser,
     pub shadows: Shadows,
     counter: TokenCounter,
@@ -89,6 +90,7 @@ impl Proxy {
         fleet: Arc<Fleet>,
         telemetry: Arc<Telemetry>,
         experiments: Arc<Experiments>,
+        registry: Arc<Registry>,
         parsing_threads: usize,
     ) -> Self {
         Self {
@@ -96,6 +98,7 @@ impl Proxy {
             fleet,
             telemetry,
             experiments,
+            registry,
             shadows: Shadows::default(),
             counter: TokenCounter::default(),
             quarantine: Quarantine::default(),
@@ -140,6 +143,7 @@ impl Proxy {
         let (id, slo) = (RequestId::of(headers).text(), caller.slo(config.routing.slo, endpoint));
         let mut record = Record::new(id, SystemTime::now(), endpoint, slo);
         record.tenant = caller.tenant.as_ref().map(|tenant| tenant.spec.name.clone());
+        record.key.clone_from(&caller.key);
         let mut recording =
             Recording::begin(self.telemetry.clone(), self.fleet.router.clock(), record);
         recording.trace = config.tracing.as_ref().map(|settings| Trace::of(headers, settings));
@@ -171,6 +175,12 @@ impl Proxy {
         call.is_resumable &= call.only.is_none();
         let continued = stored_response::follow(&self.fleet, caller, &mut call).await?;
         call.describe(caller, continued, record);
+        // Counting tokens costs nothing.
+        if let Some(tenant) =
+            caller.tenant.as_ref().filter(|_| call.endpoint != Endpoint::CountTokens)
+        {
+            self.registry.check_budget(tenant, &call.route.name, call.route.price.is_some())?;
+        }
         if let Some(trace) = &recording.trace {
             trace.pass_on(&mut call.headers);
         }

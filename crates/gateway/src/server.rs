@@ -12,6 +12,7 @@ mod rate_limit_headers;
 mod request_id;
 mod routes;
 mod stalled;
+mod usage;
 
 use std::sync::Arc;
 
@@ -48,7 +49,11 @@ impl Api {
             ServiceBuilder::new()
                 .layer(RequestIdLayer)
                 .layer(AccessLayer::new(current.clone()))
-                .layer(AuthLayer::new(self.key_refusals.clone(), connection))
+                .layer(AuthLayer::new(
+                    self.proxy.registry.clone(),
+                    self.key_refusals.clone(),
+                    connection,
+                ))
                 .service(Routes(self.clone()))
         };
         let settings = || {

@@ -22,6 +22,7 @@ pub enum ErrorCode {
     RequestTooLarge,
     ConcurrencyLimitExceeded,
     RateLimitExceeded,
+    InsufficientQuota,
     Internal,
     BackendError,
     Overloaded,
@@ -44,6 +45,7 @@ impl ErrorCode {
                 (StatusCode::TOO_MANY_REQUESTS, "concurrency_limit_exceeded")
             }
             Self::RateLimitExceeded => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
+            Self::InsufficientQuota => (StatusCode::TOO_MANY_REQUESTS, "insufficient_quota"),
             Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
             Self::BackendError => (StatusCode::BAD_GATEWAY, "backend_error"),
             Self::Overloaded => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
@@ -94,6 +96,7 @@ impl ApiError {
         let kind = match self.code.status() {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::FORBIDDEN => "permission_error",
+            _ if self.is_final() && !is_anthropic => "insufficient_quota",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             StatusCode::NOT_FOUND if is_anthropic => "not_found_error",
             StatusCode::PAYLOAD_TOO_LARGE if is_anthropic => "request_too_large",
@@ -121,6 +124,10 @@ impl ApiError {
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         match self.code.status() {
+            _ if self.is_final() => {
+                headers.insert(RETRY_AFTER, self.seconds_to_wait().into());
+                headers.insert("x-should-retry", HeaderValue::from_static("false"));
+            }
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                 let most =
                     if endpoint == Endpoint::Messages { LONGEST_ANTHROPIC_WAIT } else { u64::MAX };
@@ -132,6 +139,11 @@ impl ApiError {
             _ => {}
         }
         response
+    }
+
+    /// A 429 that SDKs must not retry.
+    fn is_final(&self) -> bool {
+        self.code == ErrorCode::InsufficientQuota
     }
 
     fn seconds_to_wait(&self) -> u64 {
@@ -155,7 +167,7 @@ impl ApiError {
         let (message, code) = (&self.message, self.code.as_str());
         let error = json!({"type": "error", "code": code, "message": message, "param": null, "error": nested});
         let cause = match self.code.status() {
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE if !self.is_final() => {
                 let message = format!("{message}; try again in {}s", self.seconds_to_wait());
                 json!({"code": ErrorCode::RateLimitExceeded.as_str(), "message": message})
             }

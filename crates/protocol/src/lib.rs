@@ -4,6 +4,7 @@
 
 mod cache_hits;
 mod conversation;
+mod end_user;
 mod engine_fields;
 mod error;
 mod event;

@@ -13,8 +13,17 @@ const FOLDER_MODE: u32 = 0o700;
 const FILE_MODE: u32 = 0o600;
 const OTHERS: u32 = 0o007;
 /// The prefixes of all the names that a gateway creates in its data folder.
-const OWN_NAMES: [&str; 7] =
-    ["admin.token", "checkpoint.", "experiments.", "journal.", "learnt.", "state.", "tokenizers"];
+const OWN_NAMES: [&str; 9] = [
+    "admin.token",
+    "audit.",
+    "checkpoint.",
+    "experiments.",
+    "journal.",
+    "learnt.",
+    "state.",
+    "tenants.",
+    "tokenizers",
+];
 
 /// Creates the folder, or restricts one that an earlier release left readable by all users. Access
 /// that was given to a group alone was deliberate, and stays.

@@ -32,7 +32,7 @@ use crate::observe::Telemetry;
 use crate::proxy::Proxy;
 use crate::server::{self, Api, Connection, ListenerSettings, Phase};
 use crate::supervisor::Supervisor;
-use crate::tenants::KeyRefusals;
+use crate::tenants::{KeyRefusals, Registry};
 
 const MAX_ADMIN_CONNECTIONS: u32 = 256;
 
@@ -42,6 +42,8 @@ pub enum StartError {
     Tokenizer(#[from] tailwise_prompt::LoadError),
     #[error(transparent)]
     Store(#[from] tailwise_store::Error),
+    #[error("{0}")]
+    Tenants(String),
 }
 
 pub struct Gateway {
@@ -66,7 +68,6 @@ impl Gateway {
         tailwise_store::prepare_folder(&config.data_dir)?;
         let state = State::at(&config.data_dir);
         let mut saved = SavedEdits::load(state.clone(), &config, file.as_ref())?;
-        saved.guard_api(&mut config);
         let tokenizers = Tokenizers::new(&config);
         tokenizers.load_configured(&config).await?;
         let addresses = discovery::refresh(&config, &Addresses::new(), &mut HashSet::new()).await;
@@ -74,17 +75,23 @@ impl Gateway {
         let journal = Journal::open(&config.data_dir, journal_options(&config))?;
         let telemetry = Arc::new(Telemetry::new(journal));
         let fleet = Fleet::new(&config, tokenizers);
+        let registry = Registry::open(&config.data_dir, fleet.router.cluster().cloned())?;
+        saved.guard_api(&mut config, registry.directory.has_tenants());
         let experiments = Arc::new(Experiments::new(fleet.clone(), config.data_dir.clone()));
         let threads =
             config.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
-        let proxy =
-            Arc::new(Proxy::new(fleet.clone(), telemetry.clone(), experiments.clone(), threads));
+        let proxy = Arc::new(Proxy::new(
+            fleet.clone(),
+            telemetry.clone(),
+            experiments.clone(),
+            registry.clone(),
+            threads,
+        ));
         let key_refusals = Arc::new(KeyRefusals::new(telemetry.clone()));
         let admin_auth = AdminAuth::new(state, key_refusals.clone());
         let supervisor = Supervisor::default();
 
         experiments.load_for(&config)?;
-        admin_auth.provide_token(&config);
         let watching = experiments.clone();
         let probes =
             Arc::new(Probes::new(fleet.clone(), telemetry, supervisor.clone(), move || {
@@ -92,6 +99,7 @@ impl Gateway {
             }));
         let applier = Applier::new(proxy.clone(), probes.clone());
         applier.apply(saved.edits.over(&config).with_members(&addresses), &[], &saved.drains);
+        admin_auth.provide_token(&fleet.snapshot().config);
         let router = fleet.router.clone();
         supervisor.spawn("scheduler", move || router.clone().keep_ticking());
         probes.first_results().await;
@@ -126,8 +134,13 @@ impl Gateway {
         if let Some(cluster) = fleet.router.cluster() {
             gateway.spawn("cluster link", |it| it.proxy.fleet.router.clone().keep_in_touch());
             cluster.joined().await;
+            gateway
+                .spawn("tenants' replication", |it| it.proxy.registry.clone().keep_replicating());
+            registry.caught_up().await;
             experiments.share_stops(&gateway.api.supervisor).await;
         }
+        gateway.reloader.start_with_tenants().await.map_err(StartError::Tenants)?;
+        gateway.spawn("tenants' watcher", |it| it.reloader.clone().watch_tenants());
         Ok(gateway)
     }
 

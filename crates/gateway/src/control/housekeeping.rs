@@ -17,6 +17,8 @@ const HOUSEKEEPING_PERIOD: Duration = Duration::from_millis(500);
 const SAVE_LEARNT_PERIOD: Duration = Duration::from_secs(10);
 /// It is how much of the spent rate limits and stored responses a killed process forgets.
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(1);
+/// It is how soon gateways that share a folder know of each other's keys and spend.
+const TENANTS_PERIOD: Duration = Duration::from_millis(100);
 
 pub(super) fn start(gateway: &Arc<Gateway>) {
     gateway.spawn("records", |it| async move { it.proxy.telemetry.recorder.keep_flushing().await });
@@ -25,6 +27,7 @@ pub(super) fn start(gateway: &Arc<Gateway>) {
     });
     gateway.spawn("learnt speeds", |it| keep_saving(it, SAVE_LEARNT_PERIOD, Gateway::save_learnt));
     gateway.spawn("checkpoint", |it| keep_saving(it, CHECKPOINT_PERIOD, Gateway::save_checkpoint));
+    gateway.spawn("tenants", |it| keep_saving(it, TENANTS_PERIOD, |it| it.proxy.registry.save()));
     gateway.spawn("housekeeping", keep_house);
 }
 

@@ -85,8 +85,11 @@ fn report_experiments(proxy: &Proxy) {
     }
 }
 
-/// A tenant that has sent nothing has no series.
+/// A tenant that has sent nothing has no series but its budget's, which outlasts a restart.
 fn report_tenant(proxy: &Proxy, tenant: &Tenant) {
+    for (kind, used) in proxy.registry.budget(tenant).iter().flat_map(|it| it.used_ratios()) {
+        gauge!("tailwise_tenant_budget_used_ratio", "tenant" => tenant.spec.name.clone(), "kind" => kind).set(used);
+    }
     let (status, usage) =
         (proxy.fleet.router.status().tenant(tenant.id), proxy.telemetry.usage.of(tenant.id));
     if status.in_flight == 0 && status.queued == 0 && usage.requests() == 0 {
@@ -106,6 +109,7 @@ fn report_tenant(proxy: &Proxy, tenant: &Tenant) {
         ("tailwise_tenant_slo_requests_total", "verdict", "missed", usage.missed),
         ("tailwise_tenant_limited_total", "limit", "concurrency", usage.over_concurrency),
         ("tailwise_tenant_limited_total", "limit", "rate", usage.over_rate),
+        ("tailwise_tenant_limited_total", "limit", "budget", usage.over_budget),
         ("tailwise_tenant_tokens_total", "kind", "prompt", usage.prompt_tokens),
         ("tailwise_tenant_tokens_total", "kind", "output", usage.output_tokens),
     ]) {

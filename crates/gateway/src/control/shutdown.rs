@@ -122,6 +122,8 @@ impl Gateway {
 
     async fn flush(&self) {
         let (fleet, telemetry) = (&self.proxy.fleet, &self.proxy.telemetry);
+        self.proxy.registry.sync_with_replicas().await;
+        self.proxy.registry.close();
         if let Some(cluster) = fleet.router.cluster() {
             cluster.leave().await;
         }

@@ -17,6 +17,7 @@ use crate::fleet::served_models::{self, NamedModel};
 use crate::observe::Explanation;
 use crate::proxy::Proxy;
 use crate::snapshot;
+use crate::tenants::{BudgetStatus, Spending, now};
 
 #[derive(Clone, Copy)]
 pub struct Status<'a> {
@@ -72,7 +73,7 @@ pub struct Backend {
     models: Vec<Model>,
 }
 
-/// Where a backend was added.
+/// Where it was added.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 enum Source {
@@ -121,8 +122,14 @@ struct Speed {
 #[derive(Serialize, ToSchema)]
 pub struct Tenant {
     pub name: Arc<str>,
-    /// How many it has.
+    source: Source,
+    /// The body of the PUT that made it. Null for a tenant of the file.
+    #[schema(value_type = Option<Object>)]
+    settings: Option<serde_json::Map<String, serde_json::Value>>,
+    /// How many valid ones it has.
     keys: usize,
+    usage: Spending,
+    budget: Option<BudgetStatus>,
     /// Null for all.
     models: Option<Vec<String>>,
     weight: f64,
@@ -293,9 +300,14 @@ impl Status<'_> {
         let (spec, status) = (&tenant.spec, self.proxy.fleet.router.status().tenant(tenant.id));
         let usage = self.proxy.telemetry.usage.of(tenant.id);
         let judged = usage.met + usage.missed;
+        let registry = &self.proxy.registry;
         Tenant {
             name: spec.name.clone(),
-            keys: spec.keys.len(),
+            source: if spec.is_added { Source::Api } else { Source::Config },
+            settings: registry.directory.settings(&spec.name).filter(|_| spec.is_added),
+            keys: spec.keys.len() + registry.directory.active_keys(&spec.name, now()),
+            usage: registry.spending(tenant, &self.proxy.fleet.snapshot().config),
+            budget: registry.budget(tenant),
             models: spec.models.clone(),
             weight: spec.weight,
             priority: spec.priority.as_str(),

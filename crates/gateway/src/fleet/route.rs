@@ -23,6 +23,7 @@ pub(crate) struct Route {
     pub routing: Routing,
     pub fallback: Option<String>,
     pub resumes: bool,
+    pub price: Option<tailwise_config::Price>,
     pub parameters: Parameters,
     pub tokenizer: OnceLock<Arc<Tokenizer>>,
     /// In seconds since 1970.
@@ -67,6 +68,7 @@ impl Route {
             routing,
             fallback: model.and_then(|model| model.fallback.clone()),
             resumes: model.is_none_or(|model| model.resume),
+            price: model.and_then(|model| model.price),
             parameters: model.map(|model| model.parameters.clone()).unwrap_or_default(),
             tokenizer: tokenizer.map_or_else(OnceLock::new, OnceLock::from),
             created: before.map_or_else(now, |route| route.created),

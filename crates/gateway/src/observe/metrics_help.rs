@@ -103,6 +103,7 @@ pub(super) fn describe() {
     );
     describe_gauge!("tailwise_tenant_in_flight", "Requests that count against the tenant's cap.");
     describe_gauge!("tailwise_tenant_queued_requests", "Requests waiting for the tenant's cap.");
+    describe_gauge!("tailwise_tenant_budget_used_ratio", "The share of its budget that is spent.");
     describe_gauge!("tailwise_tenant_max_concurrency", "The tenant's cap.");
     describe_counter!("tailwise_tenant_requests_total", "The tenant's requests, by outcome.");
     describe_counter!(

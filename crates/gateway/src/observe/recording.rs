@@ -65,6 +65,7 @@ impl Recording {
         self.end(match code {
             ErrorCode::Overloaded
             | ErrorCode::ConcurrencyLimitExceeded
+            | ErrorCode::InsufficientQuota
             | ErrorCode::RateLimitExceeded => Outcome::Rejected,
             _ if code.status().is_client_error() => Outcome::ClientError,
             _ => Outcome::Error,

@@ -1,5 +1,6 @@
 //! The attempt driver, which owns a request from its admission to its last byte.
 
+mod charge;
 mod resume;
 mod stream;
 
@@ -33,7 +34,7 @@ use crate::experiment::Enrolment;
 use crate::observe::{Recording, Routing};
 use crate::request::Call;
 use crate::snapshot::{Backend, Snapshot};
-use crate::tenants::Caller;
+use crate::tenants::{Caller, Meter};
 
 /// The handler polls it until a backend answers, and the reply's body from then on, so a stream
 /// needs no task of its own. Dropping it, on any path, closes the connection to the backend, frees
@@ -62,6 +63,8 @@ pub(crate) struct Driver {
     broke: Option<Failure>,
     /// Set once its stream has broken, and is to be resumed.
     delivered: Option<Box<Delivered>>,
+    /// Set if it has a tenant.
+    meter: Option<Arc<Meter>>,
 }
 
 /// Where an attempt went, and for which public model.
@@ -114,6 +117,7 @@ impl Driver {
             progress: progress.clone(),
             scope,
         });
+        let meter = caller.tenant.clone().map(|tenant| Meter::new(proxy.registry.clone(), tenant));
         Box::new(Self {
             proxy,
             caller,
@@ -132,6 +136,7 @@ impl Driver {
             measurements: Measurements::default(),
             broke: None,
             delivered: None,
+            meter,
         })
     }
 
@@ -218,6 +223,9 @@ impl Driver {
                 Ok(placement) => placement,
                 Err(refusal) => break self.give_up(refusal),
             };
+            if let Err(error) = self.check_budget().await {
+                break (Answer::Refused(error), None);
+            }
             // The backend may be newer than the request's own snapshot.
             let snapshot = self.proxy.fleet.snapshot();
             let (backend, began) = (snapshot.backend(placement.backend), Instant::now());
@@ -322,7 +330,7 @@ impl Driver {
         loaded?;
 
         let (attempt, sent_at) = (self.attempt_on(backend, &placement), Instant::now());
-        let mut mask = Mask::begin(&self.proxy.shared_caches, &attempt);
+        let mut mask = Mask::begin(&self.proxy.shared_caches, &attempt, &self.meter);
         let may_hit = mask.as_ref().is_some_and(|mask| mask.may_hit_anothers_prefix);
         if may_hit {
             self.lease.ignore_prefill_time();
@@ -447,6 +455,7 @@ impl Driver {
         self.remember_response(whole.response_id.as_deref());
         self.recording.record.finish_reason = whole.finish_reason;
         self.measurements = Measurements::of_whole(&whole);
+        self.charge_so_far();
         ReplyBody::owned(whole.body, self)
     }
 
@@ -495,7 +504,9 @@ impl Drop for Driver {
     fn drop(&mut self) {
         self.recording.close();
         // The connection is closed before the slot is freed, so that the engine has stopped.
-        let ((served, _), record) = (self.write_measurements(), &mut self.recording.record);
+        let (served, _) = self.write_measurements();
+        self.charge_record();
+        let record = &mut self.recording.record;
         if self.commit.is_early() {
             record.status = Some(StatusCode::OK.as_u16());
         }

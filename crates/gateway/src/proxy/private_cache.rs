@@ -24,6 +24,7 @@ use tailwise_scheduler::TenantId;
 use super::answer::Answer;
 use super::attempt::Attempt;
 use crate::request::Charge;
+use crate::tenants::Meter;
 pub(super) use masked::Masked;
 pub(super) use shared_cache::SharedCaches;
 use shared_cache::{SharedCache, StallPart};
@@ -49,12 +50,18 @@ pub(super) struct Mask {
     charge: Arc<Charge>,
     /// How long other requests' stalls have paused the reply since it began, in microseconds.
     paused: Arc<AtomicU64>,
+    /// The request's, which charges each part of the reply when it is passed on.
+    meter: Option<Arc<Meter>>,
 }
 
 impl Mask {
     /// For an attempt that is about to be sent. `None` if it has nothing to hide, or a salt keeps
     /// its prompt apart.
-    pub fn begin(caches: &SharedCaches, attempt: &Attempt<'_>) -> Option<Self> {
+    pub fn begin(
+        caches: &SharedCaches,
+        attempt: &Attempt<'_>,
+        meter: &Option<Arc<Meter>>,
+    ) -> Option<Self> {
         let Attempt { caller, backend, call, placement, .. } = attempt;
         let engine = caller.snapshot.tenants.has_several_caches.then(|| backend.engine())?;
         if !call.endpoint.generates() || quirks(engine).takes_cache_salt.contains(&call.endpoint) {
@@ -77,6 +84,7 @@ impl Mask {
             delay: Duration::ZERO,
             charge: call.charge.another().into(),
             paused: Arc::default(),
+            meter: meter.clone(),
         })
     }
 

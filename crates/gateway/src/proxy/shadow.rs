@@ -49,7 +49,7 @@ impl Shadows {
         let recording =
             Recording::begin(proxy.telemetry.clone(), proxy.fleet.router.clock(), record);
         // With no tenant, it takes none of that tenant's places or tokens.
-        let caller = Caller { snapshot: caller.snapshot.clone(), tenant: None };
+        let caller = Caller::without_tenant(caller.snapshot.clone());
         let (proxy, mut call) = (proxy.clone(), call.clone());
         call.is_resumable = false;
         while tasks.try_join_next().is_some() {}

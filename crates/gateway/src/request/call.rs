@@ -50,6 +50,7 @@ pub(crate) struct Call {
     pub choices: u32,
     /// A hash of the name that the client gave its conversation, and of its tenant.
     pub session: Option<u64>,
+    pub(super) user: Option<Arc<str>>,
     /// Its `previous_response_id`.
     pub continues: Option<String>,
     /// The backends that it is confined to.
@@ -135,6 +136,7 @@ impl Call {
         record.model = Some(self.route.name.clone());
         record.slo = caller.slo(self.route.routing.slo, self.endpoint);
         record.streamed = self.stream;
+        record.user.clone_from(&self.user);
         let by_prompt = self.prompt.opening.map(|hash| hash ^ caller.id().0);
         record.conversation = self.session.or(continued).or(by_prompt);
         if self.endpoint != Endpoint::CountTokens {

@@ -18,7 +18,7 @@ use super::decompress::Coding;
 use super::shares::Shares;
 use super::{Call, body, headers};
 use crate::fleet::Fleet;
-use crate::tenants::Caller;
+use crate::tenants::{Caller, end_user};
 
 /// Bodies up to these sizes take well under a millisecond, so they stay on the I/O thread.
 const INLINE_BYTES: usize = 256 << 10;
@@ -150,6 +150,7 @@ impl Received {
         Ok(Call {
             route,
             endpoint,
+            user: end_user(&view, &sent),
             model: view.model,
             fell_back: false,
             rewrite: view.rewrite,

@@ -19,7 +19,7 @@ use tower::Service;
 
 use super::pieces::Pieces;
 use super::stalled::Watched;
-use super::{Api, models, rate_limit_headers};
+use super::{Api, models, rate_limit_headers, usage};
 use crate::proxy::ReplyBody;
 use crate::tenants::Caller;
 
@@ -30,6 +30,7 @@ pub(super) enum Target {
     Proxied(Endpoint),
     Models,
     Model(String),
+    Usage,
     Health,
     Ready,
     Unknown,
@@ -46,6 +47,7 @@ impl Target {
             (&Method::GET | &Method::HEAD, "/health") => Self::Health,
             (&Method::GET | &Method::HEAD, "/ready") => Self::Ready,
             (&Method::GET | &Method::HEAD, "/v1/models") => Self::Models,
+            (&Method::GET | &Method::HEAD, "/v1/usage") => Self::Usage,
             (&Method::GET | &Method::HEAD, _) => match path.strip_prefix("/v1/models/") {
                 Some(name) => Self::Model(percent_decode_str(name).decode_utf8_lossy().into()),
                 None => Self::Unknown,
@@ -77,12 +79,17 @@ impl Routes {
     ) -> BoxFuture<'static, Result<Reply, Infallible>> {
         let tenant = caller.tenant.as_ref().filter(|tenant| tenant.has_rate_limit());
         let limited = tenant.map(|tenant| (tenant.id, self.0.proxy.fleet.router.clone()));
+        let budgeted = caller.tenant.as_ref().filter(|tenant| tenant.spec.budget.is_some());
+        let budgeted = budgeted.map(|tenant| (tenant.clone(), self.0.proxy.registry.clone()));
         let stalled = (request.version() == Version::HTTP_2).then(|| self.0.stalled.clone());
         let serving = Box::pin(self.0.proxy.clone().serve(caller, endpoint, request));
         Box::pin(async move {
             let mut response = serving.await;
             if let Some((tenant, router)) = limited {
                 rate_limit_headers::add(response.headers_mut(), &router.status().tenant(tenant));
+            }
+            if let Some((tenant, registry)) = budgeted {
+                usage::add_budget(&mut response, &registry, &tenant).await;
             }
             Ok(response.map(Pieces::of).map(|body| match stalled {
                 Some(stalled) => Either::Right(stalled.watch(body, endpoint)),
@@ -110,6 +117,7 @@ impl Service<(Caller, Target, Request<Incoming>)> for Routes {
             Target::Proxied(endpoint) => return self.proxied(caller, endpoint, request),
             Target::Models => Ok(models::list(proxy, &caller)),
             Target::Model(name) => models::one(proxy, &caller, &name),
+            Target::Usage => usage::page(proxy, &caller),
             Target::Health => self.check_health().map(|()| json!({"status": "ok"})),
             Target::Ready => {
                 let ready =
@@ -143,7 +151,7 @@ fn unknown_route(path: &str) -> ApiError {
     }
     let posts: Vec<_> = Endpoint::ALL.iter().map(|endpoint| endpoint.path()).collect();
     ErrorCode::NotFound.because(format!(
-        "no such route; the gateway serves GET /v1/models, /health, /ready and POST {}",
+        "no such route; the gateway serves GET /v1/models, /v1/usage, /health, /ready and POST {}",
         posts.join(", ")
     ))
 }

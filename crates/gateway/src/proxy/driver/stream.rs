@@ -32,6 +32,7 @@ impl Driver {
 
     /// SDKs hang up as soon as they see `[DONE]`, so the request is a success from that moment.
     fn note_progress(&mut self) {
+        self.charge_so_far();
         let Some(source) = &self.source else { return };
         let mut may_resume = false;
         if let Source::Events(relay) = source {

@@ -15,6 +15,7 @@ use tokio::time::{Instant, Sleep, sleep};
 use super::Mask;
 use crate::proxy::ReplyBody;
 use crate::request::Charge;
+use crate::tenants::Reading;
 
 /// With this much held, the engine's stream is left unread.
 const MAX_HELD_BYTES: usize = 1 << 20;
@@ -45,6 +46,8 @@ struct Part {
     read_at: Instant,
     /// After the part before.
     gap: Duration,
+    /// What its tenant is charged when it is due.
+    reading: Option<Reading>,
 }
 
 impl Masked {
@@ -68,14 +71,19 @@ impl Masked {
     /// Ready when there is something to pass on, or nothing more will come.
     pub(in crate::proxy) fn poll_due(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         self.read(cx);
-        match self.next_due() {
+        ready!(match self.next_due() {
             Some(due) if due > Instant::now() => {
                 self.alarm.as_mut().reset(due);
                 self.alarm.as_mut().poll(cx)
             }
             None if !self.has_ended => Poll::Pending,
             _ => Poll::Ready(()),
+        });
+        let reading = self.held.front_mut().and_then(|part| part.reading.take());
+        if let Some((meter, reading)) = self.mask.meter.as_ref().zip(reading) {
+            meter.release(reading);
         }
+        Poll::Ready(())
     }
 
     pub(in crate::proxy) fn poll_bytes(
@@ -153,6 +161,7 @@ impl Masked {
             hide_cache_hits(&bytes, late_seconds).map_or(bytes, Bytes::from)
         };
         self.held_bytes += bytes.len();
-        self.held.push_back(Part { bytes, read_at, gap });
+        let reading = mask.meter.as_ref().map(|meter| meter.hold());
+        self.held.push_back(Part { bytes, read_at, gap, reading });
     }
 }
