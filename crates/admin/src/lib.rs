@@ -1,5 +1,6 @@
 //! The admin listener: its API and the dashboard.
 
+mod audit;
 mod capacity;
 mod dashboard;
 mod extract;
@@ -9,6 +10,7 @@ mod openapi;
 mod reply;
 mod requests;
 mod routes;
+mod tenants;
 
 use std::sync::Arc;
 
@@ -27,7 +29,9 @@ use reply::Refused;
 /// Serves until the gateway ends.
 pub async fn serve(listener: TcpListener, gateway: Arc<Gateway>) {
     let figures = Arc::<Figures>::default();
-    let guarded = routes::all(figures.clone()).layer(from_fn_with_state(gateway.clone(), admit));
+    let guarded = routes::all(figures.clone())
+        .layer(from_fn_with_state(gateway.clone(), audit::record_changes))
+        .layer(from_fn_with_state(gateway.clone(), admit));
     let routes = guarded.with_state(gateway.clone());
     let service_for = |connection: Arc<Connection>| {
         ServiceBuilder::new()

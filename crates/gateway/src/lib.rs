@@ -40,3 +40,4 @@ pub use control::{
 pub use experiment::Experiments;
 pub use observe::{Event, Explanation, Requests, SloNow, log, spoken};
 pub use server::{Connection, ListenError, RequestIdLayer, bind};
+pub use tenants::Key;
