@@ -6,6 +6,7 @@ mod check;
 mod demo;
 mod emulate;
 mod experiment;
+mod explain;
 mod export;
 mod key;
 mod plan;
@@ -36,6 +37,8 @@ enum Command {
     Check(check::Args),
     /// Change a running gateway: drain, add or remove a backend, stop an arm, reload, upgrade
     Admin(admin::Args),
+    /// Say why a request was slow, and where its time went
+    Explain(explain::Args),
     /// Print throughput, latency and SLO attainment from the journal
     Report(report::Args),
     /// Print the journal's records, or a trace of them with no text
@@ -82,6 +85,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => serve::run(*args),
         Command::Check(args) => check::run(args),
         Command::Admin(args) => admin::run(args),
+        Command::Explain(args) => explain::run(args),
         Command::Report(args) => report::run(args),
         Command::Export(args) => export::run(args),
         Command::Experiment(command) => experiment::run(command),
