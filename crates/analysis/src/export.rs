@@ -92,6 +92,12 @@ pub fn exported(record: &Record) -> Value {
             "cost_per_hour": record.cost_per_hour,
             "gpu_time_ms": record.gpu_time.map(ms),
         }),
+        json!({
+            "running": engine_state.running,
+            "on_gpu": engine_state.on_gpu,
+            "prefix_cache": engine_state.prefix_cache,
+            "weights": engine_state.weights.map(|hash| format!("w{hash:016x}")),
+        }),
     ];
     let members = |part| if let Value::Object(members) = part { Some(members) } else { None };
     Value::Object(parts.into_iter().filter_map(members).flatten().collect())

@@ -158,6 +158,14 @@ pub struct EngineState {
     pub kv_usage: Option<f64>,
     /// The engine's preemptions, of any request, since this backend's previous record.
     pub preemptions: Option<u32>,
+    /// The requests that it ran at its last report, whoever sent them.
+    pub running: Option<u32>,
+    /// The share of the request's model that was in GPU memory.
+    pub on_gpu: Option<f64>,
+    /// Whether the engine said that its prefix cache is on.
+    pub prefix_cache: Option<bool>,
+    /// A hash of the size and format of the model's weights.
+    pub weights: Option<u64>,
 }
 
 /// What the scheduler expected of the backend that it chose.

@@ -19,7 +19,7 @@ const COLUMNS: &str = "arrived_at_us, id, conversation, tenant, model, backend, 
     tenant_queued_us, dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
     prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, deadline_tokens, \
     predicted_prompt_tokens, predicted_cached_tokens, predicted_ttft_us, concurrency, slots, \
-    kv_tokens, context, kv_usage, preemptions, slo_ttft_us, \
+    kv_tokens, context, kv_usage, preemptions, running, on_gpu, prefix_cache, weights, slo_ttft_us, \
     slo_ttft_per_1k_tokens_us, slo_tpot_us, slo_e2e_us, slo_percentile, verdict, key, user, \
     translated, empty, malformed, looped, prompt_bytes, agreement, ahead, ahead_tenant, \
     ahead_of_tenant, model_load, cost, cost_per_hour, gpu_time_us, gaps_total_us, gaps";
@@ -118,6 +118,10 @@ impl Encoder {
             record.engine_state.context,
             record.engine_state.kv_usage,
             record.engine_state.preemptions,
+            record.engine_state.running,
+            record.engine_state.on_gpu,
+            record.engine_state.prefix_cache,
+            record.engine_state.weights.map(u64::cast_signed),
             record.slo.ttft.map(micros),
             micros(record.slo.ttft_per_1k_tokens),
             record.slo.tpot.map(micros),
@@ -189,6 +193,10 @@ pub fn decode(row: &Row) -> Result<Record> {
             context: cells.next()?,
             kv_usage: cells.next()?,
             preemptions: cells.next()?,
+            running: cells.next()?,
+            on_gpu: cells.next()?,
+            prefix_cache: cells.next()?,
+            weights: cells.next::<Option<i64>>()?.map(i64::cast_unsigned),
         },
         slo: Slo {
             ttft: cells.optional_duration()?,

@@ -54,6 +54,7 @@ fn version_1_records() -> [Record; 2] {
             context: None,
             kv_usage: Some(0.25),
             preemptions: Some(2),
+            ..Default::default()
         },
         slo: Slo {
             ttft: Some(us(2_000_000)),

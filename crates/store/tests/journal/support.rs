@@ -146,6 +146,10 @@ pub fn random(rng: &mut Rng) -> Record {
             context: maybe(rng, |rng| rng.u32(..)),
             kv_usage: maybe(rng, Rng::f64),
             preemptions: maybe(rng, |rng| rng.u32(..)),
+            running: maybe(rng, |rng| rng.u32(..)),
+            on_gpu: maybe(rng, Rng::f64),
+            prefix_cache: maybe(rng, Rng::bool),
+            weights: maybe(rng, |rng| rng.u64(..)),
         },
         slo: Slo {
             ttft: maybe(rng, span),

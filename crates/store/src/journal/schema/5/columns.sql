@@ -13,3 +13,7 @@ ALTER TABLE requests ADD COLUMN model_load      INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE requests ADD COLUMN cost            REAL;
 ALTER TABLE requests ADD COLUMN cost_per_hour   REAL;
 ALTER TABLE requests ADD COLUMN gpu_time_us     INTEGER;
+ALTER TABLE requests ADD COLUMN running         INTEGER;
+ALTER TABLE requests ADD COLUMN on_gpu          REAL;
+ALTER TABLE requests ADD COLUMN prefix_cache    INTEGER;
+ALTER TABLE requests ADD COLUMN weights         INTEGER;
