@@ -4,8 +4,7 @@ mod drift;
 mod misses;
 mod shape;
 
-use serde::Serialize;
-use utoipa::ToSchema;
+pub use tailwise_diagnosis::Finding;
 
 use crate::present::{figure, percent};
 use crate::{Crossing, Curve, Row};
@@ -14,14 +13,6 @@ pub(crate) use misses::Misses;
 
 const NOTABLE_ERROR_RATE: f64 = 0.01;
 const LEAST_ERRORS: u64 = 3;
-
-#[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
-pub struct Finding {
-    /// For programs; `docs/reference/reports.md` lists them.
-    pub kind: &'static str,
-    pub text: String,
-    pub evidence: String,
-}
 
 /// The findings that need only curves, and no records. `had_queue` says that requests missed the
 /// SLO by waiting at the gateway.

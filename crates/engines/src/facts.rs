@@ -1,8 +1,8 @@
 use std::time::Duration;
 
-use tailwise_core::{Endpoint, EngineKind};
+use tailwise_core::{Endpoint, EngineKind, EngineState};
 
-use crate::Blame;
+use crate::{Blame, Sampling, Weights};
 
 /// What a backend says of itself. What it does not say is `None`.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,6 +16,8 @@ pub struct Facts {
     /// Overfilling `kv_tokens` fails every running request.
     pub kv_overflow_is_fatal: bool,
     pub cache: Cache,
+    /// The type of the KV cache's elements, such as `fp8`. `auto` is that of the weights.
+    pub kv_cache_type: Option<String>,
     /// It serves its one model whatever a request calls it.
     pub answers_any_name: bool,
     /// Its models are listed as a provider's would be.
@@ -41,6 +43,14 @@ pub struct ModelFacts {
     pub is_remote: bool,
     /// The share of the model that is in GPU memory.
     pub on_gpu: Option<f64>,
+    /// The bytes that it takes while loaded, with the KV cache of all its slots.
+    pub memory: Option<u64>,
+    pub weights: Weights,
+    /// A hash of its chat template. Hashes of two kinds of engine cannot be compared.
+    pub template: Option<u64>,
+    pub sampling: Option<Sampling>,
+    /// Ollama loads the models that agree in this only once, under the first one's name.
+    pub runner: Option<u64>,
 }
 
 /// What an engine's prefix cache keeps.
@@ -61,6 +71,8 @@ pub struct Load {
     pub kv_usage: Option<f64>,
     /// Since the engine started.
     pub preemptions: Option<u32>,
+    /// The requests that it has finished since it started.
+    pub finished: Option<u32>,
 }
 
 /// How an engine departs from what the OpenAI API leads one to expect.
@@ -128,6 +140,7 @@ impl Facts {
             kv_tokens: None,
             kv_overflow_is_fatal: false,
             cache: Cache::Recent,
+            kv_cache_type: None,
             answers_any_name: false,
             looks_hosted: false,
         }
@@ -135,18 +148,41 @@ impl Facts {
 
     /// Fills in facts from an earlier probe of the same process that this one lacks: the context of
     /// a model that has been unloaded, or figures from a page that timed out.
-    pub fn fill_from(&mut self, older: &Self) {
+    pub(crate) fn fill_from(&mut self, older: &Self) {
         if self.engine != older.engine {
             return;
         }
         if self.kv_tokens.is_none() {
             (self.kv_tokens, self.cache) = (older.kv_tokens, older.cache);
+            self.kv_cache_type.clone_from(&older.kv_cache_type);
         }
         self.slots = self.slots.or(older.slots);
         self.version = self.version.take().or_else(|| older.version.clone());
         for model in self.models.iter_mut().filter(|model| model.context.is_none()) {
             model.context =
                 older.models.iter().find(|old| old.id == model.id).and_then(|old| old.context);
+        }
+    }
+
+    /// Whether its prefix cache is on, if it says.
+    pub fn prefix_cache(&self) -> Option<bool> {
+        // These tell of their cache on the same page as of their KV memory.
+        let tells = matches!(self.engine, EngineKind::Vllm | EngineKind::Sglang);
+        let is_on = self.cache != Cache::Off;
+        (!is_on || (tells && self.kv_tokens.is_some())).then_some(is_on)
+    }
+
+    /// What it states of itself and of one model, as records and diagnoses hold it.
+    pub fn state_of(&self, model: &str) -> EngineState {
+        let model = self.model(model);
+        EngineState {
+            slots: self.slots,
+            kv_tokens: self.kv_tokens,
+            context: model.and_then(|model| model.context),
+            on_gpu: model.and_then(|model| model.on_gpu),
+            prefix_cache: self.prefix_cache(),
+            weights: model.and_then(ModelFacts::weights_id),
+            ..EngineState::default()
         }
     }
 

@@ -6,7 +6,7 @@ use serde_json::Value;
 use tailwise_core::EngineKind;
 
 use crate::fetch::{answer, name, positive};
-use crate::{Facts, Fetch, ModelFacts, OutputLimit, ProbeError, Quirks};
+use crate::{Facts, Fetch, ModelFacts, OutputLimit, ProbeError, Quirks, Weights};
 
 pub(crate) const QUIRKS: Quirks = Quirks {
     // `/health` is missing on some servers, and runs a generation on others.
@@ -74,6 +74,7 @@ impl Listing {
             let parent = entry["parent"].as_str();
             let base = parent.and_then(|parent| self.0.iter().find(|other| other["id"] == parent));
             let base = base.unwrap_or(entry);
+            let size = |key: &str| entry["meta"][key].as_u64().filter(|size| *size > 0);
             Some(ModelFacts {
                 id: name(&entry["id"])?,
                 origin: name(&base["root"]),
@@ -81,6 +82,11 @@ impl Listing {
                 unloaded: entry["status"]["value"]
                     .as_str()
                     .is_some_and(|status| status != "loaded"),
+                weights: Weights {
+                    bytes: size("size"),
+                    parameters: size("n_params"),
+                    ..Weights::default()
+                },
                 ..ModelFacts::default()
             })
         };

@@ -15,11 +15,14 @@ mod lmstudio;
 mod localai;
 mod ollama;
 mod prometheus;
+mod sampling;
 mod sglang;
 mod tensorrt;
 mod tgi;
 mod tokenize;
+mod trial;
 mod vllm;
+mod weights;
 
 use tailwise_core::EngineKind;
 
@@ -28,12 +31,38 @@ pub use facts::{Cache, Facts, Load, ModelFacts, OutputLimit, Quirks};
 pub use fetch::{Fetch, Page, ProbeError};
 pub use llamacpp::is_shared_pool_overflow;
 pub use ollama::{SAFE_UNKNOWN_CONTEXT, load_model, would_truncate};
+pub use tailwise_diagnosis::Sampling;
 pub use tokenize::count_tokens;
+pub use trial::Trial;
+pub use weights::Weights;
 
 /// Finds out what a backend is and what it serves. `configured` skips the recognition.
 pub async fn probe(
     server: &impl Fetch,
     configured: Option<EngineKind>,
+) -> Result<Facts, ProbeError> {
+    read_facts(server, configured, None, ollama::MAX_DESCRIBED_AT_ONCE).await
+}
+
+/// A [`probe`] that is cheap enough to repeat. What is slow to ask is taken from `older`, the last
+/// facts of the same process, or is left for a later call.
+pub async fn probe_again(
+    server: &impl Fetch,
+    configured: Option<EngineKind>,
+    older: Option<&Facts>,
+) -> Result<Facts, ProbeError> {
+    let mut facts = read_facts(server, configured, older, ollama::MAX_DESCRIBED_IN_TURN).await?;
+    if let Some(older) = older {
+        facts.fill_from(older);
+    }
+    Ok(facts)
+}
+
+async fn read_facts(
+    server: &impl Fetch,
+    configured: Option<EngineKind>,
+    older: Option<&Facts>,
+    max_described: usize,
 ) -> Result<Facts, ProbeError> {
     let listing = match configured {
         Some(EngineKind::Hosted) => hosted::listing(server).await?,
@@ -54,13 +83,14 @@ pub async fn probe(
         None if tgi::recognise(server).await => EngineKind::Tgi,
         None => EngineKind::Generic,
     };
+    let older = older.filter(|older| older.engine == engine);
     match engine {
-        EngineKind::Vllm => vllm::facts(&listing, server).await,
+        EngineKind::Vllm => vllm::facts(&listing, server, older).await,
         EngineKind::Sglang => Ok(sglang::facts(&listing, server).await),
         EngineKind::Tgi => tgi::facts(&listing, server).await,
         EngineKind::TensorRtLlm => Ok(tensorrt::facts(&listing, server).await),
         EngineKind::LlamaCpp => llamacpp::facts(&listing, server).await,
-        EngineKind::Ollama => ollama::facts(&listing, server).await,
+        EngineKind::Ollama => ollama::facts(&listing, server, older, max_described).await,
         EngineKind::LmStudio => Ok(lmstudio::facts(&listing, server).await),
         EngineKind::Hosted => Ok(hosted::facts(&listing)),
         EngineKind::LmDeploy

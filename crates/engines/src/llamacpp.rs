@@ -1,11 +1,12 @@
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use tailwise_core::{Endpoint, EngineKind};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::fetch::{answer, name, optional, positive};
 use crate::generic::{self, Listing};
 use crate::prometheus::Metrics;
-use crate::{Blame, Facts, Fetch, Load, ModelFacts, OutputLimit, ProbeError, Quirks};
+use crate::{Blame, Facts, Fetch, Load, ModelFacts, OutputLimit, ProbeError, Quirks, sampling};
 
 pub(crate) const QUIRKS: Quirks = Quirks {
     health_path: Some("/health"),
@@ -64,7 +65,11 @@ fn describe(model: &mut ModelFacts, props: &Value) -> (Option<u32>, Option<u32>)
         .and_then(|path| Some(path.rsplit_once('/')?.0.to_owned()))
         .filter(|folder| folder.starts_with('/'));
     model.file = name(&props["model_path"]);
-    model.quantization = model.file.as_deref().and_then(quantization_in);
+    model.quantization =
+        model.file.as_deref().and_then(|file| model.weights.quantization_of_gguf(file));
+    model.template = props["chat_template"].as_str().map(|text| xxh3_64(text.as_bytes()));
+    let defaults = props["default_generation_settings"]["params"].as_object();
+    model.sampling = defaults.map(|it| sampling::from_numbers(|key| it.get(key)?.as_f64()));
     (positive(&props["total_slots"]), model.context)
 }
 
@@ -75,15 +80,6 @@ fn total(parts: impl Iterator<Item = Option<u32>>) -> Option<u32> {
 /// A router's page for one model. Without `autoload=false`, asking would load the model.
 fn of_model(path: &str, model: &str) -> String {
     format!("{path}?model={}&autoload=false", utf8_percent_encode(model, NON_ALPHANUMERIC))
-}
-
-/// llama.cpp does not report quantization, but GGUF file names do, as in `Qwen3-8B-Q4_K_M.gguf`.
-fn quantization_in(path: &str) -> Option<String> {
-    let is_one = |part: &&str| {
-        let rest = ["IQ", "Q", "BF", "F"].iter().find_map(|prefix| part.strip_prefix(prefix));
-        rest.is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
-    };
-    path.rsplit('/').next()?.to_ascii_uppercase().split(['-', '.']).rfind(is_one).map(Into::into)
 }
 
 /// On older builds a scrape wakes a sleeping model, so `/props` is asked first.
@@ -101,6 +97,7 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Option<Load>, ProbeError
         waiting: metrics.total("llamacpp:requests_deferred")?,
         kv_usage: None,
         preemptions: None,
+        finished: None,
     }))
 }
 

@@ -36,6 +36,7 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
         waiting: metrics.total("lmdeploy:num_requests_waiting")?.saturating_add(before_the_engine),
         kv_usage: metrics.highest("lmdeploy:gpu_cache_usage_perc"),
         preemptions: None,
+        finished: None,
     })
 }
 

@@ -1,11 +1,12 @@
 mod fit;
+mod show;
 
 use serde_json::Value;
 use tailwise_core::EngineKind;
 
-use crate::fetch::{answer, name, positive};
+use crate::fetch::{answer, name, optional, positive};
 use crate::generic::{self, Listing};
-use crate::{Blame, Cache, Facts, Fetch, OutputLimit, ProbeError, Quirks};
+use crate::{Blame, Cache, Facts, Fetch, ModelFacts, OutputLimit, ProbeError, Quirks};
 pub use fit::would_truncate;
 
 pub(crate) const QUIRKS: Quirks = Quirks {
@@ -29,6 +30,10 @@ pub(crate) const QUIRKS: Quirks = Quirks {
 /// contexts as short as this.
 pub const SAFE_UNKNOWN_CONTEXT: u32 = 128;
 
+/// How many models a single probe asks `/api/show` about, and how many each of a series does.
+pub(crate) const MAX_DESCRIBED_AT_ONCE: usize = 32;
+pub(crate) const MAX_DESCRIBED_IN_TURN: usize = 2;
+
 /// Many servers imitate its routes. Only its own models each have an owner and a tag.
 pub(crate) async fn recognise(listing: &Listing, server: &impl Fetch) -> Result<bool, ProbeError> {
     let is_its_own = |entry: &Value| {
@@ -46,24 +51,62 @@ pub(crate) async fn recognise(listing: &Listing, server: &impl Fetch) -> Result<
     }
 }
 
-pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Facts, ProbeError> {
+pub(crate) async fn facts(
+    listing: &Listing,
+    server: &impl Fetch,
+    older: Option<&Facts>,
+    max_described: usize,
+) -> Result<Facts, ProbeError> {
     let version = name(&answer(server, "/api/version").await?.json()["version"]);
     let running = answer(server, "/api/ps").await?.json();
-    let mut models = listing.models();
-    for model in &mut models {
-        let mut entries = running["models"].as_array().into_iter().flatten();
-        let entry = entries.find(|entry| entry["name"] == *model.id || entry["model"] == *model.id);
+    let installed = optional(server, "/api/tags").await;
+    let (mut models, mut undescribed) = (listing.models(), Vec::new());
+    for (index, model) in models.iter_mut().enumerate() {
+        let (loaded, tag) = (entry_of(&running, &model.id), entry_of(&installed, &model.id));
         model.is_remote = model.id.ends_with(":cloud") || model.id.ends_with("-cloud");
-        model.unloaded = entry.is_none() && !running.is_null() && !model.is_remote;
-        if let Some(entry) = entry {
-            model.context = positive(&entry["context_length"]);
+        model.unloaded = loaded.is_none() && !running.is_null() && !model.is_remote;
+        if let Some(entry) = tag.or(loaded) {
             model.quantization = name(&entry["details"]["quantization_level"]);
             model.revision = name(&entry["digest"]);
-            let sizes = entry["size_vram"].as_f64().zip(entry["size"].as_f64());
-            model.on_gpu = sizes.filter(|(_, size)| *size > 0.0).map(|(vram, size)| vram / size);
+        }
+        model.weights.bytes = tag.and_then(|tag| tag["size"].as_u64());
+        let old = older.and_then(|older| older.model(&model.id));
+        match old.filter(|old| old.revision == model.revision && old.runner.is_some()) {
+            Some(old) => show::copy(old, model),
+            // Ollama would ask its cloud about a remote model.
+            None if tag.is_some() && !model.is_remote => undescribed.push(index),
+            None => {}
         }
     }
+    undescribed.sort_by_key(|index| models[*index].unloaded);
+    for index in undescribed.into_iter().take(max_described) {
+        if show::describe(server, &mut models[index]).await.is_err() {
+            break;
+        }
+    }
+    note_loaded(&mut models, &running);
     Ok(Facts { version, models, cache: Cache::PerSlot, ..Facts::unknown(EngineKind::Ollama) })
+}
+
+fn entry_of<'a>(page: &'a Value, id: &str) -> Option<&'a Value> {
+    page["models"].as_array()?.iter().find(|entry| entry["name"] == id || entry["model"] == id)
+}
+
+/// Two Modelfiles on one file share a runner, which `/api/ps` lists under the first one's name.
+fn note_loaded(models: &mut [ModelFacts], running: &Value) {
+    let runners = models.iter().filter_map(|model| model.runner.zip(entry_of(running, &model.id)));
+    let runners: Vec<_> = runners.collect();
+    for model in models {
+        let shared = runners.iter().find(|(runner, _)| model.runner == Some(*runner));
+        let Some(entry) = entry_of(running, &model.id).or(shared.map(|(_, entry)| *entry)) else {
+            continue;
+        };
+        model.unloaded = false;
+        model.context = positive(&entry["context_length"]);
+        model.memory = entry["size"].as_u64().filter(|size| *size > 0);
+        let sizes = entry["size_vram"].as_f64().zip(model.memory);
+        model.on_gpu = sizes.map(|(vram, size)| vram / size as f64);
+    }
 }
 
 /// Has Ollama load a model without running it. Call it only for a request that would load the

@@ -35,6 +35,7 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Facts {
             name(&listing.entry(&model.id)["parent"]).map(|base| format!("{base}:{}", model.id));
         model.quantization = name(&info["quantization"]);
         model.revision = name(&info["revision"]);
+        model.weights.dtype = name(&info["dtype"]).filter(|dtype| dtype != "auto");
     }
     let ranks = info["internal_states"].as_array().map_or(&[][..], Vec::as_slice);
     Facts {
@@ -44,6 +45,7 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Facts {
         kv_tokens: positive(&info["max_total_num_tokens"])
             .map(|each| each.saturating_mul(ranks.len().max(1) as u32)),
         cache: if info["disable_radix_cache"] == true { Cache::Off } else { Cache::Recent },
+        kv_cache_type: name(&info["kv_cache_dtype"]),
         ..Facts::unknown(EngineKind::Sglang)
     }
 }
@@ -57,7 +59,7 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
     {
         let kv_usage =
             ranks.iter().filter_map(|rank| rank["token_usage"].as_f64()).reduce(f64::max);
-        return Ok(Load { running, waiting, kv_usage, preemptions: None });
+        return Ok(Load { running, waiting, kv_usage, preemptions: None, finished: None });
     }
     if let Some(ranks) = optional(server, "/get_load").await.as_array()
         && let Some((all, waiting)) = sum(ranks, "num_reqs").zip(sum(ranks, "num_waiting_reqs"))
@@ -67,6 +69,7 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
             waiting,
             kv_usage: None,
             preemptions: None,
+            finished: None,
         });
     }
     // A priority's series is a part of the total, and a later pipeline stage repeats the first.
@@ -82,6 +85,7 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
         waiting: metrics.total("sglang:num_queue_reqs")?,
         kv_usage: metrics.highest("sglang:token_usage"),
         preemptions: metrics.total("sglang:num_retracted_requests_total").ok(),
+        finished: metrics.total("sglang:num_requests_total").ok(),
     })
 }
 

@@ -33,6 +33,7 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Facts {
         let quantization =
             setting("quantization").filter(|method| !method.eq_ignore_ascii_case("none"));
         model.quantization = quantization.and_then(|method| name(&method.into()));
+        model.weights.dtype = setting("dtype").and_then(|dtype| name(&dtype.into()));
     }
     let blocks = metrics.total("trtllm_kv_cache_max_blocks").ok();
     let kv_tokens = blocks.zip(metrics.highest("trtllm_kv_cache_tokens_per_block"));
@@ -53,6 +54,7 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
         waiting: metrics.total("trtllm_num_requests_waiting")?,
         kv_usage: metrics.highest("trtllm_kv_cache_utilization"),
         preemptions: None,
+        finished: None,
     })
 }
 

@@ -57,6 +57,7 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
         waiting: metrics.total("tgi_queue_size").unwrap_or(0),
         kv_usage: tokens.filter(|(_, all)| *all > 0.0).map(|(used, all)| (used / all).min(1.0)),
         preemptions: None,
+        finished: None,
     })
 }
 

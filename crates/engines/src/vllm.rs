@@ -1,6 +1,6 @@
 use tailwise_core::{Endpoint, EngineKind};
 
-use crate::fetch::{name, optional};
+use crate::fetch::{name, optional, positive};
 use crate::generic::{self, Listing};
 use crate::prometheus::Metrics;
 use crate::{Blame, Cache, Facts, Fetch, Load, OutputLimit, Overflow, ProbeError, Quirks};
@@ -24,7 +24,11 @@ pub(crate) fn recognise(listing: &Listing) -> bool {
 }
 
 /// Only the listing is needed; a proxy in front may hide the other routes.
-pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Facts, ProbeError> {
+pub(crate) async fn facts(
+    listing: &Listing,
+    server: &impl Fetch,
+    older: Option<&Facts>,
+) -> Result<Facts, ProbeError> {
     let version = optional(server, "/version").await;
     let metrics = Metrics::fetch(server, "/metrics").await.unwrap_or_default();
     let setting = |label| metrics.label("vllm:cache_config_info", label);
@@ -35,20 +39,48 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Fact
         setting("enable_prefix_caching").is_some_and(|on| on.eq_ignore_ascii_case("false"));
     // Each data-parallel rank has a series, and a memory, of its own.
     let ranks = metrics.count("vllm:cache_config_info");
-    let facts = Facts {
+    let mut facts = Facts {
         version: name(&version["version"]),
         models: listing.models(),
         kv_tokens: number("kv_cache_size_tokens")
             .or_else(in_blocks)
             .map(|each| each.saturating_mul(ranks)),
         cache: if caching_off { Cache::Off } else { Cache::Recent },
+        kv_cache_type: setting("cache_dtype").and_then(|dtype| name(&dtype.into())),
         ..Facts::unknown(EngineKind::Vllm)
     };
+    match older {
+        Some(older) => keep_config(&mut facts, older),
+        None => read_config(&mut facts, server, ranks).await,
+    }
     // `/health` passes while it sleeps.
     let awake = metrics.only(|series| series.contains("sleep_state=\"awake\""));
     match awake.highest("vllm:engine_sleep_state") {
         Some(0.0) => Err(ProbeError::Asleep),
         _ => Ok(facts),
+    }
+}
+
+/// The page exists only with `VLLM_SERVER_DEV_MODE=1`, so it is asked for once in a server's life.
+async fn read_config(facts: &mut Facts, server: &impl Fetch, ranks: u32) {
+    let info = optional(server, "/server_info?config_format=json").await;
+    let (config, of_model) = (&info["vllm_config"], &info["vllm_config"]["model_config"]);
+    let slots = positive(&config["scheduler_config"]["max_num_seqs"]);
+    facts.slots = slots.map(|each| each.saturating_mul(ranks.max(1)));
+    for model in &mut facts.models {
+        model.quantization = name(&of_model["quantization"]);
+        model.revision = name(&of_model["revision"]);
+        model.weights.dtype = name(&of_model["dtype"]).map(|dtype| dtype.replace("torch.", ""));
+    }
+}
+
+fn keep_config(facts: &mut Facts, older: &Facts) {
+    for model in &mut facts.models {
+        if let Some(old) = older.models.iter().find(|old| old.origin == model.origin) {
+            model.quantization.clone_from(&old.quantization);
+            model.revision.clone_from(&old.revision);
+            model.weights.clone_from(&old.weights);
+        }
     }
 }
 
@@ -60,5 +92,6 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
         waiting: metrics.total("vllm:num_requests_waiting")?,
         kv_usage: usage.chain(metrics.values("vllm:gpu_cache_usage_perc")).reduce(f64::max),
         preemptions: metrics.total("vllm:num_preemptions_total").ok(),
+        finished: metrics.total("vllm:request_success_total").ok(),
     })
 }

@@ -95,7 +95,16 @@ async fn llamacpp_with_split_or_shared_slots() {
     );
     assert_eq!(facts.model("any name").unwrap().context, Some(2048));
     let load = read_load(&server, facts.engine).await;
-    assert_eq!(load, Ok(Some(Load { running: 2, waiting: 2, kv_usage: None, preemptions: None })));
+    assert_eq!(
+        load,
+        Ok(Some(Load {
+            running: 2,
+            waiting: 2,
+            kv_usage: None,
+            preemptions: None,
+            finished: None
+        }))
+    );
 
     let server = server.edit("/props", "\"total_slots\":2", "\"total_slots\":4");
     let facts = probe(&server, None).await.unwrap();

@@ -15,7 +15,7 @@ use arc_swap::ArcSwap;
 use tailwise_config::Config;
 use tailwise_core::EngineKind;
 use tailwise_engines::client::Prober;
-use tailwise_engines::{Facts, ProbeError, load_model};
+use tailwise_engines::{Facts, ProbeError, load_model, probe_again};
 use tailwise_router::{FleetUpdate, Router};
 
 use crate::snapshot::{Backend, Current, Snapshot, Tenants};
@@ -110,12 +110,11 @@ impl Fleet {
         let _in_order = server.reading_facts.lock().await;
         let hosted = Some(backend.engine()).filter(|engine| *engine == EngineKind::Hosted);
         let configured = backend.spec.engine.or(hosted);
-        let mut facts = tailwise_engines::probe(&backend.prober(), configured).await?;
+        let older = server.facts.read().clone().filter(|_| !has_restarted);
+        let mut facts = probe_again(&backend.prober(), configured, older.as_ref()).await?;
         if has_restarted {
             server.has_overflowed.store(false, Ordering::Relaxed);
             server.verified_contexts.lock().clear();
-        } else if let Some(older) = &*server.facts.read() {
-            facts.fill_from(older);
         }
         forget_unverified_contexts(backend, &mut facts);
         facts.kv_overflow_is_fatal |= server.has_overflowed.load(Ordering::Relaxed);

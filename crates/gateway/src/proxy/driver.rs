@@ -382,6 +382,7 @@ impl Driver {
         record.backend = Some(backend.name.clone());
         record.server = Some(backend.identity);
         record.engine = Some(backend.engine());
+        record.engine_state = backend.state_of(&placement.model);
         record.engine_state.context = placement.context.known();
         record.labels.clone_from(&backend.labels);
         record.failover = self.retries.failover();
@@ -500,7 +501,7 @@ impl Drop for Driver {
             record.status = Some(StatusCode::OK.as_u16());
         }
         if let Some(last) = &self.last_attempt {
-            record.engine_state = last.backend.take_state(record.engine_state.context);
+            record.engine_state = last.backend.take_state(record.engine_state);
         }
         let waits = self.lease.finish(match (self.broke, record.outcome) {
             (Some(failure), _) => Ending::Broken(failure),

@@ -114,16 +114,22 @@ impl Backend {
         self.server.facts.read().as_ref().map_or(EngineKind::Generic, |facts| facts.engine)
     }
 
+    /// What its server states of a model, by the server's name for it.
+    pub fn state_of(&self, model: &str) -> EngineState {
+        self.server.facts.read().as_ref().map(|facts| facts.state_of(model)).unwrap_or_default()
+    }
+
     /// For one record, which takes the preemptions so far.
-    pub fn take_state(&self, context: Option<u32>) -> EngineState {
+    pub fn take_state(&self, of_model: EngineState) -> EngineState {
         let (facts, load) = (self.server.facts.read(), *self.server.load.lock());
         let preemptions = load.and_then(|load| load.preemptions);
         EngineState {
             slots: self.spec.slots.or(facts.as_ref().and_then(|facts| facts.slots)),
             kv_tokens: self.spec.kv_tokens.or(facts.as_ref().and_then(|facts| facts.kv_tokens)),
-            context,
             kv_usage: load.and_then(|load| load.kv_usage),
             preemptions: preemptions.map(|_| self.server.preemptions.swap(0, Ordering::Relaxed)),
+            running: load.map(|load| load.running),
+            ..of_model
         }
     }
 
