@@ -1,0 +1,5 @@
+//! Signs of a wrong answer.
+
+mod schema;
+
+pub use schema::fits_schema;
