@@ -10,6 +10,11 @@ const budgetParts = ({ budget }) => [["tokens", brief, budget?.tokens], ["in cos
 const isBudgetSpent = (tenant) => budgetParts(tenant).some(([, , left]) => left.remaining <= 0);
 const isAtCap = ({ in_flight: running, max_concurrency: cap }) => known(cap) && running >= cap;
 
+function refusalCounts(tenant) {
+  const counts = [[tenant.concurrency_limited, "at its cap"], [tenant.rate_limited, "by rate"], [tenant.budget_limited, "by budget"]];
+  return counts.filter(([refused]) => refused).map(([refused, why]) => `${count(refused)} ${why}`);
+}
+
 function budgetUse(tenant) {
   if (!tenant.budget) return noLimit();
   const part = ([unit, format, { used, limit }]) => html("div", {}, `${format(used)} of ${format(limit)} ${unit}`, meter(used, limit, NEARLY_SPENT));
@@ -22,8 +27,7 @@ function tenantPill(tenant) {
 }
 
 function tenantsTable(tenants) {
-  const limited = ({ concurrency_limited: cap, rate_limited: byRate }) =>
-    cap + byRate ? [toned("warn", count(cap + byRate)), small(cap && `${count(cap)} at its cap`, byRate && `${count(byRate)} by rate`)] : "0";
+  const limited = (it) => (refusalCounts(it).length ? [toned("warn", count(it.concurrency_limited + it.rate_limited + it.budget_limited)), small(...refusalCounts(it))] : "0");
   return table("stacks", [
     ["Tenant", (it) => [html("b", {}, tenantLink(it.name)), " ", tenantPill(it), small(it.priority, `weight ${it.weight}`)], "text"],
     ["Running", (it) => useOf(it.in_flight, it.max_concurrency)],
@@ -60,11 +64,11 @@ function refusalAnswer(tenant) {
   const reasons = [
     isBudgetSpent(tenant) && { tone: "bad", text: `Its budget for this ${budget.period} is spent.`, evidence: `Every request gets a 429 until ${clock(budget.resets_at)}, or until the budget is raised.` },
     isAtCap(tenant) && { tone: "warn", text: `It is at its cap of ${cap} at once.`, evidence: `${plural(queued, "more request")} in its queue${known(tenant.max_queue) ? `, which holds ${count(tenant.max_queue)}` : ""}.` },
-    last && { tone: "warn", key: "last", text: `Its last 429 was at ${when(last.at)}:`, evidence: `${last.message}.` },
-  ].filter(Boolean);
-  if (!reasons.length) return html("p", {}, "It has had none since the gateway started.");
-  const counts = `Since the gateway started, ${count(tenant.concurrency_limited)} at its cap and ${count(tenant.rate_limited)} by rate. `;
-  return [findingList(reasons), html("p", { class: "quiet" }, counts, requestsLink({ tenant: name, outcome: "rejected" }, "See them"))];
+    last && { tone: "warn", key: "last", text: `It last hit a limit at ${when(last.at)}:`, evidence: `${last.message}.` },
+  ];
+  const counts = refusalCounts(tenant).join(", ");
+  const since = counts ? [`Since the gateway started: ${counts}. `, requestsLink({ tenant: name, outcome: "rejected" }, "See them")] : "It has had none since the gateway started.";
+  return [findingList(reasons), html("p", { class: "quiet" }, since)];
 }
 
 function limitTiles(tenant) {

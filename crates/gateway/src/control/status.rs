@@ -154,7 +154,8 @@ pub struct Tenant {
     requests: Outcomes,
     concurrency_limited: u64,
     rate_limited: u64,
-    /// Its last 429, as its client got it.
+    budget_limited: u64,
+    /// Its last 429 for its cap or a rate limit, as its client got it.
     last_refusal: Option<LastRefusal>,
     prompt_tokens: u64,
     output_tokens: u64,
@@ -341,6 +342,7 @@ impl Status<'_> {
             },
             concurrency_limited: usage.over_concurrency,
             rate_limited: usage.over_rate,
+            budget_limited: usage.over_budget,
             last_refusal: self.proxy.telemetry.refusals.last_of(tenant.id),
             prompt_tokens: usage.prompt_tokens,
             output_tokens: usage.output_tokens,
