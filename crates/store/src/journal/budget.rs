@@ -4,8 +4,12 @@ pub const PAGE_BYTES: u64 = 4096;
 pub const ROW_BYTES: u64 = 128;
 const SHARED_MEMORY_FILE_BYTES: u64 = 32 << 10;
 const LARGEST_USUAL_WAL: u64 = 4 << 20;
+/// Clients name end users freely. A tenant may have one named in a month's rollups for this much of
+/// the size limit, up to the most.
+const BYTES_PER_USER: u64 = 32 << 10;
+const MOST_USERS: u64 = 10_000;
 
-/// How the size limit is shared among the journal's files. All in bytes.
+/// How the size limit is shared among the journal's files. In bytes, except `users`.
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
     /// The database file is shrunk when it is larger.
@@ -21,6 +25,10 @@ pub struct Budget {
     pub insert: u64,
     /// The rows deleted, or pages moved, by one transaction. More than `insert`, to keep up.
     pub prune: u64,
+    /// The oldest rollups of a grain are deleted when they take more. It is a part of `rows`.
+    pub rollups: u64,
+    /// The end users that a month's rollups name, for each tenant.
+    pub users: u32,
 }
 
 impl Budget {
@@ -29,6 +37,15 @@ impl Budget {
         // The transaction that crosses the checkpoint's threshold overshoots it.
         let file = max_bytes.saturating_sub(2 * wal + SHARED_MEMORY_FILE_BYTES);
         let rows = file.saturating_sub(wal / 2);
-        Self { file, rows, wal, pinned_wal: max_bytes / 4, insert: wal / 4, prune: wal / 2 }
+        Self {
+            file,
+            rows,
+            wal,
+            pinned_wal: max_bytes / 4,
+            insert: wal / 4,
+            prune: wal / 2,
+            rollups: max_bytes / 8,
+            users: (max_bytes / BYTES_PER_USER).min(MOST_USERS) as u32,
+        }
     }
 }

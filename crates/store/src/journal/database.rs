@@ -10,17 +10,23 @@ use tailwise_core::Record;
 
 use super::budget::{Budget, PAGE_BYTES};
 use super::clock::Clock;
+use super::costs::CostLog;
 use super::pending::Pending;
 use super::retention::Retention;
 use super::row::{self, Encoder};
 use super::schema::{self, DATABASE_FILE, WAL_FILE};
 use super::secret::Secret;
-use super::{Loss, Options, losses, recovery};
+use super::{FleetCosts, Loss, Options, losses, recovery, rollups};
 use crate::{Error, files};
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
 /// Pruning a large backlog pauses after this long, so that new records are not kept waiting.
 const PRUNE_SLICE: Duration = Duration::from_millis(50);
+/// The records of an older journal, or from an older release, that one transaction rolls up. That
+/// takes about 20 ms.
+const BACKLOG_STEP: u32 = 4096;
+/// Rolling them up pauses after this long, which leaves the lock free for half of each round.
+const BACKLOG_SLICE: Duration = Duration::from_millis(100);
 /// Bounds how many recent records a power loss, or a copy without the write-ahead log, can lack.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -35,6 +41,8 @@ pub struct Database {
     retention: Retention,
     /// Since when the log has rows that the database lacks.
     only_in_wal: Option<Instant>,
+    /// The rollups were left behind the records in the last round.
+    has_backlog: bool,
     /// Opening created it.
     pub is_new: bool,
 }
@@ -64,6 +72,7 @@ impl Database {
             encoder: Encoder::new(secret),
             retention: Retention::new(options.max_age, budget, clock, counts),
             only_in_wal: None,
+            has_backlog: false,
             is_new,
         })
     }
@@ -89,7 +98,7 @@ impl Database {
     /// Copies in what can be read of the journal in `folder`, and counts the rows.
     pub fn salvage(&mut self, folder: &Path) -> Result<usize, Error> {
         self.retention.note_growth();
-        recovery::salvage(folder, &mut self.connection, &self.path)
+        recovery::salvage(folder, &mut self.connection, &self.path, self.budget)
     }
 
     pub fn checkpoint_if_due(&mut self) -> Result<(), Error> {
@@ -124,8 +133,45 @@ impl Database {
             }
         }
         drop(statement);
+        rollups::advance(&transaction, self.budget, inserted as u32 + BACKLOG_STEP, i64::MAX)?;
         transaction.commit()?;
         Ok(inserted)
+    }
+
+    /// Rolls up some of the records that were stored without their rollups.
+    pub fn catch_up(&mut self) -> Result<(), Error> {
+        let failed = |cause| Error::sqlite(&self.path, cause);
+        let started = Instant::now();
+        while rollups::is_behind(&self.connection).map_err(failed)? {
+            if started.elapsed() >= BACKLOG_SLICE {
+                if !std::mem::replace(&mut self.has_backlog, true) {
+                    tracing::info!("adding earlier records to the journal's rollups");
+                }
+                return Ok(());
+            }
+            self.make_room_in_wal()?;
+            self.retention.note_growth();
+            let transaction = self
+                .connection
+                .transaction_with_behavior(TransactionBehavior::Immediate)
+                .map_err(failed)?;
+            rollups::advance(&transaction, self.budget, BACKLOG_STEP, i64::MAX).map_err(failed)?;
+            transaction.commit().map_err(failed)?;
+        }
+        if std::mem::take(&mut self.has_backlog) {
+            tracing::info!("the rollups are up to date");
+        }
+        Ok(())
+    }
+
+    pub fn note_costs(
+        &self,
+        log: &mut CostLog,
+        costs: FleetCosts,
+        at_once: bool,
+    ) -> Result<(), Error> {
+        self.make_room_in_wal()?;
+        log.note(&self.connection, costs, at_once).map_err(|cause| Error::sqlite(&self.path, cause))
     }
 
     pub fn prune(&mut self) -> Result<(), Error> {

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::JoinHandle;
 
 use rusqlite::Row;
-use tailwise_core::{Endpoint, Labels, Record, Slo};
+use tailwise_core::{Endpoint, Labels, Outcome, Record, Slo};
 
 use super::cells::{Cells, JsonLabels, Micros, Name};
 use super::{Query, Reader, blob};
@@ -13,12 +13,13 @@ use crate::Error;
 
 const ROWS_PER_READ: i64 = 512;
 const MAX_THREADS: usize = 3;
-const SELECT: &str = "SELECT seq, arrived_at_us, tenant, model, backend, engine, labels, arm, \
+pub(super) const SELECT: &str = "SELECT seq, arrived_at_us, tenant, model, backend, engine, labels, arm, \
     endpoint, streamed, outcome, status, resumes, failed_backend, failed_engine, failed_for_us, \
     tenant_queued_us, dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
     prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, \
     deadline_tokens, kv_usage, preemptions, slo_ttft_us, slo_ttft_per_1k_tokens_us, slo_tpot_us, \
-    slo_e2e_us, slo_percentile, verdict, gaps_total_us, gaps FROM requests";
+    slo_e2e_us, slo_percentile, verdict, key, user, translated, cost, cost_per_hour, gpu_time_us, \
+    gaps_total_us, gaps FROM requests";
 
 /// Records are contiguous, not boxed, as scattered memory is slow to pass between cores.
 type Batch = Result<Vec<Record>, Error>;
@@ -97,7 +98,7 @@ fn read(reader: &Reader, first: i64, last: i64, query: Query) -> Batch {
 
 /// One copy of each name in a batch.
 #[derive(Default)]
-struct Shared {
+pub(super) struct Shared {
     id: Arc<str>,
     names: foldhash::HashSet<Arc<str>>,
     labels: foldhash::HashMap<Arc<str>, Arc<Labels>>,
@@ -123,7 +124,7 @@ impl Shared {
         Ok(Some(labels))
     }
 
-    fn decode(&mut self, row: &Row) -> rusqlite::Result<Record> {
+    pub fn decode(&mut self, row: &Row) -> rusqlite::Result<Record> {
         let cells = &mut Cells::after_first(row);
         let arrived_at = std::time::UNIX_EPOCH + cells.next::<Micros>()?.0;
         let mut record = Record::new(self.id.clone(), arrived_at, Endpoint::Chat, Slo::default());
@@ -156,8 +157,18 @@ impl Shared {
         record.slo.e2e = cells.optional_duration()?;
         record.slo.percentile = cells.next()?;
         record.verdict = cells.next::<Name<_>>()?.0;
+        record.key = self.name(cells)?;
+        record.user = self.name(cells)?;
+        record.translated = cells.next()?;
+        record.cost = cells.next()?;
+        record.cost_per_hour = cells.next()?;
+        record.gpu_time = cells.optional_duration()?;
         let Micros(total) = cells.next()?;
         record.gaps = cells.blob(|bytes| blob::decode_gaps(bytes, total))?;
+        // Earlier releases stored other verdicts for these, from the same times and targets.
+        if !(record.streamed && record.outcome == Outcome::Ok) {
+            record.verdict = record.slo.judge(&record);
+        }
         Ok(record)
     }
 }

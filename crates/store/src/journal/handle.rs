@@ -8,9 +8,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tailwise_core::Record;
 
-use super::Cause;
 use super::pending::Pending;
 use super::writer::Writer;
+use super::{Cause, FleetCosts};
 use crate::Error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +82,11 @@ impl Journal {
             let _ = writer
                 .send(Options { max_bytes: options.max_bytes.max(Options::MIN_BYTES), ..options });
         }
+    }
+
+    /// What the backends cost from now on, whether or not they serve anything.
+    pub fn set_costs(&self, costs: FleetCosts) {
+        *self.pending.costs.lock() = Some(costs);
     }
 
     pub fn stats(&self) -> Stats {

@@ -1,11 +1,11 @@
 //! The journal's account of the records that it lacks, so that a report can say so.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use rusqlite::{Connection, Result, Row};
 
 use super::Period;
-use super::row::{micros, unix_micros};
+use super::row::{from_unix_micros, micros, unix_micros};
 
 /// Losses this close in time share a row.
 const NEAR: Duration = Duration::from_secs(60);
@@ -38,6 +38,10 @@ impl Cause {
     const ALL: [Self; 6] =
         [Self::MaxAge, Self::MaxSize, Self::Retention, Self::Dropped, Self::Damaged, Self::Moved];
 
+    pub fn is_retention(self) -> bool {
+        matches!(self, Self::MaxAge | Self::MaxSize | Self::Retention)
+    }
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::MaxAge => "max_age",
@@ -52,8 +56,8 @@ impl Cause {
 
 impl Loss {
     pub(super) fn new(cause: Cause, from_us: i64, until_us: i64, requests: Option<u64>) -> Self {
-        let time = |us: i64| UNIX_EPOCH + Duration::from_micros(us.try_into().unwrap_or(0));
-        Self { cause, from: (from_us > 0).then(|| time(from_us)), until: time(until_us), requests }
+        let from = (from_us > 0).then(|| from_unix_micros(from_us));
+        Self { cause, from, until: from_unix_micros(until_us), requests }
     }
 
     pub(super) fn until_now(cause: Cause) -> Self {

@@ -4,10 +4,11 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::SystemTime;
 
+use parking_lot::Mutex;
 use tailwise_core::Record;
 
 use super::row::unix_micros;
-use super::{Cause, Loss, Stats};
+use super::{Cause, FleetCosts, Loss, Stats};
 
 /// The bounded, lock-free queue from requests to the writer, and the count of each record's fate.
 ///
@@ -26,6 +27,8 @@ pub struct Pending {
     pub deleted_by_size: AtomicU64,
     /// Kept here, as a failing disk has the database opened again with every batch.
     pub has_warned_of_clock: AtomicBool,
+    /// `None` until the gateway has said.
+    pub costs: Mutex<Option<FleetCosts>>,
 }
 
 const SEALED: usize = usize::MAX;
@@ -43,6 +46,7 @@ impl Pending {
             deleted_by_age: 0.into(),
             deleted_by_size: 0.into(),
             has_warned_of_clock: false.into(),
+            costs: Mutex::default(),
         };
         (Arc::new(pending), receiver)
     }

@@ -36,6 +36,8 @@ pub struct Query {
     pub shadows: bool,
     /// Only among this many of the rows that were written last.
     pub newest: Option<u32>,
+    /// Only among the rows from one `seq` to another.
+    pub seqs: Option<(i64, i64)>,
 }
 
 /// How far a journal has been read. The default is its start.
@@ -49,10 +51,10 @@ pub struct Position {
 /// what is damaged: [`Self::losses`] tells of that.
 #[derive(Debug)]
 pub struct Reader {
-    connection: Connection,
+    pub(super) connection: Connection,
     pub(super) data_dir: PathBuf,
     path: PathBuf,
-    version: usize,
+    pub(super) version: usize,
     pub(super) met_damage: Arc<AtomicBool>,
 }
 
@@ -166,6 +168,8 @@ impl Reader {
             Some(ends) => ends,
             None => seqs::readable_ends(&self.connection),
         };
+        let (first, last) =
+            query.seqs.map_or((first, last), |(low, high)| (first.max(low), last.min(high)));
         let newest = query.newest.map(|count| last.saturating_sub(i64::from(count) - 1));
         Ok((newest.map_or(first, |newest| newest.max(first)), last))
     }
@@ -210,7 +214,10 @@ impl Reader {
         Ok((end < last).then(|| end + 1))
     }
 
-    fn despite_damage<T>(&self, result: rusqlite::Result<T>) -> Result<Option<T>, Error> {
+    pub(super) fn despite_damage<T>(
+        &self,
+        result: rusqlite::Result<T>,
+    ) -> Result<Option<T>, Error> {
         match result.map_err(|cause| Error::sqlite(&self.path, cause)) {
             Err(Error::Damaged { .. }) => {
                 self.met_damage.store(true, Ordering::Relaxed);

@@ -8,8 +8,9 @@ use std::time::SystemTime;
 use rusqlite::types::Value;
 use rusqlite::{Connection, Row, TransactionBehavior, params_from_iter};
 
+use super::budget::Budget;
 use super::schema::{DATABASE_FILE, SHM_FILE, WAL_FILE};
-use super::{Period, Query, Reader, losses, row};
+use super::{Period, Query, Reader, losses, rollups, row};
 use crate::{Error, files};
 
 /// Moves the journal's files into a folder of their own, which reads as a data folder.
@@ -40,36 +41,68 @@ pub fn clear_side_files(data_dir: &Path) -> Result<(), Error> {
 }
 
 /// `path` is that of `into`. Returns how many rows were copied.
-pub fn salvage(folder: &Path, into: &mut Connection, path: &Path) -> Result<usize, Error> {
+pub fn salvage(
+    folder: &Path,
+    into: &mut Connection,
+    path: &Path,
+    budget: Budget,
+) -> Result<usize, Error> {
     let failed = |cause| Error::sqlite(path, cause);
     let reader = match Reader::open(folder) {
         Err(Error::Damaged { .. }) => return Ok(0),
         opened => opened?,
     };
-    for loss in reader.losses(Period::default())? {
-        losses::note(into, &loss).map_err(failed)?;
+    let losses = reader.losses(Period::default())?;
+    for loss in &losses {
+        losses::note(into, loss).map_err(failed)?;
     }
+    // All or none: with some of them, it is unknown which records are yet to be added.
+    let transaction =
+        into.transaction_with_behavior(TransactionBehavior::Immediate).map_err(failed)?;
+    let rolled_up = match rollups::copy(&reader.connection, &transaction) {
+        Ok(seq) => transaction.commit().map(|()| seq),
+        Err(_) => transaction.rollback().and_then(|()| rollups::lack(into, &losses)).map(|()| 0),
+    };
+    let rolled_up = rolled_up.map_err(failed)?;
+
     let (select, query) = (row::select(true), Query { shadows: true, ..Query::default() });
     let (first, last) = reader.stored(query)?;
-    let (mut remaining, mut copied) = (Some(first), 0);
-    while let Some(first) = remaining {
-        let mut rows = Vec::new();
-        // As they are stored, since their hashes are keyed already.
-        let mut take = |row: &Row| {
-            row::decode(row)?;
-            let cells = (1..row.as_ref().column_count()).map(|at| row.get::<_, Value>(at));
-            cells.collect::<Result<Vec<_>, _>>().map(|cells| rows.push(cells))
-        };
-        remaining = reader.some_rows(&select, query, (first, last), &mut take)?;
-        let transaction =
-            into.transaction_with_behavior(TransactionBehavior::Immediate).map_err(failed)?;
-        for cells in rows {
-            let mut insert = transaction.prepare_cached(&row::INSERT).map_err(failed)?;
-            copied += insert.execute(params_from_iter(cells)).map_err(failed)?;
+    let mut copied = 0;
+    let parts = [(first, last.min(rolled_up), true), (first.max(rolled_up + 1), last, false)];
+    for (first, last, are_rolled_up) in parts {
+        let mut remaining = Some(first);
+        while let Some(first) = remaining {
+            let mut rows = Vec::new();
+            // As they are stored, since their hashes are keyed already.
+            let mut take = |row: &Row| {
+                row::decode(row)?;
+                let cells = (1..row.as_ref().column_count()).map(|at| row.get::<_, Value>(at));
+                cells.collect::<Result<Vec<_>, _>>().map(|cells| rows.push(cells))
+            };
+            remaining = reader.some_rows(&select, query, (first, last), &mut take)?;
+            copied += rows.len();
+            insert(into, rows, are_rolled_up, budget).map_err(failed)?;
         }
-        transaction.commit().map_err(failed)?;
     }
     Ok(copied)
+}
+
+fn insert(
+    into: &mut Connection,
+    rows: Vec<Vec<Value>>,
+    are_rolled_up: bool,
+    budget: Budget,
+) -> rusqlite::Result<()> {
+    let transaction = into.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    // Another gateway's rows must not be marked along with these.
+    rollups::advance(&transaction, budget, u32::MAX, i64::MAX)?;
+    for cells in rows {
+        transaction.prepare_cached(&row::INSERT)?.execute(params_from_iter(cells))?;
+    }
+    if are_rolled_up {
+        rollups::mark_all_as_rolled_up(&transaction)?;
+    }
+    transaction.commit()
 }
 
 fn stamped(name: &str) -> String {

@@ -8,7 +8,7 @@ use super::budget::{Budget, ROW_BYTES};
 use super::clock::Clock;
 use super::pending::Pending;
 use super::row::{micros, unix_micros};
-use super::{Cause, Loss, losses};
+use super::{Cause, Loss, losses, rollups};
 
 const LONGEST_SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// A full journal deletes rows with every batch, so deletions are logged as totals, this often.
@@ -25,6 +25,8 @@ pub struct Retention {
     next_sweep: Instant,
     sweep: Sweep,
     clock: Clock,
+    /// The clock's time at the last sweep.
+    swept_at: i64,
     counts: Arc<Pending>,
     /// The rows deleted by age and by size that have not been logged yet.
     unlogged: [u64; 2],
@@ -48,6 +50,7 @@ impl Retention {
             next_sweep: Instant::now(),
             sweep: Sweep::Done,
             clock,
+            swept_at: 0,
             counts,
             unlogged: [0; 2],
             told_at: None,
@@ -72,9 +75,14 @@ impl Retention {
         // Measuring under the write lock keeps two gateways from both deleting the same excess.
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         if self.sweep == Sweep::Due {
-            let now =
+            self.swept_at =
                 self.clock.advance(&transaction, self.max_age, &self.counts.has_warned_of_clock)?;
-            self.sweep = Sweep::Before(now.saturating_sub(micros(self.max_age)));
+            self.sweep = Sweep::Before(self.swept_at.saturating_sub(micros(self.max_age)));
+        }
+        // First, so that records are not deleted to make room for rollups that are due to go.
+        if rollups::trim(&transaction, self.budget, self.swept_at)? {
+            self.may_be_too_large = true;
+            return transaction.commit();
         }
         let (by_size, mut by_age) = (self.reduce_size(&transaction)?, 0);
         self.may_be_too_large = by_size.is_some();
@@ -82,7 +90,7 @@ impl Retention {
             // Rows dated in the future by a wrong clock must not block the deletion of later rows.
             let last =
                 end_of_front(&transaction, self.budget.prune, unix_micros(SystemTime::now()))?;
-            by_age = delete(&transaction, Cause::MaxAge, last, limit)?;
+            by_age = delete(&transaction, self.budget, Cause::MaxAge, last, limit)?;
             if by_age == 0 {
                 self.sweep = Sweep::Done;
             }
@@ -125,7 +133,7 @@ impl Retention {
             file.saturating_sub(read("freelist_count")? * page).saturating_sub(self.budget.rows);
         if excess > 0 {
             let last = end_of_front(connection, excess.min(self.budget.prune), i64::MAX)?;
-            let deleted = delete(connection, Cause::MaxSize, last, i64::MAX)?;
+            let deleted = delete(connection, self.budget, Cause::MaxSize, last, i64::MAX)?;
             return Ok((deleted > 0).then_some(deleted));
         }
         let pages = file.saturating_sub(self.budget.file).min(self.budget.prune).div_ceil(page);
@@ -148,12 +156,20 @@ impl Drop for Retention {
 }
 
 /// Deletes the rows up to `last` that arrived before `limit`, notes the loss, and counts them.
-fn delete(connection: &Connection, cause: Cause, last: Option<i64>, limit: i64) -> Result<u64> {
+/// Any that are not yet in the rollups are added first.
+fn delete(
+    connection: &Connection,
+    budget: Budget,
+    cause: Cause,
+    last: Option<i64>,
+    limit: i64,
+) -> Result<u64> {
     const ROWS: &str = "FROM requests WHERE seq <= ?1 AND arrived_at_us < ?2";
     let sql = format!("SELECT count(*), min(arrived_at_us), max(arrived_at_us) {ROWS}");
     let mut summary = connection.prepare_cached(&sql)?;
     let found = summary.query_row((last, limit), |row| <(u32, Option<i64>, _)>::try_from(row))?;
     let (count, Some(from), Some(until)) = found else { return Ok(0) };
+    rollups::advance(connection, budget, u32::MAX, last.unwrap_or(0))?;
     connection.prepare_cached(&format!("DELETE {ROWS}"))?.execute((last, limit))?;
     // Capped at now, or a row dated in the future would mark reports as incomplete until then.
     let until = unix_micros(SystemTime::now()).min(until);

@@ -43,6 +43,10 @@ pub fn unix_micros(time: SystemTime) -> i64 {
     time.duration_since(UNIX_EPOCH).map_or(0, micros)
 }
 
+pub fn from_unix_micros(micros: i64) -> SystemTime {
+    UNIX_EPOCH + Duration::from_micros(micros.try_into().unwrap_or(0))
+}
+
 /// Picks the rows of a query. [`parameters`] fills it in, after the first and the last `seq`.
 pub const FILTER: &str = "arrived_at_us >= ?3 AND arrived_at_us < ?4 \
     AND (?5 OR role IS NOT 'shadow')";

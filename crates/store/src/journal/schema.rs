@@ -12,6 +12,8 @@ use crate::migrations::Schema;
 pub const DATABASE_FILE: &str = "journal.db";
 pub const WAL_FILE: &str = "journal.db-wal";
 pub const SHM_FILE: &str = "journal.db-shm";
+/// The first version that has rollups and backends' costs.
+pub const FIRST_WITH_ROLLUPS: usize = 5;
 pub const SCHEMA: Schema = Schema {
     application_id: i32::from_be_bytes(*b"Tlws"),
     steps: &[
@@ -24,6 +26,7 @@ pub const SCHEMA: Schema = Schema {
             include_str!("schema/5/feedback.sql"),
             include_str!("schema/5/search.sql"),
             include_str!("schema/5/rollups.sql"),
+            include_str!("schema/5/costs.sql"),
         ),
     ],
 };

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use tailwise_core::Record;
 
+use super::costs::CostLog;
 use super::database::Database;
 use super::loss_log::LossLog;
 use super::pending::Pending;
@@ -30,6 +31,8 @@ pub struct Writer {
     /// `None` after a failure; every round then tries to open it afresh.
     database: Option<Database>,
     log: LossLog,
+    costs: CostLog,
+    is_closing: bool,
     /// The folder has had a journal, so a new one means that the old one was taken away.
     had_journal: bool,
     set_aside_at: Option<Instant>,
@@ -54,6 +57,8 @@ impl Writer {
             batch: Vec::new(),
             database: None,
             log: LossLog::default(),
+            costs: CostLog::starting_now(),
+            is_closing: false,
             had_journal: false,
             set_aside_at: None,
             to_salvage: None,
@@ -87,6 +92,7 @@ impl Writer {
     }
 
     fn finish(mut self) {
+        self.is_closing = true;
         let unreceived = self.pending.seal() - self.batch.len();
         self.batch.extend(self.incoming.iter().take(unreceived));
         let deadline = Instant::now() + CLOSE_TIMEOUT;
@@ -156,6 +162,12 @@ impl Writer {
         *unnoted = losses.reduce(Loss::with);
         unnoted.iter().try_for_each(|loss| database.note(loss))?;
         *unnoted = None;
+        let costs = self.pending.costs.lock().clone();
+        if let Some(costs) = costs {
+            // With each record, so that no report has tokens without the time that they took.
+            database.note_costs(&mut self.costs, costs, *written > 0 || self.is_closing)?;
+        }
+        database.catch_up()?;
         database.checkpoint_if_due()
     }
 

@@ -4,5 +4,6 @@ mod failures;
 mod opening;
 mod reading;
 mod retention;
+mod rollups;
 mod support;
 mod writing;

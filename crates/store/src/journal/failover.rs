@@ -5,7 +5,7 @@ use tailwise_core::{Gaps, Record, Verdict};
 
 /// One backend's share of a request, which may have failed over from one backend to another.
 #[derive(Clone)]
-pub(crate) enum Part {
+pub enum Part {
     /// The request, without the time that other backends took to fail it.
     Last(Box<Record>),
     /// An attempt that failed. Its verdict is a miss if that is what made the request miss.
