@@ -168,6 +168,11 @@ impl Lease {
         self.router.with(|state, now| state.scheduler.considered_for(now, self.ticket))
     }
 
+    /// Its time on backends so far, with each moment split among the requests that ran in it.
+    pub fn gpu_time(&self) -> Duration {
+        self.router.with(|state, now| state.scheduler.gpu_time(now, self.ticket))
+    }
+
     /// The time that it has spent waiting for decisions.
     pub fn queued(&self) -> Duration {
         let waiting = self.queued_since.map(|since| self.router.clock().now().since(since));

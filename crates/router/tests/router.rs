@@ -24,6 +24,10 @@ struct Fleet {
 
 /// Backends of one slot each, and a tenant that may run one request.
 fn fleet(backends: u64) -> Fleet {
+    fleet_with_slots(backends, 1)
+}
+
+fn fleet_with_slots(backends: u64, slots: u32) -> Fleet {
     let config = Config::from_urls(&["http://engine.test".parse().unwrap()], &Flags::default());
     let config = config.unwrap();
     let router = Router::new(&config);
@@ -50,7 +54,7 @@ fn fleet(backends: u64) -> Fleet {
             };
             fleet.describe(
                 id,
-                Capacity { slots: Slots::Known(1), kv_limit: None },
+                Capacity { slots: Slots::Known(slots), kv_limit: None },
                 vec![(pool, model)],
             );
             fleet.mark_up(id);
@@ -99,6 +103,21 @@ async fn a_dropped_lease_frees_its_place_and_the_next_knows_how_long_it_waited()
         assert_eq!(second.finish(Ending::Unused), Waits { queued: held_for, for_tenant_cap });
         assert_eq!(fleet.router.status().backend(BackendId(0)).in_flight, 0);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_moment_on_a_backend_is_split_among_the_requests_that_run() {
+    let (fleet, seconds) = (fleet_with_slots(1, 2), Duration::from_secs);
+    let mut first = fleet.admit(TenantId::NONE);
+    first.decision().await.unwrap();
+    sleep(seconds(1)).await;
+    let mut second = fleet.admit(TenantId::NONE);
+    second.decision().await.unwrap();
+    sleep(seconds(4)).await;
+    let of_first = first.gpu_time();
+    drop(first);
+    sleep(seconds(2)).await;
+    assert_eq!([of_first, second.gpu_time()].map(|time| time.as_secs_f64().round()), [3.0, 4.0]);
 }
 
 #[tokio::test(start_paused = true)]

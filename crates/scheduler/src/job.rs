@@ -27,6 +27,8 @@ pub(crate) struct Job {
     pub is_adopted: bool,
     /// When it would have given up in the queue, which still holds if its placement is denied.
     pub queued_until: Option<Moment>,
+    /// Its share of backends' time in the attempts whose streams broke.
+    pub gpu_seconds: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +50,7 @@ impl Job {
             conversation: None,
             is_adopted: false,
             queued_until: None,
+            gpu_seconds: 0.0,
         }
     }
 

@@ -175,6 +175,15 @@ impl Scheduler {
         self.jobs.get(&ticket).map_or(Duration::ZERO, |job| job.claim.waited(now))
     }
 
+    /// A request's time on backends, with each moment split among the requests that ran in it. An
+    /// earlier attempt counts only if the client got some of its reply.
+    pub fn gpu_time(&self, now: Moment, ticket: Ticket) -> Duration {
+        let Some(job) = self.jobs.get(&ticket) else { return Duration::ZERO };
+        let running =
+            job.backend().map(|id| self.fleet.backend(id).ledger.shared_seconds(now, ticket));
+        Duration::try_from_secs_f64(job.gpu_seconds + running.unwrap_or(0.0)).unwrap_or_default()
+    }
+
     /// What a request has reserved of its tenant's tokens a minute.
     pub fn reserved_tokens(&self, ticket: Ticket) -> f64 {
         self.jobs.get(&ticket).map_or(0.0, |job| job.claim.reserved_tokens)

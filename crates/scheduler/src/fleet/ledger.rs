@@ -66,6 +66,8 @@ pub(super) struct Marks {
     reference_stream: Option<(Ticket, u32)>,
     /// The totals at its first token, or at its start if it has had none.
     totals: Totals,
+    /// [`Totals::shared_seconds`] at its start.
+    shared_seconds: f64,
 }
 
 /// Running sums, whose differences tell what the engine did during any one run.
@@ -75,6 +77,8 @@ struct Totals {
     /// The integrals over time of the requests in flight, and of their tokens.
     stream_seconds: f64,
     context_seconds: f64,
+    /// The integral over time of one request's share: 1 / the requests in flight.
+    shared_seconds: f64,
     prefill: Work,
 }
 
@@ -196,6 +200,14 @@ impl Ledger {
         if self.awaited > 0 { silence.max(0.0) } else { 0.0 }
     }
 
+    /// A run's seconds so far, with each moment split among the runs in it, other replicas' too.
+    pub fn shared_seconds(&self, now: Moment, ticket: Ticket) -> f64 {
+        self.run(ticket).map_or(0.0, |run| {
+            let latest = now.seconds_after(self.totals.as_of) / f64::from(self.in_flight());
+            self.totals.shared_seconds - run.marks.shared_seconds + latest
+        })
+    }
+
     /// Keeps a run's TTFT from being learnt from.
     pub fn ignore_wait(&mut self, ticket: Ticket) {
         if let Some(run) = self.run_mut(ticket) {
@@ -241,6 +253,7 @@ impl Ledger {
             self.totals.prefill = self.totals.prefill + prefill;
         }
         run.marks.totals = self.totals;
+        run.marks.shared_seconds = self.totals.shared_seconds;
         self.pending = self.pending + prefill;
         self.pending_seconds += run.occupancy;
         self.pending_ends_at = now.seconds_after(Moment::ORIGIN) + ahead + run.occupancy;
@@ -381,5 +394,6 @@ impl Ledger {
         let span = now.seconds_after(std::mem::replace(&mut self.totals.as_of, now));
         self.totals.stream_seconds += span * f64::from(self.in_flight());
         self.totals.context_seconds += span * self.context();
+        self.totals.shared_seconds += span / f64::from(self.in_flight().max(1));
     }
 }

@@ -49,8 +49,13 @@ impl Scheduler {
         max_output: Option<u32>,
         excluded: &[BackendId],
     ) {
+        let spent = self.gpu_time(now, ticket);
         let Some(backend) = self.release(now, ticket, Ending::Broken(failure)) else { return };
-        let Some(Job { request, attempts, claim, .. }) = self.jobs.get_mut(&ticket) else { return };
+        let Some(Job { request, attempts, claim, gpu_seconds, .. }) = self.jobs.get_mut(&ticket)
+        else {
+            return;
+        };
+        *gpu_seconds = spent.as_secs_f64();
         attempts.rule_out(excluded);
         attempts.resumed_tokens = claim.used_tokens;
         request.progress.set(0);
