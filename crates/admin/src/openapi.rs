@@ -46,6 +46,8 @@ pub(crate) struct NewBackend {
     #[schema(minimum = 1)]
     kv_tokens: Option<u32>,
     labels: Option<BTreeMap<String, String>>,
+    #[schema(minimum = 0)]
+    cost_per_hour: Option<f64>,
     /// The models with a list of backends that it joins: from the public name to the backend's own,
     /// or to an object with model and context.
     models: Option<BTreeMap<String, serde_json::Value>>,

@@ -75,6 +75,8 @@ pub(crate) struct Backend {
     pub kv_tokens: Option<u32>,
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
+    #[serde(default, deserialize_with = "crate::cost::per_hour")]
+    pub cost_per_hour: Option<f64>,
 }
 
 impl Backend {

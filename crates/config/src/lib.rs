@@ -2,6 +2,7 @@
 
 mod alias;
 mod cluster;
+mod cost;
 mod discovery;
 mod edits;
 mod error;

@@ -83,6 +83,8 @@ pub struct Backend {
     pub context: Option<u32>,
     pub kv_tokens: Option<u32>,
     pub labels: Labels,
+    /// What one server costs for an hour, busy or idle, in the currency of the models' prices.
+    pub cost_per_hour: Option<f64>,
 }
 
 impl Backend {

@@ -230,6 +230,7 @@ pub(crate) fn backend(
         context,
         kv_tokens,
         labels,
+        cost_per_hour: written.cost_per_hour,
     })
 }
 

@@ -4,6 +4,7 @@ mod admin_auth;
 mod apply;
 mod check;
 mod checkpoint;
+mod costs;
 mod discovery;
 mod edits;
 mod gateway;

@@ -25,6 +25,7 @@ pub(super) fn start(gateway: &Arc<Gateway>) {
     });
     gateway.spawn("learnt speeds", |it| keep_saving(it, SAVE_LEARNT_PERIOD, Gateway::save_learnt));
     gateway.spawn("checkpoint", |it| keep_saving(it, CHECKPOINT_PERIOD, Gateway::save_checkpoint));
+    gateway.spawn("backend costs", super::costs::keep_noting);
     gateway.spawn("housekeeping", keep_house);
 }
 

@@ -56,6 +56,7 @@ pub struct Backend {
     state: State,
     #[schema(value_type = std::collections::BTreeMap<String, String>)]
     labels: Labels,
+    cost_per_hour: Option<f64>,
     /// Null until it has answered.
     engine: Option<&'static str>,
     version: Option<String>,
@@ -277,6 +278,7 @@ impl Status<'_> {
                 Health::Up => State::Up,
             },
             labels: spec.labels.clone(),
+            cost_per_hour: spec.cost_per_hour,
             engine: facts.as_ref().map(|facts| facts.engine.as_str()),
             version: facts.as_ref().and_then(|facts| facts.version.clone()),
             slots: status.slots,

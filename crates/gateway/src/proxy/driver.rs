@@ -384,6 +384,7 @@ impl Driver {
         record.engine = Some(backend.engine());
         record.engine_state.context = placement.context.known();
         record.labels.clone_from(&backend.labels);
+        record.cost_per_hour = backend.spec.cost_per_hour;
         record.failover = self.retries.failover();
         record.dispatched_after = Some(waited);
         record.concurrency = Some(placement.concurrency);
@@ -501,6 +502,9 @@ impl Drop for Driver {
         }
         if let Some(last) = &self.last_attempt {
             record.engine_state = last.backend.take_state(record.engine_state.context);
+            // A hosted API runs on its provider's GPUs.
+            let is_hosted = record.engine == Some(tailwise_core::EngineKind::Hosted);
+            record.gpu_time = Some(if is_hosted { Duration::ZERO } else { self.lease.gpu_time() });
         }
         let waits = self.lease.finish(match (self.broke, record.outcome) {
             (Some(failure), _) => Ending::Broken(failure),
