@@ -6,15 +6,19 @@ use serde::Serialize;
 use tailwise_analysis::present::{Page, write_rows};
 use tailwise_analysis::{Key, Report, Row};
 
-use crate::select::{SelectArgs, print, warn_of};
+use crate::select::{SelectArgs, print, warn};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     select: SelectArgs,
-    /// Group by any of: model, backend, engine, tenant, arm, concurrency, prompt_length, hour, day
+    /// Group by any of: model, backend, engine, tenant, key, user, translated, arm, concurrency,
+    /// prompt_length, hour, day, month
     #[arg(long, value_name = "KEY,...", value_delimiter = ',')]
     by: Vec<Key>,
+    /// Read every record, however many, and no rollups
+    #[arg(long)]
+    exact: bool,
     /// How to print the report
     #[arg(long, value_enum, default_value = "table")]
     format: Format,
@@ -39,13 +43,14 @@ pub enum PageFormat {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let report = Report::build(&args.select.into_selection()?, &args.by)?;
-    let rows =
-        if report.groups.is_empty() { std::slice::from_ref(&report.total) } else { &report.groups };
-    if matches!(args.format, Format::Csv) {
-        warn_of(&report.missing);
+    let build = if args.exact { Report::build_from_records } else { Report::build };
+    let report = build(&args.select.into_selection()?, &args.by)?;
+    if !matches!(args.format, Format::Csv) {
+        return args.format.print(&report, &[], || report.to_page());
     }
-    args.format.print(&report, rows, || report.to_page())
+    let is_of_gap = |kind| matches!(kind, "incomplete" | "period_cut");
+    report.findings.iter().filter(|finding| is_of_gap(finding.kind)).for_each(warn);
+    print(|out| Ok(report.write_csv(out)?))
 }
 
 impl Format {

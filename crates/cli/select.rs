@@ -78,9 +78,11 @@ fn parse_time(text: &str) -> Result<SystemTime, String> {
 
 /// For output that has no place for findings.
 pub fn warn_of(missing: &[Missing]) {
-    for Finding { text, evidence, .. } in missing.iter().map(Missing::finding) {
-        let _ = writeln!(io::stderr(), "warning: {text} {evidence}");
-    }
+    missing.iter().for_each(|missing| warn(&missing.finding()));
+}
+
+pub fn warn(Finding { text, evidence, .. }: &Finding) {
+    let _ = writeln!(io::stderr(), "warning: {text} {evidence}");
 }
 
 /// A reader such as `head` that has seen all that it wants is no error.

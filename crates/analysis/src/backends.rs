@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::failover::Part;
+use tailwise_store::journal::Part;
+
 use crate::findings::{Drift, Finding};
 use crate::sweep::{Levels, Sweep, band};
 use crate::tally::Tally;

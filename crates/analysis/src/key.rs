@@ -3,7 +3,9 @@ use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use jiff::Timestamp;
+use jiff::tz::Offset;
 use tailwise_core::{EngineKind, Record};
+use tailwise_store::journal::Grain;
 
 /// Something to group requests by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,11 +14,16 @@ pub enum Key {
     Backend,
     Engine,
     Tenant,
+    /// The id of an API key.
+    KeyId,
+    User,
+    Translated,
     Arm,
     Concurrency,
     PromptLength,
     Hour,
     Day,
+    Month,
     /// The load that a benchmark asked for. No record has it, so it is not in [`Self::ALL`].
     Load,
 }
@@ -25,16 +32,20 @@ pub enum Key {
 const BANDS: [u32; 6] = [0, 256, 1024, 4096, 16_384, 65_536];
 
 impl Key {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 13] = [
         Self::Model,
         Self::Backend,
         Self::Engine,
         Self::Tenant,
+        Self::KeyId,
+        Self::User,
+        Self::Translated,
         Self::Arm,
         Self::Concurrency,
         Self::PromptLength,
         Self::Hour,
         Self::Day,
+        Self::Month,
     ];
 
     pub fn as_str(self) -> &'static str {
@@ -43,17 +54,40 @@ impl Key {
             Self::Backend => "backend",
             Self::Engine => "engine",
             Self::Tenant => "tenant",
+            Self::KeyId => "key",
+            Self::User => "user",
+            Self::Translated => "translated",
             Self::Arm => "arm",
             Self::Concurrency => "concurrency",
             Self::PromptLength => "prompt_length",
             Self::Hour => "hour",
             Self::Day => "day",
+            Self::Month => "month",
             Self::Load => "load",
         }
     }
 
     pub(crate) fn is_of_backend(self) -> bool {
         matches!(self, Self::Backend | Self::Engine)
+    }
+
+    pub(crate) fn is_time(self) -> bool {
+        matches!(self, Self::Hour | Self::Day | Self::Month)
+    }
+
+    /// Whether rollups of that grain tell its values apart.
+    pub(crate) fn is_in(self, grain: Grain) -> bool {
+        match self {
+            Self::Model
+            | Self::Backend
+            | Self::Engine
+            | Self::Tenant
+            | Self::Translated
+            | Self::Month => true,
+            Self::Hour | Self::Day => grain == Grain::Hour,
+            Self::KeyId | Self::User => grain == Grain::Month,
+            Self::Arm | Self::Concurrency | Self::PromptLength | Self::Load => false,
+        }
     }
 
     /// `None` if the record has no such name, or if the key is not a name (as `hour` is not).
@@ -79,6 +113,9 @@ impl Key {
             Self::Backend => record.backend.clone().map(Value::Name),
             Self::Engine => record.engine.map(Value::Engine),
             Self::Tenant => record.tenant.clone().map(Value::Name),
+            Self::KeyId => record.key.clone().map(Value::Name),
+            Self::User => record.user.clone().map(Value::Name),
+            Self::Translated => Some(Value::Flag(record.translated)),
             Self::Arm => record.arm.clone().map(Value::Name),
             Self::Concurrency | Self::Load => None,
             Self::PromptLength => record.prompt_tokens.map(|count| {
@@ -86,6 +123,10 @@ impl Key {
             }),
             Self::Hour => period_start(3600).map(Value::Hour),
             Self::Day => period_start(86_400).map(Value::Day),
+            Self::Month => period_start(86_400).map(|day| {
+                let day = Offset::UTC.to_datetime(day);
+                Value::Month(day.year(), day.month())
+            }),
         };
         value.unwrap_or(Value::Absent)
     }
@@ -107,11 +148,13 @@ impl FromStr for Key {
 pub(crate) enum Value {
     Name(Arc<str>),
     Engine(EngineKind),
+    Flag(bool),
     Level(u32),
     /// An index into [`BANDS`].
     Band(usize),
     Hour(Timestamp),
     Day(Timestamp),
+    Month(i16, i8),
     Absent,
 }
 
@@ -120,6 +163,7 @@ impl Value {
         Some(match self {
             Self::Name(name) => name.to_string(),
             Self::Engine(engine) => engine.to_string(),
+            Self::Flag(flag) => flag.to_string(),
             Self::Level(level) => level.to_string(),
             Self::Band(band) => match BANDS.get(band + 1) {
                 Some(next) => format!("{}-{}", BANDS[*band], next - 1),
@@ -127,6 +171,7 @@ impl Value {
             },
             Self::Hour(start) => start.to_string(),
             Self::Day(start) => start.strftime("%Y-%m-%d").to_string(),
+            Self::Month(year, month) => format!("{year}-{month:02}"),
             Self::Absent => return None,
         })
     }

@@ -47,6 +47,8 @@ pub(crate) struct Samples {
     total_micros: u128,
     /// `Some` if memory is bounded. Percentiles are exact until samples are moved here.
     histogram: Option<PooledGaps>,
+    /// From rollups. It stays sparse until the end, as a report may have thousands of groups.
+    rolled_up: Gaps,
 }
 
 impl Samples {
@@ -57,6 +59,7 @@ impl Samples {
     pub fn len(&self) -> u64 {
         (self.usual.len() + self.longer.len()) as u64
             + self.histogram.as_ref().map_or(0, PooledGaps::len)
+            + self.rolled_up.buckets().iter().map(|(_, count)| u64::from(*count)).sum::<u64>()
     }
 
     pub fn add(&mut self, sample: Option<Duration>) {
@@ -71,6 +74,11 @@ impl Samples {
         }
     }
 
+    pub fn add_histogram(&mut self, samples: &Gaps) {
+        self.total_micros += samples.total().as_micros();
+        self.rolled_up.add(samples);
+    }
+
     fn spill(&mut self) {
         let Some(histogram) = &mut self.histogram else { return };
         let usual = self.usual.drain().map(|micros| Duration::from_micros(micros.into()));
@@ -83,15 +91,19 @@ impl Samples {
         self.usual.absorb(other.usual);
         self.longer.append(&mut other.longer);
         self.total_micros += other.total_micros;
-        if let Some((histogram, more)) = self.histogram.as_mut().zip(other.histogram) {
-            histogram.absorb(more);
+        self.rolled_up.add(&other.rolled_up);
+        if let Some(more) = other.histogram {
+            self.histogram.get_or_insert_default().absorb(more);
         }
     }
 
     pub fn summary(&mut self) -> Latency {
+        if !self.rolled_up.buckets().is_empty() {
+            self.histogram.get_or_insert_default().add(&std::mem::take(&mut self.rolled_up));
+        }
         if self.histogram.as_ref().is_some_and(|histogram| histogram.len() > 0) {
             self.spill();
-            let mean = Some(self.total_micros as f64 / 1e3 / self.len() as f64);
+            let mean = Some(self.total_micros as f64 / (self.len() as f64 * 1000.0));
             return Latency {
                 mean,
                 ..self.histogram.as_ref().map(PooledGaps::summary).unwrap_or_default()

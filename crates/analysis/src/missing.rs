@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use jiff::Timestamp;
 use serde::Serialize;
-use tailwise_store::journal::{Cause, Loss};
+use tailwise_store::journal::{Cause, Cut, Grain, Loss};
 use utoipa::ToSchema;
 
 use crate::Finding;
@@ -31,12 +31,10 @@ impl Missing {
                 None => merged.push(loss),
             }
         }
-        let time =
-            |time: SystemTime| format!("{:.0}", Timestamp::try_from(time).unwrap_or_default());
         let describe = |Loss { cause, from, until, requests }| Self {
             cause: cause.as_str(),
-            from: from.map(time),
-            until: time(until),
+            from: from.map(rfc_3339),
+            until: rfc_3339(until),
             requests,
             why: match cause {
                 Cause::MaxAge => "were deleted, as they were older than journal.max_age",
@@ -59,4 +57,23 @@ impl Missing {
             evidence: format!("{count} records {from}up to {} {}.", self.until, self.why),
         }
     }
+}
+
+pub(crate) fn cut_finding(cut: &Cut) -> Finding {
+    let [from, until] = [cut.from, cut.until].map(rfc_3339);
+    let bound = if cut.grain == Grain::Hour { "a full hour" } else { "the first of a month" };
+    Finding {
+        kind: "period_cut",
+        text: "The period takes only a part of a rollup, so deleted requests there are left out."
+            .into(),
+        evidence: format!(
+            "Records from {from} to {until} are deleted, and their sums are kept only for the whole \
+             {}. Start and end the period on {bound}, in UTC.",
+            cut.grain.as_str()
+        ),
+    }
+}
+
+pub(crate) fn rfc_3339(time: SystemTime) -> String {
+    format!("{:.0}", Timestamp::try_from(time).unwrap_or_default())
 }

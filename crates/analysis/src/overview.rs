@@ -4,18 +4,19 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
-use tailwise_core::{Outcome, Record};
-use tailwise_store::journal::{Period, Reader};
+use tailwise_store::journal::{Grain, Period, Reader, View};
 use utoipa::ToSchema;
 
-use crate::report::Builder;
+use crate::reading::{Item, Reading};
 use crate::selection::end;
 use crate::tally::Tally;
 use crate::{Error, Key, Report, Selection};
 
-/// The overview is rebuilt every few seconds while the gateway serves, so its cost is capped.
+/// The overview is rebuilt every few seconds while the gateway serves, so its cost is capped. A
+/// window of several hours takes the rest from rollups.
 const MAX_RECORDS: u32 = 50_000;
 const STEPS: u32 = 60;
+const HOUR: Duration = Duration::from_hours(1);
 
 #[derive(Clone, Serialize, ToSchema)]
 pub struct Traffic {
@@ -29,7 +30,7 @@ pub struct Traffic {
     timeline: Vec<Step>,
 }
 
-/// The requests that ended in one sixtieth of the window.
+/// The requests that ended in one sixtieth of the window or, from rollups, arrived in one hour.
 #[derive(Clone, Serialize, ToSchema)]
 struct Step {
     start: f64,
@@ -37,60 +38,94 @@ struct Step {
     slo_met: u64,
     slo_missed: u64,
     ttft_p99_ms: Option<f64>,
-    /// The target of the last success.
+    /// The lowest that applied.
     ttft_target_ms: Option<f64>,
 }
 
 impl Traffic {
     pub fn build(data_dir: &Path, now: SystemTime, window: Duration) -> Result<Self, Error> {
-        let seconds = |time: SystemTime| {
-            time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
-        };
-        let selection = Selection {
+        let mut selection = Selection {
             data_dirs: vec![data_dir.into()],
             period: Period { since: now.checked_sub(window), until: None },
             newest: Some(MAX_RECORDS),
             ..Selection::default()
         };
-        // Steps end on multiples of their length, so that they do not shift with each refresh.
-        let step = window.as_secs_f64() / f64::from(STEPS);
-        let first = (seconds(now) / step).floor() - f64::from(STEPS - 1);
-        let mut steps: Vec<(Tally, _)> = (0..STEPS).map(|_| Default::default()).collect();
-        let mut builder = Builder::new(&[Key::Backend], true);
-        let missing = selection.each_from_last(|record| {
-            let at = (seconds(end(&record)) / step).floor() - first;
-            if let Some((tally, target)) = steps.get_mut(at as usize).filter(|_| at >= 0.0) {
-                tally.add(&record);
-                *target = Option::or(*target, ttft_target_ms(&record));
-            }
-            builder.add(record)
+        let reader = Reader::open(data_dir)?;
+        let mut truncated = reader.leaves_out(selection.query(false))?;
+        let mut reading = Reading::default();
+        if window > HOUR && (truncated || !reader.losses(selection.period)?.is_empty()) {
+            (selection.newest, truncated) = (None, false);
+            reading = Reading {
+                grains: vec![Grain::Hour],
+                for_deleted: true,
+                most_records: MAX_RECORDS,
+                records_for_curves: MAX_RECORDS,
+            };
+        }
+        let hours = (window.as_secs() / HOUR.as_secs()) as u32;
+        let mut timeline = None;
+        let report = Report::read(&selection, &[Key::Backend], &reading, |item| {
+            let steps = if matches!(item, Item::Record(_)) { STEPS } else { hours };
+            timeline.get_or_insert_with(|| Timeline::new(now, window, steps)).add(item);
         })?;
-        let report = builder.finish(missing)?;
-        let to_step = |(at, (mut tally, ttft_target_ms)): (u32, (Tally, _))| {
-            let row = tally.row(Vec::new());
-            Step {
-                start: (first + f64::from(at)) * step,
-                requests: row.requests,
-                slo_met: row.slo_met,
-                slo_missed: row.slo_missed,
-                ttft_p99_ms: row.ttft_ms.p99,
-                ttft_target_ms,
-            }
-        };
         Ok(Self {
             until: seconds(now),
             window_s: window.as_secs_f64(),
-            truncated: Reader::open(data_dir)?.leaves_out(selection.query(false))?,
-            timeline: (0..).zip(steps).map(to_step).collect(),
+            truncated,
+            timeline: timeline.unwrap_or_else(|| Timeline::new(now, window, STEPS)).finish(),
             report,
         })
     }
 }
 
-fn ttft_target_ms(record: &Record) -> Option<f64> {
-    record
-        .slo
-        .ttft
-        .filter(|_| record.outcome == Outcome::Ok)
-        .map(|target| target.as_secs_f64() * 1e3)
+struct Timeline {
+    /// In seconds. Steps end on multiples of it, so that they do not shift with each refresh.
+    step: f64,
+    /// Counted in steps since 1970.
+    first: f64,
+    tallies: Vec<Tally>,
+}
+
+impl Timeline {
+    fn new(now: SystemTime, window: Duration, steps: u32) -> Self {
+        let step = window.as_secs_f64() / f64::from(steps);
+        let first = (seconds(now) / step).floor() - f64::from(steps - 1);
+        Self { step, first, tallies: (0..steps).map(|_| Tally::default()).collect() }
+    }
+
+    fn at(&mut self, time: SystemTime) -> Option<&mut Tally> {
+        let at = (seconds(time) / self.step).floor() - self.first;
+        self.tallies.get_mut(at as usize).filter(|_| at >= 0.0)
+    }
+
+    fn add(&mut self, item: &Item) {
+        match item {
+            Item::Record(record) => self.at(end(record)).map(|tally| tally.add(record)),
+            Item::ForSums(record) => self.at(record.arrived_at).map(|tally| tally.add(record)),
+            Item::Rollup(rollup) if rollup.view != View::Parts => {
+                self.at(rollup.names.arrived_at).map(|tally| tally.add_rollup(rollup))
+            }
+            Item::Rollup(_) | Item::ForCurves(_) => None,
+        };
+    }
+
+    fn finish(self) -> Vec<Step> {
+        let step = |(at, mut tally): (u32, Tally)| {
+            let row = tally.row(Vec::new());
+            let target = tally.sums.targets.iter().find_map(|targets| targets.ttft);
+            Step {
+                start: (self.first + f64::from(at)) * self.step,
+                requests: row.requests,
+                slo_met: row.slo_met,
+                slo_missed: row.slo_missed,
+                ttft_p99_ms: row.ttft_ms.p99,
+                ttft_target_ms: target.map(|target| target.as_secs_f64() * 1e3),
+            }
+        };
+        (0..).zip(self.tallies).map(step).collect()
+    }
+}
+
+fn seconds(time: SystemTime) -> f64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }

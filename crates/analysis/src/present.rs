@@ -2,13 +2,15 @@
 
 mod chart;
 mod csv;
+mod front;
 mod html;
 mod plot;
 mod sheet;
 mod text;
 
-use crate::{Curve, Finding, Report};
+use crate::{Curve, Finding, Report, Scope};
 pub use csv::{spreadsheet_cell, write_rows};
+pub use front::Front;
 pub use plot::{Axis, Dot, plot};
 pub use sheet::{Sheet, sheets};
 
@@ -17,6 +19,7 @@ const UNOBSERVED: &str = "-";
 #[derive(Default)]
 pub struct Page {
     pub title: String,
+    pub front: Front,
     pub findings: Vec<Finding>,
     /// Only HTML draws them.
     pub curves: Vec<Curve>,
@@ -29,13 +32,41 @@ impl Report {
         let mut page = Page { title: "Tailwise report".into(), ..Page::default() };
         page.findings.clone_from(&self.findings);
         if self.total.requests == 0 {
+            if self.scope != Scope::default() {
+                page.front.facts = self.scope.facts();
+            }
             page.notes.push("No recorded request is in this period and passes the filters.".into());
             return page;
         }
+        page.front = Front::of(self);
         page.add_rows("", self.groups.iter().chain([&self.total]));
         page.sheets.extend(sheet::labels(&self.curves));
         page.add_curves(&self.curves);
+        page.notes.extend(self.notes());
         page
+    }
+
+    /// Why figures are missing or rough, and how to get them.
+    fn notes(&self) -> impl Iterator<Item = String> {
+        let Self { scope, total, .. } = self;
+        let is_partly_priced = total.cost.is_none() && total.priced_cost.is_some();
+        let notes = [
+            (
+                scope.from_rollups,
+                "Some of this comes from rollups. Counts, tokens and costs are exact. Percentiles are within 0.8%, and left out for months that have no hourly rollups. Curves are of the records that are left.",
+            ),
+            (
+                is_partly_priced,
+                "A row with unpriced requests has no whole cost: their model had no price at the time.",
+            ),
+        ];
+        let withheld = self.token_cost.as_ref().and_then(|cost| cost.withheld);
+        let newest = scope.curves_of_newest.map(|newest| {
+            format!("Curves are of the period's last {newest} requests. --exact reads all records.")
+        });
+        (notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into()))
+            .chain(newest)
+            .chain(withheld.map(|why| format!("The cost of a million tokens is not given: {why}.")))
     }
 }
 
@@ -82,6 +113,12 @@ pub fn figure(value: Option<f64>) -> String {
         Some(value @ ..100.0) => format!("{value:.1}"),
         Some(value) => format!("{value:.0}"),
     }
+}
+
+/// To the hundredth, or to three digits if it is less than 1.
+pub(crate) fn money(amount: f64) -> String {
+    let digits = if amount > 0.0 { (2.0 - amount.log10().floor()).clamp(2.0, 9.0) } else { 2.0 };
+    format!("{amount:.*}", digits as usize)
 }
 
 pub fn percent(share: f64) -> String {

@@ -1,27 +1,35 @@
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::Serialize;
 use tailwise_core::Record;
+use tailwise_store::journal::{Part, Rollup, View};
 use utoipa::ToSchema;
 
 use crate::backends::Backends;
-use crate::failover::Part;
 use crate::findings::{self, Finding, Misses};
-use crate::key::Value;
+use crate::groups::{Groups, share_gpu_time};
+use crate::reading::{Item, Read, Reading};
 use crate::selection::end;
-use crate::sweep::{Levels, Sweep};
 use crate::tally::Tally;
-use crate::{Crossing, Curve, Error, Key, Missing, Row, Selection, crossings};
+use crate::token_cost::Upkeep;
+use crate::{Crossing, Curve, Error, Key, Missing, Row, Scope, Selection, TokenCost, crossings};
 
 /// Serializes as the JSON of `tailwise report`.
 #[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
 pub struct Report {
+    pub scope: Scope,
     #[schema(value_type = Object)]
     pub total: Row,
     /// Sorted by their keys. Empty if no key was given.
     #[schema(value_type = Vec<Object>)]
     pub groups: Vec<Row>,
+    /// One for each backend, however the requests are grouped.
+    #[schema(value_type = Vec<Object>)]
+    pub summaries: Vec<Summary>,
+    /// Of all the backends that have a `cost_per_hour`.
+    pub token_cost: Option<TokenCost>,
     #[schema(value_type = Vec<Object>)]
     pub curves: Vec<Curve>,
     pub crossings: Vec<Crossing>,
@@ -30,29 +38,25 @@ pub struct Report {
     pub missing: Vec<Missing>,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Summary {
+    #[serde(flatten)]
+    pub row: Row,
+    pub token_cost: Option<TokenCost>,
+}
+
 impl Report {
     /// A group takes several KiB, however few requests it has.
     pub const MAX_GROUPS: usize = 20_000;
 
-    /// A key that is named twice counts once.
+    /// Takes rollups in place of records that are deleted, or too many to read quickly.
     pub fn build(selection: &Selection, by: &[Key]) -> Result<Self, Error> {
-        // A backend's concurrency cannot be worked out from only some of its requests.
-        let is_partial = |(key, _): &(Key, _)| matches!(key, Key::Tenant | Key::Arm);
-        let mut builder = Builder::new(by, !selection.filters.iter().any(is_partial));
-        let missing = if selection.filters.iter().any(|(key, _)| key.is_of_backend()) {
-            // A request that failed over matches a filter on either of its backends.
-            let mut wider = selection.clone();
-            wider.filters.retain(|(key, _)| !key.is_of_backend());
-            builder.total = None;
-            wider.each_from_last(|record| {
-                Part::all_of(record)
-                    .filter(|part| selection.admits(part.record()))
-                    .try_for_each(|part| builder.add_part(part))
-            })?
-        } else {
-            selection.each_from_last(|record| builder.add(record))?
-        };
-        builder.finish(missing)
+        Self::read(selection, by, &Reading::for_report(selection, by), |_| {})
+    }
+
+    /// From the records alone, however long they take to read.
+    pub fn build_from_records(selection: &Selection, by: &[Key]) -> Result<Self, Error> {
+        Self::read(selection, by, &Reading::default(), |_| {})
     }
 
     /// Covers records that are already in hand.
@@ -62,129 +66,160 @@ impl Report {
     ) -> Result<Self, Error> {
         let mut records: Vec<_> = records.into_iter().collect();
         records.sort_by_key(|record| end(record.borrow()));
-        let mut builder = Builder::new(by, true);
-        records
-            .iter()
-            .rev()
-            .try_for_each(|record| builder.add(Box::new(record.borrow().clone())))?;
-        builder.finish(Vec::new())
+        let selection = Selection::default();
+        let mut builder = Builder::new(&selection, by);
+        for record in records.iter().rev() {
+            builder.add(Item::Record(Box::new(record.borrow().clone())))?;
+        }
+        builder.finish(Read::default())
+    }
+
+    pub(crate) fn read(
+        selection: &Selection,
+        by: &[Key],
+        reading: &Reading,
+        mut watch: impl FnMut(&Item),
+    ) -> Result<Self, Error> {
+        let mut builder = Builder::new(selection, by);
+        // A request that failed over matches a filter on either of its backends.
+        let mut wider = selection.clone();
+        wider.filters.retain(|(key, _)| !key.is_of_backend());
+        let read = reading.each(&wider, |item| {
+            watch(&item);
+            builder.add(item)
+        })?;
+        builder.finish(read)
     }
 }
 
-pub(crate) struct Builder {
-    by: Vec<Key>,
-    /// Grouped by every key except concurrency, for which the value is [`Value::Absent`].
-    groups: BTreeMap<Vec<Value>, Group>,
-    /// The current record's values, kept to save an allocation for each record.
-    values: Vec<Value>,
-    /// Set when requests are split by backend. One that failed over is then in two groups, so the
-    /// total must be counted apart.
+struct Builder<'a> {
+    selection: &'a Selection,
+    groups: Groups,
+    /// Groups take each backend's part of a request that failed over, and not the whole of it.
+    groups_take_parts: bool,
+    /// Set when such a request may be in two groups, so that the total must be counted apart.
     total: Option<Tally>,
+    summaries: BTreeMap<Arc<str>, Tally>,
     backends: Option<Backends>,
     misses: Misses,
 }
 
-enum Group {
-    Whole(Box<Tally>),
-    ByLevel(Sweep),
-}
-
-impl Builder {
-    pub fn new(keys: &[Key], has_curves: bool) -> Self {
-        let mut by = Vec::new();
-        for key in keys {
-            if !by.contains(key) {
-                by.push(*key);
-            }
+impl<'a> Builder<'a> {
+    fn new(selection: &'a Selection, by: &[Key]) -> Self {
+        let is_by_backend = by.iter().any(|key| key.is_of_backend());
+        let is_of_backend = selection.filters_by(Key::is_of_backend);
+        Self {
+            selection,
+            groups: Groups::new(by),
+            groups_take_parts: is_by_backend || is_of_backend,
+            total: (is_by_backend && !is_of_backend).then(Tally::default),
+            summaries: BTreeMap::new(),
+            backends: selection.has_every_tenant().then(Backends::default),
+            misses: Misses::default(),
         }
-        let (backends, misses) = (has_curves.then(Backends::default), Misses::default());
-        let total = by.iter().any(|key| key.is_of_backend()).then(Tally::default);
-        Self { by, groups: BTreeMap::new(), values: Vec::new(), total, backends, misses }
     }
 
-    pub fn add(&mut self, record: Box<Record>) -> Result<(), Error> {
-        if let Some(total) = &mut self.total {
-            total.add(&record);
-            return Part::all_of(record).try_for_each(|part| self.add_part(part));
-        }
-        let whole = Part::Last(record);
-        self.add_to_group(&whole)?;
-        let (Part::Last(record) | Part::Failed(record)) = whole;
-        Part::all_of(record).try_for_each(|part| self.add_to_findings(part))
-    }
-
-    fn add_part(&mut self, part: Part) -> Result<(), Error> {
-        self.add_to_group(&part)?;
-        self.add_to_findings(part)
-    }
-
-    fn add_to_findings(&mut self, part: Part) -> Result<(), Error> {
-        self.misses.add(&part);
-        self.backends.as_mut().map_or(Ok(()), |backends| backends.add(part))
-    }
-
-    fn add_to_group(&mut self, part: &Part) -> Result<(), Error> {
-        self.values.clear();
-        self.values.extend(self.by.iter().map(|key| key.value_of(part.record())));
-        let is_full = self.groups.len() >= Report::MAX_GROUPS;
-        let group = match self.groups.get_mut(&self.values) {
-            Some(group) => group,
-            None if is_full => return Err(Error::TooManyGroups),
-            None => self.groups.entry(self.values.clone()).or_insert(
-                if self.by.contains(&Key::Concurrency) {
-                    Group::ByLevel(Sweep::new(Levels::Each))
-                } else {
-                    Group::Whole(Box::default())
-                },
-            ),
+    fn add(&mut self, item: Item) -> Result<(), Error> {
+        let (mut record, is_for_sums, is_for_curves) = match item {
+            Item::Rollup(rollup) => return self.add_rollup(&rollup),
+            Item::Record(record) => (record, true, true),
+            Item::ForSums(record) => (record, true, false),
+            Item::ForCurves(record) => (record, false, true),
         };
-        match (group, part) {
-            (Group::Whole(tally), Part::Last(record)) => tally.add(record),
-            (Group::Whole(tally), Part::Failed(record)) => tally.add_failed_attempt(record),
-            (Group::ByLevel(sweep), _) => sweep.add(part.clone(), |_, _| {}),
+        if is_for_sums && !self.groups_take_parts {
+            let whole = Part::Last(record);
+            self.groups.add(&whole)?;
+            let (Part::Last(same) | Part::Failed(same)) = whole;
+            record = same;
+        } else if let Some(total) = self.total.as_mut().filter(|_| is_for_sums) {
+            total.add(&record);
+        }
+        let selection = self.selection;
+        for part in Part::all_of(record).filter(|part| selection.admits(part.record())) {
+            if is_for_sums {
+                if self.groups_take_parts {
+                    self.groups.add(&part)?;
+                }
+                self.with_summary(part.record(), |tally| tally.add_part(&part))?;
+            }
+            if is_for_curves {
+                self.misses.add(&part);
+                self.backends.as_mut().map_or(Ok(()), |backends| backends.add(part))?;
+            }
         }
         Ok(())
     }
 
-    /// Samples are moved from each group into the total, not copied, to save memory.
-    pub fn finish(self, missing: Vec<Missing>) -> Result<Report, Error> {
-        let (mut total, mut rows) = (Tally::default(), BTreeMap::new());
-        let keys = |values: &[Value]| {
-            self.by.iter().copied().zip(values.iter().map(Value::label)).collect()
-        };
-        for (mut values, group) in self.groups {
-            match group {
-                Group::Whole(mut tally) => {
-                    if !values.is_empty() {
-                        rows.insert(values.clone(), tally.row(keys(&values)));
-                    }
-                    total.absorb(*tally);
-                }
-                Group::ByLevel(sweep) => {
-                    let place =
-                        self.by.iter().position(|key| *key == Key::Concurrency).unwrap_or(0);
-                    for (level, mut cell) in sweep.finish(|_, _| {}) {
-                        values[place] = if level > 0 { Value::Level(level) } else { Value::Absent };
-                        rows.insert(values.clone(), cell.row(keys(&values)));
-                        total.absorb(cell.tally);
-                    }
-                }
-            }
-            if rows.len() > Report::MAX_GROUPS {
-                return Err(Error::TooManyGroups);
-            }
+    fn add_rollup(&mut self, rollup: &Rollup) -> Result<(), Error> {
+        if rollup.view != View::Parts && !self.groups_take_parts {
+            self.groups.add_rollup(rollup)?;
+        } else if let Some(total) = self.total.as_mut().filter(|_| rollup.view != View::Parts) {
+            total.add_rollup(rollup);
         }
-        let total = self.total.unwrap_or(total).row(Vec::new());
+        if rollup.view == View::Whole || !self.selection.admits(&rollup.names) {
+            return Ok(());
+        }
+        if self.groups_take_parts {
+            self.groups.add_rollup(rollup)?;
+        }
+        self.with_summary(&rollup.names, |tally| tally.add_rollup(rollup))
+    }
+
+    fn with_summary(&mut self, record: &Record, add: impl FnOnce(&mut Tally)) -> Result<(), Error> {
+        let Some(backend) = &record.backend else { return Ok(()) };
+        let is_full = self.summaries.len() >= Report::MAX_GROUPS;
+        add(match self.summaries.get_mut(backend) {
+            Some(tally) => tally,
+            None if is_full => return Err(Error::TooManyGroups),
+            None => self.summaries.entry(backend.clone()).or_insert_with(Tally::bounded),
+        });
+        Ok(())
+    }
+
+    fn finish(mut self, read: Read) -> Result<Report, Error> {
+        let (mut groups, of_groups) = self.groups.finish()?;
+        if self.selection.has_every_tenant() {
+            share_gpu_time(&mut groups);
+        }
+        let mut total = self.total.unwrap_or(of_groups);
         let (curves, of_backends) = self.backends.map(Backends::finish).unwrap_or_default();
         let crossings = crossings(&curves);
+
+        let upkeep = Upkeep::new(self.selection, &read, &total.sums);
+        if self.selection.filters.is_empty() {
+            for idle in upkeep.backends() {
+                self.summaries.entry(idle.into()).or_default();
+            }
+        }
+        let (costs, token_cost) = upkeep.token_costs(&self.summaries, &curves);
+        let summary = |((name, mut tally), token_cost): ((Arc<str>, Tally), _)| Summary {
+            row: tally.row(vec![(Key::Backend, Some(name.to_string()))]),
+            token_cost,
+        };
+        let summaries = self.summaries.into_iter().zip(costs).map(summary).collect();
+
+        let mut causes = self.misses.findings();
+        causes.extend(of_backends);
+        let had_queue = causes.iter().any(|finding| finding.kind == "misses_gateway_queue");
+        causes.extend(findings::of_curves(&curves, &crossings, had_queue));
+        if let Some(newest) = read.curves_of_newest {
+            let caveat = format!(" This is of the period's last {newest} requests.");
+            causes.iter_mut().for_each(|finding| finding.evidence += &caveat);
+        }
+        let (scope, total) =
+            (Scope::new(self.selection, &read, &total.sums), total.row(Vec::new()));
+        let missing = Missing::of(read.losses);
         let mut findings: Vec<_> = missing.iter().map(Missing::finding).collect();
+        findings.extend(read.cuts.iter().map(crate::missing::cut_finding));
         findings.extend(findings::slo(&total, missing.is_empty()));
-        findings.extend(self.misses.findings().into_iter().chain(of_backends));
-        let had_queue = findings.iter().any(|finding| finding.kind == "misses_gateway_queue");
-        findings.extend(findings::of_curves(&curves, &crossings, had_queue));
+        findings.extend(token_cost.as_ref().and_then(TokenCost::finding));
+        findings.extend(causes);
         Ok(Report {
+            scope,
             total,
-            groups: rows.into_values().collect(),
+            groups,
+            summaries,
+            token_cost,
             curves,
             crossings,
             findings,

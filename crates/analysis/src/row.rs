@@ -68,6 +68,15 @@ pub struct Row {
     pub unstreamed_slo_missed: u64,
     /// Requests that failed on this backend and went on to another. They are not in `requests`.
     pub failed_over: u64,
+    /// `None` unless every request that used tokens had a price.
+    pub cost: Option<f64>,
+    /// Of the requests that had one.
+    pub priced_cost: Option<f64>,
+    pub unpriced_requests: u64,
+    /// `None` if some request's was not recorded.
+    pub gpu_seconds: Option<f64>,
+    /// From 0 to 1, among the groups of the same hour, day or month.
+    pub gpu_share: Option<f64>,
     /// The model of nearly all of its requests, if there is such a one.
     #[serde(skip)]
     pub main_model: Option<Arc<str>>,
@@ -107,6 +116,7 @@ fn keys_as_fields<S: Serializer>(
     let value =
         |key: Key, text: &Option<String>| match (key, text.as_deref().map(str::parse::<u32>)) {
             (Key::Concurrency, Some(Ok(level))) => serde_json::Value::from(level),
+            (Key::Translated, _) => (text.as_deref() == Some("true")).into(),
             _ => text.as_deref().into(),
         };
     serializer.collect_map(keys.iter().map(|(key, text)| (key.as_str(), value(*key, text))))

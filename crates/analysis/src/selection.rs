@@ -5,7 +5,7 @@ use std::iter::Peekable;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use tailwise_core::{Outcome, Record};
+use tailwise_core::Record;
 use tailwise_store::journal::{Figures, Period, Query, Reader};
 
 use crate::{Error, Key, Missing};
@@ -41,25 +41,26 @@ impl Selection {
                 }
             }
         }
-        Ok(self.missing(&readers)?)
+        let losses = readers.iter().map(|reader| reader.losses(self.period));
+        Ok(Missing::of(losses.collect::<Result<Vec<_>, _>>().map_err(Error::from)?.concat()))
     }
 
-    /// Visits records with only the columns that reports need, latest end first.
-    pub(crate) fn each_from_last(
+    /// Visits records with only the columns that reports need, latest end first. Returns whether it
+    /// stopped because it had read the `most`.
+    pub(crate) fn each_from_last<'a>(
         &self,
+        queries: impl IntoIterator<Item = (&'a Reader, Query)>,
+        most: Option<u32>,
         mut take: impl FnMut(Box<Record>) -> Result<(), Error>,
-    ) -> Result<Vec<Missing>, Error> {
-        let readers = self.readers()?;
-        let start = |reader: &Reader| Ok(reader.figures(self.query(false))?.peekable());
-        let mut journals = readers.iter().map(start).collect::<Result<Vec<_>, Error>>()?;
+    ) -> Result<bool, Error> {
+        let start = |(reader, query): (&Reader, _)| Ok(reader.figures(query)?.peekable());
+        let mut journals = queries.into_iter().map(start).collect::<Result<Vec<_>, Error>>()?;
+        let mut records = std::iter::from_fn(|| latest(&mut journals));
         // The last to end is at the front.
         let mut pending: VecDeque<(SystemTime, Box<Record>)> = VecDeque::new();
-        while let Some(mut record) = latest(&mut journals).transpose()? {
+        for record in records.by_ref().take(most.map_or(usize::MAX, |most| most as usize)) {
+            let record = record?;
             if self.admits(&record) {
-                // Earlier releases stored other verdicts for these, from the same times and targets.
-                if !(record.streamed && record.outcome == Outcome::Ok) {
-                    record.verdict = record.slo.judge(&record);
-                }
                 let ended = end(&record);
                 let place = pending.iter().rposition(|(other, _)| *other >= ended);
                 pending.insert(place.map_or(0, |at| at + 1), (ended, record));
@@ -71,21 +72,25 @@ impl Selection {
             }
         }
         pending.into_iter().try_for_each(|(_, record)| take(record))?;
-        self.missing(&readers)
+        Ok(records.next().is_some())
     }
 
-    fn missing(&self, readers: &[Reader]) -> Result<Vec<Missing>, Error> {
-        let losses = readers.iter().map(|reader| reader.losses(self.period));
-        Ok(Missing::of(losses.collect::<Result<Vec<_>, _>>()?.concat()))
+    pub(crate) fn filters_by(&self, is_so: impl Fn(Key) -> bool) -> bool {
+        self.filters.iter().any(|(key, _)| is_so(*key))
+    }
+
+    /// A backend's concurrency, and shares of its time, cannot be told from only some tenants or arms.
+    pub(crate) fn has_every_tenant(&self) -> bool {
+        !self.filters_by(|key| matches!(key, Key::Tenant | Key::Arm))
     }
 
     /// Shadow copies serve no user, so they are read only when a filter names an arm.
     pub(crate) fn query(&self, prefix_hashes: bool) -> Query {
-        let shadows = self.filters.iter().any(|(key, _)| *key == Key::Arm);
-        Query { period: self.period, prefix_hashes, shadows, newest: self.newest }
+        let shadows = self.filters_by(|key| key == Key::Arm);
+        Query { period: self.period, prefix_hashes, shadows, newest: self.newest, seqs: None }
     }
 
-    fn readers(&self) -> Result<Vec<Reader>, Error> {
+    pub(crate) fn readers(&self) -> Result<Vec<Reader>, Error> {
         let mut readers: Vec<_> = self
             .data_dirs
             .iter()

@@ -7,8 +7,8 @@ use std::collections::BinaryHeap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use tailwise_core::Record;
+use tailwise_store::journal::Part;
 
-use crate::failover::Part;
 use crate::selection::end;
 use crate::tally::Tally;
 use crate::{Key, Row};
@@ -74,7 +74,7 @@ impl Sweep {
     pub fn add(&mut self, part: Part, mut placed: impl FnMut(&Record, u32)) {
         let record = match part {
             Part::Last(record) => record,
-            Part::Failed(record) => return self.cell(0).tally.add_failed_attempt(&record),
+            Part::Failed(record) => return self.cell(0).tally.sums.add_failed_attempt(&record),
         };
         let Some(dispatched) = record.dispatched_after else {
             return self.cell(0).tally.add(&record);

@@ -1,11 +1,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
 
 use tailwise_core::{Labels, Outcome, Record, Verdict};
+use tailwise_store::journal::{Histograms, Part, Rollup, Sums};
 
 use crate::latency::{PooledGaps, Samples};
-use crate::{Key, Row};
+use crate::{Key, Latency, Row};
 
 /// One sample in this many lies above a P99.
 const SAMPLES_FOR_P99: u64 = 100;
@@ -13,36 +13,20 @@ const SAMPLES_FOR_P99: u64 = 100;
 /// A model with this share of a group's requests accounts for its figures.
 const MAIN_MODEL_SHARE: f64 = 0.9;
 
-/// The running sums behind a [`Row`].
+/// The running sums and the samples behind a [`Row`].
 #[derive(Default)]
 pub struct Tally {
+    pub sums: Sums,
     labels: BTreeSet<Arc<Labels>>,
     last_labels: Option<Arc<Labels>>,
-    outcomes: [u64; Outcome::ALL.len()],
-    verdicts: [u64; Verdict::ALL.len()],
-    unstreamed_verdicts: [u64; Verdict::ALL.len()],
-    unjudged_cancelled: u64,
-    slo_percentile: Option<f64>,
-    failed_over: u64,
     /// Requests by model. Only served models are recorded, which bounds its size.
     models: BTreeMap<Arc<str>, u64>,
-    prompt_tokens: u64,
-    cached_tokens: Option<u64>,
-    output_tokens: u64,
-    estimated_requests: u64,
-    /// Requests whose tokens are in the sums.
-    counted: u64,
-    /// The prompt tokens of those whose engine reported its hits.
-    cacheable_tokens: u64,
-    kv_usage_peak: Option<f64>,
-    preemptions: Option<u64>,
-    /// The first arrival and the last finish, from the Unix epoch.
-    window: Option<(Duration, Duration)>,
-    on_backends: Duration,
     ttft: Samples,
     tpot: Samples,
     itl: PooledGaps,
     e2e: Samples,
+    /// Some of its requests came from a month's rollup.
+    lacks_latencies: bool,
 }
 
 impl Tally {
@@ -57,11 +41,7 @@ impl Tally {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.requests() + self.failed_over == 0
-    }
-
-    fn requests(&self) -> u64 {
-        self.outcomes.iter().sum()
+        self.sums.requests() + self.sums.failed_over == 0
     }
 
     pub fn add(&mut self, record: &Record) {
@@ -72,29 +52,8 @@ impl Tally {
             self.labels.insert(labels.clone());
             self.last_labels = Some(labels.clone());
         }
-        combine(&mut self.kv_usage_peak, record.engine_state.kv_usage, f64::max);
-        combine(
-            &mut self.preemptions,
-            record.engine_state.preemptions.map(u64::from),
-            u64::saturating_add,
-        );
-        self.outcomes[record.outcome as usize] += 1;
-        self.add_verdict(record);
-        match record.model.as_ref().map(|model| (model, self.models.get_mut(model))) {
-            Some((_, Some(count))) => *count += 1,
-            Some((model, None)) => drop(self.models.insert(model.clone(), 1)),
-            None => {}
-        }
-
-        let arrival = record.arrived_at.duration_since(UNIX_EPOCH).unwrap_or_default();
-        combine(&mut self.window, Some((arrival, arrival.saturating_add(record.e2e))), spanning);
-        if let Some(waited) = record.dispatched_after {
-            self.on_backends = self.on_backends.saturating_add(record.e2e.saturating_sub(waited));
-        }
-
-        if record.used_tokens() {
-            self.add_tokens(record);
-        }
+        self.sums.add(record);
+        self.count_model(record, 1);
         if record.outcome == Outcome::Ok {
             self.ttft.add(record.ttft);
             self.tpot.add(record.tpot);
@@ -103,62 +62,47 @@ impl Tally {
         }
     }
 
-    pub fn add_failed_attempt(&mut self, record: &Record) {
-        self.failed_over += 1;
-        self.add_verdict(record);
-    }
-
-    fn add_verdict(&mut self, record: &Record) {
-        self.verdicts[record.verdict as usize] += 1;
-        self.unstreamed_verdicts[record.verdict as usize] += u64::from(!record.streamed);
-        let may_have_missed =
-            (record.outcome, record.verdict) == (Outcome::Cancelled, Verdict::Unjudged);
-        self.unjudged_cancelled += u64::from(may_have_missed);
-        if may_have_missed || matches!(record.verdict, Verdict::Met | Verdict::Missed) {
-            combine(&mut self.slo_percentile, Some(record.slo.percentile), f64::max);
+    pub fn add_part(&mut self, part: &Part) {
+        match part {
+            Part::Last(record) => self.add(record),
+            Part::Failed(record) => self.sums.add_failed_attempt(record),
         }
     }
 
-    fn add_tokens(&mut self, record: &Record) {
-        let counts = [record.prompt_tokens, record.output_tokens];
-        let [prompt, output] = counts.map(|count| count.map_or(0, |count| count.tokens));
-        self.prompt_tokens += u64::from(prompt);
-        self.output_tokens += u64::from(output);
-        self.counted += 1;
-        self.cacheable_tokens += record.cached_tokens.map_or(0, |_| prompt.into());
-        combine(&mut self.cached_tokens, record.cached_tokens.map(u64::from), u64::saturating_add);
-        self.estimated_requests += u64::from(counts.iter().flatten().any(|count| count.estimated));
+    pub fn add_rollup(&mut self, rollup: &Rollup) {
+        self.sums.absorb(&rollup.sums);
+        self.count_model(&rollup.names, rollup.sums.requests());
+        let Some(Histograms { latencies: [ttft, tpot, itl, e2e], labels }) = &rollup.histograms
+        else {
+            self.lacks_latencies = true;
+            return;
+        };
+        self.labels.extend(labels.iter().cloned());
+        self.ttft.add_histogram(ttft);
+        self.tpot.add_histogram(tpot);
+        self.itl.add(itl);
+        self.e2e.add_histogram(e2e);
+    }
+
+    fn count_model(&mut self, record: &Record, requests: u64) {
+        match record.model.as_ref().map(|model| (model, self.models.get_mut(model))) {
+            Some((_, Some(count))) => *count += requests,
+            Some((model, None)) => drop(self.models.insert(model.clone(), requests)),
+            None => {}
+        }
     }
 
     pub fn absorb(&mut self, other: Self) {
-        let counters = self.outcomes.iter_mut().zip(other.outcomes);
-        let counters = counters.chain(self.verdicts.iter_mut().zip(other.verdicts));
-        for (counter, more) in
-            counters.chain(self.unstreamed_verdicts.iter_mut().zip(other.unstreamed_verdicts))
-        {
-            *counter += more;
-        }
-        self.failed_over += other.failed_over;
-        self.unjudged_cancelled += other.unjudged_cancelled;
+        self.sums.absorb(&other.sums);
         for (model, count) in other.models {
             *self.models.entry(model).or_default() += count;
         }
-        combine(&mut self.slo_percentile, other.slo_percentile, f64::max);
-        self.prompt_tokens += other.prompt_tokens;
-        combine(&mut self.cached_tokens, other.cached_tokens, u64::saturating_add);
-        self.output_tokens += other.output_tokens;
-        self.estimated_requests += other.estimated_requests;
-        self.counted += other.counted;
-        self.cacheable_tokens += other.cacheable_tokens;
         self.labels.extend(other.labels);
-        combine(&mut self.kv_usage_peak, other.kv_usage_peak, f64::max);
-        combine(&mut self.preemptions, other.preemptions, u64::saturating_add);
-        combine(&mut self.window, other.window, spanning);
-        self.on_backends = self.on_backends.saturating_add(other.on_backends);
         self.ttft.absorb(other.ttft);
         self.tpot.absorb(other.tpot);
         self.itl.absorb(other.itl);
         self.e2e.absorb(other.e2e);
+        self.lacks_latencies |= other.lacks_latencies;
     }
 
     /// A label that changed shows every value, since the figures mix them.
@@ -178,23 +122,17 @@ impl Tally {
         let holds_with = |missed: u64| {
             let share = ratio(met as f64, (met + missed) as f64)?;
             // The margin absorbs rounding error, so that 999 of 1,000 holds a percentile of 99.9.
-            Some(share * 100.0 >= self.slo_percentile? - 1e-10)
+            Some(share * 100.0 >= self.sums.slo_percentile? - 1e-10)
         };
         holds_with(missed)
-            .filter(|held| holds_with(missed + self.unjudged_cancelled) == Some(*held))
+            .filter(|held| holds_with(missed + self.sums.unjudged_cancelled) == Some(*held))
     }
 
-    pub fn row(&mut self, keys: Vec<(Key, Option<String>)>) -> Row {
-        let ended = |outcome: Outcome| self.outcomes[outcome as usize];
-        let judged = |verdict: Verdict| self.verdicts[verdict as usize];
-        let (met, missed) = (judged(Verdict::Met), judged(Verdict::Missed));
-        let attainment = ratio(met as f64, (met + missed) as f64);
-        let [unstreamed_met, unstreamed_missed] = [Verdict::Met, Verdict::Missed]
-            .map(|verdict| self.unstreamed_verdicts[verdict as usize]);
-        let is_main = |count: u64| count as f64 >= MAIN_MODEL_SHARE * self.requests() as f64;
-        let main_model = self.models.iter().find(|(_, count)| is_main(**count));
-        let window = self.window.map_or(0.0, |(first, last)| (last - first).as_secs_f64());
-        let on_backends = self.on_backends.as_secs_f64();
+    /// TTFT, TPOT, ITL and end-to-end, and the names of those that have too few samples.
+    fn latencies(&mut self) -> ([Latency; 4], Vec<&'static str>) {
+        if self.lacks_latencies {
+            return Default::default();
+        }
         let samples = [
             ("ttft_ms", self.ttft.len()),
             ("tpot_ms", self.tpot.len()),
@@ -202,66 +140,80 @@ impl Tally {
             ("e2e_ms", self.e2e.len()),
         ];
         let too_few = |(field, count)| (1..SAMPLES_FOR_P99).contains(&count).then_some(field);
+        (
+            [self.ttft.summary(), self.tpot.summary(), self.itl.summary(), self.e2e.summary()],
+            samples.into_iter().filter_map(too_few).collect(),
+        )
+    }
+
+    pub fn row(&mut self, keys: Vec<(Key, Option<String>)>) -> Row {
+        let ([ttft_ms, tpot_ms, itl_ms, e2e_ms], few_samples) = self.latencies();
+        let (sums, requests) = (&self.sums, self.sums.requests());
+        let ended = |outcome: Outcome| sums.outcomes[outcome as usize];
+        let judged = |verdict: Verdict| sums.verdicts[verdict as usize];
+        let (met, missed) = (judged(Verdict::Met), judged(Verdict::Missed));
+        let [unstreamed_met, unstreamed_missed] = [Verdict::Met, Verdict::Missed]
+            .map(|verdict| sums.unstreamed_verdicts[verdict as usize]);
+        let is_main = |count: u64| count as f64 >= MAIN_MODEL_SHARE * requests as f64;
+        let main_model = self.models.iter().find(|(_, count)| is_main(**count));
+        let window = sums.window.map_or(0.0, |(first, last)| (last - first).as_secs_f64());
+        let on_backends = sums.on_backends.as_secs_f64();
         Row {
             labels: keys.iter().any(|(key, _)| *key == Key::Backend).then(|| self.merged_labels()),
             keys,
-            requests: self.requests(),
+            requests,
             ok: ended(Outcome::Ok),
             errors: ended(Outcome::Error),
             client_errors: ended(Outcome::ClientError),
             rejected: ended(Outcome::Rejected),
             cancelled: ended(Outcome::Cancelled),
-            error_rate: ratio(ended(Outcome::Error) as f64, self.requests() as f64),
-            prompt_tokens: self.prompt_tokens,
-            cached_tokens: self.cached_tokens,
-            output_tokens: self.output_tokens,
-            estimated_requests: self.estimated_requests,
-            mean_prompt_tokens: ratio(self.prompt_tokens as f64, self.counted as f64),
-            mean_output_tokens: ratio(self.output_tokens as f64, self.counted as f64),
+            error_rate: ratio(ended(Outcome::Error) as f64, requests as f64),
+            prompt_tokens: sums.prompt_tokens,
+            cached_tokens: sums.cached_tokens,
+            output_tokens: sums.output_tokens,
+            estimated_requests: sums.estimated_requests,
+            mean_prompt_tokens: ratio(sums.prompt_tokens as f64, sums.counted as f64),
+            mean_output_tokens: ratio(sums.output_tokens as f64, sums.counted as f64),
             cache_hit_rate: ratio(
-                self.cached_tokens.unwrap_or(0) as f64,
-                self.cacheable_tokens as f64,
+                sums.cached_tokens.unwrap_or(0) as f64,
+                sums.cacheable_tokens as f64,
             ),
-            kv_usage_peak: self.kv_usage_peak,
-            preemptions: self.preemptions,
-            output_tokens_per_s: ratio(self.output_tokens as f64, window),
-            per_user_tokens_per_s: ratio(self.output_tokens as f64, on_backends),
+            kv_usage_peak: sums.kv_usage_peak,
+            preemptions: sums.preemptions,
+            output_tokens_per_s: ratio(sums.output_tokens as f64, window),
+            per_user_tokens_per_s: ratio(sums.output_tokens as f64, on_backends),
             mean_concurrency: ratio(on_backends, window),
-            slo_attainment: attainment,
+            slo_attainment: ratio(met as f64, (met + missed) as f64),
             slo_met: met,
             slo_missed: missed,
             slo_unjudged: judged(Verdict::Unjudged),
-            slo_unjudged_cancelled: self.unjudged_cancelled,
-            slo_percentile: self.slo_percentile,
+            slo_unjudged_cancelled: sums.unjudged_cancelled,
+            slo_percentile: sums.slo_percentile,
             slo_held: self.slo_held(met, missed),
-            few_samples: samples.into_iter().filter_map(too_few).collect(),
+            few_samples,
             unstreamed_slo_attainment: ratio(
                 unstreamed_met as f64,
                 (unstreamed_met + unstreamed_missed) as f64,
             ),
             unstreamed_slo_met: unstreamed_met,
             unstreamed_slo_missed: unstreamed_missed,
-            failed_over: self.failed_over,
+            failed_over: sums.failed_over,
+            cost: sums.priced_cost().filter(|_| sums.unpriced == 0),
+            priced_cost: sums.priced_cost(),
+            unpriced_requests: sums.unpriced,
+            gpu_seconds: (sums.untimed == 0).then_some(sums.gpu_time.as_secs_f64()),
+            gpu_share: None,
             main_model: main_model.map(|(model, _)| model.clone()),
             is_confounded: false,
-            window: self.window,
-            ttft_ms: self.ttft.summary(),
-            tpot_ms: self.tpot.summary(),
-            itl_ms: self.itl.summary(),
-            e2e_ms: self.e2e.summary(),
+            window: sums.window,
+            ttft_ms,
+            tpot_ms,
+            itl_ms,
+            e2e_ms,
         }
     }
 }
 
-/// `None` stands for nothing observed, so it stays only until something is.
-fn combine<T: Copy>(so_far: &mut Option<T>, more: Option<T>, both: impl Fn(T, T) -> T) {
-    *so_far = so_far.iter().copied().chain(more).reduce(both);
-}
-
-fn spanning(a: (Duration, Duration), b: (Duration, Duration)) -> (Duration, Duration) {
-    (a.0.min(b.0), a.1.max(b.1))
-}
-
-fn ratio(amount: f64, per: f64) -> Option<f64> {
+pub(crate) fn ratio(amount: f64, per: f64) -> Option<f64> {
     (per > 0.0).then(|| amount / per)
 }

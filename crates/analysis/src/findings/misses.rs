@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tailwise_core::{Outcome, Record, Verdict};
+use tailwise_store::journal::Part;
 
 use super::Finding;
-use crate::failover::Part;
 use crate::present::percent;
 
 /// A cause is mentioned only if it accounts for at least this share of the SLO misses.

@@ -2,16 +2,41 @@
 
 use std::io::{self, Write};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::Row;
+use crate::{Report, Row};
+
+impl Report {
+    /// A line above the header would break readers, so what the report is of ends each row.
+    pub fn write_csv(&self, out: impl Write) -> io::Result<()> {
+        let [from, until] = self.scope.bounds();
+        let scope = json!({
+            "period_from": from,
+            "period_until": until,
+            "period_complete": self.missing.is_empty(),
+            "filters": self.scope.filters_text(),
+            "slo": self.scope.slo_text(),
+        });
+        let total = self.groups.is_empty().then_some(&self.total);
+        write(out, self.groups.iter().chain(total), &flatten(scope))
+    }
+}
 
 /// The columns are those of the first row. Other rows leave empty the columns that they lack.
 pub fn write_rows<'a>(out: impl Write, rows: impl Iterator<Item = &'a Row>) -> io::Result<()> {
+    write(out, rows, &[])
+}
+
+fn write<'a>(
+    out: impl Write,
+    rows: impl Iterator<Item = &'a Row>,
+    last_cells: &[(String, String)],
+) -> io::Result<()> {
     let mut writer = csv::Writer::from_writer(out);
     let mut columns: Option<Vec<String>> = None;
     for row in rows {
-        let cells = flatten(serde_json::to_value(row)?);
+        let mut cells = flatten(serde_json::to_value(row)?);
+        cells.extend_from_slice(last_cells);
         if columns.is_none() {
             writer.write_record(cells.iter().map(|(name, _)| name))?;
         }

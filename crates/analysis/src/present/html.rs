@@ -22,6 +22,7 @@ impl Page {
                 title { (title) }
                 style { (PreEscaped(include_str!("page.css"))) }
                 h1 { (title) }
+                (definitions(&self.front.facts))
                 @if !self.findings.is_empty() {
                     h2 { "Findings" }
                     ul.findings {
@@ -32,12 +33,23 @@ impl Page {
                         }
                     }
                 }
+                @for sheet in &self.front.sheets { (table(sheet)) }
                 (charts(&self.curves))
                 @for sheet in &self.sheets { (table(sheet)) }
                 @for note in &self.notes { p { (printable(note)) } }
+                @if !self.front.terms.is_empty() { h2 { "Terms" } }
+                (definitions(&self.front.terms))
             }
         };
         page.into_string() + "\n"
+    }
+}
+
+fn definitions(list: &[(&str, impl AsRef<str>)]) -> Markup {
+    html! {
+        @if !list.is_empty() {
+            dl { @for (term, text) in list { dt { (term) } dd { (printable(text.as_ref())) } } }
+        }
     }
 }
 

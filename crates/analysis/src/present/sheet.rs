@@ -13,9 +13,9 @@ pub struct Sheet {
 }
 
 /// A heading, and how to fill the cells under it.
-type Column = (&'static str, fn(&Row) -> String);
+pub(super) type Column = (&'static str, fn(&Row) -> String);
 
-const REQUESTS: &[Column] = &[
+pub(super) const REQUESTS: &[Column] = &[
     ("requests", |row| row.requests.to_string()),
     ("errors", |row| row.errors.to_string()),
     ("client\nerrors", |row| row.client_errors.to_string()),
@@ -27,7 +27,7 @@ const REQUESTS: &[Column] = &[
     ("SLO\nattainment", attainment),
 ];
 
-const TOKENS: &[Column] = &[
+pub(super) const TOKENS: &[Column] = &[
     ("prompt\ntokens", |row| marked(row, row.prompt_tokens.to_string())),
     ("output\ntokens", |row| marked(row, row.output_tokens.to_string())),
     ("cached\ntokens", |row| or_unobserved(row.cached_tokens)),
@@ -36,7 +36,7 @@ const TOKENS: &[Column] = &[
     ("preemptions", |row| or_unobserved(row.preemptions)),
 ];
 
-const THROUGHPUT: &[Column] = &[
+pub(super) const THROUGHPUT: &[Column] = &[
     ("output\ntok/s", |row| marked(row, figure(row.output_tokens_per_s))),
     ("at mean\nconcurrency", |row| figure(row.mean_concurrency)),
     ("tok/s\nper user", |row| marked(row, figure(row.per_user_tokens_per_s))),
@@ -88,7 +88,7 @@ pub(super) fn labels(curves: &[Curve]) -> Option<Sheet> {
     (!rows.is_empty()).then(|| Sheet { title: "Labels".into(), headings, name_columns: 2, rows })
 }
 
-fn sheet<'a>(
+pub(super) fn sheet<'a>(
     title: String,
     columns: &[Column],
     rows: impl Iterator<Item = &'a Row> + Clone,
@@ -108,7 +108,7 @@ fn sheet<'a>(
     Sheet { title, headings, name_columns, rows: rows.map(cells).collect() }
 }
 
-fn attainment(row: &Row) -> String {
+pub(super) fn attainment(row: &Row) -> String {
     let Some(percentile) = row.slo_percentile else { return UNOBSERVED.into() };
     let verdict = match row.slo_held {
         Some(true) => " holds",
@@ -125,11 +125,11 @@ fn share(met: u64, missed: u64) -> String {
     or_unobserved(hundredths.map(|share| format!("{}.{:02}%", share / 100, share % 100)))
 }
 
-fn or_unobserved(value: Option<impl ToString>) -> String {
+pub(super) fn or_unobserved(value: Option<impl ToString>) -> String {
     value.map_or(UNOBSERVED.into(), |value| value.to_string())
 }
 
-fn marked(row: &Row, figure: String) -> String {
+pub(super) fn marked(row: &Row, figure: String) -> String {
     if row.estimated_requests > 0 && figure != UNOBSERVED { format!("~{figure}") } else { figure }
 }
 

@@ -13,19 +13,23 @@ impl Page {
             |finding: &crate::Finding| wrap("- ", &finding.text) + &wrap("  ", &finding.evidence);
         let findings: String = self.findings.iter().map(finding).collect();
         let notes: String = self.notes.iter().map(|note| wrap("", note)).collect();
+        let fact = |(label, text): &(&str, String)| wrap(&format!("{label:<8} "), text);
+        let facts: String = self.front.facts.iter().map(fact).collect();
         let tables = self
             .sheets
             .iter()
+            .chain(&self.front.sheets)
             .map(|sheet| format!("{}\n{}\n", printable(&sheet.title), table(sheet)));
         let findings = (!findings.is_empty()).then(|| format!("Findings\n{findings}"));
         // What matters most comes last, where a terminal leaves it in view.
-        let parts: Vec<_> =
-            tables.chain([notes]).chain(findings).filter(|part| !part.is_empty()).collect();
-        parts.join("\n")
+        let parts = [facts].into_iter().chain(tables).chain([notes]).chain(findings);
+        parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
     }
 
     pub fn to_markdown(&self) -> String {
         let mut text = format!("# {}\n\n", literal(&self.title));
+        let definition = |term: &str, text: &str| format!("**{term}:** {}\n\n", literal(text));
+        text.extend(self.front.facts.iter().map(|(label, fact)| definition(label, fact)));
         for finding in &self.findings {
             text += &format!("- **{}** {}\n", literal(&finding.text), literal(&finding.evidence));
         }
@@ -35,7 +39,7 @@ impl Page {
                 cells.iter().map(|cell| literal(cell)).collect::<Vec<_>>().join(" | ")
             )
         };
-        for sheet in &self.sheets {
+        for sheet in self.front.sheets.iter().chain(&self.sheets) {
             let headings: Vec<_> =
                 sheet.headings.iter().map(|heading| heading.replace('\n', " ")).collect();
             let rule = "|---".repeat(sheet.name_columns)
@@ -44,6 +48,10 @@ impl Page {
             text.extend(sheet.rows.iter().map(|row| line(row)));
         }
         text.extend(self.notes.iter().map(|note| format!("\n{}\n", literal(note))));
+        if !self.front.terms.is_empty() {
+            text += "\n## Terms\n\n";
+            text.extend(self.front.terms.iter().map(|(term, meaning)| definition(term, meaning)));
+        }
         text
     }
 }

@@ -27,6 +27,8 @@ fn the_total_matches_arithmetic_done_on_paper() {
         "few_samples": ["ttft_ms", "tpot_ms", "itl_ms", "e2e_ms"],
         "unstreamed_slo_attainment": 1.0 / 3.0, "unstreamed_slo_met": 1, "unstreamed_slo_missed": 2,
         "failed_over": 0,
+        "cost": null, "priced_cost": null, "unpriced_requests": 4,
+        "gpu_seconds": null, "gpu_share": null,
     });
     let report = json!(Report::from_records(traffic(), &[]).unwrap());
     assert_eq!((&report["total"], &report["groups"]), (&expected, &json!([])));

@@ -16,6 +16,30 @@ fn the_manual_shows_what_is_printed() {
 }
 
 #[test]
+fn every_format_says_what_the_report_is_of_before_any_figure() {
+    let mut report = Report::from_records(traffic(), &[]).unwrap();
+    report.scope.filters.insert("tenant".into(), vec!["a".into(), "b".into()]);
+    let (page, mut csv) = (report.to_page(), Vec::new());
+    for text in [page.to_text(), page.to_markdown(), page.to_html()] {
+        let parts = [
+            "2026-01-01 00:00:00 to 2026-01-01 00:00:10 UTC",
+            "tenant a or b",
+            "within 2 s",
+            "40.00%",
+        ];
+        assert!(parts.map(|part| text.find(part).unwrap()).is_sorted(), "{text}");
+    }
+    let parts = ["SLO does not hold", "<h2>Backends", "<h2>Latency", "<dt>TTFT"];
+    assert!(parts.map(|part| page.to_html().find(part).unwrap()).is_sorted());
+    report.write_csv(&mut csv).unwrap();
+    let csv = String::from_utf8(csv).unwrap();
+    assert!(
+        csv.starts_with("requests,") && csv.contains(":10Z,true,tenant a or b,99% of"),
+        "{csv}"
+    );
+}
+
+#[test]
 fn names_cannot_steer_the_terminal() {
     let model = Some("a\x1b[2J\r\nb\u{202e}é".into());
     let table = table([Record { model, ..success() }], &[Key::Model]);
