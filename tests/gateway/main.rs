@@ -13,6 +13,7 @@ mod bodies;
 mod broken_streams;
 mod caps;
 mod ceiling;
+mod chargeback;
 mod check;
 mod commands;
 mod compression;

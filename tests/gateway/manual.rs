@@ -337,8 +337,9 @@ fn the_commands_that_are_not_run_are_listed() {
 }
 
 /// The pages that a test below follows.
-const FOLLOWED: [&str; 5] = [
+const FOLLOWED: [&str; 6] = [
     "how-to/capacity.md",
+    "how-to/chargeback.md",
     "how-to/experiments.md",
     "how-to/fleet.md",
     "how-to/operate.md",
@@ -425,6 +426,12 @@ fn the_how_to_for_tenants_caps_one() {
     let Reader { gateway, .. } = &Reader::follow("how-to/tenants.md");
     assert_eq!(gateway.metric("tenant_max_concurrency tenant=search"), 8.0);
     assert!(gateway.metric("tenant_requests_total tenant=search outcome=ok") > 0.0);
+}
+
+#[test]
+fn the_how_to_for_chargeback_gives_a_backend_its_cost() {
+    let Reader { gateway, .. } = &Reader::follow("how-to/chargeback.md");
+    assert_has(&gateway.admin_json("/api/backends").to_string(), r#""cost_per_hour":0.89"#);
 }
 
 #[test]
