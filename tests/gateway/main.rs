@@ -14,6 +14,7 @@ mod broken_streams;
 mod budgets;
 mod caps;
 mod ceiling;
+mod chargeback;
 mod check;
 mod commands;
 mod compression;

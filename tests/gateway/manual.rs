@@ -337,9 +337,10 @@ fn the_commands_that_are_not_run_are_listed() {
 }
 
 /// The pages that a test below follows.
-const FOLLOWED: [&str; 6] = [
+const FOLLOWED: [&str; 7] = [
     "how-to/budgets.md",
     "how-to/capacity.md",
+    "how-to/chargeback.md",
     "how-to/experiments.md",
     "how-to/fleet.md",
     "how-to/operate.md",
@@ -435,6 +436,12 @@ fn the_how_to_for_tenants_caps_one() {
 fn the_how_to_for_budgets_spends_of_one() {
     let Reader { gateway, .. } = &Reader::follow("how-to/budgets.md");
     assert!(gateway.metric("tenant_budget_used_ratio tenant=support kind=cost") > 0.0);
+}
+
+#[test]
+fn the_how_to_for_chargeback_gives_a_backend_its_cost() {
+    let Reader { gateway, .. } = &Reader::follow("how-to/chargeback.md");
+    assert_has(&gateway.admin_json("/api/backends").to_string(), r#""cost_per_hour":0.89"#);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod alias;
 mod budget;
 mod cluster;
+mod cost;
 mod discovery;
 mod edits;
 mod error;

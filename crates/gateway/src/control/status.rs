@@ -63,6 +63,7 @@ pub struct Backend {
     cause: Option<String>,
     #[schema(value_type = std::collections::BTreeMap<String, String>)]
     labels: Labels,
+    cost_per_hour: Option<f64>,
     /// Null until it has answered.
     engine: Option<&'static str>,
     version: Option<String>,
@@ -299,6 +300,7 @@ impl Status<'_> {
             since: unix_seconds(backend.server.condition.since(state as u8)),
             cause: state.cause(backend),
             labels: spec.labels.clone(),
+            cost_per_hour: spec.cost_per_hour,
             engine: facts.as_ref().map(|facts| facts.engine.as_str()),
             version: facts.as_ref().and_then(|facts| facts.version.clone()),
             slots: status.slots,
