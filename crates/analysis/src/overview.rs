@@ -4,13 +4,13 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
-use tailwise_store::journal::{Grain, Period, Reader, View};
+use tailwise_store::journal::{Grain, Period, Query, Reader, View};
 use utoipa::ToSchema;
 
 use crate::reading::{Item, Reading};
 use crate::selection::end;
 use crate::tally::Tally;
-use crate::{Error, Key, Report, Selection};
+use crate::{Error, Key, Report, Row, Selection};
 
 /// The overview is rebuilt every few seconds while the gateway serves, so its cost is capped. A
 /// window of several hours takes the rest from rollups.
@@ -27,6 +27,10 @@ pub struct Traffic {
     truncated: bool,
     #[serde(flatten)]
     report: Report,
+    /// By backend, the requests that arrived before the window and ended in it. They are in the
+    /// timeline but not in the report, whose rates they would spread over a longer time.
+    #[schema(value_type = Vec<Object>)]
+    began_earlier: Vec<Row>,
     timeline: Vec<Step>,
 }
 
@@ -68,11 +72,24 @@ impl Traffic {
             let steps = if matches!(item, Item::Record(_)) { STEPS } else { hours };
             timeline.get_or_insert_with(|| Timeline::new(now, window, steps)).add(item);
         })?;
+        let mut timeline = timeline.unwrap_or_else(|| Timeline::new(now, window, STEPS));
+        let since = selection.period.since;
+        let earlier = reader.records(Query {
+            period: Period { since: None, until: since },
+            ended_since: since,
+            newest: Some(MAX_RECORDS),
+            ..Query::default()
+        })?;
+        let earlier: Vec<_> = earlier.collect::<Result<_, _>>()?;
+        for record in &earlier {
+            timeline.at(end(record)).into_iter().for_each(|tally| tally.add(record));
+        }
         Ok(Self {
+            began_earlier: Report::from_records(&earlier, &[Key::Backend])?.groups,
             until: seconds(now),
             window_s: window.as_secs_f64(),
             truncated,
-            timeline: timeline.unwrap_or_else(|| Timeline::new(now, window, STEPS)).finish(),
+            timeline: timeline.finish(),
             report,
         })
     }

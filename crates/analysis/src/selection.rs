@@ -87,7 +87,13 @@ impl Selection {
     /// Shadow copies serve no user, so they are read only when a filter names an arm.
     pub(crate) fn query(&self, prefix_hashes: bool) -> Query {
         let shadows = self.filters_by(|key| key == Key::Arm);
-        Query { period: self.period, prefix_hashes, shadows, newest: self.newest, seqs: None }
+        Query {
+            period: self.period,
+            prefix_hashes,
+            shadows,
+            newest: self.newest,
+            ..Query::default()
+        }
     }
 
     pub(crate) fn readers(&self) -> Result<Vec<Reader>, Error> {

@@ -38,6 +38,8 @@ pub struct Query {
     pub newest: Option<u32>,
     /// Only among the rows from one `seq` to another.
     pub seqs: Option<(i64, i64)>,
+    /// Only requests that ended then or later.
+    pub ended_since: Option<SystemTime>,
 }
 
 /// How far a journal has been read. The default is its start.

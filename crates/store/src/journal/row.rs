@@ -49,12 +49,19 @@ pub fn from_unix_micros(micros: i64) -> SystemTime {
 
 /// Picks the rows of a query. [`parameters`] fills it in, after the first and the last `seq`.
 pub const FILTER: &str = "arrived_at_us >= ?3 AND arrived_at_us < ?4 \
-    AND (?5 OR role IS NOT 'shadow')";
+    AND (?5 OR role IS NOT 'shadow') AND (?6 IS NULL OR arrived_at_us + e2e_us >= ?6)";
 
 pub fn parameters(query: Query, first: i64, last: i64) -> impl Params {
     let Period { since, until } = query.period;
     let since = since.map_or(i64::MIN, unix_micros);
-    (first, last, since, until.map_or(i64::MAX, unix_micros), query.shadows)
+    (
+        first,
+        last,
+        since,
+        until.map_or(i64::MAX, unix_micros),
+        query.shadows,
+        query.ended_since.map(unix_micros),
+    )
 }
 
 pub struct Encoder {
