@@ -80,3 +80,18 @@ fn capacity_is_what_a_backend_has_served_inside_the_slo_and_only_while_it_is_in_
     gateway.call_admin(&Request::post("/api/backends/a/drain", ""));
     assert_eq!(summary(model()), json!([null, false]));
 }
+
+#[test]
+fn a_request_that_took_longer_than_the_window_does_not_drop_out_of_it() {
+    let mocks = Mock::fleet(["a"]);
+    let sandbox = Sandbox::with_records(&mocks, 2);
+    // Both began 20 minutes ago, and the second ended just now.
+    sandbox.sql(
+        "UPDATE requests SET arrived_at_us = arrived_at_us - 1200000000, verdict = 'missed',
+             e2e_us = iif(seq = 2, 1200000000, 1000)",
+    );
+    let overview = sandbox.serve(&mocks, "").admin_json("/api/overview?window=5m");
+    let steps = overview["timeline"].as_array().unwrap().iter();
+    assert_eq!(steps.map(|step| step["slo_missed"].as_u64().unwrap()).sum::<u64>(), 1);
+    assert_eq!(overview["began_earlier"][0]["slo_missed"], 1);
+}

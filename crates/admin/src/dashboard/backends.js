@@ -38,8 +38,8 @@ function drainAction(backend, backends) {
 
 function backendsTable(backends, overview, hasActions) {
   if (!backends.length) return empty("Every backend has been removed. Add one with ", code("tailwise admin add"), ".");
-  const groups = new Map(overview?.groups.map((row) => [row.backend, row]));
-  const served = (value) => (backend) => (groups.has(backend.name) ? value(groups.get(backend.name)) : NONE);
+  const rows = new Map(backends.map(({ name }) => [name, rowOf(name, overview)]));
+  const served = (value) => (backend) => (rows.get(backend.name) ? value(rows.get(backend.name)) : NONE);
   const notes = (it) => [
     it.state !== "up" && small(`since ${clock(it.since)}`, it.cause),
     it.findings.length > 0 && html("small", { class: "warn" }, it.findings.map(({ kind }) => spaced(kind)).join(", ")),
@@ -99,8 +99,8 @@ function backendFacts(backend) {
 }
 
 function backendView(route) {
-  const served = ({ groups }) => {
-    const row = groups.find((it) => it.backend === route.name);
+  const served = (overview) => {
+    const row = rowOf(route.name, overview);
     return row ? periodTiles(row) : empty("It has served no request in this period.");
   };
   const events = card("events", "What has happened to it?", null, eventList({ backend: route.name }));

@@ -11,6 +11,23 @@ const TENANT_CAUSES = ["tenant_cap", "upload", "long_reply"];
 const periodOf = ({ query }) => (Object.hasOwn(PERIODS, query.window ?? "") ? query.window : "5m");
 const overviewPath = (route) => `overview?window=${periodOf(route)}`;
 
+// A request that took longer than the period still counts towards the SLO.
+function withEarlier(row, earlier) {
+  if (!earlier.length) return row;
+  const sum = (name) => [row, ...earlier].reduce((all, it) => all + it[name], 0);
+  const sums = Object.fromEntries(["requests", "errors", "rejected", "slo_met", "slo_missed"].map((name) => [name, sum(name)]));
+  const judged = sums.slo_met + sums.slo_missed;
+  if (!judged || (row.slo_held === null && row.slo_unjudged_cancelled)) return { ...row, ...sums };
+  const [share, target] = [sums.slo_met / judged, Math.max(...[row, ...earlier].map((it) => it.slo_percentile))];
+  return { ...row, ...sums, slo_attainment: share, slo_held: share * 100 >= target - 1e-9 };
+}
+
+// With only such requests, it has their latencies and rates too.
+function rowOf(backend, overview) {
+  const [row, ...earlier] = overview ? [...overview.groups, ...overview.began_earlier].filter((it) => it.backend === backend) : [];
+  return row && withEarlier(row, earlier);
+}
+
 function periodChoice(route) {
   const onchange = (event) => go(withQuery(route.path, { window: event.target.value }));
   return html("label", { class: "period" }, "Last ", choice("window", PERIODS, periodOf(route), onchange));
@@ -99,7 +116,8 @@ function periodTiles(total) {
 }
 
 function periodFigures(overview) {
-  const { timeline, total, window_s: seconds, truncated, findings } = overview;
+  const { timeline, window_s: seconds, truncated, findings } = overview;
+  const total = withEarlier(overview.total, overview.began_earlier);
   if (!total.requests) return empty("No request has ended in this period. Point an OpenAI client at the gateway, and this fills in.");
   const step = seconds / timeline.length;
   const each = { 60: "minute", 3600: "hour" }[step] ?? span(step);
