@@ -73,7 +73,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     })
 }
 
-/// The gateway is told the engines' addresses and nothing else about them.
+/// The gateway is told the engines' addresses and cards, and nothing of their speed.
 async fn start_fleet(flags: &Flags) -> anyhow::Result<(Vec<Emulator>, Config)> {
     let profiles = Profile::fleet("mixed")?;
     let (mut engines, mut text) = (Vec::new(), include_str!("demo.toml").to_owned());
@@ -82,9 +82,10 @@ async fn start_fleet(flags: &Flags) -> anyhow::Result<(Vec<Emulator>, Config)> {
             Emulator::start((Ipv4Addr::LOCALHOST, 0).into(), Options::new(profile)).await?;
         // The journal may outlive the demo, so its records are labelled as emulated.
         text += &format!(
-            "[backends.emulated-{}]\nurl = \"http://{}\"\n",
+            "[backends.emulated-{}]\nurl = \"http://{}\"\nlabels.gpu = \"{}\"\n",
             profile.name,
-            engine.address()
+            engine.address(),
+            profile.name.rsplit('-').next().unwrap_or_default()
         );
         engines.push(engine);
     }

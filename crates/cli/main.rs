@@ -74,10 +74,11 @@ fn exit_with_usage(mut error: clap::Error) -> ! {
 fn main() -> ExitCode {
     let command = Command::try_parse().unwrap_or_else(|error| exit_with_usage(error));
     let log = tailwise_gateway::log::install();
+    let mut status = ExitCode::SUCCESS;
     let result = match command {
         Command::Demo(args) => demo::run(args),
         Command::Serve(args) => serve::run(*args),
-        Command::Check(args) => check::run(args),
+        Command::Check(args) => check::run(args).map(|code| status = code),
         Command::Admin(args) => admin::run(args),
         Command::Report(args) => report::run(args),
         Command::Export(args) => export::run(args),
@@ -90,7 +91,7 @@ fn main() -> ExitCode {
     };
     drop(log);
     match result {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => status,
         Err(error) => {
             let _ = writeln!(std::io::stderr(), "error: {error:#}");
             ExitCode::FAILURE

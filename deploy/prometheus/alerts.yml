@@ -65,6 +65,13 @@ groups:
         annotations:
           summary: "{{ $labels.backend }} is much slower than usual for {{ $labels.model }}."
           description: Look for a throttled or shared GPU, or a model that has spilled to RAM.
+      - alert: TailwiseBackendOffGpu
+        expr: max by (namespace, job, backend) (tailwise_backend_finding{kind=~"spilled_to_ram|no_gpu"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} holds some or all of a model in RAM."
+          description: Run `tailwise check` to see what to change.
       # A drained backend is down on purpose.
       - alert: TailwiseBackendHanging
         expr: sum by (namespace, job, backend) (increase(tailwise_overdue_attempts_total[5m])) > 0

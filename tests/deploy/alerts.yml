@@ -94,6 +94,22 @@ tests:
               summary: big is much slower than usual for m.
               description: Look for a throttled or shared GPU, or a model that has spilled to RAM.
 
+  - name: one backend stays spilled, one recovers, and one has a fault that does not change
+    interval: 1m
+    input_series:
+      - {series: 'tailwise_backend_finding{backend="desk", kind="spilled_to_ram"}', values: 1x15}
+      - {series: 'tailwise_backend_finding{backend="mended", kind="no_gpu"}', values: 1x5 0x9}
+      - {series: 'tailwise_backend_finding{backend="small", kind="one_at_a_time"}', values: 1x15}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: TailwiseBackendOffGpu}
+      - eval_time: 15m
+        alertname: TailwiseBackendOffGpu
+        exp_alerts:
+          - exp_labels: {severity: warning, backend: desk}
+            exp_annotations:
+              summary: desk holds some or all of a model in RAM.
+              description: Run `tailwise check` to see what to change.
+
   - name: one backend dies, one is drained and stopped, and then the last is drained
     interval: 1m
     input_series:

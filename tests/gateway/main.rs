@@ -19,6 +19,7 @@ mod compression;
 mod config;
 mod connections;
 mod damage;
+mod diagnosis;
 mod disconnects;
 mod discovery;
 mod eligibility;

@@ -2,6 +2,7 @@
 
 mod connection;
 mod embeddings;
+mod native;
 mod routes;
 mod stream;
 

@@ -2,6 +2,7 @@
 
 mod arms;
 mod catalog;
+pub(crate) mod diagnosis;
 mod learnt;
 mod probe;
 mod route;

@@ -14,7 +14,7 @@ use hyper::body::Incoming;
 use tailwise_core::Endpoint;
 use tokio::sync::Notify;
 
-use super::{SharedState, embeddings, stream};
+use super::{SharedState, embeddings, native, stream};
 use crate::api::{Api, Completions, Messages, Responses};
 use crate::call::{self, Call};
 use crate::face::{Page, json_page, page};
@@ -69,7 +69,13 @@ async fn route(
             face.serves_embeddings()?;
             return embeddings::answer(shared, &call).await.map(boxed);
         }
-        _ => return face.post_native(path, &body).map(boxed),
+        _ => {
+            let Some((call, reply)) = face.native_chat(path, &body)? else {
+                return face.post_native(path, &body).map(boxed);
+            };
+            let (job, done) = native::generate(shared, &head, &call).await?;
+            return Ok(boxed(json_page(StatusCode::OK, &reply(&job, &done))));
+        }
     };
     let call = match api.read(face, &body) {
         Ok(call) => call,

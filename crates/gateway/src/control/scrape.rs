@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use metrics::{Label, counter, gauge};
 use tailwise_core::Outcome;
+use tailwise_diagnosis::Fault;
 use tailwise_scheduler::Health;
 
 use crate::fleet::Route;
@@ -145,6 +146,11 @@ fn report_backend(proxy: &Proxy, backend: &Backend, routes: &[Arc<Route>]) {
                     .set(value);
             }
         }
+    }
+    for kind in Fault::kinds() {
+        let is_found = backend.server.findings.lock().iter().any(|finding| finding.kind == kind);
+        gauge!("tailwise_backend_finding", "backend" => backend.name.clone(), "kind" => kind)
+            .set(f64::from(is_found));
     }
     if let Some(facts) = &*backend.server.facts.read() {
         let (engine, version) = (facts.engine.as_str(), facts.version.clone().unwrap_or_default());

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use serde::Serialize;
 use tailwise_config::Auth;
 use tailwise_core::{Labels, Outcome};
+use tailwise_diagnosis::Finding;
 use tailwise_scheduler::{BackendStatus, Health, Learnt};
 use utoipa::ToSchema;
 
@@ -70,6 +71,8 @@ pub struct Backend {
     /// While it warms up, how many requests it gets at once.
     warm_up_allowance: Option<u32>,
     models: Vec<Model>,
+    /// What is wrong with its engine, each with what to change.
+    findings: Vec<Finding>,
 }
 
 /// Where a backend was added.
@@ -286,6 +289,7 @@ impl Status<'_> {
             kv_usage: load.and_then(|load| load.kv_usage),
             warm_up_allowance: status.warm_up_allowance,
             models: served.map(model).collect(),
+            findings: backend.server.findings.lock().clone(),
         }
     }
 

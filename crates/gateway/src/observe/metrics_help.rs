@@ -92,6 +92,7 @@ pub(super) fn describe() {
     );
     describe_gauge!("tailwise_backend_cache_tokens", "The learnt size of the prefix cache.");
     describe_gauge!("tailwise_backend_slowdown_ratio", "Recent times over the usual ones.");
+    describe_gauge!("tailwise_backend_finding", "1 while the backend has this kind of fault.");
     describe_gauge!("tailwise_backend_slowed", "1 while the backend is much slower than usual.");
     describe_gauge!("tailwise_backend_info", "The backend's engine and version.");
     describe_gauge!("tailwise_backend_draining", "1 while the backend gets no new requests.");

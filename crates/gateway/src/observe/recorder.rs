@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tailwise_core::{Record, Role};
+use tailwise_diagnosis::Recent;
 use tailwise_store::journal::Journal;
 
 use super::Metrics;
@@ -16,12 +17,13 @@ const FLUSH_PERIOD: Duration = Duration::from_millis(100);
 pub(crate) struct Recorder {
     pub journal: Journal,
     pub(super) metrics: Metrics,
+    pub recent: Mutex<Recent>,
     batch: Mutex<Vec<Record>>,
 }
 
 impl Recorder {
     pub(super) fn new(journal: Journal) -> Self {
-        Self { journal, metrics: Metrics::new(), batch: Mutex::default() }
+        Self { journal, metrics: Metrics::new(), recent: Mutex::default(), batch: Mutex::default() }
     }
 
     pub(super) fn add(&self, record: Record) {
@@ -49,6 +51,7 @@ impl Recorder {
             if !record.has_role(Role::Shadow) {
                 self.metrics.observe(&record);
             }
+            self.recent.lock().add(&record);
             self.journal.append(record);
         }
     }

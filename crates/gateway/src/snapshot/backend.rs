@@ -9,6 +9,7 @@ use http::HeaderValue;
 use parking_lot::{Mutex, RwLock};
 use tailwise_config::{BackendUrl, Config};
 use tailwise_core::{EngineKind, EngineState, Labels};
+use tailwise_diagnosis::Finding;
 use tailwise_engines::client::{Client, Prober};
 use tailwise_engines::{Facts, Load, is_shared_pool_overflow};
 use tailwise_protocol::EngineError;
@@ -43,6 +44,8 @@ pub(crate) struct Server {
     pub load: Mutex<Option<Load>>,
     /// Those that the engine has reported and no record has yet.
     pub preemptions: AtomicU32,
+    /// What is wrong with it, as of the last diagnosis.
+    pub findings: Mutex<Vec<Finding>>,
     /// Traffic has shown that its slots share one KV pool.
     pub has_overflowed: AtomicBool,
     /// Each model's context, as read just after the gateway had the model loaded.

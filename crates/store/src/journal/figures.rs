@@ -15,6 +15,8 @@ const ROWS_PER_READ: i64 = 512;
 const MAX_THREADS: usize = 3;
 const SELECT: &str = "SELECT seq, arrived_at_us, tenant, model, backend, engine, labels, arm, \
     endpoint, streamed, outcome, status, resumes, failed_backend, failed_engine, failed_for_us, \
+    concurrency, predicted_prompt_tokens, predicted_cached_tokens, predicted_ttft_us, slots, \
+    running, on_gpu, prefix_cache, weights, \
     tenant_queued_us, dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
     prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, \
     deadline_tokens, kv_usage, preemptions, slo_ttft_us, slo_ttft_per_1k_tokens_us, slo_tpot_us, \
@@ -139,6 +141,13 @@ impl Shared {
         record.status = cells.next()?;
         record.resumes = cells.next()?;
         record.failover = cells.failover()?;
+        record.concurrency = cells.next()?;
+        record.prediction = cells.prediction()?;
+        record.engine_state.slots = cells.next()?;
+        record.engine_state.running = cells.next()?;
+        record.engine_state.on_gpu = cells.next()?;
+        record.engine_state.prefix_cache = cells.next()?;
+        record.engine_state.weights = cells.next::<Option<i64>>()?.map(i64::cast_unsigned);
         record.tenant_queued = cells.next::<Micros>()?.0;
         record.dispatched_after = cells.optional_duration()?;
         record.ttft = cells.optional_duration()?;
