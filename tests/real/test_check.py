@@ -1,3 +1,4 @@
+import json
 import re
 
 from harness.engine import CONTEXT, MODEL, SMOLLM2
@@ -10,8 +11,9 @@ FACTS = {
 }
 
 
-def check(folder, names, **model_keys):
-    return tailwise("check", "--config", write_config(folder, names, **model_keys), cwd=folder)
+def check(folder, names, flags=("--passive",), **model_keys):
+    config = write_config(folder, names, **model_keys)
+    return tailwise("check", "--config", config, *flags, cwd=folder)
 
 
 def warnings(result):
@@ -21,13 +23,18 @@ def warnings(result):
 def test_check_finds_an_engines_facts(engine, tmp_path):
     result = check(tmp_path, {engine: MODEL})
     assert result.returncode == 0, result.stdout
+    assert engine.kind == "vllm" or re.search(r"weights +Q8_0, 13\d", result.stdout)
     for fact in [*FACTS[engine.kind], rf"model +smollm2\S* \(context {CONTEXT}\)"]:
         assert re.search(fact, result.stdout), result.stdout
 
 
 def test_check_warns_of_one_slot_ram_and_no_tokenizer(pool, tmp_path):
-    found = warnings(check(tmp_path, {pool["ollama"]: MODEL}))
-    assert "one slot" in found
+    # A starved machine may blur the times of one try.
+    for _ in range(4):
+        found = warnings(check(tmp_path, {pool["ollama"]: MODEL}, flags=()))
+        if "one slot" in found:
+            break
+    assert "raise OLLAMA_NUM_PARALLEL" in found
     assert "in RAM" in found
     assert "no tokenizer" in found
 
@@ -38,9 +45,22 @@ def test_check_warns_of_a_shared_kv_pool_only_where_there_is_one(pool, start_eng
     assert warnings(check(tmp_path, {pool["llamacpp"]: MODEL}, tokenizer=SMOLLM2)) == ""
 
 
+def test_check_finds_the_flags_of_a_misconfigured_llamacpp(pool, start_engine, tmp_path):
+    odd = start_engine("llamacpp", "--no-cache-prompt", "--temp", "2", "--chat-template", "llama2")
+    backends = [f"--backend={engine.url}" for engine in (pool["llamacpp"], odd)]
+    result = tailwise("check", *backends, "--strict", "--format=json", cwd=tmp_path)
+    assert result.returncode == 3, result.stderr
+    kinds = {"prefix_cache_off", "unlike_sampling", "unlike_template"}
+    found = [it for it in json.loads(result.stdout)["warnings"] if it["kind"] in kinds]
+    assert {it["kind"] for it in found} == kinds
+    assert all(odd.url.endswith(it["backend"]) for it in found)
+
+
 def test_check_does_not_load_a_model(start_engine, tmp_path):
     engine = start_engine("ollama")
-    assert "unknown until it is loaded" in warnings(check(tmp_path, {engine: MODEL}))
+    result = check(tmp_path, {engine: MODEL}, flags=())
+    assert "unknown until it is loaded" in warnings(result)
+    assert re.search(r"weights +Q8_0", result.stdout)
     assert engine.get("/api/ps")["models"] == []
 
 

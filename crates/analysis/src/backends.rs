@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use tailwise_diagnosis::Recent;
+
 use crate::failover::Part;
-use crate::findings::{Drift, Finding};
+use crate::findings::{Drift, Finding, faults};
 use crate::sweep::{Levels, Sweep, band};
 use crate::tally::Tally;
 use crate::{Curve, Error, Key, Report, Row};
 
-const LEAST_WAITERS: u64 = 10;
 /// A concurrency level counts only if its running requests were replaced this many times. Fewer
 /// means one burst, or a pile-up behind a hung backend, and neither shows what it can sustain.
 const LEAST_TURNOVERS: f64 = 3.0;
@@ -20,47 +21,46 @@ const MOST_ERROR_RATE: f64 = 0.1;
 const LIKE_LENGTHS: f64 = 2.0;
 
 #[derive(Default)]
-pub(crate) struct Backends(BTreeMap<Arc<str>, Backend>);
+pub(crate) struct Backends {
+    by_name: BTreeMap<Arc<str>, Backend>,
+    recent: Recent,
+}
 
 struct Backend {
     sweep: Sweep,
     drift: Drift,
-    /// Requests that waited for a backend for over half as long as they then ran.
-    waiters: u64,
 }
 
 impl Backends {
     pub fn add(&mut self, mut part: Part) -> Result<(), Error> {
-        if let Part::Last(record) = &mut part
-            && !record.tenant_queued.is_zero()
-        {
+        if let Part::Last(record) = &mut part {
+            self.recent.add(record);
             // A wait behind a tenant's cap is not the backend's doing.
-            record.leave_out_wait(record.tenant_queued);
+            if !record.tenant_queued.is_zero() {
+                record.leave_out_wait(record.tenant_queued);
+            }
         }
         let record = part.record();
-        let Some((name, held)) = record.backend.as_ref().zip(record.dispatched_after) else {
+        let Some(name) = record.backend.as_ref().filter(|_| record.dispatched_after.is_some())
+        else {
             return Ok(());
         };
-        let is_full = self.0.len() >= Report::MAX_GROUPS;
-        let backend = match self.0.get_mut(name) {
+        let is_full = self.by_name.len() >= Report::MAX_GROUPS;
+        let backend = match self.by_name.get_mut(name) {
             Some(backend) => backend,
             None if is_full => return Err(Error::TooManyGroups),
-            None => self.0.entry(name.clone()).or_insert(Backend {
-                sweep: Sweep::new(Levels::Banded),
-                drift: Drift::default(),
-                waiters: 0,
-            }),
+            None => self
+                .by_name
+                .entry(name.clone())
+                .or_insert(Backend { sweep: Sweep::new(Levels::Banded), drift: Drift::default() }),
         };
-        let has_waited =
-            matches!(part, Part::Last(_)) && held > record.e2e.saturating_sub(held) / 2;
-        backend.waiters += u64::from(has_waited);
         backend.sweep.add(part, |record, level| backend.drift.add(record, band(level)));
         Ok(())
     }
 
     pub fn finish(self) -> (Vec<Curve>, Vec<Finding>) {
         let (mut curves, mut findings) = (Vec::new(), Vec::new());
-        for (name, Backend { sweep, mut drift, waiters }) in self.0 {
+        for (name, Backend { sweep, mut drift }) in self.by_name {
             let keys = || vec![(Key::Backend, Some(name.to_string()))];
             let (mut total, mut points) = (Tally::bounded(), Vec::new());
             for (_, mut cell) in sweep.finish(|record, level| drift.add(record, band(level))) {
@@ -75,9 +75,10 @@ impl Backends {
             }
             let curve = Curve::new(name.to_string(), total, points);
             findings.extend((is_mixed && curve.points.len() > 1).then(|| mixed_models(&name)));
-            findings.extend(held_to_one(&curve, waiters).into_iter().chain(drift.finding(&name)));
+            findings.extend(drift.finding(&name));
             curves.push(curve);
         }
+        findings.extend(faults(&self.recent, &curves));
         (curves, findings)
     }
 }
@@ -102,20 +103,4 @@ fn mixed_models(backend: &str) -> Finding {
         text: format!("{backend} served several models, so its curve cannot show its capacity."),
         evidence: "Each has a speed of its own. Add --model NAME for the curve of one.".into(),
     }
-}
-
-/// The gateway sends a backend with one slot one request, so its curve cannot show the plateau.
-fn held_to_one(curve: &Curve, waiters: u64) -> Option<Finding> {
-    let alone = curve.points.first().filter(|point| point.concurrency() < 1.5)?;
-    let (backend, all) = (&curve.backend, curve.total.requests);
-    let is_so = alone.requests * 10 >= all * 9 && waiters >= LEAST_WAITERS.max(all / 5);
-    (is_so && curve.plateau_at.is_none()).then(|| Finding {
-        kind: "one_at_a_time",
-        text: format!("{backend} serves one request at a time."),
-        evidence: format!(
-            "{} of its {all} requests ran alone, although {waiters} had waited at the gateway for \
-             over half as long as they then ran.",
-            alone.requests
-        ),
-    })
 }

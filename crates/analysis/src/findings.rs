@@ -1,6 +1,7 @@
 //! What the figures say, in plain words, each with its evidence.
 
 mod drift;
+mod faults;
 mod misses;
 mod shape;
 
@@ -9,6 +10,7 @@ pub use tailwise_diagnosis::Finding;
 use crate::present::{figure, percent};
 use crate::{Crossing, Curve, Row};
 pub(crate) use drift::Drift;
+pub(crate) use faults::faults;
 pub(crate) use misses::Misses;
 
 const NOTABLE_ERROR_RATE: f64 = 0.01;
@@ -21,7 +23,7 @@ pub(crate) fn of_curves(curves: &[Curve], crossings: &[Crossing], had_queue: boo
         // A request that waited and then ran alone does not show that its backend is too slow.
         let slo_limit =
             shape::slo_limit(curve).filter(|_| !had_queue || curve.last_inside_slo().is_some());
-        [shape::plateau(curve), slo_limit, errors(curve), preemptions(curve)]
+        [shape::plateau(curve), slo_limit, errors(curve)]
     });
     of_each
         .chain(crossings.iter().map(|crossing| shape::crossing(crossing, curves)))
@@ -77,21 +79,6 @@ fn errors(Curve { backend, total, .. }: &Curve) -> Option<Finding> {
         evidence: format!(
             "Of {all}, {} ended in an error and {} went on to another backend.",
             total.errors, total.failed_over
-        ),
-    })
-}
-
-fn preemptions(Curve { backend, total, .. }: &Curve) -> Option<Finding> {
-    let count = total.preemptions.filter(|count| *count > 0)?;
-    let peak =
-        total.kv_usage_peak.map(|peak| format!(", and its KV use reached {}", percent(peak)));
-    Some(Finding {
-        kind: "preemptions",
-        text: format!("{backend} runs out of KV memory."),
-        evidence: format!(
-            "It preempted {count} times in {} requests{}.",
-            total.requests,
-            peak.unwrap_or_default()
         ),
     })
 }

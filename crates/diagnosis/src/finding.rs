@@ -30,6 +30,19 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// Every value of [`Self::kind`].
+    pub fn kinds() -> impl Iterator<Item = &'static str> {
+        let own = [
+            Self::OneSlot,
+            Self::SpilledToRam,
+            Self::NoGpu,
+            Self::PrefixCacheOff,
+            Self::Preemptions,
+        ];
+        let relative = [Self::SlowerThan, Self::TemplateUnlike, Self::SamplingUnlike];
+        own.into_iter().chain(relative.map(|fault| fault(Arc::default()))).map(|it| it.kind())
+    }
+
     pub fn kind(&self) -> &'static str {
         match self {
             Self::OneSlot => "one_at_a_time",
@@ -78,7 +91,7 @@ impl Fault {
             Self::OneSlot => {
                 let setting = match engine {
                     Ollama => "OLLAMA_NUM_PARALLEL",
-                    LlamaCpp => "-np, with -c in proportion",
+                    LlamaCpp => "-np and -c",
                     Vllm => "--max-num-seqs",
                     Sglang => "--max-running-requests",
                     LmDeploy => "--max-batch-size",
@@ -87,7 +100,7 @@ impl Fault {
                     LmStudio => "Max Concurrent Predictions",
                     _ => "the engine's parallelism",
                 };
-                format!("raise {setting}, and the backend's slots if that is set")
+                format!("raise {setting}, and set the backend's slots to match")
             }
             Self::SpilledToRam => {
                 "lower OLLAMA_CONTEXT_LENGTH or OLLAMA_NUM_PARALLEL, or use smaller weights".into()

@@ -12,6 +12,8 @@ mod subject;
 mod twins;
 mod unlike;
 
+use tailwise_core::EngineKind;
+
 pub use finding::{Fault, Finding};
 pub use memory::Preemptions;
 pub use recent::Recent;
@@ -31,7 +33,9 @@ pub fn diagnose(subjects: &[Subject]) -> Vec<Vec<Finding>> {
         let word = |(fault, evidence): (Fault, _)| {
             fault.finding(&subject.backend, subject.engine, evidence)
         };
-        faults.into_iter().flatten().map(word).collect()
+        // A provider's machines are not the operator's to change.
+        let is_own = subject.engine != EngineKind::Hosted;
+        faults.into_iter().flatten().filter(|_| is_own).map(word).collect()
     };
     subjects.iter().zip(twins::slower(subjects)).map(judge).collect()
 }

@@ -13,12 +13,15 @@ const PREFILL_TOKENS_PER_STEP: f64 = 256.0;
 const LEAST_SERIAL_PAIRS: usize = 3;
 /// With two slots, every other pair overlaps.
 const SERIAL_PAIRS_PER_OVERLAP: usize = 4;
+const SERIAL_PAIRS_PER_OTHER: usize = 3;
 const LEAST_WAITERS: usize = 10;
 
 /// Of the streams that began one after another, those pairs that show how many slots there are.
 #[derive(Default)]
 struct Pairs {
     overlapping: usize,
+    /// They shared a little time, by jitter or because prompts stalled both for the rest of it.
+    unclear: usize,
     /// The second could have begun, and did so only when the first had ended.
     serial: usize,
 }
@@ -38,7 +41,7 @@ pub(crate) fn one_slot(subject: &Subject) -> Found {
             "In {} of {} pairs of requests that it had at once, one reply began only when the \
              other had ended{}.",
             pairs.serial,
-            pairs.serial + pairs.overlapping,
+            pairs.serial + pairs.overlapping + pairs.unclear,
             slots
                 .map(|slots| format!(", although its slots are set to {slots}"))
                 .unwrap_or_default()
@@ -63,6 +66,8 @@ impl Pairs {
             let steps = STEPS_TO_START + f64::from(request.prompt_tokens) / PREFILL_TOKENS_PER_STEP;
             if shared > OVERLAP * first.span().min(second.span()) {
                 pairs.overlapping += 1;
+            } else if shared > 0.0 {
+                pairs.unclear += 1;
             } else if waited > steps * first.tpot() {
                 pairs.serial += 1;
             }
@@ -74,7 +79,9 @@ impl Pairs {
         if self.overlapping * SERIAL_PAIRS_PER_OVERLAP > self.serial {
             Some(true)
         } else {
-            (self.serial >= LEAST_SERIAL_PAIRS).then_some(false)
+            let others = self.overlapping + self.unclear;
+            (self.serial >= LEAST_SERIAL_PAIRS.max(others * SERIAL_PAIRS_PER_OTHER))
+                .then_some(false)
         }
     }
 }

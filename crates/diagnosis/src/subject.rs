@@ -113,8 +113,18 @@ pub(crate) struct Occupancy {
 
 impl Occupancy {
     pub fn of<'a>(requests: impl Iterator<Item = &'a Observation>) -> Self {
-        let mut changes: Vec<_> =
-            requests.flat_map(|request| [(request.sent, 1.0), (request.ended, -1.0)]).collect();
+        Self::of_spans(requests.map(|request| (request.sent, request.ended)))
+    }
+
+    /// Counts a request only until its first token, or throughout if that was not seen.
+    pub fn of_prefills<'a>(requests: impl Iterator<Item = &'a Observation>) -> Self {
+        let first_token =
+            |it: &Observation| it.stream.map_or(it.ended, |stream| stream.first_token);
+        Self::of_spans(requests.map(|request| (request.sent, first_token(request))))
+    }
+
+    fn of_spans(spans: impl Iterator<Item = (f64, f64)>) -> Self {
+        let mut changes: Vec<_> = spans.flat_map(|(from, to)| [(from, 1.0), (to, -1.0)]).collect();
         changes.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
         let step = |(then, area, running): &mut (f64, f64, f64), (time, change): (f64, f64)| {
             *area += *running * (time - *then);
@@ -126,10 +136,14 @@ impl Occupancy {
 
     /// The mean between two times, rounded, and at least 1.
     pub fn level(&self, from: f64, to: f64) -> u32 {
+        (self.mean(from, to).round() as u32).max(1)
+    }
+
+    pub fn mean(&self, from: f64, to: f64) -> f64 {
         let area_at = |time: f64| {
             let passed = &self.steps[..self.steps.partition_point(|step| step.0 <= time)];
             passed.last().map_or(0.0, |(then, area, running)| area + running * (time - then))
         };
-        (((area_at(to) - area_at(from)) / (to - from)).round() as u32).max(1)
+        (area_at(to) - area_at(from)) / (to - from)
     }
 }

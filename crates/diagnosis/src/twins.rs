@@ -14,6 +14,9 @@ const LEAST_DIFFERENCE: f64 = 0.002;
 const LEAST_STREAMS: usize = 5;
 /// Under more load, healthy engines differ by how they batch.
 const MAX_CONCURRENCY: u32 = 4;
+/// Other requests' prompts stall a stream. One that shared more of its time with them is not held
+/// against its backend.
+const MAX_PREFILL_SHARE: f64 = 0.1;
 /// Any other label may describe hardware, so twins must agree on it.
 const NOT_HARDWARE: [&str; 10] =
     ["driver", "engine", "env", "host", "owner", "rack", "region", "team", "version", "zone"];
@@ -44,7 +47,8 @@ pub(crate) fn slower(subjects: &[Subject]) -> Vec<Found> {
             return Speeds::default();
         }
         let on_backend = subjects.iter().filter(|other| other.backend == subject.backend);
-        Speeds::of(subject, &Occupancy::of(on_backend.flat_map(|other| &other.requests)))
+        let requests = on_backend.flat_map(|other| &other.requests);
+        Speeds::of(subject, &Occupancy::of(requests.clone()), &Occupancy::of_prefills(requests))
     };
     let speeds: Vec<_> = subjects.iter().map(speeds_of).collect();
     let judge = |(subject, own): (&Subject, &Speeds)| {
@@ -81,14 +85,16 @@ impl Subject {
 }
 
 impl Speeds {
-    fn of(subject: &Subject, occupancy: &Occupancy) -> Self {
+    fn of(subject: &Subject, occupancy: &Occupancy, prefills: &Occupancy) -> Self {
         let [mut at_most, mut at_least] = [(); 2].map(|()| BTreeMap::<_, Vec<_>>::new());
         for (request, stream) in subject.streams() {
             let context =
                 (request.prompt_tokens.saturating_add(stream.tokens / 2) / 1024 + 1).ilog2();
             let seen = occupancy.level(stream.first_token, stream.last_token);
             let most = seen.max(request.concurrency);
-            at_most.entry((context, most)).or_default().push(stream.tpot());
+            if prefills.mean(stream.first_token, stream.last_token) <= MAX_PREFILL_SHARE {
+                at_most.entry((context, most)).or_default().push(stream.tpot());
+            }
             at_least.entry((context, seen)).or_default().push(stream.tpot());
         }
         let [at_most, at_least] = [at_most, at_least].map(|tpots| {

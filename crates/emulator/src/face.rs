@@ -30,6 +30,13 @@ use crate::tokens::{self, Passage, Token};
 /// A reply that is complete before it is sent.
 pub(crate) type Page = Response<Bytes>;
 
+/// Writes the whole reply to a chat on an engine's own API.
+pub(crate) type NativeReply = fn(&Job, &Progress) -> Value;
+
+/// The emulated model is Qwen2.5-7B at 4 bits.
+const PARAMETERS: u64 = 7_615_616_512;
+const WEIGHTS_BYTES: u64 = 4_677_120_000;
+
 /// What an engine knows about itself.
 pub(crate) struct Identity {
     pub profile: Profile,
@@ -63,6 +70,11 @@ pub(crate) trait Face: Send + Sync {
     /// Answers a POST to a path that is not an OpenAI endpoint.
     fn post_native(&self, _path: &str, _body: &[u8]) -> Result<Page, Fault> {
         Err(Fault::UnknownPath)
+    }
+
+    /// Reads such a POST if it asks for a generation.
+    fn native_chat(&self, _path: &str, _body: &[u8]) -> Result<Option<(Call, NativeReply)>, Fault> {
+        Ok(None)
     }
 
     fn refuse(&self, fault: Fault) -> Page;
@@ -100,7 +112,7 @@ pub(crate) fn for_engine(identity: Identity) -> Option<Box<dyn Face>> {
     match identity.profile.engine {
         EngineKind::Vllm => Some(Box::new(vllm::Vllm(identity))),
         EngineKind::LlamaCpp => Some(Box::new(llamacpp::LlamaCpp(identity))),
-        EngineKind::Ollama => Some(Box::new(ollama::Ollama(identity))),
+        EngineKind::Ollama => Some(Box::new(ollama::Ollama(identity, Default::default()))),
         EngineKind::LmDeploy => Some(Box::new(sketch::Sketched(identity, lmdeploy::SKETCH))),
         EngineKind::Sglang => Some(Box::new(sketch::Sketched(identity, sglang::SKETCH))),
         EngineKind::Tgi => Some(Box::new(sketch::Sketched(identity, tgi::SKETCH))),

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 use tailwise_core::EngineKind;
-use tailwise_engines::{Cache, Fetch, Load, Page, ProbeError, check_health, probe, read_load};
+use tailwise_engines::{
+    Cache, Fetch, Load, Page, ProbeError, check_health, probe, probe_again, read_load,
+};
 
 /// Serves an engine's captured pages, and 404 elsewhere.
 struct Recorded(HashMap<&'static str, Page>);
@@ -17,6 +19,8 @@ impl Recorded {
             ("/v1/models", "models.json"),
             ("/props", "props.json"),
             ("/api/ps", "ps.json"),
+            ("/api/tags", "tags.json"),
+            ("/api/show", "show.json"),
             ("/metrics", "metrics.txt"),
             (version, "version.json"),
         ];
@@ -120,11 +124,72 @@ async fn a_sleeping_llamacpp_is_not_scraped() {
 
 #[tokio::test]
 async fn ollama_tells_the_context_of_loaded_models_only() {
-    let facts = probe(&Recorded::of("ollama"), None).await.unwrap();
+    let facts = probe(&Recorded::of("ollama").failing("/api/show", 404), None).await.unwrap();
     assert_eq!((facts.engine, facts.version.as_deref()), (EngineKind::Ollama, Some("0.24.0")));
     let (loaded, other) = (facts.model("SmolLM2").unwrap(), facts.model("smollm2-st").unwrap());
     assert_eq!((loaded.context, loaded.unloaded, loaded.on_gpu), (Some(2048), false, Some(0.0)));
     assert_eq!((other.context, other.unloaded), (None, true));
+    assert_eq!(other.quantization.as_deref(), Some("F16"));
+}
+
+#[tokio::test]
+async fn two_modelfiles_on_one_file_are_both_described_and_asked_about_once() {
+    let server = Recorded::of("ollama").edit("/api/show", "x.gguf", "blobs/sha256-d5d6");
+    let facts = probe(&server, None).await.unwrap();
+    let second = facts.model("smollm2-st").unwrap();
+    assert_eq!((second.context, second.unloaded), (Some(2048), false));
+    assert!(second.revision.as_ref().unwrap().starts_with("a8b389f0"));
+    assert_eq!(second.weights.digest.as_deref(), Some("d5d6"));
+    assert_eq!(second.sampling.as_ref().unwrap().0["stop"], r#""<|im_end|>" "<|im_start|>""#);
+
+    let server = server.edit("/api/show", "assistant", "model");
+    assert_eq!(probe_again(&server, None, Some(&facts)).await.unwrap(), facts);
+    let server = server.edit("/api/tags", "a8b389f0", "00000000");
+    let later = probe_again(&server, None, Some(&facts)).await.unwrap();
+    assert_ne!(later.model("smollm2-st").unwrap().template, second.template);
+}
+
+#[tokio::test]
+async fn one_gguf_file_has_like_weights_on_llamacpp_and_ollama() {
+    let mut ids = Vec::new();
+    for engine in ["llamacpp", "ollama"] {
+        ids.push(probe(&Recorded::of(engine), None).await.unwrap().state_of("smollm2").weights);
+    }
+    assert!(ids[0].is_some() && ids[0] == ids[1]);
+}
+
+#[tokio::test]
+async fn a_files_name_gives_its_quantization_unless_its_size_rules_that_out() {
+    for (file, size, expected) in [
+        ("m-q8_0.gguf", "143025408", Some("Q8_0")),
+        ("m-q8_0.gguf", "89941248", Some("5.3-bit")),
+        ("m-Q4_0.gguf", "89941248", Some("Q4_0")),
+        ("m-Q4_0.gguf", "143025408", Some("Q8_0")),
+        ("m-BF16-00001-of-00002.gguf", "269100288", Some("BF16")),
+        ("m.gguf", "89941248", None),
+    ] {
+        let server = Recorded::of("llamacpp").edit("/props", "x.gguf", file);
+        let facts = probe(&server.edit("/v1/models", "143025408", size), None).await.unwrap();
+        assert_eq!(facts.models[0].quantization.as_deref(), expected, "{file}");
+    }
+}
+
+#[tokio::test]
+async fn vllm_in_development_mode_tells_its_slots_and_weights() {
+    let body = r#"{"vllm_config": {
+        "model_config": {"dtype": "torch.bfloat16", "quantization": "awq", "revision": "v2"},
+        "scheduler_config": {"max_num_seqs": 16}
+    }}"#;
+    let mut server = Recorded::of("vllm");
+    server.0.insert("/server_info?config_format=json", Page { status: 200, body: body.into() });
+    let facts = probe(&server, None).await.unwrap();
+    let model = &facts.models[0];
+    assert_eq!((facts.slots, facts.kv_cache_type.as_deref()), (Some(16), Some("auto")));
+    assert_eq!(
+        [&model.weights.dtype, &model.quantization, &model.revision].map(Option::as_deref),
+        ["bfloat16", "awq", "v2"].map(Some)
+    );
+    assert_eq!(probe_again(&Recorded::of("vllm"), None, Some(&facts)).await.unwrap(), facts);
 }
 
 #[tokio::test]

@@ -5,31 +5,37 @@ use crate::present::{figure, level};
 use crate::{Crossing, Curve, Row};
 
 pub(super) fn plateau(curve: &Curve) -> Option<Finding> {
-    let (start, last, backend) =
-        (curve.plateau()?, curve.sound_points().next_back()?, &curve.backend);
+    let Plateau { concurrency, queues, evidence } =
+        read_plateau(curve).filter(|it| !it.is_one_slot())?;
+    let effect = if queues { "make its TTFT grow" } else { "slow each other" };
+    let (backend, at) = (&curve.backend, level(concurrency));
+    let text = format!("{backend} plateaus at concurrency {at}: more requests only {effect}.");
+    Some(Finding { kind: "plateau", text, evidence })
+}
+
+/// The evidence, if its throughput plateaus at once and more requests only wait.
+pub(super) fn one_slot(curve: &Curve) -> Option<String> {
+    read_plateau(curve).filter(Plateau::is_one_slot).map(|plateau| plateau.evidence)
+}
+
+struct Plateau {
+    concurrency: f64,
+    queues: bool,
+    evidence: String,
+}
+
+impl Plateau {
+    fn is_one_slot(&self) -> bool {
+        self.queues && self.concurrency < 1.5
+    }
+}
+
+fn read_plateau(curve: &Curve) -> Option<Plateau> {
+    let (start, last) = (curve.plateau()?, curve.sound_points().next_back()?);
     let growth = |pick: fn(&Row) -> Option<f64>| Some(pick(last)? / pick(start)?);
     // If TTFT grows with load and TPOT does not, the extra requests are queueing.
     let queues = growth(|row| row.ttft_ms.p50).is_some_and(|factor| factor > 1.5)
         && growth(|row| row.tpot_ms.p50).is_some_and(|factor| factor < 1.4);
-    let at = level(start.concurrency());
-    let (kind, text) = match (queues, start.concurrency() < 1.5) {
-        (true, true) => (
-            "one_at_a_time",
-            format!(
-                "{backend} serves one request at a time: its throughput plateaus at once, and more requests only make its TTFT grow."
-            ),
-        ),
-        (true, false) => (
-            "plateau",
-            format!(
-                "{backend} plateaus at concurrency {at}: more requests only make its TTFT grow."
-            ),
-        ),
-        (false, _) => (
-            "plateau",
-            format!("{backend} plateaus at concurrency {at}: more requests only slow each other."),
-        ),
-    };
     let medians = |name, pick: fn(&Row) -> Option<f64>| {
         Some(format!(
             " Its median {name} went from {} to {} ms.",
@@ -44,7 +50,7 @@ pub(super) fn plateau(curve: &Curve) -> Option<Finding> {
         medians("TTFT", |row| row.ttft_ms.p50).unwrap_or_default(),
         medians("TPOT", |row| row.tpot_ms.p50).unwrap_or_default(),
     );
-    Some(Finding { kind, text, evidence })
+    Some(Plateau { concurrency: start.concurrency(), queues, evidence })
 }
 
 pub(super) fn slo_limit(curve: &Curve) -> Option<Finding> {

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use tailwise_core::Endpoint;
 
 use super::{
-    Face, HttpBehaviour, Identity, Page, chunk, completion, json_page, lenient_limit,
-    literal_prompt, metric, page, refuse_overflow, usage_chunk, usage_with_cache, usual_status,
-    with,
+    Face, HttpBehaviour, Identity, PARAMETERS, Page, WEIGHTS_BYTES, chunk, completion, json_page,
+    lenient_limit, literal_prompt, metric, page, refuse_overflow, usage_chunk, usage_with_cache,
+    usual_status, with,
 };
 use crate::api::Dialect;
 use crate::call::Call;
@@ -22,6 +22,8 @@ use crate::pacer::Progress;
 use crate::tokens::Token;
 
 const BUILD: &str = "b9222-emulated";
+const TEMPLATE: &str =
+    "{% for it in messages %}{{ it.role }}: {{ it.content }}\n{% endfor %}assistant:";
 const REQUESTS_PER_CONNECTION: u64 = 100;
 
 pub(super) struct LlamaCpp(pub Identity);
@@ -100,7 +102,14 @@ impl Face for LlamaCpp {
             }
             "/health" => json!({"status": "ok"}),
             "/props" => json!({
-                "default_generation_settings": {"params": {}, "n_ctx": profile.context},
+                "default_generation_settings": {
+                    "params": {
+                        "temperature": 0.8_f32, "top_k": 40, "top_p": 0.95_f32, "min_p": 0.05_f32,
+                        "repeat_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0,
+                    },
+                    "n_ctx": profile.context,
+                },
+                "chat_template": TEMPLATE,
                 "total_slots": profile.slots,
                 "model_alias": model,
                 "model_path": format!("{model}.gguf"),
@@ -118,7 +127,10 @@ impl Face for LlamaCpp {
                 "data": [{
                     "id": model, "aliases": [model], "object": "model", "created": created,
                     "owned_by": "llamacpp",
-                    "meta": {"n_ctx": profile.context, "n_ctx_train": profile.context},
+                    "meta": {
+                        "n_ctx": profile.context, "n_ctx_train": profile.context,
+                        "n_params": PARAMETERS, "size": WEIGHTS_BYTES,
+                    },
                 }],
             }),
             _ => return None,

@@ -1,13 +1,15 @@
 //! Ollama 0.24.0, with its one model loaded for good.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use http::StatusCode;
 use http::request::Parts;
 use serde_json::{Value, json};
 use tailwise_core::Endpoint;
 
 use super::{
-    Face, HttpBehaviour, Identity, Page, chat_prompt, chunk, completion, json_page, lenient_limit,
-    page, usage, usage_chunk, usual_status, with,
+    Face, HttpBehaviour, Identity, NativeReply, PARAMETERS, Page, WEIGHTS_BYTES, chat_prompt,
+    chunk, completion, json_page, lenient_limit, page, usage, usage_chunk, usual_status, with,
 };
 use crate::api::Dialect;
 use crate::call::{self, Call, Text, Texts};
@@ -18,10 +20,12 @@ use crate::pacer::Progress;
 use crate::tokens::{self, Passage, Token};
 
 const VERSION: &str = "0.24.0";
-/// Of a 7B model at 4 bits.
-const MODEL_BYTES: u64 = 4_700_000_000;
+/// Of the emulated model, at 16 bits.
+const KV_BYTES_PER_TOKEN: u64 = 57_344;
+const TEMPLATE: &str = "{{ range .Messages }}{{ .Role }}: {{ .Content }}\n{{ end }}assistant:";
 
-pub(super) struct Ollama(pub Identity);
+/// The number stands for when it was last idle, which is when Ollama puts off a model's expiry.
+pub(super) struct Ollama(pub Identity, pub AtomicU64);
 
 fn tagged(name: &str) -> String {
     if name.contains(':') { name.into() } else { format!("{name}:latest") }
@@ -36,6 +40,19 @@ fn details() -> Value {
 
 fn signed(reply: Value) -> Value {
     with(reply, "system_fingerprint", "fp_ollama")
+}
+
+fn native_reply(job: &Job, done: &Progress) -> Value {
+    json!({
+        "model": job.model,
+        "message": completion(job, Value::Null)["choices"][0]["message"],
+        "done": true,
+        "done_reason": job.finish_reason,
+        "prompt_eval_count": job.prompt_tokens,
+        "prompt_eval_duration": done.prefill_time.as_nanos() as u64,
+        "eval_count": job.output_tokens,
+        "eval_duration": done.decode_time.as_nanos() as u64,
+    })
 }
 
 fn choice_chunk(job: &Job, text: &str, finish_reason: Option<&str>) -> Value {
@@ -56,7 +73,7 @@ impl Ollama {
         let name = tagged(&self.0.model);
         let digest = format!("{:016x}", tokens::word(&name)).repeat(4);
         json!({
-            "name": name, "model": name, "size": MODEL_BYTES, "digest": digest,
+            "name": name, "model": name, "size": WEIGHTS_BYTES, "digest": digest,
             "details": details(),
         })
     }
@@ -81,9 +98,12 @@ impl Ollama {
         self.resolve_model(&call::parse(body)?)?;
         let info = json!({
             "general.architecture": "qwen2", "qwen2.context_length": self.0.profile.context,
+            "general.parameter_count": PARAMETERS,
         });
         let body = json!({
             "details": details(), "model_info": info, "capabilities": ["completion", "tools"],
+            "modelfile": format!("FROM /models/blobs/sha256-{}\n", "5e".repeat(32)),
+            "template": TEMPLATE,
         });
         Ok(json_page(StatusCode::OK, &body))
     }
@@ -110,8 +130,7 @@ impl Ollama {
             }
             reply["prompt_eval_count"] = tokens.into();
         } else {
-            let message =
-                "the emulator's /api/chat needs `_debug_render_only` or `truncate: false`";
+            let message = "the emulator's /api/chat does not stream; send `stream: false`";
             return Err(Fault::unreadable(message));
         }
         Ok(json_page(StatusCode::OK, &reply))
@@ -139,7 +158,7 @@ impl Face for Ollama {
         }
     }
 
-    fn describe(&self, path: &str, _load: Load) -> Option<Page> {
+    fn describe(&self, path: &str, load: Load) -> Option<Page> {
         let body = match path {
             "/" => {
                 return Some(page(
@@ -153,8 +172,14 @@ impl Face for Ollama {
                 json!({"models": [with(self.native_entry(), "modified_at", "2026-01-01T00:00:00Z")]})
             }
             "/api/ps" => {
-                let loaded = with(self.native_entry(), "expires_at", "2300-01-01T00:00:00Z");
-                let loaded = with(loaded, "size_vram", MODEL_BYTES);
+                if load.running + load.waiting == 0 {
+                    self.1.store(load.totals.output_tokens, Ordering::Relaxed);
+                }
+                let nanos = self.1.load(Ordering::Relaxed) % 1_000_000_000;
+                let expiry = format!("2300-01-01T00:00:00.{nanos:09}Z");
+                let size = WEIGHTS_BYTES + KV_BYTES_PER_TOKEN * u64::from(self.0.profile.kv_tokens);
+                let loaded = with(with(self.native_entry(), "expires_at", expiry), "size", size);
+                let loaded = with(loaded, "size_vram", size);
                 json!({"models": [with(loaded, "context_length", self.0.profile.context)]})
             }
             "/v1/models" => {
@@ -171,6 +196,16 @@ impl Face for Ollama {
             "/api/chat" => self.size_chat(body),
             _ => Err(Fault::UnknownPath),
         }
+    }
+
+    fn native_chat(&self, path: &str, body: &[u8]) -> Result<Option<(Call, NativeReply)>, Fault> {
+        if path != "/api/chat" {
+            return Ok(None);
+        }
+        let (mut call, request): (Call, Value) = (call::parse(body)?, call::parse(body)?);
+        let only_sizes = request["_debug_render_only"] == true || request["truncate"] == false;
+        call.max_tokens = request["options"]["num_predict"].as_i64();
+        Ok((call.stream == Some(false) && !only_sizes).then_some((call, native_reply)))
     }
 
     fn refuse(&self, fault: Fault) -> Page {

@@ -48,7 +48,8 @@ impl Vllm {
         let blocks = load.capacity_blocks;
         let tokens = blocks * BLOCK_TOKENS as usize;
         let cache = format!(
-            "{{block_size=\"{BLOCK_TOKENS}\",enable_prefix_caching=\"True\",engine=\"0\",\
+            "{{block_size=\"{BLOCK_TOKENS}\",cache_dtype=\"auto\",\
+             enable_prefix_caching=\"True\",engine=\"0\",\
              kv_cache_size_tokens=\"{tokens}\",num_gpu_blocks=\"{blocks}\"}}"
         );
         samples.map(|(name, value)| metric(name, &labels, value)).concat()

@@ -11,10 +11,11 @@ use parking_lot::Mutex;
 use tailwise_engines::{Load, ProbeError, check_health, quirks, read_load};
 use tailwise_router::Report;
 use tailwise_scheduler::{BackendId, Health};
-use tokio::task::JoinSet;
+use tokio::task::{JoinError, JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Fleet;
+use super::diagnosis::Diagnoser;
 use crate::observe::Telemetry;
 use crate::snapshot::Backend;
 use crate::supervisor::Supervisor;
@@ -26,6 +27,7 @@ const LONGEST_RETRY_PERIOD: Duration = Duration::from_secs(5);
 /// A shorter one may be a lost probe, which is no reason to give up running requests.
 const LASTING_OUTAGE: Duration = Duration::from_secs(4);
 const FACTS_PERIOD: Duration = Duration::from_secs(5);
+const DIAGNOSIS_PERIOD: Duration = Duration::from_secs(1);
 /// A larger fleet is probed as much less often, up to a limit, so that probes cost about the same.
 const MAX_BACKENDS_AT_FULL_RATE: usize = 32;
 const MAX_SLOWDOWN: usize = 8;
@@ -52,6 +54,9 @@ impl Probes {
         supervisor: Supervisor,
         on_change: impl Fn() + Send + Sync + 'static,
     ) -> Self {
+        let watched = (fleet.clone(), telemetry.clone());
+        supervisor
+            .spawn("diagnosis", move || keep_diagnosing(watched.0.clone(), watched.1.clone()));
         Self {
             fleet,
             telemetry,
@@ -159,9 +164,29 @@ async fn watch_health(fleet: Arc<Fleet>, id: BackendId, on_change: Arc<dyn Fn() 
     }
 }
 
+async fn keep_diagnosing(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>) {
+    let mut diagnoser = Diagnoser::default();
+    loop {
+        sleep(DIAGNOSIS_PERIOD * slowdown(&fleet)).await;
+        let (fleet, telemetry) = (fleet.clone(), telemetry.clone());
+        let round = spawn_blocking(move || {
+            diagnoser.run(&fleet, &telemetry);
+            diagnoser
+        });
+        diagnoser = match round.await.map_err(JoinError::try_into_panic) {
+            Ok(diagnoser) => diagnoser,
+            // A panic is the supervisor's to count.
+            Err(Ok(panic)) => std::panic::resume_unwind(panic),
+            Err(Err(_)) => return,
+        };
+    }
+}
+
 /// It is a task of its own because llama.cpp's metrics block for as long as a prefill takes.
 async fn watch_load(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>, id: BackendId) {
     let (mut arrivals_seen, mut busy_at, mut has_warned) = (0, Instant::now(), false);
+    // The engine's last count. It outlasts a pause in the readings, so that none are missed.
+    let mut preemptions = None;
     loop {
         sleep(quirks(fleet.snapshot().backend(id).engine()).load_period * slowdown(&fleet)).await;
         let (backend, arrivals) =
@@ -186,16 +211,19 @@ async fn watch_load(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>, id: BackendId)
             let counts = tailwise_scheduler::Load { running: load.running, waiting: load.waiting };
             fleet.router.report(id, Report::Load(counts));
         }
-        keep_load(&backend, load);
+        keep_load(&backend, load, &mut preemptions);
     }
 }
 
-fn keep_load(backend: &Backend, load: Option<Load>) {
+fn keep_load(backend: &Backend, load: Option<Load>, preemptions: &mut Option<u32>) {
     let is_share = |usage: &f64| (0.0..=1.0).contains(usage);
     let load = load.map(|load| Load { kv_usage: load.kv_usage.filter(is_share), ..load });
-    let before = std::mem::replace(&mut *backend.server.load.lock(), load);
-    if let Some((before, now)) = before.and_then(|before| before.preemptions.zip(load?.preemptions))
+    if let Some(now) = load.and_then(|load| load.preemptions)
+        && let Some(before) = preemptions.replace(now)
     {
-        backend.server.preemptions.fetch_add(now.saturating_sub(before), Ordering::Relaxed);
+        // A lower count is that of an engine that has restarted.
+        let new = now.checked_sub(before).unwrap_or(now);
+        backend.server.preemptions.fetch_add(new, Ordering::Relaxed);
     }
+    *backend.server.load.lock() = load;
 }
