@@ -43,7 +43,7 @@ const ADDED_COLUMNS: [&str; SCHEMA.steps.len() - 1] = [
     ", NULL AS key, NULL AS user, 0 AS translated, NULL AS empty, NULL AS malformed, \
     NULL AS looped, NULL AS prompt_bytes, NULL AS agreement, NULL AS ahead, NULL AS ahead_tenant, \
     NULL AS ahead_of_tenant, 0 AS model_load, NULL AS cost, NULL AS cost_per_hour, \
-    NULL AS gpu_time_us",
+    NULL AS gpu_time_us, NULL AS running, NULL AS on_gpu, NULL AS prefix_cache, NULL AS weights",
 ];
 
 /// A reader never upgrades a journal: it may be an archive, or an older gateway's. Temporary views
