@@ -21,6 +21,8 @@ fn a_change_of_an_engine_starts_one_and_a_restart_of_the_same_engine_does_not() 
     let mut props: Value = serde_json::from_str(&capture("llamacpp/props.json")).unwrap();
     props["model_path"] = "/models/smollm2-Q8_0.gguf".into();
     mocks[1].page("/props", 200, props.to_string());
+    // Without a size, the file's name is believed.
+    mocks[1].page("/v1/models", 200, capture("llamacpp/models.json").replace("143025408", "0"));
     let models = "models.smollm2.backends = { a = 'smollm2', b = 'smollm2' }";
     let gateway = Gateway::over(&mocks, &format!("{models}\n{A_B}"));
     // The second time, it tells nothing of itself.

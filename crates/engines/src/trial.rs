@@ -19,7 +19,8 @@ const PROMPT: &str = "Count from 1 to 100, with commas. Do not stop early. ";
 /// Engines that cache in blocks need a prompt of a few blocks to hit.
 const REPEATS_FOR_BLOCKS: usize = 12;
 const OUTPUT_TOKENS: u32 = 16;
-const TIMEOUT: Duration = Duration::from_secs(10);
+/// On a CPU with one slot, the last request of a burst waits for all the others.
+const TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_EVENT_BYTES: usize = 1 << 20;
 /// Ollama notes that a model is idle just after its last reply has gone out.
 const OLLAMA_SETTLES: Duration = Duration::from_millis(100);
