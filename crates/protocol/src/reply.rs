@@ -1,12 +1,14 @@
 //! An engine's whole reply, or its error.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use tailwise_core::{Endpoint, FinishReason};
 
-use crate::ErrorCode;
 use crate::event::{Event, OUTPUTS};
 use crate::json::{self, Json};
 use crate::splice::Splices;
+use crate::{ErrorCode, Output};
 
 /// Enough of an engine's message to tell the client what went wrong.
 const MAX_MESSAGE_CHARS: usize = 500;
@@ -116,6 +118,7 @@ pub struct WholeReply {
     pub longest_share: Option<f64>,
     pub finish_reason: Option<FinishReason>,
     pub response_id: Option<String>,
+    pub output: Arc<Output>,
 }
 
 impl WholeReply {
@@ -155,6 +158,8 @@ impl WholeReply {
         let longest_share =
             lengths.filter(|(all, _)| *all > 0).map(|(all, longest)| longest as f64 / all as f64);
         let response_id = event.id.and_then(Json::text).map(Into::into);
+        let output = event.object.filter(|_| endpoint.generates());
+        let output = output.map(|it| Output::of_whole(endpoint, it)).unwrap_or_default().into();
         let public_model = json::quote(public_model);
         let mut splices = Splices::default();
         if let Some(model) = event.model.filter(|model| model.raw() != public_model) {
@@ -167,6 +172,7 @@ impl WholeReply {
             longest_share,
             finish_reason,
             response_id,
+            output,
         })
     }
 }

@@ -11,6 +11,7 @@ use crate::event::Event;
 use crate::json::Json;
 use crate::packed::PackedText;
 use crate::pattern::Pattern;
+use crate::quality::{Channel, Output};
 use crate::splice::Splices;
 use crate::{EngineError, Seam, Transcript, Usage, json, sse};
 
@@ -44,6 +45,8 @@ pub struct StreamObserver {
     endpoint: Endpoint,
     framer: sse::Framer,
     pattern: Pattern,
+    /// What the text in the pattern is part of.
+    pattern_channel: Channel,
     quoted_model: String,
     keep_usage: bool,
     max_event_bytes: usize,
@@ -73,6 +76,7 @@ pub struct StreamObserver {
     pub response_id: Option<String>,
     pub end: Option<StreamEnd>,
     pub has_reasoning: bool,
+    pub output: Output,
     /// What has been passed on, for as long as all of that is plain text.
     pub transcript: Option<Transcript>,
     /// Set if it continues another stream.
@@ -93,6 +97,7 @@ impl StreamObserver {
             endpoint: options.endpoint,
             framer: sse::Framer::default(),
             pattern: Pattern::default(),
+            pattern_channel: Channel::default(),
             quoted_model: json::quote(options.public_model),
             keep_usage: options.keep_usage,
             max_event_bytes: options.max_event_bytes,
@@ -116,6 +121,7 @@ impl StreamObserver {
             response_id: None,
             end: None,
             has_reasoning: false,
+            output: Output::default(),
             transcript: None,
             seam: None,
         }
@@ -151,6 +157,7 @@ impl StreamObserver {
             }
             (self.last_event, self.events) = (now, self.events.saturating_add(1));
             self.count_output(now, text);
+            self.output.add_text(self.pattern_channel, text);
             let Some(model) = model else { return chunk };
             return [&chunk[..model.start], self.quoted_model.as_bytes(), &chunk[model.end..]]
                 .concat()
@@ -274,6 +281,7 @@ impl StreamObserver {
             let model = object.model.filter(|model| model.raw() != quoted_model);
             if let (Some(text), Cow::Borrowed(_)) = (object.only_text(), &data) {
                 let event = &events[span.clone()];
+                self.pattern_channel = object.channel();
                 let Range { start, end } = text.span_in(event);
                 self.pattern.learn(
                     event,
@@ -320,6 +328,7 @@ impl StreamObserver {
         if event.finished > 0 && self.usage.output.is_none() {
             self.finished_at = Some(now);
         }
+        event.add_to(&mut self.output);
         self.usage = event.usage.or(self.usage);
         self.has_reasoning |= event.has_reasoning;
         self.finish_reason = event.finish_reason.or(self.finish_reason);

@@ -1,9 +1,10 @@
 //! What was measured of a reply, and what of that goes into its record and to the scheduler.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tailwise_core::{Gaps, Moment, Outcome, Record, TokenCount};
-use tailwise_protocol::{StreamObserver, Usage, WholeReply};
+use tailwise_core::{FinishReason, Gaps, Moment, Outcome, Quality, Record, TokenCount};
+use tailwise_protocol::{Output, StreamObserver, Usage, WholeReply};
 use tailwise_scheduler::Served;
 
 use crate::request::Call;
@@ -18,6 +19,7 @@ pub(super) enum Measurements {
         /// Too rough to record, but without it the whole reply would be learnt as prefill.
         rough_output_tokens: Option<u32>,
         longest_share: Option<f64>,
+        output: Arc<Output>,
     },
     Stream {
         observer: Box<StreamObserver>,
@@ -32,7 +34,7 @@ pub(super) type Span = (Moment, Moment);
 impl Measurements {
     pub fn of_whole(whole: &WholeReply) -> Self {
         let WholeReply { usage, rough_output_tokens, longest_share, .. } = *whole;
-        Self::Whole { usage, rough_output_tokens, longest_share }
+        Self::Whole { usage, rough_output_tokens, longest_share, output: whole.output.clone() }
     }
 
     pub fn span(&self) -> Option<Span> {
@@ -58,6 +60,13 @@ impl Measurements {
             output_tokens: usage.output,
             decode_time: None,
         };
+        match &self {
+            Self::None => {}
+            Self::Whole { output, .. } => judge(output, record.finish_reason, call, record),
+            Self::Stream { observer, .. } => {
+                judge(&observer.output, observer.finish_reason, call, record);
+            }
+        }
         match self {
             Self::None if record.outcome == Outcome::Cancelled && !call.stream => {
                 // No reply is longer than its output limit, or than the context.
@@ -99,6 +108,24 @@ impl Measurements {
             }
         }
         served
+    }
+}
+
+/// Notes the signs of a wrong answer, if one backend wrote all of it.
+fn judge(output: &Output, finish: Option<FinishReason>, call: &Call, record: &mut Record) {
+    if record.outcome != Outcome::Ok || call.seam.is_some() || !call.endpoint.generates() {
+        return;
+    }
+    let prompt = &call.prompt;
+    let is_all_text = !prompt.has_media() && !prompt.has_unseen_parts && prompt.token_ids == 0;
+    record.quality = Quality {
+        prompt_bytes: (is_all_text && call.replies() == 1).then_some(prompt.bytes),
+        ..call.expected.judge(output, finish, call.max_output())
+    };
+    if let Some(pair) = call.pair.get()
+        && let Some(opening) = output.opening()
+    {
+        pair.note(record, opening);
     }
 }
 

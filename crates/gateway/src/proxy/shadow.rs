@@ -1,4 +1,4 @@
-//! Copies of requests, sent to a candidate whose replies nobody reads.
+//! Copies of requests, sent to a candidate whose replies no client gets.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 
 use super::{Driver, Proxy};
 use crate::experiment::Enrolment;
-use crate::observe::Recording;
+use crate::observe::{Pair, Recording};
 use crate::request::Call;
 use crate::tenants::Caller;
 
@@ -27,7 +27,9 @@ impl Shadows {
         real: &mut Record,
         enrolment: &mut Enrolment,
     ) {
-        let Some((trial, copy)) = real.trial.as_mut().zip(enrolment.take_copy()) else { return };
+        let Some((trial, mut copy)) = real.trial.as_mut().zip(enrolment.take_copy()) else {
+            return;
+        };
         // A pair without its copy tells the report that one was skipped.
         trial.pair = Some(fastrand::u64(..));
         // Held from before the check, so that no copy starts after `abort_all`.
@@ -50,6 +52,7 @@ impl Shadows {
             Recording::begin(proxy.telemetry.clone(), proxy.fleet.router.clock(), record);
         // With no tenant, it takes none of that tenant's places or tokens.
         let caller = Caller { snapshot: caller.snapshot.clone(), tenant: None };
+        copy.pair = Some(call.pair.get_or_init(|| Pair::new(proxy.telemetry.clone())).clone());
         let (proxy, mut call) = (proxy.clone(), call.clone());
         call.is_resumable = false;
         while tasks.try_join_next().is_some() {}

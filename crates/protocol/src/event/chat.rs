@@ -1,8 +1,9 @@
 //! Chat and completions, and the other replies that share their `usage`.
 
-use super::{Event, is_error};
+use super::{Event, Written, is_error};
 use crate::Usage;
 use crate::json::Json;
+use crate::quality::Channel;
 
 pub(crate) const OUTPUTS: [&str; 6] =
     ["content", "reasoning", "reasoning_content", "refusal", "tool_calls", "function_call"];
@@ -30,13 +31,22 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
             "text" if value.is("") => has_empty_text = true,
             _ if value.is_blank() => {}
             "index" => event.last_choice = event.last_choice.max(value.count().unwrap_or(0)),
-            "text" => event.text = Some(value),
-            "delta" => value.each_member(|key, value| match key {
-                "role" => has_role = !value.is_null(),
-                _ if !OUTPUTS.contains(&key) => event.has_more_than_text |= !value.is_blank(),
-                _ if value.is_blank() => has_empty_text |= value.is(""),
+            "text" => {
+                event.text = Some(value);
+                event.written = Some(Written::Text(Channel::Answer, value));
+            }
+            "delta" => value.each_member(|key, member| match key {
+                "role" => has_role = !member.is_null(),
+                _ if !OUTPUTS.contains(&key) => event.has_more_than_text |= !member.is_blank(),
+                _ if member.is_blank() => has_empty_text |= member.is(""),
                 _ => {
-                    event.text = Some(value);
+                    event.written = Some(match (event.text.replace(member), key) {
+                        (None, "content") => Written::Text(Channel::Answer, member),
+                        (None, "reasoning" | "reasoning_content") => {
+                            Written::Text(Channel::Reasoning, member)
+                        }
+                        _ => Written::Delta(value),
+                    });
                     event.has_more_than_text |= key != "content";
                     event.has_reasoning |= key.starts_with("reasoning");
                 }

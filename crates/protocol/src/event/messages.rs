@@ -1,8 +1,9 @@
 //! Anthropic's Messages.
 
-use super::{Event, is_error};
+use super::{Event, Written, is_error};
 use crate::Usage;
 use crate::json::Json;
+use crate::quality::Channel;
 
 pub(super) fn read(object: Json<'_>) -> Event<'_> {
     let mut event = Event::default();
@@ -11,12 +12,19 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
     let part = |key| object.get(key).unwrap_or(Json::NULL);
     match &*kind {
         "content_block_delta" => part("delta").each_member(|key, value| {
-            if matches!(key, "text" | "thinking" | "partial_json") {
-                event.has_output |= !value.is_blank();
-                event.is_empty_token |= value.is("");
-            }
+            event.written = Some(match key {
+                "text" => Written::Text(Channel::Answer, value),
+                "thinking" => Written::Text(Channel::Reasoning, value),
+                "partial_json" => Written::Arguments(value),
+                _ => return,
+            });
+            event.has_output |= !value.is_blank();
+            event.is_empty_token |= value.is("");
         }),
-        "content_block_start" => event.has_output = part("content_block").get("name").is_some(),
+        "content_block_start" => {
+            event.has_output = part("content_block").get("name").is_some();
+            event.written = Some(Written::Item(part("content_block")));
+        }
         "message_start" => {
             event.model = part("message").get("model");
             event.usage = Usage { output: None, ..counts(part("message")) };

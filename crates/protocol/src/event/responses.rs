@@ -1,19 +1,24 @@
 //! OpenAI's Responses.
 
-use super::{Event, is_error};
+use super::{Event, Written, is_error};
 use crate::Usage;
 use crate::json::Json;
+use crate::quality::Channel;
 
 pub(super) fn read(object: Json<'_>) -> Event<'_> {
     let mut event = Event::default();
-    let [mut kind, mut nested] = [None; 2];
+    let [mut kind, mut nested, mut delta, mut item] = [None; 4];
     object.each_member(|key, value| {
         event.is_failure |= is_error(key, value);
         match key {
             "type" => kind = Some(value),
             "response" => nested = Some(value),
-            "delta" => (event.has_output, event.is_empty_token) = (!value.is_blank(), value.is("")),
+            "delta" => {
+                delta = Some(value);
+                (event.has_output, event.is_empty_token) = (!value.is_blank(), value.is(""));
+            }
             "item" => {
+                item = Some(value);
                 let is_call = value.get("name").or(value.get("call_id")).is_some();
                 let is_opening = |key| value.get(key).is_none_or(Json::is_blank);
                 event.has_output = is_call && is_opening("arguments") && is_opening("input");
@@ -21,6 +26,11 @@ pub(super) fn read(object: Json<'_>) -> Event<'_> {
             _ => {}
         }
     });
+    event.written = match kind.and_then(Json::inside_string) {
+        Some("response.output_text.delta") => delta.map(|it| Written::Text(Channel::Answer, it)),
+        Some("response.output_item.done") => item.map(Written::Item),
+        _ => delta.filter(|_| event.has_output).map(|it| Written::Text(Channel::Other, it)),
+    };
     let Some(response) = nested.or(kind.is_none().then_some(object)) else { return event };
     let mut status = None;
     response.each_member(|key, value| match key {
