@@ -1,6 +1,7 @@
-//! `tailwise experiment`
+//! `tailwise experiment`, and the commands of `tailwise admin` that move an experiment's traffic
 
 use std::collections::HashSet;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -12,6 +13,7 @@ use tailwise_core::Metric;
 use tailwise_store::state::{Epoch, Log, State};
 
 use crate::report::PageFormat;
+use crate::select::print;
 
 const DEFAULT_QUESTION: Question = Question { metric: Metric::SloAttainment, margin: 0.01 };
 
@@ -39,6 +41,48 @@ pub struct ReportArgs {
     format: PageFormat,
 }
 
+#[derive(clap::Subcommand)]
+pub enum Rollout {
+    /// Give an arm a share of an experiment's traffic, and the control the rest
+    Ramp {
+        experiment: String,
+        arm: String,
+        /// A share such as 0.25, or rising ones such as 0.25,0.5,1
+        #[arg(required = true, value_delimiter = ',')]
+        shares: Vec<f64>,
+        /// The least time between several shares, such as 30m
+        #[arg(long, value_name = "TIME")]
+        every: Option<String>,
+    },
+    /// Give an arm all the traffic
+    Promote { experiment: String, arm: String },
+    /// Give the control all the traffic
+    Rollback { experiment: String },
+    /// Go by the config's shares again, or let an ended experiment's losers back into their pool
+    ResetArms { experiment: String },
+}
+
+impl Rollout {
+    /// `send` takes a method, the parts of a path below `/api`, and a body.
+    pub fn send<T>(self, send: impl Fn(&'static str, &[&str], &str) -> T) -> T {
+        match self {
+            Self::Ramp { experiment, arm, shares, every } => {
+                let body = serde_json::json!({"steps": shares, "every": every}).to_string();
+                send("POST", &["experiments", &experiment, "arms", &arm, "ramp"], &body)
+            }
+            Self::Promote { experiment, arm } => {
+                send("POST", &["experiments", &experiment, "arms", &arm, "promote"], "")
+            }
+            Self::Rollback { experiment } => {
+                send("POST", &["experiments", &experiment, "rollback"], "")
+            }
+            Self::ResetArms { experiment } => {
+                send("DELETE", &["experiments", &experiment, "rollout"], "")
+            }
+        }
+    }
+}
+
 pub fn run(Command::Report(args): Command) -> anyhow::Result<()> {
     let config = args.config.map(|path| Config::load(&path, &Flags::default())).transpose()?;
     let (name, mut folders, mut seen) = (&args.name, args.data_dir, HashSet::new());
@@ -49,6 +93,7 @@ pub fn run(Command::Report(args): Command) -> anyhow::Result<()> {
     let mut log = log_in(data_dir, name)?;
     if let Some(spec) = spec {
         log.stopped.retain(|arm, _| spec.arms[1..].iter().any(|it| *it.name == *arm));
+        log.ignore_ramp_unless_for(&spec.shares());
     }
     let epoch = match args.epoch {
         Some(number) => log.epochs.iter().find(|epoch| epoch.number == number),
@@ -78,7 +123,10 @@ pub fn run(Command::Report(args): Command) -> anyhow::Result<()> {
     let has_replicas = config.as_ref().is_some_and(|config| config.cluster.is_some());
     findings.extend((has_replicas && report.journals == 1).then(one_replica));
     report.findings.extend(findings);
-    args.format.print(&report, report.to_page())
+    match args.format {
+        PageFormat::Html => print(|out| Ok(out.write_all(report.to_html().as_bytes())?)),
+        format => format.print(&report, report.to_page()),
+    }
 }
 
 /// It has at least one epoch.
@@ -127,9 +175,9 @@ fn replica_left_out(folder: &Path) -> Finding {
 }
 
 fn outdated(spec: &Experiment, config: &Config, epoch: &Epoch) -> Option<Finding> {
-    (spec.design(config) != epoch.design).then(|| Finding {
+    (spec.design(config) != epoch.design && spec.layout(config) != epoch.layout).then(|| Finding {
         kind: "other_design",
-        text: "This epoch had other arms, shares or tenants than the config has now.".into(),
+        text: "This epoch had other arms or tenants than the config has now.".into(),
         evidence: "Its verdict is about the arms that are shown here.".into(),
     })
 }

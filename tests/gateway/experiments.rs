@@ -5,7 +5,9 @@ fn count(routes: &[String], route: &str) -> usize {
 }
 
 fn kinds(report: &Value) -> Value {
-    report["findings"].as_array().unwrap().iter().map(|it| it["kind"].clone()).collect()
+    let kinds = report["findings"].as_array().unwrap().iter().map(|it| it["kind"].clone());
+    // Every mock is on this machine.
+    kinds.filter(|kind| kind != "same_host").collect()
 }
 
 #[test]

@@ -62,3 +62,40 @@ def test_a_live_experiment_of_llamacpp_against_ollama_has_a_report(pool, start_g
             )
     assert report["arms"][0]["cache_hit_rate"] > 0
     assert "tpot_ms.p50" in report["arms"][1]["differences"]
+
+
+def test_an_arm_without_a_chat_template_is_stopped(pool, start_engine, start_gateway, tmp_path):
+    sound = pool["llamacpp"]
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    broken = start_engine("llamacpp", "--chat-template", template)
+    config = tmp_path / "tailwise.toml"
+    config.write_text(f"""
+        backends.sound.url = "{sound.url}"
+        backends.broken.url = "{broken.url}"
+        slo = {{ ttft = "10m", tpot = "10m" }}
+        [experiments.x]
+        model = "{MODEL}"
+        control = "sound"
+        metric = "e2e"
+        arms.sound = {{ backends = ["sound"], share = 0.5 }}
+        arms.broken = {{ backends = ["broken"], share = 0.5 }}
+    """)
+    gateway = start_gateway(sound, broken, flags=["--config", config])
+    for number in range(45):
+        gateway.client.chat.completions.create(
+            model=MODEL,
+            messages=user("What is the capital of France?"),
+            temperature=0,
+            max_tokens=2,
+            extra_headers={"x-session-id": str(number)},
+        )
+    gateway.records(45)
+
+    command = ["experiment", "report", "x", "--config", config, "--data-dir", gateway.data]
+    print(tailwise(*command, cwd=tmp_path).stdout)
+    report = json.loads(tailwise(*command, "--format", "json", cwd=tmp_path).stdout)
+    assert (report["verdict"], report["unfair"]) == ("undecided", True)
+    assert [arm["empty_rate"] for arm in report["arms"]] == [0, 1]
+    assert report["arms"][1]["worse_on"] == ["empty", "prompt_count"]
+    assert "broken answers worse than sound" in report["summary"]
+    assert gateway.metric("tailwise_experiment_arm_stopped") == 1

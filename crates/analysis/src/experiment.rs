@@ -1,11 +1,14 @@
 //! Which arm of an experiment won. `docs/internals/statistics.md` has the method.
 
+mod answers;
 mod arm;
 mod caveats;
+mod chart;
 mod compare;
 mod estimate;
 mod evidence;
 mod fairness;
+mod headline;
 mod kept;
 mod lead;
 mod levels;
@@ -13,7 +16,10 @@ mod load;
 mod mismatch;
 mod overlap;
 mod page;
+mod percentile;
+mod rollout;
 mod sample;
+mod scores;
 mod service;
 mod speed;
 mod verdict;
@@ -26,11 +32,13 @@ use tailwise_store::state::Log;
 pub use tailwise_store::state::Question;
 
 use crate::{Finding, Missing};
+use answers::Answers;
 pub use arm::ArmReport;
 pub use compare::{Comparison, Standing};
 pub use estimate::Interval;
 pub use evidence::Evidence;
 pub use levels::Level;
+pub use rollout::{Rollout, RolloutState};
 use sample::Sample;
 use utoipa::ToSchema;
 use verdict::Judgement;
@@ -44,6 +52,10 @@ pub struct ExperimentReport {
     pub decision: Decision,
     #[serde(flatten)]
     pub question: Question,
+    /// What the verdict rests on, and what it says nothing about, in short phrases.
+    pub compared: Vec<String>,
+    pub not_compared: Vec<String>,
+    pub rollout: Option<Rollout>,
     pub epoch: u32,
     pub started_at: u64,
     /// The figures are of one conversation in this many.
@@ -70,14 +82,19 @@ pub struct Stopped {
 
 impl Evidence {
     pub fn decide(&self, question: Question, now: SystemTime) -> Decision {
-        verdict::decide(&Sample::of(self), question, now).decision
+        let sample = Sample::of(self);
+        verdict::decide(&sample, question, &Answers::of(&sample, question), now).decision
     }
 
     pub fn report(&self, question: Question, log: &Log, now: SystemTime) -> ExperimentReport {
         let sample = Sample::of(self);
-        let Judgement { decision, comparisons, fairness } = verdict::decide(&sample, question, now);
-        let arms: Vec<_> =
-            (0..).zip(comparisons).map(|(at, it)| ArmReport::of(&sample, at, it)).collect();
+        let answers = Answers::of(&sample, question);
+        let Judgement { decision, comparisons, fairness } =
+            verdict::decide(&sample, question, &answers, now);
+        let arm = |(at, comparison)| ArmReport::of(&sample, at, comparison, &answers.worse_on(at));
+        let arms: Vec<_> = (0..).zip(comparisons).map(arm).collect();
+        let [compared, not_compared] = answers.scope(page::metric_name(question.metric), &arms);
+        let rollout = log.ramp().map(Rollout::of);
         let mut by_concurrency = levels::compare(&sample, question);
         let (unfair, reversals) =
             (!fairness.unfair.is_empty(), caveats::reversals(&by_concurrency));
@@ -92,15 +109,20 @@ impl Evidence {
         });
         let stopped: Vec<_> = stopped.collect();
         let mut findings: Vec<_> = stopped.iter().map(|it| caveats::stop(it, log)).collect();
+        findings.extend(rollout.as_ref().map(Rollout::finding));
         findings.extend(self.missing.iter().map(Missing::finding));
         findings
             .extend(fairness.unfair.into_iter().chain(fairness.doubts).chain(fairness.harmless));
         findings.extend(caveats::left_out(&sample).into_iter().chain(caveats::concurrency(&arms)));
         findings.extend(reversals.into_iter().filter(|_| !unfair));
+        findings.extend(caveats::agreement(&arms).into_iter().chain(caveats::same_host(&arms)));
         ExperimentReport {
             name: self.experiment.clone(),
             decision,
             question,
+            compared,
+            not_compared,
+            rollout,
             epoch: self.epoch.number,
             started_at: self.epoch.started_at,
             sampled_one_in: self.one_in,

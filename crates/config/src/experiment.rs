@@ -20,9 +20,9 @@ const MAX_ARMS: usize = 8;
 const SHARE_SLACK: f64 = 0.0101;
 const DEFAULT_COPIES: u32 = 8;
 const DEFAULT_GUARDRAIL: f64 = 0.1;
-const MAY_DIFFER: [&str; 2] = ["context", "quantization"];
+const MAY_DIFFER: [&str; 3] = ["context", "quantization", "template"];
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Experiment {
     pub name: Arc<str>,
     /// The public name, as the catalog has it.
@@ -33,7 +33,7 @@ pub struct Experiment {
     pub tenants: Option<Vec<String>>,
     pub salt: String,
     pub metric: Metric,
-    /// A smaller difference does not matter: in attainment, or as a share of a latency.
+    /// A smaller difference does not matter: in attainment or score, or else as a share.
     pub margin: f64,
     /// The facts in which the arms are meant to differ.
     pub may_differ: BTreeSet<String>,
@@ -41,7 +41,7 @@ pub struct Experiment {
     pub guardrail: Option<f64>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Arm {
     pub name: Arc<str>,
     pub backends: Vec<String>,
@@ -88,6 +88,30 @@ impl Experiment {
     /// The arm that has this backend, by its place in `arms`.
     pub fn arm_with(&self, backend: &Backend) -> Option<usize> {
         self.arms.iter().position(|arm| arm.backends.iter().any(|it| it == backend.entry()))
+    }
+
+    pub fn shares(&self) -> BTreeMap<String, f64> {
+        self.arms.iter().map(|arm| (arm.name.to_string(), arm.share)).collect()
+    }
+
+    /// The same experiment with `share` for the arm `name`, and the rest for the control. An arm
+    /// that has it all takes the control's place, so that no request falls back on a loser.
+    pub fn with_share(&self, name: &str, share: f64) -> Self {
+        let mut changed = self.clone();
+        for (at, arm) in changed.arms.iter_mut().enumerate() {
+            let rest = if at == 0 { 1.0 - share } else { 0.0 };
+            (arm.share, arm.max_copies) = (if *arm.name == *name { share } else { rest }, None);
+        }
+        changed.arms.sort_by_key(|arm| arm.share < 1.0);
+        changed
+    }
+
+    /// The same as [`Self::design`], but it stays the same as traffic is moved between the arms.
+    pub fn layout(&self, config: &Config) -> String {
+        let mut idle = self.clone();
+        idle.arms.iter_mut().for_each(|arm| (arm.share, arm.max_copies) = (0.0, None));
+        idle.arms.sort_by_key(|arm| arm.name.clone());
+        idle.design(config)
     }
 
     /// A hash of all that decides who is sent where. It is stored, so releases must agree on it.
@@ -177,10 +201,14 @@ fn experiment(name: &str, written: Written, config: &Config) -> Result<Experimen
         return Err(fault(&["may_differ"], fix));
     }
     let metric = written.metric.unwrap_or(Metric::SloAttainment);
+    let arms = arms(written.arms, &written.control, &offering)?;
+    if metric == Metric::Feedback && arms.iter().any(|arm| arm.max_copies.is_some()) {
+        return Err(fault(&["metric"], "no client sees a shadow's replies; split by shares"));
+    }
     Ok(Experiment {
         name: name.into(),
         model: model.map_or(plain(&written.model), |it| &it.name).into(),
-        arms: arms(written.arms, &written.control, &offering)?,
+        arms,
         tenants: written.tenants,
         salt: written.salt.unwrap_or_else(|| name.into()),
         metric,
@@ -239,7 +267,9 @@ fn arms(
         return Err(fault(&["arms"], format!("the shares add up to {total:.3}; make that 1")));
     }
     if arms[0].share == 0.0 {
-        return Err(fault(&["arms", control, "share"], "the control needs a share above zero"));
+        let fix = "the control needs a share above zero; to give another arm all the traffic, run \
+            tailwise admin promote";
+        return Err(fault(&["arms", control, "share"], fix));
     }
     arms.iter_mut().filter(|it| it.max_copies.is_none()).for_each(|arm| arm.share /= total);
     Ok(arms)

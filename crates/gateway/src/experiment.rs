@@ -1,10 +1,15 @@
-//! Experiments in force: their epochs, their stops and the guardrail, and each request's part in one.
+//! Experiments in force: their epochs, stops, rollouts and guardrail, each request's part in one,
+//! and clients' scores.
 
 mod enrolment;
+mod feedback;
 mod inventory;
 mod registry;
+mod rollouts;
 mod running;
 mod stops;
 
 pub(crate) use enrolment::Enrolment;
+pub(crate) use feedback::Delivery;
 pub use registry::Experiments;
+pub use rollouts::RolloutChange;

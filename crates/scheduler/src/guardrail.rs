@@ -1,6 +1,6 @@
 //! Whether an arm of an experiment is clearly harming its users.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use tailwise_core::{Outcome, Record, Verdict};
 
@@ -24,6 +24,8 @@ const LASTING_GAP: f64 = 0.5;
 /// A smaller excess of misses stops an arm if it is still clear with this many requests counted as
 /// one, which is about how many a burst takes in.
 const BURST_LENGTH: f64 = 20.0;
+/// With this many recent requests, the other tenants can gainsay the one that is harmed most.
+const LEAST_OF_OTHER_TENANTS: f64 = 16.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Harm {
@@ -39,9 +41,15 @@ pub enum Harm {
 /// What has become of an arm's requests.
 #[derive(Debug, Default)]
 pub struct Harms {
-    /// Each with its conversation.
-    recent: VecDeque<(u64, Harm)>,
+    recent: VecDeque<Noted>,
     older: Count,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Noted {
+    tenant: u32,
+    conversation: u64,
+    harm: Harm,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -70,18 +78,24 @@ impl Harm {
 }
 
 impl Harms {
-    pub fn note(&mut self, conversation: u64, harm: Harm) {
+    /// `tenant` and `conversation` are hashes.
+    pub fn note(&mut self, tenant: u32, conversation: u64, harm: Harm) {
         let own =
-            || self.recent.iter().enumerate().filter(|(_, (other, _))| *other == conversation);
+            || self.recent.iter().enumerate().filter(|(_, it)| it.conversation == conversation);
         if let Some((oldest, _)) = own().next().filter(|_| own().count() >= MOST_OF_A_CONVERSATION)
         {
             self.recent.remove(oldest);
         } else if self.recent.len() >= RECENT_REQUESTS {
-            let was_harmed = self.recent.pop_front().is_some_and(|(_, harm)| harm > Harm::None);
+            let was_harmed = self.recent.pop_front().is_some_and(|it| it.harm > Harm::None);
             let Count { harmed, all } = self.older.times(1.0 - 1.0 / DECAY_REQUESTS);
             self.older = Count { harmed: harmed + f64::from(was_harmed), all: all + 1.0 };
         }
-        self.recent.push_back((conversation, harm));
+        self.recent.push_back(Noted { tenant, conversation, harm });
+    }
+
+    /// Those that it counts, of which few are from any one conversation.
+    pub fn recent_requests(&self) -> usize {
+        self.recent.len()
     }
 
     /// Tests whether its share of harmed requests is more than `excess` above the control's, with
@@ -100,12 +114,31 @@ impl Harms {
         let is_clear = |([own, usual], weight, gap): &([Count; 2], f64, f64)| {
             own.times(*weight).bound(-Z_SCORE) - usual.times(*weight).bound(Z_SCORE) > *gap
         };
-        tests.into_iter().find(is_clear).map(|(counts, ..)| counts)
+        let (counts, ..) = tests.into_iter().find(is_clear)?;
+        (!self.harms_one_tenant_only(control, excess)).then_some(counts)
+    }
+
+    /// A tenant can bring harm on itself, and must not end the experiment for the others by that.
+    fn harms_one_tenant_only(&self, control: &Self, excess: f64) -> bool {
+        let mut harmed = BTreeMap::<u32, usize>::new();
+        for noted in self.recent.iter().filter(|it| it.harm > Harm::None) {
+            *harmed.entry(noted.tenant).or_default() += 1;
+        }
+        let most = harmed.into_iter().max_by_key(|(_, count)| *count).map(|(tenant, _)| tenant);
+        let [own, usual] =
+            [self, control].map(|arm| arm.among(Harm::Queued, |it| Some(it.tenant) != most));
+        own.all >= LEAST_OF_OTHER_TENANTS
+            && own.harmed / own.all - usual.harmed / usual.all.max(1.0) <= excess
     }
 
     fn recently(&self, least: Harm) -> Count {
-        let harmed = self.recent.iter().filter(|(_, harm)| *harm >= least).count();
-        Count { harmed: harmed as f64, all: self.recent.len() as f64 }
+        self.among(least, |_| true)
+    }
+
+    fn among(&self, least: Harm, counts: impl Fn(&&Noted) -> bool) -> Count {
+        let counted = || self.recent.iter().filter(&counts);
+        let harmed = counted().filter(|it| it.harm >= least).count();
+        Count { harmed: harmed as f64, all: counted().count() as f64 }
     }
 
     fn lately(&self) -> Count {
@@ -134,7 +167,8 @@ mod tests {
 
     fn after(requests: u64, harm: Harm, is_harmed: fn(u64) -> bool) -> Harms {
         let mut harms = Harms::default();
-        (0..requests).for_each(|it| harms.note(it, if is_harmed(it) { harm } else { Harm::None }));
+        (0..requests)
+            .for_each(|it| harms.note(0, it, if is_harmed(it) { harm } else { Harm::None }));
         harms
     }
 
@@ -153,9 +187,22 @@ mod tests {
     }
 
     #[test]
+    fn one_tenants_failures_stop_no_arm_that_serves_the_others() {
+        let well = after(999, Harm::None, |_| true);
+        for (others, is_stopped) in [(Harm::None, false), (Harm::Failed, true)] {
+            let mut harms = Harms::default();
+            for conversation in 0..500 {
+                harms.note(1, conversation, Harm::Failed);
+                harms.note(2, conversation + 500, others);
+            }
+            assert_eq!(harms.exceeds(&well, 0.1).is_some(), is_stopped);
+        }
+    }
+
+    #[test]
     fn it_takes_many_conversations_and_a_control_that_does_better() {
         let (broken, mut one) = (after(999, Harm::Failed, |_| true), Harms::default());
-        (0..999).for_each(|_| one.note(7, Harm::Failed));
+        (0..999).for_each(|_| one.note(0, 7, Harm::Failed));
         assert!(one.exceeds(&after(999, Harm::None, |_| true), 0.1).is_none());
         assert!(broken.exceeds(&Harms::default(), 0.1).or(broken.exceeds(&broken, 0.0)).is_none());
     }

@@ -3,22 +3,25 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use tailwise_core::{Metric, Outcome};
+use tailwise_core::{Metric, Outcome, Sign};
 use tailwise_store::state::EpochArm;
 use utoipa::ToSchema;
 
 use super::estimate::{ALPHA, Mean, share};
+use super::percentile::Sorted;
 use super::sample::{Point, Sample};
+use super::scores::Scores;
 use super::{Comparison, Interval};
 use crate::Latency;
 
 type Term = fn(&Point) -> Option<[f64; 2]>;
 
-pub(super) const PER_USER: Term =
-    |it| it.is_served().then(|| [it.output_tokens.into(), f64::from(it.running_ms) / 1e3]);
+pub(super) const PER_USER: Term = |it| {
+    it.is_served().then(|| [it.served_tokens().unwrap_or(0.0), f64::from(it.running_ms) / 1e3])
+};
 
 /// Each with whether it is a share.
-const MEANS: [(&str, bool, Term); 7] = [
+const MEANS: [(&str, bool, Term); 15] = [
     ("slo_attainment", true, |it| it.has_met().map(share)),
     ("error_rate", true, |it| it.has_failed().map(share)),
     ("unanswered_rate", true, |it| Some(share(it.is_unanswered()))),
@@ -28,6 +31,16 @@ const MEANS: [(&str, bool, Term); 7] = [
         Some([it.cached_tokens.filter(|_| it.is_served())?.into(), it.prompt_tokens.into()])
     }),
     ("mean_concurrency", false, |it| Some([it.concurrency?.into(), 1.0])),
+    ("goodput_tokens_per_s", false, |it| it.goodput()),
+    ("cost_per_request", false, |it| it.cost_of_serving()),
+    ("empty_rate", true, |it| showing(it, Sign::Empty)),
+    ("malformed_rate", true, |it| showing(it, Sign::Malformed)),
+    ("looped_rate", true, |it| showing(it, Sign::Looped)),
+    ("cut_off_rate", true, |it| showing(it, Sign::CutOff)),
+    ("mean_prompt_tokens", false, |it| {
+        showing(it, Sign::PromptCount).map(|_| [it.prompt_tokens.into(), 1.0])
+    }),
+    ("agreement", true, |it| Some([it.agreement?.into(), 1.0])),
 ];
 const LATENCIES: [Metric; 3] = [Metric::Ttft, Metric::Tpot, Metric::E2e];
 const PERCENTILES: [u8; 3] = [50, 95, 99];
@@ -43,6 +56,10 @@ pub struct ArmReport {
     pub failovers: u64,
     pub rejected: u64,
     pub cancelled: u64,
+    /// The requests that a client scored.
+    pub scores: u64,
+    /// The signs that keep it from winning, such as `empty`.
+    pub worse_on: Vec<&'static str>,
     #[serde(flatten)]
     pub means: BTreeMap<&'static str, Option<f64>>,
     pub ttft_ms: Latency,
@@ -55,11 +72,17 @@ pub struct ArmReport {
 }
 
 impl ArmReport {
-    pub(super) fn of(sample: &Sample, at: usize, comparison: Option<Comparison>) -> Self {
+    pub(super) fn of(
+        sample: &Sample,
+        at: usize,
+        comparison: Option<Comparison>,
+        worse_on: &[Sign],
+    ) -> Self {
         let points = &sample.points[at];
         let count = |is_so: fn(&Point) -> bool| points.iter().filter(|it| is_so(it)).count() as u64;
         let (mut means, mut differences) = (BTreeMap::new(), BTreeMap::new());
-        for (name, is_share, term) in MEANS {
+        let scores = Scores::of(sample);
+        let mut add = |name: &'static str, is_share, term: &dyn Fn(&Point) -> Option<[f64; 2]>| {
             let own = Mean::of(sample, at, term);
             means.insert(name, own.as_ref().map(|it| it.value));
             if let Some((own, control)) = own.filter(|_| at > 0).zip(Mean::of(sample, 0, term)) {
@@ -68,15 +91,22 @@ impl ArmReport {
                     own.minus(&control, scale).interval(ALPHA, |it| it.clamp(-most, most));
                 differences.insert(name.to_owned(), interval);
             }
-        }
+        };
+        MEANS.iter().for_each(|(name, is_share, term)| add(name, *is_share, term));
+        add("feedback", true, &|point| scores.term(point));
         let [ttft_ms, tpot_ms, e2e_ms] = LATENCIES.map(|metric| {
-            let own = Sorted::of(sample, at, metric);
-            let control = (at > 0).then(|| Sorted::of(sample, 0, metric));
+            let latency = |point: &Point| point.latency_ms(metric);
+            let own = Sorted::of(sample, at, latency);
+            let control = (at > 0).then(|| Sorted::of(sample, 0, latency));
             for percent in PERCENTILES {
-                let interval = control.as_ref().and_then(|it| own.minus(it, sample, percent));
+                let interval = control.as_ref().and_then(|control| {
+                    let usual = control.percentile(sample, 0, latency, percent)?;
+                    Some(own.percentile(sample, at, latency, percent)?.interval(&usual, ALPHA))
+                });
                 differences.extend(interval.map(|it| (format!("{metric}_ms.p{percent}"), it)));
             }
-            own.summary()
+            let [p50, p95, p99] = PERCENTILES.map(|it| own.quantile(f64::from(it) / 100.0));
+            Latency { mean: own.mean(), p50, p95, p99 }
         });
         let conversations = match sample.evidence.is_shadowed() {
             true => sample.conversations.len(),
@@ -91,6 +121,8 @@ impl ArmReport {
             failovers: count(|it| it.failed_over && it.outcome != Outcome::Error),
             rejected: count(|it| it.outcome == Outcome::Rejected),
             cancelled: count(|it| it.outcome == Outcome::Cancelled),
+            scores: points.iter().filter(|point| scores.is_scored(point)).count() as u64,
+            worse_on: worse_on.iter().map(|sign| sign.as_str()).collect(),
             means,
             ttft_ms,
             tpot_ms,
@@ -105,55 +137,6 @@ impl ArmReport {
     }
 }
 
-/// One latency of one arm.
-struct Sorted {
-    arm: usize,
-    metric: Metric,
-    values: Vec<f64>,
-}
-
-impl Sorted {
-    fn of(sample: &Sample, arm: usize, metric: Metric) -> Self {
-        let mut values: Vec<_> =
-            sample.points[arm].iter().filter_map(|it| it.latency_ms(metric)).collect();
-        values.sort_unstable_by(f64::total_cmp);
-        Self { arm, metric, values }
-    }
-
-    /// `None` outside what was seen.
-    fn quantile(&self, share: f64) -> Option<f64> {
-        let last = self.values.len().checked_sub(1).filter(|_| (0.0..=1.0).contains(&share))?;
-        let rank = last as f64 * share;
-        let (below, above) =
-            (self.values[rank.floor() as usize], self.values[rank.ceil() as usize]);
-        Some(below + (above - below) * rank.fract())
-    }
-
-    fn summary(&self) -> Latency {
-        let [p50, p95, p99] = PERCENTILES.map(|it| self.quantile(f64::from(it) / 100.0));
-        let mean = p50.map(|_| self.values.iter().sum::<f64>() / self.values.len() as f64);
-        Latency { mean, p50, p95, p99 }
-    }
-
-    /// Woodruff's method: the doubt about the share of requests under a percentile, read back as
-    /// latencies. The two arms' doubts then add as squares.
-    fn minus(&self, other: &Self, sample: &Sample, percent: u8) -> Option<Interval> {
-        let rank = f64::from(percent) / 100.0;
-        let under = |it: &Self| {
-            let value = it.quantile(rank)?;
-            let is_under = |point: &Point| Some(share(point.latency_ms(it.metric)? <= value));
-            Some((value, Mean::of(sample, it.arm, is_under)?))
-        };
-        let ((own, own_share), (others, other_share)) = (under(self)?, under(other)?);
-        let difference = own_share.minus(&other_share, 1.0);
-        let variances = [own_share.variance(1.0), other_share.variance(1.0)];
-        let [own_doubt, other_doubt] = variances
-            .map(|it| difference.half_width(ALPHA) * (it / (variances[0] + variances[1])).sqrt());
-        let end = |side: f64| {
-            let own_way = self.quantile(rank + side * own_doubt)? - own;
-            let other_way = other.quantile(rank - side * other_doubt)? - others;
-            difference.is_bounded().then(|| own - others + side * own_way.hypot(other_way))
-        };
-        Some(Interval { estimate: own - others, low: end(-1.0), high: end(1.0) })
-    }
+fn showing(point: &Point, sign: Sign) -> Option<[f64; 2]> {
+    Some([point.reading?.value(sign)?.into(), 1.0])
 }

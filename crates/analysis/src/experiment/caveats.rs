@@ -7,7 +7,7 @@ use tailwise_store::state::Log;
 use super::sample::Sample;
 use super::{ArmReport, Level, Standing, Stopped};
 use crate::Finding;
-use crate::present::figure;
+use crate::present::{figure, percent};
 
 /// The ratio of two arms' mean concurrencies that is worth a word, if it is beyond chance.
 const UNLIKE_CONCURRENCY: f64 = 1.5;
@@ -51,6 +51,36 @@ pub(super) fn concurrency(arms: &[ArmReport]) -> impl Iterator<Item = Finding> {
                 figure(Some(own))
             ),
         })
+    })
+}
+
+pub(super) fn same_host(arms: &[ArmReport]) -> Option<Finding> {
+    let mut pairs = (0..arms.len()).flat_map(|at| arms[..at].iter().map(move |it| [it, &arms[at]]));
+    pairs.find_map(|[first, second]| {
+        let host = first.arm.facts.hosts.intersection(&second.arm.facts.hosts).next()?;
+        Some(Finding {
+            kind: "same_host",
+            text: format!("{} and {} both run on {host}.", first.arm.name, second.arm.name),
+            evidence: "If they share a GPU or cores, each slows the other and their speeds look \
+                more alike than they are. A shadow suffers most, as it runs just when the control does."
+                .into(),
+        })
+    })
+}
+
+pub(super) fn agreement(arms: &[ArmReport]) -> Option<Finding> {
+    let (shadow, agreement) = arms.iter().find_map(|arm| Some((arm, arm.mean("agreement")?)))?;
+    Some(Finding {
+        kind: "agreement",
+        text: format!(
+            "The replies of {} agree {} with those of {}.",
+            shadow.arm.name,
+            percent(agreement),
+            arms[0].arm.name
+        ),
+        evidence: "It is the share of their first words that a pair has in common. Sampling lowers \
+            it too, so it decides nothing; near zero at temperature 0, the arms are not the same model."
+            .into(),
     })
 }
 

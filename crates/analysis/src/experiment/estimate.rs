@@ -73,6 +73,13 @@ impl Mean {
         })
     }
 
+    /// On a logarithmic scale, where a difference is a ratio. `None` for zero.
+    pub fn logarithm(mut self) -> Option<Self> {
+        let value = Some(self.value).filter(|value| *value > 0.0)?;
+        self.by_cluster.iter_mut().chain(&mut self.by_block).for_each(|pull| *pull /= value);
+        Some(Self { value: value.ln(), ..self })
+    }
+
     /// `scale` is how far off a conversation could plausibly be: 1 for a share or a logarithm.
     pub fn variance(&self, scale: f64) -> f64 {
         sum_of_squares(self.by_cluster.iter().copied()) + self.unseen(scale)
@@ -133,7 +140,7 @@ impl Difference {
     }
 
     pub fn is_bounded(&self) -> bool {
-        self.conversations >= 10.0
+        self.conversations >= 10.0 && self.error.is_finite()
     }
 }
 

@@ -4,9 +4,11 @@ use std::hash::BuildHasher;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use foldhash::HashMap;
 use foldhash::fast::FixedState;
-use tailwise_core::{Metric, Outcome, Record, Role, Trial, Verdict};
-use tailwise_store::journal::{Period, Position, Query, Reader};
+use tailwise_core::signs::{Reading, tenant_hash};
+use tailwise_core::{Metric, Outcome, Record, Role, Sign, Trial, Verdict};
+use tailwise_store::journal::{Period, Position, Query, Reader, request_key};
 use tailwise_store::state::{Epoch, InService};
 
 use crate::{Error, Missing};
@@ -25,7 +27,10 @@ pub struct Evidence {
     pub(super) journals: u32,
     /// By arm.
     pub(super) work: Vec<Work>,
+    /// By [`request_key`].
+    pub(super) scores: HashMap<u64, f32>,
     position: Position,
+    scores_position: i64,
 }
 
 /// The seconds for which requests ran on an arm's backends.
@@ -41,6 +46,10 @@ pub(super) struct Work {
 #[derive(Clone, Copy)]
 pub(super) struct Observation {
     pub conversation: u64,
+    /// Its [`request_key`].
+    pub request: u64,
+    /// A hash of its name.
+    pub tenant: u32,
     pub pair: Option<u64>,
     pub arm: u8,
     /// A hash of its name.
@@ -61,7 +70,12 @@ pub(super) struct Observation {
     pub prompt_tokens: u32,
     pub cached_tokens: Option<u32>,
     pub predicted_cached_tokens: u32,
-    pub output_tokens: u32,
+    pub output_tokens: Option<u32>,
+    /// Its share of its backend's time, and what that cost.
+    pub busy_seconds: Option<f32>,
+    pub cost: Option<f32>,
+    pub reading: Option<Reading>,
+    pub agreement: Option<f32>,
     /// On its arm's backend when it was sent there.
     pub concurrency: Option<u32>,
     pub slots: Option<u32>,
@@ -78,7 +92,9 @@ impl Evidence {
             observations,
             one_in: 1,
             missing: Vec::new(),
+            scores: HashMap::default(),
             position,
+            scores_position: 0,
         }
     }
 
@@ -92,6 +108,11 @@ impl Evidence {
             return self.read(data_dir);
         };
         records.try_for_each(|it| it.map(|record| self.add(&record)))?;
+        let scores = &mut self.scores;
+        reader.scores_after(&mut self.scores_position, |request, score| {
+            scores.insert(request, score as f32);
+        })?;
+        self.forget_others_scores();
         let period = Period { since: Some(self.epoch.start()), until: None };
         // Damage shows only to the read that meets it.
         let missing = Missing::of(reader.losses(period)?);
@@ -126,6 +147,20 @@ impl Evidence {
         }
     }
 
+    /// A client's score for the request of this record.
+    pub fn add_score(&mut self, record: &Record, score: f32) {
+        self.scores.insert(request_key(record), score);
+    }
+
+    /// Those of other traffic would pile up for as long as the experiment is followed. A score that
+    /// comes ahead of its record just then is lost with them.
+    fn forget_others_scores(&mut self) {
+        if self.scores.len() > 2 * MAX_OBSERVATIONS {
+            let own = |it: &Observation| Some((it.request, *self.scores.get(&it.request)?));
+            self.scores = self.observations.iter().filter_map(own).collect();
+        }
+    }
+
     /// Adds another replica's requests of the same trial. Nothing more may be read after it.
     pub fn merge(&mut self, other: Self) {
         let (shift, journal) = (self.seconds_until(other.epoch.start()), self.journals);
@@ -141,6 +176,7 @@ impl Evidence {
         }
         self.epoch.in_service = fewest(&self.epoch.in_service, &other.epoch.in_service);
         self.missing.extend(other.missing);
+        self.scores.extend(other.scores);
         self.journals += 1;
     }
 
@@ -180,12 +216,17 @@ impl Evidence {
             // Unlike the journal's own name for it, this one is the same on every replica.
             false => trial.pair.or(record.conversation),
         };
+        let request = request_key(record);
         // A copy starts when its original is sent, so both are timed from then.
         let from_dispatch = self.is_shadowed().then(|| without_queueing(record));
         let record = from_dispatch.as_ref().unwrap_or(record);
         let ms = |time: Duration| time.as_secs_f32() * 1e3;
+        let busy_seconds = record.gpu_time.map(|time| time.as_secs_f32());
+        let shows_any = |it: &Reading| Sign::ALL.iter().any(|sign| it.value(*sign).is_some());
         Some(Observation {
             conversation: conversation?,
+            request,
+            tenant: tenant_hash(record),
             pair: trial.pair,
             arm: arm as u8,
             backend: FixedState::default().hash_one(&record.backend) as u32,
@@ -202,7 +243,12 @@ impl Evidence {
             prompt_tokens: record.prompt_tokens.map_or(0, |count| count.tokens),
             cached_tokens: record.cached_tokens,
             predicted_cached_tokens: record.prediction.map_or(0, |guess| guess.cached_tokens),
-            output_tokens: record.output_tokens.map_or(0, |count| count.tokens),
+            output_tokens: record.output_tokens.map(|count| count.tokens),
+            busy_seconds,
+            cost: (busy_seconds.zip(record.cost_per_hour))
+                .map(|(seconds, hourly)| seconds / 3600.0 * hourly as f32),
+            reading: Reading::of(record).filter(shows_any),
+            agreement: record.quality.agreement.map(|share| share as f32),
             concurrency: record.concurrency.filter(|_| trial.role != Role::Diverted),
             slots: record.engine_state.slots.filter(|_| trial.role != Role::Diverted),
         })
@@ -260,7 +306,18 @@ impl Observation {
     }
 
     pub fn served_tokens(&self) -> Option<f64> {
-        self.is_served().then(|| self.output_tokens.into())
+        self.output_tokens.filter(|_| self.is_served()).map(f64::from)
+    }
+
+    /// Its tokens if it met the SLO, over its share of its backend's time.
+    pub fn goodput(&self) -> Option<[f64; 2]> {
+        let tokens = if self.has_met()? { self.output_tokens? } else { 0 };
+        Some([tokens.into(), self.busy_seconds.filter(|_| !self.failed_over)?.into()])
+    }
+
+    /// The time of a request that failed is paid for too.
+    pub fn cost_of_serving(&self) -> Option<[f64; 2]> {
+        Some([self.cost.filter(|_| !self.failed_over)?.into(), self.is_served().into()])
     }
 
     /// An error, a timeout, a 503 or a failover. `None` if it says nothing about its arm.
@@ -289,7 +346,7 @@ impl Observation {
         let latency = match metric {
             Metric::Ttft => self.ttft_ms,
             Metric::Tpot => self.tpot_ms,
-            Metric::E2e | Metric::SloAttainment => Some(self.e2e_ms),
+            _ => Some(self.e2e_ms),
         };
         latency.filter(|_| self.is_served()).map(f64::from)
     }

@@ -3,10 +3,11 @@
 
 use std::collections::BTreeSet;
 
-use tailwise_core::Metric;
+use tailwise_core::{Metric, Sign};
 use tailwise_store::state::{ArmFacts, Epoch};
 
-use super::compare::NOTABLY_UNANSWERED;
+use super::answers::Answers;
+use super::compare::{Judge, NOTABLY_UNANSWERED};
 use super::estimate::{ALPHA, Mean, share};
 use super::lead::{Lead, NOTABLE_ADVANTAGE};
 use super::sample::{Point, Sample};
@@ -16,6 +17,8 @@ use crate::present::{figure, percent};
 
 /// An arm whose replies are clearly shorter, and by this ratio, cannot win.
 const UNLIKE_LENGTHS: f64 = 1.1;
+/// Nor can one whose clients' scores are clearly lower, and by this much.
+const LOWER_SCORES: Question = Question { metric: Metric::Feedback, margin: 0.05 };
 
 #[derive(Default)]
 pub(super) struct Fairness {
@@ -40,12 +43,24 @@ struct Pair<'a> {
 }
 
 impl Fairness {
-    pub fn of(sample: &Sample, question: Question, leader: Option<Leader>) -> Self {
+    pub fn of(
+        sample: &Sample,
+        question: Question,
+        answers: &Answers,
+        leader: Option<Leader>,
+    ) -> Self {
         let (mut fairness, first) = (Self::default(), leader.map_or(0, |(arm, _)| arm));
         for second in (0..sample.points.len()).filter(|arm| *arm != first) {
             let lead = leader.and_then(|(_, comparisons)| comparisons[second]);
             let pair = Pair { sample, question, arms: [first, second], lead };
+            pair.check_signs(answers, &mut fairness);
             pair.check_answers(&mut fairness);
+            // Load and length explain a lead in speed. For scores they are part of what is judged.
+            if question.metric == Metric::Feedback {
+                pair.check_facts(&mut fairness);
+                continue;
+            }
+            pair.check_scores(&mut fairness);
             pair.check_load(&mut fairness);
             pair.check_facts(&mut fairness);
             pair.check_lengths(&mut fairness);
@@ -55,6 +70,8 @@ impl Fairness {
                 lead.map(|comparison| Lead { sample, question, arms: pair.arms, comparison });
             fairness.doubts.extend(lead.and_then(|lead| lead.doubt()));
         }
+        // The summary gives the first.
+        fairness.unfair.sort_by_key(|finding| finding.kind != "worse_answers");
         fairness
     }
 
@@ -64,6 +81,44 @@ impl Fairness {
 }
 
 impl Pair<'_> {
+    fn check_signs(&self, answers: &Answers, fairness: &mut Fairness) {
+        let [first, second] = self.arms;
+        for arms in [[first, second], [second, first]] {
+            // The second arm's prompt counts are the first's, seen from the other side.
+            let is_news = |sign| arms[0] == first || sign != Sign::PromptCount;
+            let is_loser = self.lead.is_some() && arms[0] == second;
+            for contrast in
+                answers.telling_contrasts(arms).filter(|contrast| is_news(contrast.sign))
+            {
+                let counts = answers.counts_against_first(&contrast);
+                if contrast.is_clear() && (counts || contrast.sign == Sign::PromptCount) {
+                    fairness.add(answers.finding(arms, &contrast), is_loser || !counts);
+                } else if contrast.is_suspect() && counts && !is_loser {
+                    fairness.doubts.push(answers.finding(arms, &contrast));
+                }
+            }
+        }
+    }
+
+    fn check_scores(&self, fairness: &mut Fairness) {
+        if self.sample.evidence.scores.is_empty() {
+            return;
+        }
+        let judge = Judge::new(self.sample, LOWER_SCORES);
+        let scores = self.arms.map(|arm| judge.score(self.sample, arm, |_| true));
+        let Comparison { standing, by_failures, .. } = judge.compare(&scores[0], &scores[1]);
+        let is_clear = matches!(standing, Standing::Better | Standing::Worse) && !by_failures;
+        if is_clear && judge.scores.speak_for_most() {
+            let finding = self.unlike(
+                "unlike_scores",
+                "their clients' scores",
+                scores.map(|score| format!("a mean of {}", figure(judge.value(&score)))),
+                "The arm with the lower cannot win.",
+            );
+            fairness.add(finding, self.lead.is_some() && standing == Standing::Better);
+        }
+    }
+
     fn check_answers(&self, fairness: &mut Fairness) {
         let Some([own, other]) = self.averages(|point| Some(share(point.is_unanswered())[0]))
         else {
@@ -83,9 +138,11 @@ impl Pair<'_> {
     fn check_load(&self, fairness: &mut Fairness) {
         let imbalances = load::imbalances(self.sample, self.arms);
         let ratio: f64 = imbalances.iter().map(|imbalance| imbalance.ratio).product();
+        // A heavier load fills the batches, which makes each token cheaper.
+        let is_handicap = !matches!(self.question.metric, Metric::Throughput | Metric::Cost);
         let leads_anyway = self.lead.is_some()
             && !imbalances.is_empty()
-            && (ratio <= 1.0 || load::is_idle(self.sample))
+            && (is_handicap && ratio <= 1.0 || load::is_idle(self.sample))
             && !self.may_lead_by_its_cache();
         for load::Imbalance { mut finding, .. } in imbalances {
             if leads_anyway {
@@ -104,7 +161,7 @@ impl Pair<'_> {
                     .ln(),
             )
         };
-        self.question.metric != Metric::Tpot
+        self.question.metric.latency() != Some(Metric::Tpot)
             && self
                 .averages(uncached)
                 .is_some_and(|[own, other]| other - own > NOTABLE_ADVANTAGE.ln())
@@ -125,9 +182,7 @@ impl Pair<'_> {
 
     fn check_lengths(&self, fairness: &mut Fairness) {
         let tokens = |point: &Point| point.served_tokens();
-        let Some([own, other]) = self.averages(tokens).filter(|means| !means.contains(&0.0)) else {
-            return;
-        };
+        let Some([own, other]) = self.averages(tokens) else { return };
         let is_clear = || {
             let mean = |arm| Mean::of(self.sample, arm, |point| Some([tokens(point)?, 1.0]));
             let difference = mean(self.arms[0])?.minus(&mean(self.arms[1])?, own.min(other));
@@ -141,7 +196,9 @@ impl Pair<'_> {
                 "Shorter replies end sooner and leave more room, so they win nothing. Give both \
                  the same chat template, sampling defaults and stop words.",
             );
-            fairness.add(finding, self.lead.is_some() && own > other);
+            // Longer replies have less prefill for each of their tokens.
+            let is_handicap = own > other && self.question.metric != Metric::Throughput;
+            fairness.add(finding, self.lead.is_some() && is_handicap);
         }
     }
 

@@ -1,5 +1,6 @@
 //! A verdict is stored with its epoch, so that it outlasts the records that it came from, and does
-//! not come and go while the evidence is near the threshold.
+//! not come and go while the evidence is near the threshold. A win also stands in the epochs that
+//! follow it while only the shares change.
 
 use std::path::Path;
 
@@ -55,9 +56,10 @@ impl ExperimentReport {
         let of_one = || Kept::of(epoch, 1).filter(|kept| kept.requests > requests);
         let stands = |kept: &Kept| {
             (self.decision.verdict == Ruling::Undecided || requests < kept.requests)
-                && kept.is_still_fair(epoch)
+                && self.allows(kept, epoch)
         };
         let Some(kept) = Kept::of(epoch, self.journals).or_else(of_one).filter(stands) else {
+            self.recall_earlier_win(&log, epoch);
             return Ok(());
         };
         let evidence = match requests < kept.requests {
@@ -72,6 +74,45 @@ impl ExperimentReport {
         self.arms.iter_mut().zip(kept.comparisons).for_each(|(arm, kept)| arm.comparison = kept);
         (self.decision, self.unfair) = (kept.decision, false);
         Ok(())
+    }
+
+    fn recall_earlier_win(&mut self, log: &Log, current: &Epoch) {
+        let kept_in = |epoch| Some((epoch, Kept::of(epoch, self.journals).or(Kept::of(epoch, 1))?));
+        let Some((epoch, kept)) = log.earlier_steps(self.epoch).find_map(kept_in) else { return };
+        let Some(winner) = &kept.decision.winner else { return };
+        if self.decision.verdict != Ruling::Undecided
+            || self.stopped.iter().any(|stop| stop.arm == *winner)
+            || !self.allows(&kept, current)
+        {
+            return;
+        }
+        self.findings.insert(
+            0,
+            Finding {
+                kind: "kept_verdict",
+                text: format!("The verdict is that of epoch {}, and stands.", epoch.number),
+                evidence: format!(
+                    "Only the shares have changed since. The figures are of epoch {}, and would \
+                     not settle it alone.",
+                    self.epoch
+                ),
+            },
+        );
+        for arm in &mut self.arms {
+            let at = epoch.arms.iter().position(|earlier| earlier.name == arm.arm.name);
+            arm.comparison = at.and_then(|at| *kept.comparisons.get(at)?);
+        }
+        (self.decision, self.unfair) = (kept.decision, false);
+    }
+
+    /// A verdict that rested on `may_differ` does not outlast it, nor a win the winner's answers.
+    fn allows(&self, kept: &Kept, epoch: &Epoch) -> bool {
+        let winner = kept.decision.winner.as_ref();
+        let arm = epoch.arms.iter().find(|arm| Some(&arm.name) == winner).or(epoch.arms.first());
+        let mut favoured =
+            self.arms.iter().filter(|it| winner.is_none_or(|name| it.arm.name == *name));
+        arm.is_none_or(|arm| !fairness::has_unfair_facts(epoch, &arm.facts))
+            && favoured.all(|arm| arm.worse_on.is_empty())
     }
 
     fn is_of(&self, epoch: &Epoch) -> bool {
@@ -90,14 +131,11 @@ impl ExperimentReport {
 
 impl Kept {
     fn of(epoch: &Epoch, journals: u32) -> Option<Self> {
-        Self::deserialize(epoch.verdicts.get(&journals)?).ok()
-    }
-
-    /// A verdict that rested on `may_differ` does not outlast it.
-    fn is_still_fair(&self, epoch: &Epoch) -> bool {
-        let winner = epoch.arms.iter().find(|arm| Some(&arm.name) == self.decision.winner.as_ref());
-        winner
-            .or(epoch.arms.first())
-            .is_none_or(|arm| !fairness::has_unfair_facts(epoch, &arm.facts))
+        let mut kept = Self::deserialize(epoch.verdicts.get(&journals)?).ok()?;
+        // Release 0.2 stored none.
+        if kept.decision.headline.is_empty() {
+            kept.decision.headline.clone_from(&kept.decision.summary);
+        }
+        Some(kept)
     }
 }

@@ -51,8 +51,13 @@ impl Lead<'_> {
                 "Split the traffic by shares.",
             ));
         }
-        let cause = if lengths > NOTABLE_ADVANTAGE {
+        let cause = if self.question.metric == Metric::Cost {
+            // The cheaper backend need not be the faster.
+            return None;
+        } else if lengths > NOTABLE_ADVANTAGE {
             SHORTER
+        } else if is_busy && self.question.metric == Metric::Throughput {
+            ("chance giving it fuller batches", "More traffic will settle it.")
         } else if is_busy && sample.backends[self.arms[0]] != sample.backends[self.arms[1]] {
             ("their unlike numbers of backends", "Wait, or give both the same number.")
         } else if is_busy && self.may_be_by_chance_load() {
@@ -73,7 +78,7 @@ impl Lead<'_> {
 
     fn holds_at_equal_length(&self, length_ratio: f64) -> bool {
         let (Question { metric, margin }, effect) = (self.question, self.comparison.effect);
-        metric != Metric::E2e
+        (metric.latency() != Some(Metric::E2e) && metric != Metric::Cost)
             || effect.is_some_and(|effect| {
                 (1.0 + effect.estimate) * length_ratio * (1.0 + margin) <= 1.0
             })
@@ -82,7 +87,9 @@ impl Lead<'_> {
     /// Clients that wait for a reply send again just as the control begins a step, and wait for all
     /// of it. Their copies reach the shadow at any point of its step.
     fn is_within_a_step(&self) -> bool {
-        if !self.sample.evidence.is_shadowed() || self.question.metric != Metric::Ttft {
+        if !self.sample.evidence.is_shadowed()
+            || self.question.metric.latency() != Some(Metric::Ttft)
+        {
             return false;
         }
         let means = |time| self.sample.averages(self.arms, |point| point.latency_ms(time));

@@ -27,7 +27,7 @@ pub struct Level {
 pub struct ArmAtLevel {
     pub name: String,
     pub requests: usize,
-    /// Attainment, or the latency's geometric mean in milliseconds.
+    /// The metric's. A latency is in milliseconds, and a geometric mean unless it is a percentile.
     pub value: Option<f64>,
     pub per_user_tokens_per_s: Option<f64>,
     pub comparison: Option<Comparison>,

@@ -6,6 +6,9 @@ use super::{ArmReport, ExperimentReport, Interval, Question, Ruling};
 use crate::present::{Page, Sheet, figure};
 use crate::{Finding, Latency};
 
+/// One request costs too little to print.
+const COSTED_REQUESTS: f64 = 1000.0;
+
 impl ExperimentReport {
     pub fn to_page(&self) -> Page {
         let (kind, verdict) = match self.decision.verdict {
@@ -17,7 +20,13 @@ impl ExperimentReport {
         };
         let (name, epoch) = (&self.name, self.epoch);
         let text = format!("{name}, epoch {epoch}: {verdict}.");
-        let verdict = Finding { kind, text, evidence: self.decision.summary.clone() };
+        let evidence = format!(
+            "{} Compared: {}. Not compared: {}.",
+            self.decision.summary,
+            self.compared.join(", "),
+            self.not_compared.join(", ")
+        );
+        let verdict = Finding { kind, text, evidence };
         let mut notes = vec![
             "Brackets hold 95% intervals, clustered by conversation and valid however often you look."
                 .into(),
@@ -54,7 +63,11 @@ impl ExperimentReport {
         let plain =
             |label, cell: fn(&ArmReport) -> String| line(label, &|it| [cell(it), String::new()]);
         let compared = |label: &str, key: &str, value: &dyn Fn(&ArmReport) -> Option<f64>| {
-            let scale = if label.ends_with('%') { 100.0 } else { 1.0 };
+            let scale = match key {
+                "cost_per_request" => COSTED_REQUESTS,
+                _ if label.ends_with('%') => 100.0,
+                _ => 1.0,
+            };
             line(label, &|arm| {
                 let difference = arm.differences.get(key).map(|it| bracketed(*it, scale, ""));
                 [figure(value(arm).map(|it| it * scale)), difference.unwrap_or_default()]
@@ -62,6 +75,11 @@ impl ExperimentReport {
         };
         let mean = |label, key| compared(label, key, &|arm| arm.mean(key));
         let mut rows = vec![
+            plain("engine", |it| {
+                let facts = &it.arm.facts;
+                Vec::from_iter(facts.engines.iter().chain(&facts.versions).map(String::as_str))
+                    .join(" ")
+            }),
             plain("share, %", |it| figure(Some(it.arm.share * 100.0))),
             plain("conversations", |it| it.conversations.to_string()),
             plain("requests", |it| it.requests.to_string()),
@@ -95,6 +113,19 @@ impl ExperimentReport {
             mean("output tokens", "mean_output_tokens"),
             mean("cache hits, %", "cache_hit_rate"),
         ]);
+        let observed = [
+            ("tok/s within the SLO", "goodput_tokens_per_s"),
+            ("cost of 1,000 requests", "cost_per_request"),
+            ("prompt tokens", "mean_prompt_tokens"),
+            ("empty, %", "empty_rate"),
+            ("bad tool call or JSON, %", "malformed_rate"),
+            ("looped, %", "looped_rate"),
+            ("cut off, %", "cut_off_rate"),
+            ("agreement, %", "agreement"),
+            ("mean score, %", "feedback"),
+        ];
+        let is_seen = |(_, key): &(_, &str)| self.arms.iter().any(|arm| arm.mean(key).is_some());
+        rows.extend(observed.into_iter().filter(is_seen).map(|(label, key)| mean(label, key)));
         let headings = line("", &|it| {
             let role = match it {
                 ArmReport { control: true, .. } => "\n(control)",
@@ -108,8 +139,12 @@ impl ExperimentReport {
 
     fn levels_sheet(&self) -> Option<Sheet> {
         let metric = self.question.metric;
-        let (unit, scale) =
-            if metric == Metric::SloAttainment { ("%", 100.0) } else { ("ms", 1.0) };
+        let (unit, scale) = match metric {
+            Metric::SloAttainment | Metric::Feedback => ("%", 100.0),
+            Metric::Throughput => ("tok/s", 1.0),
+            Metric::Cost => ("for 1,000", COSTED_REQUESTS),
+            _ => ("ms", 1.0),
+        };
         let rows = self.by_concurrency.iter().flat_map(|level| {
             level.arms.iter().map(move |arm| {
                 vec![
@@ -133,24 +168,28 @@ impl ExperimentReport {
     }
 }
 
-pub(super) fn metric_name(metric: Metric) -> &'static str {
-    match metric {
+pub(super) fn metric_name(metric: Metric) -> String {
+    let name = match metric.latency().unwrap_or(metric) {
         Metric::SloAttainment => "SLO attainment",
+        Metric::Throughput => "throughput within the SLO",
+        Metric::Cost => "cost per request",
+        Metric::Feedback => "the mean score",
         Metric::Ttft => "TTFT",
         Metric::Tpot => "TPOT",
-        Metric::E2e => "end-to-end time",
-    }
+        _ => "end-to-end time",
+    };
+    metric.percentile().map_or(name.into(), |(_, percent)| format!("p{percent} {name}"))
 }
 
 pub(super) fn effect(metric: Metric, interval: Interval) -> String {
-    bracketed(interval, 100.0, if metric == Metric::SloAttainment { " points" } else { "%" })
+    bracketed(interval, 100.0, if metric.is_share() { " points" } else { "%" })
 }
 
 pub(super) fn margin(Question { metric, margin }: Question) -> String {
     let hundredths = (margin * 1e6).round() / 1e4;
     match metric {
-        Metric::SloAttainment if hundredths == 1.0 => "1 point".into(),
-        Metric::SloAttainment => format!("{hundredths} points"),
+        _ if metric.is_share() && hundredths == 1.0 => "1 point".into(),
+        _ if metric.is_share() => format!("{hundredths} points"),
         _ => format!("{hundredths}%"),
     }
 }

@@ -110,7 +110,8 @@ fn regressed(sample: &Sample, arms: [usize; 2], timings: &Timings) -> Option<Dif
 impl Timing {
     /// From dispatch on. A whole reply's time is for each of its tokens.
     fn of(point: &Point, time: Metric, overlap: Overlap) -> Option<Self> {
-        let (latency, tokens) = (point.latency_ms(time)?, f64::from(point.output_tokens.max(1)));
+        let (latency, tokens) =
+            (point.latency_ms(time)?, f64::from(point.output_tokens.unwrap_or(1).max(1)));
         let (running_ms, own_prefill) =
             (f64::from(point.running_ms), f64::from(point.uncached_tokens()));
         let (ms, concurrency, prefill) = match time {

@@ -6,8 +6,10 @@ use serde::{Deserialize, Serialize};
 use tailwise_core::Metric;
 use utoipa::ToSchema;
 
+use super::answers::Answers;
 use super::compare::{Judge, LEAST_CONVERSATIONS};
 use super::fairness::Fairness;
+use super::headline::headline;
 use super::mismatch::mismatch;
 use super::page::{effect, margin, metric_name};
 use super::sample::{Point, Sample};
@@ -27,6 +29,9 @@ pub enum Ruling {
 pub struct Decision {
     pub verdict: Ruling,
     pub winner: Option<String>,
+    /// One plain sentence with the metric, the direction and the size.
+    #[serde(default)]
+    pub headline: String,
     pub summary: String,
     /// About what an undecided one still needs, over all arms and at the pace so far.
     pub more_conversations: Option<u64>,
@@ -35,7 +40,14 @@ pub struct Decision {
 
 impl Decision {
     fn new(verdict: Ruling, summary: String) -> Self {
-        Self { verdict, winner: None, summary, more_conversations: None, more_seconds: None }
+        Self {
+            verdict,
+            winner: None,
+            headline: String::new(),
+            summary,
+            more_conversations: None,
+            more_seconds: None,
+        }
     }
 }
 
@@ -46,7 +58,12 @@ pub(super) struct Judgement {
     pub fairness: Fairness,
 }
 
-pub(super) fn decide(sample: &Sample, question: Question, now: SystemTime) -> Judgement {
+pub(super) fn decide(
+    sample: &Sample,
+    question: Question,
+    answers: &Answers,
+    now: SystemTime,
+) -> Judgement {
     let (judge, arms) = (Judge::new(sample, question), 0..sample.points.len());
     let scores: Vec<_> = arms.clone().map(|arm| judge.score(sample, arm, |_| true)).collect();
     let row = |arm: usize| {
@@ -58,8 +75,10 @@ pub(super) fn decide(sample: &Sample, question: Question, now: SystemTime) -> Ju
     let mut comparisons: Vec<_> = table.iter().map(|row| row[0]).collect();
     let obstacle = obstacle(sample, &judge, question, now);
     let leader = leader(&table).filter(|_| obstacle.is_none());
-    let fairness = Fairness::of(sample, question, leader.map(|arm| (arm, &*table[arm])));
-    let objection = fairness.unfair.iter().chain(&fairness.doubts).next().map(|finding| {
+    let fairness = Fairness::of(sample, question, answers, leader.map(|arm| (arm, &*table[arm])));
+    let finding = fairness.unfair.iter().chain(&fairness.doubts).next();
+    let kind = finding.filter(|_| obstacle.is_none()).map(|finding| finding.kind);
+    let objection = finding.map(|finding| {
         let summary = format!("There is no verdict. {} {}", finding.text, finding.evidence);
         Decision::new(Ruling::Undecided, summary)
     });
@@ -67,7 +86,8 @@ pub(super) fn decide(sample: &Sample, question: Question, now: SystemTime) -> Ju
     if withheld.is_some() {
         comparisons.iter_mut().flatten().for_each(Comparison::withhold);
     }
-    let decision = withheld.unwrap_or_else(|| rule(sample, question, &table));
+    let mut decision = withheld.unwrap_or_else(|| rule(sample, question, &table));
+    decision.headline = headline(sample, question, &table, &decision, kind);
     Judgement { decision, comparisons, fairness }
 }
 
@@ -93,6 +113,14 @@ fn obstacle(
         );
         return Some(Decision::new(Ruling::Invalid, summary));
     }
+    if question.metric == Metric::Feedback {
+        let summary = format!(
+            "The tenants that have scored every arm send {} of the requests, and it takes half. \
+             Have more of them call /v1/feedback, or list only those in tenants.",
+            percent(judge.scores.coverage)
+        );
+        return (!judge.scores.speak_for_most()).then(|| Decision::new(Ruling::Undecided, summary));
+    }
     let served = sample.all().filter(|it| it.is_served());
     let is_unseen = |it: &&Point| judge.term(it).is_none();
     let (unseen, all) = (served.clone().filter(is_unseen).count(), served.count());
@@ -101,7 +129,8 @@ fn obstacle(
         && sample.all().filter(|it| it.has_failed() == Some(true)).count() * 5 > all;
     (unseen * 10 > all * 9 && !mostly_failed).then(|| {
         let fix = match question.metric {
-            Metric::SloAttainment => {
+            Metric::Cost => "give the arms' backends a cost_per_hour",
+            Metric::SloAttainment | Metric::Throughput => {
                 "give the model an SLO with ttft and tpot, or set metric = \"e2e\""
             }
             _ => "have them stream, or set metric = \"e2e\"",

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use tailwise_core::signs::Reading;
 use tailwise_core::{Outcome, Record, Role, Trial};
 use tailwise_router::Router;
 use tailwise_scheduler::{Harm, PoolId, Refusal, Scope};
 
 use super::Experiments;
 use crate::fleet::{Arms, CONTROL};
-use crate::observe::Recording;
+use crate::observe::{Pair, Recording};
 use crate::request::Call;
 
 pub(crate) struct Enrolment {
@@ -20,6 +21,12 @@ pub(crate) struct Enrolment {
     was_refused: bool,
     /// Its arm refused it although it had a backend in service.
     was_failed_by_arm: bool,
+    /// Its client could not know its arm, as it is the first request of its conversation.
+    is_blind: bool,
+    /// Some engines refuse an output limit of zero, and others do not.
+    asks_for_nothing: bool,
+    /// Set for a copy.
+    pub pair: Option<Arc<Pair>>,
 }
 
 /// One of a shadow's `max_concurrency` places.
@@ -28,6 +35,7 @@ pub(crate) struct ShadowPlace(Arc<AtomicU32>);
 impl Enrolment {
     /// `None` unless its model has an experiment that includes it.
     pub fn assign(experiments: &Experiments, call: &Call, record: &mut Record) -> Option<Self> {
+        experiments.feedback.expect(record);
         let arms =
             call.route.arms_for(record.tenant.as_deref()).filter(|_| !call.endpoint.is_opaque())?;
         let conversation = *record.conversation.get_or_insert_with(|| call.fingerprint());
@@ -43,7 +51,12 @@ impl Enrolment {
             // Not from its prompt, which a hash without the journal's key would let a reader guess.
             pair: call.session.and_then(|session| arms.shared_name(session)),
         });
-        Some(Self { shadow, ..Self::new(arms.clone(), arm) })
+        Some(Self {
+            shadow,
+            is_blind: experiments.is_new_conversation(&arms.spec.name, conversation),
+            asks_for_nothing: call.max_output() == Some(0),
+            ..Self::new(arms.clone(), arm)
+        })
     }
 
     pub fn arm_name(&self) -> &Arc<str> {
@@ -96,18 +109,35 @@ impl Enrolment {
             self.count_as_skipped(experiments);
             return recording.discard();
         }
+        let is_clients_doing =
+            record.outcome == Outcome::ClientError && (!self.is_blind || self.asks_for_nothing);
         // An arm that is down or drained is sent nothing and so hurts nobody, which lets its engine
         // restart without the guardrail stopping it.
         let harm = match (self.is_copy(), self.was_refused) {
             (true, _) => None,
             (_, true) => self.was_failed_by_arm.then_some(Harm::Failed),
+            _ if is_clients_doing => None,
             _ => Harm::of(record),
         };
-        experiments.observe(record, harm);
+        // Any sign can be prompted for, so a client that knows its arm could have that stopped.
+        let reading = Reading::of(record).filter(|_| self.is_blind);
+        experiments.observe(record, harm, reading);
+        if let Some(pair) = &self.pair {
+            pair.keep_copy(recording);
+        }
     }
 
     fn new(arms: Arc<Arms>, arm: usize) -> Self {
-        Self { arms, arm, shadow: None, was_refused: false, was_failed_by_arm: false }
+        Self {
+            arms,
+            arm,
+            shadow: None,
+            was_refused: false,
+            was_failed_by_arm: false,
+            is_blind: false,
+            asks_for_nothing: false,
+            pair: None,
+        }
     }
 
     fn max_copies(&self) -> Option<u32> {

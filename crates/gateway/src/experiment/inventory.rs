@@ -128,6 +128,13 @@ impl Reported {
         facts.revisions.extend(self.revision.clone());
         facts.quantizations.extend(quantization.map(|name| name.to_uppercase()));
         facts.contexts.extend(self.context);
+        let url = &backend.spec.url;
+        let address = url.address.or(url.host.parse().ok());
+        facts.hosts.insert(match address {
+            Some(address) if address.is_loopback() => "localhost".into(),
+            Some(address) => address.to_string(),
+            None => url.host.clone(),
+        });
     }
 }
 

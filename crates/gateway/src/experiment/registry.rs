@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tailwise_config::{Config, Experiment};
+use tailwise_core::signs::{Reading, tenant_hash};
 use tailwise_core::{Record, Role, Verdict};
 use tailwise_protocol::{ApiError, ErrorCode};
 use tailwise_scheduler::{Harm, PoolId};
@@ -16,10 +17,13 @@ use tailwise_store::journal::Reader;
 use tailwise_store::state::{self, Log, Stop};
 use tokio::sync::Notify;
 
+use super::feedback::Feedback;
 use super::inventory::Inventory;
-use super::running::{Counts, Running, now, runs};
+use super::rollouts::Applied;
+use super::running::{Counts, Running, now, now_ms, runs};
 use super::stops::SharedStops;
 use crate::fleet::{Arms, CONTROL, Fleet, Route};
+use crate::observe::Recent;
 use crate::supervisor::Supervisor;
 
 const REFRESH_PERIOD: Duration = Duration::from_millis(500);
@@ -27,22 +31,25 @@ const REFRESH_PERIOD: Duration = Duration::from_millis(500);
 pub struct Experiments {
     fleet: Arc<Fleet>,
     data_dir: PathBuf,
-    state: Mutex<State>,
+    pub(crate) feedback: Arc<Feedback>,
+    pub(super) state: Mutex<State>,
     /// Each log as it was last stored, and whether the last write failed. The lock keeps writes
     /// apart.
     saved: Mutex<(BTreeMap<String, Log>, bool)>,
-    save_now: Notify,
+    pub(super) save_now: Notify,
     /// Keeps inventories in order, so that an old one cannot pass for a change.
     taking_inventory: Mutex<()>,
 }
 
 #[derive(Default)]
-struct State {
-    /// Of the experiments that run, that are about to, or that have ended and are not yet saved.
-    logs: BTreeMap<String, Log>,
+pub(super) struct State {
+    /// Of the experiments that run, that are about to, that have a rollout, or that have ended and
+    /// are not yet saved.
+    pub logs: BTreeMap<String, Log>,
     /// The epoch that each experiment of the coming config goes on from.
     coming: BTreeMap<Arc<str>, u32>,
-    running: BTreeMap<Arc<str>, Running>,
+    pub running: BTreeMap<Arc<str>, Running>,
+    pub applied: Applied,
 }
 
 pub(crate) struct ArmStatus {
@@ -55,6 +62,7 @@ pub(crate) struct ArmStatus {
 impl Experiments {
     pub(crate) fn new(fleet: Arc<Fleet>, data_dir: PathBuf) -> Self {
         Self {
+            feedback: Feedback::new(data_dir.clone(), fleet.router.cluster().cloned()),
             fleet,
             data_dir,
             state: Mutex::default(),
@@ -67,9 +75,11 @@ impl Experiments {
     /// Each experiment in force, with its epochs and stops.
     pub fn in_force(&self) -> Vec<(Arc<Experiment>, Log)> {
         let logged = |spec: &Arc<Experiment>| {
-            self.with(&spec.name, |running, log| {
-                Some((running.spec.clone(), running.own_part(log)))
-            })
+            let State { logs, running, applied, .. } = &*self.state.lock();
+            let running = running.get(&spec.name)?;
+            let mut log = running.own_part(logs.get(&*spec.name)?);
+            log.ignore_ramp_unless_for(&applied.configured(&spec.name)?.shares());
+            Some((running.spec.clone(), log))
         };
         self.fleet.snapshot().config.experiments.iter().filter_map(logged).collect()
     }
@@ -80,7 +90,8 @@ impl Experiments {
         let _ = self.save();
         let changed = self.with(experiment, |running, log| {
             if running.spec.arms.iter().position(|other| *other.name == *arm)? == CONTROL {
-                let why = "the control always runs; drain its backends, or name another control";
+                let why = "the control, or an arm that was promoted, always runs; drain its backends, \
+                    or promote another arm";
                 return Some(Err(ErrorCode::InvalidRequest.because(why)));
             } else if stopped {
                 let reason = "it was stopped through the admin API".into();
@@ -95,6 +106,11 @@ impl Experiments {
         let unknown = "no experiment has these names; see /api/experiments";
         self.close_stopped_arms();
         changed.unwrap_or_else(|| Err(ErrorCode::NotFound.because(unknown)))?;
+        self.save_change()
+    }
+
+    /// Blocks on the disk.
+    pub(super) fn save_change(&self) -> Result<(), ApiError> {
         self.save().map_err(|error| {
             ErrorCode::Overloaded.because(format!("it is in force, but not yet saved: {error}"))
         })
@@ -116,12 +132,14 @@ impl Experiments {
         self.save_now.notify_one();
     }
 
-    /// Returns once it has taken over the other replicas' stops, and goes on doing so.
+    /// Returns once it has taken over the other replicas' stops and rollouts, and goes on doing so.
     pub(crate) async fn share_stops(self: &Arc<Self>, supervisor: &Supervisor) {
         if let Some(cluster) = self.fleet.router.cluster() {
             let mut stops = SharedStops::new(self.clone(), cluster.clone());
             stops.synchronise().await;
             supervisor.spawn("shared stops", move || stops.clone().keep_synchronising());
+            let feedback = self.feedback.clone();
+            supervisor.spawn("shared feedback", move || feedback.clone().keep_collecting());
         }
     }
 
@@ -182,17 +200,19 @@ impl Experiments {
 
     /// State that cannot be read is an error, as it may hold a stop. Blocks on the disk.
     pub(crate) fn load_for(&self, config: &Config) -> Result<(), Error> {
-        if config.experiments.is_empty() {
-            return Ok(());
-        }
         let _ = self.save();
         let store = state::State::at(&self.data_dir);
+        if config.experiments.is_empty() {
+            self.load_ended(store.all().unwrap_or_default());
+            return Ok(());
+        }
         let mut stored = store.experiments()?;
         let is_wanted = |name: &str| config.experiments.iter().any(|spec| *spec.name == *name);
         let tidied = store.import_experiments().and(store.forget_oldest_experiments(is_wanted));
         if let Err(error) = tidied {
             tracing::warn!(%error, "cannot store the earlier experiments");
         }
+        self.load_ended(stored.extract_if(.., |name, _| !is_wanted(name)).collect());
         let (saved, _) = &mut *self.saved.lock();
         for spec in &config.experiments {
             let name = spec.name.to_string();
@@ -211,20 +231,36 @@ impl Experiments {
         Ok(())
     }
 
+    /// Keeps those of the experiments outside the config that still bear on routing.
+    fn load_ended(&self, stored: BTreeMap<String, Log>) {
+        let (saved, _) = &mut *self.saved.lock();
+        let State { logs, .. } = &mut *self.state.lock();
+        for (name, log) in stored {
+            let mut ended = log.clone();
+            ended.end(now_ms());
+            if ended.rollout.is_some() {
+                saved.entry(name.clone()).or_insert(log.clone());
+                logs.entry(name).or_insert(log);
+            }
+        }
+    }
+
     /// [`Self::load_for`] comes first, unless the experiments are the same.
     pub(crate) fn configure(&self, config: &Config) {
-        let State { logs, coming, running } = &mut *self.state.lock();
+        let State { logs, coming, running, .. } = &mut *self.state.lock();
         let (mut before, coming) = (std::mem::take(running), std::mem::take(coming));
         for spec in &config.experiments {
             let log = logs.entry(spec.name.to_string()).or_default();
             let mut new = Running {
                 spec: spec.clone(),
                 design: spec.design(config),
+                layout: spec.layout(config),
                 epoch: coming.get(&spec.name).copied().unwrap_or(1).max(log.epoch()),
                 inventory: Inventory::default(),
                 noted: None,
                 has_set_may_differ: false,
-                harms: Vec::new(),
+                watched: Vec::new(),
+                conversations: Recent::default(),
                 counts: BTreeMap::new(),
                 copies: Arc::default(),
             };
@@ -232,7 +268,10 @@ impl Experiments {
                 // A stop ends with its arm. Those of arms that it never had are not its to end.
                 log.stopped.retain(|arm, _| new.can_stop(arm) || !old.can_stop(arm));
                 if old.design == new.design {
-                    (new.epoch, new.harms) = (old.epoch, old.harms);
+                    (new.epoch, new.watched) = (old.epoch, old.watched);
+                }
+                if old.spec.salt == spec.salt {
+                    new.conversations = old.conversations;
                 }
                 (new.counts, new.copies) = (old.counts, old.copies);
                 new.counts.retain(|name, _| spec.arms.iter().any(|arm| arm.name == *name));
@@ -256,8 +295,15 @@ impl Experiments {
         (epoch, (0..spec.arms.len()).map(|at| runs(spec, log, at)).collect())
     }
 
+    pub(super) fn is_new_conversation(&self, experiment: &str, conversation: u64) -> bool {
+        let note = |running: &mut Running, _: &mut Log| {
+            Some(running.conversations.insert(conversation, ()))
+        };
+        self.with(experiment, note).unwrap_or(false)
+    }
+
     /// Counts a request that has ended, and stops its arm if that clearly does harm.
-    pub(super) fn observe(&self, record: &Record, harm: Option<Harm>) {
+    pub(super) fn observe(&self, record: &Record, harm: Option<Harm>, reading: Option<Reading>) {
         let Some((trial, arm)) = record.trial.as_ref().zip(record.arm.as_ref()) else { return };
         self.with(&trial.experiment, |running, log| {
             let at = running.spec.arms.iter().position(|other| other.name == *arm)?;
@@ -270,8 +316,12 @@ impl Experiments {
                 Verdict::Unjudged => counts.unjudged += 1,
             }
             let harm = harm.filter(|_| trial.epoch == running.epoch)?;
-            running.harms[at].note(record.conversation?, harm);
-            if running.apply_guardrail(log) {
+            let watched = &mut running.watched[at];
+            watched.harms.note(tenant_hash(record), record.conversation?, harm);
+            if let Some(reading) = reading {
+                watched.readings.push(reading);
+            }
+            if running.apply_guardrail(log, reading.filter(|_| at != CONTROL)) {
                 self.save_now.notify_one();
             }
             Some(())
@@ -308,9 +358,17 @@ impl Experiments {
 
     /// Stores what has changed here, and takes in what other gateways on this folder have stored.
     /// Blocks on the disk.
-    fn save(&self) -> Result<(), Error> {
+    pub(super) fn save(&self) -> Result<(), Error> {
         let (saved, is_failing) = &mut *self.saved.lock();
-        let (logs, mut result) = (self.state.lock().logs.clone(), Ok(()));
+        let logs: Vec<_> = {
+            let State { logs, running, .. } = &*self.state.lock();
+            let is_settled = |name: &str, log: &Log| {
+                log.rollout.is_some() && !running.contains_key(name) && saved.get(name) == Some(log)
+            };
+            let open = logs.iter().filter(|(name, log)| !is_settled(name, log));
+            open.map(|(name, log)| (name.clone(), log.clone())).collect()
+        };
+        let mut result = Ok(());
         for (name, log) in logs {
             result = result.and(self.save_one(name, log, saved));
         }
@@ -331,16 +389,16 @@ impl Experiments {
         let merge = |stored: Option<Log>| {
             let mut log = stored.unwrap_or_else(|| before.clone());
             log.merge(&before, &sent);
-            Some(log).filter(|log| !log.epochs.is_empty())
+            Some(log).filter(|log| !log.epochs.is_empty() || log.rollout.is_some())
         };
         let stored = state::State::at(&self.data_dir).update(&name, merge)?.unwrap_or_default();
-        let State { logs, coming, running } = &mut *self.state.lock();
+        let State { logs, coming, running, .. } = &mut *self.state.lock();
         // The guardrail may have acted while the disk was busy.
         let mut log = stored.clone();
         log.merge(&sent, logs.get(&name).unwrap_or(&sent));
         if let Some(running) = running.get_mut(&*name) {
             running.update_epoch(&mut log);
-        } else if log == stored && !coming.contains_key(&*name) {
+        } else if log == stored && log.rollout.is_none() && !coming.contains_key(&*name) {
             logs.remove(&name);
             saved.remove(&name);
             return Ok(());

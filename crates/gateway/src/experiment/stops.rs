@@ -1,4 +1,5 @@
-//! Keeps the replicas agreed on which arms are stopped, through a note in Redis for each arm.
+//! Keeps the replicas agreed on which arms are stopped, through a note in Redis for each arm,
+//! and on the rollouts, through one note for all.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use super::running::now;
 use crate::fleet::CONTROL;
 
 const PERIOD: Duration = Duration::from_millis(500);
+const ROLLOUTS_NOTE: &str = "rollouts";
 
 #[derive(Clone)]
 pub(super) struct SharedStops {
@@ -42,8 +44,25 @@ impl SharedStops {
         }
     }
 
-    /// Whichever side has changed since they last agreed wins.
     pub async fn synchronise(&mut self) {
+        self.synchronise_stops().await;
+        self.synchronise_rollouts().await;
+    }
+
+    /// Two replicas may write the note at once. The one that lost finds that out the next time.
+    async fn synchronise_rollouts(&self) {
+        let Some(notes) = self.cluster.read_notes(&[ROLLOUTS_NOTE.into()]).await else { return };
+        let note = notes.into_iter().flatten().next().unwrap_or_default();
+        let shared = serde_json::from_str(&note).unwrap_or_default();
+        let merged = self.experiments.merge_rollouts(&shared);
+        if merged != shared {
+            let text = serde_json::to_string(&merged).unwrap_or_default();
+            self.cluster.write_note(ROLLOUTS_NOTE, &text).await;
+        }
+    }
+
+    /// Whichever side has changed since they last agreed wins.
+    async fn synchronise_stops(&mut self) {
         let (mut names, mut arms) = (Vec::new(), Vec::new());
         for (spec, log) in self.experiments.in_force() {
             for arm in &spec.arms[CONTROL + 1..] {

@@ -49,7 +49,7 @@ fn is_ever_stopped(records: &[Record]) -> bool {
     let served_at_home = records.iter().filter(|record| record.has_role(Role::Member));
     served_at_home.filter_map(|record| Some((record, Harm::of(record)?))).any(|(record, harm)| {
         let arm = usize::from(record.arm.as_deref() == Some("1"));
-        harms[arm].note(record.conversation.unwrap(), harm);
+        harms[arm].note(0, record.conversation.unwrap(), harm);
         harms[1].exceeds(&harms[0], 0.1).is_some()
     })
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tailwise_core::Metric;
 use utoipa::ToSchema;
 
-use super::{Entry, State};
+use super::{Entry, Rollout, State};
 use crate::{Error, lock_folder};
 
 /// Where release 0.1 kept them.
@@ -19,6 +19,8 @@ const MAX_EPOCHS: usize = 64;
 const MAX_EXPERIMENTS: usize = 1024;
 /// Of the backends in service, in one epoch. Past this, the earliest requests no longer count.
 const MAX_CHANGES: usize = 128;
+/// Discovered backends come and go, so an arm that has had this many hosts notes no more.
+const MAX_HOSTS: usize = 64;
 
 /// By the experiment's name.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -27,6 +29,11 @@ pub struct Log {
     pub epochs: Vec<Epoch>,
     /// By arm.
     pub stopped: BTreeMap<String, Stop>,
+    #[serde(default)]
+    pub rollout: Option<Rollout>,
+    /// The epoch that was its last when it left the config.
+    #[serde(default)]
+    pub ended_in: u32,
 }
 
 /// A stretch of time with the same arms, shares, settings and question. The fields with a default
@@ -38,6 +45,12 @@ pub struct Epoch {
     pub started_at: u64,
     /// A hash of all that decides who is sent where.
     pub design: String,
+    /// The same without the shares.
+    #[serde(default)]
+    pub layout: String,
+    /// The public name.
+    #[serde(default)]
+    pub model: String,
     /// The control first, then those that got traffic.
     pub arms: Vec<EpochArm>,
     #[serde(default)]
@@ -62,7 +75,7 @@ pub struct Question {
     #[serde(serialize_with = "write_name", deserialize_with = "read_name")]
     #[schema(value_type = String)]
     pub metric: Metric,
-    /// A smaller difference does not matter: in attainment, or as a share of a latency.
+    /// A smaller difference does not matter: in attainment or score, or else as a share.
     pub margin: f64,
 }
 
@@ -95,6 +108,8 @@ pub struct ArmFacts {
     pub revisions: BTreeSet<String>,
     pub quantizations: BTreeSet<String>,
     pub contexts: BTreeSet<u32>,
+    #[serde(default)]
+    pub hosts: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -194,6 +209,10 @@ impl Log {
                 None => self.stopped.remove(arm),
             };
         }
+        if after.rollout.as_ref().is_some_and(|it| it.is_later_than(self.rollout.as_ref())) {
+            self.rollout.clone_from(&after.rollout);
+        }
+        self.ended_in = self.ended_in.max(after.ended_in);
         for epoch in after.epochs.iter().filter(|it| !before.epochs.contains(it)) {
             let number = self.find_or_begin(epoch.clone());
             let was = before.epochs.iter().find(|it| it.number == epoch.number);
@@ -210,11 +229,23 @@ impl Log {
         }
     }
 
-    /// The last in which arms could be compared: after a stop, the one that led to it.
+    /// The last in which arms could be compared: after a stop or a promotion, the one before.
     pub fn latest_comparison(&self) -> Option<&Epoch> {
         let last = self.epochs.last()?;
-        let mut alike = self.epochs.iter().rev().take_while(|epoch| epoch.design == last.design);
+        let mut alike = self.epochs.iter().rev().take_while(|epoch| epoch.has_layout_of(last));
         alike.find(|epoch| epoch.arms.len() > 1).or(Some(last))
+    }
+
+    /// The epochs before `number` that only a change of shares ended, the latest first.
+    pub fn earlier_steps(&self, number: u32) -> impl Iterator<Item = &Epoch> {
+        let pairs = self.epochs.windows(2).rev().skip_while(move |pair| pair[1].number != number);
+        let is_step = |earlier: &Epoch, later: &Epoch| {
+            earlier.design != later.design
+                && earlier.has_layout_of(later)
+                && earlier.question == later.question
+                && earlier.changed_setting(later).is_none()
+        };
+        pairs.take_while(move |pair| is_step(&pair[0], &pair[1])).map(|pair| &pair[0])
     }
 
     /// The epoch that is the same trial as one of another replica's log, which has its own
@@ -237,6 +268,15 @@ impl Log {
 impl Epoch {
     pub fn start(&self) -> SystemTime {
         SystemTime::UNIX_EPOCH + Duration::from_secs(self.started_at.min(u32::MAX.into()))
+    }
+
+    /// Whether the two have the same arms, whatever their shares.
+    pub fn has_layout_of(&self, other: &Self) -> bool {
+        self.design == other.design || (!self.layout.is_empty() && self.layout == other.layout)
+    }
+
+    pub(super) fn backends(&self) -> impl Iterator<Item = String> {
+        self.arms.iter().flat_map(|arm| arm.backends.iter().cloned())
     }
 
     /// A setting that both know, with other values.
@@ -275,6 +315,12 @@ impl Epoch {
             own.facts.revisions.extend(facts.revisions.iter().cloned());
             own.facts.quantizations.extend(facts.quantizations.iter().cloned());
             own.facts.contexts.extend(&facts.contexts);
+            if own.facts.hosts.len() < MAX_HOSTS {
+                own.facts.hosts.extend(facts.hosts.iter().cloned());
+            }
+        }
+        if self.layout.is_empty() {
+            (self.layout, self.model) = (other.layout.clone(), other.model.clone());
         }
         self.question = self.question.or(other.question);
         self.settings.extend(other.settings.clone());
