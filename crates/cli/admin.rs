@@ -53,6 +53,8 @@ enum Command {
     StopArm { experiment: String, arm: String },
     /// Resume a stopped arm
     ResumeArm { experiment: String, arm: String },
+    #[command(flatten)]
+    Rollout(crate::experiment::Rollout),
     /// Load the config file again
     Reload,
     /// Start the binary again, and let it take over without refusing a request
@@ -114,6 +116,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Command::ResumeArm { experiment, arm } => {
             send("POST", &["experiments", &experiment, "arms", &arm, "resume"], "")?
         }
+        Command::Rollout(rollout) => rollout.send(send)?,
         Command::Reload => send("POST", &["reload"], "")?,
         Command::Upgrade => send("POST", &["upgrade"], "")?,
         Command::Dashboard => dashboard_link(&url, token.as_deref()),

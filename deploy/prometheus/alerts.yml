@@ -65,6 +65,13 @@ groups:
         annotations:
           summary: "{{ $labels.backend }} is much slower than usual for {{ $labels.model }}."
           description: Look for a throttled or shared GPU, or a model that has spilled to RAM.
+      - alert: TailwiseBackendUnlikePeers
+        expr: max by (namespace, job, model, backend, sign) (tailwise_backend_unlike_peers) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} answers unlike its peers for {{ $labels.model }} ({{ $labels.sign }})."
+          description: Run `tailwise report --since 1h` for the evidence, and `tailwise verify` for the cause.
       # A drained backend is down on purpose.
       - alert: TailwiseBackendHanging
         expr: sum by (namespace, job, backend) (increase(tailwise_overdue_attempts_total[5m])) > 0

@@ -94,6 +94,21 @@ tests:
               summary: big is much slower than usual for m.
               description: Look for a throttled or shared GPU, or a model that has spilled to RAM.
 
+  - name: one backend keeps giving empty replies and another stops
+    interval: 1m
+    input_series:
+      - {series: 'tailwise_backend_unlike_peers{model="m", backend="big", sign="empty"}', values: 1x10}
+      - {series: 'tailwise_backend_unlike_peers{model="m", backend="desk", sign="empty"}', values: 1x2 0x7}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: TailwiseBackendUnlikePeers}
+      - eval_time: 10m
+        alertname: TailwiseBackendUnlikePeers
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, backend: big, sign: empty}
+            exp_annotations:
+              summary: big answers unlike its peers for m (empty).
+              description: Run `tailwise report --since 1h` for the evidence, and `tailwise verify` for the cause.
+
   - name: one backend dies, one is drained and stopped, and then the last is drained
     interval: 1m
     input_series:

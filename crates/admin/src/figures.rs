@@ -133,7 +133,7 @@ impl Figures {
                 evidence.epoch = epoch.clone();
                 let configured = Question { metric: spec.metric, margin: spec.margin };
                 let question = epoch.question.unwrap_or(configured);
-                let asked = json!([epoch.may_differ, log.stopped]).to_string();
+                let asked = json!([epoch.may_differ, log.stopped, log.rollout]).to_string();
                 let cached =
                     report.filter(|(before, _)| *before == asked).map(|(_, cached)| cached);
                 let cached =

@@ -5,6 +5,7 @@ mod extract;
 mod figures;
 mod openapi;
 mod reply;
+mod rollout;
 mod routes;
 
 use std::sync::Arc;

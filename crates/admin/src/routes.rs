@@ -53,6 +53,7 @@ pub(crate) fn all(figures: Arc<Figures>) -> Router<Arc<Gateway>> {
         .routes(routes!(experiment))
         .routes(routes!(stop_arm))
         .routes(routes!(resume_arm))
+        .merge(crate::rollout::routes())
         .split_for_parts();
     router
         .route("/", get(async || dashboard::page(StatusCode::OK)))

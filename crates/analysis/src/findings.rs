@@ -2,6 +2,7 @@
 
 mod drift;
 mod misses;
+mod peers;
 mod shape;
 
 use serde::Serialize;
@@ -11,6 +12,7 @@ use crate::present::{figure, percent};
 use crate::{Crossing, Curve, Row};
 pub(crate) use drift::Drift;
 pub(crate) use misses::Misses;
+pub(crate) use peers::Peers;
 
 const NOTABLE_ERROR_RATE: f64 = 0.01;
 const LEAST_ERRORS: u64 = 3;

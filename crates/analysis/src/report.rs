@@ -82,6 +82,7 @@ pub(crate) struct Builder {
     total: Option<Tally>,
     backends: Option<Backends>,
     misses: Misses,
+    peers: findings::Peers,
 }
 
 enum Group {
@@ -99,7 +100,15 @@ impl Builder {
         }
         let (backends, misses) = (has_curves.then(Backends::default), Misses::default());
         let total = by.iter().any(|key| key.is_of_backend()).then(Tally::default);
-        Self { by, groups: BTreeMap::new(), values: Vec::new(), total, backends, misses }
+        Self {
+            by,
+            groups: BTreeMap::new(),
+            values: Vec::new(),
+            total,
+            backends,
+            misses,
+            peers: Default::default(),
+        }
     }
 
     pub fn add(&mut self, record: Box<Record>) -> Result<(), Error> {
@@ -120,6 +129,7 @@ impl Builder {
 
     fn add_to_findings(&mut self, part: Part) -> Result<(), Error> {
         self.misses.add(&part);
+        self.peers.add(part.record());
         self.backends.as_mut().map_or(Ok(()), |backends| backends.add(part))
     }
 
@@ -180,6 +190,7 @@ impl Builder {
         let mut findings: Vec<_> = missing.iter().map(Missing::finding).collect();
         findings.extend(findings::slo(&total, missing.is_empty()));
         findings.extend(self.misses.findings().into_iter().chain(of_backends));
+        findings.extend(self.peers.findings());
         let had_queue = findings.iter().any(|finding| finding.kind == "misses_gateway_queue");
         findings.extend(findings::of_curves(&curves, &crossings, had_queue));
         Ok(Report {

@@ -6,6 +6,7 @@
 mod claim;
 mod ledger;
 mod link;
+mod mail;
 mod news;
 mod share;
 

@@ -116,7 +116,7 @@ impl Config {
     }
 
     /// The names of the `[backends]` tables, which models and experiments refer to.
-    pub(crate) fn entries(&self) -> Vec<&str> {
+    pub fn entries(&self) -> Vec<&str> {
         let single = self.backends.iter().filter(|backend| backend.group.is_none());
         single
             .map(|backend| &*backend.name)

@@ -23,6 +23,8 @@ pub struct Config {
     pub(crate) auth_is_stated: bool,
     pub tenants: Vec<Arc<Tenant>>,
     pub experiments: Vec<Arc<Experiment>>,
+    /// Models, each with a backend entry that lost an experiment and no longer serves it.
+    pub left_out: Vec<(String, String)>,
     pub log: Log,
     pub admin: Admin,
     pub allowed: Allowed,

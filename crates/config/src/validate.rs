@@ -73,6 +73,7 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
         auth_is_stated: stated_auth.is_some(),
         tenants: Vec::new(),
         experiments: Vec::new(),
+        left_out: Vec::new(),
         log: Log { format: flags.log_format.unwrap_or(file.log.format), ..file.log },
         admin,
         allowed: allowed(file.allowed_hosts, file.allowed_origins)?,

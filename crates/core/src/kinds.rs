@@ -191,6 +191,53 @@ named_enum! {
         Ttft = "ttft",
         Tpot = "tpot",
         E2e = "e2e",
+        TtftP90 = "ttft_p90",
+        TtftP95 = "ttft_p95",
+        TtftP99 = "ttft_p99",
+        TpotP90 = "tpot_p90",
+        TpotP95 = "tpot_p95",
+        TpotP99 = "tpot_p99",
+        E2eP90 = "e2e_p90",
+        E2eP95 = "e2e_p95",
+        E2eP99 = "e2e_p99",
+        /// Output tokens of requests that met the SLO, for each second that a backend was busy.
+        Throughput = "throughput",
+        /// What the backends' time cost, for each request that they served.
+        Cost = "cost",
+        /// The mean score that clients sent.
+        Feedback = "feedback",
+    }
+}
+
+impl Metric {
+    /// For a percentile, the latency that it is of and its rank in percent.
+    pub fn percentile(self) -> Option<(Self, u8)> {
+        let (latency, percent) = self.as_str().split_once("_p")?;
+        Some((latency.parse().ok()?, percent.parse().ok()?))
+    }
+
+    /// The latency that it is a mean or a percentile of.
+    pub fn latency(self) -> Option<Self> {
+        let latency = self.percentile().map_or(self, |(latency, _)| latency);
+        matches!(latency, Self::Ttft | Self::Tpot | Self::E2e).then_some(latency)
+    }
+
+    /// It runs from 0 to 1, so arms are compared by their difference and not by their ratio.
+    pub fn is_share(self) -> bool {
+        matches!(self, Self::SloAttainment | Self::Feedback)
+    }
+}
+
+named_enum! {
+    /// A sign of a wrong answer that can be seen without its text.
+    Sign {
+        Empty = "empty",
+        Malformed = "malformed",
+        Looped = "looped",
+        /// It ran into its output limit.
+        CutOff = "cut_off",
+        /// The tokens that the engine counted for a byte of prompt, which show its chat template.
+        PromptCount = "prompt_count",
     }
 }
 

@@ -8,13 +8,14 @@ mod moment;
 mod parameters;
 mod record;
 mod regression;
+pub mod signs;
 mod slo;
 
 pub use bom::without_bom;
 pub use duration::parse_duration;
 pub use gaps::Gaps;
 pub use kinds::{
-    Endpoint, EngineKind, FinishReason, Metric, OnOverload, Outcome, Policy, Priority, Role,
+    Endpoint, EngineKind, FinishReason, Metric, OnOverload, Outcome, Policy, Priority, Role, Sign,
     Verdict,
 };
 pub use moment::Moment;

@@ -9,6 +9,7 @@ mod edits;
 mod gateway;
 mod housekeeping;
 mod reload;
+mod rollouts;
 mod scrape;
 mod shutdown;
 pub mod status;

@@ -37,6 +37,6 @@ pub use control::{
     BackendFindings, ConfigFile, Findings, Gateway, Listeners, ModelFindings, Origin, Predecessor,
     Reloader, StartError, check, resolve, status,
 };
-pub use experiment::Experiments;
+pub use experiment::{Experiments, RolloutChange};
 pub use observe::{Explanation, log};
 pub use server::{Connection, ListenError, RequestIdLayer, bind};

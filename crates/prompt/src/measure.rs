@@ -35,6 +35,10 @@ pub struct Prompt {
     pub opening: Option<u64>,
     /// The chain in the coarser blocks that the journal keeps.
     pub replay_hashes: Vec<u64>,
+    /// The length of all that was hashed.
+    pub bytes: u32,
+    /// Its last message is the assistant's, which some engines continue.
+    pub has_prefill: bool,
     /// More than one in a batch of prompts or of embedding inputs.
     pub inputs: u32,
     /// The longest input's share of the tokens: the part that must fit the context.
@@ -253,6 +257,8 @@ impl Walk<'_> {
         self.end_input();
         let total = self.tokens().max(f64::MIN_POSITIVE);
         let mut prompt = self.prompt;
+        prompt.has_prefill = self.in_assistant_message;
+        prompt.bytes = self.hashed_bytes as u32;
         prompt.inputs = prompt.inputs.max(1);
         prompt.longest_input = (self.longest_input / total) as f32;
         for block in &mut prompt.blocks {

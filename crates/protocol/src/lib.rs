@@ -24,7 +24,7 @@ mod stream;
 pub use cache_hits::{hide_cache_hits, hide_cache_hits_in_events};
 pub use conversation::{Piece, walk_prompt};
 pub use error::{ApiError, ErrorCode};
-pub use quality::fits_schema;
+pub use quality::{Expected, Opening, Output, fits_schema};
 pub use reply::{EngineError, Usage, WholeReply};
 pub use request::RequestView;
 pub use resume::{Seam, Transcript};

@@ -5,6 +5,7 @@ mod budget;
 mod cells;
 mod clock;
 mod database;
+mod feedback;
 mod figures;
 mod handle;
 mod loss_log;
@@ -19,6 +20,7 @@ mod secret;
 mod seqs;
 mod writer;
 
+pub use feedback::{Score, Scores, request_key};
 pub use figures::Figures;
 pub use handle::{Journal, Options, Stats};
 pub use losses::{Cause, Loss};

@@ -12,6 +12,11 @@ const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 
 impl Page {
     pub fn to_html(&self) -> String {
+        self.to_html_with(Markup::default())
+    }
+
+    /// `more` stands between the findings and the tables.
+    pub(crate) fn to_html_with(&self, more: Markup) -> String {
         let title = printable(&self.title);
         let page = html! {
             (DOCTYPE)
@@ -33,6 +38,7 @@ impl Page {
                     }
                 }
                 (charts(&self.curves))
+                (more)
                 @for sheet in &self.sheets { (table(sheet)) }
                 @for note in &self.notes { p { (printable(note)) } }
             }

@@ -1,6 +1,7 @@
 #![cfg(test)]
 
 mod concurrency;
+mod experiments;
 mod figures;
 mod findings;
 mod grouping;

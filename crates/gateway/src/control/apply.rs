@@ -46,6 +46,7 @@ impl Applier {
     /// a time. `drains` has the URLs of the backends that get no new requests.
     pub fn apply(&self, config: Config, ready: &[(BackendUrl, Facts)], drains: &BTreeSet<String>) {
         let Proxy { fleet, telemetry, experiments, .. } = &*self.proxy;
+        let config = experiments.with_rollouts(config);
         let (old, tenants) = (fleet.snapshot(), Tenants::new(&config));
         let new = fleet.replace_snapshot(|update| {
             update.set_limits(&config.limits);

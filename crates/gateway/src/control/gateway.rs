@@ -128,6 +128,8 @@ impl Gateway {
             cluster.joined().await;
             experiments.share_stops(&gateway.api.supervisor).await;
         }
+        gateway.follow_rollouts().await;
+        gateway.spawn("rollouts", Self::keep_following_rollouts);
         Ok(gateway)
     }
 

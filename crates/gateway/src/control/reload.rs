@@ -180,6 +180,11 @@ impl Reloader {
         .await
     }
 
+    /// Puts the same sources in force again, under the rollouts as they are now.
+    pub(super) async fn reapply(self: &Arc<Self>) -> Result<(), ApiError> {
+        self.edit(|_, _| Ok(())).await
+    }
+
     pub(super) fn status(&self) -> MutexGuard<'_, ReloadStatus> {
         self.status.lock()
     }

@@ -41,6 +41,7 @@ pub(super) fn render(proxy: &Proxy, is_config_valid: bool) -> String {
                 .set(route.routing.slo.percentile / 100.0);
         }
         report_experiments(proxy);
+        telemetry.recorder.peers.report(&snapshot);
         report_process(proxy);
         if snapshot.config.tracing.is_some() {
             counter!("tailwise_traces_dropped_total")

@@ -80,6 +80,8 @@ pub(crate) fn of(config: &Config, backend: &Backend, facts: &Facts) -> Vec<Named
             ));
         }
     }
+    let lost = config.left_out.iter().filter(|(_, entry)| entry == backend.entry());
+    lost.for_each(|(model, _)| served.retain(|it| it.public_name != *model));
     served
 }
 

@@ -32,6 +32,10 @@ pub(super) fn describe() {
         "tailwise_experiment_requests_total",
         "Requests by assigned arm: met, missed, failed_over, unjudged or, for a shadow, skipped."
     );
+    describe_gauge!(
+        "tailwise_backend_unlike_peers",
+        "1 while a backend's replies clearly differ from its peers' in this sign."
+    );
     describe_gauge!("tailwise_experiment_arm_stopped", "1 while the arm is stopped.");
     describe_gauge!(
         "tailwise_cluster_up",

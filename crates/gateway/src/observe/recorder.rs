@@ -9,19 +9,21 @@ use tailwise_core::{Record, Role};
 use tailwise_store::journal::Journal;
 
 use super::Metrics;
+use super::peers::Peers;
 
 const BATCH_RECORDS: usize = 64;
 const FLUSH_PERIOD: Duration = Duration::from_millis(100);
 
 pub(crate) struct Recorder {
     pub journal: Journal,
+    pub peers: Peers,
     pub(super) metrics: Metrics,
     batch: Mutex<Vec<Record>>,
 }
 
 impl Recorder {
     pub(super) fn new(journal: Journal) -> Self {
-        Self { journal, metrics: Metrics::new(), batch: Mutex::default() }
+        Self { journal, peers: Peers::default(), metrics: Metrics::new(), batch: Mutex::default() }
     }
 
     pub(super) fn add(&self, record: Record) {
@@ -48,6 +50,7 @@ impl Recorder {
         for record in batch.drain(..) {
             if !record.has_role(Role::Shadow) {
                 self.metrics.observe(&record);
+                self.peers.observe(&record);
             }
             self.journal.append(record);
         }

@@ -1,18 +1,19 @@
 //! A request that has been understood, and names a served model.
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use http::HeaderMap;
 use tailwise_core::{Endpoint, EngineKind, Record};
 use tailwise_prompt::Prompt;
-use tailwise_protocol::{Rewrite, Seam, Usage};
+use tailwise_protocol::{Expected, Rewrite, Seam, Usage};
 use tailwise_scheduler::BackendId;
 
 use super::buffers::Charge;
 use super::headers;
 use crate::fleet::Route;
+use crate::observe::Pair;
 use crate::snapshot::Backend;
 use crate::tenants::Caller;
 
@@ -58,6 +59,9 @@ pub(crate) struct Call {
     pub is_resumable: bool,
     /// Set if it asks for the rest of such a stream.
     pub seam: Option<Box<Seam>>,
+    pub expected: Expected,
+    /// Set once a shadow has been sent a copy.
+    pub pair: OnceLock<Arc<Pair>>,
     /// The output limit as the client sent it.
     pub(super) asked_output: Option<u32>,
     pub(super) body_bytes: usize,

@@ -147,6 +147,9 @@ impl Received {
             named.or_else(|| view.text("prompt_cache_key").map(|key| xxh3_64(key.as_bytes())));
         let prompt = Prompt::measure(&view, route.tokenizer.get().map(Arc::as_ref));
         let is_resumable = route.resumes && view.is_resumable(&route.parameters);
+        let mut room = charge.another();
+        let expected = view
+            .expected(prompt.has_prefill, |copy| room.keep(copy.len()).then(|| room.hold(copy)));
         Ok(Call {
             route,
             endpoint,
@@ -166,6 +169,8 @@ impl Received {
             only: None,
             is_resumable,
             seam: None,
+            expected,
+            pair: Default::default(),
             asked_output: view.max_output,
             body_bytes: body.len(),
             body: body.clone(),

@@ -28,6 +28,7 @@ pub(super) type Reply = Response<Either<Pieces, Watched>>;
 /// What a request's method and path ask for.
 pub(super) enum Target {
     Proxied(Endpoint),
+    Feedback,
     Models,
     Model(String),
     Health,
@@ -42,6 +43,7 @@ impl Target {
     pub fn of<B>(request: &Request<B>) -> Self {
         let path = request.uri().path();
         match (request.method(), path) {
+            (&Method::POST, "/v1/feedback") => Self::Feedback,
             (&Method::POST, _) => Endpoint::at(path).map_or(Self::Unknown, Self::Proxied),
             (&Method::GET | &Method::HEAD, "/health") => Self::Health,
             (&Method::GET | &Method::HEAD, "/ready") => Self::Ready,
@@ -108,6 +110,10 @@ impl Service<(Caller, Target, Request<Incoming>)> for Routes {
         let proxy = &self.0.proxy;
         let page = match target {
             Target::Proxied(endpoint) => return self.proxied(caller, endpoint, request),
+            Target::Feedback => {
+                let serving = super::feedback::serve(proxy.clone(), caller, request);
+                return Box::pin(async move { Ok(serving.await) });
+            }
             Target::Models => Ok(models::list(proxy, &caller)),
             Target::Model(name) => models::one(proxy, &caller, &name),
             Target::Health => self.check_health().map(|()| json!({"status": "ok"})),
@@ -131,7 +137,7 @@ pub(super) fn error_reply(error: &ApiError, endpoint: Option<Endpoint>) -> Reply
     whole_reply(error.to_response_on(endpoint.unwrap_or(Endpoint::Chat)))
 }
 
-fn json_reply(page: &Value) -> Reply {
+pub(super) fn json_reply(page: &Value) -> Reply {
     let mut response = Response::new(page.to_string().into());
     response.headers_mut().insert(CONTENT_TYPE, JSON);
     whole_reply(response)

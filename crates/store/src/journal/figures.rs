@@ -15,6 +15,7 @@ const ROWS_PER_READ: i64 = 512;
 const MAX_THREADS: usize = 3;
 const SELECT: &str = "SELECT seq, arrived_at_us, tenant, model, backend, engine, labels, arm, \
     endpoint, streamed, outcome, status, resumes, failed_backend, failed_engine, failed_for_us, \
+    conversation, empty, malformed, looped, prompt_bytes, \
     tenant_queued_us, dispatched_after_us, ttft_us, tpot_us, e2e_us, prompt_tokens, \
     prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, \
     deadline_tokens, kv_usage, preemptions, slo_ttft_us, slo_ttft_per_1k_tokens_us, slo_tpot_us, \
@@ -139,6 +140,11 @@ impl Shared {
         record.status = cells.next()?;
         record.resumes = cells.next()?;
         record.failover = cells.failover()?;
+        record.conversation = cells.next::<Option<i64>>()?.map(i64::cast_unsigned);
+        record.quality.empty = cells.next()?;
+        record.quality.malformed = cells.next()?;
+        record.quality.looped = cells.next()?;
+        record.quality.prompt_bytes = cells.next()?;
         record.tenant_queued = cells.next::<Micros>()?.0;
         record.dispatched_after = cells.optional_duration()?;
         record.ttft = cells.optional_duration()?;

@@ -49,10 +49,10 @@ pub struct Position {
 /// what is damaged: [`Self::losses`] tells of that.
 #[derive(Debug)]
 pub struct Reader {
-    connection: Connection,
+    pub(super) connection: Connection,
     pub(super) data_dir: PathBuf,
     path: PathBuf,
-    version: usize,
+    pub(super) version: usize,
     pub(super) met_damage: Arc<AtomicBool>,
 }
 
@@ -210,7 +210,10 @@ impl Reader {
         Ok((end < last).then(|| end + 1))
     }
 
-    fn despite_damage<T>(&self, result: rusqlite::Result<T>) -> Result<Option<T>, Error> {
+    pub(super) fn despite_damage<T>(
+        &self,
+        result: rusqlite::Result<T>,
+    ) -> Result<Option<T>, Error> {
         match result.map_err(|cause| Error::sqlite(&self.path, cause)) {
             Err(Error::Damaged { .. }) => {
                 self.met_damage.store(true, Ordering::Relaxed);
