@@ -72,6 +72,13 @@ groups:
         annotations:
           summary: "{{ $labels.backend }} holds some or all of a model in RAM."
           description: Run `tailwise check` to see what to change.
+      - alert: TailwiseBackendUnlikePeers
+        expr: max by (namespace, job, model, backend, sign) (tailwise_backend_unlike_peers) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} answers unlike its peers for {{ $labels.model }} ({{ $labels.sign }})."
+          description: Run `tailwise report --since 1h` for the evidence, and `tailwise verify` for the cause.
       # A drained backend is down on purpose.
       - alert: TailwiseBackendHanging
         expr: sum by (namespace, job, backend) (increase(tailwise_overdue_attempts_total[5m])) > 0

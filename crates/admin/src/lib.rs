@@ -9,6 +9,7 @@ mod now;
 mod openapi;
 mod reply;
 mod requests;
+mod rollout;
 mod routes;
 mod tenants;
 

@@ -3,6 +3,7 @@
 mod drift;
 mod faults;
 mod misses;
+mod peers;
 mod shape;
 
 pub use tailwise_diagnosis::Finding;
@@ -12,6 +13,7 @@ use crate::{Crossing, Curve, Row};
 pub(crate) use drift::Drift;
 pub(crate) use faults::faults;
 pub(crate) use misses::Misses;
+pub(crate) use peers::Peers;
 
 const NOTABLE_ERROR_RATE: f64 = 0.01;
 const LEAST_ERRORS: u64 = 3;

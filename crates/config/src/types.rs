@@ -25,6 +25,8 @@ pub struct Config {
     /// `--slo`, for the tenants that are made at run time.
     pub(crate) slo_flag: crate::SloPatch,
     pub experiments: Vec<Arc<Experiment>>,
+    /// Models, each with a backend entry that lost an experiment and no longer serves it.
+    pub left_out: Vec<(String, String)>,
     pub log: Log,
     pub admin: Admin,
     pub allowed: Allowed,

@@ -81,6 +81,7 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
         tenants: Vec::new(),
         slo_flag: flags.slo,
         experiments: Vec::new(),
+        left_out: Vec::new(),
         log: Log { format: flags.log_format.unwrap_or(file.log.format), ..file.log },
         admin,
         allowed: allowed(file.allowed_hosts, file.allowed_origins)?,

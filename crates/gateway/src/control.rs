@@ -10,6 +10,7 @@ mod edits;
 mod gateway;
 mod housekeeping;
 mod reload;
+mod rollouts;
 mod scrape;
 mod search;
 mod shutdown;

@@ -37,7 +37,7 @@ pub use control::{
     BackendFindings, ConfigFile, Findings, Gateway, Listeners, ModelFindings, Origin, Predecessor,
     Reloader, StartError, Wanted, check, resolve, status,
 };
-pub use experiment::Experiments;
+pub use experiment::{Experiments, RolloutChange};
 pub use observe::{Event, Explanation, Requests, SloNow, log, spoken};
 pub use server::{Connection, ListenError, RequestIdLayer, bind};
 pub use tenants::Key;

@@ -7,6 +7,7 @@ mod clock;
 mod costs;
 mod database;
 mod failover;
+mod feedback;
 mod figures;
 mod handle;
 mod loss_log;
@@ -26,6 +27,7 @@ mod writer;
 
 pub use costs::{CostSpan, FleetCosts};
 pub use failover::Part;
+pub use feedback::{Score, Scores, request_key};
 pub use figures::Figures;
 pub use handle::{Journal, Options, Stats};
 pub use losses::{Cause, Loss};

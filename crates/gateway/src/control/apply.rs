@@ -55,6 +55,7 @@ impl Applier {
         for (tenant, cause) in config.add_tenants(registry.directory.tenants()) {
             tracing::error!(%tenant, cause, "this tenant of the admin API's is not in force");
         }
+        let config = experiments.with_rollouts(config);
         let (old, tenants) = (fleet.snapshot(), Tenants::new(&config));
         let new = fleet.replace_snapshot(|update| {
             update.set_limits(&config.limits);

@@ -141,6 +141,8 @@ impl Gateway {
         }
         gateway.reloader.start_with_tenants().await.map_err(StartError::Tenants)?;
         gateway.spawn("tenants' watcher", |it| it.reloader.clone().watch_tenants());
+        gateway.follow_rollouts().await;
+        gateway.spawn("rollouts", Self::keep_following_rollouts);
         Ok(gateway)
     }
 

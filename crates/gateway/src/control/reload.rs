@@ -203,6 +203,11 @@ impl Reloader {
         &self.audit_log
     }
 
+    /// Puts the same sources in force again, under the rollouts as they are now.
+    pub(super) async fn reapply(self: &Arc<Self>) -> Result<(), ApiError> {
+        self.edit(|_, _| Ok(())).await
+    }
+
     pub(super) fn status(&self) -> MutexGuard<'_, ReloadStatus> {
         self.status.lock()
     }
