@@ -36,7 +36,7 @@ pub(crate) use recorder::Recorder;
 pub(crate) use recording::Recording;
 pub(crate) use refusals::{LastRefusal, Refusals};
 use running::Running;
-use search::Recent;
+use search::JustEnded;
 pub use search::Requests;
 pub(crate) use search::Search;
 pub use slo_now::SloNow;
@@ -50,7 +50,7 @@ pub(crate) struct Telemetry {
     pub in_flight: InFlight,
     pub recorder: Recorder,
     running: Running,
-    recent: Recent,
+    recent: JustEnded,
     pub slo: SloWatch,
     pub events: Events,
     pub refusals: Refusals,
@@ -64,7 +64,7 @@ impl Telemetry {
             in_flight: InFlight::default(),
             recorder: Recorder::new(journal),
             running: Running::default(),
-            recent: Recent::default(),
+            recent: JustEnded::default(),
             slo: SloWatch::default(),
             events: Events::default(),
             refusals: Refusals::default(),

@@ -19,7 +19,7 @@ function eventList(filter) {
 const eventsView = () => [heading("Events", small("the last 1,000 since this gateway started")), card("events", null, null, eventList({}))];
 
 function auditView({ query }) {
-  const result = ({ status }) => (known(status) ? pill(status < 300 ? "good" : "bad", status < 300 ? "done" : `refused, ${status}`) : NONE);
+  const result = ({ status }) => (known(status) ? pill(status < 300 ? "good" : "bad", status < 300 ? "done" : `failed, ${status}`) : NONE);
   const entries = ({ entries: all, next }) => [
     all.length ? table("stacks", [
       ["When", (it) => clock(it.at), "text nowrap"],

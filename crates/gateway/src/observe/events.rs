@@ -20,7 +20,6 @@ pub struct Event {
     number: u64,
     /// In seconds since 1970.
     at: f64,
-    #[schema(inline)]
     kind: Kind,
     /// The backend that it is about.
     backend: Option<Arc<str>>,
@@ -29,6 +28,7 @@ pub struct Event {
 
 #[derive(Clone, Copy, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[schema(as = EventKind)]
 pub(crate) enum Kind {
     Started,
     Reloaded,

@@ -28,7 +28,6 @@ pub(crate) struct Routing {
 #[derive(Clone, Serialize, ToSchema)]
 pub struct Explanation {
     id: Arc<str>,
-    #[schema(inline)]
     state: State,
     tenant: Option<Arc<str>>,
     /// The id of its key.
@@ -77,6 +76,7 @@ pub struct Explanation {
 
 #[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[schema(as = RequestState)]
 enum State {
     AtTenantCap,
     /// Until its conversation has room in the KV memory.

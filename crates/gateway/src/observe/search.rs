@@ -21,7 +21,7 @@ const PAGE_TIME: Duration = Duration::from_secs(2);
 
 /// The requests that ended last, oldest first.
 #[derive(Default)]
-pub(crate) struct Recent(Mutex<VecDeque<Ended>>);
+pub(crate) struct JustEnded(Mutex<VecDeque<Ended>>);
 
 type Ended = (Record, Option<Routing>);
 
@@ -47,7 +47,7 @@ pub(crate) struct Search<'a> {
     pub filter: &'a Filter,
 }
 
-impl Recent {
+impl JustEnded {
     pub(super) fn add(&self, record: Record, routing: Option<Routing>) {
         let mut recent = self.0.lock();
         let oldest = (recent.len() == MAX_RECENT).then(|| recent.pop_front());

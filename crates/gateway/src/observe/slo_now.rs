@@ -108,6 +108,7 @@ struct CauseCount {
 
 /// In seconds since 1970.
 #[derive(Clone, Copy, Serialize, ToSchema)]
+#[schema(as = SloFailure)]
 struct Failure {
     from: f64,
     /// When it recovered.

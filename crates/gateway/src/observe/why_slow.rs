@@ -18,6 +18,7 @@ const NOTABLE_SHARE: f64 = 0.25;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[schema(as = MissCause)]
 pub(super) enum Cause {
     TenantCap,
     Queue,
