@@ -198,11 +198,14 @@ fn every_described_operation_succeeds_as_described_only_with_the_token_and_no_ot
                 gateway.call_admin(&request).assert_error(401, "invalid_api_key");
                 continue;
             }
-            let name = if method == "put" || method == "delete" { "added" } else { "x" };
+            let is_added = ["put", "delete"].contains(&method) && path.contains("backends");
+            let name = if is_added { "added" } else { "x" };
             let path = path.replace("{name}", name).replace("{id}", name).replace("{arm}", "new");
             let mut request = Request::new(&method.to_uppercase(), &path);
             if method == "put" {
                 request.body = json!({"url": mocks[1].url()}).to_string();
+            } else if path.ends_with("/ramp") {
+                request.body = json!({"share": 0.5}).to_string();
             }
             let refused = gateway.call_admin(&request);
             refused.assert_error(401, "invalid_api_key");
@@ -229,7 +232,7 @@ fn every_described_operation_succeeds_as_described_only_with_the_token_and_no_ot
             operations += 1;
         }
     }
-    assert_eq!(operations, 24);
+    assert_eq!(operations, 28);
     let tenant = gateway.call_admin(&Request::get("/api/tenants/x").key("token")).json();
     assert_eq!(json!([tenant["requests"]["ok"], tenant["max_concurrency"]]), json!([31, 4]));
 }

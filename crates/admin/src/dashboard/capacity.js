@@ -7,9 +7,15 @@ const NOTABLY_SLOWER = 2 / 3;
 const LIMITS = { slo: "missed the SLO above that", slots: "all its slots", plateau: "no faster with more" };
 const FULL_CAUSES = ["queue", "overloaded"];
 
-function room({ tokens_per_s: now, inside_slo_tokens_per_s: best, is_limit }) {
+// The SLO's causes are of the whole fleet, so with several models the late requests tell whose.
+function isOverloaded(model, isOnlyModel) {
   const { state, causes } = session.status.slo;
-  if (state === "failing" && FULL_CAUSES.includes(causes[0]?.cause)) {
+  if (state !== "failing" || !FULL_CAUSES.includes(causes[0]?.cause)) return false;
+  return isOnlyModel || use(withQuery("requests", { model, outcome: "running", verdict: "missed" })).value?.running.some((it) => it.cause === "queue");
+}
+
+function room({ model, tokens_per_s: now, inside_slo_tokens_per_s: best, is_limit }, isOnlyModel) {
+  if (isOverloaded(model, isOnlyModel)) {
     return ["bad", "No room", `Requests miss the SLO for want of a backend, at ${rate(now)}.`];
   } else if (!known(best)) {
     return ["idle", "Not measured yet", "No backend in service has held the SLO for long enough. tailwise bench finds a limit without waiting for traffic."];
@@ -26,7 +32,7 @@ function standouts(model, backends) {
   const [fastest, slowest] = [compared[0], compared.at(-1)];
   const speed = (it) => `${rate(it.per_user_tokens_per_s)} for each user, at ${figure(it.mean_concurrency)} at once.`;
   const about = (tone, role, name, evidence) => ({ tone, key: `${role} ${name}`, text: [`${role}: `, backendLink(name), "."], evidence });
-  const unfit = backends.filter((it) => trouble(it) && it.models.some(({ name }) => name === model.model));
+  const unfit = backends.filter((it) => trouble(it) && (!it.models.length || it.models.some(({ name }) => name === model.model)));
   const isFull = (it) => it.slots > 0 && it.in_flight >= it.slots;
   const full = backends.filter((it) => isFull(it) && model.backends.some(({ name }) => name === it.name));
   return findingList([
@@ -42,7 +48,7 @@ function capacityAnswer(backends, detail = () => null) {
   return using("capacity", ({ models }) => {
     if (!models.length) return empty("Not measured yet: this comes from the last hour's requests. ", code("tailwise bench"), " finds a limit without them.");
     return models.map((model) => {
-      const [tone, title, evidence] = room(model);
+      const [tone, title, evidence] = room(model, models.length === 1);
       return html("div", { class: "answer", "data-key": model.model },
         html("h3", {}, toned(tone, title), " ", small(`model ${model.model}`)),
         html("p", { class: "quiet" }, evidence), standouts(model, backends), detail(model));

@@ -65,12 +65,12 @@ function requestsView({ query }) {
     known(next) && toolbar(requestsLink({ ...filter, before: next }, "Search older requests")),
   ];
   const wantsRunning = !query.before && (!filter.outcome || filter.outcome === "running");
-  return [
-    heading("Requests"),
-    searchForm(filter),
+  const lists = [
     filter.outcome !== "running" && card("ended", "Ended", "the last to end first; search again for newer ones", using(withQuery("requests", { ...filter, before: query.before }), ended, () => true)),
     wantsRunning && card("running", "Not ended", "live; the oldest first", using(withQuery("requests", { ...filter, outcome: "running" }), running)),
   ];
+  // The live list moves what is below it, so it comes first only in a search for what is late.
+  return [heading("Requests"), searchForm(filter), filter.verdict === "missed" ? lists.toReversed() : lists];
 }
 
 function waterfallChart({ waterfall, elapsed_ms: whole, ttft_target_ms: target, streamed }) {

@@ -25,6 +25,8 @@ pub(crate) struct Recording {
     ended: Option<Moment>,
     /// Set once it is listed among the running requests, which a shadow's copy never is.
     listed: Option<Ticket>,
+    /// Its output tokens that are in its backend's rate already.
+    counted_output: u32,
     is_wanted: bool,
 }
 
@@ -41,6 +43,7 @@ impl Recording {
             clock,
             ended: None,
             listed: None,
+            counted_output: 0,
             is_wanted: true,
         })
     }
@@ -68,9 +71,18 @@ impl Recording {
         }
     }
 
-    pub fn streams(&self, first_token: Moment, tokens: u32) {
+    pub fn streams(&mut self, first_token: Moment, tokens: u32) {
         if let Some(ticket) = self.listed {
             self.telemetry.running.streams(ticket, first_token, tokens, self.clock.now());
+            self.count_output(tokens);
+        }
+    }
+
+    fn count_output(&mut self, in_all: u32) {
+        let new = in_all.saturating_sub(self.counted_output);
+        if let Some(backend) = self.record.backend.as_ref().filter(|_| new > 0) {
+            self.telemetry.slo.add_output(self.clock.now(), backend, new);
+            self.counted_output = in_all;
         }
     }
 
@@ -126,6 +138,7 @@ impl Recording {
         let routing;
         (self.record.ahead, routing) =
             self.listed.map(|ticket| self.telemetry.running.take_notes(ticket)).unwrap_or_default();
+        self.count_output(self.record.output_tokens.map_or(0, |count| count.tokens));
         let record = self.copy();
         self.telemetry.slo.add(self.clock.now(), &record);
         self.telemetry.recent.add(record, routing);

@@ -1,6 +1,7 @@
 //! Whether the SLO holds at this moment. A report sees a request only once it has ended, which in an
 //! overload is long after it became late, so this also counts the late ones that still run.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -16,7 +17,7 @@ use super::why_slow::{Blame, Cause, Miss, spoken};
 
 /// Short, so that a recovery shows soon.
 const WINDOW_SECONDS: u64 = 30;
-/// Longer, since a reply's tokens all count in the second in which it ends.
+/// Longer, since the tokens of a reply that does not stream all count when it ends.
 const OUTPUT_SECONDS: u64 = 60;
 /// A failure is over once the SLO has held for this long, so that a near miss is one event.
 const STEADY: Duration = Duration::from_secs(2);
@@ -31,7 +32,7 @@ pub(crate) struct SloWatch {
     judged: Mutex<Judged>,
 }
 
-/// The requests that ended in one second.
+/// The requests that ended in one second, and the tokens that came in it.
 #[derive(Default)]
 struct Second {
     number: u64,
@@ -117,13 +118,7 @@ struct Failure {
 
 impl SloWatch {
     pub(super) fn add(&self, now: Moment, record: &Record) {
-        let (number, mut seconds) = (second_of(now), self.seconds.lock());
-        if seconds.back().is_none_or(|last| last.number < number) {
-            seconds.retain(|second| second.number + OUTPUT_SECONDS > number);
-            seconds.push_back(Second { number, ..Second::default() });
-        }
-        let Some(second) = seconds.back_mut() else { return };
-        match (record.verdict, record.outcome) {
+        self.with_second(now, |second| match (record.verdict, record.outcome) {
             (Verdict::Met, _) => {
                 second.met += 1;
                 second.allowed += allowance(record);
@@ -132,9 +127,23 @@ impl SloWatch {
             (Verdict::Unjudged, Outcome::Cancelled) => second.undecided += 1,
             (Verdict::Unjudged, _) => second.unjudged += 1,
             (Verdict::Excluded, _) => {}
+        });
+    }
+
+    pub(super) fn add_output(&self, now: Moment, backend: &Arc<str>, tokens: u32) {
+        self.with_second(now, |second| {
+            *second.output_tokens.entry(backend.clone()).or_default() += u64::from(tokens);
+        });
+    }
+
+    fn with_second(&self, now: Moment, change: impl FnOnce(&mut Second)) {
+        let (number, mut seconds) = (second_of(now), self.seconds.lock());
+        if seconds.back().is_none_or(|last| last.number < number) {
+            seconds.retain(|second| second.number + OUTPUT_SECONDS > number);
+            seconds.push_back(Second { number, ..Second::default() });
         }
-        if let Some((backend, output)) = record.backend.clone().zip(record.output_tokens) {
-            *second.output_tokens.entry(backend).or_default() += u64::from(output.tokens);
+        if let Some(second) = seconds.back_mut() {
+            change(second);
         }
     }
 
@@ -244,7 +253,14 @@ impl Misses {
 
     fn most_common(self) -> Vec<CauseCount> {
         let mut blames: Vec<_> = self.blames.into_iter().collect();
-        blames.sort_by_key(|(_, requests)| std::cmp::Reverse(*requests));
+        blames.sort_by_key(|((cause, _), requests)| (*cause, Reverse(*requests)));
+        // A full fleet is one cause, whoever fills it.
+        blames.dedup_by(|((cause, _), more), ((kept, _), requests)| {
+            let is_same = cause == kept && matches!(cause, Cause::Queue | Cause::Overloaded);
+            *requests += if is_same { *more } else { 0 };
+            is_same
+        });
+        blames.sort_by_key(|(_, requests)| Reverse(*requests));
         let described = |((cause, name), requests): (Blame, u64)| CauseCount {
             text: describe(cause, name.as_deref()),
             cause,

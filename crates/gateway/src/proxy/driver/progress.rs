@@ -11,7 +11,7 @@ impl Driver {
     }
 
     /// The observer of a resumed stream knows only its last part, so that is not shown.
-    pub(super) fn show_tokens(&self) {
+    pub(super) fn show_tokens(&mut self) {
         if let (Some(Source::Events(relay)), None) = (&self.source, &self.delivered)
             && let Some(first_token) = relay.observer.first_token
         {
