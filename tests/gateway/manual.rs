@@ -294,6 +294,7 @@ fn fleet_config() -> String {
 #[test]
 fn every_toml_example_loads() {
     let sandbox = Sandbox::new().env("PAID_KEY", "a").env("REDIS_URL", "redis://127.0.0.1:1");
+    let sandbox = sandbox.env("ADMIN_TOKEN", "b").env("READ_TOKEN", "c");
     let identity = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
     sandbox.write("api.pem", &identity.cert.pem());
     sandbox.write("api.key", &identity.signing_key.serialize_pem());

@@ -66,7 +66,7 @@ fn capacity_is_what_a_backend_has_served_inside_the_slo_and_only_while_it_is_in_
     // One after another, each 100 tokens in a second. Then pairs, with twice the total.
     sandbox.sql(
         "UPDATE requests SET e2e_us = 1000000, dispatched_after_us = 0, output_tokens = 100,
-             output_tokens_estimated = 0, verdict = 'met',
+             output_tokens_estimated = 0,
              arrived_at_us = arrived_at_us - 600000000 + iif(seq <= 40, seq, 41 + (seq - 41) / 2) * 1000000",
     );
     let gateway = sandbox.serve(&mocks, "");
@@ -74,7 +74,7 @@ fn capacity_is_what_a_backend_has_served_inside_the_slo_and_only_while_it_is_in_
     let summary =
         |it: Value| json!([it["inside_slo_tokens_per_s"].as_f64().map(f64::round), it["is_limit"]]);
     assert_eq!(summary(model()), json!([200.0, false]));
-    gateway.sandbox.sql("UPDATE requests SET verdict = 'missed' WHERE seq > 40");
+    gateway.sandbox.sql("UPDATE requests SET slo_e2e_us = 1 WHERE seq > 40");
     wait_until("the pairs count as misses", || summary(model()) == json!([100.0, true]));
     assert_eq!(model()["backends"][0]["limit"], "slo");
     gateway.call_admin(&Request::post("/api/backends/a/drain", ""));
