@@ -60,9 +60,11 @@ pub(crate) struct Experiment {
 #[derive(Default)]
 pub(crate) struct Figures {
     traffic: Arc<Mutex<BTreeMap<Window, Cached<tailwise_analysis::Traffic>>>>,
-    curves: Arc<Mutex<Option<Cached<Arc<[Curve]>>>>>,
+    curves: Arc<Mutex<Option<Cached<Curves>>>>,
     experiments: Arc<Mutex<BTreeMap<Arc<str>, Followed>>>,
 }
+
+type Curves = Arc<[Curve]>;
 
 struct Cached<T> {
     value: T,
@@ -110,7 +112,7 @@ impl Figures {
         .await
     }
 
-    pub async fn curves(&self, gateway: Arc<Gateway>) -> Result<Arc<[Curve]>, ApiError> {
+    pub async fn curves(&self, gateway: Arc<Gateway>) -> Result<Curves, ApiError> {
         let mut kept = self.curves.clone().lock_owned().await;
         from_journal(move || {
             let selection = Selection {

@@ -28,7 +28,7 @@ function room({ model, tokens_per_s: now, inside_slo_tokens_per_s: best, is_limi
 }
 
 function standouts(model, backends) {
-  const compared = model.backends.filter((it) => it.fit && known(it.per_user_tokens_per_s));
+  const compared = model.backends.filter((it) => (it.fit || it.slowed) && known(it.per_user_tokens_per_s));
   const [fastest, slowest] = [compared[0], compared.at(-1)];
   const speed = (it) => `${rate(it.per_user_tokens_per_s)} for each user, at ${figure(it.mean_concurrency)} at once.`;
   const about = (tone, role, name, evidence) => ({ tone, key: `${role} ${name}`, text: [`${role}: `, backendLink(name), "."], evidence });
