@@ -59,7 +59,8 @@ def make_journal(folder: Path, records: int) -> None:
     with contextlib.closing(sqlite3.connect(folder / "journal.db")) as journal:
         journal.executescript("""
             PRAGMA journal_mode = OFF; DELETE FROM requests; DELETE FROM clock;
-            CREATE TEMP TABLE kinds (kind INTEGER PRIMARY KEY, ttft, tpot, e2e, prompt, output, gaps)
+            CREATE TEMP TABLE kinds
+                (kind INTEGER PRIMARY KEY, ttft, tpot, e2e, prompt, output, gaps)
         """)
         kinds = (kind_of_stream(kind, rng) for kind in range(KINDS))
         journal.executemany("INSERT INTO kinds VALUES (?, ?, ?, ?, ?, ?, ?)", kinds)

@@ -64,7 +64,9 @@ fn journal_of(records: &[Record], max_age: Duration, max_bytes: u64) -> TempDir 
     records.iter().for_each(|record| journal.append(record.clone()));
     journal.close();
     let _journal = Journal::open(dir.path(), Options { max_age, ..options }).unwrap();
-    let is_old = |record: Record| record.arrived_at.elapsed().is_ok_and(|age| age > max_age + HOUR);
+    let is_old = |record: Record| {
+        record.arrived_at.elapsed().is_ok_and(|age| age.saturating_sub(HOUR) > max_age)
+    };
     let (reader, give_up) = (Reader::open(dir.path()).unwrap(), Instant::now() + ms(60_000));
     while reader.records(Default::default()).unwrap().flatten().any(is_old) {
         assert!(Instant::now() < give_up);
@@ -84,12 +86,13 @@ fn assert_alike(report: &Report, expected: &Report, has_latencies: bool) {
         let summaries = report.summaries.iter().map(|summary| &summary.row);
         report.groups.iter().chain([&report.total]).chain(summaries).map(|row| json!(row)).collect()
     };
+    assert_eq!(report.total.e2e_ms.p50.is_some(), has_latencies);
     assert_eq!(rows(report).len(), rows(expected).len());
     for (row, expected) in rows(report).iter().zip(rows(expected)) {
         for (field, value) in expected.as_object().unwrap() {
             let is_detail = field.ends_with("_ms") || field == "few_samples" || field == "labels";
-            if is_detail && !has_latencies {
-                assert!(row[field] == *value || row[field]["p50"].is_null(), "{field}: {row}");
+            if is_detail && !has_latencies && row[field]["p50"].is_null() {
+                continue;
             } else if field.ends_with("_ms") && field != "itl_ms" {
                 assert_eq!(row[field]["mean"], value["mean"]);
                 for rank in ["p50", "p95", "p99"] {
