@@ -27,6 +27,7 @@ CONFIG = """
 listen = "127.0.0.1:0"
 admin.listen = "127.0.0.1:0"
 journal.max_size = "100GiB"
+backends.unused.url = "http://127.0.0.1:1"
 """
 # Streams of 10 tenants on 4 backends, in the order of their ends.
 INSERT = """

@@ -1,6 +1,7 @@
 //! A report's rows: one for each group, and the total.
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use tailwise_core::Record;
 use tailwise_store::journal::{Part, Rollup};
@@ -35,8 +36,9 @@ impl Groups {
         Self { by, groups: BTreeMap::new(), values: Vec::new() }
     }
 
-    pub fn add(&mut self, part: &Part) -> Result<(), Error> {
-        self.with_group(part.record(), |group| match group {
+    /// `arrived_at` is the whole request's, since a part that follows a failed attempt starts later.
+    pub fn add(&mut self, part: &Part, arrived_at: SystemTime) -> Result<(), Error> {
+        self.with_group(part.record(), arrived_at, |group| match group {
             Group::Whole(tally) => tally.add_part(part),
             Group::ByLevel(sweep) => sweep.add(part.clone(), |_, _| {}),
         })
@@ -44,16 +46,21 @@ impl Groups {
 
     /// No rollup is read for groups by concurrency.
     pub fn add_rollup(&mut self, rollup: &Rollup) -> Result<(), Error> {
-        self.with_group(&rollup.names, |group| {
+        self.with_group(&rollup.names, rollup.names.arrived_at, |group| {
             if let Group::Whole(tally) = group {
                 tally.add_rollup(rollup);
             }
         })
     }
 
-    fn with_group(&mut self, record: &Record, add: impl FnOnce(&mut Group)) -> Result<(), Error> {
+    fn with_group(
+        &mut self,
+        record: &Record,
+        arrived_at: SystemTime,
+        add: impl FnOnce(&mut Group),
+    ) -> Result<(), Error> {
         self.values.clear();
-        self.values.extend(self.by.iter().map(|key| key.value_of(record)));
+        self.values.extend(self.by.iter().map(|key| key.value_of(record, arrived_at)));
         let is_full = self.groups.len() >= Report::MAX_GROUPS;
         add(match self.groups.get_mut(&self.values) {
             Some(group) => group,

@@ -1,6 +1,6 @@
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use jiff::Timestamp;
 use jiff::tz::Offset;
@@ -103,9 +103,9 @@ impl Key {
     }
 
     /// A record alone does not tell its concurrency.
-    pub(crate) fn value_of(self, record: &Record) -> Value {
+    pub(crate) fn value_of(self, record: &Record, arrived_at: SystemTime) -> Value {
         let period_start = |seconds: u64| {
-            let arrival = record.arrived_at.duration_since(UNIX_EPOCH).ok()?.as_secs();
+            let arrival = arrived_at.duration_since(UNIX_EPOCH).ok()?.as_secs();
             Timestamp::from_second((arrival - arrival % seconds).try_into().ok()?).ok()
         };
         let value = match self {

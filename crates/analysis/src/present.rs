@@ -115,10 +115,10 @@ pub fn figure(value: Option<f64>) -> String {
     }
 }
 
-/// To the hundredth, or to three digits if it is less than 1.
-pub(crate) fn money(amount: f64) -> String {
-    let digits = if amount > 0.0 { (2.0 - amount.log10().floor()).clamp(2.0, 9.0) } else { 2.0 };
-    format!("{amount:.*}", digits as usize)
+/// For money and hours: to the hundredth, or to three digits if it is less than 1.
+pub(crate) fn amount(value: f64) -> String {
+    let digits = if value > 0.0 { (2.0 - value.log10().floor()).clamp(2.0, 9.0) } else { 2.0 };
+    format!("{value:.*}", digits as usize)
 }
 
 pub fn percent(share: f64) -> String {

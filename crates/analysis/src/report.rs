@@ -126,9 +126,10 @@ impl<'a> Builder<'a> {
             Item::ForSums(record) => (record, true, false),
             Item::ForCurves(record) => (record, false, true),
         };
+        let arrived_at = record.arrived_at;
         if is_for_sums && !self.groups_take_parts {
             let whole = Part::Last(record);
-            self.groups.add(&whole)?;
+            self.groups.add(&whole, arrived_at)?;
             let (Part::Last(same) | Part::Failed(same)) = whole;
             record = same;
         } else if let Some(total) = self.total.as_mut().filter(|_| is_for_sums) {
@@ -138,7 +139,7 @@ impl<'a> Builder<'a> {
         for part in Part::all_of(record).filter(|part| selection.admits(part.record())) {
             if is_for_sums {
                 if self.groups_take_parts {
-                    self.groups.add(&part)?;
+                    self.groups.add(&part, arrived_at)?;
                 }
                 self.with_summary(part.record(), |tally| tally.add_part(&part))?;
             }

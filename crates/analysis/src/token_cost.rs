@@ -8,7 +8,7 @@ use serde::Serialize;
 use tailwise_store::journal::{Loss, Sums};
 use utoipa::ToSchema;
 
-use crate::present::{figure, money};
+use crate::present::amount;
 use crate::reading::Read;
 use crate::tally::{Tally, ratio};
 use crate::{Curve, Finding, Row, Selection};
@@ -173,9 +173,9 @@ fn hours_between(from: SystemTime, until: SystemTime) -> f64 {
 
 impl TokenCost {
     pub(crate) fn finding(&self) -> Option<Finding> {
-        let served = money(self.per_million_output_tokens?);
+        let served = amount(self.per_million_output_tokens?);
         let (at_capacity, advice) = match self.per_million_output_tokens_at_capacity {
-            Some(cost) => (format!(", and would cost {} at the SLO's capacity", money(cost)), ""),
+            Some(cost) => (format!(", and would cost {} at the SLO's capacity", amount(cost)), ""),
             None => (String::new(), " Not all of them were loaded enough to show their capacity."),
         };
         Some(Finding {
@@ -183,8 +183,8 @@ impl TokenCost {
             text: format!("A million output tokens cost {served} as served{at_capacity}."),
             evidence: format!(
                 "The backends with a cost_per_hour cost {} for {} hours in all, busy or idle.{advice}",
-                money(self.cost),
-                figure(Some(self.hours))
+                amount(self.cost),
+                amount(self.hours)
             ),
         })
     }

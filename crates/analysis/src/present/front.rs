@@ -2,7 +2,7 @@
 //! did, and what things cost.
 
 use super::sheet::{self, Column, or_unobserved};
-use super::{Sheet, UNOBSERVED, figure, level, money, percent};
+use super::{Sheet, UNOBSERVED, amount, figure, level, percent};
 use crate::scope::AppliedSlo;
 use crate::{Key, Report, Row, Scope, Summary, TokenCost};
 
@@ -172,8 +172,8 @@ fn token_costs(report: &Report) -> Option<Sheet> {
             cost.per_million_output_tokens,
             cost.per_million_output_tokens_at_capacity,
         ];
-        let cells = [name.into(), figure(Some(cost.hours)), money(cost.cost)].into_iter();
-        cells.chain(per_million.map(|cost| or_unobserved(cost.map(money)))).collect()
+        let cells = [name.into(), amount(cost.hours), amount(cost.cost)].into_iter();
+        cells.chain(per_million.map(|cost| or_unobserved(cost.map(amount)))).collect()
     };
     let of_backend = |Summary { row, token_cost }: &Summary| {
         Some(cells(row.key(Key::Backend)?, token_cost.as_ref()?))
@@ -210,8 +210,8 @@ fn charges(report: &Report) -> Option<Sheet> {
 
 fn cost(row: &Row) -> String {
     match (row.cost, row.priced_cost) {
-        (Some(cost), _) => sheet::marked(row, money(cost)),
-        (None, Some(part)) => format!("{} + {} unpriced", money(part), row.unpriced_requests),
+        (Some(cost), _) => sheet::marked(row, amount(cost)),
+        (None, Some(part)) => format!("{} + {} unpriced", amount(part), row.unpriced_requests),
         (None, None) => UNOBSERVED.into(),
     }
 }
