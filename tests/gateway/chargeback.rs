@@ -52,6 +52,8 @@ fn released_journals_have_no_costs_and_get_their_rollups() {
         if release != "data" {
             sandbox.sql("DELETE FROM clock");
         }
+        // One has a backend that was added through the admin API, and would never come up.
+        let _ = std::fs::remove_file(sandbox.path("tailwise-data/state.db"));
         let gateway = sandbox.serve(&mocks, "journal.max_age = '100ms'");
         wait_until("the journal is empty", || gateway.journal().is_empty());
         assert_eq!(sums(&gateway.sandbox), before);
@@ -73,7 +75,7 @@ fn a_backend_costs_its_hours_whether_or_not_it_serves() {
         assert_has(&put(wrong).body, "cost_per_hour: write a number that is 0 or more");
     }
     put(json!(1.5));
-    assert_eq!(gateway.admin_json("/api/backends")[1]["cost_per_hour"], 1.5);
+    assert_eq!(gateway.admin_json("/api/backends")["backends"][1]["cost_per_hour"], 1.5);
     wait_until("the idle backend is noted", || {
         gateway.call(&chat("Hi").with("model", "unknown"));
         gateway.report("")["summaries"][1]["token_cost"].is_object()

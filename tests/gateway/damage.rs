@@ -8,7 +8,7 @@ use crate::support::*;
 const PAGE: u64 = 4096;
 const ROWS: u64 = 2000;
 
-type Damage = fn(&File, u64);
+type Damage = fn(&Sandbox, &File, u64);
 
 fn zero(file: &File, page: u64) {
     file.write_all_at(&[0; PAGE as usize], page * PAGE).unwrap();
@@ -17,7 +17,7 @@ fn zero(file: &File, page: u64) {
 fn damaged(mocks: &[Mock], damage: Damage) -> Sandbox {
     let sandbox = Sandbox::with_records(mocks, ROWS as usize);
     let file = File::options().write(true).open(sandbox.path(JOURNAL)).unwrap();
-    damage(&file, file.metadata().unwrap().len() / PAGE);
+    damage(&sandbox, &file, file.metadata().unwrap().len() / PAGE);
     sandbox
 }
 
@@ -62,9 +62,9 @@ fn bad_pages_hide_only_their_own_rows() {
 fn a_damaged_journal_is_set_aside_and_what_can_be_read_is_kept() {
     let mocks = Mock::fleet(["a"]);
     let cases: [(Damage, _); 3] = [
-        (|file, pages| file.set_len(pages / 2 * PAGE).unwrap(), ROWS / 3..ROWS),
-        (|file, _| zero(file, 5), ROWS - 60..ROWS),
-        (|file, pages| (0..pages).for_each(|page| zero(file, page)), 0..1),
+        (|_, file, pages| file.set_len(pages / 2 * PAGE).unwrap(), ROWS / 3..ROWS),
+        (|sandbox, file, _| zero(file, page_of(sandbox, 1)), ROWS - 60..ROWS),
+        (|_, file, pages| (0..pages).for_each(|page| zero(file, page)), 0..1),
     ];
     for (damage, kept) in cases {
         let sandbox = damaged(&mocks, damage);
