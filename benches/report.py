@@ -27,6 +27,7 @@ CONFIG = """
 listen = "127.0.0.1:0"
 admin.listen = "127.0.0.1:0"
 journal.max_size = "100GiB"
+backends.unused.url = "http://127.0.0.1:1"
 """
 # Streams of 10 tenants on 4 backends, in the order of their ends.
 INSERT = """
@@ -59,7 +60,8 @@ def make_journal(folder: Path, records: int) -> None:
     with contextlib.closing(sqlite3.connect(folder / "journal.db")) as journal:
         journal.executescript("""
             PRAGMA journal_mode = OFF; DELETE FROM requests; DELETE FROM clock;
-            CREATE TEMP TABLE kinds (kind INTEGER PRIMARY KEY, ttft, tpot, e2e, prompt, output, gaps)
+            CREATE TEMP TABLE kinds
+                (kind INTEGER PRIMARY KEY, ttft, tpot, e2e, prompt, output, gaps)
         """)
         kinds = (kind_of_stream(kind, rng) for kind in range(KINDS))
         journal.executemany("INSERT INTO kinds VALUES (?, ?, ?, ?, ?, ?, ?)", kinds)
