@@ -23,6 +23,8 @@ const UNKNOWN_SCORE_WEIGHT: u32 = 4;
 const TURN_TIMEOUT: Duration = Duration::from_secs(10);
 const TOPIC: &str = "feedback";
 const COLLECTING_PERIOD: Duration = Duration::from_millis(500);
+/// So that a backlog does not keep this replica's own clients waiting.
+const COLLECTED_IN_A_TURN: usize = 32;
 
 pub(crate) struct Feedback {
     data_dir: PathBuf,
@@ -88,12 +90,13 @@ impl Feedback {
         let mut last: Option<String> = None;
         loop {
             let mail = cluster.read_mail(TOPIC, last.as_deref()).await;
-            let scores = mail.iter().filter_map(|(_, text)| serde_json::from_str(text).ok());
-            // After a failure, the same are read again.
-            if let Some((id, _)) = mail.last()
-                && self.store(scores.collect()).await.is_ok()
-            {
-                last = Some(id.clone());
+            for batch in mail.chunks(COLLECTED_IN_A_TURN) {
+                let scores = batch.iter().filter_map(|(_, text)| serde_json::from_str(text).ok());
+                // After a failure, the same are read again.
+                if self.store(scores.collect()).await.is_err() {
+                    break;
+                }
+                last = batch.last().map(|(id, _)| id.clone());
             }
             tokio::time::sleep(COLLECTING_PERIOD).await;
         }
