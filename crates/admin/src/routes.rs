@@ -10,7 +10,7 @@ use axum::routing::get;
 use axum::{Extension, Json, Router};
 use serde::{Deserialize, Serialize};
 use tailwise_gateway::status::{Backend, Config, Tenant};
-use tailwise_gateway::{Explanation, Gateway};
+use tailwise_gateway::{Explanation, Gateway, Reloader};
 use tailwise_protocol::ErrorCode;
 use utoipa::{IntoParams, OpenApi, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
@@ -81,7 +81,7 @@ async fn config(State(gateway): Shared) -> Json<Config> {
 /// Load the config file again; a broken one gets 400 and changes nothing
 #[utoipa::path(post, path = "/api/reload", responses((status = OK, body = Config)))]
 async fn reload(State(gateway): Shared) -> Reply<Config> {
-    gateway.reloader().reload(tailwise_gateway::Reloader::BY_ADMIN_API).await?;
+    gateway.reloader().reload(Reloader::BY_ADMIN_API).await?;
     Ok(Json(gateway.status().config()))
 }
 
@@ -94,7 +94,7 @@ struct Upgraded {
 /// Start the binary again and hand it the listeners; if it fails to start, 400 and nothing changes
 #[utoipa::path(post, path = "/api/upgrade", responses((status = OK, body = Upgraded)))]
 async fn upgrade(State(gateway): Shared) -> Reply<Upgraded> {
-    Ok(Json(Upgraded { pid: gateway.upgrade("the admin API").await? }))
+    Ok(Json(Upgraded { pid: gateway.upgrade(Reloader::BY_ADMIN_API).await? }))
 }
 
 #[derive(Serialize, ToSchema)]

@@ -40,7 +40,8 @@ impl Cluster {
         cursor: &mut Cursor,
         rows: &[[String; 3]],
     ) -> RedisResult<Page> {
-        let mut redis = self.connection.lock().clone().ok_or((ErrorKind::Client, "no Redis"))?;
+        let mut redis =
+            self.connection.lock().clone().ok_or((ErrorKind::Client, "not connected"))?;
         let Loaded { hash, connection } = self.rows_script.lock().clone();
         // A Redis that was restored from a snapshot has its old epoch, but not its last changes.
         let known_epoch = if cursor.connection == connection { &*cursor.epoch } else { "" };

@@ -19,7 +19,7 @@ from harness.process import wait_for
 from harness.replicas import SERVERS, Redis, call
 from harness.web import fetch, page
 
-CLOSED = "auth = 'keys'\nadmin.token = 'token'"
+CLOSED = "auth = 'keys'"
 # What the stub reports for each reply.
 TOKENS = 20
 BROKEN = (OSError, http.client.HTTPException)
@@ -44,10 +44,11 @@ def restart(cleanup):
 
 def admin(gateway, method, path, body=None):
     """The JSON of a change that was acknowledged, and whether the other replicas will hear."""
+    token = (gateway.data / "admin.token").read_text().strip()
     address = urlsplit(gateway.admin_url).netloc
     with contextlib.closing(http.client.HTTPConnection(address, timeout=60)) as connection:
         text = None if body is None else json.dumps(body)
-        connection.request(method, f"/api/tenants/{path}", text, {"x-api-key": "token"})
+        connection.request(method, f"/api/tenants/{path}", text, {"x-api-key": token})
         reply = connection.getresponse()
         text = reply.read()
     assert reply.status < 300, text
@@ -70,8 +71,8 @@ def budget(tokens):
     return f"tenants.t = {{ keys = ['key'], budget = {{ tokens = {tokens}, period = 'day' }} }}"
 
 
-@pytest.mark.parametrize("redis", SERVERS, indirect=True)
-def test_nothing_revives_a_key(start_replicas, stubs, redis, restart, cleanup, tmp_path):
+@pytest.mark.parametrize(("redis", "server"), [(it, it) for it in SERVERS], indirect=["redis"])
+def test_nothing_revives_a_key(start_replicas, stubs, redis, server, restart, cleanup, tmp_path):
     a, b = start_replicas(2, stubs[:1], CLOSED)
     admin(a, "PUT", "t", {})
     admin(a, "PUT", "gone", {})
@@ -88,14 +89,16 @@ def test_nothing_revives_a_key(start_replicas, stubs, redis, restart, cleanup, t
     b = restart(b)
     admin(b, "PUT", "gone", {"weight": 3})
     late = make_key(b, "gone")
-    redis = cleanup.enter_context(Redis(tmp_path, port=redis.port))
+    redis = cleanup.enter_context(Redis(tmp_path, port=redis.port, kind=server))
     keys, expected = (kept, revoked, orphan, late), [200, 401, 401, 401]
     wait_for("agreement", lambda: statuses(a, *keys) == statuses(b, *keys) == expected, 60)
     wait_for("the settings", lambda: admin(b, "GET", "gone")[0]["weight"] == 2, 60)
 
     # An emptied Redis is filled again, and a replica catches up before it serves.
     b.kill()
-    subprocess.run(["redis-cli", "-p", str(redis.port), "flushall"], check=True, capture_output=True)
+    subprocess.run(
+        ["redis-cli", "-p", str(redis.port), "flushall"], check=True, capture_output=True
+    )
     admin(a, "DELETE", f"t/keys/{kept['id']}")
     a.kill()
     assert statuses(restart(b), *keys) == [401] * 4
@@ -130,7 +133,7 @@ def test_kills_at_random_moments_lose_nothing_that_was_acknowledged(
 ):
     replicas = start_replicas(2, stubs[:1], f"{CLOSED}\n{budget(10**9)}")
     admin(replicas[0], "PUT", "made", {})
-    wait_for("the tenant", lambda: "made" in page(f"{replicas[1].admin_url}/api/tenants", key="token"))
+    wait_for("the tenant", lambda: "made" in page(f"{replicas[1].admin_url}/api/tenants"))
     moments, stop = random.Random(21), threading.Event()
     valid, revoked, seen = [], [], []
 

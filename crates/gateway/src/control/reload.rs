@@ -86,7 +86,7 @@ pub(super) struct ReloadStatus {
 }
 
 impl Reloader {
-    /// The trigger of a reload that is in the audit log as a request.
+    /// The trigger of a change that is in the audit log as a request.
     pub const BY_ADMIN_API: &str = "the admin API";
 
     /// For a gateway that has these sources in force.
@@ -129,11 +129,8 @@ impl Reloader {
                     tracing::error!(trigger, %cause, "cannot reload; the old config stays")
                 }
             }
-            if result.is_ok() && trigger != Self::BY_ADMIN_API {
-                let change =
-                    Change { by: trigger.into(), action: "reload".into(), ..Change::default() };
-                let this = this.clone();
-                let _ = spawn_blocking(move || this.audit_log.append(&change)).await;
+            if result.is_ok() {
+                this.audit("reload", trigger).await;
             }
             result.map_err(|cause| ErrorCode::InvalidRequest.because(cause))
         })
@@ -200,6 +197,15 @@ impl Reloader {
 
     pub fn audit_log(&self) -> &AuditLog {
         &self.audit_log
+    }
+
+    /// For a change that a signal or the file may have set off.
+    pub(super) async fn audit(self: &Arc<Self>, action: &str, trigger: &str) {
+        if trigger != Self::BY_ADMIN_API {
+            let change = Change { by: trigger.into(), action: action.into(), ..Change::default() };
+            let this = self.clone();
+            let _ = spawn_blocking(move || this.audit_log.append(&change)).await;
+        }
     }
 
     pub(super) fn status(&self) -> MutexGuard<'_, ReloadStatus> {

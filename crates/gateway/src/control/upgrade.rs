@@ -73,10 +73,13 @@ impl Gateway {
         let this = self.clone();
         // As a task, so that a caller that hangs up does not leave it half done.
         let upgrading = tokio::spawn(async move {
-            let result = this.try_upgrade().await;
+            let result = this.clone().try_upgrade().await;
             match &result {
                 Ok(pid) => tracing::info!(trigger, pid, "a new process has taken over"),
                 Err(cause) => tracing::error!(trigger, %cause, "cannot upgrade; nothing changes"),
+            }
+            if result.is_ok() {
+                this.reloader.audit("upgrade", trigger).await;
             }
             result
         });

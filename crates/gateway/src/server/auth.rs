@@ -9,7 +9,6 @@ use http::Request;
 use hyper::body::Incoming;
 use tailwise_config::Auth;
 use tailwise_core::Endpoint;
-use tailwise_protocol::ErrorCode;
 use tower::{Layer, Service};
 
 use super::Connection;
@@ -69,23 +68,24 @@ where
             return Either::Left(self.inner.call((caller, target, request)));
         }
         let AuthLayer { registry, refusals, connection } = &self.layer;
-        let caller = match Caller::recognise(snapshot, registry, request.headers()) {
-            Ok(caller) => caller,
-            Err(fault) => {
+        let error = match Caller::recognise(snapshot, registry, request.headers()) {
+            Ok(caller) => {
+                let config = &caller.snapshot.config;
+                let is_shared = config.tenants.len() + usize::from(config.auth == Auth::None) > 1;
+                match connection.admit(caller.id(), is_shared) {
+                    Ok(()) => return Either::Left(self.inner.call((caller, target, request))),
+                    Err(error) => error,
+                }
+            }
+            Err(Some(why)) => refusals.refuse_ended(why),
+            Err(None) => {
                 let (head, body) = request.into_parts();
                 let refusal = refusals.refuse("api", "API key", &head.headers, connection.peer);
                 discard_body(&head.headers, body);
                 return Either::Right(Box::pin(async move {
-                    let refusal = refusal.await;
-                    let error = fault.map_or(refusal, |why| ErrorCode::InvalidApiKey.because(why));
-                    Ok(error_reply(&error, endpoint))
+                    Ok(error_reply(&refusal.await, endpoint))
                 }));
             }
-        };
-        let config = &caller.snapshot.config;
-        let is_shared = config.tenants.len() + usize::from(config.auth == Auth::None) > 1;
-        let Err(error) = connection.admit(caller.id(), is_shared) else {
-            return Either::Left(self.inner.call((caller, target, request)));
         };
         // The connection stays open, as closing it with the body unread could lose the answer.
         let (head, body) = request.into_parts();

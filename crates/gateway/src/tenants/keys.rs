@@ -31,6 +31,12 @@ impl KeyRefusals {
         Self { failures: Rate::new(FAILURE_WINDOW), telemetry }
     }
 
+    /// For a key that once was valid. That is no guess, so its answer is not delayed.
+    pub fn refuse_ended(&self, why: &str) -> ApiError {
+        self.telemetry.metrics().auth_failed("api");
+        ErrorCode::InvalidApiKey.because(why)
+    }
+
     /// `what` is the kind of key that was needed, in words for the client. Nothing of the request
     /// is held while the answer is delayed.
     pub fn refuse(

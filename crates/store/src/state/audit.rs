@@ -36,7 +36,7 @@ pub struct AuditLog(Mutex<Database>);
 pub struct Change {
     /// The caller's address, or what else set it off.
     pub by: String,
-    /// The method and the path, or "reload".
+    /// The method and the path, or else "reload" or "upgrade".
     pub action: String,
     /// A change that got a 5xx may be in force all the same.
     pub status: Option<u16>,
