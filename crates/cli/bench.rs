@@ -176,7 +176,7 @@ fn reserve(out: Option<PathBuf>) -> anyhow::Result<PathBuf> {
 
 /// Maps target names to environment variables. A variable given without a target name is accepted
 /// only if that cannot send the key to a second server.
-fn key_variables(
+pub fn key_variables(
     flags: &[String],
     targets: &[TargetSpec],
 ) -> anyhow::Result<BTreeMap<String, String>> {
@@ -266,7 +266,7 @@ impl What {
     }
 }
 
-fn targets(
+pub fn targets(
     urls: &[String],
     models: &[String],
     labels: &[String],

@@ -12,6 +12,7 @@ mod plan;
 mod report;
 mod select;
 mod serve;
+mod verify;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -44,6 +45,8 @@ enum Command {
     Experiment(experiment::Command),
     /// Measure OpenAI endpoints: sweeps, rates, an SLO search or a trace
     Bench(Box<bench::Args>),
+    /// Tell whether servers give the same answers, and why not
+    Verify(Box<verify::Args>),
     /// Size a fleet, forecast it under other traffic, or split a GPU's memory
     Plan(Box<plan::Args>),
     /// Make tenants' keys
@@ -84,6 +87,7 @@ fn main() -> ExitCode {
         Command::Experiment(command) => experiment::run(command),
         Command::Bench(args) => bench::run(*args),
         Command::Plan(args) => plan::run(*args),
+        Command::Verify(args) => verify::run(*args),
         Command::Key(command) => key::run(command),
         Command::Emulate(args) => emulate::run(args),
         Command::Completions { shell } => print_completions(shell),

@@ -38,5 +38,6 @@ pub use control::{
     Reloader, StartError, check, resolve, status,
 };
 pub use experiment::Experiments;
+pub use fleet::served_models::served_names;
 pub use observe::{Explanation, log};
 pub use server::{Connection, ListenError, RequestIdLayer, bind};

@@ -83,6 +83,12 @@ pub(crate) fn of(config: &Config, backend: &Backend, facts: &Facts) -> Vec<Named
     served
 }
 
+/// The public name and the backend's own name of each model that it serves.
+pub fn served_names(config: &Config, backend: &Backend, facts: &Facts) -> Vec<(String, String)> {
+    let served = of(config, backend, facts).into_iter();
+    served.map(|model| (model.public_name, model.deployment.model.to_string())).collect()
+}
+
 fn served_model(
     public_name: &str,
     own_name: &str,
