@@ -24,6 +24,7 @@ pub(crate) struct Answers {
     pub name: String,
     pub engine: EngineKind,
     pub stated: ModelFacts,
+    pub kv_cache_type: Option<String>,
     /// Empty if the server takes no prompt without a template.
     pub words: Vec<Reply>,
     /// Each question under the first system message, and then under the second.
@@ -66,10 +67,12 @@ impl Answers {
         let schema = json!({"name": "weather", "strict": true, "schema": prompts::schema()});
         let format = json!({"type": "json_schema", "json_schema": schema});
         let format = json!({"temperature": 0, "response_format": format});
-        let own = settings.own_prompts.iter().map(|prompt| prompt.messages.clone()).collect();
+        let own = settings.own_prompts.iter().map(|prompt| prompt.messages.clone());
+        let own_limit = settings.max_tokens.saturating_add(to_reason(&session));
         Ok(Self {
             name: member.backend.name.clone(),
             engine: member.engine(),
+            kv_cache_type: member.facts.as_ref().ok().and_then(|it| it.kv_cache_type.clone()),
             short,
             sampled,
             endings: endings.into_iter().collect::<Result<_, _>>()?,
@@ -79,7 +82,7 @@ impl Answers {
             long: greedy(&session, prompts::long().map(|text| ask(&text)), SHORT_TOKENS).await?,
             tools: for_each_city(&session, prompts::ASK_FOR_TOOL, tools).await?,
             structured: for_each_city(&session, prompts::ASK_FOR_JSON, format).await?,
-            own: greedy::<Vec<_>>(&session, own, settings.max_tokens + to_reason(&session)).await?,
+            own: greedy(&session, own, own_limit).await?,
             // Asked last, as Ollama tells little of a model that is not loaded.
             stated: stated(member).await.unwrap_or_default(),
         })
@@ -95,9 +98,9 @@ impl Answers {
     }
 }
 
-async fn greedy<Prompts: IntoIterator<Item = Vec<Value>>>(
+async fn greedy(
     session: &Session<'_>,
-    prompts: Prompts,
+    prompts: impl IntoIterator<Item = Vec<Value>>,
     max_tokens: u32,
 ) -> Result<Vec<Outcome>, Failure> {
     let mut outcomes = Vec::new();

@@ -109,7 +109,9 @@ impl Cause {
             (Self::Stop, _) => "match the stop strings, the end token and the output limit",
 
             (Self::ReasoningParser, LlamaCpp) => "drop --reasoning-format none",
-            (Self::ReasoningParser, Vllm | Sglang | LmDeploy) => "set the model's --reasoning-parser",
+            (Self::ReasoningParser, Vllm | Sglang | LmDeploy) => {
+                "set the model's --reasoning-parser"
+            }
             (Self::ReasoningParser, _) => "use a template or parser that separates the reasoning",
 
             (Self::ToolParser, LlamaCpp) => "use --jinja, with a template that has tools",

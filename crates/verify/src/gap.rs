@@ -58,7 +58,9 @@ impl Gaps {
             one_word: median(of(&words.collect::<Vec<_>>()).concat()),
             short: medians[0],
             first_token: median(by_reply.iter().filter_map(|gaps| gaps.first().copied()).collect()),
-            later_tokens: median(by_reply.iter().flat_map(|it| it.iter().skip(1)).copied().collect()),
+            later_tokens: median(
+                by_reply.iter().flat_map(|it| it.iter().skip(1)).copied().collect(),
+            ),
             long: medians[1],
             own: medians[2],
             correlation: correlation(&short),
@@ -137,8 +139,10 @@ mod tests {
     #[test]
     fn replies_are_compared_up_to_and_at_the_token_where_they_part() {
         let after = ("z", [("z", -1.0), ("y", -9.0)]);
-        let a = reply(&[("a", [("a", -1.0), ("b", -2.0)]), ("c", [("c", -1.0), ("d", -2.0)]), after]);
-        let b = reply(&[("a", [("b", -2.5), ("a", -1.0)]), ("e", [("e", -0.5), ("f", -4.0)]), after]);
+        let a =
+            reply(&[("a", [("a", -1.0), ("b", -2.0)]), ("c", [("c", -1.0), ("d", -2.0)]), after]);
+        let b =
+            reply(&[("a", [("b", -2.5), ("a", -1.0)]), ("e", [("e", -0.5), ("f", -4.0)]), after]);
         let gaps: Vec<_> = aligned([&a, &b]).map(|[a, b]| gap(a, b)).collect();
         assert_eq!(gaps, [0.25, 3.0]);
     }

@@ -6,6 +6,7 @@ mod expected;
 mod model;
 mod sampling;
 mod schema;
+mod stated;
 mod stop;
 mod template;
 mod text;
@@ -46,7 +47,7 @@ pub(crate) struct Share {
     pub of: usize,
 }
 
-/// What one server's replies could do that another's might.
+/// What is measured of one server alone.
 #[derive(Debug, Serialize)]
 pub(crate) struct Scores {
     /// Those that fit their schema.

@@ -96,7 +96,9 @@ impl Pool {
         may_pay: bool,
     ) -> (Vec<Self>, Vec<String>) {
         let mut backends: Vec<_> = config.backends.iter().collect();
-        backends.sort_by_key(|backend| Some(backend.entry()) != reference);
+        backends.sort_by_key(|backend| {
+            reference.is_none_or(|name| name != backend.entry() && name != backend.name)
+        });
         let probed = join_all(backends.iter().map(|backend| facts_of(backend))).await;
         let (mut pools, mut unplaced) = (BTreeMap::<String, Self>::new(), Vec::new());
         for (backend, facts) in backends.into_iter().zip(probed) {

@@ -47,9 +47,8 @@ impl Reply {
         }
         let choice = json["choices"].get(0)?;
         let (message, logprobs) = (&choice["message"], &choice["logprobs"]);
-        let call = |call: &Value| {
-            (text(&call["function"]["name"]), text(&call["function"]["arguments"]))
-        };
+        let call =
+            |call: &Value| (text(&call["function"]["name"]), text(&call["function"]["arguments"]));
         let count = |name| json["usage"][name].as_u64().filter(|count| *count > 0);
         let reasoning = message["reasoning_content"].as_str().or(message["reasoning"].as_str());
         Some(Self {

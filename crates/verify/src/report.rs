@@ -1,8 +1,8 @@
 //! The result, as JSON and as text.
 
 use serde::Serialize;
-use tailwise_analysis::present::{Page, Sheet};
 use tailwise_analysis::Finding;
+use tailwise_analysis::present::{Page, Sheet};
 
 use crate::Settings;
 use crate::answers::Answers;
@@ -24,7 +24,7 @@ pub enum Verdict {
 
 #[derive(Debug, Serialize)]
 pub struct Report {
-    /// `Same`, `NotCompared` or `Differs`.
+    /// `Skipped` if there was nothing to compare.
     pub verdict: Verdict,
     tolerance: f64,
     pools: Vec<PoolReport>,
@@ -100,7 +100,8 @@ impl PoolReport {
         };
         let differing = servers.iter().filter(|server| server.verdict == Verdict::Differs).count();
         let is_outvoted = differing > 1 && differing == others.len() && others.iter().all(agree);
-        let outvoted = "The others agree with each other, so it may be the reference that is wrong.";
+        let outvoted =
+            "The others agree with each other, so it may be the reference that is wrong.";
         let notes = is_outvoted.then(|| outvoted.into()).into_iter().collect();
         Self { model: pool.name.clone(), servers, notes }
     }
@@ -115,12 +116,17 @@ impl PoolReport {
             page.sheets.push(self.sheet(title, GAPS, is_compared));
         }
         for ServerReport { name, verdict, reason, comparison, .. } in &self.servers {
-            let reason = reason.iter().map(|reason| format!("{name} is {}: {reason}", verdict.word()));
+            let reason =
+                reason.iter().map(|reason| format!("{name} is {}: {reason}", verdict.word()));
             page.notes.extend(reason);
             page.notes.extend(comparison.notes.iter().map(|note| format!("{name}: {note}")));
             page.findings.extend(comparison.differences.iter().map(|difference| Finding {
                 kind: difference.cause.name(),
-                text: format!("{name} differs: {}. {}", difference.cause.name(), difference.evidence),
+                text: format!(
+                    "{name} differs: {}. {}",
+                    difference.cause.name(),
+                    difference.evidence
+                ),
                 evidence: format!("Fix: {}", difference.fix),
             }));
         }
@@ -129,13 +135,19 @@ impl PoolReport {
     }
 
     /// Leaves out the columns that are empty, except the gap.
-    fn sheet(&self, title: String, columns: &[Column], has_row: fn(&ServerReport) -> bool) -> Sheet {
+    fn sheet(
+        &self,
+        title: String,
+        columns: &[Column],
+        has_row: fn(&ServerReport) -> bool,
+    ) -> Sheet {
         let servers = || self.servers.iter().filter(|server| has_row(server));
         let is_shown = |(heading, cell): &&Column| {
             *heading == "gap" || servers().any(|server| cell(server).is_some())
         };
         let columns: Vec<_> = columns.iter().filter(is_shown).collect();
-        let row = |server| columns.iter().map(|(_, cell)| cell(server).unwrap_or("-".into())).collect();
+        let row =
+            |server| columns.iter().map(|(_, cell)| cell(server).unwrap_or("-".into())).collect();
         Sheet {
             title,
             headings: columns.iter().map(|(heading, _)| (*heading).into()).collect(),
@@ -196,7 +208,7 @@ impl Report {
         let verdicts = pools.iter().flat_map(|pool| &pool.servers).map(|server| server.verdict);
         let verdicts = verdicts.chain(unreachable.iter().map(|_| Verdict::NotCompared));
         let worst = verdicts.filter(|verdict| *verdict >= Verdict::Same).max();
-        Self { verdict: worst.unwrap_or(Verdict::NotCompared), tolerance, pools, unreachable }
+        Self { verdict: worst.unwrap_or(Verdict::Skipped), tolerance, pools, unreachable }
     }
 
     pub fn to_text(&self) -> String {

@@ -153,10 +153,14 @@ impl<'a> Session<'a> {
         let server = Prober { client: &self.client, timeout: self.timeout };
         let mut pauses = BUSY_PAUSES.into_iter();
         loop {
-            let page = server.fetch(path, Some(body.to_string().into())).await.map_err(|error| {
-                let is_late = matches!(error, ProbeError::Timeout(_));
-                Failure::Error(format!("{error}{}", if is_late { "; raise --timeout" } else { "" }))
-            })?;
+            let page =
+                server.fetch(path, Some(body.to_string().into())).await.map_err(|error| {
+                    let is_late = matches!(error, ProbeError::Timeout(_));
+                    Failure::Error(format!(
+                        "{error}{}",
+                        if is_late { "; raise --timeout" } else { "" }
+                    ))
+                })?;
             let status = page.status;
             if status == 200 {
                 return Ok(Ok(serde_json::from_slice(&page.body).unwrap_or_default()));

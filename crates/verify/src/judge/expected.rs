@@ -54,7 +54,9 @@ mod tests {
 
     #[test]
     fn an_answer_counts_in_any_case_but_not_inside_another() {
-        assert!(holds("It is PARIS.", "Paris") && holds("14, no: 4", "4") && holds("是北京。", "北京"));
+        assert!(
+            holds("It is PARIS.", "Paris") && holds("14, no: 4", "4") && holds("是北京。", "北京")
+        );
         assert!(!holds("It is 14 or 42.", "4") && !holds("I know", "no"));
     }
 }

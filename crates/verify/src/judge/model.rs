@@ -41,10 +41,15 @@ impl Judge<'_> {
             }
             _ => {}
         }
-        match stated {
-            Some(stated) if self.has(Cause::Weights) => self.differ(Cause::Weights, self.other, stated),
-            Some(stated) if judged.is_some() => self.note(stated),
-            _ => {}
+        for (cause, stated) in [(Cause::Weights, stated), (Cause::KvCache, self.stated_kv_cache())]
+        {
+            let Some(stated) = stated else { continue };
+            // With no gap to show that it is harmless, a stated difference stands.
+            if self.has(cause) || judged.is_none() {
+                self.differ(cause, self.other, stated);
+            } else {
+                self.note(stated);
+            }
         }
     }
 
@@ -65,7 +70,9 @@ impl Judge<'_> {
                 }
                 "The servers state weights of one size.".into()
             }
-            Some(one_word) => format!("After a single word it is {one_word:.2}, so the weights agree."),
+            Some(one_word) => {
+                format!("After a single word it is {one_word:.2}, so the weights agree.")
+            }
             None if states_other_weights || !(is_rounding || self.states_same_weights()) => {
                 let sign = "With no text completions to compare, it could also be RoPE settings.";
                 return (Cause::Weights, sign.into());
@@ -73,7 +80,9 @@ impl Judge<'_> {
             None => "There were no text completions, which would rule out the weights.".into(),
         };
         let correlation = figure(gap.correlation);
-        let (cause, sign) = if only(gap.long, gap.short) {
+        let (cause, sign) = if is_rounding && self.stated_kv_cache().is_some() {
+            (Cause::KvCache, "It looks like rounding.".into())
+        } else if only(gap.long, gap.short) {
             (Cause::Position, "Only long prompts show it.".into())
         } else if is_rounding {
             let sign = "It falls anew when a prompt is reworded, as rounding does";

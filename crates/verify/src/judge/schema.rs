@@ -56,7 +56,8 @@ impl Judge<'_> {
                 self.differ(cause, odd, evidence);
             }
         }
-        let neither = [self.reference, self.other].iter().all(|it| fitting(&fits_of(it)).count == 0);
+        let neither =
+            [self.reference, self.other].iter().all(|it| fitting(&fits_of(it)).count == 0);
         if neither && !self.has(cause) {
             self.note(format!("Neither server gave {what} that fit, so those were not compared."));
         }

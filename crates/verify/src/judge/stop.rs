@@ -30,10 +30,19 @@ impl Judge<'_> {
                     (peer, format!("{peer_name} goes on after the end of {early} replies."))
                 } else {
                     let sign = "as with a stop string";
-                    (odd, format!("{name} ends {early} replies that {peer_name} goes on with, {sign}."))
+                    (
+                        odd,
+                        format!(
+                            "{name} ends {early} replies that {peer_name} goes on with, {sign}."
+                        ),
+                    )
                 };
                 self.differ(Cause::Stop, culprit, evidence);
             }
+        }
+        // Ollama's stop strings come with its template.
+        if let Some(stated) = self.stated_stops().filter(|_| self.has_same_prompts()) {
+            self.differ(Cause::Stop, self.other, stated);
         }
     }
 }
@@ -41,7 +50,8 @@ impl Judge<'_> {
 fn ends_early(short: &Reply, long: &Reply) -> bool {
     let (text, longer) = (short.text(), long.text());
     let was_near_tie = step_where_left(long, &text).is_some_and(|(step, _)| {
-        let mut ends = step.top.iter().filter(|it| it.may_end_reply() && it.text != step.chosen.text);
+        let mut ends =
+            step.top.iter().filter(|it| it.may_end_reply() && it.text != step.chosen.text);
         ends.any(|end| (end.logprob - step.chosen.logprob).abs() < NEAR_TIE)
     });
     !short.is_cut_off && longer.len() > text.len() && longer.starts_with(&text) && !was_near_tie

@@ -15,7 +15,8 @@ impl Judge<'_> {
         let shapes = counts(answered(&reference.shapes, &other.shapes));
         let same = Share::of(short.iter().chain(&shapes).map(|(a, b)| a == b));
         self.found.same_prompt_count = Some(same);
-        let against = |(a, b)| format!("{b} tokens on {} and {a} on {}", other.name, reference.name);
+        let against =
+            |(a, b)| format!("{b} tokens on {} and {a} on {}", other.name, reference.name);
         if let Some(unlike) = short.iter().find(|(a, b)| a != b) {
             let is_off_by_one = short.iter().chain(&shapes).all(|(a, b)| a.abs_diff(*b) == 1);
             let hint = " Every count is off by one, as with a missing or doubled BOS token.";
@@ -24,7 +25,8 @@ impl Judge<'_> {
             return self.differ(Cause::Template, other, evidence);
         }
         // A default system message is in both shapes, so the first that differs says it all.
-        let mut outcomes = prompts::shapes().into_iter().zip(reference.shapes.iter().zip(&other.shapes));
+        let mut outcomes =
+            prompts::shapes().into_iter().zip(reference.shapes.iter().zip(&other.shapes));
         let unlike = outcomes.find_map(|((shape, _), pair)| match pair {
             (Ok(a), Ok(b)) if !a.has_prompt_of(b) => {
                 let counts = a.prompt_tokens.zip(b.prompt_tokens)?;

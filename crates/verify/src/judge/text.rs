@@ -46,22 +46,18 @@ impl Judge<'_> {
             false => format!("{parted} replies part."),
         };
         if words.ratio() >= WORDS_PART && (differs || !self.has_same_prompts()) {
-            let evidence = format!("{evidence} So do {words} after a single word with no template.");
+            let evidence =
+                format!("{evidence} So do {words} after a single word with no template.");
             self.differ(Cause::Weights, self.other, evidence);
-        } else if !self.has_same_prompts() {
-            return;
+        } else if !self.has_same_model() {
+            // A cause has been found, so unlike replies are no news.
         } else if differs {
-            let cause = if self.stated_weights().is_some() { Cause::Weights } else { Cause::Unknown };
-            self.differ(cause, self.other, evidence);
-        } else if self.stated_weights().is_some() {
-            self.differ(Cause::Weights, self.other, evidence);
+            self.differ(Cause::Unknown, self.other, evidence);
         } else if clear > 0 || (!has_leads && parted.ratio() > FEW_PART) {
             self.found.doubt = Some(format!("{evidence} Other kernels or a fault could do that."));
         } else if self.short_pairs().all(|(a, _)| a.text() == self.reference.short[0].text()) {
-            self.found.doubt = Some("Every prompt gets the same reply, which shows nothing.".into());
-        }
-        if let Some(stated) = self.stated_weights().filter(|_| self.has(Cause::Weights)) {
-            self.differ(Cause::Weights, self.other, stated);
+            self.found.doubt =
+                Some("Every prompt gets the same reply, which shows nothing.".into());
         }
     }
 }
