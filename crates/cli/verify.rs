@@ -53,7 +53,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "32", requires = "prompts")]
     max_tokens: NonZeroU32,
     /// How long to wait for one reply
-    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
     timeout: Duration,
     #[arg(long, value_enum, default_value = "table")]
     format: Format,

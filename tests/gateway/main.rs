@@ -72,3 +72,4 @@ mod tokenizers;
 mod traces;
 mod truncation;
 mod upgrade;
+mod verify;

@@ -12,6 +12,7 @@ from harness.web import metric, page
 
 INSTALLED = Path(os.environ.get("TAILWISE_ENGINES", CACHE / "tailwise-engines"))
 SMOLLM2 = INSTALLED / "models/SmolLM2-135M-Instruct"
+MODEL_4_BIT = INSTALLED / "models/smollm2-135m-q4_0.gguf"
 GPT2 = INSTALLED / "models/gpt2"
 MODEL = "smollm2"
 CONTEXT = 2048

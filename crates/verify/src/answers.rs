@@ -12,7 +12,9 @@ use crate::session::{Failure, Outcome, Session};
 
 /// Output limits, in tokens. Like servers often part within this many, and nothing after that can
 /// be compared.
-pub(crate) const SHORT_TOKENS: u32 = 8;
+pub(crate) const SHORT_TOKENS: u32 = 6;
+/// Most sampled replies have left the greedy one by then.
+const SAMPLED_TOKENS: u32 = 4;
 pub(crate) const ENDING_TOKENS: u32 = 24;
 /// A call or an object of `prompts::schema` takes about 25.
 const SCHEMA_TOKENS: u32 = 48;
@@ -119,7 +121,7 @@ async fn short_and_sampled(session: &Session<'_>) -> Result<(Vec<Reply>, Vec<Rep
             short.push(session.greedy(&messages, SHORT_TOKENS).await??);
             // A seed of its own for each keeps the draws independent and a run repeatable.
             let seed = json!({"seed": short.len()});
-            sampled.push(session.chat(&messages, SHORT_TOKENS, seed).await?.ok());
+            sampled.push(session.chat(&messages, SAMPLED_TOKENS, seed).await?.ok());
         }
     }
     Ok((short, sampled.into_iter().collect::<Option<_>>().unwrap_or_default()))

@@ -1,5 +1,5 @@
-//! The built-in prompts. Together they are about 1,500 tokens that no cache holds, and 700 of
-//! output, which one core computes in seconds for a small model.
+//! The built-in prompts. Together they are about 1,100 tokens that no cache holds, and 450 of
+//! output, so that even a server with no GPU is soon done.
 
 use serde_json::{Value, json};
 
@@ -12,18 +12,16 @@ pub(crate) const WORDS: [&str; 12] =
 /// question to other positions.
 pub(crate) const SYSTEMS: [&str; 2] = ["Be brief.", "Be brief, please."];
 
-pub(crate) const QUESTIONS: [&str; 12] = [
+pub(crate) const QUESTIONS: [&str; 10] = [
     "Why is the sky blue?",
     "Name three rivers in Europe.",
-    "Write a Python function that reverses a string.",
-    "Translate into French: the train leaves at noon.",
+    "Reverse a string in Python.",
+    "Say good night in French.",
     "What is 17 times 23?",
-    "Give me a tip for sleeping better.",
-    "Who wrote Pride and Prejudice?",
-    "Begin a story about a lighthouse.",
+    "Begin a sea story.",
     "How do vaccines work?",
-    "Write a SQL query that counts orders.",
-    "Was ist die Hauptstadt von Polen?",
+    "Count orders in SQL.",
+    "Was ist ein Hund?",
     "Suggest a name for a bakery.",
 ];
 
@@ -39,7 +37,7 @@ pub(crate) const ENDINGS: [&str; 4] = [
 pub(crate) const STOP: &str = "e";
 
 /// Each names a city, and follows `ASK_FOR_TOOL` or `ASK_FOR_JSON`.
-pub(crate) const CITIES: [&str; 3] = ["Oslo", "Lima", "Cairo"];
+pub(crate) const CITIES: [&str; 2] = ["Oslo", "Lima"];
 pub(crate) const ASK_FOR_TOOL: &str = "Use the tool to get the weather, in celsius, in";
 pub(crate) const ASK_FOR_JSON: &str = "Give the city and a unit of temperature, for";
 pub(crate) const TOOL: &str = "get_weather";
@@ -68,7 +66,7 @@ pub(crate) fn shapes() -> [(&'static str, Vec<Value>); 2] {
 }
 
 /// Questions on one text, which a prefix cache computes once.
-pub(crate) fn long() -> [String; 5] {
+pub(crate) fn long() -> [String; 4] {
     let people = ["Ada", "Boris", "Chen", "Dara", "Emil", "Farah", "Goran", "Hana", "Ivan"];
     let goods = ["apples", "bricks", "candles", "drums", "engines", "feathers", "gloves"];
     let places = ["Oslo", "Lima", "Cairo", "Delhi", "Perth"];
@@ -77,14 +75,8 @@ pub(crate) fn long() -> [String; 5] {
         format!("On day {day}, {who} sent {} {what} to {to}.\n", 10 + day * 37 % 90)
     });
     let log: String = entries.collect();
-    [
-        "Who sent drums first?",
-        "Summarize the log.",
-        "Which city came first?",
-        "What was sent to Lima?",
-        "What happened last?",
-    ]
-    .map(|question| format!("{log}\n{question}"))
+    ["Who sent drums first?", "Summarize the log.", "What was sent to Lima?", "What happened last?"]
+        .map(|question| format!("{log}\n{question}"))
 }
 
 pub(crate) fn message(role: &str, text: &str) -> Value {

@@ -1,5 +1,7 @@
 //! The result, as JSON and as text.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 use tailwise_analysis::Finding;
 use tailwise_analysis::present::{Page, Sheet};
@@ -115,11 +117,14 @@ impl PoolReport {
             let title = format!("Gap in log-probability (tolerance {tolerance})");
             page.sheets.push(self.sheet(title, GAPS, is_compared));
         }
+        let mut noted = BTreeMap::<&str, Vec<&str>>::new();
         for ServerReport { name, verdict, reason, comparison, .. } in &self.servers {
             let reason =
                 reason.iter().map(|reason| format!("{name} is {}: {reason}", verdict.word()));
             page.notes.extend(reason);
-            page.notes.extend(comparison.notes.iter().map(|note| format!("{name}: {note}")));
+            for note in &comparison.notes {
+                noted.entry(note).or_default().push(name);
+            }
             page.findings.extend(comparison.differences.iter().map(|difference| Finding {
                 kind: difference.cause.name(),
                 text: format!(
@@ -130,6 +135,8 @@ impl PoolReport {
                 evidence: format!("Fix: {}", difference.fix),
             }));
         }
+        page.notes
+            .extend(noted.iter().map(|(note, names)| format!("{}: {note}", names.join(", "))));
         page.notes.extend(self.notes.iter().cloned());
         page.to_text()
     }

@@ -79,7 +79,8 @@ impl<'a> Session<'a> {
             }
         }
         let embedding = json!({"model": member.model, "input": "Hi"});
-        if outcome.is_err() && session.post("/v1/embeddings", &embedding).await?.is_ok() {
+        let embeds = |json: Value| json["data"][0]["embedding"].is_array();
+        if outcome.is_err() && session.post("/v1/embeddings", &embedding).await?.is_ok_and(embeds) {
             return Err(Failure::Embeds);
         }
         let reply = outcome?;

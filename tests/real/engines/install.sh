@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# install.sh DIR [ENGINE...]: puts llama.cpp, Ollama, Valkey, Node.js and a 135M chat model in DIR (1.8 GB).
+# install.sh DIR [ENGINE...]: puts llama.cpp, Ollama, Valkey, Node.js and a 135M chat model in DIR (1.9 GB).
 # `vllm`, `lmdeploy` and `sglang` each add that engine's official wheel (7 to 9 GB).
 # It installs only what is missing.
 set -euo pipefail
@@ -34,6 +34,12 @@ if [ ! -f models/Modelfile ]; then
     tokenizer.json tokenizer_config.json special_tokens_map.json
   tools/bin/python "$here/to_gguf.py" models/SmolLM2-135M-Instruct models/smollm2-135m-q8_0.gguf
   printf 'FROM ./smollm2-135m-q8_0.gguf\nPARAMETER num_thread 1\n' >models/Modelfile
+fi
+
+if [ ! -f models/smollm2-135m-q4_0.gguf ]; then
+  llamacpp/bin/llama-quantize --allow-requantize models/smollm2-135m-q8_0.gguf models/q4_0.part Q4_0 \
+    >models/quantize.log 2>&1
+  mv models/q4_0.part models/smollm2-135m-q4_0.gguf
 fi
 
 if [ ! -f models/gpt2/tokenizer.json ]; then

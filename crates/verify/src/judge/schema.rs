@@ -49,10 +49,13 @@ impl Judge<'_> {
                 || (refuses(&own) && !refuses(&peers));
             if differs {
                 let fault = fault.as_deref().unwrap_or("it makes none");
-                let evidence = format!(
-                    "{peers_fit} {what} fit their schema on {}, and {fit} on {}: {fault}.",
-                    peer.name, odd.name
-                );
+                let (name, peer) = (&odd.name, &peer.name);
+                let evidence = match peers_fit.count {
+                    0 => format!("{peer} takes requests for {what}, and {name} does not: {fault}."),
+                    _ => format!(
+                        "{peers_fit} {what} fit their schema on {peer}, and {fit} on {name}: {fault}."
+                    ),
+                };
                 self.differ(cause, odd, evidence);
             }
         }

@@ -12,6 +12,10 @@ use crate::answers::Answers;
 const OPENAI_SAMPLING: [&str; 4] =
     ["temperature", "top_p", "presence_penalty", "frequency_penalty"];
 
+/// Those routes set these to 1 if a request does not, whatever the Modelfile says.
+const OLLAMA_RESETS: [&str; 2] = ["temperature", "top_p"];
+const STOPPING: [&str; 2] = ["stop", "num_predict"];
+
 impl Judge<'_> {
     pub(super) fn stated_weights(&self) -> Option<String> {
         let tensors =
@@ -42,22 +46,25 @@ impl Judge<'_> {
         let is_overridden = |key: &str| {
             self.defaults.contains_key(key) && (takes_all || OPENAI_SAMPLING.contains(&key))
         };
-        self.unlike_settings(|key| key != "stop" && !is_overridden(key))
+        self.unlike_settings(|key| !STOPPING.contains(&key) && !is_overridden(key))
     }
 
     pub(super) fn stated_stops(&self) -> Option<String> {
-        self.unlike_settings(|key| key == "stop")
+        self.unlike_settings(|key| STOPPING.contains(&key))
     }
 
     fn unlike_settings(&self, is_wanted: impl Fn(&str) -> bool) -> Option<String> {
         let wanted = |answers: &Answers| {
             let mut settings = answers.stated.sampling.clone()?.0;
+            if answers.engine == EngineKind::Ollama {
+                settings.extend(OLLAMA_RESETS.map(|key| (key.into(), "1".into())));
+            }
             settings.retain(|key, _| is_wanted(key));
             Some(Sampling(settings))
         };
         let unlike =
             wanted(self.other)?.differences(&wanted(self.reference)?, self.is_one_engine());
-        (!unlike.is_empty()).then(|| format!("It states that {}.", unlike.join(", ")))
+        (!unlike.is_empty()).then(|| format!("On {}, {}.", self.other.name, unlike.join(", ")))
     }
 
     fn unlike<T: PartialEq + Display>(

@@ -1,7 +1,7 @@
 """A vLLM worker that runs the steps of vLLM's own scheduler on plain_cpu_llama.
 
-It samples greedily or by temperature. It has no logprobs, penalties, top-k, top-p, min_tokens,
-LoRA or pooling.
+It samples greedily or by temperature. It has no prompt logprobs, penalties, top-k, top-p,
+min_tokens, LoRA or pooling.
 """
 
 from dataclasses import dataclass
@@ -11,10 +11,13 @@ import torch
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from plain_cpu_llama import Chunk, Llama
+
+# The default of --max-logprobs. The server keeps as many as a request asks for.
+TOP_LOGPROBS = 20
 
 
 @dataclass
@@ -123,4 +126,16 @@ class Worker(WorkerBase):
                 logits = logits.masked_fill(allowed.flatten()[: len(logits)] == 0, -torch.inf)
             request.token_ids.append(request.sample(logits))
             sampled.append(request.token_ids[-1:])
-        return ModelRunnerOutput(req_ids=list(self.scheduled), sampled_token_ids=sampled)
+        return ModelRunnerOutput(
+            req_ids=list(self.scheduled),
+            sampled_token_ids=sampled,
+            logprobs=self.logprobs([tokens[0] if tokens else 0 for tokens in sampled]),
+        )
+
+    def logprobs(self, chosen: list[int]) -> LogprobsLists:
+        """Each request's chosen token, and then its likeliest ones."""
+        every = torch.stack(list(self.logits)).log_softmax(-1)
+        ids = torch.cat([torch.tensor(chosen)[:, None], every.topk(TOP_LOGPROBS).indices], -1)
+        listed = every.gather(-1, ids)
+        ranks = (every >= listed[:, :1]).sum(-1)
+        return LogprobsLists(ids.numpy(), listed.numpy(), ranks.numpy())
