@@ -61,6 +61,7 @@ fn panel(table: &Table) -> Panel {
     let dot = |run: &Outcome| Dot {
         x: run.point.rate,
         y: run.score.attainment(),
+        error_bar: None,
         is_hollow: run.score.is_bound() || run.score.attainment() < PERCENT_TICKS[0],
         tooltip: format!("{}: {run}", run.point.rate),
     };

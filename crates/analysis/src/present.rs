@@ -8,6 +8,7 @@ mod sheet;
 mod text;
 
 use crate::{Curve, Finding, Report};
+pub use chart::Chart;
 pub use csv::{spreadsheet_cell, write_rows};
 pub use plot::{Axis, Dot, plot};
 pub use sheet::{Sheet, sheets};
@@ -20,6 +21,10 @@ pub struct Page {
     pub findings: Vec<Finding>,
     /// Only HTML draws them.
     pub curves: Vec<Curve>,
+    /// They share their series. HTML draws them, and Markdown shows their files.
+    pub charts: Vec<Chart>,
+    /// Where the charts' files were saved, if they were.
+    pub chart_folder: Option<String>,
     pub sheets: Vec<Sheet>,
     pub notes: Vec<String>,
 }

@@ -69,6 +69,7 @@ fn line(contender: &str, curve: &Curve) -> Line {
     let dot = |(&agents, cell): (&u16, &Cell)| Dot {
         x: agents.into(),
         y: throughput(cell),
+        error_bar: None,
         is_hollow: cell.median(|run| run.score.inside_slo_share) < HOLLOW_BELOW,
         tooltip: format!("{contender}, {agents} agents: {:.2}", throughput(cell)),
     };

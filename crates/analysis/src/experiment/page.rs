@@ -39,7 +39,7 @@ impl ExperimentReport {
             findings: [verdict].into_iter().chain(self.findings.iter().cloned()).collect(),
             sheets: [self.arms_sheet()].into_iter().chain(self.levels_sheet()).collect(),
             notes,
-            curves: Vec::new(),
+            ..Page::default()
         }
     }
 

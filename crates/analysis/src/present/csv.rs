@@ -2,12 +2,11 @@
 
 use std::io::{self, Write};
 
+use serde::Serialize;
 use serde_json::Value;
 
-use crate::Row;
-
 /// The columns are those of the first row. Other rows leave empty the columns that they lack.
-pub fn write_rows<'a>(out: impl Write, rows: impl Iterator<Item = &'a Row>) -> io::Result<()> {
+pub fn write_rows(out: impl Write, rows: impl Iterator<Item: Serialize>) -> io::Result<()> {
     let mut writer = csv::Writer::from_writer(out);
     let mut columns: Option<Vec<String>> = None;
     for row in rows {

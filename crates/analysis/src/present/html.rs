@@ -2,10 +2,9 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::chart::{CHARTS, chart, legend};
+use super::chart::{self, Chart};
 use super::text::printable;
 use super::{Page, Sheet};
-use crate::Curve;
 use crate::curve::busiest;
 
 const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
@@ -13,6 +12,7 @@ const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 impl Page {
     pub fn to_html(&self) -> String {
         let title = printable(&self.title);
+        let drawn = busiest(&self.curves);
         let page = html! {
             (DOCTYPE)
             html lang="en" {
@@ -20,7 +20,7 @@ impl Page {
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="Content-Security-Policy" content=(CONTENT_POLICY);
                 title { (title) }
-                style { (PreEscaped(include_str!("page.css"))) }
+                style { (PreEscaped(include_str!("page.css"))) (PreEscaped(chart::STYLE)) }
                 h1 { (title) }
                 @if !self.findings.is_empty() {
                     h2 { "Findings" }
@@ -32,7 +32,8 @@ impl Page {
                         }
                     }
                 }
-                (charts(&self.curves))
+                (charts(&chart::of_curves(&drawn), drawn.len() < self.curves.len()))
+                (charts(&self.charts, false))
                 @for sheet in &self.sheets { (table(sheet)) }
                 @for note in &self.notes { p { (printable(note)) } }
             }
@@ -41,18 +42,16 @@ impl Page {
     }
 }
 
-fn charts(curves: &[Curve]) -> Markup {
-    let drawn = busiest(curves);
-    let charts: Vec<_> = CHARTS.iter().filter_map(|kind| chart(kind, &drawn)).collect();
+fn charts(charts: &[Chart], leaves_some_out: bool) -> Markup {
     html! {
-        @if !charts.is_empty() {
+        @if let Some(first) = charts.first() {
             h2 { "As load grows" }
             p {
-                @if drawn.len() < curves.len() { "Only the busiest backends are drawn. " }
-                "A hollow point missed the SLO. Point at one for its figures."
+                @if leaves_some_out { "Only the busiest backends are drawn. " }
+                (chart::marks(charts)) " Point at a dot for its figures."
             }
-            (legend(&drawn))
-            div.charts { @for chart in charts { (chart) } }
+            (first.legend())
+            div.charts { @for chart in charts { (chart.figure()) } }
         }
     }
 }

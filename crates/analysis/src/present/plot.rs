@@ -6,6 +6,7 @@ use maud::{Markup, html};
 const MARGINS: [f64; 4] = [56.0, 10.0, 14.0, 44.0];
 
 /// Labelled values in rising order. It is linear from the first to the last.
+#[derive(Clone)]
 pub struct Axis(pub Vec<(f64, String)>);
 
 impl Axis {
@@ -20,6 +21,12 @@ impl Axis {
         Self(values.map(|value| (value, format!("{value:.digits$}"))).collect())
     }
 
+    /// 1, 2, 4 and so on, for dots that are placed at their logarithm to base 2.
+    pub fn doubling(highest: f64) -> Self {
+        let doublings = highest.max(2.0).log2().ceil() as i32;
+        Self((0..=doublings).map(|nth| (nth.into(), 2f64.powi(nth).to_string())).collect())
+    }
+
     /// A value beyond either end sits on it.
     fn pixels(&self, value: f64, from: f64, to: f64) -> f64 {
         let [(first, _), .., (last, _)] = self.0[..] else { return from };
@@ -31,6 +38,8 @@ impl Axis {
 pub struct Dot {
     pub x: f64,
     pub y: f64,
+    /// The lowest and the highest `y`.
+    pub error_bar: Option<(f64, f64)>,
     pub is_hollow: bool,
     pub tooltip: String,
 }
@@ -40,6 +49,14 @@ pub fn plot(size: (f64, f64), x_title: &str, [xs, ys]: [Axis; 2], series: &[Vec<
     let (right, bottom) = (size.0 - right, size.1 - bottom);
     let (x, y) = (|value| xs.pixels(value, left, right), |value| ys.pixels(value, bottom, top));
     let point = |dot: &Dot| format!("{},{} ", x(dot.x), y(dot.y));
+    let error_bar = |dot: &Dot| {
+        let (low, high) = dot.error_bar?;
+        let (x, from, to) = (x(dot.x), y(low), y(high));
+        // A bar that the chart cuts off has no cap there.
+        let is_cut = ys.0.last().is_some_and(|(end, _)| high > *end);
+        let cap = if is_cut { "" } else { "m-4 0h8" };
+        Some(format!("M{x} {from}m-4 0h8m-4 0V{to}{cap}"))
+    };
     html! {
         @for (value, label) in &ys.0 {
             line x1=(left) x2=(right) y1=(y(*value)) y2=(y(*value)) {}
@@ -53,6 +70,7 @@ pub fn plot(size: (f64, f64), x_title: &str, [xs, ys]: [Axis; 2], series: &[Vec<
             g class={ "s" (nth) } {
                 polyline points=(dots.iter().map(point).collect::<String>()) {}
                 @for dot in dots {
+                    @if let Some(path) = error_bar(dot) { path.error-bar d=(path) {} }
                     @let class = dot.is_hollow.then_some("hollow");
                     circle cx=(x(dot.x)) cy=(y(dot.y)) r="4" class=[class] { title { (dot.tooltip) } }
                 }
@@ -67,12 +85,19 @@ mod tests {
 
     #[test]
     fn dots_are_placed_on_round_axes_and_kept_inside_them() {
-        let dot = |x, y| Dot { x, y, is_hollow: y < 0.0, tooltip: "<a>".into() };
+        let dot = |x, y| Dot {
+            x,
+            y,
+            error_bar: Some((y - 0.1, y + 0.1)),
+            is_hollow: y < 0.0,
+            tooltip: "<a>".into(),
+        };
         let axes = [Axis::from_zero(9.0, 5.0), Axis::from_zero(0.4, 5.0)];
         let series = [vec![dot(0.0, 0.4), dot(5.0, 0.1), dot(10.0, -1.0)]];
         let svg = plot((170.0, 154.0), "rate", axes, &series).into_string();
         for part in [r#"points="56,10 106,85 156,110 ""#, r#""hollow"><title>&lt;a&gt;"#, ">0.3<"] {
             assert!(svg.contains(part), "{part} is not in {svg}");
         }
+        assert!(svg.contains(r#""M106 110m-4 0h8m-4 0V60m-4 0h8""#) && svg.contains(r#"V10""#));
     }
 }

@@ -29,6 +29,11 @@ impl Page {
         for finding in &self.findings {
             text += &format!("- **{}** {}\n", literal(&finding.text), literal(&finding.evidence));
         }
+        if let Some(folder) = &self.chart_folder {
+            for chart in &self.charts {
+                text += &format!("\n![{}](<{}/{}>)\n", chart.title, literal(folder), chart.file);
+            }
+        }
         let line = |cells: &[String]| {
             format!(
                 "| {} |\n",

@@ -67,7 +67,7 @@ impl Sizing {
                 .collect(),
             sheets: vec![sheet],
             notes: self.notes.clone(),
-            curves: Vec::new(),
+            ..Page::default()
         }
     }
 }
