@@ -2,6 +2,12 @@ use rustix::process::Signal;
 
 use crate::support::*;
 
+mod contract;
+mod faults;
+mod gate;
+mod page;
+mod requests;
+
 const QUICK: &str = "--input 64 --output 4 --repeats 1 --warm-up 1";
 
 fn result(sandbox: &Sandbox, name: &str) -> Value {
@@ -247,7 +253,7 @@ fn a_released_result_opens_and_claims_no_more_than_it_shows() {
     assert_has(&findings(&sandbox, "search.json"), "No rate is known to last");
     assert!(sandbox.json("bench compare search.json")["targets"][0]["highest_rates"][0].is_f64());
 
-    file["version"] = 3.into();
+    file["version"] = 4.into();
     sandbox.write("c.json", &file.to_string());
     assert_has(&sandbox.run("bench compare c.json", 1), "newer release");
 }
@@ -266,21 +272,6 @@ fn findings_name_the_level_that_was_asked_for() {
     file["runs"][1]["requests"][1]["ttft_ms"] = 2500.into();
     sandbox.write("enough.json", &file.to_string());
     assert_has(&findings(&sandbox, "enough.json"), "holds the SLO up to concurrency 16, and");
-}
-
-#[test]
-fn a_small_gain_while_requests_queue_is_no_second_slot() {
-    for (slowdown, shape) in [(0.85, "one request at a time"), (0.6, "plateaus at concurrency 2")] {
-        let (mut file, sandbox) = (released_with(&[1.0, slowdown, slowdown]), Sandbox::new());
-        for (run, level) in file["runs"].as_array_mut().unwrap().iter_mut().zip([1, 2, 4]) {
-            run["concurrency"] = level.into();
-            for request in run["requests"].as_array_mut().unwrap() {
-                request["ttft_ms"] = (10 * level).into();
-            }
-        }
-        sandbox.write("r.json", &file.to_string());
-        assert_has(&findings(&sandbox, "r.json"), shape);
-    }
 }
 
 #[test]
@@ -358,6 +349,12 @@ fn mistakes_end_in_their_cause_before_anything_is_measured() {
         ("--input 9..1", 2, "256..1024"),
         ("--label b:gpu=x", 1, "no --url has that name"),
         ("--api-key-env ABSENT", 1, "ABSENT"),
+        ("--temperature nan", 2, "or engine"),
+        ("--extra-body [1]", 1, "write a JSON object"),
+        (r#"--extra-body {"stream":false}"#, 1, "leave out \"stream\""),
+        ("--system @absent.txt", 1, "cannot read absent.txt"),
+        ("--prompts absent.txt", 1, "absent.txt"),
+        ("--vary gpu", 1, "write the key of a --label"),
         ("--trace bad.csv", 1, "bad.csv, line 3"),
     ] {
         assert_has(&sandbox.run(&format!("bench --url {} {flags}", mock.url()), code), cause);

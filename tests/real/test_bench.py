@@ -18,3 +18,23 @@ def test_bench_sends_exact_lengths_and_finds_what_it_measured_on(engine, tmp_pat
     # Ollama puts its template around a completion, and stops when the model does.
     if engine.kind != "ollama":
         assert {(it["prompt_tokens"], it["output_tokens"]) for it in requests} == {(50, 4)}
+
+
+def test_a_system_prompt_cures_unlike_templates_and_real_prompts_are_not_kept(pool, tmp_path):
+    (tmp_path / "prompts.txt").write_text("Tell me a long story about a lighthouse.\n")
+    command = ["bench", *(f"--url={kind}={pool[kind].url}" for kind in ("llamacpp", "ollama"))]
+    command += f"--model {MODEL} --prompts prompts.txt --output 2 --concurrency 1".split()
+    command += ["--requests=1", "--repeats=1", "--warm-up=0", "--format=json"]
+
+    def breaches(*flags):
+        findings = json.loads(tailwise(*command, *flags, cwd=tmp_path).stdout)["findings"]
+        return [it["evidence"] for it in findings if it["kind"] == "not_comparable"]
+
+    # Only llama.cpp's template adds a default system prompt.
+    [breach] = breaches()
+    assert "chat templates" in breach
+    assert breaches("--system", "You tell stories.", "--out", "result.json") == []
+    result = (tmp_path / "result.json").read_text()
+    assert "lighthouse" not in result and "stories" not in result
+    for target in json.loads(result)["targets"]:
+        assert target["template"] and 140e6 < target["weights_bytes"] < 150e6

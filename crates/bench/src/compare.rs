@@ -6,7 +6,7 @@ use tailwise_analysis::present::Sheet;
 
 use crate::interval::{Interval, Noise, mean};
 use crate::measured::{Measured, Point};
-use crate::unlike::Differences;
+use crate::unlike::Pair;
 
 /// The chance of naming a false winner: at any single level, and on the mean of all levels.
 /// Together they stay under 5%.
@@ -55,17 +55,10 @@ struct Level<'a> {
 }
 
 /// The comparisons, by pair and then by level, and what they say.
-pub(crate) fn compare(targets: &[Measured]) -> (Vec<Comparison>, Vec<Finding>) {
-    let (mut pairs, mut findings) = (Vec::new(), Vec::new());
-    for (at, later) in targets.iter().enumerate() {
-        for earlier in &targets[..at] {
-            let differences = Differences::between(earlier, later);
-            findings.extend(differences.finding());
-            if differences.allow_comparison() {
-                pairs.push(Level::all_of(earlier, later));
-            }
-        }
-    }
+pub(crate) fn compare(pairs: &[Pair<'_>]) -> (Vec<Comparison>, Vec<Finding>) {
+    let comparable = pairs.iter().filter(|pair| pair.is_comparable());
+    let pairs: Vec<_> =
+        comparable.map(|pair| Level::all_of(pair.sides[0], pair.sides[1])).collect();
     // Bonferroni's correction: each level of each pair is one more chance of a false winner.
     let alpha = LEVELS_ALPHA / pairs.iter().map(Vec::len).sum::<usize>().max(1) as f64;
     let overall_alpha = OVERALL_ALPHA / pairs.len().max(1) as f64;
@@ -81,7 +74,7 @@ pub(crate) fn compare(targets: &[Measured]) -> (Vec<Comparison>, Vec<Finding>) {
         }
         comparisons.extend(of_pair);
     }
-    findings.extend(best_two(&comparisons).chain(across_levels));
+    let findings = best_two(&comparisons).chain(across_levels).collect();
     (comparisons, findings)
 }
 

@@ -1,17 +1,17 @@
 //! A run's conversations with a target.
 
 use std::ops::ControlFlow;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method};
 use http_body_util::BodyExt;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 use tailwise_core::Endpoint;
 use tailwise_protocol::{EngineError, StreamObserver};
 use tailwise_workload::{
-    Call, Lag, MAX_REPLY_BYTES, Schedule, Trace, read_stream, stream_observer,
+    Call, Lag, MAX_REPLY_BYTES, Prompt, Schedule, Trace, read_stream, stream_observer,
 };
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, timeout};
@@ -34,6 +34,8 @@ pub(crate) struct Caller {
     pub block_tokens: u32,
     pub salt: u64,
     pub start: Instant,
+    /// The first error whose words were kept out of its sample.
+    pub withheld_error: Arc<OnceLock<String>>,
 }
 
 impl Caller {
@@ -78,7 +80,7 @@ impl Caller {
     ) {
         let (mut messages, mut history_tokens) = (Vec::new(), 0);
         for (nth, call) in (1..).zip(turns) {
-            messages.push(("user", self.prompts.text(call, self.block_tokens, self.salt)));
+            messages.extend(self.prompts.messages(&self.spec, call, self.block_tokens, self.salt));
             let body = self.body(&messages, call.output_tokens);
             let due = due.take().unwrap_or_else(Instant::now);
             history_tokens += call.input_tokens;
@@ -96,34 +98,55 @@ impl Caller {
             let reply = reply.unwrap_or_else(|_| Err(format!("no whole reply within {limit:?}")));
             if let Err(error) = &reply {
                 sample.observe(&observer, due.elapsed());
-                sample.error = Some(error.chars().take(MAX_ERROR_CHARS).collect());
+                sample.error = Some(self.recordable(error, sample.status));
             }
             history_tokens += sample.output_tokens;
             let (Ok(()), Ok(reply)) = (samples.send(sample), reply) else { return };
-            messages.push(("assistant", reply));
+            messages.push(json!({"role": "assistant", "content": reply}));
         }
     }
 
-    fn body(&self, messages: &[(&str, String)], max_tokens: u32) -> String {
-        let mut body = json!({
-            "model": self.target.model,
-            "stream": true,
-            "stream_options": {"include_usage": true},
-            "max_tokens": max_tokens,
-        });
-        if self.spec.completions {
-            body["prompt"] =
-                messages.iter().map(|(_, text)| text.as_str()).collect::<String>().into();
-        } else {
-            body["messages"] = messages
-                .iter()
-                .map(|(role, text)| json!({"role": role, "content": text}))
-                .collect();
-        }
+    /// A server's own words, which follow the first colon, may quote the request or its key.
+    fn recordable(&self, error: &str, status: Option<u16>) -> String {
+        let error: String = error.chars().take(MAX_ERROR_CHARS).collect();
+        let may_quote =
+            status.is_some_and(|it| self.prompts.are_private() || matches!(it, 401 | 403));
+        let Some((ours, _)) = error.split_once(':').filter(|_| may_quote) else { return error };
+        self.withheld_error.get_or_init(|| error.clone());
+        ours.into()
+    }
+
+    fn body(&self, conversation: &[Value], max_tokens: u32) -> String {
+        let additions = &self.prompts.additions;
+        let system = additions.system.iter().map(|it| json!({"role": "system", "content": it.0}));
+        // A prompt that has a system message keeps its own, as many templates take only one.
+        let has_system = conversation.first().is_some_and(|first| first["role"] == "system");
+        let messages = system.filter(|_| !has_system).chain(conversation.iter().cloned()).collect();
+        let prompt = match &self.prompts.real {
+            _ if !self.spec.completions => ("messages", Value::Array(messages)),
+            Some(_) => ("prompt", Prompt { messages, expected: None }.text().into()),
+            // Random words bring their own spaces, and anything between them would add tokens.
+            None => {
+                let texts = messages.iter().filter_map(|message| message["content"].as_str());
+                ("prompt", texts.collect::<String>().into())
+            }
+        };
+        let mut fields = vec![
+            ("model", self.target.model.as_str().into()),
+            ("stream", true.into()),
+            ("stream_options", json!({"include_usage": true})),
+            ("max_tokens", max_tokens.into()),
+            prompt,
+        ];
         if self.spec.ignore_eos {
-            body["ignore_eos"] = true.into();
+            fields.push(("ignore_eos", true.into()));
         }
-        body.to_string()
+        if let Some(temperature) = self.spec.temperature {
+            fields.extend([("temperature", temperature.into()), ("seed", self.spec.seed.into())]);
+        }
+        let mut body: Map<_, _> = fields.into_iter().map(|(name, it)| (name.into(), it)).collect();
+        additions.extend(&mut body);
+        Value::Object(body).to_string()
     }
 
     /// Returns the reply's text, if it is wanted.

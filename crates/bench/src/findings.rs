@@ -2,6 +2,7 @@
 
 use tailwise_analysis::Finding;
 use tailwise_analysis::present::figure;
+use tailwise_diagnosis::Fault;
 
 use crate::interval::Interval;
 use crate::measured::{Measured, Point};
@@ -13,17 +14,17 @@ const NOTABLE_LAG: (f64, f64) = (20.0, 0.1);
 /// Requests queue, and do not slow each other, if TTFT grows more than the first and TPOT less
 /// than the second.
 const QUEUEING: (f64, f64) = (1.5, 1.4);
-/// With queueing, a second slot would raise throughput by more than this. A smaller gain is noise,
-/// or the gaps between one client's requests closing.
-const SECOND_SLOT: f64 = 1.3;
 
-pub(crate) fn of(target: &Measured) -> impl Iterator<Item = Finding> {
+/// `faults` are what the diagnosis found in it.
+pub(crate) fn of(target: &Measured, faults: Vec<Finding>) -> impl Iterator<Item = Finding> {
+    let has_one_slot = faults.iter().any(|fault| fault.kind == Fault::OneSlot.kind());
     let limits = if target.searches.is_empty() {
-        [plateau(target), slo_limit(target), growing_queue(target)]
+        [plateau(target).filter(|_| !has_one_slot), slo_limit(target), growing_queue(target)]
     } else {
         [highest_rate(target), None, None]
     };
-    [bottleneck(target), failures(target)].into_iter().chain(limits).flatten()
+    let others = [bottleneck(target), failures(target)].into_iter().chain(limits).flatten();
+    faults.into_iter().chain(others)
 }
 
 fn bottleneck(target: &Measured) -> Option<Finding> {
@@ -72,24 +73,13 @@ fn plateau(target: &Measured) -> Option<Finding> {
         growth(ttft(start)).is_some_and(|growth| growth > QUEUEING.0)
             && growth(tpot(start)).is_some_and(|growth| growth < QUEUEING.1)
     };
-    let has_one_slot = |point: &Point| {
-        point.concurrency == Some(1)
-            && queues_after(point)
-            && best < SECOND_SLOT * point.figures.throughput()
-    };
-    let start =
-        points.find(|point| has_one_slot(point) || point.figures.throughput() >= PLATEAU * best)?;
+    let start = points.find(|point| point.figures.throughput() >= PLATEAU * best)?;
     let level = start.concurrency?;
-    let (kind, shape) = if has_one_slot(start) {
-        ("one_at_a_time", "serves one request at a time".into())
-    } else {
-        ("plateau", format!("plateaus at concurrency {level}"))
-    };
     let effect = if queues_after(start) { "make its TTFT grow" } else { "slow each other" };
     let [ttft, tpot] = [ttft(start), tpot(start)].map(|medians| medians.map(figure).join(" to "));
     (last.concurrency? >= 2 * level).then(|| Finding {
-        kind,
-        text: format!("{name} {shape}: more requests only {effect}."),
+        kind: "plateau",
+        text: format!("{name} plateaus at concurrency {level}: more requests only {effect}."),
         evidence: format!(
             "It gave {}, and {}. Its median TTFT went from {ttft} ms, and its TPOT from {tpot} ms.",
             start.in_context(),

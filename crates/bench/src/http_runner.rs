@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::bail;
@@ -10,6 +10,7 @@ use indicatif::ProgressBar;
 use tailwise_workload::Trace;
 use tokio::time::Instant;
 
+use crate::engine_load;
 use crate::exchange::Caller;
 use crate::prompts::Prompts;
 use crate::results::{Run, Sample};
@@ -61,6 +62,7 @@ impl HttpRunner {
     ) {
         self.bar.reset();
         self.bar.set_length(trace.calls.len() as u64);
+        let withheld_error = Arc::new(OnceLock::new());
         let caller = Caller {
             spec: self.spec.clone(),
             target: target.clone(),
@@ -68,12 +70,17 @@ impl HttpRunner {
             block_tokens: trace.block_tokens,
             salt: fastrand::u64(..),
             start: Instant::now(),
+            withheld_error: Arc::clone(&withheld_error),
         };
         let goes_on = |sample: &Sample| {
             self.bar.inc(1);
             goes_on(sample)
         };
         caller.drive(trace, run, goes_on).await;
+        if let Some(error) = withheld_error.get() {
+            let line = format!("{} answered {error:?}; the result omits its words", target.name);
+            let _ = self.bar.suspend(|| writeln!(std::io::stderr(), "{line}"));
+        }
     }
 
     fn announce(&self, title: String) {
@@ -103,7 +110,7 @@ impl Runner for HttpRunner {
         if others.any(|(other, other_url)| other_url == url && other.model != target.model) {
             self.send_unmeasured(target, one_if_warming).await;
         }
-        self.drive(target, trace, run, goes_on).await;
+        run.engine_load = engine_load::watch(target, self.drive(target, trace, run, goes_on)).await;
         if !run.complete {
             tokio::time::sleep(TIME_TO_CANCEL).await;
             // Some servers keep working on abandoned requests. Waiting for this one lets them

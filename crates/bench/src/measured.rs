@@ -3,17 +3,21 @@
 use serde::Serialize;
 use tailwise_analysis::present::figure;
 use tailwise_analysis::{Key, Report, Row};
+use tailwise_diagnosis::Subject;
 
+use crate::contract::Contract;
 use crate::interval::Interval;
-use crate::results::{Contract, Run};
+use crate::method::Method;
+use crate::results::Run;
 use crate::search::Search;
-use crate::{Results, queue};
+use crate::{Results, Spec, faults, queue};
 
 /// One target of one file.
 #[derive(Serialize)]
 pub(crate) struct Measured {
     #[serde(flatten)]
     pub contract: Contract,
+    pub method: Method,
     /// By rising load.
     pub points: Vec<Point>,
     /// For each repeat of a search; `None` if no rate held.
@@ -25,12 +29,15 @@ pub(crate) struct Measured {
     /// Which of the files that are shown together it is from.
     #[serde(skip)]
     pub file: usize,
-    /// Descriptions of the workload and of the SLO. Equal text means the same setting.
+    /// Its name in that file.
     #[serde(skip)]
-    pub setting: [String; 2],
-    /// What was asked for in each run.
+    pub target: String,
     #[serde(skip)]
-    pub requests: Option<u32>,
+    pub spec: Spec,
+    #[serde(skip)]
+    pub was_interrupted: bool,
+    #[serde(skip)]
+    pub subject: Subject,
 }
 
 #[derive(Serialize)]
@@ -39,6 +46,10 @@ pub(crate) struct Point {
     pub rate: Option<f64>,
     /// Of all repeats together.
     pub figures: Row,
+    /// Of the requests that succeeded.
+    pub requests_per_s: Option<f64>,
+    /// Of the requests that met the SLO.
+    pub goodput_per_s: Option<f64>,
     pub repeats: Vec<Row>,
     pub intervals: Intervals,
     /// At this rate, requests piled up in most repeats.
@@ -54,9 +65,13 @@ pub(crate) struct Point {
 #[derive(Serialize)]
 pub(crate) struct Intervals {
     pub output_tokens_per_s: Option<Interval>,
+    pub per_user_tokens_per_s: Option<Interval>,
+    pub requests_per_s: Option<Interval>,
+    pub goodput_per_s: Option<Interval>,
     pub ttft_p50_ms: Option<Interval>,
     pub ttft_p99_ms: Option<Interval>,
     pub tpot_p50_ms: Option<Interval>,
+    pub tpot_p99_ms: Option<Interval>,
 }
 
 impl Measured {
@@ -72,13 +87,9 @@ impl Measured {
         runs.sort_by(|a, b| amount(a).total_cmp(&amount(b)));
         let points = runs.chunk_by(|a, b| amount(a) == amount(b));
         let searches = results.searches.iter().filter(|search| search.target == contract.name);
-        let spec = &results.spec;
-        let workload = results.trace_hash.as_ref().map_or_else(
-            || serde_json::to_string(&spec.workload),
-            |hash| Ok(format!("the trace {hash}")),
-        )?;
         Ok(Self {
             contract: Contract { name: name.into(), ..contract.clone() },
+            method: Method::of(results),
             points: points
                 .map(|repeats| Point::of(results, contract, name, repeats))
                 .collect::<Result<_, _>>()?,
@@ -86,11 +97,10 @@ impl Measured {
             limit_not_found: searches.clone().any(|search| search.failed.is_none()),
             searches: searches.cloned().collect(),
             file,
-            setting: [
-                workload + if spec.completions { " as completions" } else { "" },
-                serde_json::to_string(&spec.slo)?,
-            ],
-            requests: spec.requests,
+            target: contract.name.clone(),
+            spec: results.spec.clone(),
+            was_interrupted: !results.complete,
+            subject: faults::subject(results, contract, name, &runs),
         })
     }
 
@@ -103,11 +113,13 @@ impl Measured {
         &'a self,
         other: &'a Self,
     ) -> impl Iterator<Item = (&'a Point, &'a Point)> {
-        self.complete_points().filter_map(|own| {
-            let is_alike =
-                |point: &&Point| (point.concurrency, point.rate) == (own.concurrency, own.rate);
-            Some((own, other.complete_points().find(is_alike)?))
-        })
+        self.complete_points().filter_map(|own| Some((own, other.point_like(own)?)))
+    }
+
+    /// Its own complete point at the load of another's.
+    pub fn point_like(&self, other: &Point) -> Option<&Point> {
+        self.complete_points()
+            .find(|it| (it.concurrency, it.rate) == (other.concurrency, other.rate))
     }
 }
 
@@ -145,10 +157,16 @@ impl Point {
             rate: runs[0].rate,
             intervals: Intervals {
                 output_tokens_per_s: interval(|row| row.output_tokens_per_s),
+                per_user_tokens_per_s: interval(|row| row.per_user_tokens_per_s),
+                requests_per_s: interval(requests_per_s),
+                goodput_per_s: interval(goodput_per_s),
                 ttft_p50_ms: interval(|row| row.ttft_ms.p50),
                 ttft_p99_ms: interval(ttft_p99),
                 tpot_p50_ms: interval(|row| row.tpot_ms.p50),
+                tpot_p99_ms: interval(tpot_p99),
             },
+            requests_per_s: requests_per_s(&figures),
+            goodput_per_s: goodput_per_s(&figures),
             figures,
             repeats,
             queue_grows: 2 * growing.count() > runs.len(),
@@ -168,8 +186,13 @@ impl Point {
     pub fn load(&self) -> String {
         match self.concurrency {
             Some(level) => format!("concurrency {level}"),
-            None => self.figures.key(Key::Load).unwrap_or_default().into(),
+            None => self.short_load().into(),
         }
+    }
+
+    /// As tables have it.
+    pub fn short_load(&self) -> &str {
+        self.figures.key(Key::Load).unwrap_or_default()
     }
 
     /// Its throughput, with the conditions that it was measured under.
@@ -188,7 +211,24 @@ impl Point {
     }
 }
 
-fn ttft_p99(row: &Row) -> Option<f64> {
+fn requests_per_s(row: &Row) -> Option<f64> {
+    per_second(row.ok, row)
+}
+
+fn goodput_per_s(row: &Row) -> Option<f64> {
+    row.slo_attainment.and(per_second(row.slo_met, row))
+}
+
+fn per_second(count: u64, row: &Row) -> Option<f64> {
+    let (first, last) = row.window.filter(|(first, last)| last > first)?;
+    Some(count as f64 / (last - first).as_secs_f64())
+}
+
+pub(crate) fn tpot_p99(row: &Row) -> Option<f64> {
+    row.tpot_ms.p99.filter(|_| !row.few_samples.contains(&"tpot_ms"))
+}
+
+pub(crate) fn ttft_p99(row: &Row) -> Option<f64> {
     row.ttft_ms.p99.filter(|_| !row.few_samples.contains(&"ttft_ms"))
 }
 

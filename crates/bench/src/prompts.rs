@@ -4,17 +4,21 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use fastrand::Rng;
+use serde_json::{Value, json};
 use tailwise_analysis::present::figure;
 use tailwise_prompt::Tokenizer;
 use tailwise_workload::random::exponential;
 use tailwise_workload::{Call, Excerpt, Reading, TimeUnit, Trace};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
+use crate::real_prompts::RealPrompts;
 use crate::spec::MAX_REQUESTS;
-use crate::{Load, Spec, Workload};
+use crate::{Additions, Load, Spec, Workload};
 
 const BLOCK_TOKENS: u32 = 16;
 const LEAST_WORDS: usize = 16;
+/// A real prompt opens with this many random words, so that two runs hardly ever open alike.
+const OPENING_WORDS: usize = 4;
 /// Each is one token, with its space, to nearly every tokenizer.
 const WORDS: &str = "time year people way day man thing world life hand part child eye place work \
     week case point number group problem fact water room area money story month book job word \
@@ -30,10 +34,16 @@ pub(crate) struct Prompts {
     /// Of the requests that are taken from the trace.
     pub trace_hash: Option<String>,
     pub trace_note: Option<String>,
+    pub real: Option<RealPrompts>,
+    pub additions: Additions,
 }
 
 impl Prompts {
-    pub fn new(spec: &Spec, tokenizer: Option<&Tokenizer>) -> anyhow::Result<Self> {
+    pub fn new(
+        spec: &Spec,
+        tokenizer: Option<&Tokenizer>,
+        additions: Additions,
+    ) -> anyhow::Result<Self> {
         let is_one_token = |word: &&str| {
             let count = |times| tokenizer?.count(&format!(" {word}").repeat(times));
             tokenizer.is_none() || count(2) == count(1).map(|once| once + 1)
@@ -43,8 +53,14 @@ impl Prompts {
             words.len() >= LEAST_WORDS,
             "the tokenizer splits common English words; leave out --tokenizer"
         );
-        let Workload::Trace { path, max_tokens, unit } = &spec.workload else {
-            return Ok(Self { words, trace: None, trace_hash: None, trace_note: None });
+        let plain =
+            Self { words, trace: None, trace_hash: None, trace_note: None, real: None, additions };
+        let (path, max_tokens, unit) = match &spec.workload {
+            Workload::Generated { .. } => return Ok(plain),
+            Workload::Prompts { path, .. } => {
+                return Ok(Self { real: Some(RealPrompts::read(path)?), ..plain });
+            }
+            Workload::Trace { path, max_tokens, unit } => (path, max_tokens, unit),
         };
         let excerpt = Excerpt {
             requests: spec.requests.unwrap_or(MAX_REQUESTS) as usize,
@@ -65,7 +81,7 @@ impl Prompts {
         reading.trace = reading.trace.scattered(spec.seed);
         reading.trace.calls.iter_mut().for_each(|call| call.at = call.at.saturating_sub(start));
         let trace_note = Some(describe(&reading));
-        Ok(Self { words, trace: Some(reading.trace), trace_hash, trace_note })
+        Ok(Self { trace: Some(reading.trace), trace_hash, trace_note, ..plain })
     }
 
     /// How many requests a run has.
@@ -82,11 +98,21 @@ impl Prompts {
     /// A conversation's turns follow each other, and each has only its new message. The same
     /// `seed` gives the same lengths and arrivals, at about one request a second.
     pub fn calls(&self, spec: &Spec, count: usize, seed: u64) -> Trace {
+        let (mut rng, mut at) = (Rng::with_seed(seed), Duration::ZERO);
+        if let (Workload::Prompts { output, .. }, Some(real)) = (&spec.workload, &self.real) {
+            let positions = real.order(&mut rng).take(count);
+            // A real prompt is one block, whose id is its position.
+            let call = |position| {
+                at += Duration::from_secs_f64(exponential(&mut rng, 1.0));
+                let (input_tokens, block_ids) = (real.estimated_tokens(position), vec![position]);
+                Call { at, input_tokens, output_tokens: output.draw(&mut rng), block_ids }
+            };
+            return Trace { block_tokens: u32::MAX, calls: positions.map(call).collect() };
+        }
         let Workload::Generated { input, output, shared_prefix, turns } = spec.workload else {
             let none = Trace { block_tokens: 1, calls: Vec::new() };
             return self.trace.as_ref().map_or(none, |trace| looped(trace, count));
         };
-        let (mut rng, mut at) = (Rng::with_seed(seed), Duration::ZERO);
         let count = (count as u32).next_multiple_of(turns);
         let call = |nth: u32| {
             let (input_tokens, is_first) = (input.draw(&mut rng), nth.is_multiple_of(turns));
@@ -103,14 +129,29 @@ impl Prompts {
         Trace { block_tokens: BLOCK_TOKENS, calls: (0..count).map(call).collect() }
     }
 
-    /// Equal block ids give equal text under one `salt`, and no two salts share any.
-    pub fn text(&self, call: &Call, block_tokens: u32, salt: u64) -> String {
-        let block = |id: &u64| {
-            let mut rng = Rng::with_seed(xxh3_64_with_seed(&id.to_le_bytes(), salt));
-            (0..block_tokens).map(move |_| self.words[rng.usize(..self.words.len())])
-        };
+    /// What a call adds to its conversation. Equal block ids give equal text under one `salt`, and
+    /// no two salts share any, unless real prompts are sent verbatim.
+    pub fn messages(&self, spec: &Spec, call: &Call, block_tokens: u32, salt: u64) -> Vec<Value> {
+        if let (Some(real), &[position]) = (&self.real, &call.block_ids[..]) {
+            let words: Vec<_> = self.words(real.lap(position), salt).take(OPENING_WORDS).collect();
+            let is_verbatim = matches!(spec.workload, Workload::Prompts { verbatim: true, .. });
+            return real
+                .messages(position, (!is_verbatim).then(|| format!("[{}] ", words.join(" "))));
+        }
+        let block = |id: &u64| self.words(*id, salt).take(block_tokens as usize);
         let words = call.block_ids.iter().flat_map(block).take(call.input_tokens as usize);
-        words.flat_map(|word| [" ", word]).collect()
+        let text: String = words.flat_map(|word| [" ", word]).collect();
+        vec![json!({"role": "user", "content": text})]
+    }
+
+    /// Requests hold text of the user's own, which must not reach a result.
+    pub fn are_private(&self) -> bool {
+        self.real.is_some() || self.additions.have_text()
+    }
+
+    fn words(&self, id: u64, salt: u64) -> impl Iterator<Item = &'static str> {
+        let mut rng = Rng::with_seed(xxh3_64_with_seed(&id.to_le_bytes(), salt));
+        std::iter::repeat_with(move || self.words[rng.usize(..self.words.len())])
     }
 }
 

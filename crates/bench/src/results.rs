@@ -5,16 +5,20 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
-use tailwise_core::{Endpoint, EngineKind, Gaps, Labels, Moment, Outcome, Record, Slo, TokenCount};
+use tailwise_core::{Endpoint, Gaps, Moment, Outcome, Record, Slo, TokenCount};
 use tailwise_protocol::StreamObserver;
 
 use crate::Spec;
+use crate::additions::{self, Fingerprint};
+use crate::contract::Contract;
+use crate::engine_load::EngineLoad;
 use crate::prompts::Prompts;
 use crate::search::Search;
 use crate::spec::{duration, milliseconds};
 
-/// Version 2 added `trace_note`, `lasted`, `stops_at_plateau` and a trace's `unit`.
-const VERSION: u32 = 2;
+/// Version 2 added `trace_note`, `lasted`, `stops_at_plateau` and a trace's `unit`. Version 3 added
+/// what requests carry besides random words, more of the contract, and the engine's load.
+const VERSION: u32 = 3;
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Results {
@@ -28,26 +32,12 @@ pub struct Results {
     pub(crate) trace_hash: Option<String>,
     /// How the trace was understood.
     pub(crate) trace_note: Option<String>,
+    pub(crate) prompts_hash: Option<String>,
+    pub(crate) system: Option<Fingerprint>,
+    pub(crate) extra_body: Option<Fingerprint>,
     pub(crate) targets: Vec<Contract>,
     pub(crate) searches: Vec<Search>,
     pub(crate) runs: Vec<Run>,
-}
-
-/// What must be alike for two results to be compared. `None` is unknown.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
-pub(crate) struct Contract {
-    pub name: String,
-    pub url: String,
-    pub model: String,
-    pub revision: Option<String>,
-    pub tokenizer: Option<String>,
-    pub quantization: Option<String>,
-    pub engine: Option<String>,
-    pub engine_version: Option<String>,
-    pub context: Option<u32>,
-    pub slots: Option<u32>,
-    pub kv_tokens: Option<u32>,
-    pub labels: Labels,
 }
 
 /// One repeat of one load on one target.
@@ -61,6 +51,8 @@ pub(crate) struct Run {
     pub complete: bool,
     /// The P99 of how late its sends or its timers were.
     pub generator_lag_ms: Option<f32>,
+    #[serde(default)]
+    pub engine_load: EngineLoad,
     pub requests: Vec<Sample>,
 }
 
@@ -85,16 +77,20 @@ pub(crate) struct Sample {
 }
 
 impl Results {
-    pub(crate) fn new(spec: &Spec, prompts: &Prompts, command: Vec<String>) -> Self {
+    pub(crate) fn new(spec: &Spec, prompts: &Prompts, command: &[String]) -> Self {
+        let [system, extra_body] = prompts.additions.fingerprints();
         Self {
             version: VERSION,
             tailwise_version: env!("CARGO_PKG_VERSION").into(),
-            command,
+            command: additions::recordable(command),
             started_at: format!("{:.0}", jiff::Timestamp::now()),
             complete: false,
             spec: spec.clone(),
             trace_hash: prompts.trace_hash.clone(),
             trace_note: prompts.trace_note.clone(),
+            prompts_hash: prompts.real.as_ref().map(|real| real.hash.clone()),
+            system,
+            extra_body,
             targets: Vec::new(),
             searches: Vec::new(),
             runs: Vec::new(),
@@ -142,7 +138,7 @@ impl Results {
         let mut blank =
             Record::new("".into(), SystemTime::UNIX_EPOCH, Endpoint::Chat, self.spec.slo.into());
         blank.backend = Some(target.name.as_str().into());
-        blank.engine = target.engine.as_deref().map_or(Ok(EngineKind::Generic), str::parse).ok();
+        blank.engine = target.engine_kind();
         blank.labels = Some(target.labels.clone().into());
         (blank.engine_state.slots, blank.engine_state.kv_tokens) = (target.slots, target.kv_tokens);
         blank.engine_state.context = target.context;
@@ -151,6 +147,10 @@ impl Results {
             let from = records.len();
             blank.concurrency = run.concurrency;
             records.extend(run.requests.iter().map(|sample| sample.to_record(&blank)));
+            if let Some(first) = records.get_mut(from) {
+                first.engine_state.kv_usage = run.engine_load.kv_usage_peak;
+                first.engine_state.preemptions = run.engine_load.preemptions;
+            }
             let ends = records[from..].iter().map(|record| record.arrived_at + record.e2e);
             blank.arrived_at = ends.max().unwrap_or(blank.arrived_at);
         }

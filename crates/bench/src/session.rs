@@ -13,7 +13,7 @@ use crate::http_runner::HttpRunner;
 use crate::prompts::{self, Prompts};
 use crate::runner::Benchmark;
 use crate::target::Target;
-use crate::{Results, Spec};
+use crate::{Additions, Results, Spec};
 
 pub struct Session {
     spec: Arc<Spec>,
@@ -25,10 +25,15 @@ pub struct Session {
 
 impl Session {
     /// It may block on the disk or on a download. `command` is only recorded.
-    pub fn new(spec: Spec, command: Vec<String>, out: PathBuf) -> anyhow::Result<Self> {
+    pub fn new(
+        spec: Spec,
+        additions: Additions,
+        command: &[String],
+        out: PathBuf,
+    ) -> anyhow::Result<Self> {
         spec.validate()?;
         let tokenizer = spec.tokenizer.as_deref().map(load_tokenizer).transpose()?;
-        let prompts = Prompts::new(&spec, tokenizer.as_ref())?;
+        let prompts = Prompts::new(&spec, tokenizer.as_ref(), additions)?;
         let results = Results::new(&spec, &prompts, command);
         let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len} {elapsed}")?;
         let bar = ProgressBar::no_length().with_style(style);
@@ -40,7 +45,7 @@ impl Session {
         self.results.trace_note.as_deref()
     }
 
-    /// Fails if its trace is no longer the one that `earlier` was measured with.
+    /// Fails if its trace or its prompts are no longer those that `earlier` was measured with.
     pub fn check_repeats(&self, earlier: &Results) -> anyhow::Result<()> {
         ensure!(
             self.results.trace_hash == earlier.trace_hash
@@ -48,6 +53,10 @@ impl Session {
                     && prompts::version_1_hash(&self.spec)? == earlier.trace_hash),
             "the trace has changed since that result was measured, or its times are now read in \
              another unit"
+        );
+        ensure!(
+            self.results.prompts_hash == earlier.prompts_hash,
+            "the prompts have changed since that result was measured"
         );
         Ok(())
     }
@@ -84,7 +93,7 @@ impl Session {
             let variable = key_variables.get(&wanted.name).map(String::as_str);
             let target = Arc::new(Target::find(wanted, variable).await?);
             seconds_each.push(runner.warm_up(&target).await?);
-            results.targets.push(target.contract(wanted, spec.tokenizer.as_deref()).await);
+            results.targets.push(target.contract(wanted, spec, &prompts.additions).await);
             runner.targets.push(target);
         }
         results.write(out)?;

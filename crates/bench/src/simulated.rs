@@ -9,12 +9,13 @@ use tailwise_emulator::model::{Engine, EventKind, Request};
 use tailwise_sim::Scenario;
 use tailwise_workload::Trace;
 
+use crate::contract::Contract;
 use crate::prompts::Prompts;
 use crate::queue::median;
-use crate::results::{Contract, Run, Sample};
+use crate::results::{Run, Sample};
 use crate::runner::{Benchmark, Runner};
 use crate::spec::milliseconds;
-use crate::{Load, Results, Spec, Summary, TargetSpec, Workload};
+use crate::{Additions, Load, Outcome, Question, Results, Spec, Summary, TargetSpec, Workload};
 
 /// Standard deviations of the logarithm of an engine's speed.
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,8 +56,8 @@ impl Machine {
 
     fn bench(mut self, spec: &Spec) -> Results {
         let spec = &Spec { seed: self.rng.u64(..), ..spec.clone() };
-        let prompts = &Prompts::new(spec, None).unwrap();
-        let mut results = Results::new(spec, prompts, Vec::new());
+        let prompts = &Prompts::new(spec, None, Additions::default()).unwrap();
+        let mut results = Results::new(spec, prompts, &[]);
         let contract = |target: &TargetSpec| Contract {
             name: target.name.clone(),
             quantization: Some("Q4".into()),
@@ -205,6 +206,8 @@ fn spec(targets: usize, load: Load, [input, output]: [&str; 2], repeats: u32) ->
         warm_up: 0,
         repeats,
         seed: 0,
+        temperature: Some(0.0),
+        vary: Vec::new(),
         slo: Slo::default().into(),
         timeout_s: 600.0,
         ignore_eos: true,
@@ -217,8 +220,12 @@ fn short_sweep(targets: usize, levels: &[u32], repeats: u32) -> Spec {
 }
 
 fn summary(files: impl IntoIterator<Item = Results>) -> Summary {
+    answer(files, &Question::default())
+}
+
+fn answer(files: impl IntoIterator<Item = Results>, question: &Question) -> Summary {
     let named = files.into_iter().enumerate().map(|(nth, results)| (nth.to_string(), results));
-    Summary::of(&named.collect::<Vec<_>>()).unwrap()
+    Summary::of(&named.collect::<Vec<_>>(), question).unwrap()
 }
 
 /// The texts of the findings whose kind begins so.
@@ -293,6 +300,55 @@ fn an_engine_that_is_20_percent_slower_loses() {
         });
         println!("{share:.2}: {levels:?}, {repeats} repeats, {noise:?}");
         assert!(share >= 0.9);
+    }
+}
+
+/// The shares of seeds in which a gate of 10% passes and fails an engine that is `slowdown` times as
+/// slow as its base.
+fn gate_shares(slowdown: f64, levels: &[u32], repeats: u32, noise: Noise) -> [f64; 2] {
+    const SEEDS: u64 = 100;
+    let spec = spec(1, Load::Concurrency(levels.into()), ["64", "4"], repeats);
+    let spec = Spec { requests: Some(8), ..spec };
+    let question = Question { max_regression: Some(0.1), ..Question::default() };
+    let outcome = |seed: u64| {
+        let engine = |slowdown| [slowed(profile("ollama-l40s"), slowdown)];
+        let sides = [(1.0, seed), (slowdown, !seed)];
+        let files =
+            sides.map(|(factor, seed)| Machine::new(&engine(factor), noise, seed).bench(&spec));
+        answer(files, &question).gate.unwrap().outcome
+    };
+    let outcomes: Vec<_> = (0..SEEDS).map(outcome).collect();
+    let shares = [Outcome::Passed, Outcome::Regressed]
+        .map(|wanted| share_of_seeds(SEEDS, |seed| outcomes[seed as usize] == wanted));
+    println!("{shares:?}: {slowdown} times, {levels:?}, {repeats} repeats, {noise:?}");
+    shares
+}
+
+#[test]
+fn a_gate_hardly_ever_fails_an_equal_engine_and_passes_it_where_the_noise_allows() {
+    let (many, run) =
+        (&[1, 2, 3, 4, 5, 6, 7, 8], |each_run| Noise { each_run, ..Noise::default() });
+    for (levels, repeats, noise, least_passed) in [
+        (&[4][..], 3, run(0.02), 0.9),
+        (many, 3, run(0.04), 0.9),
+        (&[1, 2, 4], 10, run(0.08), 0.9),
+        (many, 2, run(0.3), 0.0),
+        (many, 3, Noise { each_repeat: 0.2, ..run(0.02) }, 0.0),
+        (many, 3, Noise { stalls: 0.15, ..run(0.02) }, 0.0),
+    ] {
+        let [passed, failed] = gate_shares(1.0, levels, repeats, noise);
+        assert!(passed >= least_passed && failed <= 0.02);
+    }
+}
+
+#[test]
+fn a_gate_hardly_ever_passes_a_regression_and_fails_it_where_the_noise_allows() {
+    for (slowdown, each_run, least_failed) in
+        [(1.3, 0.02, 0.95), (2.0, 0.1, 0.95), (1.15, 0.05, 0.0), (1.15, 0.3, 0.0)]
+    {
+        let noise = Noise { each_run, ..Noise::default() };
+        let [passed, failed] = gate_shares(slowdown, &[1, 2, 4], 3, noise);
+        assert!(passed <= 0.05 && failed >= least_failed);
     }
 }
 

@@ -1,5 +1,6 @@
 //! What to measure. It is stored in each result, which can so be run again.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use tailwise_core::{Labels, Slo};
 use tailwise_workload::{MAX_IN_FLIGHT, TimeUnit};
 
 use crate::Lengths;
+use crate::contract::check_factors;
 
 pub(crate) const MAX_REQUESTS: u32 = 1_000_000;
 
@@ -27,7 +29,13 @@ pub struct Spec {
     pub requests: Option<u32>,
     pub warm_up: u32,
     pub repeats: u32,
+    /// Of lengths and arrivals, and with a `temperature`, of the engine's sampling.
     pub seed: u64,
+    /// `None` leaves sampling to each engine.
+    pub temperature: Option<f64>,
+    /// The factors under test.
+    #[serde(default)]
+    pub vary: Vec<String>,
     pub slo: Targets,
     pub timeout_s: f64,
     pub ignore_eos: bool,
@@ -47,6 +55,7 @@ pub struct TargetSpec {
 pub enum Workload {
     Generated { input: Lengths, output: Lengths, shared_prefix: f64, turns: u32 },
     Trace { path: PathBuf, max_tokens: Option<u32>, unit: Option<TimeUnit> },
+    Prompts { path: PathBuf, output: Lengths, verbatim: bool },
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -97,8 +106,10 @@ impl Spec {
         if let Workload::Generated { shared_prefix, turns, .. } = self.workload {
             ensure!((0.0..=1.0).contains(&shared_prefix), "--shared-prefix must be from 0 to 1");
             ensure!((1..=1000).contains(&turns), "--turns must be from 1 to 1000");
-            ensure!(!matches!(self.load, Load::Speed(_)), "--speed needs --trace");
         }
+        let has_trace = matches!(self.workload, Workload::Trace { .. });
+        ensure!(has_trace || !matches!(self.load, Load::Speed(_)), "--speed needs --trace");
+        check_factors(&self.vary, self.targets.iter().map(|target| &target.labels))?;
         let counts = [self.requests.unwrap_or(1), self.repeats, self.warm_up.max(1)];
         ensure!(
             counts.iter().all(|count| (1..=MAX_REQUESTS).contains(count)),
@@ -115,7 +126,7 @@ impl Spec {
     pub(crate) fn turns(&self) -> usize {
         match self.workload {
             Workload::Generated { turns, .. } => turns as usize,
-            Workload::Trace { .. } => 1,
+            Workload::Trace { .. } | Workload::Prompts { .. } => 1,
         }
     }
 }
@@ -128,6 +139,25 @@ impl Targets {
         } else {
             1
         }
+    }
+}
+
+impl fmt::Display for Targets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let more = Some(self.ttft_per_1k_tokens_ms).filter(|more| *more > 0.0);
+        let more = more.map(|ms| format!(" and {ms} ms for each 1,000 prompt tokens"));
+        let targets = [
+            self.ttft_ms.map(|ms| format!("TTFT {ms} ms{}", more.unwrap_or_default())),
+            self.tpot_ms.map(|ms| format!("TPOT {ms} ms")),
+            self.e2e_ms.map(|ms| format!("end-to-end {ms} ms")),
+        ];
+        let targets = targets.into_iter().flatten().reduce(|all, one| format!("{all}, {one}"));
+        write!(
+            f,
+            "{}, for {}% of requests",
+            targets.as_deref().unwrap_or("success"),
+            self.percentile
+        )
     }
 }
 

@@ -1,28 +1,47 @@
 //! The figures of one or more result files.
 
-use serde::Serialize;
-use tailwise_analysis::present::{Page, Sheet};
-use tailwise_analysis::{Curve, Finding, Report, Row};
+mod charts;
+mod sheets;
 
+use serde::Serialize;
+use tailwise_analysis::Finding;
+use tailwise_analysis::present::{Chart, Page};
+
+use crate::changes::{self, Change};
 use crate::compare::{self, Comparison};
-use crate::measured::{Intervals, Measured, Point};
-use crate::results::Contract;
-use crate::{Load, Results, findings};
+use crate::contract::check_factors;
+use crate::gate::{self, Gate};
+use crate::measured::{Measured, Point};
+use crate::method::Method;
+use crate::unlike::{self, Pair};
+use crate::{Load, Results, faults, findings};
+
+/// What the user asks of a comparison.
+#[derive(Default)]
+pub struct Question {
+    /// The factors under test, besides those that the files name.
+    pub vary: Vec<String>,
+    /// The share by which the second of two files may be worse than the first.
+    pub max_regression: Option<f64>,
+}
 
 #[derive(Serialize)]
 pub struct Summary {
     pub(crate) targets: Vec<Measured>,
     pub(crate) comparisons: Vec<Comparison>,
+    /// From the first of two files to the second.
+    pub(crate) changes: Vec<Change>,
+    pub gate: Option<Gate>,
     pub(crate) findings: Vec<Finding>,
     notes: Vec<String>,
     #[serde(skip)]
-    curves: Vec<Curve>,
+    files: Vec<(String, Method)>,
 }
 
 impl Summary {
     /// Each result comes with a name, which tells its targets from others of the same name.
-    pub fn of(files: &[(String, Results)]) -> anyhow::Result<Self> {
-        let (mut targets, mut curves, mut notes) = (Vec::new(), Vec::new(), Vec::new());
+    pub fn of(files: &[(String, Results)], question: &Question) -> anyhow::Result<Self> {
+        let (mut targets, mut notes) = (Vec::new(), Vec::new());
         for (nth, (file, results)) in files.iter().enumerate() {
             notes.extend(results.trace_note.clone().filter(|note| !notes.contains(note)));
             for contract in &results.targets {
@@ -36,35 +55,76 @@ impl Summary {
                     contract.name.clone()
                 };
                 let measured = Measured::of(results, contract, &name, nth)?;
-                notes.extend(stopped_early(results, &measured));
-                let runs = results.runs.iter().filter(|run| run.target == contract.name);
-                let total = Report::from_records(results.records_of(contract, runs), &[])?.total;
-                let points = measured.complete_points().map(|point| point.figures.clone());
-                curves.push(Curve::new(name, total, points.collect()));
+                notes.extend(stopped_early(&measured));
                 targets.push(measured);
             }
         }
-        let (comparisons, verdicts) = compare::compare(&targets);
-        let findings = targets.iter().flat_map(findings::of).chain(verdicts).collect();
-        Ok(Self { targets, comparisons, findings, notes, curves })
+        check_factors(&question.vary, targets.iter().map(|target| &target.contract.labels))?;
+        let pair = |[a, b]: [_; 2]| Pair::new(a, b, &question.vary);
+        let matched = if files.len() == 2 { gate::matched(&targets) } else { Vec::new() };
+        let matched: Vec<_> = matched.into_iter().map(pair).collect();
+        let comparable = matched.iter().filter(|pair| pair.is_comparable()).map(|pair| pair.sides);
+        let changes = changes::between(&comparable.collect::<Vec<_>>(), question.max_regression);
+        let gate =
+            question.max_regression.map(|most| Gate::judge(&targets, &matched, &changes, most));
+        let pairs = if gate.is_some() { matched } else { every_pair(&targets).map(pair).collect() };
+        let (comparisons, verdicts) = compare::compare(&pairs);
+        let findings = (gate.iter().map(|gate| gate.finding.clone()))
+            .chain(
+                targets
+                    .iter()
+                    .zip(faults::of(&targets))
+                    .flat_map(|(it, faults)| findings::of(it, faults)),
+            )
+            .chain(pairs.iter().filter_map(Pair::finding))
+            .chain(unlike::unknowns(&pairs))
+            .chain(verdicts)
+            .collect();
+        let files =
+            files.iter().map(|(file, results)| (file.clone(), Method::of(results))).collect();
+        Ok(Self { targets, comparisons, changes, gate, findings, notes, files })
     }
 
-    pub fn rows(&self) -> Vec<Row> {
-        self.points().map(|point| point.figures.clone()).collect()
+    /// Says which targets of a rerun are not what they were.
+    pub fn note_changes_since(&mut self, earlier: &Results) {
+        let both = earlier.targets.iter().zip(&self.targets);
+        let changed = both.filter_map(|(earlier, now)| unlike::changed(earlier, &now.contract));
+        self.findings.splice(..0, changed);
+    }
+
+    /// For CSV: each load of each target, with what it was measured on.
+    pub fn rows(&self) -> impl Iterator<Item: Serialize> {
+        self.targets.iter().flat_map(sheets::csv_rows)
+    }
+
+    pub fn charts(&self) -> Vec<Chart> {
+        charts::of(&self.targets[..self.targets.len().min(Chart::MOST_SERIES)])
     }
 
     pub fn to_page(&self) -> Page {
-        let (findings, curves) = (self.findings.clone(), self.curves.clone());
+        let (findings, charts) = (self.findings.clone(), self.charts());
         let mut page =
-            Page { title: "Tailwise benchmark".into(), findings, curves, ..Page::default() };
-        page.sheets.push(self.contracts());
+            Page { title: "Tailwise benchmark".into(), findings, charts, ..Page::default() };
+        for (nth, (file, method)) in self.files.iter().enumerate() {
+            page.sheets.push(method.sheet(file, (nth > 0).then(|| &self.files[0].1)));
+        }
+        page.sheets.push(sheets::contracts(&self.targets));
         page.add_rows("", self.points().map(|point| &point.figures));
-        page.sheets.extend(self.spread().into_iter().chain(compare::sheet(&self.comparisons)));
+        page.sheets.push(sheets::request_rates(self.points()));
+        page.sheets.extend(sheets::spread(self.points()));
+        page.sheets.extend(compare::sheet(&self.comparisons));
+        if let [(base, _), (new, _)] = &self.files[..] {
+            page.sheets.extend(changes::sheet(&self.changes, [base, new]));
+        }
+        page.notes.push("Goodput counts only the requests that met the SLO.".into());
         page.notes.extend(self.notes.iter().cloned());
         if self.points().any(|point| !point.complete) {
             page.notes.push(
                 "A load marked (cut) was stopped early, without its slowest requests.".into(),
             );
+        }
+        if self.targets.len() > Chart::MOST_SERIES {
+            page.notes.push(format!("Charts have the first {} targets.", Chart::MOST_SERIES));
         }
         page
     }
@@ -72,65 +132,17 @@ impl Summary {
     fn points(&self) -> impl Iterator<Item = &Point> + Clone {
         self.targets.iter().flat_map(|target| &target.points)
     }
-
-    fn contracts(&self) -> Sheet {
-        let line = |field: &str, value: fn(&Contract) -> Option<String>| {
-            let values = self
-                .targets
-                .iter()
-                .map(|target| value(&target.contract).unwrap_or("unknown".into()));
-            [field.to_owned()].into_iter().chain(values).collect::<Vec<_>>()
-        };
-        let rows = vec![
-            line("model", |contract| Some(contract.model.clone())),
-            line("revision", |contract| {
-                Some(contract.revision.as_ref()?.chars().take(16).collect())
-            }),
-            line("quantization", |contract| contract.quantization.clone()),
-            line("tokenizer", |contract| contract.tokenizer.clone()),
-            line("engine", |contract| contract.engine.clone()),
-            line("version", |contract| contract.engine_version.clone()),
-            line("context", |contract| Some(contract.context?.to_string())),
-            line("slots", |contract| Some(contract.slots?.to_string())),
-            line("hardware", |contract| {
-                let pairs = contract.labels.iter().map(|(name, value)| format!("{name}={value}"));
-                pairs.reduce(|all, pair| format!("{all}, {pair}"))
-            }),
-        ];
-        let headings = line("", |contract| Some(contract.name.clone()));
-        Sheet { title: "Measured on".into(), name_columns: headings.len(), headings, rows }
-    }
-
-    fn spread(&self) -> Option<Sheet> {
-        let row = |point: &Point| {
-            let Intervals { output_tokens_per_s, ttft_p50_ms, ttft_p99_ms, tpot_p50_ms } =
-                point.intervals;
-            let intervals = [output_tokens_per_s, ttft_p50_ms, ttft_p99_ms, tpot_p50_ms]
-                .map(|interval| interval.map_or("-".into(), |interval| interval.ends()));
-            let names = point.figures.keys.iter().filter_map(|(_, name)| name.clone());
-            names.chain([point.repeats.len().to_string()]).chain(intervals).collect()
-        };
-        let repeated = self.points().filter(|point| point.complete && point.repeats.len() > 1);
-        let rows: Vec<_> = repeated.map(row).collect();
-        let headings = [
-            "backend",
-            "load",
-            "repeats",
-            "output\ntok/s",
-            "TTFT ms\np50",
-            "TTFT ms\np99",
-            "TPOT ms\np50",
-        ];
-        let (title, headings) =
-            ("Spread over repeats, as 95% intervals".into(), headings.map(Into::into).into());
-        (!rows.is_empty()).then_some(Sheet { title, headings, name_columns: 2, rows })
-    }
 }
 
-fn stopped_early(results: &Results, target: &Measured) -> Option<String> {
-    let Load::Concurrency(levels) = &results.spec.load else { return None };
+fn every_pair(targets: &[Measured]) -> impl Iterator<Item = [&Measured; 2]> {
+    let each = targets.iter().enumerate();
+    each.flat_map(|(at, later)| targets[..at].iter().map(move |earlier| [earlier, later]))
+}
+
+fn stopped_early(target: &Measured) -> Option<String> {
+    let Load::Concurrency(levels) = &target.spec.load else { return None };
     let (last, name) = (target.points.last()?.concurrency?, &target.contract.name);
-    (results.complete && last < *levels.iter().max()?).then(|| {
+    (!target.was_interrupted && last < *levels.iter().max()?).then(|| {
         format!(
             "The sweep of {name} stopped after concurrency {last}, as its throughput had stopped \
              growing. Levels that are given with --concurrency are all run."

@@ -1,17 +1,22 @@
 //! An endpoint under test, and what it says of itself.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
+use serde_json::{Map, Value};
 use tailwise_config::Backend;
 use tailwise_core::EngineKind;
+use tailwise_diagnosis::Sampling;
 use tailwise_engines::client::{Client, Prober};
-use tailwise_engines::{Facts, ModelFacts, probe};
+use tailwise_engines::{Facts, probe};
 
-use crate::TargetSpec;
-use crate::results::Contract;
+use crate::contract::Contract;
+use crate::{Additions, Spec, TargetSpec};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// These only cut unlikely tokens, so they change nothing at temperature 0.
+const TRUNCATIONS: [&str; 3] = ["top_k", "top_p", "min_p"];
 
 pub(crate) struct Target {
     pub name: String,
@@ -48,26 +53,53 @@ impl Target {
     }
 
     /// Ask after a request, as Ollama tells little of a model that is not loaded.
-    pub async fn contract(&self, spec: &TargetSpec, tokenizer: Option<&str>) -> Contract {
+    pub async fn contract(
+        &self,
+        spec: &TargetSpec,
+        whole: &Spec,
+        additions: &Additions,
+    ) -> Contract {
         let facts = facts(&self.upstream).await.unwrap_or(Facts::unknown(self.engine));
-        let ModelFacts { context, quantization, revision, .. } =
-            facts.model(&self.model).cloned().unwrap_or_default();
-        let mut labels = spec.labels.clone();
+        let model = facts.model(&self.model).cloned().unwrap_or_default();
+        let (mut labels, hex) = (spec.labels.clone(), |hash: u64| format!("{hash:016x}"));
         Contract {
             name: self.name.clone(),
             url: spec.url.clone(),
             model: self.model.clone(),
-            revision: labels.remove("revision").or(revision),
-            tokenizer: tokenizer.map(Into::into),
-            quantization: labels.remove("quantization").or(quantization),
+            weights_id: model.weights_id().map(hex),
+            revision: labels.remove("revision").or(model.revision),
+            tokenizer: whole.tokenizer.clone(),
+            quantization: labels.remove("quantization").or(model.quantization),
+            dtype: model.weights.dtype,
+            weights_bytes: model.weights.bytes,
+            weights_digest: model.weights.digest,
+            template: model.template.map(hex),
+            sampling: model.sampling.map(|defaults| still_in_force(defaults, whole, additions)),
             engine: (facts.engine != EngineKind::Generic).then(|| facts.engine.to_string()),
+            prefix_cache: facts.prefix_cache(),
             engine_version: facts.version,
-            context,
+            context: model.context,
             slots: facts.slots,
             kv_tokens: facts.kv_tokens,
+            kv_cache_type: facts.kv_cache_type,
+            on_gpu: model.on_gpu,
             labels,
         }
     }
+}
+
+/// The defaults that the requests neither set nor make irrelevant.
+fn still_in_force(
+    Sampling(mut defaults): Sampling,
+    spec: &Spec,
+    additions: &Additions,
+) -> BTreeMap<String, String> {
+    let mut sent = Map::from_iter(spec.temperature.map(|it| ("temperature".into(), it.into())));
+    additions.extend(&mut sent);
+    let is_greedy = sent.get("temperature").and_then(Value::as_f64) == Some(0.0);
+    let is_moot = |name: &str| sent.contains_key(name) || is_greedy && TRUNCATIONS.contains(&name);
+    defaults.retain(|name, _| !is_moot(name));
+    defaults
 }
 
 async fn facts(upstream: &Client) -> anyhow::Result<Facts> {

@@ -85,7 +85,9 @@ impl Prompt {
             }
             (_, Value::Null) => return Err("write \"prompt\" as text that is not empty"),
             _ => {
-                return Err("write \"messages\" as a list of objects with \"role\" and \"content\"");
+                return Err(
+                    "write \"messages\" as a list of objects with \"role\" and \"content\"",
+                );
             }
         };
         let expected = match &object["expected"] {
