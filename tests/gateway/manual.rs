@@ -337,8 +337,9 @@ fn the_commands_that_are_not_run_are_listed() {
 }
 
 /// The pages that a test below follows.
-const FOLLOWED: [&str; 5] = [
+const FOLLOWED: [&str; 6] = [
     "how-to/capacity.md",
+    "how-to/compare.md",
     "how-to/experiments.md",
     "how-to/fleet.md",
     "how-to/operate.md",
@@ -436,8 +437,14 @@ fn the_how_to_for_experiments_reaches_both_arms() {
 }
 
 #[test]
-fn the_how_to_for_capacity_leaves_a_comparison() {
+fn the_how_to_for_capacity_replays_a_trace() {
     let Reader { gateway, .. } = &Reader::follow("how-to/capacity.md");
+    assert_has(&fs::read_to_string(gateway.sandbox.path("trace.jsonl")).unwrap(), "input_length");
+}
+
+#[test]
+fn the_how_to_for_comparing_leaves_a_page() {
+    let Reader { gateway, .. } = &Reader::follow("how-to/compare.md");
     assert_has(&fs::read_to_string(gateway.sandbox.path("engines.html")).unwrap(), "llamacpp");
 }
 
