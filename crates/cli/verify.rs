@@ -13,7 +13,7 @@ use tailwise_core::parse_duration;
 use tailwise_verify::{DEFAULT_TOLERANCE, Pool, Settings, Target, Verdict, verify};
 use tailwise_workload::Prompt;
 
-use crate::bench;
+use crate::bench::targets;
 use crate::serve::runtime;
 
 /// The exit status when a server differs.
@@ -85,7 +85,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let report = runtime(None)?.block_on(async {
         let (pools, unreachable) = match &args.config {
             Some(path) => pools_of_config(path, &args).await?,
-            None => (vec![Pool::of_targets(targets(&args)?, args.hosted).await?], Vec::new()),
+            None => (vec![Pool::of_targets(targets_of(&args)?, args.hosted).await?], Vec::new()),
         };
         if let Format::Table = args.format {
             let _ = writeln!(std::io::stderr(), "Asking each server. This takes about a minute.");
@@ -120,9 +120,9 @@ fn own_prompts(args: &Args) -> anyhow::Result<Vec<Prompt>> {
     Ok(prompts)
 }
 
-fn targets(args: &Args) -> anyhow::Result<Vec<Target>> {
-    let specs = bench::targets(&args.url, &args.model, &[])?;
-    let keys = bench::key_variables(&args.api_key_env, &specs)?;
+fn targets_of(args: &Args) -> anyhow::Result<Vec<Target>> {
+    let specs = targets::new(&args.url, &args.model, &[])?;
+    let keys = targets::key_variables(&args.api_key_env, &specs)?;
     let (mut names, mut targets) = (HashSet::new(), Vec::new());
     for spec in specs {
         let name = spec.name;
