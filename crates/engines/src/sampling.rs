@@ -3,7 +3,7 @@
 use tailwise_diagnosis::Sampling;
 
 /// The settings that change which token is drawn. llama.cpp and Ollama give them the same names.
-const NUMBERS: [&str; 12] = [
+const NUMBERS: [&str; 13] = [
     "temperature",
     "top_k",
     "top_p",
@@ -16,6 +16,8 @@ const NUMBERS: [&str; 12] = [
     "xtc_probability",
     "dynatemp_range",
     "mirostat",
+    // Ollama's output limit for a request that sets none.
+    "num_predict",
 ];
 
 pub(crate) fn from_numbers(value_of: impl Fn(&str) -> Option<f64>) -> Sampling {
