@@ -11,7 +11,7 @@ const CONFIG: &str = "tailwise.toml";
 
 /// Every shell block that this file does not run, as its page and what it needs, with a count.
 /// `tests/real/test_manual.py` runs those that need `engines`.
-const NOT_RUN: [(&str, &str, usize); 10] = [
+const NOT_RUN: [(&str, &str, usize); 11] = [
     ("how-to/capacity.md", "hub", 1),
     ("how-to/deploy.md", "cargo", 2),
     ("how-to/deploy.md", "wheel", 1),
@@ -19,6 +19,7 @@ const NOT_RUN: [(&str, &str, usize); 10] = [
     ("how-to/deploy.md", "kubernetes", 1),
     ("how-to/deploy.md", "openssl", 1),
     ("how-to/deploy.md", "systemd", 1),
+    ("how-to/verify.md", "models", 1),
     ("start/clients.md", "client", 3),
     ("start/quickstart.md", "download", 2),
     ("start/quickstart.md", "engines", 10),
