@@ -38,6 +38,7 @@ pub(crate) struct Answers {
     pub endings: Vec<Reply>,
     /// The first question, with a stop string.
     pub stopped: Outcome,
+    /// Empty, like `structured`, if the server ended no reply of its own accord.
     pub tools: Vec<Outcome>,
     pub structured: Vec<Outcome>,
     pub own: Vec<Outcome>,
@@ -61,6 +62,10 @@ impl Answers {
         let ask = |text: &str| session.messages(SYSTEMS[0], text);
         let (short, sampled) = short_and_sampled(&session).await?;
         let endings = greedy(&session, ENDINGS.map(ask), ENDING_TOKENS).await?;
+        let endings: Vec<_> = endings.into_iter().collect::<Result<_, _>>()?;
+        // llama.cpp with --ignore-eos dies when a grammar is complete and it may not end the reply.
+        let can_end = session.reasons || endings.iter().any(|reply| !reply.is_cut_off);
+        let cities = if can_end { &CITIES[..] } else { &[] };
         let stop = json!({"temperature": 0, "stop": [STOP]});
         let tool = json!({
             "name": TOOL, "description": "The weather in a city", "parameters": prompts::schema(),
@@ -77,13 +82,13 @@ impl Answers {
             kv_cache_type: member.facts.as_ref().ok().and_then(|it| it.kv_cache_type.clone()),
             short,
             sampled,
-            endings: endings.into_iter().collect::<Result<_, _>>()?,
+            endings,
             stopped: session.chat(&ask(QUESTIONS[0]), SHORT_TOKENS, stop).await?,
             words: words(&session).await?,
             shapes: greedy(&session, prompts::shapes().map(|(_, messages)| messages), 1).await?,
             long: greedy(&session, prompts::long().map(|text| ask(&text)), SHORT_TOKENS).await?,
-            tools: for_each_city(&session, prompts::ASK_FOR_TOOL, tools).await?,
-            structured: for_each_city(&session, prompts::ASK_FOR_JSON, format).await?,
+            tools: for_each_city(&session, cities, prompts::ASK_FOR_TOOL, tools).await?,
+            structured: for_each_city(&session, cities, prompts::ASK_FOR_JSON, format).await?,
             own: greedy(&session, own, own_limit).await?,
             // Asked last, as Ollama tells little of a model that is not loaded.
             stated: stated(member).await.unwrap_or_default(),
@@ -121,7 +126,7 @@ async fn short_and_sampled(session: &Session<'_>) -> Result<(Vec<Reply>, Vec<Rep
             short.push(session.greedy(&messages, SHORT_TOKENS).await??);
             // A seed of its own for each keeps the draws independent and a run repeatable.
             let seed = json!({"seed": short.len()});
-            sampled.push(session.chat(&messages, SAMPLED_TOKENS, seed).await?.ok());
+            sampled.push(session.ranked(&messages, SAMPLED_TOKENS, seed).await?.ok());
         }
     }
     Ok((short, sampled.into_iter().collect::<Option<_>>().unwrap_or_default()))
@@ -144,11 +149,12 @@ async fn words(session: &Session<'_>) -> Result<Vec<Reply>, Failure> {
 
 async fn for_each_city(
     session: &Session<'_>,
+    cities: &[&str],
     request: &str,
     fields: Value,
 ) -> Result<Vec<Outcome>, Failure> {
     let (mut outcomes, limit) = (Vec::new(), SCHEMA_TOKENS + to_reason(session));
-    for city in CITIES {
+    for city in cities {
         let messages = session.messages(SYSTEMS[0], &format!("{request} {city}."));
         outcomes.push(session.chat(&messages, limit, fields.clone()).await?);
     }

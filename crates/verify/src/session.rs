@@ -96,9 +96,17 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// At temperature 0, with log-probabilities if the server has them.
     pub async fn greedy(&self, messages: &[Value], max_tokens: u32) -> Result<Outcome, Failure> {
-        let mut fields = json!({"temperature": 0});
+        self.ranked(messages, max_tokens, json!({"temperature": 0})).await
+    }
+
+    /// With log-probabilities if the server has them.
+    pub async fn ranked(
+        &self,
+        messages: &[Value],
+        max_tokens: u32,
+        mut fields: Value,
+    ) -> Result<Outcome, Failure> {
         if self.takes_logprobs {
             fields["logprobs"] = true.into();
             fields["top_logprobs"] = TOP_LOGPROBS.into();

@@ -59,8 +59,10 @@ impl Judge<'_> {
         let only = |high: Option<f64>, low: Option<f64>| {
             high.zip(low).is_some_and(|(high, low)| low <= tolerance && high > low * PATTERN)
         };
+        // Weights that are within the tolerance, such as 8 bits against 16, do not explain rounding.
+        let least = if is_rounding { tolerance } else { tolerance.min(judged * WEIGHTS_SHARE) };
         let at_one_word = match gap.one_word {
-            Some(one_word) if one_word > tolerance.min(judged * WEIGHTS_SHARE) => {
+            Some(one_word) if one_word > least => {
                 if !(is_rounding && self.has_same_prompts() && self.states_same_weights()) {
                     let sign = format!(
                         "It is {one_word:.2} after a single word, where no template, position or \

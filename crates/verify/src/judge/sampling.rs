@@ -5,6 +5,7 @@ use super::text::parts;
 use super::{Judge, Share};
 use crate::answers::Answers;
 use crate::cause::Cause;
+use crate::reply::Reply;
 
 /// In nats. A token that trails the best by less was tied with it.
 const TIE: f64 = 0.01;
@@ -12,14 +13,14 @@ const TIE: f64 = 0.01;
 /// often, and this many times as often as the peer.
 const LEAST_PASSED_OVER: usize = 3;
 const TIMES_AS_OFTEN: usize = 4;
-/// In standard errors. Like servers pass it in under one run of 10,000.
+/// In standard errors. Like servers pass it in well under one run of 1,000.
 const CLEAR: f64 = 4.0;
 
 impl Judge<'_> {
     pub(super) fn sampling(&mut self) {
         let have_logprobs = self.reference.has_logprobs() && self.other.has_logprobs();
         for (odd, peer) in self.both_ways() {
-            let (own, peers) = (passed_over(odd), passed_over(peer));
+            let (own, peers) = (passed_over(odd.greedy()), passed_over(peer.greedy()));
             if have_logprobs && own.count >= LEAST_PASSED_OVER.max(peers.count * TIMES_AS_OFTEN) {
                 let evidence = format!(
                     "At temperature 0, {} passes over its likeliest token {own} times and {} \
@@ -33,13 +34,15 @@ impl Judge<'_> {
         if let Some(stated) = self.stated_sampling() {
             self.differ(Cause::Sampling, other, stated);
         }
-        let (usual, own) = (departures(reference), departures(other));
+        let strays =
+            |it: &Answers| if have_logprobs { passed_over(&it.sampled) } else { departures(it) };
+        let (usual, own) = (strays(reference), strays(other));
         if reference.sampled.is_empty() || other.sampled.is_empty() {
             self.note("Default sampling was not measured: a server refused the requests.");
         } else if self.has_same_model() && standard_errors(usual, own) > CLEAR {
             let evidence = format!(
-                "With no temperature set, {} leaves its likeliest reply at {own} words, and {} at \
-                 {usual}.",
+                "With no temperature set, {} strays from its likeliest choice {own} times, and \
+                 {} {usual}.",
                 other.name, reference.name
             );
             self.differ(Cause::Sampling, other, evidence);
@@ -47,10 +50,9 @@ impl Judge<'_> {
     }
 }
 
-/// The tokens at temperature 0 that were not the likeliest. Passing over the end of the reply is
-/// stop behaviour.
-fn passed_over(answers: &Answers) -> Share {
-    let steps = answers.greedy().flat_map(|reply| &reply.steps);
+/// The tokens that were not the likeliest. Passing over the end of the reply is stop behaviour.
+fn passed_over<'a>(replies: impl IntoIterator<Item = &'a Reply>) -> Share {
+    let steps = replies.into_iter().flat_map(|reply| &reply.steps);
     let steps = steps.filter(|step| !step.best().may_end_reply());
     Share::of(steps.map(|step| step.best().logprob - step.chosen.logprob > TIE))
 }

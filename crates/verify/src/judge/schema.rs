@@ -34,6 +34,9 @@ impl Judge<'_> {
     }
 
     fn compare_fits(&mut self, cause: Cause, what: &str, fits_of: fn(&Answers) -> Vec<Fit>) {
+        if [self.reference, self.other].iter().any(|it| fits_of(it).is_empty()) {
+            return self.note(format!("A server ended no reply, so {what} were not compared."));
+        }
         let refuses = |fits: &[Fit]| fits.iter().all(|fit| matches!(fit, Fit::Refused(_)));
         for (odd, peer) in self.both_ways() {
             let (own, peers) = (fits_of(odd), fits_of(peer));

@@ -24,6 +24,14 @@ impl Judge<'_> {
             let evidence = format!("The same prompt has {}.{hint}", against(*unlike));
             return self.differ(Cause::Template, other, evidence);
         }
+        let words = counts(reference.words.iter().zip(&other.words));
+        if !words.is_empty() && words.iter().all(|(a, b)| a.abs_diff(*b) == 1) {
+            let evidence = format!(
+                "A text completion of one word has {}, so only one adds a BOS token.",
+                against(words[0])
+            );
+            self.differ(Cause::Template, other, evidence);
+        }
         // A default system message is in both shapes, so the first that differs says it all.
         let mut outcomes =
             prompts::shapes().into_iter().zip(reference.shapes.iter().zip(&other.shapes));
