@@ -14,6 +14,7 @@ mod report;
 mod select;
 mod serve;
 mod tenant;
+mod verify;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -48,6 +49,8 @@ enum Command {
     Experiment(experiment::Command),
     /// Measure OpenAI endpoints: sweeps, rates, an SLO search or a trace
     Bench(Box<bench::Args>),
+    /// Tell whether servers give the same answers, and why not
+    Verify(Box<verify::Args>),
     /// Size a fleet, forecast it under other traffic, or split a GPU's memory
     Plan(Box<plan::Args>),
     /// Make, change, list or remove the tenants of a running gateway
@@ -93,6 +96,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(*args),
         Command::Plan(args) => plan::run(*args),
         Command::Tenant(args) => tenant::run(args),
+        Command::Verify(args) => verify::run(*args),
         Command::Key(command) => key::run(command),
         Command::Emulate(args) => emulate::run(args),
         Command::Completions { shell } => print_completions(shell),

@@ -81,3 +81,4 @@ mod tokenizers;
 mod traces;
 mod truncation;
 mod upgrade;
+mod verify;

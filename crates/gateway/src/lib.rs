@@ -39,5 +39,6 @@ pub use control::{
 };
 pub use experiment::{Experiments, RolloutChange};
 pub use observe::{Event, Explanation, Requests, SloNow, log, spoken};
+pub use fleet::served_models::served_names;
 pub use server::{Connection, ListenError, RequestIdLayer, bind};
 pub use tenants::Key;

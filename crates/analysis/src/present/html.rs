@@ -2,10 +2,9 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::chart::{CHARTS, chart, legend};
+use super::chart::{self, Chart};
 use super::text::printable;
 use super::{Page, Sheet};
-use crate::Curve;
 use crate::curve::busiest;
 
 const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
@@ -18,6 +17,7 @@ impl Page {
     /// `more` stands between the findings and the tables.
     pub(crate) fn to_html_with(&self, more: Markup) -> String {
         let title = printable(&self.title);
+        let drawn = busiest(&self.curves);
         let page = html! {
             (DOCTYPE)
             html lang="en" {
@@ -25,7 +25,7 @@ impl Page {
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="Content-Security-Policy" content=(CONTENT_POLICY);
                 title { (title) }
-                style { (PreEscaped(include_str!("page.css"))) }
+                style { (PreEscaped(include_str!("page.css"))) (PreEscaped(chart::STYLE)) }
                 h1 { (title) }
                 (definitions(&self.front.facts))
                 @if !self.findings.is_empty() {
@@ -39,7 +39,8 @@ impl Page {
                     }
                 }
                 @for sheet in &self.front.sheets { (table(sheet)) }
-                (charts(&self.curves))
+                (charts(&chart::of_curves(&drawn), drawn.len() < self.curves.len()))
+                (charts(&self.charts, false))
                 (more)
                 @for sheet in &self.sheets { (table(sheet)) }
                 @for note in &self.notes { p { (printable(note)) } }
@@ -59,18 +60,16 @@ fn definitions(list: &[(&str, impl AsRef<str>)]) -> Markup {
     }
 }
 
-fn charts(curves: &[Curve]) -> Markup {
-    let drawn = busiest(curves);
-    let charts: Vec<_> = CHARTS.iter().filter_map(|kind| chart(kind, &drawn)).collect();
+fn charts(charts: &[Chart], leaves_some_out: bool) -> Markup {
     html! {
-        @if !charts.is_empty() {
+        @if let Some(first) = charts.first() {
             h2 { "As load grows" }
             p {
-                @if drawn.len() < curves.len() { "Only the busiest backends are drawn. " }
-                "A hollow point missed the SLO. Point at one for its figures."
+                @if leaves_some_out { "Only the busiest backends are drawn. " }
+                (chart::marks(charts)) " Point at a dot for its figures."
             }
-            (legend(&drawn))
-            div.charts { @for chart in charts { (chart) } }
+            (first.legend())
+            div.charts { @for chart in charts { (chart.figure()) } }
         }
     }
 }
