@@ -352,6 +352,7 @@ fn mistakes_end_in_their_cause_before_anything_is_measured() {
         ("--temperature nan", 2, "or engine"),
         ("--extra-body [1]", 1, "write a JSON object"),
         (r#"--extra-body {"stream":false}"#, 1, "leave out \"stream\""),
+        (r#"--extra-body {"temperature":1}"#, 1, "with --temperature"),
         ("--system @absent.txt", 1, "cannot read absent.txt"),
         ("--prompts absent.txt", 1, "absent.txt"),
         ("--vary gpu", 1, "write the key of a --label"),

@@ -445,7 +445,9 @@ fn the_how_to_for_capacity_replays_a_trace() {
 #[test]
 fn the_how_to_for_comparing_leaves_a_page() {
     let Reader { gateway, .. } = &Reader::follow("how-to/compare.md");
-    assert_has(&fs::read_to_string(gateway.sandbox.path("engines.html")).unwrap(), "llamacpp");
+    let page = fs::read_to_string(gateway.sandbox.path("engines.html")).unwrap();
+    assert_has(&page, "Throughput compared");
+    assert!(gateway.sandbox.path("charts/frontier.svg").exists());
 }
 
 #[test]

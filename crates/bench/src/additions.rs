@@ -120,6 +120,10 @@ impl Additions {
         self.system.is_some() || self.extra_body.as_ref().is_some_and(|it| it.1.settings.is_none())
     }
 
+    pub(crate) fn sets(&self, field: &str) -> bool {
+        self.extra_body.as_ref().is_some_and(|it| it.0.get(field).is_some_and(|it| !it.is_null()))
+    }
+
     /// A null takes its field out, for a server that refuses that field.
     pub(crate) fn extend(&self, body: &mut Map<String, Value>) {
         for (name, value) in self.extra_body.iter().flat_map(|(fields, _)| fields) {
@@ -146,6 +150,7 @@ fn read_extra_body(source: Source) -> anyhow::Result<(Map<String, Value>, Finger
     if let Some(name) = RESERVED_FIELDS.iter().find(|name| fields.contains_key(**name)) {
         bail!("leave out {name:?}, which the benchmark decides");
     }
+    ensure!(!fields.contains_key("temperature"), "set the temperature with --temperature");
     let hash = hash(&body.to_string());
     Ok((fields, Fingerprint { hash, path, settings: Some(body).filter(is_textless) }))
 }

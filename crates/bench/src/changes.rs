@@ -18,13 +18,16 @@ const ALPHA: f64 = 0.1;
 /// For the intervals of all rows together. Only one end can fail a gate, so the chance that any row
 /// is called worse when none is comes to half of this.
 const FAMILY_ALPHA: f64 = 0.04;
+/// Rises of up to these many milliseconds are within a client's own jitter, whatever the limit.
+pub(crate) const TTFT_JITTER_MS: f64 = 10.0;
+pub(crate) const TPOT_JITTER_MS: f64 = 0.5;
 const ALL_LOADS: &str = "all";
 
 #[derive(Clone, Copy)]
 enum Scale {
     /// More is better.
     Rate,
-    /// Less is better, but a rise of up to this many milliseconds is the client's own jitter.
+    /// Less is better. It holds the milliseconds of a rise that never count.
     Latency(f64),
     /// Of the requests; more is better.
     Share,
@@ -34,9 +37,9 @@ type Pick = fn(&Row) -> Option<f64>;
 
 const FIGURES: [(&str, Scale, Pick); 6] = [
     ("output tok/s", Scale::Rate, |row| row.output_tokens_per_s),
-    ("TTFT ms p50", Scale::Latency(10.0), |row| row.ttft_ms.p50),
-    (TAIL, Scale::Latency(10.0), ttft_p99),
-    ("TPOT ms p50", Scale::Latency(0.5), |row| row.tpot_ms.p50),
+    ("TTFT ms p50", Scale::Latency(TTFT_JITTER_MS), |row| row.ttft_ms.p50),
+    (TAIL, Scale::Latency(TTFT_JITTER_MS), ttft_p99),
+    ("TPOT ms p50", Scale::Latency(TPOT_JITTER_MS), |row| row.tpot_ms.p50),
     ("SLO attainment", Scale::Share, |row| row.slo_attainment),
     ("successes", Scale::Share, |row| Some(row.ok as f64 / row.requests as f64)),
 ];

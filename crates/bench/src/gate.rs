@@ -3,7 +3,7 @@
 use serde::Serialize;
 use tailwise_analysis::Finding;
 
-use crate::changes::{Change, Verdict};
+use crate::changes::{Change, TPOT_JITTER_MS, TTFT_JITTER_MS, Verdict};
 use crate::measured::Measured;
 use crate::unlike::Pair;
 
@@ -94,9 +94,15 @@ impl Gate {
                  --requests, or on a quieter machine."
             ));
         }
-        let text = format!("The gate passes: the new result is no more than {limit} worse.");
+        let text = format!(
+            "The gate passes: over its loads, the new result is no more than {limit} worse."
+        );
         let rows = quote(changes, |row| row.must_be_within).unwrap_or_default();
-        gate(Outcome::Passed, text, rows + " Only speed was compared, and not the answers.")
+        let evidence = format!(
+            "{rows} Up to {TTFT_JITTER_MS} ms more TTFT and {TPOT_JITTER_MS} ms more TPOT are \
+             always allowed. Only speed was compared, and not the answers."
+        );
+        gate(Outcome::Passed, text, evidence)
     }
 }
 

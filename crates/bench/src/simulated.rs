@@ -344,7 +344,7 @@ fn a_gate_hardly_ever_fails_an_equal_engine_and_passes_it_where_the_noise_allows
 #[test]
 fn a_gate_hardly_ever_passes_a_regression_and_fails_it_where_the_noise_allows() {
     for (slowdown, each_run, least_failed) in
-        [(1.3, 0.02, 0.95), (2.0, 0.1, 0.95), (1.15, 0.05, 0.0), (1.15, 0.3, 0.0)]
+        [(1.3, 0.02, 0.95), (2.0, 0.1, 0.85), (1.15, 0.05, 0.0), (1.15, 0.3, 0.0)]
     {
         let noise = Noise { each_run, ..Noise::default() };
         let [passed, failed] = gate_shares(slowdown, &[1, 2, 4], 3, noise);

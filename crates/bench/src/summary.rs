@@ -68,7 +68,8 @@ impl Summary {
         let gate =
             question.max_regression.map(|most| Gate::judge(&targets, &matched, &changes, most));
         let pairs = if gate.is_some() { matched } else { every_pair(&targets).map(pair).collect() };
-        let (comparisons, verdicts) = compare::compare(&pairs);
+        // A gate asks whether the new result is worse, and not which wins.
+        let (comparisons, verdicts) = compare::compare(if gate.is_some() { &[] } else { &pairs });
         let findings = (gate.iter().map(|gate| gate.finding.clone()))
             .chain(
                 targets

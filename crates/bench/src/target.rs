@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
-use serde_json::{Map, Value};
 use tailwise_config::Backend;
 use tailwise_core::EngineKind;
 use tailwise_diagnosis::Sampling;
@@ -94,10 +93,10 @@ fn still_in_force(
     spec: &Spec,
     additions: &Additions,
 ) -> BTreeMap<String, String> {
-    let mut sent = Map::from_iter(spec.temperature.map(|it| ("temperature".into(), it.into())));
-    additions.extend(&mut sent);
-    let is_greedy = sent.get("temperature").and_then(Value::as_f64) == Some(0.0);
-    let is_moot = |name: &str| sent.contains_key(name) || is_greedy && TRUNCATIONS.contains(&name);
+    let is_moot = |name: &str| match name {
+        "temperature" => spec.temperature.is_some(),
+        _ => additions.sets(name) || spec.temperature == Some(0.0) && TRUNCATIONS.contains(&name),
+    };
     defaults.retain(|name, _| !is_moot(name));
     defaults
 }

@@ -132,13 +132,16 @@ pub(crate) fn changed(earlier: &Contract, now: &Contract) -> Option<Finding> {
     (!differences.is_empty()).then(|| Finding {
         kind: "target_changed",
         text: format!("{} has changed since the earlier result.", now.name),
-        evidence: format!("Then and now: {}", sentence(&differences).replacen('T', "t", 1)),
+        evidence: format!("Then and now, its {}.", texts(&differences).join("; its ")),
     })
 }
 
 fn sentence(differences: &[Difference]) -> String {
-    let texts: Vec<_> = differences.iter().map(|difference| difference.text.as_str()).collect();
-    format!("Their {}.", texts.join("; their "))
+    format!("Their {}.", texts(differences).join("; their "))
+}
+
+fn texts(differences: &[Difference]) -> Vec<&str> {
+    differences.iter().map(|difference| difference.text.as_str()).collect()
 }
 
 fn of_contracts(a: &Contract, b: &Contract) -> Vec<Difference> {

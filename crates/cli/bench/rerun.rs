@@ -50,11 +50,6 @@ pub fn run(Args { file, url, model, label, prompts, how }: Args) -> anyhow::Resu
     } else if spec.targets.len() == 1 {
         // With one target, it named a change from some other result, which says nothing of this one.
         spec.vary.clear();
-    } else {
-        let is_labelled = |key: &String| spec.targets.iter().any(|it| it.labels.contains_key(key));
-        for key in spec.vary.iter_mut().filter(|key| dropped.contains(*key) && !is_labelled(key)) {
-            *key = "hardware".into();
-        }
     }
     let additions = Additions::read_again(&earlier, how.system.clone(), how.extra_body.clone())?;
     measure(spec, additions, Some(&earlier), how)

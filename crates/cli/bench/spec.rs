@@ -49,7 +49,7 @@ pub struct What {
     #[arg(long, value_name = "N", requires = "trace")]
     max_tokens: Option<u32>,
     /// Real prompts: one a line, or JSON lines with prompt or messages
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["trace", "input", "shared_prefix", "turns"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["trace", "tokenizer", "input", "shared_prefix", "turns"])]
     prompts: Option<PathBuf>,
     /// Put no random words before each real prompt, though a cache then helps its repeats
     #[arg(long, requires = "prompts")]

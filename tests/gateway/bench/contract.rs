@@ -28,12 +28,14 @@ fn a_known_difference_breaks_the_contract_unless_it_is_under_test() {
         for part in [cause, "breaks the contract", &format!("add --vary {factor}.")] {
             assert_has(&broken, part);
         }
-        assert!(!broken.contains("winner") && broken.contains(r#""changes": []"#), "{broken}");
+        assert!(broken.contains(r#""changes": []"#), "{broken}");
         let named =
             findings(&sandbox, &format!("a.json b.json --max-regression 10% --vary {factor}"));
-        for part in [cause, "under_test", "gate_passed", "b.json: desk wins"] {
+        for part in [cause, "under_test", "gate_passed"] {
             assert_has(&named, part);
         }
+        assert!(!findings(&sandbox, "a.json b.json").contains("winner"));
+        assert_has(&findings(&sandbox, &format!("a.json b.json --vary {factor}")), "winner");
     }
 }
 

@@ -11,9 +11,12 @@ use crate::{Curve, Row};
 const SIZE: (f64, f64) = (480.0, 270.0);
 /// The height of a line of a file's heading or legend, and the space around them.
 const LINE: f64 = 18.0;
-/// A file has no page to take its colours from, so it is always dark on white.
-const FILE_STYLE: &str = "svg { --rule: #8884; --quiet: #555; color-scheme: light; \
-    font-family: system-ui, sans-serif; } svg .title { fill: #000; font-size: 15px; }";
+/// The last label of an x axis reaches this far past the plot.
+const OVERHANG: f64 = 12.0;
+/// A file is dark on white, in plain colours, since image editors know no CSS variables.
+const FILE_STYLE: &str = "svg text { fill: #555; font-family: system-ui, sans-serif; } \
+    svg text.title { fill: #000; font-size: 15px; } svg line { stroke: #ddd; } \
+    svg circle.hollow { fill: #fff; }";
 pub(super) const STYLE: &str = include_str!("chart.css");
 
 pub struct Chart {
@@ -36,10 +39,11 @@ impl Chart {
     pub fn to_svg(&self) -> String {
         let plot_top = 3.0 * LINE;
         let legend_line = |nth: usize| plot_top + SIZE.1 + LINE * (nth + 1) as f64;
+        let width = SIZE.0 + OVERHANG;
         let height = legend_line(self.names.len()) + LINE / 2.0;
         let file = html! {
-            svg xmlns="http://www.w3.org/2000/svg" width=(SIZE.0) height=(height)
-                viewBox={ "0 0 " (SIZE.0) " " (height) } role="img" aria-label=(self.title) {
+            svg xmlns="http://www.w3.org/2000/svg" width=(width) height=(height)
+                viewBox={ "0 0 " (width) " " (height) } role="img" aria-label=(self.title) {
                 style { (PreEscaped(STYLE)) (PreEscaped(FILE_STYLE)) }
                 rect width="100%" height="100%" fill="white" {}
                 text.title x=(LINE) y=(1.3 * LINE) { (self.title) }
