@@ -50,6 +50,9 @@ pub(crate) fn subject(
     let count =
         loads.clone().filter_map(|load| load.preemptions.map(u64::from)).reduce(|a, b| a + b);
     let kv_usage_peak = loads.filter_map(|load| load.kv_usage_peak).reduce(f64::max);
+    // Targets run in turn, so one run that a neighbour disturbed would look like a slow twin.
+    let is_repeated = runs.iter().any(|run| run.repeat > 0);
+    let weights_id = contract.weights_id.as_ref().filter(|_| is_repeated);
     Subject {
         backend: name.into(),
         model: contract.model.as_str().into(),
@@ -59,7 +62,7 @@ pub(crate) fn subject(
             slots: contract.slots,
             on_gpu: contract.on_gpu,
             prefix_cache: contract.prefix_cache,
-            weights: contract.weights_id.as_ref().and_then(|id| u64::from_str_radix(id, 16).ok()),
+            weights: weights_id.and_then(|id| u64::from_str_radix(id, 16).ok()),
             ..EngineState::default()
         },
         preemptions: count.map(|count| Preemptions {

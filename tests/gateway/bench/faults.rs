@@ -53,6 +53,9 @@ fn half_the_speed_on_the_same_weights_is_a_fault_whatever_the_models_names() {
         file
     });
     assert_has(&compared(&a, &b), "b.json: desk is much slower than a.json: desk");
+    let mut once = b.clone();
+    once["runs"].as_array_mut().unwrap().truncate(1);
+    assert!(!compared(&a, &once).contains("slower_than_twin"));
 }
 
 #[test]
