@@ -35,6 +35,8 @@ def test_a_system_prompt_cures_unlike_templates_and_real_prompts_are_not_kept(po
     assert "chat templates" in breach
     assert breaches("--system", "You tell stories.", "--out", "result.json") == []
     result = (tmp_path / "result.json").read_text()
-    assert "lighthouse" not in result and "stories" not in result
+    assert "lighthouse" not in result
+    assert "stories" not in result
     for target in json.loads(result)["targets"]:
-        assert target["template"] and 140e6 < target["weights_bytes"] < 150e6
+        assert target["template"]
+        assert 140e6 < target["weights_bytes"] < 150e6
