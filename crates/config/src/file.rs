@@ -67,6 +67,8 @@ pub(crate) struct Backend {
     pub tls: Option<tls::Backend>,
     #[serde(default, deserialize_with = "spelt")]
     pub engine: Option<EngineKind>,
+    #[serde(default, deserialize_with = "spelt")]
+    pub translate: Option<crate::Translate>,
     #[serde(default, deserialize_with = "count::<1, _, _>")]
     pub slots: Option<u32>,
     #[serde(default, deserialize_with = "count::<1, _, _>")]

@@ -46,7 +46,7 @@ pub use tracing::Tracing;
 pub use types::{Admin, Allowed, Backend, Config, Log, Member, Model, Routing, TokenizerSource};
 pub use url::BackendUrl;
 pub use validate::is_name;
-pub use values::{Auth, LogFormat, parse_address};
+pub use values::{Auth, LogFormat, Translate, parse_address};
 
 impl Config {
     /// Reads a file. Paths in it are relative to its folder, and `flags` override it.

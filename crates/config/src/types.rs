@@ -79,6 +79,7 @@ pub struct Backend {
     /// For an `https` URL.
     pub tls: Option<Arc<ClientConfig>>,
     pub engine: Option<EngineKind>,
+    pub translate: crate::Translate,
     pub slots: Option<u32>,
     pub context: Option<u32>,
     pub kv_tokens: Option<u32>,

@@ -226,6 +226,7 @@ pub(crate) fn backend(
         forward_headers,
         tls,
         engine,
+        translate: written.translate.unwrap_or_default(),
         slots,
         context,
         kv_tokens,

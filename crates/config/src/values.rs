@@ -77,6 +77,7 @@ spelt_by_name! {
     OnOverload = "\"defer\" or \"reject\"",
     Policy = "a policy in quotes, such as \"slo\"",
     Priority = "\"interactive\" or \"batch\"",
+    Translate = "\"auto\", \"always\" or \"never\"",
 }
 
 impl Spelt for EngineKind {
@@ -103,6 +104,29 @@ impl FromStr for Auth {
             "none" => Ok(Self::None),
             "keys" => Ok(Self::Keys),
             _ => Err(format!("{text:?} is not a kind of auth; use \"keys\" or \"none\"")),
+        }
+    }
+}
+
+/// When a backend gets Messages and Responses as chat completions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Translate {
+    /// If it lacks the route, or the route refuses the request.
+    #[default]
+    Auto,
+    Always,
+    Never,
+}
+
+impl FromStr for Translate {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "always" => Ok(Self::Always),
+            "never" => Ok(Self::Never),
+            _ => Err(format!("{text:?} is not one of: auto, always, never")),
         }
     }
 }
