@@ -78,7 +78,7 @@ pub fn walk_prompt(request: &RequestView<'_>, emit: &mut impl FnMut(Piece<'_>)) 
     }
 }
 
-fn billing_block(part: Json<'_>) -> Option<Cow<'_, str>> {
+pub(crate) fn billing_block(part: Json<'_>) -> Option<Cow<'_, str>> {
     let text = part.get("text").filter(|text| text.raw().len() <= MAX_BILLING_BYTES);
     text?.text().filter(|text| text.starts_with("x-anthropic-billing-header"))
 }

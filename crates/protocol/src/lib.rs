@@ -19,6 +19,7 @@ mod rewrite;
 mod splice;
 pub mod sse;
 mod stream;
+mod translate;
 
 pub use cache_hits::{hide_cache_hits, hide_cache_hits_in_events};
 pub use conversation::{Piece, walk_prompt};
@@ -28,3 +29,4 @@ pub use request::RequestView;
 pub use resume::{Seam, Transcript};
 pub use rewrite::{Dialect, Rewrite};
 pub use stream::{StreamEnd, StreamObserver, StreamOptions};
+pub use translate::{Encoder, ReplyOptions, Translation, Untranslatable, is_translatable};

@@ -36,6 +36,8 @@ pub enum StreamEnd {
     EventTooLarge,
     /// The reply is to a part of the prompt.
     PromptCut,
+    /// What the backend did that the client's API cannot express.
+    Untranslatable(&'static str),
 }
 
 /// What it observes does not depend on how the bytes were split.
@@ -123,7 +125,7 @@ impl StreamObserver {
 
     /// Call it before the first bytes.
     pub fn keep_transcript(&mut self) {
-        self.transcript = Some(Transcript::new());
+        self.transcript = Some(Transcript::new(self.endpoint));
     }
 
     /// Call it before the first bytes. What is observed stays the engine's own.

@@ -9,7 +9,7 @@ use crate::members::Edits;
 use crate::{RequestView, Rewrite};
 
 /// The two must come together: vLLM refuses the first alone.
-const PREFILL_FLAGS: [(&str, bool); 2] =
+pub(crate) const PREFILL_FLAGS: [(&str, bool); 2] =
     [("continue_final_message", true), ("add_generation_prompt", false)];
 /// A template rewrites or drops the reasoning in a message, so it would not be continued as it is.
 const REASONING_TAGS: [&str; 2] = ["<think>", "</think>"];
@@ -42,6 +42,10 @@ impl RequestView<'_> {
     /// since every stream is asked; the rest waits until one breaks.
     pub fn is_resumable(&self, parameters: &Parameters) -> bool {
         let has_prefill = match self.endpoint {
+            // They are continued as a chat, so it is their translation that decides.
+            Endpoint::Messages | Endpoint::Responses => {
+                return self.stream && self.continues.is_none();
+            }
             Endpoint::Chat => self.input.is_array(),
             Endpoint::Completions => self.input.is_string(),
             _ => false,

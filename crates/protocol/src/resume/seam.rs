@@ -20,6 +20,10 @@ impl Seam {
     /// The event that closes a stream.
     pub const DONE: Bytes = Bytes::from_static(b"data: [DONE]\n\n");
 
+    /// The event that closes a Messages stream, which has had its stop reason.
+    pub const MESSAGE_STOP: Bytes =
+        Bytes::from_static(b"event: message_stop\ndata: {\"type\":\"message_stop\"}\n\n");
+
     /// `earlier` is the seam that the transcript's own stream began at, if it was a continuation.
     pub fn after(earlier: Option<&Self>, transcript: &Transcript, tokens: u32) -> Self {
         if let Some(earlier) = earlier {

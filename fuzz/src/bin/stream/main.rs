@@ -69,6 +69,7 @@ fn watch<'a>(
     let end = end.map(|end| match end {
         StreamEnd::Complete => End::Complete,
         StreamEnd::Truncated | StreamEnd::EventTooLarge | StreamEnd::PromptCut => End::Truncated,
+        StreamEnd::Untranslatable(_) => panic!("nothing is translated here"),
         StreamEnd::Failed(error) => {
             // The client must find the error as an event of its own, after what it was passed.
             let bytes = [&passed[..], &error.to_event(options.endpoint, None)].concat();

@@ -1,0 +1,6 @@
+//! Anthropic's Messages.
+
+mod reply;
+mod request;
+
+pub(super) use request::read;

@@ -1,0 +1,6 @@
+//! OpenAI's Responses.
+
+mod reply;
+mod request;
+
+pub(super) use request::read;
