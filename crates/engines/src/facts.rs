@@ -77,6 +77,8 @@ pub struct Quirks {
     /// The endpoints on which it goes on from the text that a request ends in, and streams only
     /// what it adds.
     pub takes_prefill: &'static [Endpoint],
+    /// A chat's reply that does not stream begins with that text.
+    pub repeats_prefill: bool,
     /// It cuts a prompt that is too long, and says nothing.
     pub truncates: bool,
     /// The context to assume until it tells.
@@ -92,6 +94,8 @@ pub struct Quirks {
     pub takes_one_limit: bool,
     /// What it is known not to serve, and does not say so with a 404.
     pub lacks: &'static [Endpoint],
+    /// It has neither Messages nor Responses.
+    pub is_chat_only: bool,
     /// It takes a `previous_response_id`, and answers as if there were none.
     pub forgets_responses: bool,
     /// Each request has its own KV memory, or a hard limit, in place of one pool to wait for.

@@ -11,6 +11,7 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     health_path: Some("/health"),
     closes_after_stream: true,
     takes_prefill: &[Endpoint::Chat, Endpoint::Completions],
+    repeats_prefill: true,
     lists_every_model: true,
     has_slots: true,
     output_limit: OutputLimit::Any,

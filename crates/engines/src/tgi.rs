@@ -9,13 +9,8 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     health_path: Some("/health"),
     text_prompts_only: true,
     takes_one_limit: true,
-    lacks: &[
-        Endpoint::Embeddings,
-        Endpoint::Rerank,
-        Endpoint::Responses,
-        Endpoint::Messages,
-        Endpoint::CountTokens,
-    ],
+    lacks: &[Endpoint::Embeddings, Endpoint::Rerank, Endpoint::CountTokens],
+    is_chat_only: true,
     blame,
     ..generic::QUIRKS
 };
