@@ -1,6 +1,7 @@
 //! A stream that breaks after its first token is finished on another backend.
 
 use crate::support::*;
+use crate::translate::events;
 
 fn engines() -> [Mock; 2] {
     [Mock::new("a", Face::Vllm), Mock::new("b", Face::LlamaCpp)]
@@ -442,4 +443,96 @@ fn a_tenant_that_fills_its_share_of_memory_leaves_another_its_resume() {
     mocks.iter().for_each(|mock| mock.answer(Call::ok));
     call.hang_up();
     assert_eq!(one_reply(&client.finish()).0, "oneHi");
+}
+
+/// A captured stream, up to the event that has `part`.
+fn until(file: &str, part: &str) -> String {
+    let sent = capture(file);
+    let at = sent.find(part).unwrap();
+    sent[..at + sent[at..].find("\n\n").unwrap() + 2].to_owned()
+}
+
+#[test]
+fn messages_and_responses_go_on_as_one_stream_whoever_began_them() {
+    let mocks = ["a", "b", "c"].map(|name| Mock::new(name, Face::Vllm));
+    for (engine, translate) in
+        [("vllm", "auto"), ("llamacpp", "auto"), ("ollama", "auto"), ("vllm", "always")]
+    {
+        let config = ["a", "b", "c"].map(|it| format!("backends.{it}.translate = '{translate}'\n"));
+        let (gateway, gate) = (Gateway::over(&mocks, &config.concat()), Gate::on(&mocks));
+        let resumed = |request: Request, api: &str| {
+            let mut client = gateway.open(&request.with("stream", true));
+            let api = if translate == "always" { "chat" } else { api };
+            gate.next().replay(&until(&format!("{engine}/{api}.sse"), "\"!\""));
+            for (prefill, rest) in [
+                ("Hello!", says("second", &[" I"])),
+                ("Hello! I", says("third", &[" am"]) + &ends("third", 36, 1)),
+            ] {
+                let call = gate.next();
+                assert_eq!(call.seen.path(), CHAT);
+                assert_eq!(call.seen.json()["messages"][1]["content"], prefill);
+                call.replay(&rest);
+            }
+            events(&client.finish())
+        };
+        let kinds =
+            |events: &[Value]| events.iter().map(|it| it["type"].clone()).collect::<Value>();
+        let unbroken = |api: &str| {
+            let body = capture(&format!("llamacpp/{api}.sse"));
+            let names = body.lines().filter_map(|line| line.strip_prefix("event: "));
+            names.collect::<Value>()
+        };
+
+        let events = resumed(message("Hi").with("max_tokens", 9), "messages");
+        assert_eq!(kinds(&events), unbroken("messages"));
+        assert!(events[1..7].iter().all(|event| event["index"] == 0));
+        let usage = json!({"input_tokens": 0, "cache_read_input_tokens": 33, "output_tokens": 4});
+        assert_eq!(events[7]["usage"], usage);
+
+        let events = resumed(response("Hi"), "responses");
+        assert_eq!(kinds(&events), unbroken("responses"));
+        let (last, item) = (&events[11]["response"], &events[2]["item"]["id"]);
+        assert_eq!([&last["id"], &last["output"][0]["id"]], [&events[0]["response"]["id"], item]);
+        assert!(events[3..10].iter().all(|event| event["item_id"] == *item));
+        assert_eq!(last["output"][0]["content"][0]["text"], "Hello! I am");
+        assert_eq!([&last["usage"]["input_tokens"], &last["usage"]["output_tokens"]], [33, 4]);
+        let numbers: Vec<_> =
+            events.iter().filter_map(|it| it["sequence_number"].as_u64()).collect();
+        assert!(numbers.iter().copied().eq(0..numbers.len() as u64), "{numbers:?}");
+
+        assert_eq!(gateway.column("resumes", 2), json!([2, 2]));
+        assert_eq!(gateway.column("translated", 2), json!([1, 1]));
+        // The first backend never had the whole of it.
+        let going_on = response("And?").with("previous_response_id", last["id"].clone());
+        gateway.call(&going_on).assert_error(400, "invalid_request");
+    }
+}
+
+#[test]
+fn a_broken_message_is_ended_if_it_has_all_its_text_and_fails_if_chat_cannot_go_on() {
+    let mocks = engines();
+    let text = until("vllm/messages.sse", "\"!\"");
+    let thinking = text.replace(r#"{"type":"text","text":""}"#, r#"{"type":"thinking"}"#);
+    let request = message("Hi").with("stream", true);
+    for (request, sent, ending) in [
+        (request.clone().with("max_tokens", 2), text.clone(), "message_stop"),
+        (request.clone(), until("vllm/messages.sse", "max_tokens"), "message_stop"),
+        (request.clone(), thinking, "error"),
+        (request.clone().with("mcp_servers", json!([{}])), text.clone(), "error"),
+        (request.clone().with("tool_choice", json!({"type": "any"})), text.clone(), "error"),
+    ] {
+        let (gateway, gate) = (Gateway::over(&mocks, ""), Gate::on(&mocks));
+        let mut client = gateway.open(&request);
+        gate.next().replay(&sent);
+        let events = events(&client.finish());
+        let [.., before, last] = &events[..] else { panic!("{events:?}") };
+        assert_eq!(last["type"], ending);
+        assert_eq!(before["delta"]["stop_reason"] == "max_tokens", ending == "message_stop");
+        assert!(gate.is_empty());
+    }
+    let config = "backends.a.translate = 'never'\nbackends.b.translate = 'never'";
+    let (gateway, gate) = (Gateway::over(&mocks, config), Gate::on(&mocks));
+    let mut client = gateway.open(&request);
+    gate.next().replay(&text);
+    assert_eq!(events(&client.finish()).pop().unwrap()["type"], "error");
 }

@@ -1,12 +1,17 @@
-"""The real Claude Code and Codex, through the gateway, on two scripted engines."""
+"""Real agents and SDKs, through the gateway, on two scripted engines."""
 
+import asyncio
 import json
 
+import agents
+import anthropic
+import openai
 import pytest
 
 from harness.agents import ClaudeCode, Codex, Tripwire
 from harness.gateway import BINARY, Gateway
-from harness.process import Process
+from harness.process import PATIENCE_S, Process
+from harness.requests import user
 
 CONTEXT = 32_768
 KEY = "a-made-up-key-for-agents"
@@ -21,14 +26,16 @@ aliases = ["claude-*"]
 keys = ["{}"]
 """
 
-each_engine = pytest.mark.parametrize("face", ["vllm", "llamacpp", "ollama", "sglang"])
+NATIVE = ["vllm", "llamacpp", "ollama", "sglang"]
+CHAT_ONLY = "tgi"
+
+each_engine = pytest.mark.parametrize("face", NATIVE)
+chat_only = pytest.mark.parametrize("face", [CHAT_ONLY])
 
 
 @pytest.fixture
-def start(tmp_path, cleanup, face):
-    tripwire = cleanup.enter_context(Tripwire())
-
-    def start(agent_type, rules):
+def serve(tmp_path, cleanup, face):
+    def serve(rules):
         script, config = tmp_path / "script.json", tmp_path / "tailwise.toml"
         script.write_text(json.dumps(rules))
         command = [BINARY, "emulate", *["--profile", "vllm-4090"] * 2, "--engine", face]
@@ -41,6 +48,17 @@ def start(tmp_path, cleanup, face):
         gateway = cleanup.enter_context(Gateway(tmp_path, "--config", config))
         cleanup.callback(lambda: print(gateway.log()))
         gateway.wait_until_ready(backends=2)
+        return gateway
+
+    return serve
+
+
+@pytest.fixture
+def start(tmp_path, cleanup, serve):
+    tripwire = cleanup.enter_context(Tripwire())
+
+    def start(agent_type, rules):
+        gateway = serve(rules)
         return agent_type(tmp_path / "home", gateway.url, KEY, tripwire.url), gateway
 
     yield start
@@ -52,7 +70,7 @@ def all_records(gateway):
     return gateway.records(gateway.metric("tailwise_requests_total"))
 
 
-@each_engine
+@pytest.mark.parametrize("face", [*NATIVE, CHAT_ONLY])
 @pytest.mark.parametrize("agent_type", [ClaudeCode, Codex])
 def test_an_agent_finishes_a_task_on_one_backend(start, agent_type, face):
     # Each step waits for what the last one's command printed.
@@ -80,10 +98,91 @@ def test_an_agent_finishes_a_task_on_one_backend(start, agent_type, face):
     records = all_records(gateway)
     assert [record["status"] for record in records] == [200] * 5
     assert len({record["backend"] for record in records}) == 1
+    assert {record["translated"] for record in records} == {face == CHAT_ONLY}
     for record in records[1:]:
         assert record["predicted_cached_tokens"] > record["prompt_tokens"] / 2
-        if face != "ollama":
+        if face not in ("ollama", CHAT_ONLY):
             assert record["cached_tokens"] > record["prompt_tokens"] / 2
+
+
+WEATHER = [
+    {"when": "Is it warm", "call": "weather", "arguments": {"city": "Den Haag", "days": 2}},
+    {"when": "21 degrees in Den Haag", "say": "Yes, it is warm."},
+    {"say": "I am lost."},
+]
+QUESTION, ANSWER = "Is it warm?", "Yes, it is warm."
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
+CLIENT = {"api_key": KEY, "max_retries": 0, "timeout": PATIENCE_S}
+
+
+def weather(city: str, days: int) -> str:
+    return f"21 degrees in {city} for {days} days"
+
+
+@chat_only
+def test_anthropics_sdk_accumulates_a_translated_tool_call(serve):
+    client = anthropic.Anthropic(base_url=serve(WEATHER).url, **CLIENT)
+
+    def ask(messages):
+        request = {"model": "coder", "max_tokens": 100, "messages": messages}
+        tools = [{"name": "weather", "input_schema": SCHEMA}]
+        with client.messages.stream(**request, tools=tools) as stream:
+            return stream.get_final_message()
+
+    first = ask(user(QUESTION))
+    (call,) = first.content
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": weather(**call.input)}
+    second = ask(
+        [*user(QUESTION), {"role": "assistant", "content": first.content}, *user([result])]
+    )
+
+    assert (first.stop_reason, second.stop_reason) == ("tool_use", "end_turn")
+    assert [block.text for block in second.content] == [ANSWER]
+    assert second.usage.input_tokens > first.usage.input_tokens > 0
+
+
+@chat_only
+def test_openais_sdk_accumulates_a_translated_tool_call(serve):
+    client = openai.OpenAI(base_url=f"{serve(WEATHER).url}/v1", **CLIENT)
+
+    def ask(items):
+        tools = [{"type": "function", "name": "weather", "parameters": SCHEMA}]
+        with client.responses.stream(model="coder", input=items, tools=tools) as stream:
+            snapshots = [event.snapshot for event in stream if event.type.endswith(".delta")]
+            return snapshots[-1], stream.get_final_response()
+
+    arguments, first = ask(user(QUESTION))
+    (call,) = first.output
+    output = weather(**json.loads(arguments))
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": output}
+    text, second = ask([*user(QUESTION), call, result])
+
+    assert arguments == call.arguments
+    assert text == second.output_text == ANSWER
+    assert second.usage.input_tokens > first.usage.input_tokens > 0
+
+
+@chat_only
+def test_the_agents_sdk_finishes_a_task_streamed_or_not(serve):
+    gateway = serve(WEATHER)
+    # It would send its traces to OpenAI.
+    agents.set_tracing_disabled(True)
+
+    async def run():
+        async with openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", **CLIENT) as client:
+            model = agents.OpenAIResponsesModel("coder", client)
+            tools = [agents.function_tool(weather)]
+            agent = agents.Agent("Forecaster", instructions="Be brief.", model=model, tools=tools)
+            whole = await agents.Runner.run(agent, QUESTION)
+            streamed = agents.Runner.run_streamed(agent, QUESTION)
+            async for _ in streamed.stream_events():
+                pass
+            return whole.final_output, streamed.final_output
+
+    assert asyncio.run(run()) == (ANSWER, ANSWER)
+    assert [(it["endpoint"], it["translated"]) for it in gateway.records(4)] == [
+        ("responses", 1)
+    ] * 4
 
 
 def start_reading(start, agent_type, chapters):
@@ -123,7 +222,7 @@ def assert_stayed_and_compacted(gateway):
     assert served[-1]["prompt_tokens"] < CONTEXT * 0.75 < longest
 
 
-@each_engine
+@pytest.mark.parametrize("face", [*NATIVE, CHAT_ONLY])
 def test_claude_code_compacts_on_an_overflow_and_goes_on(start):
     agent, gateway = start_reading(start, ClaudeCode, [3_000] * 10)
 

@@ -2,7 +2,7 @@ import anthropic
 import pytest
 
 from harness.engine import CONTEXT, MODEL
-from harness.gateway import write_config
+from harness.gateway import always_translating, write_config
 from harness.process import PATIENCE_S
 from harness.requests import STORY, filler, user
 
@@ -40,6 +40,52 @@ def test_a_message_is_the_engines_own_streamed_or_not(engine, start_gateway):
     for record in gateway.records(2):
         assert (record["endpoint"], record["outcome"]) == ("messages", "ok")
         assert (record["prompt_tokens"], record["output_tokens"]) == counts
+
+
+def test_a_translated_message_is_the_same_as_the_engines_own(engine, start_gateway, tmp_path):
+    request = REQUEST | {"max_tokens": 12}
+    messages(engine).create(**REQUEST)
+    direct = messages(engine).create(**request)
+    gateway = start_gateway(engine, flags=always_translating(tmp_path, engine))
+    whole = messages(gateway).create(**request)
+    with messages(gateway).stream(**request) as stream:
+        streamed = stream.get_final_message()
+
+    for message in (whole, streamed):
+        assert [block.text for block in message.content] == [direct.content[0].text]
+        assert message.stop_reason == direct.stop_reason == "max_tokens"
+        assert (prompt_tokens(message), message.usage.output_tokens) == (prompt_tokens(direct), 12)
+    assert [record["translated"] for record in gateway.records(2)] == [1, 1]
+
+
+def test_a_translated_prefill_is_continued_from_the_cache(pool, start_gateway, tmp_path):
+    engine = pool["llamacpp"]
+    client = messages(start_gateway(engine, flags=always_translating(tmp_path, engine)))
+    whole, start = (client.create(**REQUEST | {"max_tokens": limit}) for limit in (8, 4))
+    prefilled = [*user(STORY), {"role": "assistant", "content": start.content}]
+    rest = client.create(**REQUEST | {"messages": prefilled})
+
+    assert start.content[0].text + rest.content[0].text == whole.content[0].text
+    assert rest.usage.cache_read_input_tokens >= prompt_tokens(start) - 1
+
+
+def test_a_second_llamacpp_finishes_the_same_message(pool, start_engine, start_gateway):
+    doomed, survivor = start_engine("llamacpp"), pool["llamacpp"]
+    backends = [f"--backend={engine.url}" for engine in (doomed, survivor)]
+    gateway = start_gateway(doomed, survivor, flags=[*backends, "--policy=round-robin"])
+    request = REQUEST | {"max_tokens": 32}
+    unbroken = messages(survivor).create(**request)
+
+    for _ in range(2):
+        with messages(gateway).stream(**request) as stream:
+            if doomed.url.endswith(stream.response.headers["x-tailwise-backend"]):
+                doomed.kill()
+                resumed = stream.get_final_message()
+                break
+
+    assert gateway.metric("tailwise_broken_streams_total", 'result="resumed"') == 1
+    assert [block.text for block in resumed.content] == [unbroken.content[0].text]
+    assert (prompt_tokens(resumed), resumed.usage.output_tokens) == (prompt_tokens(unbroken), 32)
 
 
 def test_tokens_are_counted_by_an_engine_that_can(pool, start_gateway):

@@ -2,6 +2,7 @@ import openai
 import pytest
 
 from harness.engine import MODEL
+from harness.gateway import always_translating
 from harness.requests import STORY
 
 REQUEST = {"model": MODEL, "input": STORY, "temperature": 0, "max_output_tokens": 4}
@@ -26,6 +27,22 @@ def test_a_response_is_the_engines_own_streamed_or_not(engine, start_gateway):
     for record in gateway.records(2):
         assert (record["endpoint"], record["outcome"]) == ("responses", "ok")
         assert (record["prompt_tokens"], record["output_tokens"]) == counts
+
+
+def test_a_translated_response_is_the_same_as_the_engines_own(engine, start_gateway, tmp_path):
+    request = REQUEST | {"instructions": "Answer at length.", "max_output_tokens": 12}
+    engine.client.responses.create(**request | {"max_output_tokens": 1})
+    direct = engine.client.responses.create(**request)
+    gateway = start_gateway(engine, flags=always_translating(tmp_path, engine))
+    whole = gateway.client.responses.create(**request)
+    with gateway.client.responses.stream(**request) as stream:
+        *_, last = stream
+
+    for response in (whole, last.response):
+        assert response.output_text == direct.output_text != ""
+        assert response.incomplete_details.reason == "max_output_tokens"
+        assert response.usage.total_tokens == direct.usage.input_tokens + 12
+    assert [record["translated"] for record in gateway.records(2)] == [1, 1]
 
 
 def test_a_response_that_was_not_kept_cannot_be_continued(engine, start_gateway):

@@ -19,6 +19,7 @@ mod retry;
 mod shadow;
 mod stall;
 mod stored_response;
+mod translations;
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -41,6 +42,7 @@ use prefill_rates::PrefillRates;
 use private_cache::SharedCaches;
 use quarantine::Quarantine;
 use shadow::Shadows;
+use translations::Translations;
 
 pub(crate) struct Proxy {
     pub fleet: Arc<Fleet>,
@@ -52,6 +54,7 @@ pub(crate) struct Proxy {
     quarantine: Quarantine,
     shared_caches: SharedCaches,
     prefill_rates: PrefillRates,
+    translations: Translations,
 }
 
 impl Proxy {
@@ -71,9 +74,7 @@ impl Proxy {
                 Err(error) => return answer::not_understood(error, recording),
             };
             if endpoint == Endpoint::CountTokens {
-                let share = self.parser.shares.of(&caller);
-                return Box::pin(self.counter.serve(&self.fleet, &caller, share, &call, recording))
-                    .await;
+                return Box::pin(self.counter.serve(&self, &caller, &call, recording)).await;
             }
             // 2. Assign its arm, if its model has an experiment.
             let enrolment = Enrolment::assign(&self.experiments, &call, &mut recording.record);
@@ -101,6 +102,7 @@ impl Proxy {
             quarantine: Quarantine::default(),
             shared_caches: SharedCaches::default(),
             prefill_rates: PrefillRates::default(),
+            translations: Translations::default(),
         }
     }
 

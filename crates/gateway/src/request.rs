@@ -9,6 +9,7 @@ mod headers;
 mod id;
 mod parse;
 mod shares;
+mod translation;
 
 pub(crate) use body::discard_body;
 pub(crate) use buffers::Charge;
@@ -17,3 +18,4 @@ pub(crate) use headers::end_to_end;
 pub(crate) use id::RequestId;
 pub(crate) use parse::{ParseError, Parser};
 pub(crate) use shares::Share;
+pub(crate) use translation::{AsChat, NotTranslated};

@@ -2,10 +2,12 @@
 
 mod error;
 mod output_limit;
+mod translation;
 mod truncation;
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use http::header::CONTENT_TYPE;
@@ -17,6 +19,7 @@ use tailwise_engines::client::{Prober, ReadError, Reply, retry_after};
 use tailwise_engines::{OutputLimit, Quirks, quirks};
 use tailwise_protocol::{
     Dialect, EngineError, ErrorCode, Seam, StreamEnd, StreamObserver, StreamOptions, WholeReply,
+    is_translatable,
 };
 use tailwise_scheduler::{Failure, Placement};
 use tokio::time::{Instant, timeout_at};
@@ -33,8 +36,10 @@ use crate::tenants::Caller;
 pub(super) use error::{AttemptError, NO_ROOM};
 use error::{Classifier, Tried};
 use output_limit::OutputCeiling;
+pub(super) use translation::can_continue;
 use truncation::TruncationCheck;
 
+#[derive(Clone, Copy)]
 pub(super) struct Attempt<'a> {
     pub fleet: &'a Arc<Fleet>,
     pub caller: &'a Caller,
@@ -42,6 +47,8 @@ pub(super) struct Attempt<'a> {
     pub backend: &'a Arc<Backend>,
     pub placement: &'a Placement,
     pub stall_check: StallCheck<'a>,
+    /// Says whether it was last sent as a chat completion, also if it is dropped before its answer.
+    pub is_translated: &'a AtomicBool,
 }
 
 impl Attempt<'_> {
@@ -63,7 +70,10 @@ impl Attempt<'_> {
     }
 
     pub async fn run(&self) -> Tried {
-        let answer = self.timed(pin!(self.exchange()), false).await?;
+        let answer = match is_translatable(self.call.endpoint) {
+            true => self.timed(Box::pin(self.exchange_in_either_api()), false).await?,
+            false => self.timed(pin!(self.exchange()), false).await?,
+        };
         let is_continued = match &answer {
             _ if self.call.seam.is_none() => true,
             // An engine that waits for the end of the model's reasoning takes the rest for that.
@@ -148,7 +158,7 @@ impl Attempt<'_> {
             return Err(self.errors().own(Failure::Declined, ErrorCode::InvalidRequest, cause, ""));
         }
         // The router was told which backends cannot, but this one may be newer than that.
-        if call.seam.is_some() && !quirks.takes_prefill.contains(&call.endpoint) {
+        if call.seam.is_some() && !can_continue(backend, self.stall_check.record.endpoint) {
             return Err(self.errors().cannot_continue());
         }
         let truncation = quirks.truncates.then(|| TruncationCheck::of(self)).flatten();

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{Method, Response};
 use serde_json::{Value, json};
+use tailwise_config::Translate;
 use tailwise_core::Outcome;
 use tailwise_engines::client::JSON;
 use tailwise_engines::{Blame, blame};
@@ -16,8 +17,7 @@ use tailwise_router::Report;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
-use super::{ReplyBody, answer, headers, refusal};
-use crate::fleet::Fleet;
+use super::{Proxy, ReplyBody, answer, headers, refusal};
 use crate::observe::Recording;
 use crate::request::{Call, Share};
 use crate::snapshot::Backend;
@@ -63,12 +63,12 @@ impl TokenCounter {
 
     pub async fn serve(
         &self,
-        fleet: &Fleet,
+        proxy: &Proxy,
         caller: &Caller,
-        share: Option<Arc<Share>>,
         call: &Call,
         mut recording: Box<Recording>,
     ) -> Response<ReplyBody> {
+        let (fleet, share) = (&proxy.fleet, proxy.parser.shares.of(caller));
         let (router, pool) = (&fleet.router, call.route.pool());
         let candidates = match router.admit_count(caller.id(), pool) {
             Ok(candidates) => candidates,
@@ -79,7 +79,10 @@ impl TokenCounter {
             }
         };
         let (snapshot, place) = (fleet.snapshot(), self.take_place(share));
-        for (id, model) in candidates.iter().take(MAX_BACKENDS_ASKED).filter(|_| place.is_some()) {
+        // A backend that never gets the request as it is would count another prompt.
+        let is_asked = |id| snapshot.backend(id).spec.translate != Translate::Always;
+        let candidates = candidates.iter().filter(|(id, _)| is_asked(*id));
+        for (id, model) in candidates.take(MAX_BACKENDS_ASKED).filter(|_| place.is_some()) {
             let backend = snapshot.backend(*id);
             let Ok(Some(mut response)) = timeout(TIME_LIMIT, ask(backend, model, call)).await
             else {
@@ -95,6 +98,13 @@ impl TokenCounter {
                 &EngineError::read(body),
             ) {
                 _ if status.is_success() && is_count => Outcome::Ok,
+                // The request itself may yet be served, as a chat.
+                Blame::Request
+                    if backend.spec.translate == Translate::Auto
+                        && proxy.parser.translate(caller, call, None).await.is_ok() =>
+                {
+                    continue;
+                }
                 Blame::Request => Outcome::ClientError,
                 Blame::NoEndpoint | Blame::Mismatch => {
                     router.report(*id, Report::CannotCount(pool));

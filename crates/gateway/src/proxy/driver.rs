@@ -6,6 +6,7 @@ mod stream;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use http::{HeaderValue, Response, StatusCode};
@@ -28,6 +29,7 @@ use super::measurements::{Delivered, Measurements, Span};
 use super::private_cache::{Mask, Masked};
 use super::retry::{Next, Retries};
 use super::stall::StallCheck;
+use super::stored_response::NOT_STORED;
 use super::{Proxy, headers, refusal};
 use crate::experiment::Enrolment;
 use crate::observe::{Recording, Routing};
@@ -51,6 +53,8 @@ pub(crate) struct Driver {
     progress: Progress,
     commit: Arc<Commit>,
     last_attempt: Option<Dispatch>,
+    /// That attempt was a chat completion, in place of what the client sent.
+    is_translated: AtomicBool,
     /// The reply that is being passed on.
     source: Option<Source>,
     /// When it next looks for a reason to break that reply off.
@@ -126,6 +130,7 @@ impl Driver {
             progress,
             commit: Arc::default(),
             last_attempt: None,
+            is_translated: AtomicBool::new(false),
             source: None,
             checks: None,
             mask: None,
@@ -354,6 +359,7 @@ impl Driver {
             backend,
             placement,
             stall_check: self.stall_check(),
+            is_translated: &self.is_translated,
         }
     }
 
@@ -470,8 +476,9 @@ impl Driver {
 
     fn remember_response(&self, id: Option<&str>) {
         let record = &self.recording.record;
-        if let Some((id, server)) = id.zip(record.server).filter(|_| !record.has_role(Role::Shadow))
-        {
+        let is_translated = self.is_translated.load(Ordering::Relaxed);
+        let server = if is_translated { Some(NOT_STORED) } else { record.server };
+        if let Some((id, server)) = id.zip(server).filter(|_| !record.has_role(Role::Shadow)) {
             let (tenant, conversation) = (self.caller.id(), record.conversation);
             self.proxy
                 .fleet
@@ -496,6 +503,7 @@ impl Drop for Driver {
         self.recording.close();
         // The connection is closed before the slot is freed, so that the engine has stopped.
         let ((served, _), record) = (self.write_measurements(), &mut self.recording.record);
+        record.translated = *self.is_translated.get_mut();
         if self.commit.is_early() {
             record.status = Some(StatusCode::OK.as_u16());
         }

@@ -11,7 +11,7 @@ use tailwise_config::Limits;
 use tailwise_core::{Endpoint, Moment};
 use tailwise_engines::client::Reply;
 use tailwise_engines::{Blame, blame, quirks};
-use tailwise_protocol::{ApiError, ErrorCode, StreamEnd, StreamObserver, Transcript};
+use tailwise_protocol::{ApiError, Encoder, ErrorCode, StreamEnd, StreamObserver, Transcript};
 use tailwise_router::Router;
 use tailwise_scheduler::{Failure, Health};
 use tokio::time::{Instant, Sleep, sleep};
@@ -28,13 +28,20 @@ const LINGER: Duration = Duration::from_millis(250);
 /// A longer pause between two polls is the client's doing.
 const SLOW_CLIENT: Duration = Duration::from_millis(100);
 
+pub(super) const NO_PREFILL: &str = "its request cannot be continued from a prefill";
+
 pub(super) struct Relay {
     pub observer: StreamObserver,
     /// `None` once there is nothing more to read.
     reply: Option<Reply>,
     /// The bytes that were held back until the first token.
     opening: Bytes,
+    /// The client's API.
     endpoint: Endpoint,
+    /// Set if the backend streams a chat in its place.
+    encoder: Option<Box<Encoder>>,
+    /// When a translated stream last had bytes for the client.
+    encoded_at: Moment,
     backend: Arc<Backend>,
     snapshot: Arc<Snapshot>,
     context: Option<u32>,
@@ -71,6 +78,8 @@ impl Relay {
             reply: Some(reply),
             opening,
             endpoint: call.endpoint,
+            encoder: None,
+            encoded_at: Moment::ORIGIN,
             backend: Arc::clone(backend),
             snapshot: attempt.caller.snapshot.clone(),
             context: attempt.placement.context.known(),
@@ -80,7 +89,7 @@ impl Relay {
             kept: held.another(),
             why_not_kept: match (call.route.resumes, call.is_resumable) {
                 (false, _) => "its model has resume = false",
-                (true, false) => "its request cannot be continued from a prefill",
+                (true, false) => NO_PREFILL,
                 (true, true) => "it has sent more than plain text",
             },
             held,
@@ -90,6 +99,17 @@ impl Relay {
         });
         relay.charge_transcript();
         relay
+    }
+
+    /// Gives the client this chat's stream in the API of `endpoint`. Call it before the first poll.
+    pub fn translate(&mut self, endpoint: Endpoint, mut encoder: Box<Encoder>) {
+        self.opening = encoder.follow(&mut self.observer, &self.opening);
+        (self.endpoint, self.encoder) = (endpoint, Some(encoder));
+        self.encoded_at = self.observer.last_event;
+    }
+
+    pub fn take_encoder(&mut self) -> Option<Box<Encoder>> {
+        self.encoder.take()
     }
 
     pub fn is_complete(&self) -> bool {
@@ -130,6 +150,7 @@ impl Relay {
                 }
                 Poll::Pending => return self.poll_silence(cx, router, now),
             };
+            let bytes = self.encode(bytes, now);
             self.charge_transcript();
             if !was_complete && self.is_complete() {
                 self.alarm.as_mut().reset(Instant::now() + LINGER);
@@ -139,6 +160,19 @@ impl Relay {
                 return Poll::Ready(Relayed::Bytes(bytes));
             }
         }
+    }
+
+    /// The encoder holds some tool calls back, so the client may hear nothing while chunks come.
+    fn encode(&mut self, events: Bytes, now: Moment) -> Bytes {
+        let Some(encoder) = &mut self.encoder else { return events };
+        let bytes = encoder.follow(&mut self.observer, &events);
+        let is_due = self.observer.end.is_none()
+            && now.since(self.encoded_at) >= self.snapshot.config.limits.keep_alive;
+        if bytes.is_empty() && !is_due {
+            return bytes;
+        }
+        self.encoded_at = now;
+        if bytes.is_empty() { keep_alive_for(self.endpoint, true) } else { bytes }
     }
 
     /// Closes the connection, unless it has gone back to the pool.
@@ -177,9 +211,10 @@ impl Relay {
         if let Some(end) = self.observer.end.take_if(|end| *end != StreamEnd::Complete) {
             return Some(self.ended_badly(&end));
         }
+        let encoded = self.encoder.as_ref().map_or(0, |encoder| encoder.held_bytes());
         let (code, cause) = if self.is_complete() {
             return None;
-        } else if !self.held.grow_reply_to(self.observer.held_bytes()) {
+        } else if !self.held.grow_reply_to(self.observer.held_bytes() + encoded) {
             (ErrorCode::Overloaded, NO_ROOM)
         } else if self.observer.events > self.max_events {
             (ErrorCode::BackendError, "sent far more events than its reply could have")
@@ -258,6 +293,9 @@ impl Relay {
                     ..breakage
                 };
             }
+            StreamEnd::Untranslatable(cause) => {
+                return self.break_off(Failure::BadOutput, code, cause);
+            }
             StreamEnd::EventTooLarge => {
                 return self.break_off(Failure::Fault, code, "sent an event over limits.max_reply");
             }
@@ -299,7 +337,10 @@ impl Relay {
         }
     }
 
-    fn response_id(&self) -> Option<&str> {
-        self.observer.response_id.as_deref()
+    pub fn response_id(&self) -> Option<&str> {
+        match &self.encoder {
+            Some(encoder) => (self.endpoint == Endpoint::Responses).then(|| encoder.id()),
+            None => self.observer.response_id.as_deref(),
+        }
     }
 }

@@ -8,6 +8,9 @@ use crate::fleet::Fleet;
 use crate::request::Call;
 use crate::tenants::Caller;
 
+/// Stands for the server of a response that the gateway wrote, from a chat. No URL hashes to it.
+pub(super) const NOT_STORED: u64 = 0;
+
 /// Confines the call to that backend, and returns the conversation that it goes on with.
 pub(super) async fn follow(
     fleet: &Fleet,
@@ -24,6 +27,11 @@ pub(super) async fn follow(
     let own_id = caller.own_id(id);
     let (stored_as, response) =
         fleet.router.find_response(caller.id(), &[id, &own_id]).await.ok_or_else(unknown)?;
+    if response.server == NOT_STORED {
+        let why = "previous_response_id names a response that was translated from a chat \
+            completion, which no backend keeps";
+        return Err(refuse(ErrorCode::InvalidRequest, why));
+    }
     let mut backends = caller.snapshot.backends();
     let backend =
         backends.find(|backend| backend.identity == response.server).ok_or_else(unknown)?;

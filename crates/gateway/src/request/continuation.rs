@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tailwise_prompt::Prompt;
-use tailwise_protocol::{RequestView, Seam, Transcript};
+use tailwise_protocol::{RequestView, Seam, Transcript, is_translatable};
 
 use super::{Call, Parser};
 use crate::tenants::Caller;
@@ -22,6 +22,18 @@ impl Parser {
         let (owner, call) = (caller.clone(), call.clone());
         let work = move || continued(&owner, call, &transcript, tokens);
         self.on_thread(caller, work).await.unwrap_or(Err(UNREADABLE))
+    }
+}
+
+impl Call {
+    /// Whether a continuation could be made, if its stream were broken off after `transcript`.
+    pub fn can_continue(&self, caller: &Caller, transcript: &Transcript) -> bool {
+        if is_translatable(self.endpoint) {
+            let chat = self.as_chat(caller, None);
+            return chat
+                .is_ok_and(|it| it.call.is_resumable && it.call.can_continue(caller, transcript));
+        }
+        self.rewrite.continued(&self.body, &self.route.parameters, transcript, 0).is_ok()
     }
 }
 

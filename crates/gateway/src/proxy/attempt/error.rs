@@ -95,12 +95,7 @@ impl<'a> Classifier<'a> {
             Blame::Backend => {
                 return Err(self.own(Failure::Erred, ErrorCode::BackendError, cause, said));
             }
-            Blame::Output => {
-                let mut error =
-                    self.own(Failure::BadOutput, ErrorCode::BackendError, cause, &error.message);
-                error.may_have_crashed = false;
-                return Err(error);
-            }
+            Blame::Output => return Err(self.bad_output(cause, &error.message)),
             Blame::NoEndpoint => {
                 // LM Studio's comes as a 200 with no status of its own, and so was taken for a 500.
                 if status == 500 {
@@ -168,6 +163,13 @@ impl<'a> Classifier<'a> {
     /// The reply may be sound, so the backend is not blamed.
     pub fn no_room(self) -> Box<AttemptError> {
         self.own(Failure::BadOutput, ErrorCode::Overloaded, NO_ROOM.into(), "")
+    }
+
+    /// The model wrote something that cannot be passed on, and may not do so again.
+    pub fn bad_output(self, cause: String, engine_said: &str) -> Box<AttemptError> {
+        let mut error = self.own(Failure::BadOutput, ErrorCode::BackendError, cause, engine_said);
+        error.may_have_crashed = false;
+        error
     }
 
     pub fn cannot_continue(self) -> Box<AttemptError> {

@@ -2,21 +2,25 @@
 //!
 //! The request keeps its lease, its record and its arm. Its call is replaced by one for the rest of
 //! the reply, which then takes the usual path through the router and the attempts. All that depends
-//! on the API is in `tailwise_protocol`'s `resume`.
+//! on the API is in `tailwise_protocol`'s `resume`. Messages and Responses have no prefill that
+//! engines agree on, so they go on as a chat, through an encoder.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tailwise_core::{FinishReason, Outcome};
-use tailwise_engines::{count_tokens, quirks};
-use tailwise_protocol::{ErrorCode, Seam, Transcript};
+use tailwise_core::{Endpoint, FinishReason, Outcome};
+use tailwise_engines::count_tokens;
+use tailwise_protocol::{Encoder, ErrorCode, Seam, Transcript, is_translatable};
 use tailwise_scheduler::{BackendId, Failure, Placement};
 
 use super::Driver;
 use crate::proxy::answer::{Answer, Breakage, Source};
+use crate::proxy::attempt::can_continue;
 use crate::proxy::body::{ReplyBody, keep_alive_for};
 use crate::proxy::measurements::Delivered;
 use crate::proxy::private_cache::Masked;
+use crate::proxy::relay::NO_PREFILL;
 use crate::proxy::stall::FROZEN;
 use crate::request::Call;
 
@@ -28,6 +32,17 @@ pub(in crate::proxy) struct Broken {
     transcript: Arc<Transcript>,
     /// The fewest tokens that its text can have.
     least_tokens: u32,
+    /// Set if the client's API is not that of the call.
+    encoder: Option<Box<Encoder>>,
+}
+
+/// Why a broken stream ends without another backend.
+enum Stop {
+    /// It has had its finish reason.
+    Finished,
+    /// It has no token left of its output limit.
+    AtLimit,
+    Failed(&'static str),
 }
 
 impl Driver {
@@ -63,14 +78,13 @@ impl Driver {
             Some(Source::Events(_)) if !breakage.may_resume => {
                 Err("the cause is not one that another backend would mend")
             }
-            Some(Source::Events(relay)) => {
-                relay.take_transcript().map(|text| (text.into(), relay.observer.least_tokens()))
-            }
+            Some(Source::Events(relay)) => (relay.take_transcript())
+                .map(|text| (text.into(), relay.observer.least_tokens(), relay.take_encoder())),
             _ => Err("it is not a stream of text"),
         };
         match transcript {
-            Ok((transcript, least_tokens)) => {
-                Ok(Box::new(Broken { breakage, transcript, least_tokens }))
+            Ok((transcript, least_tokens, encoder)) => {
+                Ok(Box::new(Broken { breakage, transcript, least_tokens, encoder }))
             }
             Err(why) => Err((breakage, why)),
         }
@@ -80,7 +94,7 @@ impl Driver {
     pub(in crate::proxy) fn resume(mut self: Box<Self>, broken: Box<Broken>) -> ReplyBody {
         let keep_alive = self.caller.snapshot.config.limits.keep_alive;
         let (now, filler) =
-            (self.proxy.fleet.router.clock().now(), keep_alive_for(self.call.endpoint, true));
+            (self.proxy.fleet.router.clock().now(), keep_alive_for(self.client_api(), true));
         // Until it is resumed, it has the record of a stream that ended here.
         self.recording.record.outcome = Outcome::Error;
         let span = self.write_measurements().1;
@@ -93,49 +107,66 @@ impl Driver {
         ReplyBody::awaited(Box::pin(self.finish_reply(broken)), first_filler, keep_alive, filler)
     }
 
-    async fn finish_reply(mut self: Box<Self>, broken: Box<Broken>) -> ReplyBody {
-        let Broken { breakage, transcript, least_tokens } = *broken;
-        if self.recording.record.finish_reason.is_some() {
-            return self.end_without_backend(&breakage, Seam::DONE);
-        }
-        self.retries.remember_body(&self.call);
-        let first = self.call.clone();
-        if let Err(why) = self.continue_from(&first, &transcript, least_tokens).await {
-            return self.end_in_error(breakage, why);
-        } else if self.call.is_at_limit() {
-            return self.end_at_limit(&breakage);
-        }
-
-        let broke_on = self.last_attempt.clone();
-        if let Some(last) = &broke_on {
-            self.retries.add_to_failover(&last.backend, last.began.elapsed());
-        }
-        let Some(placement) = self.place_the_rest(breakage.failure).await else {
-            return self.end_in_error(breakage, NOT_TAKEN);
+    async fn finish_reply(mut self: Box<Self>, mut broken: Box<Broken>) -> ReplyBody {
+        let broke_on = self.last_attempt.as_ref().map(|last| last.backend.clone());
+        let mut source = match self.ask_for_the_rest(&mut broken).await {
+            ControlFlow::Continue(source) => source,
+            ControlFlow::Break(stop) => return self.end_without_backend(*broken, stop),
         };
-        let counted = self.count_on(&placement, &transcript).await;
-        if let Some(tokens) = counted.filter(|tokens| *tokens != least_tokens) {
-            if let Err(why) = self.continue_from(&first, &transcript, tokens).await {
-                return self.end_in_error(breakage, why);
-            } else if self.call.is_at_limit() {
-                return self.end_at_limit(&breakage);
-            }
+        if let (Source::Events(relay), Some(encoder)) = (&mut source, broken.encoder) {
+            relay.translate(self.client_api(), encoder);
+            *self.is_translated.get_mut() = true;
         }
-        drop((first, transcript));
-        let source = match self.try_backends(Some(placement.into())).await.0 {
-            Answer::Streamed(response) => response.into_body(),
-            _ => return self.end_in_error(breakage, NOT_TAKEN),
-        };
         let record = &mut self.recording.record;
         record.resumes += 1;
         (record.dispatched_after, record.prediction, record.concurrency) = (None, None, None);
-        if let Some(backend) = broke_on.map(|last| last.backend) {
+        if let Some(backend) = broke_on {
             self.proxy.telemetry.metrics().stream_broke(&backend.name, "resumed");
             let (request, backend, to) = (&*record.id, &*backend.name, record.backend.as_deref());
-            tracing::warn!(request, backend, cause = breakage.cause, to, "stream resumed");
+            tracing::warn!(request, backend, cause = broken.breakage.cause, to, "stream resumed");
         }
         let mask = self.mask.clone();
         Masked::over(self.into_stream(source), mask)
+    }
+
+    async fn ask_for_the_rest(&mut self, broken: &mut Broken) -> ControlFlow<Stop, Source> {
+        if self.recording.record.finish_reason.is_some() {
+            return ControlFlow::Break(Stop::Finished);
+        }
+        self.retries.remember_body(&self.call);
+        let first = match is_translatable(self.call.endpoint) {
+            true => or_fail(self.as_chat(broken).await)?,
+            false => self.call.clone(),
+        };
+        let Broken { breakage, transcript, least_tokens, .. } = &*broken;
+        self.continue_from(&first, transcript, *least_tokens).await?;
+        if let Some(last) = &self.last_attempt {
+            self.retries.add_to_failover(&last.backend, last.began.elapsed());
+        }
+        let placement = or_fail(self.place_the_rest(breakage.failure).await.ok_or(NOT_TAKEN))?;
+        let counted = self.count_on(&placement, transcript).await;
+        if let Some(tokens) = counted.filter(|tokens| tokens != least_tokens) {
+            self.continue_from(&first, transcript, tokens).await?;
+        }
+        drop(first);
+        match self.try_backends(Some(placement.into())).await.0 {
+            Answer::Streamed(response) => ControlFlow::Continue(response.into_body()),
+            _ => ControlFlow::Break(Stop::Failed(NOT_TAKEN)),
+        }
+    }
+
+    /// The call as a chat. If the backend wrote the client's API itself, an encoder takes over.
+    async fn as_chat(&mut self, broken: &mut Broken) -> Result<Call, &'static str> {
+        let chat = self.proxy.parser.translate(&self.caller, &self.call, None).await;
+        let chat = chat.map_err(|_| "it could not be translated to a chat completion")?;
+        if !chat.call.is_resumable {
+            return Err(NO_PREFILL);
+        } else if broken.encoder.is_none() {
+            let encoder = chat.encoder.take_over(&broken.transcript, broken.least_tokens);
+            broken.encoder =
+                Some(encoder.ok_or("it did not break in the middle of its text")?.into());
+        }
+        Ok(chat.call)
     }
 
     /// Replaces the call by one for what follows `transcript`, the reply so far to `first`.
@@ -144,13 +175,16 @@ impl Driver {
         first: &Call,
         transcript: &Arc<Transcript>,
         tokens: u32,
-    ) -> Result<(), &'static str> {
-        let parser = &self.proxy.parser;
-        self.call = parser.continuation(&self.caller, first, transcript.clone(), tokens).await?;
+    ) -> ControlFlow<Stop> {
+        let rest = self.proxy.parser.continuation(&self.caller, first, transcript.clone(), tokens);
+        self.call = or_fail(rest.await)?;
         if let Some((seam, delivered)) = self.call.seam.as_ref().zip(self.delivered.as_mut()) {
             delivered.tokens = seam.tokens;
         }
-        Ok(())
+        match self.call.is_at_limit() {
+            true => ControlFlow::Break(Stop::AtLimit),
+            false => ControlFlow::Continue(()),
+        }
     }
 
     async fn place_the_rest(&mut self, failure: Failure) -> Option<Placement> {
@@ -177,15 +211,15 @@ impl Driver {
             .await
     }
 
-    fn end_at_limit(mut self: Box<Self>, breakage: &Breakage) -> ReplyBody {
-        self.recording.record.finish_reason = Some(FinishReason::Length);
-        let (call, seam) = (&self.call, self.call.seam.as_ref());
-        let ending = seam.map(|seam| seam.end_at_limit(call.endpoint, call.model_in_reply()));
-        self.end_without_backend(breakage, ending.unwrap_or(Seam::DONE))
-    }
-
-    /// All of its text had been sent.
-    fn end_without_backend(mut self: Box<Self>, breakage: &Breakage, ending: Bytes) -> ReplyBody {
+    fn end_without_backend(mut self: Box<Self>, broken: Broken, stop: Stop) -> ReplyBody {
+        let Broken { breakage, encoder, .. } = broken;
+        let ending = match self.last_events(stop, encoder) {
+            Ok(ending) => ending,
+            Err(why) => {
+                self.fail_stream(&breakage, why);
+                return ReplyBody::owned(breakage.event.unwrap_or_default(), self);
+            }
+        };
         let record = &self.recording.record;
         let (request, backend) = (&*record.id, record.backend.clone().unwrap_or_default());
         self.proxy.telemetry.metrics().stream_broke(&backend, "finished");
@@ -199,9 +233,26 @@ impl Driver {
         ReplyBody::owned(ending, self)
     }
 
-    fn end_in_error(mut self: Box<Self>, breakage: Breakage, why: &str) -> ReplyBody {
-        self.fail_stream(&breakage, why);
-        ReplyBody::owned(breakage.event.unwrap_or_default(), self)
+    /// What ends the stream in good order, if all of its text had been sent.
+    fn last_events(
+        &mut self,
+        stop: Stop,
+        encoder: Option<Box<Encoder>>,
+    ) -> Result<Bytes, &'static str> {
+        let call = &self.call;
+        let ending = match (stop, &call.seam) {
+            (Stop::Failed(why), _) => return Err(why),
+            (Stop::AtLimit, Some(seam)) => {
+                self.recording.record.finish_reason = Some(FinishReason::Length);
+                seam.end_at_limit(call.endpoint, call.model_in_reply())
+            }
+            _ if call.endpoint == Endpoint::Messages && encoder.is_none() => Seam::MESSAGE_STOP,
+            _ => Seam::DONE,
+        };
+        match encoder {
+            Some(mut encoder) => encoder.end_with(&ending),
+            None => Ok(ending),
+        }
     }
 
     fn can_resume_after(&self, failure: Failure) -> bool {
@@ -214,15 +265,21 @@ impl Driver {
                 needs_free_slot,
                 &self.cannot_continue(),
                 false,
-            ) && call.rewrite.continued(&call.body, &call.route.parameters, transcript, 0).is_ok()
+            ) && call.can_continue(&self.caller, transcript)
         })
     }
 
     fn cannot_continue(&self) -> Vec<BackendId> {
-        let (snapshot, endpoint) = (self.proxy.fleet.snapshot(), &self.call.endpoint);
-        let others = snapshot.backends();
-        let others =
-            others.filter(|other| !quirks(other.engine()).takes_prefill.contains(endpoint));
+        let snapshot = self.proxy.fleet.snapshot();
+        let others = snapshot.backends().filter(|other| !can_continue(other, self.client_api()));
         others.map(|other| other.id).collect()
     }
+
+    fn client_api(&self) -> Endpoint {
+        self.recording.record.endpoint
+    }
+}
+
+fn or_fail<T>(result: Result<T, &'static str>) -> ControlFlow<Stop, T> {
+    result.map_or_else(|why| ControlFlow::Break(Stop::Failed(why)), ControlFlow::Continue)
 }

@@ -20,7 +20,7 @@ impl Driver {
     pub(super) fn into_stream(mut self: Box<Self>, source: Source) -> ReplyBody {
         let is_events = matches!(source, Source::Events(_));
         if let Source::Events(relay) = &source {
-            self.remember_response(relay.observer.response_id.as_deref());
+            self.remember_response(relay.response_id());
             self.lease.first_token();
         }
         let mut checks = interval_at(Instant::now() + CHECK_PERIOD, CHECK_PERIOD);
@@ -95,10 +95,11 @@ impl Driver {
                 let error = refusal::shutting_down();
                 let breakage = source.break_off(Failure::Declined, error.code, &error.message);
                 let id = match source {
-                    Source::Events(relay) => relay.observer.response_id.as_deref(),
+                    Source::Events(relay) => relay.response_id(),
                     Source::Opaque(_) => None,
                 };
-                let event = breakage.event.map(|_| error.to_event(self.call.endpoint, id));
+                let endpoint = self.recording.record.endpoint;
+                let event = breakage.event.map(|_| error.to_event(endpoint, id));
                 return Poll::Ready(Breakage { event, may_resume: false, ..breakage });
             } else if let Some(breakage) = self.leave_if_due() {
                 return Poll::Ready(breakage);
