@@ -88,7 +88,7 @@ fn a_request_goes_past_the_engines_that_cannot_take_it() {
 fn a_route_that_no_engine_of_the_model_has_is_a_404() {
     let fleet = Emulated::of([(profile("tgi"), 50.0)]);
     let gateway = fleet.gateway("");
-    for request in [embedding(json!("Hi")), message("Hi"), response("Hi"), rerank("Hi")] {
+    for request in [embedding(json!("Hi")), rerank("Hi")] {
         gateway.call(&request).assert_error(404, "not_found");
     }
 }

@@ -70,5 +70,6 @@ mod support;
 mod tls;
 mod tokenizers;
 mod traces;
+mod translate;
 mod truncation;
 mod upgrade;

@@ -49,6 +49,13 @@ def write_config(
     return path
 
 
+def always_translating(folder: Path, engine: Engine) -> list[object]:
+    """The flags of a gateway that sends `engine` nothing but chat completions."""
+    path = write_config(folder, {engine: MODEL})
+    path.write_text(path.read_text().replace("\nurl = ", '\ntranslate = "always"\nurl = '))
+    return ["--config", path]
+
+
 class Gateway(Process):
     def __init__(
         self, folder: Path, *arguments: object, verb: str = "serve", binary: Path = BINARY
