@@ -523,7 +523,10 @@ fn a_broken_message_is_ended_if_it_has_all_its_text_and_fails_if_chat_cannot_go_
     ] {
         let (gateway, gate) = (Gateway::over(&mocks, ""), Gate::on(&mocks));
         let mut client = gateway.open(&request);
-        gate.next().replay(&sent);
+        let mut call = gate.next();
+        call.begin(&sent);
+        client.read_until(&sent);
+        call.hang_up();
         let events = events(&client.finish());
         let [.., before, last] = &events[..] else { panic!("{events:?}") };
         assert_eq!(last["type"], ending);

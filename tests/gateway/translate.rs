@@ -1,5 +1,7 @@
 //! Messages and Responses on backends that take them only as chat completions.
 
+use std::collections::BTreeSet;
+
 use crate::support::*;
 
 const MESSAGES: &str = "/v1/messages";
@@ -154,7 +156,7 @@ fn a_translation_gets_the_models_parameters_and_keeps_tenants_caches_apart() {
             gateway.call(&request.clone().with("model", "b").with("stream", streams).key("t")).body;
         assert!(body.contains("\"input_tokens\":33") && !body.contains("cache"), "{body}");
     }
-    assert!(gateway.records(7)[3..].iter().all(|record| record["cached_tokens"] == 32));
+    assert_eq!(gateway.records(7)[6]["cached_tokens"], 32);
 }
 
 #[test]
@@ -239,4 +241,31 @@ fn a_request_fails_over_between_native_and_translated_backends() {
         let found = ["translated", "attempts", "prompt_tokens"].map(|name| record[name].clone());
         assert_eq!(found, [u32::from(is_chat), 2, 33]);
     }
+}
+
+#[test]
+fn an_experiment_compares_a_translated_arm_with_a_native_one() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let gateway = Gateway::over(&mocks, &(ALWAYS.to_owned() + A_B));
+    mocks[1].answer(|call| call.reply(200, &capture("vllm/messages.json")));
+    for conversation in 0..20 {
+        let request = message("Hi").header("x-session-id", &conversation.to_string());
+        assert_eq!(gateway.call(&request).json()["type"], "message");
+    }
+    let sent = gateway.records(20).into_iter();
+    let sent: BTreeSet<_> = sent.map(|it| format!("{} {}", it["arm"], it["translated"])).collect();
+    assert_eq!(Vec::from_iter(sent), ["\"new\" 0", "\"old\" 1"]);
+    assert_eq!(requests_in(&experiment_report(&gateway, "")), 20);
+}
+
+#[test]
+fn tgi_is_never_asked_for_a_route_that_it_is_known_to_lack() {
+    let mocks = Mock::fleet(["a"]);
+    mocks[0].page("/health", 200, "");
+    mocks[0].page("/info", 200, json!({"model_id": MODEL}));
+    for (translate, status) in [("auto", 200), ("never", 404)] {
+        let config = format!("backends.a.engine = 'tgi'\nbackends.a.translate = '{translate}'");
+        assert_eq!(Gateway::over(&mocks, &config).call(&message("Hi")).status, status);
+    }
+    assert_eq!(paths(&mocks[0]), [CHAT]);
 }

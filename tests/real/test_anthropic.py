@@ -73,7 +73,7 @@ def test_a_second_llamacpp_finishes_the_same_message(pool, start_engine, start_g
     doomed, survivor = start_engine("llamacpp"), pool["llamacpp"]
     backends = [f"--backend={engine.url}" for engine in (doomed, survivor)]
     gateway = start_gateway(doomed, survivor, flags=[*backends, "--policy=round-robin"])
-    request = REQUEST | {"max_tokens": 32}
+    request = REQUEST | {"max_tokens": 32, "system": anthropic.omit}
     unbroken = messages(survivor).create(**request)
 
     for _ in range(2):

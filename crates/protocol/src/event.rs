@@ -12,6 +12,8 @@ pub(crate) use chat::OUTPUTS;
 
 #[derive(Default)]
 pub(crate) struct Event<'a> {
+    /// All of it.
+    pub object: Option<Json<'a>>,
     pub model: Option<Json<'a>>,
     /// A response's id, which a later request may give as `previous_response_id`.
     pub id: Option<Json<'a>>,
@@ -44,11 +46,12 @@ pub(crate) struct Event<'a> {
 impl<'a> Event<'a> {
     pub fn read(endpoint: Endpoint, bytes: &'a [u8]) -> Option<Self> {
         let object = Json::object(bytes)?;
-        Some(match endpoint {
+        let event = match endpoint {
             Endpoint::Messages => messages::read(object),
             Endpoint::Responses => responses::read(object),
             _ => chat::read(object),
-        })
+        };
+        Some(Self { object: Some(object), ..event })
     }
 
     /// Its text, if the event tells nothing else.

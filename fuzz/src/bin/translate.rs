@@ -4,7 +4,6 @@
 #![no_main]
 
 use bytes::Bytes;
-use serde_json::Value;
 use tailwise_core::{Endpoint, Moment, Parameters};
 use tailwise_fuzz::{Input, Parsed, parse};
 use tailwise_protocol::{
@@ -85,7 +84,7 @@ fn check_events(events: &[u8], is_complete: bool) {
         let kind = event["type"].as_str().unwrap();
         let opens = matches!(kind, "content_block_start" | "response.output_item.added");
         match event.get("index").or(event.get("output_index")) {
-            Some(index) => assert!(*index == Value::from(blocks) && is_open != opens),
+            Some(index) => assert!(*index == blocks && is_open != opens),
             None => assert!(!is_open),
         }
         is_open |= opens;

@@ -17,14 +17,14 @@ pub(crate) struct Place {
 impl Place {
     /// Returns the text that the event adds, still escaped. `None` if it has any other output.
     pub fn advance<'a>(&mut self, event: Json<'a>) -> Option<&'a str> {
-        let [mut kind, mut number, mut inner] = [Json::NULL; 3];
+        let (mut kind, mut inner, mut number) = (Json::NULL, Json::NULL, None);
         event.each_member(|key, value| match key {
             "type" => kind = value,
-            "sequence_number" => number = value,
+            "sequence_number" => number = Some(value),
             "delta" | "content_block" | "part" | "item" | "response" => inner = value,
             _ => {}
         });
-        if let Some(number) = number.count() {
+        if let Some(number) = number.and_then(Json::count) {
             self.next_sequence_number = u64::from(number) + 1;
         }
         let text = |key| inner.get(key).and_then(Json::inside_string);

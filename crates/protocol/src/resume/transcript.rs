@@ -52,7 +52,7 @@ impl Transcript {
     /// False if the event has output that a prefill cannot stand for.
     pub(crate) fn add(&mut self, event: &Event<'_>, data: &[u8]) -> bool {
         if let Some(place) = &mut self.place {
-            let text = Json::object(data).and_then(|json| place.advance(json));
+            let text = event.object.and_then(|json| place.advance(json));
             return text.map(|escaped| self.push(escaped.as_bytes())).is_some();
         } else if event.has_more_than_text || event.last_choice > 0 || event.further_outputs > 0 {
             return false;
