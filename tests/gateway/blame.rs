@@ -131,7 +131,8 @@ fn an_overflow_is_not_hidden_by_a_longer_backend_that_lacks_something_else() {
         let gateway = in_turn(&mocks, "backends.a.context = 4096\nbackends.b.context = 8192");
         mocks[1].answer(move |call| call.reply(status, refusal));
         for count in [10, 10, 5000] {
-            let reply = gateway.call(&with_tools(message(&words(0, count))));
+            let reply =
+                gateway.call(&message(&words(0, count)).with("tools", json!([{"name": "f"}])));
             reply.assert_error(400, "context_length_exceeded");
         }
     }

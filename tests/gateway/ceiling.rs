@@ -14,7 +14,7 @@ fn limits_sent(mock: &Mock, name: &str) -> Vec<Value> {
 fn vllm_gets_no_limit_over_its_context_and_llamacpp_gets_what_was_sent() {
     for (face, expected) in [(Face::Vllm, 2048), (Face::LlamaCpp, 32_000)] {
         let mocks = [Mock::new("a", face)];
-        let gateway = Gateway::over(&mocks, "");
+        let gateway = Gateway::over(&mocks, "backends.a.translate = 'never'");
         mocks[0].answer(|call| call.reply(400, "{}"));
         for (request, name) in [
             (chat("Hi"), "max_tokens"),

@@ -22,9 +22,9 @@ fn burst(gateway: &Gateway, gate: &Gate, requests: Vec<Request>) -> [usize; 3] {
     let calls: Vec<_> = clients.iter().map(|_| gate.next()).collect();
     assert_eq!(gateway.metric("backend_in_flight"), calls.len() as f64);
     let spread = shares(calls.iter().map(|call| call.backend));
-    // A refusal teaches no speed, so the backends stay alike.
-    calls.into_iter().for_each(|call| call.reply(400, "{}"));
-    clients.iter_mut().for_each(|client| assert_eq!(client.finish().status, 400));
+    // A refusal teaches no speed, so the backends stay alike. This one is not tried again as a chat.
+    calls.into_iter().for_each(|call| call.reply(413, "{}"));
+    clients.iter_mut().for_each(|client| assert_eq!(client.finish().status, 413));
     gateway.wait_for_metric("backend_in_flight", 0);
     spread
 }
