@@ -79,6 +79,7 @@ mod timeline;
 mod tls;
 mod tokenizers;
 mod traces;
+mod translate;
 mod truncation;
 mod upgrade;
 mod verify;
