@@ -38,7 +38,7 @@ pub use control::{
     Reloader, StartError, Wanted, check, resolve, status,
 };
 pub use experiment::{Experiments, RolloutChange};
-pub use observe::{Event, Explanation, Requests, SloNow, log, spoken};
 pub use fleet::served_models::served_names;
+pub use observe::{Event, Explanation, Requests, SloNow, log, spoken};
 pub use server::{Connection, ListenError, RequestIdLayer, bind};
 pub use tenants::Key;

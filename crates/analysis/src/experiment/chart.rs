@@ -34,7 +34,7 @@ impl ExperimentReport {
             let Latency { p50, p95, p99, .. } = latency(arm);
             let dot = |((x, name), ms): ((u8, &str), Option<f64>)| {
                 let tooltip = format!("{}: {name} {} ms", arm.arm.name, figure(ms));
-                Some(Dot { x: x.into(), y: ms?, is_hollow: false, tooltip })
+                Some(Dot { error_bar: None, x: x.into(), y: ms?, is_hollow: false, tooltip })
             };
             (0..).zip(PERCENTILES).zip([p50, p95, p99]).filter_map(dot).collect::<Vec<_>>()
         };
