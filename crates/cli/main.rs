@@ -6,12 +6,15 @@ mod check;
 mod demo;
 mod emulate;
 mod experiment;
+mod explain;
 mod export;
 mod key;
 mod plan;
 mod report;
 mod select;
 mod serve;
+mod tenant;
+mod verify;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -35,6 +38,8 @@ enum Command {
     Check(check::Args),
     /// Change a running gateway: drain, add or remove a backend, stop an arm, reload, upgrade
     Admin(admin::Args),
+    /// Say why a request was slow, and where its time went
+    Explain(explain::Args),
     /// Print throughput, latency and SLO attainment from the journal
     Report(report::Args),
     /// Print the journal's records, or a trace of them with no text
@@ -44,9 +49,13 @@ enum Command {
     Experiment(experiment::Command),
     /// Measure OpenAI endpoints: sweeps, rates, an SLO search or a trace
     Bench(Box<bench::Args>),
+    /// Tell whether servers give the same answers, and why not
+    Verify(Box<verify::Args>),
     /// Size a fleet, forecast it under other traffic, or split a GPU's memory
     Plan(Box<plan::Args>),
-    /// Make tenants' keys
+    /// Make, change, list or remove the tenants of a running gateway
+    Tenant(tenant::Args),
+    /// Make, list or revoke tenants' keys
     #[command(subcommand)]
     Key(key::Command),
     /// Run emulated engines
@@ -74,23 +83,27 @@ fn exit_with_usage(mut error: clap::Error) -> ! {
 fn main() -> ExitCode {
     let command = Command::try_parse().unwrap_or_else(|error| exit_with_usage(error));
     let log = tailwise_gateway::log::install();
+    let mut status = ExitCode::SUCCESS;
     let result = match command {
         Command::Demo(args) => demo::run(args),
         Command::Serve(args) => serve::run(*args),
-        Command::Check(args) => check::run(args),
+        Command::Check(args) => check::run(args).map(|code| status = code),
         Command::Admin(args) => admin::run(args),
+        Command::Explain(args) => explain::run(args),
         Command::Report(args) => report::run(args),
         Command::Export(args) => export::run(args),
         Command::Experiment(command) => experiment::run(command),
         Command::Bench(args) => bench::run(*args),
         Command::Plan(args) => plan::run(*args),
+        Command::Tenant(args) => tenant::run(args),
+        Command::Verify(args) => verify::run(*args),
         Command::Key(command) => key::run(command),
         Command::Emulate(args) => emulate::run(args),
         Command::Completions { shell } => print_completions(shell),
     };
     drop(log);
     match result {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => status,
         Err(error) => {
             let _ = writeln!(std::io::stderr(), "error: {error:#}");
             ExitCode::FAILURE

@@ -65,6 +65,20 @@ groups:
         annotations:
           summary: "{{ $labels.backend }} is much slower than usual for {{ $labels.model }}."
           description: Look for a throttled or shared GPU, or a model that has spilled to RAM.
+      - alert: TailwiseBackendOffGpu
+        expr: max by (namespace, job, backend) (tailwise_backend_finding{kind=~"spilled_to_ram|no_gpu"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} holds some or all of a model in RAM."
+          description: Run `tailwise check` to see what to change.
+      - alert: TailwiseBackendUnlikePeers
+        expr: max by (namespace, job, model, backend, sign) (tailwise_backend_unlike_peers) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} answers unlike its peers for {{ $labels.model }} ({{ $labels.sign }})."
+          description: Run `tailwise report --since 1h` for the evidence, and `tailwise verify` for the cause.
       # A drained backend is down on purpose.
       - alert: TailwiseBackendHanging
         expr: sum by (namespace, job, backend) (increase(tailwise_overdue_attempts_total[5m])) > 0
@@ -86,6 +100,15 @@ groups:
         annotations:
           summary: Every backend is down, ejected or drained.
           description: GET /api/backends on the admin listener gives their states.
+
+  - name: tailwise-tenants
+    rules:
+      - alert: TailwiseBudgetNearlySpent
+        expr: max by (namespace, job, tenant, kind) (tailwise_tenant_budget_used_ratio) >= 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }} has spent {{ $value | humanizePercentage }} of its budget of {{ $labels.kind }}."
+          description: At 100% its requests get 429 until the period ends, or the budget is raised.
 
   - name: tailwise-gateway
     rules:

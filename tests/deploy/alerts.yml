@@ -94,6 +94,37 @@ tests:
               summary: big is much slower than usual for m.
               description: Look for a throttled or shared GPU, or a model that has spilled to RAM.
 
+  - name: one backend stays spilled, one recovers, and one has a fault that does not change
+    interval: 1m
+    input_series:
+      - {series: 'tailwise_backend_finding{backend="desk", kind="spilled_to_ram"}', values: 1x15}
+      - {series: 'tailwise_backend_finding{backend="mended", kind="no_gpu"}', values: 1x5 0x9}
+      - {series: 'tailwise_backend_finding{backend="small", kind="one_at_a_time"}', values: 1x15}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: TailwiseBackendOffGpu}
+      - eval_time: 15m
+        alertname: TailwiseBackendOffGpu
+        exp_alerts:
+          - exp_labels: {severity: warning, backend: desk}
+            exp_annotations:
+              summary: desk holds some or all of a model in RAM.
+              description: Run `tailwise check` to see what to change.
+
+  - name: one backend keeps giving empty replies and another stops
+    interval: 1m
+    input_series:
+      - {series: 'tailwise_backend_unlike_peers{model="m", backend="big", sign="empty"}', values: 1x10}
+      - {series: 'tailwise_backend_unlike_peers{model="m", backend="desk", sign="empty"}', values: 1x2 0x7}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: TailwiseBackendUnlikePeers}
+      - eval_time: 10m
+        alertname: TailwiseBackendUnlikePeers
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, backend: big, sign: empty}
+            exp_annotations:
+              summary: big answers unlike its peers for m (empty).
+              description: Run `tailwise report --since 1h` for the evidence, and `tailwise verify` for the cause.
+
   - name: one backend dies, one is drained and stopped, and then the last is drained
     interval: 1m
     input_series:
@@ -171,6 +202,22 @@ tests:
       - {eval_time: 30m, alertname: TailwiseConfigInvalid}
       - {eval_time: 30m, alertname: TailwiseJournalDropping}
       - {eval_time: 30m, alertname: TailwiseRedisUnreachable}
+
+  - name: a tenant spends its budget through two replicas, and the period ends
+    interval: 1m
+    input_series:
+      - {series: 'tailwise_tenant_budget_used_ratio{tenant="t", kind="cost", instance="a"}', values: 0.79 0.8 0}
+      - {series: 'tailwise_tenant_budget_used_ratio{tenant="t", kind="cost", instance="b"}', values: 0.79 0.8 0}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: TailwiseBudgetNearlySpent}
+      - eval_time: 1m
+        alertname: TailwiseBudgetNearlySpent
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: t, kind: cost}
+            exp_annotations:
+              summary: t has spent 80% of its budget of cost.
+              description: At 100% its requests get 429 until the period ends, or the budget is raised.
+      - {eval_time: 2m, alertname: TailwiseBudgetNearlySpent}
 
   - name: one backend hangs for a while and another never does
     interval: 1m

@@ -140,7 +140,7 @@ fn merged(schema: &Value, description: &Value) -> Value {
 
 /// Checks types, and that an object has exactly the members that its schema lists.
 #[track_caller]
-fn assert_fits(value: &Value, schema: &Value, description: &Value) {
+pub fn assert_fits(value: &Value, schema: &Value, description: &Value) {
     let schema = &merged(schema, description);
     if let Some(choices) = schema["oneOf"].as_array() {
         let choice = choices.iter().find(|choice| (choice["type"] == "null") == value.is_null());
@@ -191,11 +191,21 @@ fn every_described_operation_succeeds_as_described_only_with_the_token_and_no_ot
     let mut operations = 0;
     for (path, methods) in description["paths"].as_object().unwrap() {
         for method in ["get", "put", "post", "patch", "delete"] {
-            let name = if method == "put" || method == "delete" { "added" } else { "x" };
+            // They need a tenant that is not the file's; tenants.rs calls them.
+            if path.starts_with("/api/tenants/") && method != "get" && methods.get(method).is_some()
+            {
+                let request = Request::new(&method.to_uppercase(), &path.replace(['{', '}'], ""));
+                gateway.call_admin(&request).assert_error(401, "invalid_api_key");
+                continue;
+            }
+            let is_added = ["put", "delete"].contains(&method) && path.contains("backends");
+            let name = if is_added { "added" } else { "x" };
             let path = path.replace("{name}", name).replace("{id}", name).replace("{arm}", "new");
             let mut request = Request::new(&method.to_uppercase(), &path);
             if method == "put" {
                 request.body = json!({"url": mocks[1].url()}).to_string();
+            } else if path.ends_with("/ramp") {
+                request.body = json!({"share": 0.5}).to_string();
             }
             let refused = gateway.call_admin(&request);
             refused.assert_error(401, "invalid_api_key");
@@ -222,7 +232,7 @@ fn every_described_operation_succeeds_as_described_only_with_the_token_and_no_ot
             operations += 1;
         }
     }
-    assert_eq!(operations, 19);
+    assert_eq!(operations, 28);
     let tenant = gateway.call_admin(&Request::get("/api/tenants/x").key("token")).json();
     assert_eq!(json!([tenant["requests"]["ok"], tenant["max_concurrency"]]), json!([31, 4]));
 }

@@ -11,7 +11,7 @@ const CONFIG: &str = "tailwise.toml";
 
 /// Every shell block that this file does not run, as its page and what it needs, with a count.
 /// `tests/real/test_manual.py` runs those that need `engines`.
-const NOT_RUN: [(&str, &str, usize); 10] = [
+const NOT_RUN: [(&str, &str, usize); 11] = [
     ("how-to/capacity.md", "hub", 1),
     ("how-to/deploy.md", "cargo", 2),
     ("how-to/deploy.md", "wheel", 1),
@@ -19,6 +19,7 @@ const NOT_RUN: [(&str, &str, usize); 10] = [
     ("how-to/deploy.md", "kubernetes", 1),
     ("how-to/deploy.md", "openssl", 1),
     ("how-to/deploy.md", "systemd", 1),
+    ("how-to/verify.md", "models", 1),
     ("start/clients.md", "client", 3),
     ("start/quickstart.md", "download", 2),
     ("start/quickstart.md", "engines", 10),
@@ -337,9 +338,11 @@ fn the_commands_that_are_not_run_are_listed() {
 }
 
 /// The pages that a test below follows.
-const FOLLOWED: [&str; 6] = [
+const FOLLOWED: [&str; 8] = [
+    "how-to/budgets.md",
     "how-to/capacity.md",
     "how-to/chargeback.md",
+    "how-to/compare.md",
     "how-to/experiments.md",
     "how-to/fleet.md",
     "how-to/operate.md",
@@ -387,6 +390,9 @@ impl Reader {
         replacements.extend([
             ("http://127.0.0.1:8099", format!("http://{}", gateway.api)),
             ("tailwise admin ", format!("tailwise admin --url http://{} ", gateway.admin)),
+            ("tailwise tenant ", format!("tailwise tenant --url http://{} ", gateway.admin)),
+            ("key create ", format!("key create --url http://{} ", gateway.admin)),
+            ("key list ", format!("key list --url http://{} ", gateway.admin)),
             // The same benchmarks, with less load.
             ("tailwise bench --url", "tailwise bench --requests 20 --url".into()),
             ("--concurrency", "--input 64 --output 8 --concurrency".into()),
@@ -429,6 +435,12 @@ fn the_how_to_for_tenants_caps_one() {
 }
 
 #[test]
+fn the_how_to_for_budgets_spends_of_one() {
+    let Reader { gateway, .. } = &Reader::follow("how-to/budgets.md");
+    assert!(gateway.metric("tenant_budget_used_ratio tenant=support kind=cost") > 0.0);
+}
+
+#[test]
 fn the_how_to_for_chargeback_gives_a_backend_its_cost() {
     let Reader { gateway, .. } = &Reader::follow("how-to/chargeback.md");
     assert_has(&gateway.admin_json("/api/backends").to_string(), r#""cost_per_hour":0.89"#);
@@ -443,9 +455,17 @@ fn the_how_to_for_experiments_reaches_both_arms() {
 }
 
 #[test]
-fn the_how_to_for_capacity_leaves_a_comparison() {
+fn the_how_to_for_capacity_replays_a_trace() {
     let Reader { gateway, .. } = &Reader::follow("how-to/capacity.md");
-    assert_has(&fs::read_to_string(gateway.sandbox.path("engines.html")).unwrap(), "llamacpp");
+    assert_has(&fs::read_to_string(gateway.sandbox.path("trace.jsonl")).unwrap(), "input_length");
+}
+
+#[test]
+fn the_how_to_for_comparing_leaves_a_page() {
+    let Reader { gateway, .. } = &Reader::follow("how-to/compare.md");
+    let page = fs::read_to_string(gateway.sandbox.path("engines.html")).unwrap();
+    assert_has(&page, "Throughput compared");
+    assert!(gateway.sandbox.path("charts/frontier.svg").exists());
 }
 
 #[test]

@@ -102,6 +102,7 @@ struct Builder<'a> {
     summaries: BTreeMap<Arc<str>, Tally>,
     backends: Option<Backends>,
     misses: Misses,
+    peers: findings::Peers,
 }
 
 impl<'a> Builder<'a> {
@@ -116,6 +117,7 @@ impl<'a> Builder<'a> {
             summaries: BTreeMap::new(),
             backends: selection.has_every_tenant().then(Backends::default),
             misses: Misses::default(),
+            peers: Default::default(),
         }
     }
 
@@ -145,6 +147,7 @@ impl<'a> Builder<'a> {
             }
             if is_for_curves {
                 self.misses.add(&part);
+                self.peers.add(part.record());
                 self.backends.as_mut().map_or(Ok(()), |backends| backends.add(part))?;
             }
         }
@@ -201,6 +204,7 @@ impl<'a> Builder<'a> {
 
         let mut causes = self.misses.findings();
         causes.extend(of_backends);
+        causes.extend(self.peers.findings());
         let had_queue = causes.iter().any(|finding| finding.kind == "misses_gateway_queue");
         causes.extend(findings::of_curves(&curves, &crossings, had_queue));
         if let Some(newest) = read.curves_of_newest {

@@ -49,6 +49,8 @@ pub(crate) struct Admin {
     pub listen: Option<SocketAddr>,
     #[serde(deserialize_with = "secret")]
     pub token: Option<String>,
+    #[serde(deserialize_with = "secret")]
+    pub read_token: Option<String>,
     pub tls: Option<tls::Listener>,
 }
 
@@ -67,6 +69,8 @@ pub(crate) struct Backend {
     pub tls: Option<tls::Backend>,
     #[serde(default, deserialize_with = "spelt")]
     pub engine: Option<EngineKind>,
+    #[serde(default, deserialize_with = "spelt")]
+    pub translate: Option<crate::Translate>,
     #[serde(default, deserialize_with = "count::<1, _, _>")]
     pub slots: Option<u32>,
     #[serde(default, deserialize_with = "count::<1, _, _>")]
@@ -92,6 +96,7 @@ pub(crate) struct Model {
     pub tokenizer: Option<String>,
     pub fallback: Option<String>,
     pub resume: Option<bool>,
+    pub price: Option<crate::Price>,
     pub aliases: Vec<String>,
     pub defaults: toml::Table,
     pub caps: toml::Table,

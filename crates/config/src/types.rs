@@ -22,7 +22,11 @@ pub struct Config {
     pub auth: Auth,
     pub(crate) auth_is_stated: bool,
     pub tenants: Vec<Arc<Tenant>>,
+    /// `--slo`, for the tenants that are made at run time.
+    pub(crate) slo_flag: crate::SloPatch,
     pub experiments: Vec<Arc<Experiment>>,
+    /// Models, each with a backend entry that lost an experiment and no longer serves it.
+    pub left_out: Vec<(String, String)>,
     pub log: Log,
     pub admin: Admin,
     pub allowed: Allowed,
@@ -44,6 +48,7 @@ pub struct Config {
 pub struct Admin {
     pub listen: SocketAddr,
     pub token: Option<Secret>,
+    pub read_token: Option<Secret>,
     pub tls: Option<Arc<ServerConfig>>,
 }
 
@@ -79,6 +84,7 @@ pub struct Backend {
     /// For an `https` URL.
     pub tls: Option<Arc<ClientConfig>>,
     pub engine: Option<EngineKind>,
+    pub translate: crate::Translate,
     pub slots: Option<u32>,
     pub context: Option<u32>,
     pub kv_tokens: Option<u32>,
@@ -104,6 +110,7 @@ pub struct Model {
     pub fallback: Option<String>,
     /// Whether a stream that breaks is finished on another backend.
     pub resume: bool,
+    pub price: Option<crate::Price>,
     pub aliases: Vec<Alias>,
     pub parameters: Parameters,
     pub routing: Routing,

@@ -31,12 +31,19 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
     let admin = Admin {
         listen: flags.admin_listen.or(file.admin.listen).unwrap_or(loopback(ADMIN_PORT)),
         token: secret(file.admin.token, files, &["admin", "token"])?,
+        read_token: secret(file.admin.read_token, files, &["admin", "read_token"])?,
         tls: listener_tls(file.admin.tls, files, &["admin", "tls"])?,
     };
     if !admin.listen.ip().is_loopback() && admin.token.is_none() {
         let fix =
             format!("{} is not loopback; set token under [admin] in a config file", admin.listen);
         return Err(Problem::new(&["admin", "listen"], fix));
+    }
+    if let Some(read_token) = &admin.read_token
+        && admin.token.as_ref().is_none_or(|token| token.expose() == read_token.expose())
+    {
+        let fix = "set token under [admin] too, to another secret; without it reading needs none";
+        return Err(Problem::new(&["admin", "read_token"], fix));
     }
     if admin.listen == listen && listen.port() != 0 {
         let fix = format!("the API and the admin listener are both on {listen}; change one port");
@@ -72,7 +79,9 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
         auth,
         auth_is_stated: stated_auth.is_some(),
         tenants: Vec::new(),
+        slo_flag: flags.slo,
         experiments: Vec::new(),
+        left_out: Vec::new(),
         log: Log { format: flags.log_format.unwrap_or(file.log.format), ..file.log },
         admin,
         allowed: allowed(file.allowed_hosts, file.allowed_origins)?,
@@ -101,18 +110,14 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
 
 fn auth(stated: Option<Auth>, has_tenants: bool, listen: SocketAddr) -> Result<Auth, Problem> {
     match stated {
-        Some(Auth::Keys) if !has_tenants => {
-            let fix =
-                "nobody has a key; add a [tenants.NAME] table, as `tailwise key new` prints it";
-            Err(Problem::new(&["auth"], fix))
-        }
         Some(auth) => Ok(auth),
         None if has_tenants => Ok(Auth::Keys),
         None if listen.ip().is_loopback() => Ok(Auth::None),
         None => {
             let fix = format!(
-                "anyone who reaches {listen} could use the backends; add [tenants] with keys or, \
-                 if that is intended, set auth = \"none\" or pass --auth none"
+                "anyone who reaches {listen} could use the backends; add [tenants] with keys, set \
+                 auth = \"keys\" to make keys at run time or, if that is intended, \
+                 set auth = \"none\" or pass --auth none"
             );
             Err(Problem::new(&["listen"], fix))
         }
@@ -226,6 +231,7 @@ pub(crate) fn backend(
         forward_headers,
         tls,
         engine,
+        translate: written.translate.unwrap_or_default(),
         slots,
         context,
         kv_tokens,

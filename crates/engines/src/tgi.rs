@@ -9,13 +9,8 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     health_path: Some("/health"),
     text_prompts_only: true,
     takes_one_limit: true,
-    lacks: &[
-        Endpoint::Embeddings,
-        Endpoint::Rerank,
-        Endpoint::Responses,
-        Endpoint::Messages,
-        Endpoint::CountTokens,
-    ],
+    lacks: &[Endpoint::Embeddings, Endpoint::Rerank, Endpoint::CountTokens],
+    is_chat_only: true,
     blame,
     ..generic::QUIRKS
 };
@@ -57,6 +52,7 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
         waiting: metrics.total("tgi_queue_size").unwrap_or(0),
         kv_usage: tokens.filter(|(_, all)| *all > 0.0).map(|(used, all)| (used / all).min(1.0)),
         preemptions: None,
+        finished: None,
     })
 }
 

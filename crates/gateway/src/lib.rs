@@ -35,8 +35,10 @@ mod control;
 
 pub use control::{
     BackendFindings, ConfigFile, Findings, Gateway, Listeners, ModelFindings, Origin, Predecessor,
-    Reloader, StartError, check, resolve, status,
+    Reloader, StartError, Wanted, check, resolve, status,
 };
-pub use experiment::Experiments;
-pub use observe::{Explanation, log};
+pub use experiment::{Experiments, RolloutChange};
+pub use fleet::served_models::served_names;
+pub use observe::{Event, Explanation, Requests, SloNow, log, spoken};
 pub use server::{Connection, ListenError, RequestIdLayer, bind};
+pub use tenants::Key;

@@ -19,6 +19,7 @@ mod retry;
 mod shadow;
 mod stall;
 mod stored_response;
+mod translations;
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -33,7 +34,7 @@ use crate::fleet::Fleet;
 use crate::observe::{Recording, Telemetry, Trace};
 use crate::request::{Call, ParseError, Parser, RequestId};
 use crate::snapshot::Snapshot;
-use crate::tenants::Caller;
+use crate::tenants::{Caller, Registry};
 pub(crate) use body::ReplyBody;
 use count_tokens::TokenCounter;
 use driver::Driver;
@@ -41,17 +42,20 @@ use prefill_rates::PrefillRates;
 use private_cache::SharedCaches;
 use quarantine::Quarantine;
 use shadow::Shadows;
+use translations::Translations;
 
 pub(crate) struct Proxy {
     pub fleet: Arc<Fleet>,
     pub telemetry: Arc<Telemetry>,
     pub experiments: Arc<Experiments>,
+    pub registry: Arc<Registry>,
     pub parser: Parser,
     pub shadows: Shadows,
     counter: TokenCounter,
     quarantine: Quarantine,
     shared_caches: SharedCaches,
     prefill_rates: PrefillRates,
+    translations: Translations,
 }
 
 impl Proxy {
@@ -71,9 +75,7 @@ impl Proxy {
                 Err(error) => return answer::not_understood(error, recording),
             };
             if endpoint == Endpoint::CountTokens {
-                let share = self.parser.shares.of(&caller);
-                return Box::pin(self.counter.serve(&self.fleet, &caller, share, &call, recording))
-                    .await;
+                return Box::pin(self.counter.serve(&self, &caller, &call, recording)).await;
             }
             // 2. Assign its arm, if its model has an experiment.
             let enrolment = Enrolment::assign(&self.experiments, &call, &mut recording.record);
@@ -89,6 +91,7 @@ impl Proxy {
         fleet: Arc<Fleet>,
         telemetry: Arc<Telemetry>,
         experiments: Arc<Experiments>,
+        registry: Arc<Registry>,
         parsing_threads: usize,
     ) -> Self {
         Self {
@@ -96,11 +99,13 @@ impl Proxy {
             fleet,
             telemetry,
             experiments,
+            registry,
             shadows: Shadows::default(),
             counter: TokenCounter::default(),
             quarantine: Quarantine::default(),
             shared_caches: SharedCaches::default(),
             prefill_rates: PrefillRates::default(),
+            translations: Translations::default(),
         }
     }
 
@@ -140,6 +145,7 @@ impl Proxy {
         let (id, slo) = (RequestId::of(headers).text(), caller.slo(config.routing.slo, endpoint));
         let mut record = Record::new(id, SystemTime::now(), endpoint, slo);
         record.tenant = caller.tenant.as_ref().map(|tenant| tenant.spec.name.clone());
+        record.key.clone_from(&caller.key);
         let mut recording =
             Recording::begin(self.telemetry.clone(), self.fleet.router.clock(), record);
         recording.trace = config.tracing.as_ref().map(|settings| Trace::of(headers, settings));
@@ -171,6 +177,12 @@ impl Proxy {
         call.is_resumable &= call.only.is_none();
         let continued = stored_response::follow(&self.fleet, caller, &mut call).await?;
         call.describe(caller, continued, record);
+        // Counting tokens costs nothing.
+        if let Some(tenant) =
+            caller.tenant.as_ref().filter(|_| call.endpoint != Endpoint::CountTokens)
+        {
+            self.registry.check_budget(tenant, &call.route.name, call.route.price.is_some())?;
+        }
         if let Some(trace) = &recording.trace {
             trace.pass_on(&mut call.headers);
         }

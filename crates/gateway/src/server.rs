@@ -4,6 +4,7 @@ mod access;
 mod activity;
 mod auth;
 mod connections;
+mod feedback;
 mod http;
 mod listener;
 mod models;
@@ -12,6 +13,7 @@ mod rate_limit_headers;
 mod request_id;
 mod routes;
 mod stalled;
+mod usage;
 
 use std::sync::Arc;
 
@@ -48,7 +50,11 @@ impl Api {
             ServiceBuilder::new()
                 .layer(RequestIdLayer)
                 .layer(AccessLayer::new(current.clone()))
-                .layer(AuthLayer::new(self.key_refusals.clone(), connection))
+                .layer(AuthLayer::new(
+                    self.proxy.registry.clone(),
+                    self.key_refusals.clone(),
+                    connection,
+                ))
                 .service(Routes(self.clone()))
         };
         let settings = || {

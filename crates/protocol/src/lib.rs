@@ -4,6 +4,7 @@
 
 mod cache_hits;
 mod conversation;
+mod end_user;
 mod engine_fields;
 mod error;
 mod event;
@@ -12,6 +13,7 @@ mod json;
 mod members;
 mod packed;
 mod pattern;
+mod quality;
 mod reply;
 mod request;
 mod resume;
@@ -19,12 +21,15 @@ mod rewrite;
 mod splice;
 pub mod sse;
 mod stream;
+mod translate;
 
 pub use cache_hits::{hide_cache_hits, hide_cache_hits_in_events};
 pub use conversation::{Piece, walk_prompt};
 pub use error::{ApiError, ErrorCode};
+pub use quality::{Expected, Opening, Output, fits_schema};
 pub use reply::{EngineError, Usage, WholeReply};
 pub use request::RequestView;
 pub use resume::{Seam, Transcript};
 pub use rewrite::{Dialect, Rewrite};
 pub use stream::{StreamEnd, StreamObserver, StreamOptions};
+pub use translate::{Encoder, ReplyOptions, Translation, Untranslatable, is_translatable};

@@ -2,9 +2,10 @@
 
 use std::io::{self, Write};
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{Report, Row};
+use crate::Report;
 
 impl Report {
     /// A line above the header would break readers, so what the report is of ends each row.
@@ -23,13 +24,13 @@ impl Report {
 }
 
 /// The columns are those of the first row. Other rows leave empty the columns that they lack.
-pub fn write_rows<'a>(out: impl Write, rows: impl Iterator<Item = &'a Row>) -> io::Result<()> {
+pub fn write_rows(out: impl Write, rows: impl Iterator<Item: Serialize>) -> io::Result<()> {
     write(out, rows, &[])
 }
 
-fn write<'a>(
+fn write(
     out: impl Write,
-    rows: impl Iterator<Item = &'a Row>,
+    rows: impl Iterator<Item: Serialize>,
     last_cells: &[(String, String)],
 ) -> io::Result<()> {
     let mut writer = csv::Writer::from_writer(out);

@@ -2,6 +2,7 @@
 
 mod concurrency;
 mod costs;
+mod experiments;
 mod figures;
 mod findings;
 mod grouping;

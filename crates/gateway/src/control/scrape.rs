@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use metrics::{Label, counter, gauge};
 use tailwise_core::Outcome;
+use tailwise_diagnosis::Fault;
 use tailwise_scheduler::Health;
 
 use crate::fleet::Route;
@@ -41,6 +42,7 @@ pub(super) fn render(proxy: &Proxy, is_config_valid: bool) -> String {
                 .set(route.routing.slo.percentile / 100.0);
         }
         report_experiments(proxy);
+        telemetry.recorder.peers.report(&snapshot);
         report_process(proxy);
         if snapshot.config.tracing.is_some() {
             counter!("tailwise_traces_dropped_total")
@@ -85,8 +87,11 @@ fn report_experiments(proxy: &Proxy) {
     }
 }
 
-/// A tenant that has sent nothing has no series.
+/// A tenant that has sent nothing has no series but its budget's, which outlasts a restart.
 fn report_tenant(proxy: &Proxy, tenant: &Tenant) {
+    for (kind, used) in proxy.registry.budget(tenant).iter().flat_map(|it| it.used_ratios()) {
+        gauge!("tailwise_tenant_budget_used_ratio", "tenant" => tenant.spec.name.clone(), "kind" => kind).set(used);
+    }
     let (status, usage) =
         (proxy.fleet.router.status().tenant(tenant.id), proxy.telemetry.usage.of(tenant.id));
     if status.in_flight == 0 && status.queued == 0 && usage.requests() == 0 {
@@ -106,6 +111,7 @@ fn report_tenant(proxy: &Proxy, tenant: &Tenant) {
         ("tailwise_tenant_slo_requests_total", "verdict", "missed", usage.missed),
         ("tailwise_tenant_limited_total", "limit", "concurrency", usage.over_concurrency),
         ("tailwise_tenant_limited_total", "limit", "rate", usage.over_rate),
+        ("tailwise_tenant_limited_total", "limit", "budget", usage.over_budget),
         ("tailwise_tenant_tokens_total", "kind", "prompt", usage.prompt_tokens),
         ("tailwise_tenant_tokens_total", "kind", "output", usage.output_tokens),
     ]) {
@@ -145,6 +151,11 @@ fn report_backend(proxy: &Proxy, backend: &Backend, routes: &[Arc<Route>]) {
                     .set(value);
             }
         }
+    }
+    for kind in Fault::kinds() {
+        let is_found = backend.server.findings.lock().iter().any(|finding| finding.kind == kind);
+        gauge!("tailwise_backend_finding", "backend" => backend.name.clone(), "kind" => kind)
+            .set(f64::from(is_found));
     }
     if let Some(facts) = &*backend.server.facts.read() {
         let (engine, version) = (facts.engine.as_str(), facts.version.clone().unwrap_or_default());

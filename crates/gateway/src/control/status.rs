@@ -2,21 +2,25 @@
 //! types are also the descriptions in its OpenAPI document.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde::Serialize;
 use tailwise_config::Auth;
 use tailwise_core::{Labels, Outcome};
+use tailwise_diagnosis::Finding;
 use tailwise_scheduler::{BackendStatus, Health, Learnt};
 use utoipa::ToSchema;
 
+use super::admin_auth;
 use super::reload::Reloader;
 use super::upgrade::Overlap;
 use crate::fleet::served_models::{self, NamedModel};
-use crate::observe::Explanation;
+use crate::observe::{Event, LastRefusal, SloNow, unix_seconds};
 use crate::proxy::Proxy;
 use crate::snapshot;
+use crate::tenants::{BudgetStatus, Spending, now};
 
 #[derive(Clone, Copy)]
 pub struct Status<'a> {
@@ -50,10 +54,14 @@ enum AuthKind {
 
 #[derive(Serialize, ToSchema)]
 pub struct Backend {
-    name: Arc<str>,
+    pub name: Arc<str>,
     url: String,
     source: Source,
     state: State,
+    /// When it entered that state, in seconds since 1970.
+    since: f64,
+    /// Why it is down or ejected.
+    cause: Option<String>,
     #[schema(value_type = std::collections::BTreeMap<String, String>)]
     labels: Labels,
     cost_per_hour: Option<f64>,
@@ -61,7 +69,7 @@ pub struct Backend {
     engine: Option<&'static str>,
     version: Option<String>,
     /// Configured, discovered or learnt.
-    slots: Option<u32>,
+    pub slots: Option<u32>,
     kv_tokens: Option<u32>,
     in_flight: u32,
     /// Requests that did not come through this gateway.
@@ -71,9 +79,11 @@ pub struct Backend {
     /// While it warms up, how many requests it gets at once.
     warm_up_allowance: Option<u32>,
     models: Vec<Model>,
+    /// What is wrong with its engine, each with what to change.
+    findings: Vec<Finding>,
 }
 
-/// Where a backend was added.
+/// Where it was added.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 enum Source {
@@ -81,9 +91,9 @@ enum Source {
     Api,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-enum State {
+pub(super) enum State {
     Up,
     WarmingUp,
     Ejected,
@@ -122,8 +132,14 @@ struct Speed {
 #[derive(Serialize, ToSchema)]
 pub struct Tenant {
     pub name: Arc<str>,
-    /// How many it has.
+    source: Source,
+    /// The body of the PUT that made it. Null for a tenant of the file.
+    #[schema(value_type = Option<Object>)]
+    settings: Option<serde_json::Map<String, serde_json::Value>>,
+    /// How many valid ones it has.
     keys: usize,
+    usage: Spending,
+    budget: Option<BudgetStatus>,
     /// Null for all.
     models: Option<Vec<String>>,
     weight: f64,
@@ -142,6 +158,9 @@ pub struct Tenant {
     requests: Outcomes,
     concurrency_limited: u64,
     rate_limited: u64,
+    budget_limited: u64,
+    /// Its last 429 for its cap or a rate limit, as its client got it.
+    last_refusal: Option<LastRefusal>,
     prompt_tokens: u64,
     output_tokens: u64,
     slo_attainment: Option<f64>,
@@ -230,16 +249,27 @@ impl Status<'_> {
         fleet.catalog.listed().iter().map(|route| fleet.router.status().queued(&route.pools)).sum()
     }
 
-    pub fn request(self, id: &str) -> Option<Explanation> {
-        self.proxy.telemetry.explanations.find(id)
+    pub fn slo(self) -> SloNow {
+        self.proxy.telemetry.slo.now()
     }
 
-    pub fn recent_requests(self) -> Vec<Explanation> {
-        self.proxy.telemetry.explanations.recent()
+    /// By backend, over the last minute.
+    pub fn output_tokens_per_s(self) -> BTreeMap<Arc<str>, f64> {
+        self.proxy.telemetry.slo.output_tokens_per_s(self.proxy.fleet.router.clock().now())
+    }
+
+    /// The newest first; with `backend`, only those about it.
+    pub fn events(self, backend: Option<&str>) -> Vec<Event> {
+        self.proxy.telemetry.events.latest(backend)
+    }
+
+    /// Whether a request to the admin API shows the read-only token.
+    pub fn is_read_only(self, headers: &http::HeaderMap) -> bool {
+        admin_auth::is_read_only(&self.proxy.fleet.snapshot().config, headers)
     }
 
     /// A backend that is to be stopped is not done until the older processes are done with it too.
-    fn status_of(self, backend: &snapshot::Backend) -> BackendStatus {
+    pub(super) fn status_of(self, backend: &snapshot::Backend) -> BackendStatus {
         let mut status = self.proxy.fleet.router.status().backend(backend.id);
         if status.draining || backend.retired {
             status.in_flight += self.overlap.older_requests_on(backend.identity);
@@ -263,20 +293,15 @@ impl Status<'_> {
         };
         let served =
             facts.iter().flat_map(|facts| served_models::of(&snapshot.config, spec, facts));
+        let state = State::of(backend, status);
         let is_added = self.reloader.status().edits.has_added(&backend.name);
         Backend {
             name: backend.name.clone(),
             url: spec.url.to_string(),
             source: if is_added { Source::Api } else { Source::Config },
-            state: match status.health {
-                _ if backend.retired => State::Leaving,
-                _ if status.draining && status.in_flight > 0 => State::Draining,
-                _ if status.draining => State::Drained,
-                Health::Down => State::Down,
-                Health::Ejected => State::Ejected,
-                Health::Up if status.warm_up_allowance.is_some() => State::WarmingUp,
-                Health::Up => State::Up,
-            },
+            state,
+            since: unix_seconds(backend.server.condition.since(state as u8)),
+            cause: state.cause(backend),
             labels: spec.labels.clone(),
             cost_per_hour: spec.cost_per_hour,
             engine: facts.as_ref().map(|facts| facts.engine.as_str()),
@@ -288,6 +313,7 @@ impl Status<'_> {
             kv_usage: load.and_then(|load| load.kv_usage),
             warm_up_allowance: status.warm_up_allowance,
             models: served.map(model).collect(),
+            findings: backend.server.findings.lock().clone(),
         }
     }
 
@@ -295,9 +321,14 @@ impl Status<'_> {
         let (spec, status) = (&tenant.spec, self.proxy.fleet.router.status().tenant(tenant.id));
         let usage = self.proxy.telemetry.usage.of(tenant.id);
         let judged = usage.met + usage.missed;
+        let registry = &self.proxy.registry;
         Tenant {
             name: spec.name.clone(),
-            keys: spec.keys.len(),
+            source: if spec.is_added { Source::Api } else { Source::Config },
+            settings: registry.directory.settings(&spec.name).filter(|_| spec.is_added),
+            keys: spec.keys.len() + registry.directory.active_keys(&spec.name, now()),
+            usage: registry.spending(tenant, &self.proxy.fleet.snapshot().config),
+            budget: registry.budget(tenant),
             models: spec.models.clone(),
             weight: spec.weight,
             priority: spec.priority.as_str(),
@@ -317,9 +348,44 @@ impl Status<'_> {
             },
             concurrency_limited: usage.over_concurrency,
             rate_limited: usage.over_rate,
+            budget_limited: usage.over_budget,
+            last_refusal: self.proxy.telemetry.refusals.last_of(tenant.id),
             prompt_tokens: usage.prompt_tokens,
             output_tokens: usage.output_tokens,
             slo_attainment: (judged > 0).then(|| usage.met as f64 / judged as f64),
+        }
+    }
+}
+
+impl Backend {
+    /// Whether it gets new requests.
+    pub fn is_serving(&self) -> bool {
+        matches!(self.state, State::Up | State::WarmingUp)
+    }
+
+    pub fn is_slowed(&self) -> bool {
+        self.models.iter().any(|model| model.speed.as_ref().is_some_and(|speed| speed.slowed))
+    }
+}
+
+impl State {
+    pub(super) fn of(backend: &snapshot::Backend, status: BackendStatus) -> Self {
+        match status.health {
+            _ if backend.retired => Self::Leaving,
+            _ if status.draining && status.in_flight > 0 => Self::Draining,
+            _ if status.draining => Self::Drained,
+            Health::Down => Self::Down,
+            Health::Ejected => Self::Ejected,
+            Health::Up if status.warm_up_allowance.is_some() => Self::WarmingUp,
+            Health::Up => Self::Up,
+        }
+    }
+
+    pub(super) fn cause(self, backend: &snapshot::Backend) -> Option<String> {
+        match self {
+            Self::Down => backend.server.condition.why_down(),
+            Self::Ejected => backend.server.condition.why_ejected(),
+            _ => None,
         }
     }
 }

@@ -32,6 +32,10 @@ pub(super) fn describe() {
         "tailwise_experiment_requests_total",
         "Requests by assigned arm: met, missed, failed_over, unjudged or, for a shadow, skipped."
     );
+    describe_gauge!(
+        "tailwise_backend_unlike_peers",
+        "1 while a backend's replies clearly differ from its peers' in this sign."
+    );
     describe_gauge!("tailwise_experiment_arm_stopped", "1 while the arm is stopped.");
     describe_gauge!(
         "tailwise_cluster_up",
@@ -92,6 +96,7 @@ pub(super) fn describe() {
     );
     describe_gauge!("tailwise_backend_cache_tokens", "The learnt size of the prefix cache.");
     describe_gauge!("tailwise_backend_slowdown_ratio", "Recent times over the usual ones.");
+    describe_gauge!("tailwise_backend_finding", "1 while the backend has this kind of fault.");
     describe_gauge!("tailwise_backend_slowed", "1 while the backend is much slower than usual.");
     describe_gauge!("tailwise_backend_info", "The backend's engine and version.");
     describe_gauge!("tailwise_backend_draining", "1 while the backend gets no new requests.");
@@ -103,6 +108,7 @@ pub(super) fn describe() {
     );
     describe_gauge!("tailwise_tenant_in_flight", "Requests that count against the tenant's cap.");
     describe_gauge!("tailwise_tenant_queued_requests", "Requests waiting for the tenant's cap.");
+    describe_gauge!("tailwise_tenant_budget_used_ratio", "The share of its budget that is spent.");
     describe_gauge!("tailwise_tenant_max_concurrency", "The tenant's cap.");
     describe_counter!("tailwise_tenant_requests_total", "The tenant's requests, by outcome.");
     describe_counter!(

@@ -6,22 +6,32 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tailwise_core::{Record, Role};
+use tailwise_diagnosis::Recent;
 use tailwise_store::journal::Journal;
 
 use super::Metrics;
+use super::peers::Peers;
 
 const BATCH_RECORDS: usize = 64;
 const FLUSH_PERIOD: Duration = Duration::from_millis(100);
 
 pub(crate) struct Recorder {
     pub journal: Journal,
+    pub peers: Peers,
     pub(super) metrics: Metrics,
+    pub recent: Mutex<Recent>,
     batch: Mutex<Vec<Record>>,
 }
 
 impl Recorder {
     pub(super) fn new(journal: Journal) -> Self {
-        Self { journal, metrics: Metrics::new(), batch: Mutex::default() }
+        Self {
+            journal,
+            peers: Peers::default(),
+            metrics: Metrics::new(),
+            recent: Mutex::default(),
+            batch: Mutex::default(),
+        }
     }
 
     pub(super) fn add(&self, record: Record) {
@@ -48,7 +58,9 @@ impl Recorder {
         for record in batch.drain(..) {
             if !record.has_role(Role::Shadow) {
                 self.metrics.observe(&record);
+                self.peers.observe(&record);
             }
+            self.recent.lock().add(&record);
             self.journal.append(record);
         }
     }

@@ -1,11 +1,14 @@
 //! The attempt driver, which owns a request from its admission to its last byte.
 
+mod charge;
+mod progress;
 mod resume;
 mod stream;
 
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use http::{HeaderValue, Response, StatusCode};
@@ -28,12 +31,13 @@ use super::measurements::{Delivered, Measurements, Span};
 use super::private_cache::{Mask, Masked};
 use super::retry::{Next, Retries};
 use super::stall::StallCheck;
+use super::stored_response::NOT_STORED;
 use super::{Proxy, headers, refusal};
 use crate::experiment::Enrolment;
 use crate::observe::{Recording, Routing};
 use crate::request::Call;
 use crate::snapshot::{Backend, Snapshot};
-use crate::tenants::Caller;
+use crate::tenants::{Caller, Meter};
 
 /// The handler polls it until a backend answers, and the reply's body from then on, so a stream
 /// needs no task of its own. Dropping it, on any path, closes the connection to the backend, frees
@@ -51,6 +55,8 @@ pub(crate) struct Driver {
     progress: Progress,
     commit: Arc<Commit>,
     last_attempt: Option<Dispatch>,
+    /// That attempt was a chat completion, in place of what the client sent.
+    is_translated: AtomicBool,
     /// The reply that is being passed on.
     source: Option<Source>,
     /// When it next looks for a reason to break that reply off.
@@ -62,6 +68,8 @@ pub(crate) struct Driver {
     broke: Option<Failure>,
     /// Set once its stream has broken, and is to be resumed.
     delivered: Option<Box<Delivered>>,
+    /// Set if it has a tenant.
+    meter: Option<Arc<Meter>>,
 }
 
 /// Where an attempt went, and for which public model.
@@ -114,6 +122,7 @@ impl Driver {
             progress: progress.clone(),
             scope,
         });
+        let meter = caller.tenant.clone().map(|tenant| Meter::new(proxy.registry.clone(), tenant));
         Box::new(Self {
             proxy,
             caller,
@@ -126,12 +135,14 @@ impl Driver {
             progress,
             commit: Arc::default(),
             last_attempt: None,
+            is_translated: AtomicBool::new(false),
             source: None,
             checks: None,
             mask: None,
             measurements: Measurements::default(),
             broke: None,
             delivered: None,
+            meter,
         })
     }
 
@@ -218,6 +229,9 @@ impl Driver {
                 Ok(placement) => placement,
                 Err(refusal) => break self.give_up(refusal),
             };
+            if let Err(error) = self.check_budget().await {
+                break (Answer::Refused(error), None);
+            }
             // The backend may be newer than the request's own snapshot.
             let snapshot = self.proxy.fleet.snapshot();
             let (backend, began) = (snapshot.backend(placement.backend), Instant::now());
@@ -248,6 +262,7 @@ impl Driver {
     /// Waits for the router, and asks pool after pool while there is another to fall back on.
     async fn placement(&mut self) -> Decision {
         loop {
+            self.show_wait();
             let decision = self.decision().await;
             self.recording.record.queued = self.lease.queued();
             let Err(refusal) = decision else { return decision };
@@ -293,6 +308,7 @@ impl Driver {
         }
         let error =
             refusal::explain(refusal, &self.call.route.name, &self.caller.snapshot.config.limits);
+        self.proxy.telemetry.refusals.note(self.caller.id(), &error);
         let backend = self.last_attempt.as_ref().map(|last| last.backend.name_header.clone());
         (Answer::Refused(error), backend)
     }
@@ -308,6 +324,7 @@ impl Driver {
             self.commit.name_backend(&backend.name_header);
             self.commit.start_clock(self.caller.snapshot.config.limits.keep_alive);
         }
+        self.note_model_load(&placement);
         let mut loaded = Ok(());
         if self.attempt_on(backend, &placement).must_verify_context()
             && self.retries.may_load_model_on(backend.id)
@@ -322,7 +339,7 @@ impl Driver {
         loaded?;
 
         let (attempt, sent_at) = (self.attempt_on(backend, &placement), Instant::now());
-        let mut mask = Mask::begin(&self.proxy.shared_caches, &attempt);
+        let mut mask = Mask::begin(&self.proxy.shared_caches, &attempt, &self.meter);
         let may_hit = mask.as_ref().is_some_and(|mask| mask.may_hit_anothers_prefix);
         if may_hit {
             self.lease.ignore_prefill_time();
@@ -354,6 +371,7 @@ impl Driver {
             backend,
             placement,
             stall_check: self.stall_check(),
+            is_translated: &self.is_translated,
         }
     }
 
@@ -382,6 +400,7 @@ impl Driver {
         record.backend = Some(backend.name.clone());
         record.server = Some(backend.identity);
         record.engine = Some(backend.engine());
+        record.engine_state = backend.state_of(&placement.model);
         record.engine_state.context = placement.context.known();
         record.labels.clone_from(&backend.labels);
         record.cost_per_hour = backend.spec.cost_per_hour;
@@ -448,6 +467,7 @@ impl Driver {
         self.remember_response(whole.response_id.as_deref());
         self.recording.record.finish_reason = whole.finish_reason;
         self.measurements = Measurements::of_whole(&whole);
+        self.charge_so_far();
         ReplyBody::owned(whole.body, self)
     }
 
@@ -471,8 +491,9 @@ impl Driver {
 
     fn remember_response(&self, id: Option<&str>) {
         let record = &self.recording.record;
-        if let Some((id, server)) = id.zip(record.server).filter(|_| !record.has_role(Role::Shadow))
-        {
+        let is_translated = self.is_translated.load(Ordering::Relaxed);
+        let server = if is_translated { Some(NOT_STORED) } else { record.server };
+        if let Some((id, server)) = id.zip(server).filter(|_| !record.has_role(Role::Shadow)) {
             let (tenant, conversation) = (self.caller.id(), record.conversation);
             self.proxy
                 .fleet
@@ -496,12 +517,15 @@ impl Drop for Driver {
     fn drop(&mut self) {
         self.recording.close();
         // The connection is closed before the slot is freed, so that the engine has stopped.
-        let ((served, _), record) = (self.write_measurements(), &mut self.recording.record);
+        let (served, _) = self.write_measurements();
+        self.charge_record();
+        let record = &mut self.recording.record;
+        record.translated = *self.is_translated.get_mut();
         if self.commit.is_early() {
             record.status = Some(StatusCode::OK.as_u16());
         }
         if let Some(last) = &self.last_attempt {
-            record.engine_state = last.backend.take_state(record.engine_state.context);
+            record.engine_state = last.backend.take_state(record.engine_state);
             // A hosted API runs on its provider's GPUs.
             let is_hosted = record.engine == Some(tailwise_core::EngineKind::Hosted);
             record.gpu_time = Some(if is_hosted { Duration::ZERO } else { self.lease.gpu_time() });

@@ -1,18 +1,19 @@
 //! A request that has been understood, and names a served model.
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use http::HeaderMap;
 use tailwise_core::{Endpoint, EngineKind, Record};
 use tailwise_prompt::Prompt;
-use tailwise_protocol::{Rewrite, Seam, Usage};
+use tailwise_protocol::{Expected, Rewrite, Seam, Usage};
 use tailwise_scheduler::BackendId;
 
 use super::buffers::Charge;
 use super::headers;
 use crate::fleet::Route;
+use crate::observe::Pair;
 use crate::snapshot::Backend;
 use crate::tenants::Caller;
 
@@ -50,6 +51,7 @@ pub(crate) struct Call {
     pub choices: u32,
     /// A hash of the name that the client gave its conversation, and of its tenant.
     pub session: Option<u64>,
+    pub(super) user: Option<Arc<str>>,
     /// Its `previous_response_id`.
     pub continues: Option<String>,
     /// The backends that it is confined to.
@@ -58,6 +60,9 @@ pub(crate) struct Call {
     pub is_resumable: bool,
     /// Set if it asks for the rest of such a stream.
     pub seam: Option<Box<Seam>>,
+    pub expected: Expected,
+    /// Set once a shadow has been sent a copy.
+    pub pair: OnceLock<Arc<Pair>>,
     /// The output limit as the client sent it.
     pub(super) asked_output: Option<u32>,
     pub(super) body_bytes: usize,
@@ -135,6 +140,7 @@ impl Call {
         record.model = Some(self.route.name.clone());
         record.slo = caller.slo(self.route.routing.slo, self.endpoint);
         record.streamed = self.stream;
+        record.user.clone_from(&self.user);
         let by_prompt = self.prompt.opening.map(|hash| hash ^ caller.id().0);
         record.conversation = self.session.or(continued).or(by_prompt);
         if self.endpoint != Endpoint::CountTokens {

@@ -18,7 +18,7 @@ use super::decompress::Coding;
 use super::shares::Shares;
 use super::{Call, body, headers};
 use crate::fleet::Fleet;
-use crate::tenants::Caller;
+use crate::tenants::{Caller, end_user};
 
 /// Bodies up to these sizes take well under a millisecond, so they stay on the I/O thread.
 const INLINE_BYTES: usize = 256 << 10;
@@ -147,9 +147,13 @@ impl Received {
             named.or_else(|| view.text("prompt_cache_key").map(|key| xxh3_64(key.as_bytes())));
         let prompt = Prompt::measure(&view, route.tokenizer.get().map(Arc::as_ref));
         let is_resumable = route.resumes && view.is_resumable(&route.parameters);
+        let mut room = charge.another();
+        let expected = view
+            .expected(prompt.has_prefill, |copy| room.keep(copy.len()).then(|| room.hold(copy)));
         Ok(Call {
             route,
             endpoint,
+            user: end_user(&view, &sent),
             model: view.model,
             fell_back: false,
             rewrite: view.rewrite,
@@ -166,6 +170,8 @@ impl Received {
             only: None,
             is_resumable,
             seam: None,
+            expected,
+            pair: Default::default(),
             asked_output: view.max_output,
             body_bytes: body.len(),
             body: body.clone(),

@@ -15,10 +15,11 @@ use super::Connection;
 use super::routes::{Reply, Target, error_reply};
 use crate::request::discard_body;
 use crate::snapshot::Snapshot;
-use crate::tenants::{Caller, KeyRefusals};
+use crate::tenants::{Caller, KeyRefusals, Registry};
 
 #[derive(Clone)]
 pub(super) struct AuthLayer {
+    registry: Arc<Registry>,
     refusals: Arc<KeyRefusals>,
     connection: Arc<Connection>,
 }
@@ -31,8 +32,12 @@ pub(super) struct WithAuth<S> {
 }
 
 impl AuthLayer {
-    pub fn new(refusals: Arc<KeyRefusals>, connection: Arc<Connection>) -> Self {
-        Self { refusals, connection }
+    pub fn new(
+        registry: Arc<Registry>,
+        refusals: Arc<KeyRefusals>,
+        connection: Arc<Connection>,
+    ) -> Self {
+        Self { registry, refusals, connection }
     }
 }
 
@@ -59,22 +64,28 @@ where
     fn call(&mut self, (snapshot, request): (Arc<Snapshot>, Request<Incoming>)) -> Self::Future {
         let (target, endpoint) = (Target::of(&request), Endpoint::at(request.uri().path()));
         if !target.needs_key() {
-            let caller = Caller { snapshot, tenant: None };
+            let caller = Caller::without_tenant(snapshot);
             return Either::Left(self.inner.call((caller, target, request)));
         }
-        let AuthLayer { refusals, connection } = &self.layer;
-        let Some(caller) = Caller::recognise(snapshot, request.headers()) else {
-            let (head, body) = request.into_parts();
-            let refusal = refusals.refuse("api", "API key", &head.headers, connection.peer);
-            discard_body(&head.headers, body);
-            return Either::Right(Box::pin(
-                async move { Ok(error_reply(&refusal.await, endpoint)) },
-            ));
-        };
-        let config = &caller.snapshot.config;
-        let is_shared = config.tenants.len() + usize::from(config.auth == Auth::None) > 1;
-        let Err(error) = connection.admit(caller.id(), is_shared) else {
-            return Either::Left(self.inner.call((caller, target, request)));
+        let AuthLayer { registry, refusals, connection } = &self.layer;
+        let error = match Caller::recognise(snapshot, registry, request.headers()) {
+            Ok(caller) => {
+                let config = &caller.snapshot.config;
+                let is_shared = config.tenants.len() + usize::from(config.auth == Auth::None) > 1;
+                match connection.admit(caller.id(), is_shared) {
+                    Ok(()) => return Either::Left(self.inner.call((caller, target, request))),
+                    Err(error) => error,
+                }
+            }
+            Err(Some(why)) => refusals.refuse_ended(why),
+            Err(None) => {
+                let (head, body) = request.into_parts();
+                let refusal = refusals.refuse("api", "API key", &head.headers, connection.peer);
+                discard_body(&head.headers, body);
+                return Either::Right(Box::pin(async move {
+                    Ok(error_reply(&refusal.await, endpoint))
+                }));
+            }
         };
         // The connection stays open, as closing it with the body unread could lose the answer.
         let (head, body) = request.into_parts();

@@ -9,12 +9,15 @@ use http::HeaderValue;
 use parking_lot::{Mutex, RwLock};
 use tailwise_config::{BackendUrl, Config};
 use tailwise_core::{EngineKind, EngineState, Labels};
+use tailwise_diagnosis::Finding;
 use tailwise_engines::client::{Client, Prober};
 use tailwise_engines::{Facts, Load, is_shared_pool_overflow};
 use tailwise_protocol::EngineError;
 use tailwise_scheduler::BackendId;
 use tokio::sync::Notify;
 use xxhash_rust::xxh3::xxh3_64;
+
+use super::condition::Condition;
 
 /// As one config has it.
 #[derive(Clone)]
@@ -43,6 +46,8 @@ pub(crate) struct Server {
     pub load: Mutex<Option<Load>>,
     /// Those that the engine has reported and no record has yet.
     pub preemptions: AtomicU32,
+    /// What is wrong with it, as of the last diagnosis.
+    pub findings: Mutex<Vec<Finding>>,
     /// Traffic has shown that its slots share one KV pool.
     pub has_overflowed: AtomicBool,
     /// Each model's context, as read just after the gateway had the model loaded.
@@ -59,6 +64,7 @@ pub(crate) struct Server {
     draining_since: Mutex<Option<Instant>>,
     /// Notified after each probe. Start-up waits for the first.
     pub probed: Notify,
+    pub condition: Condition,
 }
 
 impl Server {
@@ -114,16 +120,22 @@ impl Backend {
         self.server.facts.read().as_ref().map_or(EngineKind::Generic, |facts| facts.engine)
     }
 
+    /// What its server states of a model, by the server's name for it.
+    pub fn state_of(&self, model: &str) -> EngineState {
+        self.server.facts.read().as_ref().map(|facts| facts.state_of(model)).unwrap_or_default()
+    }
+
     /// For one record, which takes the preemptions so far.
-    pub fn take_state(&self, context: Option<u32>) -> EngineState {
+    pub fn take_state(&self, of_model: EngineState) -> EngineState {
         let (facts, load) = (self.server.facts.read(), *self.server.load.lock());
         let preemptions = load.and_then(|load| load.preemptions);
         EngineState {
             slots: self.spec.slots.or(facts.as_ref().and_then(|facts| facts.slots)),
             kv_tokens: self.spec.kv_tokens.or(facts.as_ref().and_then(|facts| facts.kv_tokens)),
-            context,
             kv_usage: load.and_then(|load| load.kv_usage),
             preemptions: preemptions.map(|_| self.server.preemptions.swap(0, Ordering::Relaxed)),
+            running: load.map(|load| load.running),
+            ..of_model
         }
     }
 
