@@ -9,6 +9,7 @@ mod sheet;
 mod text;
 
 use crate::{Curve, Finding, Report, Scope};
+pub use chart::Chart;
 pub use csv::{spreadsheet_cell, write_rows};
 pub use front::Front;
 pub use plot::{Axis, Dot, plot};
@@ -23,6 +24,10 @@ pub struct Page {
     pub findings: Vec<Finding>,
     /// Only HTML draws them.
     pub curves: Vec<Curve>,
+    /// They share their series. HTML draws them, and Markdown shows their files.
+    pub charts: Vec<Chart>,
+    /// Where the charts' files were saved, if they were.
+    pub chart_folder: Option<String>,
     pub sheets: Vec<Sheet>,
     pub notes: Vec<String>,
 }
@@ -115,10 +120,10 @@ pub fn figure(value: Option<f64>) -> String {
     }
 }
 
-/// To the hundredth, or to three digits if it is less than 1.
-pub(crate) fn money(amount: f64) -> String {
-    let digits = if amount > 0.0 { (2.0 - amount.log10().floor()).clamp(2.0, 9.0) } else { 2.0 };
-    format!("{amount:.*}", digits as usize)
+/// For money and hours: to the hundredth, or to three digits if it is less than 1.
+pub(crate) fn amount(value: f64) -> String {
+    let digits = if value > 0.0 { (2.0 - value.log10().floor()).clamp(2.0, 9.0) } else { 2.0 };
+    format!("{value:.*}", digits as usize)
 }
 
 pub fn percent(share: f64) -> String {

@@ -8,6 +8,7 @@ mod stream;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use http::{HeaderValue, Response, StatusCode};
@@ -30,6 +31,7 @@ use super::measurements::{Delivered, Measurements, Span};
 use super::private_cache::{Mask, Masked};
 use super::retry::{Next, Retries};
 use super::stall::StallCheck;
+use super::stored_response::NOT_STORED;
 use super::{Proxy, headers, refusal};
 use crate::experiment::Enrolment;
 use crate::observe::{Recording, Routing};
@@ -53,6 +55,8 @@ pub(crate) struct Driver {
     progress: Progress,
     commit: Arc<Commit>,
     last_attempt: Option<Dispatch>,
+    /// That attempt was a chat completion, in place of what the client sent.
+    is_translated: AtomicBool,
     /// The reply that is being passed on.
     source: Option<Source>,
     /// When it next looks for a reason to break that reply off.
@@ -131,6 +135,7 @@ impl Driver {
             progress,
             commit: Arc::default(),
             last_attempt: None,
+            is_translated: AtomicBool::new(false),
             source: None,
             checks: None,
             mask: None,
@@ -366,6 +371,7 @@ impl Driver {
             backend,
             placement,
             stall_check: self.stall_check(),
+            is_translated: &self.is_translated,
         }
     }
 
@@ -485,8 +491,9 @@ impl Driver {
 
     fn remember_response(&self, id: Option<&str>) {
         let record = &self.recording.record;
-        if let Some((id, server)) = id.zip(record.server).filter(|_| !record.has_role(Role::Shadow))
-        {
+        let is_translated = self.is_translated.load(Ordering::Relaxed);
+        let server = if is_translated { Some(NOT_STORED) } else { record.server };
+        if let Some((id, server)) = id.zip(server).filter(|_| !record.has_role(Role::Shadow)) {
             let (tenant, conversation) = (self.caller.id(), record.conversation);
             self.proxy
                 .fleet
@@ -513,6 +520,7 @@ impl Drop for Driver {
         let (served, _) = self.write_measurements();
         self.charge_record();
         let record = &mut self.recording.record;
+        record.translated = *self.is_translated.get_mut();
         if self.commit.is_early() {
             record.status = Some(StatusCode::OK.as_u16());
         }
