@@ -5,8 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from harness.console import ask, check_legible
-from harness.gateway import Gateway
+from harness.console import check_legible
 
 VIEWS = {
     "": "#period svg",
@@ -21,14 +20,6 @@ VIEWS = {
     "events": ".timeline",
     "audit": "#audit",
 }
-
-
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    with Gateway(tmp_path_factory.mktemp("demo"), verb="demo") as gateway:
-        gateway.wait_until_ready(backends=6)
-        ask(gateway, "demo-chat", model="emulated", request_id="mine")
-        yield gateway
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 1280), ("dark", 360)])

@@ -20,10 +20,11 @@ const eventsView = () => [heading("Events", small("the last 1,000 since this gat
 
 function auditView({ query }) {
   const result = ({ status }) => (known(status) ? pill(status < 300 ? "good" : "bad", status < 300 ? "done" : `failed, ${status}`) : NONE);
+  const setting = ([name, value]) => `${name} = ${JSON.stringify(value)}`;
   const entries = ({ entries: all, next }) => [
     all.length ? table("stacks", [
       ["When", (it) => clock(it.at), "text nowrap"],
-      ["Change", (it) => [code(it.action), it.detail && small(JSON.stringify(it.detail))], "text wide"],
+      ["Change", (it) => [code(it.action), small(...Object.entries(it.detail ?? {}).filter(([, value]) => known(value)).map(setting))], "text wide"],
       ["By", (it) => it.by, "text"],
       ["Result", result],
     ], all, (it) => it.seq) : empty("Nothing has been changed through the admin API or by a reload."),

@@ -82,7 +82,7 @@ function experimentCard(report) {
   return html("article", { class: "card experiment", "data-key": name },
     html("h2", {}, link(path`experiments/${name}`, name), pill(VERDICT_TONES[verdict], verdict), unfair && pill("warn", "unfair"), " ", small(`model ${model}`, `epoch ${epoch}, since ${clock(since)}`, sampled)),
     html("p", { class: "lead" }, headline),
-    html("p", { class: "quiet" }, summary.replace(headline, ""), left.length > 0 && ` Not compared: ${left.join("; ")}.`),
+    html("p", { class: "quiet" }, ["undecided", "invalid"].includes(verdict) && summary, left.length > 0 && ` Not compared: ${left.join("; ")}.`),
     findingList([rolloutNote(report), ...caveats]),
     armControls(report),
     report.arms.some((it) => it.requests) && html("div", { class: "charts" }, armsTable(report), effectCharts(report)));
