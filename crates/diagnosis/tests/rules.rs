@@ -132,7 +132,7 @@ fn half_the_speed_is_a_finding_only_with_like_weights_hardware_and_load() {
         kinds(&[run("fast", llamacpp(8, 1.0), Traffic { clients, ..ONE_USER }, 0), slow])
     };
     let label =
-        |key: &str| Some([(key.to_owned(), "x".to_owned())].into()).map(std::sync::Arc::new);
+        |key: &str| Some(std::sync::Arc::new([(key.to_owned(), "x".to_owned())].into()));
     assert_eq!(twins(1, &|_| {}), ["slow slower_than_twin"]);
     assert_eq!(twins(2, &|it| it.labels = label("zone")), ["slow slower_than_twin"]);
     assert_eq!(twins(1, &|it| it.labels = label("gpu")), NONE);
@@ -183,7 +183,8 @@ fn memory_that_is_short_is_found_unless_it_is_rare_or_meant() {
 #[test]
 fn the_member_that_differs_from_most_is_named() {
     use EngineKind::{LlamaCpp, Ollama, Vllm};
-    let found = |pool: &[(EngineKind, Option<u64>, &[(&str, &str)])]| {
+    type Member<'a> = (EngineKind, Option<u64>, &'a [(&'a str, &'a str)]);
+    let found = |pool: &[Member]| {
         let member = |(index, (engine, template, settings)): (usize, &(_, _, &[(&str, &str)]))| {
             let settings = settings.iter().map(|(key, value)| (key.to_string(), value.to_string()));
             let sampling = (*engine != Vllm).then(|| Sampling(settings.collect()));

@@ -97,7 +97,8 @@ fn a_faster_arm_with_broken_answers_never_wins_however_often_one_looks() {
     let wrong_template: fn(&mut Record) = |record| {
         record.prompt_tokens = record.prompt_tokens.and_then(|count| reported(count.tokens - 7));
     };
-    let faults: [(&str, fn(&mut Record)); 7] = [
+    type Fault = fn(&mut Record);
+    let faults: [(&str, Fault); 7] = [
         ("unlike_template", wrong_template),
         ("worse_answers", |record| record.quality.empty = Some(true)),
         ("worse_answers", |record| record.quality.malformed = Some(true)),
