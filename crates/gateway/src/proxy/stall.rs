@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tailwise_core::Record;
+use tailwise_core::{Moment, Record};
 use tailwise_engines::quirks;
 use tailwise_router::Lease;
 use tailwise_scheduler::{Alternatives, BackendId, Failure, Health};
@@ -39,10 +39,13 @@ impl StallCheck<'_> {
         backend.server.stays_down.load(Ordering::Relaxed) && self.lease.has_gone_silent()
     }
 
-    /// Its probes pass, but it fails its requests and has stopped its streams too.
-    pub fn is_ejected_and_silent(self, backend: &Backend) -> bool {
-        self.lease.has_gone_silent()
-            && self.proxy.fleet.router.status().health(backend.id) == Health::Ejected
+    /// Its probes pass, but it fails its requests and has stopped its streams too. A stream that
+    /// has had its `last_token` since the last check knows better, without the scheduler's lock.
+    pub fn is_ejected_and_silent(self, backend: &Backend, last_token: Moment) -> bool {
+        let router = &self.proxy.fleet.router;
+        router.clock().now().since(last_token) >= CHECK_PERIOD
+            && self.lease.has_gone_silent()
+            && router.status().health(backend.id) == Health::Ejected
     }
 
     pub fn is_overdue(self, backend: &Backend) -> bool {

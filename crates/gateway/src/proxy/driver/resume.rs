@@ -49,11 +49,12 @@ impl Driver {
     /// Breaks the reply off, if its backend has stalled or has had its time to drain, and another
     /// can finish it. A stream with nowhere to go waits, as its engine may only have paused.
     pub(super) fn leave_if_due(&mut self) -> Option<Breakage> {
+        let Some(Source::Events(relay)) = &self.source else { return None };
         let (backend, check) = (&self.last_attempt.as_ref()?.backend, self.stall_check());
         let drain_timeout = self.caller.snapshot.config.limits.drain_timeout;
         let (failure, code, cause) = if check.is_frozen(backend) {
             (Failure::Fault, ErrorCode::BackendTimeout, FROZEN)
-        } else if check.is_ejected_and_silent(backend) {
+        } else if check.is_ejected_and_silent(backend, relay.observer.last_token) {
             (Failure::Fault, ErrorCode::BackendTimeout, "sends nothing, and is ejected")
         } else if backend.server.has_drained_for(drain_timeout) {
             (Failure::Declined, ErrorCode::BackendError, "was drained (limits.drain_timeout)")
