@@ -118,8 +118,8 @@ fn what_cannot_be_translated_goes_to_a_native_backend_or_is_refused_by_name() {
     }
     assert!(mocks[0].posts().is_empty());
     // Those requests have not cost it its turn.
-    let mut served =
-        [(); 2].map(|()| gateway.call(&response("Hi").with("model", "mixed")).served_by());
+    let unstored = response("Hi").with("model", "mixed").with("store", false);
+    let mut served = [(); 2].map(|()| gateway.call(&unstored).served_by());
     served.sort();
     assert_eq!(served, ["a", "b"]);
     gateway.call(&response("Hi").with("model", "c").with("conversation", "x")).served_by();
@@ -268,4 +268,139 @@ fn tgi_is_never_asked_for_a_route_that_it_is_known_to_lack() {
         assert_eq!(Gateway::over(&mocks, &config).call(&message("Hi")).status, status);
     }
     assert_eq!(paths(&mocks[0]), [CHAT]);
+}
+
+fn native(call: Call) {
+    call.reply(200, &capture("vllm/responses.json"));
+}
+
+#[test]
+fn a_response_to_be_stored_is_translated_only_if_no_backend_can_store_it() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let config = "models.m.backends = { a = 'smollm2', b = 'smollm2' }\n\
+        models.unstored = { backends = { a = 'smollm2', b = 'smollm2' }, defaults.store = false }";
+    let gateway = Setup { flags: "--policy round-robin", ..Setup::new(&mocks, config) }.start();
+    mocks[0].answer(chat_only);
+    mocks[1].answer(native);
+    let first = response("Hi").with("model", "m");
+    for _ in 0..4 {
+        let reply = gateway.call(&first);
+        assert_eq!(reply.served_by(), "b");
+        let next = first.clone().with("previous_response_id", reply.json()["id"].clone());
+        // Two in a row, so that each backend has its turn.
+        assert_eq!(gateway.call(&first).served_by(), "b");
+        assert_eq!(gateway.call(&next).served_by(), "b");
+    }
+    assert_eq!(paths(&mocks[0]), ["/v1/responses"]);
+    assert_eq!(gateway.metric("failed_attempts_total"), 1.0);
+
+    for request in [first.clone().with("store", false), first.clone().with("model", "unstored")] {
+        let served = [(); 2].map(|()| gateway.call(&request).served_by());
+        assert_eq!(BTreeSet::from(served).len(), 2);
+    }
+    mocks[1].answer(|call| call.reply(500, "{}"));
+    let reply = gateway.call(&first);
+    assert_eq!((&*reply.served_by(), &reply.json()["store"]), ("a", &json!(false)));
+}
+
+#[test]
+fn a_pool_in_which_no_backend_stores_shares_such_requests() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let gateway = Setup { flags: "--policy round-robin", ..Setup::new(&mocks, "") }.start();
+    mocks.iter().for_each(|mock| mock.answer(chat_only));
+    let served = [(); 3].map(|()| gateway.call(&response("Hi")).served_by());
+    assert_eq!(BTreeSet::from(served).len(), 2);
+    assert_eq!(mocks.each_ref().map(|mock| mock.hits("/v1/responses")), [1, 1]);
+}
+
+#[test]
+fn one_refusal_does_not_keep_like_responses_from_being_stored() {
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, "");
+    mocks[0].answer(|call| match call.seen.path() {
+        CHAT => call.ok(),
+        _ if call.seen.json()["max_output_tokens"] == 1 => call.reply(400, r#"{"error":"Low"}"#),
+        _ => native(call),
+    });
+    for limit in [1, 20] {
+        gateway.call(&response("Hi").with("max_output_tokens", limit)).served_by();
+    }
+    assert_eq!(paths(&mocks[0]), ["/v1/responses", CHAT, "/v1/responses"]);
+}
+
+#[test]
+fn what_only_a_backend_that_is_down_could_take_is_not_the_clients_fault() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let gateway = Gateway::over(&mocks, "");
+    mocks[0].answer(chat_only);
+    for page in ["/health", "/v1/models"] {
+        mocks[1].page(page, 503, "");
+    }
+    gateway.wait_for_metric("backend_up backend=b", 0);
+    let refused = gateway.call(&response("Hi").with("tools", json!([{"type": "web_search"}])));
+    refused.assert_error(503, "no_backend");
+    assert_has(&refused.body, "tools[0].type is");
+    assert_eq!(gateway.call(&response("Hi")).served_by(), "a");
+}
+
+#[test]
+fn the_error_events_of_a_response_are_numbered_after_its_others() {
+    let mocks = Mock::fleet(["a"]);
+    for (config, file) in [("", "vllm/responses.sse"), (ALWAYS, "vllm/chat.sse")] {
+        let (gateway, gate) = (Gateway::over(&mocks, config), Gate::on(&mocks));
+        let mut client = gateway.open(&response("Hi").with("stream", true));
+        let (mut call, sent) = (gate.next(), capture(file));
+        let (opening, rest) = sent.split_at(sent.find("\"!\"").unwrap());
+        call.begin(opening);
+        client.read_until("Hello");
+        call.send(&rest[..rest.find("\n\n").unwrap() + 2]);
+        client.read_until("\"!\"");
+        call.hang_up();
+        let events = events(&client.finish());
+        assert_eq!(events[7]["type"], "response.failed");
+        let numbers = events.iter().map(|event| event["sequence_number"].clone());
+        assert_eq!(numbers.collect::<Value>(), Value::from_iter(0..8));
+    }
+}
+
+#[test]
+fn a_translated_reply_is_charged_and_judged_as_a_chat_is() {
+    let second_of_day = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() % 86_400;
+    wait_until("no budget's period is about to end", || second_of_day() < 86_400 - 20);
+    let mocks = Mock::fleet(["a"]);
+    let config = "models.smollm2.price = { input = 1000, cached_input = 100, output = 4000 }\n\
+        tenants.t = { keys = ['t'], budget = { tokens = 1000, period = 'month' } }";
+    let gateway = Gateway::over(&mocks, &(ALWAYS.to_owned() + config));
+    mocks[0].answer(|call| {
+        let function = json!({"name": "find", "arguments": "{}"});
+        let output = json!({"tool_calls": [{"function": function}]});
+        let streams = call.seen.json()["stream"] == true;
+        let key = if streams { "delta" } else { "message" };
+        let usage = json!({"prompt_tokens": 80, "completion_tokens": 20,
+            "prompt_tokens_details": {"cached_tokens": 40}});
+        let reply = json!({"choices": [{key: output, "finish_reason": "stop"}], "usage": usage});
+        match streams {
+            true => call.replay(&format!("data: {reply}\n\n{DONE}")),
+            false => call.reply(200, &reply.to_string()),
+        }
+    });
+    let mut sent = 0;
+    for (required, streams) in
+        [(json!([]), false), (json!(["city"]), false), (json!(["city"]), true)]
+    {
+        let schema = json!({"required": required});
+        let function = json!({"type": "function", "name": "find", "parameters": schema});
+        for request in [
+            message("Hi").with("tools", json!([{"name": "find", "input_schema": schema}])),
+            response("Hi").with("tools", json!([function])),
+        ] {
+            gateway.call(&request.with("stream", streams).key("t")).served_by();
+            sent += 1;
+            let record = gateway.records(sent).pop().unwrap();
+            let found = ["cost", "empty", "malformed"].map(|name| record[name].clone());
+            assert_eq!(json!(found), json!([0.124, 0, u32::from(required != json!([]))]));
+        }
+    }
+    let reply = gateway.call(&message("Hi").key("t"));
+    assert_eq!(reply.head.header("x-tailwise-budget-remaining-tokens"), Some("300"));
 }

@@ -29,7 +29,7 @@ pub use error::{ApiError, ErrorCode};
 pub use quality::{Expected, Opening, Output, fits_schema};
 pub use reply::{EngineError, Usage, WholeReply};
 pub use request::RequestView;
-pub use resume::{Seam, Transcript};
+pub use resume::{Seam, SequenceNumber, Transcript};
 pub use rewrite::{Dialect, Rewrite};
 pub use stream::{StreamEnd, StreamObserver, StreamOptions};
 pub use translate::{Encoder, ReplyOptions, Translation, Untranslatable, is_translatable};

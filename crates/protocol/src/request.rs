@@ -151,6 +151,13 @@ impl<'a> RequestView<'a> {
             || parameters.default_of(&["truncation"]) == Some("\"auto\"");
     }
 
+    /// Whether a later request may name its response as `previous_response_id`.
+    pub fn wants_storing(&self, parameters: &Parameters) -> bool {
+        let store = || self.fields.get("store").filter(|it| !it.is_null()).map(Json::raw);
+        self.endpoint == Endpoint::Responses
+            && store().or(parameters.default_of(&["store"])) != Some("false")
+    }
+
     /// A top-level value that is not null, false or empty.
     pub(crate) fn stated(&self, name: &str) -> Option<Json<'a>> {
         self.fields.get(name).filter(|json| !json.is_blank())

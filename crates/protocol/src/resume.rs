@@ -10,8 +10,10 @@
 mod place;
 mod request;
 mod seam;
+mod sequence;
 mod transcript;
 
 pub(crate) use request::PREFILL_FLAGS;
 pub use seam::Seam;
+pub use sequence::SequenceNumber;
 pub use transcript::Transcript;

@@ -200,6 +200,7 @@ fn what_cannot_be_carried_is_named() {
         (Responses, json!({"conversation": "c"}), "conversation has no"),
         (Responses, json!({"top_logprobs": 2}), "top_logprobs has no"),
         (Responses, json!({"tools": [{"type": "web_search"}]}), "tools[0].type is \"web_search\""),
+        (Responses, json!({"tools": codex_tools()}), "tools[3].type is \"web_search\""),
         (Responses, json!({"tools": twice}), "tools[1].name is that of an earlier tool"),
         (Responses, json!({"tool_choice": {"type": "allowed_tools"}}), "tool_choice.type is"),
         (Responses, json!({"input": [{"type": "item_reference"}]}), "input[0].type is \"item_r"),
@@ -213,7 +214,7 @@ fn what_cannot_be_carried_is_named() {
 fn encoder(api: Endpoint) -> Encoder {
     let request = match api {
         Messages => json!({"stop_sequences": ["END"]}),
-        _ => json!({"tools": codex_tools()}),
+        _ => json!({"tools": codex_tools(), "client_metadata": {"turn_id": "1"}}),
     };
     translate(api, request).unwrap().encoder
 }

@@ -15,10 +15,10 @@ use http::{HeaderValue, Response, StatusCode};
 use http_body_util::BodyExt;
 use tailwise_core::{Outcome, Prediction, Role, TokenCount};
 use tailwise_prompt::Calibration;
-use tailwise_protocol::{EngineError, ErrorCode, WholeReply};
+use tailwise_protocol::{EngineError, ErrorCode, SequenceNumber, WholeReply};
 use tailwise_router::{Lease, StoredResponse};
 use tailwise_scheduler::{
-    Decision, Ending, Failure, Placement, Progress, Refusal, Request, Scope, Served,
+    Decision, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Scope, Served,
 };
 use tokio::time::{Instant, Interval};
 
@@ -31,7 +31,7 @@ use super::measurements::{Delivered, Measurements, Span};
 use super::private_cache::{Mask, Masked};
 use super::retry::{Next, Retries};
 use super::stall::StallCheck;
-use super::stored_response::NOT_STORED;
+use super::stored_response::{self, NOT_STORED};
 use super::{Proxy, headers, refusal};
 use crate::experiment::Enrolment;
 use crate::observe::{Recording, Routing};
@@ -50,6 +50,8 @@ pub(crate) struct Driver {
     recording: Box<Recording>,
     enrolment: Option<Enrolment>,
     fallback: Fallback,
+    /// Its first pool in full, while it tries only the backends that can store its response.
+    whole_pool: Option<Box<(PoolId, Scope)>>,
     retries: Retries,
     /// The chunks so far, which the router reads without being called.
     progress: Progress,
@@ -104,6 +106,11 @@ impl Driver {
                 Scope { has_fallback: fallback.is_possible(), ..Scope::default() },
             ),
         };
+        let (scope, whole_pool) =
+            match stored_response::first_scope(&proxy, &call, &recording.record, &scope) {
+                Some(first) => (first, Some((pool, scope).into())),
+                None => (scope, None),
+            };
         let progress = Progress::default();
         let own_choice = caller.tenant.as_ref().and_then(|tenant| tenant.spec.on_overload);
         let lease = proxy.fleet.router.admit(Request {
@@ -131,6 +138,7 @@ impl Driver {
             recording,
             enrolment,
             fallback,
+            whole_pool,
             retries: Retries::default(),
             progress,
             commit: Arc::default(),
@@ -274,7 +282,11 @@ impl Driver {
                     backend_names: self.proxy.fleet.snapshot().backend_names.clone(),
                 });
             }
-            if !(self.fallback.is_possible() && refusal.is_of_the_pool()) {
+            if let Some(whole_pool) = self.whole_pool.take_if(|_| refusal.is_of_the_pool()) {
+                let (pool, scope) = *whole_pool;
+                self.lease.transfer(pool, scope);
+                continue;
+            } else if !(self.fallback.is_possible() && refusal.is_of_the_pool()) {
                 return decision;
             }
             // An arm whose stream broke has failed the request, even if it is down by now.
@@ -444,6 +456,7 @@ impl Driver {
     /// The headers of a stream have gone out, so anything but a stream is now an error event.
     fn into_committed_stream(mut self: Box<Self>, answer: Answer) -> ReplyBody {
         let (endpoint, mask) = (self.call.endpoint, self.mask.clone());
+        let numbered = |events| SequenceNumber::default().add_to(endpoint, events);
         let error = match answer {
             Answer::Streamed(response) if matches!(response.body(), Source::Events(_)) => {
                 return Masked::over(self.into_stream(response.into_body()), mask);
@@ -451,7 +464,7 @@ impl Driver {
             Answer::EngineRefused(response) => {
                 self.end(Outcome::ClientError);
                 return ReplyBody::owned(
-                    EngineError::read(response.body()).to_event(endpoint, None),
+                    numbered(EngineError::read(response.body()).to_event(endpoint, None)),
                     self,
                 );
             }
@@ -459,7 +472,7 @@ impl Driver {
             _ => ErrorCode::BackendError.because("the backend did not stream its reply"),
         };
         self.fail(error.code);
-        ReplyBody::owned(error.to_event(endpoint, None), self)
+        ReplyBody::owned(numbered(error.to_event(endpoint, None)), self)
     }
 
     fn into_whole(mut self: Box<Self>, whole: WholeReply) -> ReplyBody {

@@ -11,7 +11,9 @@ use tailwise_config::Limits;
 use tailwise_core::{Endpoint, Moment};
 use tailwise_engines::client::Reply;
 use tailwise_engines::{Blame, blame, quirks};
-use tailwise_protocol::{ApiError, Encoder, ErrorCode, StreamEnd, StreamObserver, Transcript};
+use tailwise_protocol::{
+    ApiError, Encoder, ErrorCode, SequenceNumber, StreamEnd, StreamObserver, Transcript,
+};
 use tailwise_router::Router;
 use tailwise_scheduler::{Failure, Health};
 use tokio::time::{Instant, Sleep, sleep};
@@ -40,6 +42,8 @@ pub(super) struct Relay {
     endpoint: Endpoint,
     /// Set if the backend streams a chat in its place.
     encoder: Option<Box<Encoder>>,
+    /// Of the backend's own events. An encoder has its own.
+    next_number: SequenceNumber,
     /// When a translated stream last had bytes for the client.
     encoded_at: Moment,
     backend: Arc<Backend>,
@@ -73,12 +77,15 @@ impl Relay {
         let is_complete = observer.end == Some(StreamEnd::Complete);
         let first_alarm =
             if is_complete { LINGER } else { limits.stream_idle_timeout.min(limits.keep_alive) };
+        let mut next_number = SequenceNumber::default();
+        next_number.follow(call.endpoint, &opening);
         let mut relay = Box::new(Self {
             observer,
             reply: Some(reply),
             opening,
             endpoint: call.endpoint,
             encoder: None,
+            next_number,
             encoded_at: Moment::ORIGIN,
             backend: Arc::clone(backend),
             snapshot: attempt.caller.snapshot.clone(),
@@ -164,7 +171,10 @@ impl Relay {
 
     /// The encoder holds some tool calls back, so the client may hear nothing while chunks come.
     fn encode(&mut self, events: Bytes, now: Moment) -> Bytes {
-        let Some(encoder) = &mut self.encoder else { return events };
+        let Some(encoder) = &mut self.encoder else {
+            self.next_number.follow(self.endpoint, &events);
+            return events;
+        };
         let bytes = encoder.follow(&mut self.observer, &events);
         let is_due = self.observer.end.is_none()
             && now.since(self.encoded_at) >= self.snapshot.config.limits.keep_alive;
@@ -288,7 +298,7 @@ impl Relay {
                     "cut the prompt to fit its context",
                 );
                 return Breakage {
-                    event: Some(error.to_event(self.endpoint, self.response_id())),
+                    event: Some(self.error_event(&error)),
                     may_resume: false,
                     ..breakage
                 };
@@ -319,7 +329,7 @@ impl Relay {
         breakage.may_resume |= blame == Blame::Output;
         // An error about what the model wrote is the client's own business.
         if failure == Failure::BadOutput || !self.keeps_errors_private {
-            breakage.event = Some(error.to_event(self.endpoint, self.response_id()));
+            breakage.event = Some(self.numbered(error.to_event(self.endpoint, self.response_id())));
         }
         breakage
     }
@@ -327,7 +337,7 @@ impl Relay {
     pub fn break_off(&mut self, failure: Failure, code: ErrorCode, cause: &str) -> Breakage {
         self.reply = None;
         let error = code.because(format!("backend {} {cause}", self.backend.shown_name));
-        let event = Some(error.to_event(self.endpoint, self.response_id()));
+        let event = Some(self.error_event(&error));
         Breakage {
             failure,
             code,
@@ -335,6 +345,16 @@ impl Relay {
             event,
             may_resume: failure != Failure::BadOutput,
         }
+    }
+
+    /// What ends the stream here with this error.
+    pub fn error_event(&self, error: &ApiError) -> Bytes {
+        self.numbered(error.to_event(self.endpoint, self.response_id()))
+    }
+
+    fn numbered(&self, events: Bytes) -> Bytes {
+        let next = self.encoder.as_ref().map_or(self.next_number, |it| it.next_sequence_number());
+        next.add_to(self.endpoint, events)
     }
 
     pub fn response_id(&self) -> Option<&str> {

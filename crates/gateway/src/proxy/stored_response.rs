@@ -1,11 +1,15 @@
-//! Sends a request with a `previous_response_id` to the backend that keeps that response.
+//! Sends a request with a `previous_response_id` to the backend that keeps that response, and one
+//! whose response is to be stored to a backend that can store it.
 
+use tailwise_core::Record;
 use tailwise_engines::quirks;
 use tailwise_protocol::{ApiError, ErrorCode};
+use tailwise_scheduler::{BackendId, Scope};
 
-use super::fallback;
+use super::{Proxy, fallback};
 use crate::fleet::Fleet;
 use crate::request::Call;
+use crate::snapshot::Backend;
 use crate::tenants::Caller;
 
 /// Stands for the server of a response that the gateway wrote, from a chat. No URL hashes to it.
@@ -35,7 +39,7 @@ pub(super) async fn follow(
     let mut backends = caller.snapshot.backends();
     let backend =
         backends.find(|backend| backend.identity == response.server).ok_or_else(unknown)?;
-    if quirks(backend.engine()).forgets_responses {
+    if forgets(backend) {
         let why = format!("backend {} does not keep responses", backend.shown_name);
         return Err(refuse(ErrorCode::InvalidRequest, &why));
     }
@@ -51,4 +55,39 @@ pub(super) async fn follow(
     }
     call.only = Some([backend.id].into());
     Ok(response.conversation)
+}
+
+/// The part of `scope` that a call tries first, if its response is to be stored: no translated one
+/// is. `None` if it has no reason to prefer any backend.
+pub(super) fn first_scope(
+    proxy: &Proxy,
+    call: &Call,
+    record: &Record,
+    scope: &Scope,
+) -> Option<Scope> {
+    if !call.wants_storing || scope.only.is_some() || scope.is_copy {
+        return None;
+    }
+    let snapshot = proxy.fleet.snapshot();
+    let (translated, native): (Vec<_>, Vec<_>) = (snapshot.backends())
+        .filter(|backend| call.route.is_served_by(backend))
+        .partition(|backend| proxy.translations.lacks_route(backend, call, record));
+    if translated.is_empty() || native.iter().all(|backend| forgets(backend)) {
+        return None;
+    }
+    let earlier = scope.excluded.as_deref().unwrap_or_default().iter().copied();
+    let excluded = translated.iter().map(|backend| backend.id).chain(earlier).collect();
+    Some(Scope { excluded: Some(excluded), has_fallback: true, ..scope.clone() })
+}
+
+/// The backends that are known not to store this call's response.
+pub(super) fn cannot_store(proxy: &Proxy, call: &Call, record: &Record) -> Vec<BackendId> {
+    let snapshot = proxy.fleet.snapshot();
+    let unable = (snapshot.backends())
+        .filter(|it| forgets(it) || proxy.translations.lacks_route(it, call, record));
+    unable.map(|backend| backend.id).collect()
+}
+
+fn forgets(backend: &Backend) -> bool {
+    quirks(backend.engine()).forgets_responses
 }

@@ -9,8 +9,13 @@ use std::time::Duration;
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use tailwise_core::Endpoint;
+use tailwise_config::Translate;
+use tailwise_core::{Endpoint, Record};
+use tailwise_engines::quirks;
 use tokio::time::Instant;
+
+use crate::request::Call;
+use crate::snapshot::Backend;
 
 /// After this long the route is tried again, as the engine may have been upgraded.
 const LIFETIME: Duration = Duration::from_mins(10);
@@ -23,10 +28,18 @@ pub(super) struct Translations(Mutex<LruCache<Subject, Lesson>>);
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Subject {
     /// The identity of the backend.
-    pub server: u64,
-    pub model: Arc<str>,
-    pub endpoint: Endpoint,
-    pub tenant: Option<Arc<str>>,
+    server: u64,
+    /// Its public name.
+    model: Arc<str>,
+    endpoint: Endpoint,
+    tenant: Option<Arc<str>>,
+}
+
+impl Subject {
+    pub fn of(backend: &Backend, call: &Call, record: &Record) -> Self {
+        let (model, tenant) = (call.route.name.clone(), record.tenant.clone());
+        Self { server: backend.identity, model, endpoint: call.endpoint, tenant }
+    }
 }
 
 #[derive(Clone)]
@@ -46,6 +59,13 @@ impl Default for Translations {
 impl Translations {
     pub fn get(&self, subject: &Subject) -> Option<Lesson> {
         self.0.lock().get(subject).filter(|lesson| Instant::now() < lesson.expires).cloned()
+    }
+
+    /// Whether the backend is known to take no request of this call's API as it is.
+    pub fn lacks_route(&self, backend: &Backend, call: &Call, record: &Record) -> bool {
+        backend.spec.translate == Translate::Always
+            || quirks(backend.engine()).is_chat_only
+            || self.get(&Subject::of(backend, call, record)).is_some_and(|it| it.lacks_route)
     }
 
     /// `shape` is `None` if the whole route is missing. Returns whether it is the first lesson.

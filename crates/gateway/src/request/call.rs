@@ -54,6 +54,8 @@ pub(crate) struct Call {
     pub(super) user: Option<Arc<str>>,
     /// Its `previous_response_id`.
     pub continues: Option<String>,
+    /// It asks for its response to be stored, as a Responses request does by default.
+    pub wants_storing: bool,
     /// The backends that it is confined to.
     pub only: Option<Arc<[BackendId]>>,
     /// If its stream breaks, another backend may be able to finish it.

@@ -147,6 +147,7 @@ impl Received {
             named.or_else(|| view.text("prompt_cache_key").map(|key| xxh3_64(key.as_bytes())));
         let prompt = Prompt::measure(&view, route.tokenizer.get().map(Arc::as_ref));
         let is_resumable = route.resumes && view.is_resumable(&route.parameters);
+        let wants_storing = view.wants_storing(&route.parameters);
         let mut room = charge.another();
         let expected = view
             .expected(prompt.has_prefill, |copy| room.keep(copy.len()).then(|| room.hold(copy)));
@@ -167,6 +168,7 @@ impl Received {
             // Two tenants may choose the same name.
             session: named.map(|hash| hash ^ caller.id().0),
             continues: view.continues,
+            wants_storing,
             only: None,
             is_resumable,
             seam: None,

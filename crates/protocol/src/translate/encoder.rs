@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::writing::Events;
 use crate::json::{self, Json};
-use crate::{StreamEnd, StreamObserver, Transcript, Usage, sse};
+use crate::{SequenceNumber, StreamEnd, StreamObserver, Transcript, Usage, sse};
 pub(super) use reply::{Block, Fault, Kind, Reply};
 
 /// What a reply gets from the gateway, and not from its backend.
@@ -79,6 +79,10 @@ impl Encoder {
 
     pub fn id(&self) -> &str {
         &self.reply.id
+    }
+
+    pub fn next_sequence_number(&self) -> SequenceNumber {
+        SequenceNumber(self.events.next_sequence_number)
     }
 
     pub fn held_bytes(&self) -> usize {

@@ -11,11 +11,13 @@ use tailwise_config::Translate;
 use tailwise_core::Endpoint;
 use tailwise_engines::quirks;
 use tailwise_protocol::{Encoder, EngineError, ErrorCode, is_translatable};
-use tailwise_scheduler::{Failure, Lack};
+use tailwise_scheduler::{Alternatives, Failure, Health, Lack};
 
 use super::error::Tried;
 use super::{Attempt, AttemptError};
 use crate::proxy::answer::{Answer, Source};
+use crate::proxy::stall::StallCheck;
+use crate::proxy::stored_response;
 use crate::proxy::translations::Subject;
 use crate::request::{AsChat, NotTranslated};
 use crate::snapshot::Backend;
@@ -50,27 +52,25 @@ impl Attempt<'_> {
                 Err(self.errors().own(failure, ErrorCode::NotFound, cause, ""))
             }
             (Translate::Always, _) | (Translate::Auto, true) => {
-                self.exchange_as_chat(self.translate().await?).await
+                let chat = self.translate().await?;
+                self.leave_to_one_that_stores()?;
+                self.exchange_as_chat(chat).await
             }
             (Translate::Auto, false) => self.exchange_as_learnt().await,
         }
     }
 
     async fn exchange_as_learnt(&self) -> Tried {
-        let (lessons, record) = (&self.stall_check.proxy.translations, self.stall_check.record);
-        let subject = Subject {
-            server: self.backend.identity,
-            model: self.placement.model.clone(),
-            endpoint: self.call.endpoint,
-            tenant: record.tenant.clone(),
-        };
-        if let Some(lesson) = lessons.get(&subject) {
-            match self.translate().await {
-                Ok(chat) if lesson.lacks_route || lesson.shapes.contains(&chat.shape) => {
-                    return self.exchange_as_chat(chat).await;
-                }
-                _ => {}
-            }
+        let StallCheck { proxy, record, .. } = self.stall_check;
+        let lesson = proxy.translations.get(&Subject::of(self.backend, self.call, record));
+        // A like request may have been refused for one of its values. That is too little reason to
+        // leave this one's response unstored.
+        if let Some(lesson) = lesson.filter(|it| it.lacks_route || !self.call.wants_storing)
+            && let Ok(chat) = self.translate().await
+            && (lesson.lacks_route || lesson.shapes.contains(&chat.shape))
+        {
+            self.leave_to_one_that_stores()?;
+            return self.exchange_as_chat(chat).await;
         }
         let native = self.exchange().await;
         let Some(refused) = refusal_in(&native) else { return native };
@@ -79,23 +79,13 @@ impl Attempt<'_> {
             Err(error) if lacks_route(&native) => return Err(error),
             Err(_) => return native,
         };
+        if refused == Refused::Route {
+            self.leave_to_one_that_stores().inspect_err(|_| self.learn(None))?;
+        }
         let shape = (refused == Refused::Request).then_some(chat.shape);
         let translated = self.exchange_as_chat(chat).await;
         match &translated {
-            Ok(Answer::Whole(_) | Answer::Streamed(_)) => {
-                if lessons.learn(subject, shape) {
-                    let (backend, route) = (&*self.backend.name, self.call.endpoint.path());
-                    let cause = if shape.is_some() { "refused a request" } else { "is missing" };
-                    let tenant = record.tenant.as_deref();
-                    tracing::info!(
-                        backend,
-                        route,
-                        tenant,
-                        cause,
-                        "translating to chat completions"
-                    );
-                }
-            }
+            Ok(Answer::Whole(_) | Answer::Streamed(_)) => self.learn(shape),
             _ if refused == Refused::Route => {}
             // The chat may have an error that another backend, or a shorter prompt, would mend.
             Err(error) if !matches!(error.failure, Failure::Erred | Failure::Declined) => {}
@@ -108,6 +98,50 @@ impl Attempt<'_> {
         translated
     }
 
+    /// `shape` is `None` if the whole route is missing.
+    fn learn(&self, shape: Option<u64>) {
+        let StallCheck { proxy, record, .. } = self.stall_check;
+        if proxy.translations.learn(Subject::of(self.backend, self.call, record), shape) {
+            let (backend, route) = (&*self.backend.name, self.call.endpoint.path());
+            let cause = if shape.is_some() { "refused a request" } else { "is missing" };
+            let tenant = record.tenant.as_deref();
+            tracing::info!(backend, route, tenant, cause, "translating to chat completions");
+        }
+    }
+
+    /// Declines a request whose response is to be stored, if another backend of its pool may do
+    /// that. It comes here when the router was not told that this one lacks the route.
+    fn leave_to_one_that_stores(&self) -> Result<(), Box<AttemptError>> {
+        let StallCheck { proxy, lease, record, .. } = self.stall_check;
+        if !self.call.wants_storing {
+            return Ok(());
+        }
+        let (excluded, failure) =
+            (&stored_response::cannot_store(proxy, self.call, record), Failure::Declined);
+        let others = Alternatives { pools: &[], excluded, failure, needs_free_slot: false };
+        if !lease.has_alternative(others) {
+            return Ok(());
+        }
+        let cause = "would not store the response, and another backend may".into();
+        Err(self.errors().own(failure, ErrorCode::NoBackend, cause, ""))
+    }
+
+    /// Whether a backend that might take the request as it is cannot be asked for now.
+    fn is_native_backend_out(&self) -> bool {
+        let StallCheck { proxy, record, .. } = self.stall_check;
+        let snapshot = proxy.fleet.snapshot();
+        let mut others = snapshot.backends().filter(|other| {
+            other.id != self.backend.id
+                && self.call.only.as_ref().is_none_or(|only| only.contains(&other.id))
+                && self.call.route.is_served_by(other)
+                && !proxy.translations.lacks_route(other, self.call, record)
+        });
+        others.any(|other| {
+            let status = proxy.fleet.router.status().backend(other.id);
+            status.draining || status.health == Health::Down
+        })
+    }
+
     /// Another backend may take what this one cannot, so its errors are retried.
     async fn translate(&self) -> Result<AsChat, Box<AttemptError>> {
         let parser = &self.stall_check.proxy.parser;
@@ -116,7 +150,11 @@ impl Attempt<'_> {
         };
         let untranslatable = |detail: &str| {
             let cause = "takes this request only as a chat completion, and it cannot be translated";
-            declined(ErrorCode::InvalidRequest, cause, detail)
+            if !self.is_native_backend_out() {
+                return declined(ErrorCode::InvalidRequest, cause, detail);
+            }
+            let detail = format!("{detail}; another backend may take it, and is not up");
+            declined(ErrorCode::NoBackend, cause, &detail)
         };
         match parser.translate(self.caller, self.call, Some(self.backend)).await {
             Ok(chat) if chat.has_prefill && !can_continue(self.backend, Endpoint::Chat) => {

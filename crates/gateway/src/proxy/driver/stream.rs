@@ -96,12 +96,10 @@ impl Driver {
             if self.proxy.telemetry.in_flight.is_cutting_off() {
                 let error = refusal::shutting_down();
                 let breakage = source.break_off(Failure::Declined, error.code, &error.message);
-                let id = match source {
-                    Source::Events(relay) => relay.response_id(),
+                let event = match source {
+                    Source::Events(relay) => Some(relay.error_event(&error)),
                     Source::Opaque(_) => None,
                 };
-                let endpoint = self.recording.record.endpoint;
-                let event = breakage.event.map(|_| error.to_event(endpoint, id));
                 return Poll::Ready(Breakage { event, may_resume: false, ..breakage });
             } else if let Some(breakage) = self.leave_if_due() {
                 return Poll::Ready(breakage);

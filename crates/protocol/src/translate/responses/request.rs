@@ -40,7 +40,10 @@ pub(in crate::translate) fn read(
         match name {
             "instructions" | "input" | "background" => {}
             "max_output_tokens" => check_count(name, value)?,
-            "tools" => each(name, value, |tool| offer(chat, &mut writer, tool))?,
+            "tools" => each(name, value, |tool| match is_codex_search(request, tool) {
+                true => Ok(()),
+                false => offer(chat, &mut writer, tool),
+            })?,
             "tool_choice" if value.is_string() => chat.set("tool_choice", value.raw()),
             "tool_choice" if matches!(&*word(value, "type"), "function" | "custom") => {
                 chat.force_tool(&name_of(value));
@@ -87,10 +90,14 @@ fn shape_text(chat: &mut Chat, key: &str, value: Json<'_>) -> Result {
     Ok(())
 }
 
+/// Codex offers a search to every provider, without being asked to, and only it sends
+/// `client_metadata`. Any other client that offers one means it.
+fn is_codex_search(request: &RequestView<'_>, tool: Json<'_>) -> bool {
+    word(tool, "type") == "web_search" && request.stated("client_metadata").is_some()
+}
+
 fn offer(chat: &mut Chat, writer: &mut Writer, tool: Json<'_>) -> Result {
     match &*word(tool, "type") {
-        // Codex offers it in this form to every provider, without being asked to.
-        "web_search" if tool.get("external_web_access").is_some() => Ok(()),
         "namespace" if word(tool, "name").len() > MAX_NAMESPACE_BYTES => {
             Err(Untranslatable(format!("name has over {MAX_NAMESPACE_BYTES} bytes")))
         }
