@@ -82,6 +82,24 @@ fn unlike_templates_and_sampling_defaults_are_warnings() {
 }
 
 #[test]
+fn a_stock_ollama_samples_unlike_a_stock_llamacpp_until_the_gateway_sets_defaults() {
+    let mocks = [Mock::new("a", Face::LlamaCpp), Mock::new("b", Face::Ollama)];
+    mocks[1].page("/api/tags", 200, capture("ollama/tags.json"));
+    mocks[1].page("/api/show", 200, capture("ollama/show.json"));
+    let output = check_with("--passive", &mocks, "", 0);
+    assert_has(&output, "temperature is 1 against 0.8, top_p is 1 against 0.95");
+    let defaults = "models.smollm2.defaults = { temperature = 0.7, top_p = 0.9 }";
+    assert!(!check_with("--passive", &mocks, defaults, 0).contains("other sampling"));
+}
+
+#[test]
+fn an_engine_that_is_serving_others_is_sent_no_chat() {
+    let mocks = [Mock::new("a", Face::Vllm), Mock::new("b", Face::LlamaCpp)];
+    assert_eq!(check(&mocks, "", 0).matches("not timed  it was not idle").count(), 2);
+    assert!(mocks.iter().all(|mock| mock.posts().is_empty()));
+}
+
+#[test]
 fn nothing_is_sent_that_could_cost_money_or_load_a_model() {
     let mocks = [
         Mock::new("paid", Face::Vllm),
@@ -97,7 +115,7 @@ fn nothing_is_sent_that_could_cost_money_or_load_a_model() {
     );
     let members = "{paid = 'smollm2', cold = 'smollm2', asleep = 'smollm2', unknown = 'smollm2'}";
     let config = format!("backends.paid.engine = 'hosted'\nmodels.m.backends = {members}");
-    assert_eq!(check(&mocks, &config, 0).matches("not timed").count(), 4);
+    assert_eq!(check(&mocks, &config, 0).matches("could load a model, or cost money").count(), 4);
     assert!(mocks.iter().all(|mock| mock.posts().is_empty()));
 }
 

@@ -127,6 +127,11 @@ fn a_spill_and_a_cache_that_is_off_are_found_from_what_engines_state() {
 #[test]
 fn llamacpps_cache_is_found_off_from_its_counts() {
     let mocks = [Mock::new("a", Face::LlamaCpp)];
+    mocks[0].page(
+        "/metrics",
+        200,
+        "llamacpp:requests_processing 0\nllamacpp:requests_deferred 0\n",
+    );
     mocks[0].answer(|call| {
         let usage = json!({
             "prompt_tokens": 1000, "completion_tokens": 1,

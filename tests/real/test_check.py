@@ -47,13 +47,15 @@ def test_check_warns_of_a_shared_kv_pool_only_where_there_is_one(pool, start_eng
 
 def test_check_finds_the_flags_of_a_misconfigured_llamacpp(pool, start_engine, tmp_path):
     odd = start_engine("llamacpp", "--no-cache-prompt", "--temp", "2", "--chat-template", "llama2")
-    backends = [f"--backend={engine.url}" for engine in (pool["llamacpp"], odd)]
-    result = tailwise("check", *backends, "--strict", "--format=json", cwd=tmp_path)
+    # Of two that differ, the second by name is held against the first.
+    config = tmp_path / "tailwise.toml"
+    config.write_text(f'[backends]\na.url = "{pool["llamacpp"].url}"\nb.url = "{odd.url}"\n')
+    result = tailwise("check", "--config", config, "--strict", "--format=json", cwd=tmp_path)
     assert result.returncode == 3, result.stderr
     kinds = {"prefix_cache_off", "unlike_sampling", "unlike_template"}
     found = [it for it in json.loads(result.stdout)["warnings"] if it["kind"] in kinds]
     assert {it["kind"] for it in found} == kinds
-    assert all(odd.url.endswith(it["backend"]) for it in found)
+    assert {it["backend"] for it in found} == {"b"}
 
 
 def test_check_does_not_load_a_model(start_engine, tmp_path):

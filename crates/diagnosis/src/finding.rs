@@ -150,7 +150,10 @@ impl Fault {
             }
             .into(),
             Self::SamplingUnlike(_) => match engine {
-                Ollama => "give their Modelfiles the same PARAMETER lines",
+                Ollama => {
+                    "set temperature and top_p in the model's defaults, as /v1 ignores the \
+                     Modelfile's, and match the other PARAMETER lines"
+                }
                 _ => "start them with the same sampling flags, or set the model's defaults",
             }
             .into(),

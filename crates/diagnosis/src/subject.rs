@@ -9,6 +9,8 @@ use crate::Preemptions;
 
 /// A shorter stream often arrives in one burst, so its times say nothing of the engine.
 const LEAST_STREAM_TOKENS: u32 = 8;
+/// In seconds. No engine decodes this fast: a proxy has buffered the stream, and let it go at once.
+const LEAST_TPOT: f64 = 0.0005;
 /// Engines cache whole blocks, of up to this many tokens.
 const LONGEST_BLOCK_TOKENS: u32 = 256;
 
@@ -97,7 +99,7 @@ impl Subject {
     /// The streams that are long enough to be timed.
     pub(crate) fn streams(&self) -> impl Iterator<Item = (&Observation, Stream)> {
         let streams = self.requests.iter().filter_map(|request| Some((request, request.stream?)));
-        streams.filter(|(_, stream)| stream.tokens >= LEAST_STREAM_TOKENS && stream.span() > 0.0)
+        streams.filter(|(_, it)| it.tokens >= LEAST_STREAM_TOKENS && it.tpot() >= LEAST_TPOT)
     }
 
     pub(crate) fn label(&self, key: &str) -> Option<&str> {

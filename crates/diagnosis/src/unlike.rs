@@ -9,6 +9,12 @@ use tailwise_core::EngineKind;
 
 use crate::{Fault, Finding};
 
+/// The sampling fields of a request that Ollama's OpenAI routes do not drop.
+const OLLAMA_TAKES: [&str; 5] =
+    ["temperature", "top_p", "presence_penalty", "frequency_penalty", "stop"];
+/// These only cut unlikely tokens, so they change nothing at temperature 0.
+const TRUNCATIONS: [&str; 3] = ["top_k", "top_p", "min_p"];
+
 /// The sampling defaults that an engine states, by the names that a request would use, such as
 /// `temperature`, `top_k` and `stop`. What it leaves to its built-in defaults is absent.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -25,6 +31,20 @@ pub struct Defaults {
 }
 
 impl Sampling {
+    /// What is in force for a request with these fields, each a name and its value as JSON.
+    #[must_use]
+    pub fn under(mut self, engine: EngineKind, fields: &[(String, String)]) -> Self {
+        let is_taken = |key: &str| engine != EngineKind::Ollama || OLLAMA_TAKES.contains(&key);
+        for (key, json) in fields.iter().filter(|(key, _)| is_taken(key)) {
+            let value = json.parse::<f32>().map_or_else(|_| json.clone(), |it| it.to_string());
+            self.0.insert(key.clone(), value);
+        }
+        if fields.iter().any(|(key, json)| key == "temperature" && json.parse() == Ok(0.0)) {
+            self.0.retain(|key, _| !TRUNCATIONS.contains(&key.as_str()));
+        }
+        self
+    }
+
     /// Each setting that differs, as in `temperature is 2 against 0.8`. A setting that only one
     /// states is a difference only on the same engine, since built-in defaults are not known.
     pub fn differences(&self, other: &Self, is_same_engine: bool) -> Vec<String> {

@@ -131,8 +131,7 @@ fn half_the_speed_is_a_finding_only_with_like_weights_hardware_and_load() {
         change(&mut slow);
         kinds(&[run("fast", llamacpp(8, 1.0), Traffic { clients, ..ONE_USER }, 0), slow])
     };
-    let label =
-        |key: &str| Some(std::sync::Arc::new([(key.to_owned(), "x".to_owned())].into()));
+    let label = |key: &str| Some(std::sync::Arc::new([(key.to_owned(), "x".to_owned())].into()));
     assert_eq!(twins(1, &|_| {}), ["slow slower_than_twin"]);
     assert_eq!(twins(2, &|it| it.labels = label("zone")), ["slow slower_than_twin"]);
     assert_eq!(twins(1, &|it| it.labels = label("gpu")), NONE);
@@ -141,6 +140,37 @@ fn half_the_speed_is_a_finding_only_with_like_weights_hardware_and_load() {
     let others_traffic =
         |it: &mut Subject| it.requests.iter_mut().for_each(|it| it.concurrency = 3);
     assert_eq!(twins(1, &others_traffic), NONE);
+}
+
+#[test]
+fn a_proxy_that_buffers_streams_is_no_slot_and_no_fast_twin() {
+    let mut buffered = run("a", llamacpp(8, 1.0), Traffic { clients: 4, ..ONE_USER }, 0);
+    for stream in buffered.requests.iter_mut().filter_map(|it| it.stream.as_mut()) {
+        stream.first_token = stream.last_token - 0.0002;
+    }
+    assert_eq!(kinds(&[buffered, run("b", llamacpp(8, 1.0), ONE_USER, 1)]), NONE);
+}
+
+#[test]
+fn a_requests_fields_replace_the_defaults_that_its_engine_lets_them() {
+    let pairs = |text: &str| -> Vec<(String, String)> {
+        let pairs = text.split(' ').filter_map(|pair| pair.split_once('='));
+        pairs.map(|(key, value)| (key.into(), value.into())).collect()
+    };
+    let differences = |fields: &str| {
+        let [ollama, llamacpp] = [
+            (EngineKind::Ollama, "temperature=1 top_k=20"),
+            (EngineKind::LlamaCpp, "temperature=0.8 top_k=40"),
+        ]
+        .map(|(engine, stated)| {
+            Sampling(pairs(stated).into_iter().collect()).under(engine, &pairs(fields))
+        });
+        ollama.differences(&llamacpp, false)
+    };
+    assert_eq!(differences(""), ["temperature is 1 against 0.8", "top_k is 20 against 40"]);
+    assert_eq!(differences("temperature=0.7 top_k=50"), ["top_k is 20 against 50"]);
+    assert_eq!(differences("temperature=0.7 top_k=20.0"), NONE);
+    assert_eq!(differences("temperature=0.0"), NONE);
 }
 
 #[test]

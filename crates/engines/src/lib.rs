@@ -33,7 +33,7 @@ pub use llamacpp::is_shared_pool_overflow;
 pub use ollama::{SAFE_UNKNOWN_CONTEXT, load_model, would_truncate};
 pub use tailwise_diagnosis::Sampling;
 pub use tokenize::count_tokens;
-pub use trial::Trial;
+pub use trial::{Trial, Turn};
 pub use weights::Weights;
 
 /// Finds out what a backend is and what it serves. `configured` skips the recognition.

@@ -63,7 +63,10 @@ pub(crate) async fn facts(
     let (mut models, mut undescribed) = (listing.models(), Vec::new());
     for (index, model) in models.iter_mut().enumerate() {
         let (loaded, tag) = (entry_of(&running, &model.id), entry_of(&installed, &model.id));
-        model.is_remote = model.id.ends_with(":cloud") || model.id.ends_with("-cloud");
+        // A model that was created from a cloud model may have any name.
+        model.is_remote = model.id.ends_with(":cloud")
+            || model.id.ends_with("-cloud")
+            || tag.is_some_and(|tag| name(&tag["remote_host"]).is_some());
         model.unloaded = loaded.is_none() && !running.is_null() && !model.is_remote;
         if let Some(entry) = tag.or(loaded) {
             model.quantization = name(&entry["details"]["quantization_level"]);

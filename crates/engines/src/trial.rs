@@ -33,6 +33,17 @@ pub struct Trial<'a> {
     origin: Instant,
 }
 
+/// What came of an attempt to have the engine to oneself.
+pub enum Turn {
+    Alone(Observation),
+    /// Other clients may have slowed it, so only its counts hold.
+    PerhapsShared(Observation),
+    /// The engine is serving others, whom further requests would delay.
+    Busy,
+    /// A request would load the model again.
+    Unloaded,
+}
+
 impl<'a> Trial<'a> {
     /// `None` if a request might cost money or load the model.
     pub fn new(client: &'a Client, engine: EngineKind, model: &'a ModelFacts) -> Option<Self> {
@@ -50,19 +61,31 @@ impl<'a> Trial<'a> {
         })
     }
 
-    /// Sends one request, and says whether the engine is known to have had no others.
-    pub async fn run_alone(&self) -> Result<(Observation, bool), ProbeError> {
-        if self.engine != EngineKind::Ollama {
-            let was_idle = self.is_idle().await;
-            return Ok((self.run().await?, was_idle && self.is_idle().await));
+    /// Sends one request, unless the engine says that it has others.
+    pub async fn run_alone(&self) -> Result<Turn, ProbeError> {
+        if self.engine == EngineKind::Ollama {
+            return self.run_alone_on_ollama().await;
         }
-        // Ollama reports no load, but it puts off a model's expiry only when its last request ends.
+        let was_idle = self.is_idle().await;
+        if was_idle == Some(false) {
+            return Ok(Turn::Busy);
+        }
+        let request = self.run().await?;
+        let was_alone = was_idle == Some(true) && self.is_idle().await == Some(true);
+        Ok(if was_alone { Turn::Alone(request) } else { Turn::PerhapsShared(request) })
+    }
+
+    /// Ollama reports no load, but it puts off a model's expiry only when its last request ends.
+    async fn run_alone_on_ollama(&self) -> Result<Turn, ProbeError> {
         let before = self.ollama_expiry().await;
+        if before.is_empty() {
+            return Ok(Turn::Unloaded);
+        }
         let request = self.run().await?;
         if self.ollama_expiry().await == before {
             sleep(OLLAMA_SETTLES).await;
         }
-        Ok((request, self.ollama_expiry().await != before))
+        Ok(if self.ollama_expiry().await == before { Turn::Busy } else { Turn::Alone(request) })
     }
 
     /// Every request has the same prompt.
@@ -84,16 +107,17 @@ impl<'a> Trial<'a> {
         self.origin.elapsed().as_secs_f64()
     }
 
-    async fn is_idle(&self) -> bool {
+    /// `None` if the engine does not say.
+    async fn is_idle(&self) -> Option<bool> {
         let prober = Prober::new(self.client);
         match read_load(&prober, self.engine).await {
-            Ok(Some(load)) => load.running == 0 && load.waiting == 0,
+            Ok(Some(load)) => Some(load.running == 0 && load.waiting == 0),
             // Its metrics are off by default, and this page is on.
             _ if self.engine == EngineKind::LlamaCpp => optional(&prober, "/slots")
                 .await
                 .as_array()
-                .is_some_and(|slots| slots.iter().all(|slot| slot["is_processing"] == false)),
-            _ => false,
+                .map(|slots| slots.iter().all(|slot| slot["is_processing"] == false)),
+            _ => None,
         }
     }
 

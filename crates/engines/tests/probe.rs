@@ -150,6 +150,30 @@ async fn two_modelfiles_on_one_file_are_both_described_and_asked_about_once() {
 }
 
 #[tokio::test]
+async fn ollamas_temperature_is_that_of_its_openai_routes_and_not_the_modelfiles() {
+    let server = Recorded::of("ollama").edit(
+        "/api/show",
+        r#""parameters":""#,
+        r#""parameters":"temperature 0.2\ntop_k 20\n"#,
+    );
+    let facts = probe(&server, None).await.unwrap();
+    let stated = &facts.model("smollm2").unwrap().sampling.as_ref().unwrap().0;
+    assert_eq!(["temperature", "top_p", "top_k"].map(|key| &stated[key]), ["1", "1", "20"]);
+}
+
+#[tokio::test]
+async fn an_ollama_cloud_model_is_remote_under_any_name() {
+    let listed = r#""model":"smollm2:latest","#;
+    let remote = format!(r#"{listed}"remote_host":"https://ollama.com:443","#);
+    let facts =
+        probe(&Recorded::of("ollama").edit("/api/tags", listed, &remote), None).await.unwrap();
+    assert_eq!(
+        ["smollm2", "smollm2-st"].map(|id| facts.model(id).unwrap().is_remote),
+        [true, false]
+    );
+}
+
+#[tokio::test]
 async fn one_gguf_file_has_like_weights_on_llamacpp_and_ollama() {
     let mut ids = Vec::new();
     for engine in ["llamacpp", "ollama"] {

@@ -9,6 +9,8 @@ use crate::{Fetch, ModelFacts, ProbeError, sampling};
 /// The parameters that a model is loaded with. The others apply to each request.
 const LOAD_PARAMETERS: [&str; 6] =
     ["num_ctx", "num_batch", "num_gpu", "num_thread", "main_gpu", "use_mmap"];
+/// Its OpenAI routes set these to 1 if a request does not, whatever the Modelfile says.
+const RESET_TO_ONE: [&str; 2] = ["temperature", "top_p"];
 
 /// Ollama reads the head of the weights file for this, which takes a tenth of a second or more.
 pub(super) async fn describe(
@@ -34,6 +36,7 @@ pub(super) async fn describe(
     let prompt = ["template", "system", "messages", "renderer"].map(|key| &page[key]);
     model.template = page["template"].is_string().then(|| hash(json!(prompt)));
     let mut defaults = sampling::from_numbers(|key| parameter(key).first()?.parse().ok());
+    defaults.0.extend(RESET_TO_ONE.map(|key| (key.into(), "1".into())));
     let mut stops = parameter("stop");
     stops.sort_unstable();
     defaults.0.extend(name(&stops.join(" ").into()).map(|stops| ("stop".into(), stops)));

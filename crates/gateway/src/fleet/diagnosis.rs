@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use tailwise_config::{Backend, Config};
 use tailwise_core::EngineState;
 use tailwise_diagnosis::{Defaults, Finding, Subject, diagnose, unlike_defaults};
-use tailwise_engines::{Facts, Sampling};
+use tailwise_engines::Facts;
 use tailwise_scheduler::Health;
 
 use super::{Fleet, served_models};
@@ -48,11 +48,13 @@ pub(crate) fn findings(
             subjects.push(subject);
 
             let sampling = listed.and_then(|model| model.sampling.clone());
+            let model = config.models.iter().find(|model| model.name == served.public_name);
+            let added = model.map_or(&[][..], |model| &model.parameters.defaults);
             let defaults = Defaults {
                 backend: name.clone(),
                 engine: facts.engine,
                 template: listed.and_then(|model| model.template),
-                sampling: sampling.map(|stated| in_effect(stated, config, &served.public_name)),
+                sampling: sampling.map(|stated| stated.under(facts.engine, added)),
             };
             let (members, pool) = pools.entry(served.public_name).or_default();
             members.push(index);
@@ -72,15 +74,6 @@ pub(crate) fn findings(
         }
     }
     all
-}
-
-/// An engine's default has no effect where the gateway supplies one.
-fn in_effect(mut stated: Sampling, config: &Config, model: &str) -> Sampling {
-    let model = config.models.iter().find(|configured| configured.name == model);
-    for (key, _) in model.iter().flat_map(|model| &model.parameters.defaults) {
-        stated.0.remove(key);
-    }
-    stated
 }
 
 /// Keeps each server's `findings` up to date, and logs the new ones.

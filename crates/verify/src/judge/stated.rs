@@ -3,17 +3,10 @@
 use std::fmt::Display;
 
 use tailwise_core::EngineKind;
-use tailwise_engines::Sampling;
 
 use super::Judge;
 use crate::answers::Answers;
 
-/// The sampling settings of a request that Ollama's OpenAI routes do not drop.
-const OPENAI_SAMPLING: [&str; 4] =
-    ["temperature", "top_p", "presence_penalty", "frequency_penalty"];
-
-/// Those routes set these to 1 if a request does not, whatever the Modelfile says.
-const OLLAMA_RESETS: [&str; 2] = ["temperature", "top_p"];
 const STOPPING: [&str; 2] = ["stop", "num_predict"];
 
 impl Judge<'_> {
@@ -41,12 +34,7 @@ impl Judge<'_> {
     }
 
     pub(super) fn stated_sampling(&self) -> Option<String> {
-        let takes_all =
-            [self.reference, self.other].iter().all(|it| it.engine != EngineKind::Ollama);
-        let is_overridden = |key: &str| {
-            self.defaults.contains_key(key) && (takes_all || OPENAI_SAMPLING.contains(&key))
-        };
-        self.unlike_settings(|key| !STOPPING.contains(&key) && !is_overridden(key))
+        self.unlike_settings(|key| !STOPPING.contains(&key))
     }
 
     pub(super) fn stated_stops(&self) -> Option<String> {
@@ -54,13 +42,12 @@ impl Judge<'_> {
     }
 
     fn unlike_settings(&self, is_wanted: impl Fn(&str) -> bool) -> Option<String> {
+        let added: Vec<_> =
+            self.defaults.iter().map(|(key, value)| (key.clone(), value.to_string())).collect();
         let wanted = |answers: &Answers| {
-            let mut settings = answers.stated.sampling.clone()?.0;
-            if answers.engine == EngineKind::Ollama {
-                settings.extend(OLLAMA_RESETS.map(|key| (key.into(), "1".into())));
-            }
-            settings.retain(|key, _| is_wanted(key));
-            Some(Sampling(settings))
+            let mut settings = answers.stated.sampling.clone()?.under(answers.engine, &added);
+            settings.0.retain(|key, _| is_wanted(key));
+            Some(settings)
         };
         let unlike =
             wanted(self.other)?.differences(&wanted(self.reference)?, self.is_one_engine());

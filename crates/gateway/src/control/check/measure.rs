@@ -7,7 +7,7 @@ use futures_util::future::{join_all, try_join_all};
 use tailwise_config::{Backend, Config};
 use tailwise_diagnosis::Observation;
 use tailwise_engines::client::Client;
-use tailwise_engines::{Facts, ProbeError, Trial};
+use tailwise_engines::{Facts, Trial, Turn};
 use tokio::time::{Instant, timeout_at};
 
 use crate::fleet::served_models;
@@ -30,7 +30,7 @@ pub(super) struct Measured {
 struct Run<'a> {
     trial: Trial<'a>,
     needs_burst: bool,
-    has_failed: bool,
+    has_stopped: bool,
     measured: &'a mut Measured,
 }
 
@@ -52,7 +52,7 @@ pub(super) async fn measure(config: &Config, backends: &[(&Backend, &Facts)]) ->
             continue;
         };
         measured.model = model;
-        let run = Run { trial, needs_burst: facts.slots.is_none(), has_failed: false, measured };
+        let run = Run { trial, needs_burst: facts.slots.is_none(), has_stopped: false, measured };
         by_host.entry(&backend.url.host).or_default().push(run);
     }
     let deadline = Instant::now() + TIME_LIMIT;
@@ -62,30 +62,36 @@ pub(super) async fn measure(config: &Config, backends: &[(&Backend, &Facts)]) ->
 
 async fn take_turns(mut runs: Vec<Run<'_>>, deadline: Instant) {
     for _ in 0..ROUNDS {
-        for run in runs.iter_mut().filter(|run| !run.has_failed) {
+        for run in runs.iter_mut().filter(|run| !run.has_stopped) {
             let cause = match timeout_at(deadline, run.round()).await {
                 Ok(Ok(())) => continue,
-                Ok(Err(error)) => error.to_string(),
+                Ok(Err(cause)) => cause,
                 Err(_) => format!("measuring stops after {TIME_LIMIT:?}"),
             };
-            (run.has_failed, run.measured.limitation) = (true, Some(cause));
+            (run.has_stopped, run.measured.limitation) = (true, Some(cause));
         }
     }
 }
 
 impl Run<'_> {
-    async fn round(&mut self) -> Result<(), ProbeError> {
-        let (request, was_idle) = self.trial.run_alone().await?;
-        // Other clients' requests slow a backend and fill its slots, through no fault of its own.
-        self.measured
-            .requests
-            .push(Observation { stream: request.stream.filter(|_| was_idle), ..request });
-        if !was_idle {
-            self.measured.limitation = Some("it was not idle, so its times are left out".into());
-        } else if std::mem::take(&mut self.needs_burst) {
-            self.measured
-                .requests
-                .extend(try_join_all((0..BURST).map(|_| self.trial.run())).await?);
+    /// An error says why the backend is to be sent no more.
+    async fn round(&mut self) -> Result<(), String> {
+        let Measured { requests, limitation, .. } = self.measured;
+        match self.trial.run_alone().await.map_err(|error| error.to_string())? {
+            Turn::Alone(request) => {
+                requests.push(request);
+                if std::mem::take(&mut self.needs_burst) {
+                    let burst = try_join_all((0..BURST).map(|_| self.trial.run())).await;
+                    requests.extend(burst.map_err(|error| error.to_string())?);
+                }
+            }
+            // Other clients' requests slow a backend and fill its slots, through no fault of its own.
+            Turn::PerhapsShared(request) => {
+                requests.push(Observation { stream: None, ..request });
+                *limitation = Some("it may not have been idle, so its times are left out".into());
+            }
+            Turn::Busy => return Err("it was not idle".into()),
+            Turn::Unloaded => return Err("its model is no longer loaded".into()),
         }
         Ok(())
     }
