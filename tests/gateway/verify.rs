@@ -1,6 +1,7 @@
 //! `tailwise verify`, on mocks that play a model with one fault each. tests/real has real engines.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::support::*;
 
@@ -25,6 +26,7 @@ enum Fault {
     IgnoresStop,
     OutputCap,
     NoToolParser,
+    MakesNoCall,
     IgnoresSchema,
     Reasons,
     ReasonsInContent,
@@ -123,7 +125,9 @@ impl Model {
             _ if body["tools"].is_array() && self.has(NoToolParser) => {
                 json!({"content": call.to_string()})
             }
-            _ if body["tools"].is_array() => json!({"tool_calls": [{"function": call}]}),
+            _ if body["tools"].is_array() && !self.has(MakesNoCall) => {
+                json!({"tool_calls": [{"function": call}]})
+            }
             _ if body["response_format"].is_object() && !self.has(IgnoresSchema) => {
                 json!({"content": arguments})
             }
@@ -184,7 +188,7 @@ fn other_kernels_pass_with_their_gap_shown_unless_the_tolerance_is_tighter() {
 
 #[test]
 fn each_fault_is_given_its_own_cause_and_no_other() {
-    let cases: [(&[Fault], &[&str]); 18] = [
+    let cases: [(&[Fault], &[&str]); 20] = [
         (&[Weights], &["weights"]),
         (&[Cache], &["kv_cache"]),
         (&[Rope], &["position"]),
@@ -202,6 +206,8 @@ fn each_fault_is_given_its_own_cause_and_no_other() {
         (&[IgnoresStop], &["stop"]),
         (&[OutputCap], &["stop"]),
         (&[NoToolParser], &["tool_parser"]),
+        (&[MakesNoCall], &["tool_parser"]),
+        (&[Weights, MakesNoCall], &["weights"]),
         (&[IgnoresSchema], &["structured_output"]),
     ];
     for (faults, expected) in cases {
@@ -212,6 +218,21 @@ fn each_fault_is_given_its_own_cause_and_no_other() {
         assert_eq!(server.to_string().contains("off by one"), faults == [NoBos]);
     }
     assert_eq!(causes(&compare(&[Reasons], &[ReasonsInContent], 3)), ["reasoning_parser"]);
+}
+
+#[test]
+fn one_passing_failure_is_no_difference() {
+    let (a, b, has_failed) =
+        (server("a", &[]), Mock::new("b", Face::Generic), AtomicBool::new(false));
+    b.answer(move |call| {
+        let body = call.seen.json();
+        if body.to_string().contains("On day 1") && !has_failed.swap(true, Ordering::Relaxed) {
+            call.reply(502, "Bad Gateway");
+        } else {
+            call.reply(200, &Model(&[]).answer(&body).unwrap().to_string());
+        }
+    });
+    Sandbox::new().run(&command(&[&a, &b]), 0);
 }
 
 #[test]

@@ -160,7 +160,7 @@ impl<'a> Session<'a> {
 
     async fn post(&self, path: &str, body: &Value) -> Result<Result<Value, Refusal>, Failure> {
         let server = Prober { client: &self.client, timeout: self.timeout };
-        let mut pauses = BUSY_PAUSES.into_iter();
+        let (mut pauses, mut may_retry) = (BUSY_PAUSES.into_iter(), true);
         loop {
             let page =
                 server.fetch(path, Some(body.to_string().into())).await.map_err(|error| {
@@ -183,6 +183,8 @@ impl<'a> Session<'a> {
                     tokio::time::sleep(pauses.next().ok_or_else(busy)?).await;
                     continue;
                 }
+                // A passing failure would otherwise read as a limit that only this server has.
+                Blame::Backend if std::mem::take(&mut may_retry) => continue,
                 // Its own message may quote the key.
                 Blame::Account => "the key is missing or wrong, or has no credit".into(),
                 _ => error.message,

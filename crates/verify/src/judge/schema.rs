@@ -46,8 +46,9 @@ impl Judge<'_> {
                 Fit::Refused(message) => Some(format!("it answers {message:?}")),
                 Fit::Fits | Fit::Absent => None,
             });
-            // A model that only sometimes manages it may do so on one server and not the other.
-            let differs = (fit.count == 0 && peers_fit.count > 1)
+            // A model that only sometimes manages it may do so on one server and not the other, and
+            // other weights or another template may never do so, whatever the parser.
+            let differs = (fit.count == 0 && peers_fit.count > 1 && self.has_same_model())
                 || (fault.is_some() && peers_fit.count == peers_fit.of)
                 || (refuses(&own) && !refuses(&peers));
             if differs {
