@@ -1,6 +1,6 @@
 //! Prices, and tenants' budgets.
 
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use crate::support::*;
 
@@ -174,4 +174,29 @@ fn a_hidden_cache_hit_shows_in_no_cost() {
     assert_eq!(gateway.column("cost", 2), json!([0.16, 0.16]));
     let other = gateway.call(&Request::get("/v1/usage").key("u")).json();
     assert_eq!(json!([other["usage"]["this_month"]["tokens"], other["budget"]]), json!([0, null]));
+}
+
+#[test]
+fn a_stream_that_is_left_while_its_hit_is_hidden_has_the_same_record_and_charge() {
+    let mocks = engine();
+    let gateway = Gateway::over(&mocks, &(tenant("cost = 99") + "tenants.u.keys = ['u']"));
+    mocks[0].answer(|call| {
+        std::thread::sleep(Duration::from_millis(150));
+        call.ok();
+    });
+    (1..=4).for_each(|topic| drop(gateway.call(&stream(&words(topic, 500)).key("u"))));
+    let gate = Gate::on(&mocks);
+    // The instant answer is held back for as long as this slow backend's prefill would take.
+    let request = stream(&words(0, 5000)).key("k").header("x-request-id", "left");
+    let (client, mut call) = (gateway.open(&request), gate.next());
+    call.begin(&token("a").repeat(5));
+    wait_until("it has begun", || gateway.admin_json("/api/requests/left")["ttft_ms"].is_f64());
+    drop(client);
+    let record = gateway.records(5).remove(4);
+    let [prompt, output] =
+        ["prompt_tokens", "output_tokens"].map(|it| record[it].as_u64().unwrap());
+    let tokens = if output == 0 { 0 } else { prompt + output };
+    wait_until("the charge is the record's", || used_tokens(&gateway) == tokens);
+    let costs = [&used(&gateway), &record].map(|it| it["cost"].as_f64().unwrap());
+    assert!((costs[0] - costs[1]).abs() < 1e-9, "{costs:?}");
 }

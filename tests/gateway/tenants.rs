@@ -59,7 +59,9 @@ fn a_key_works_at_once_is_stored_as_a_hash_and_stays_revoked() {
     let gateway = gateway.killed().serve(&mocks, CLOSED);
     assert_eq!(statuses(&gateway, [&kept, &revoked, "other"]), [200, 401, 401]);
     gateway.reload(&config_for(&mocks, "auth = 'none'"));
-    assert_eq!(statuses(&gateway, [&kept, &revoked, "other"]), [200, 401, 200]);
+    // An open API takes an SDK's dummy key, but no key of the gateway's own that it does not know.
+    let mistyped = &kept[..kept.len() - 1];
+    assert_eq!(statuses(&gateway, [&kept, &revoked, "other", mistyped]), [200, 401, 200, 401]);
 
     let first = gateway.admin_json("/api/tenants/t/keys?limit=2");
     fits(&first, "Keys");
@@ -80,6 +82,38 @@ fn a_key_works_at_once_is_stored_as_a_hash_and_stays_revoked() {
         );
     }
     assert!(!gateway.process.output().contains(&kept[3..]));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_full_disk_makes_no_key_but_revokes_one_and_saves_that_later() {
+    use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
+
+    let mocks = Mock::fleet(["a"]);
+    let gateway = Gateway::over(&mocks, CLOSED);
+    change(&gateway, put("t", json!({})));
+    let [[_, kept], [early_id, early], [id, leaked]] =
+        [(); 3].map(|()| make_key(&gateway, "t", json!({})));
+    change(&gateway, delete(&format!("t/keys/{early_id}")));
+    let pid = gateway.upgrade();
+    assert_eq!(statuses(&gateway, [&kept, &early, &leaked]), [200, 401, 200]);
+
+    let room = getrlimit(Resource::Fsize);
+    prlimit(Some(pid), Resource::Fsize, Rlimit { current: Some(0), ..room }).unwrap();
+    for (request, result) in [
+        (Request::post("/api/tenants/t/keys", ""), "nothing was changed"),
+        (delete(&format!("t/keys/{id}")), "it is in force, but not saved"),
+    ] {
+        let reply = gateway.call_admin(&request);
+        reply.assert_error(503, "overloaded");
+        assert_has(&reply.body, result);
+    }
+    assert_eq!(statuses(&gateway, [&kept, &leaked]), [200, 401]);
+
+    prlimit(Some(pid), Resource::Fsize, room).unwrap();
+    let neighbour = gateway.neighbour(&mocks, CLOSED);
+    wait_until("it is saved", || statuses(&neighbour, [&kept, &leaked]) == [200, 401]);
+    assert_eq!(neighbour.admin_json("/api/tenants/t")["keys"], 1);
 }
 
 #[test]
@@ -152,6 +186,7 @@ fn the_files_tenants_stay_the_files_and_bad_settings_name_their_fault() {
 fn the_commands_serve_a_script_and_the_first_tenant_locks_nobody_out() {
     let mocks = Mock::fleet(["a"]);
     let gateway = Gateway::over(&mocks, "");
+    assert_eq!(statuses(&gateway, ["tw-handed-out-early"]), [200]);
     let script = format!(
         "at='--url http://{}'
          tailwise tenant set 'a/b c' '{{}}' $at > tenant.json

@@ -10,13 +10,15 @@ use crate::Secret;
 use crate::files::Files;
 
 const PREFIX: &str = "sha256:";
+/// Every key that Tailwise makes starts so.
+pub const KEY_PREFIX: &str = "tw-";
 /// Enough that a key cannot be guessed, even from its hash.
 const KEY_BYTES: usize = 24;
 
 pub fn new_key() -> Result<String, String> {
     let mut random = [0; KEY_BYTES];
     getrandom::fill(&mut random).map_err(|error| format!("no random bytes: {error}"))?;
-    Ok(format!("tw-{}", hex::encode(random)))
+    Ok(format!("{KEY_PREFIX}{}", hex::encode(random)))
 }
 
 /// Two are compared in constant time.

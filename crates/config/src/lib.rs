@@ -39,7 +39,7 @@ pub use error::{Error, without_passwords};
 pub use experiment::{Arm, Experiment};
 pub use files::Stamps;
 pub use flags::Flags;
-pub use key::{KeyHash, new_key};
+pub use key::{KEY_PREFIX, KeyHash, new_key};
 pub use limits::{JournalLimits, Limits};
 pub use secret::Secret;
 pub use slo::SloPatch;

@@ -258,7 +258,7 @@ impl Reloader {
         if let Some(obstacle) = config.obstacle_to_replacing(&sources.base) {
             return Err(format!("{}: {obstacle}", file.path.display()));
         }
-        self.check_clashes(&config)?;
+        tenants::check_clashes(self.registry(), &config)?;
         let tokenizers = &self.applier.proxy.fleet.tokenizers;
         tokenizers.load_configured(&config).await.map_err(|error| error.to_string())?;
         let (this, mut saved) = (self.clone(), sources.saved.clone());

@@ -157,7 +157,8 @@ fn unknown_route(path: &str) -> ApiError {
     }
     let posts: Vec<_> = Endpoint::ALL.iter().map(|endpoint| endpoint.path()).collect();
     ErrorCode::NotFound.because(format!(
-        "no such route; the gateway serves GET /v1/models, /v1/usage, /health, /ready and POST {}",
+        "no such route; the gateway serves GET /v1/models, /v1/usage, /health, /ready and POST {}, \
+         /v1/feedback",
         posts.join(", ")
     ))
 }

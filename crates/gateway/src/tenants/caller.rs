@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::HeaderMap;
-use tailwise_config::{Auth, KeyHash};
+use tailwise_config::{Auth, KEY_PREFIX, KeyHash};
 use tailwise_core::{Endpoint, Slo};
 use tailwise_protocol::{ApiError, ErrorCode, RequestView};
 use tailwise_scheduler::TenantId;
@@ -56,7 +56,11 @@ impl Caller {
                 None => {}
             }
         }
-        let is_admitted = fault.is_none() && snapshot.config.auth == Auth::None;
+        // SDKs need some key, so an open API takes any. But one of Tailwise's own was meant to name
+        // a tenant: it is mistyped, was taken out of the file, or has yet to reach this replica.
+        let is_for_tenant = snapshot.has_tenants()
+            && keys_in(headers).any(|key| key.starts_with(KEY_PREFIX.as_bytes()));
+        let is_admitted = fault.is_none() && !is_for_tenant && snapshot.config.auth == Auth::None;
         is_admitted.then(|| Self::without_tenant(snapshot)).ok_or(fault)
     }
 

@@ -26,6 +26,7 @@ pub(crate) struct Meter {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Reading {
     pub used: Amount,
+    pub output_tokens: u32,
     pub is_last: bool,
 }
 
@@ -33,7 +34,7 @@ pub(crate) struct Reading {
 struct State {
     latest: Reading,
     /// As far as the client has had the reply.
-    passed_on: Amount,
+    passed_on: Reading,
     charged: Amount,
     held_parts: usize,
 }
@@ -60,26 +61,34 @@ impl Meter {
 
     pub fn release(&self, reading: Reading) {
         let mut state = self.state.lock();
-        state.held_parts -= 1;
+        state.held_parts = state.held_parts.saturating_sub(1);
         self.pass_on(&mut state, reading);
     }
 
-    fn pass_on(&self, state: &mut State, Reading { used, is_last }: Reading) {
-        let charged = state.charged;
+    /// For a client that has left. If some of its reply was still held back, returns how many output
+    /// tokens it did get. The next update is then the one that is charged.
+    pub fn forget_held(&self) -> Option<u32> {
+        let mut state = self.state.lock();
+        let was_held = std::mem::take(&mut state.held_parts) > 0 && !state.passed_on.is_last;
+        was_held.then_some(state.passed_on.output_tokens)
+    }
+
+    fn pass_on(&self, state: &mut State, reading: Reading) {
+        let (Reading { used, is_last, .. }, charged) = (reading, state.charged);
         let is_due = is_last || charged.tokens == 0 || used.tokens >= charged.tokens + STEP_TOKENS;
         if is_due && used != charged {
             self.registry.charge(&self.tenant, charged, used);
             state.charged = used;
         }
-        state.passed_on = used;
+        state.passed_on = reading;
     }
 }
 
 impl Drop for Meter {
     fn drop(&mut self) {
         let mut state = self.state.lock();
-        let used = if state.held_parts == 0 { state.latest.used } else { state.passed_on };
-        self.pass_on(&mut state, Reading { used, is_last: true });
+        let last = if state.held_parts == 0 { state.latest } else { state.passed_on };
+        self.pass_on(&mut state, Reading { is_last: true, ..last });
     }
 }
 
@@ -103,7 +112,8 @@ mod tests {
         };
         let meter = Meter::new(registry.clone(), tenant.clone());
         let [first, second, _] = [10, 11, 500].map(|tokens| {
-            meter.update(Reading { used: amount(tokens, None), is_last: tokens == 500 }, true);
+            let (used, is_last) = (amount(tokens, None), tokens == 500);
+            meter.update(Reading { used, is_last, ..Reading::default() }, true);
             meter.hold()
         });
         assert_eq!(spent(), 0);

@@ -75,6 +75,12 @@ impl Reloader {
         self.registry().is_replicated()
     }
 
+    /// Fails if a gateway would refuse this file for the tenants in its data folder. Blocks on the
+    /// disk. A folder that cannot be read passes, as it may belong to the gateway's own user.
+    pub fn check_against_stored_tenants(file: &Config) -> Result<(), String> {
+        Registry::open(&file.data_dir, None).map_or(Ok(()), |stored| check_clashes(&stored, file))
+    }
+
     /// Puts in force the tenants that other replicas, or gateways on the same folder, have changed.
     pub(in crate::control) async fn watch_tenants(self: Arc<Self>) {
         let mut version = self.registry().tenants_version.subscribe();
@@ -83,7 +89,7 @@ impl Reloader {
 
     /// For a gateway that has heard from its replicas, and is about to serve.
     pub(in crate::control) async fn start_with_tenants(self: &Arc<Self>) -> Result<(), String> {
-        self.check_clashes(&self.sources.lock().await.base)?;
+        check_clashes(self.registry(), &self.sources.lock().await.base)?;
         self.catch_up_with_tenants().await.map_err(|error| error.message)
     }
 
@@ -91,20 +97,6 @@ impl Reloader {
         let this = self.clone();
         uninterrupted(async move { this.apply_tenants(&mut *this.begin_change().await?).await })
             .await
-    }
-
-    /// Refuses a file that defines a tenant which was made at run time.
-    pub(super) fn check_clashes(&self, file: &Config) -> Result<(), String> {
-        let directory = &self.registry().directory;
-        match file.tenants.iter().find(|tenant| directory.settings(&tenant.name).is_some()) {
-            None => Ok(()),
-            Some(tenant) => Err(format!(
-                "the tenant {:?} was made through the admin API, and the config file defines it \
-                 too; take it out of the file, at least until `tailwise tenant remove` has \
-                 removed the other",
-                tenant.name
-            )),
-        }
     }
 
     async fn apply_tenants(self: &Arc<Self>, sources: &mut Sources) -> Result<(), ApiError> {
@@ -125,6 +117,18 @@ impl Reloader {
 
     pub(super) fn registry(&self) -> &Arc<Registry> {
         &self.applier.proxy.registry
+    }
+}
+
+/// Refuses a file that defines a tenant which was made at run time.
+pub(super) fn check_clashes(registry: &Registry, file: &Config) -> Result<(), String> {
+    match file.tenants.iter().find(|tenant| registry.directory.settings(&tenant.name).is_some()) {
+        None => Ok(()),
+        Some(tenant) => Err(format!(
+            "the tenant {:?} was made through the admin API, and the config file defines it too; \
+             take it out of the file, at least until `tailwise tenant remove` has removed the other",
+            tenant.name
+        )),
     }
 }
 

@@ -1,9 +1,9 @@
 //! A request against its tenant's budget: the check when it starts, and what it is charged.
 
-use tailwise_core::{Role, TokenCount};
+use tailwise_core::{Outcome, Role, TokenCount};
 use tailwise_protocol::{ApiError, Usage};
 
-use super::Driver;
+use super::{Driver, estimate};
 use crate::proxy::answer::Source;
 use crate::proxy::measurements::Measurements;
 use crate::tenants::{Reading, amount};
@@ -44,10 +44,17 @@ impl Driver {
     /// For a record that has its outcome and its counts. It comes before the lease is freed, so that
     /// the request that gets the slot is checked against this charge.
     pub(super) fn charge_record(&mut self) {
-        let record = &self.recording.record;
+        let record = &mut self.recording.record;
         if record.has_role(Role::Shadow) {
             return;
         }
+        // What was held back to hide a cache hit is not charged, so it must not be billed either.
+        if record.outcome == Outcome::Cancelled
+            && let Some(passed_on) = self.meter.as_ref().and_then(|meter| meter.forget_held())
+        {
+            record.output_tokens = Some(estimate(passed_on));
+        }
+        let record = &self.recording.record;
         let counts = [record.prompt_tokens, record.output_tokens];
         let [prompt, output] = counts.map(|count| tokens(count.filter(|_| record.used_tokens())));
         self.recording.record.cost = self.charge(prompt, record.cached_tokens, output, true);
@@ -60,7 +67,7 @@ impl Driver {
         let cost = self.call.route.price.map(|price| price.of(prompt, cached, output));
         if let Some(meter) = &self.meter {
             let used = amount(u64::from(prompt) + u64::from(output), cost);
-            meter.update(Reading { used, is_last }, self.mask.is_some());
+            meter.update(Reading { used, output_tokens: output, is_last }, self.mask.is_some());
         }
         cost
     }

@@ -57,7 +57,10 @@ impl Registry {
 
     /// For a process that has ended its last request.
     pub fn close(&self) {
-        if self.write_all(&mut self.disk.lock()).is_ok() {
+        let mut disk = self.disk.lock();
+        // One that ends soon after its start has yet to delete the files that it adopted.
+        let _ = self.tidy(&mut disk);
+        if self.write_all(&mut disk).is_ok() {
             self.spill.lock().file.delete();
         }
     }
