@@ -48,8 +48,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if !matches!(args.format, Format::Csv) {
         return args.format.print(&report, &[], || report.to_page());
     }
-    let is_of_gap = |kind| matches!(kind, "incomplete" | "period_cut");
-    report.findings.iter().filter(|finding| is_of_gap(finding.kind)).for_each(warn);
+    report.gaps().for_each(warn);
     print(|out| Ok(report.write_csv(out)?))
 }
 

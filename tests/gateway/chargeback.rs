@@ -1,8 +1,130 @@
 //! Rollups, backends' costs and GPU time, from a running gateway to its report.
 
+use std::time::{Duration, Instant};
+
 use crate::support::*;
 
 const TENANTS: &str = "tenants.x.keys = ['key-of-x']\ntenants.y.keys = ['key-of-y']\n";
+
+/// A backend that reports 80 prompt tokens, half of them cached, and 20 output tokens.
+fn engine() -> [Mock; 1] {
+    let usage = json!({
+        "prompt_tokens": 80, "completion_tokens": 20, "prompt_tokens_details": {"cached_tokens": 40}
+    });
+    let reply = json!({"choices": [{"message": {"content": "Hi"}}], "usage": usage}).to_string();
+    let mocks = Mock::fleet(["a"]);
+    mocks[0].answer(move |call| call.reply(200, &reply));
+    mocks
+}
+
+/// A request costs 0.124 times the factor. A private cache would hide the hits, and their price.
+fn priced(factor: u32) -> String {
+    let [input, cached, output] = [1000, 100, 4000].map(|price| price * factor);
+    format!(
+        "{TENANTS}tenants.x.private_cache = false\ntenants.y.private_cache = false\n\
+         models.smollm2.price = {{ input = {input}, cached_input = {cached}, output = {output} }}\n"
+    )
+}
+
+#[test]
+fn each_request_is_billed_at_the_price_of_its_time() {
+    let mocks = engine();
+    let gateway = Gateway::over(&mocks, &priced(1));
+    let ask = |key, user| gateway.call(&chat("Hi").key(key).with("user", user)).served_by();
+    ask("key-of-x", "ann");
+    ask("key-of-y", "ann");
+    gateway.reload(&config_for(&mocks, &priced(10)));
+    ask("key-of-x", "ann");
+    ask("key-of-x", "bob");
+    gateway.reload(&config_for(&mocks, TENANTS));
+    ask("key-of-x", "bob");
+    gateway.records(5);
+    let report = gateway.report("--by tenant,key,user");
+    let fields = ["tenant", "key", "user", "cost", "priced_cost", "unpriced_requests"];
+    let rows = report["groups"].as_array().unwrap().iter();
+    assert_eq!(
+        json!(rows.map(|row| fields.map(|field| &row[field])).collect::<Vec<_>>()),
+        json!([
+            ["x", "x:1", "ann", 1.364, 1.364, 0],
+            ["x", "x:1", "bob", null, 1.24, 1],
+            ["y", "y:1", "ann", 0.124, 0.124, 0],
+        ])
+    );
+    assert_has(&gateway.sandbox.run("report --by tenant --format csv", 0), ",0.124,0.124,0,");
+}
+
+#[test]
+fn two_folders_totals_equal_their_records_after_kills_at_random_moments() {
+    let (mocks, config, mut rng) = (engine(), priced(1), fastrand::Rng::with_seed(5));
+    // The journal commits every 200 ms, so kills fall before, in and after a commit.
+    let mut serve_and_kill = |sandbox: Sandbox| {
+        let gateway = sandbox.serve(&mocks, &config);
+        let (before, mut kill_at) = (gateway.journal().len(), None);
+        while kill_at.is_none_or(|at| Instant::now() < at) {
+            gateway.call(&chat("Hi").key(["key-of-x", "key-of-y"][rng.usize(..2)])).served_by();
+            pause(rng.u64(..60));
+            if kill_at.is_none() && gateway.journal().len() > before {
+                kill_at = Some(Instant::now() + Duration::from_millis(rng.u64(..250)));
+            }
+        }
+        gateway.killed()
+    };
+    let mut records = Vec::new();
+    let [one, other] = [(); 2].map(|()| {
+        let sandbox = serve_and_kill(Sandbox::new());
+        let sandbox = serve_and_kill(sandbox);
+        let exported = sandbox.run("export --format jsonl", 0);
+        records.extend(exported.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+        let gateway = sandbox.serve(&mocks, &format!("{config}journal.max_age = '100ms'"));
+        wait_until("the journal is empty", || gateway.journal().is_empty());
+        gateway.killed()
+    });
+    let other = other.path("tailwise-data");
+    let report =
+        one.json(&format!("report --by tenant,month --data-dir tailwise-data {}", other.display()));
+    assert_eq!(json!([report["missing"], report["total"]["requests"]]), json!([[], records.len()]));
+    for row in report["groups"].as_array().unwrap() {
+        let is_in_row = |record: &&Value| {
+            record["tenant"] == row["tenant"]
+                && row["month"] == record["arrived_at"].as_str().unwrap()[..7]
+        };
+        for (field, column, unit) in [
+            ("cost", "cost", 1.0),
+            ("output_tokens", "output_tokens", 1.0),
+            ("gpu_seconds", "gpu_time_ms", 1e-3),
+        ] {
+            let sum: f64 =
+                records.iter().filter(is_in_row).map(|it| it[column].as_f64().unwrap()).sum();
+            assert!((row[field].as_f64().unwrap() - sum * unit).abs() < 1e-9, "{field} of {row}");
+        }
+    }
+}
+
+#[test]
+fn the_rollups_of_version_5_give_the_report_that_they_gave_then() {
+    let then: Value = serde_json::from_str(include_str!("released/version_5/report.json")).unwrap();
+    let sandbox = Sandbox::written_by("version_5/data");
+    for (flags, then) in then.as_object().unwrap() {
+        assert_includes(&sandbox.json(&format!("report {flags}")), then, flags);
+    }
+}
+
+/// Later releases may add fields.
+fn assert_includes(now: &Value, then: &Value, path: &str) {
+    match then {
+        Value::Object(fields) => {
+            fields
+                .iter()
+                .for_each(|(name, it)| assert_includes(&now[name], it, &format!("{path}.{name}")));
+        }
+        Value::Array(items) => {
+            let now = now.as_array().unwrap();
+            assert_eq!(now.len(), items.len(), "{path}");
+            now.iter().zip(items).for_each(|(now, then)| assert_includes(now, then, path));
+        }
+        _ => assert_eq!(now, then, "{path}"),
+    }
+}
 
 #[test]
 fn a_month_is_billed_after_a_kill_and_the_deletion_of_its_records() {
@@ -66,6 +188,7 @@ fn a_backend_costs_its_hours_whether_or_not_it_serves() {
     let mut gateway = Gateway::over(&mocks[..1], "backends.a.cost_per_hour = 3600");
     gateway.call(&stream("Hi")).served_by();
     assert_eq!(gateway.records(1)[0]["cost_per_hour"], 3600.0);
+    wait_until("its cost is noted", || gateway.report("")["token_cost"].is_object());
     let put = |cost: Value| {
         let mut request = Request::new("PUT", "/api/backends/idle");
         request.body = json!({"url": mocks[1].url(), "cost_per_hour": cost}).to_string();

@@ -16,6 +16,9 @@ fn zero(file: &File, page: u64) {
 
 fn damaged(mocks: &[Mock], damage: Damage) -> Sandbox {
     let sandbox = Sandbox::with_records(mocks, ROWS as usize);
+    sandbox.sql(
+        "INSERT INTO feedback SELECT 1, arrived_at_us, id, 0.5, 0 FROM requests WHERE seq = 500",
+    );
     let file = File::options().write(true).open(sandbox.path(JOURNAL)).unwrap();
     damage(&sandbox, &file, file.metadata().unwrap().len() / PAGE);
     sandbox
@@ -77,6 +80,10 @@ fn a_damaged_journal_is_set_aside_and_what_can_be_read_is_kept() {
         gateway.process.terminate();
         let found = readable(&gateway.sandbox) - 5;
         assert!(kept.contains(&found), "{found}");
+        let database = rusqlite::Connection::open(gateway.sandbox.path(JOURNAL)).unwrap();
+        let scored = "SELECT score FROM feedback JOIN requests USING (arrived_at_us, id)";
+        let score = database.query_row(scored, [], |row| row.get(0)).ok();
+        assert_eq!(score, (found > 0).then_some(0.5));
         let names = gateway.sandbox.list("tailwise-data");
         let aside = names.iter().find(|it| it.starts_with("journal.damaged-")).unwrap();
         let aside = gateway.sandbox.path(&format!("tailwise-data/{aside}/journal.db"));

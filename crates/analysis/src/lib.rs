@@ -13,6 +13,7 @@ mod missing;
 mod overview;
 pub mod present;
 mod reading;
+mod replicas;
 mod report;
 mod row;
 mod scope;

@@ -45,6 +45,7 @@ impl Report {
         }
         page.front = Front::of(self);
         page.add_rows("", self.groups.iter().chain([&self.total]));
+        page.explain_marks(self.summaries.iter().map(|summary| &summary.row));
         page.sheets.extend(sheet::labels(&self.curves));
         page.add_curves(&self.curves);
         page.notes.extend(self.notes());
@@ -58,7 +59,7 @@ impl Report {
         let notes = [
             (
                 scope.from_rollups,
-                "Some of this comes from rollups. Counts, tokens and costs are exact. Percentiles are within 0.8%, and left out for months that have no hourly rollups. Curves are of the records that are left.",
+                "Some of this comes from rollups. Counts, tokens and costs are exact. Percentiles are within 0.8%, and left out for months that have no hourly rollups.",
             ),
             (
                 is_partly_priced,
@@ -67,7 +68,11 @@ impl Report {
         ];
         let withheld = self.token_cost.as_ref().and_then(|cost| cost.withheld);
         let newest = scope.curves_of_newest.map(|newest| {
-            format!("Curves are of the period's last {newest} requests. --exact reads all records.")
+            format!(
+                "Curves, and findings about backends and misses, need records. They are of the last \
+                 {newest} of the period's {} requests. --exact reads every record that is left.",
+                total.requests
+            )
         });
         (notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into()))
             .chain(newest)

@@ -38,8 +38,6 @@ pub(crate) struct Read {
     pub losses: Vec<Loss>,
     pub cuts: Vec<Cut>,
     pub used_rollups: bool,
-    /// Set if curves got only so many of the records that there are.
-    pub curves_of_newest: Option<u32>,
     pub cost_spans: Vec<CostSpan>,
     /// Earlier ones have been deleted.
     pub cost_spans_from: Option<SystemTime>,
@@ -87,6 +85,11 @@ impl Reading {
                     Ok(())
                 }
             })?;
+            for other in readers.iter().filter(|other| other.path() != reader.path()) {
+                if remainder.used_rollups && reader.has_rollups_of(other, selection.period)? {
+                    return Err(Error::Copy(reader.path().into(), other.path().into()));
+                }
+            }
             read.used_rollups |= remainder.used_rollups;
             journals.push((reader, remainder));
         }
@@ -100,9 +103,7 @@ impl Reading {
                 }
             }
             let most = Some(self.records_for_curves);
-            let is_cut =
-                selection.each_from_last(whole, most, |record| take(Item::ForCurves(record)))?;
-            read.curves_of_newest = most.filter(|_| is_cut);
+            selection.each_from_last(whole, most, |record| take(Item::ForCurves(record)))?;
         } else {
             selection.each_from_last(whole, None, |record| take(Item::Record(record)))?;
         }

@@ -11,6 +11,7 @@ use crate::backends::Backends;
 use crate::findings::{self, Finding, Misses};
 use crate::groups::{Groups, share_gpu_time};
 use crate::reading::{Item, Read, Reading};
+use crate::replicas::ReplicaTime;
 use crate::selection::end;
 use crate::tally::Tally;
 use crate::token_cost::Upkeep;
@@ -74,6 +75,12 @@ impl Report {
         builder.finish(Read::default())
     }
 
+    /// The findings which say that some of the period's requests are not counted.
+    pub fn gaps(&self) -> impl Iterator<Item = &Finding> {
+        let is_gap = |kind| matches!(kind, "incomplete" | "period_cut" | "replica_left_out");
+        self.findings.iter().filter(move |finding| is_gap(finding.kind))
+    }
+
     pub(crate) fn read(
         selection: &Selection,
         by: &[Key],
@@ -101,6 +108,8 @@ struct Builder<'a> {
     total: Option<Tally>,
     summaries: BTreeMap<Arc<str>, Tally>,
     backends: Option<Backends>,
+    /// The requests that curves and findings have seen, which rollups cannot serve.
+    in_curves: u64,
     misses: Misses,
     peers: findings::Peers,
 }
@@ -116,6 +125,7 @@ impl<'a> Builder<'a> {
             total: (is_by_backend && !is_of_backend).then(Tally::default),
             summaries: BTreeMap::new(),
             backends: selection.has_every_tenant().then(Backends::default),
+            in_curves: 0,
             misses: Misses::default(),
             peers: Default::default(),
         }
@@ -146,6 +156,7 @@ impl<'a> Builder<'a> {
                 self.with_summary(part.record(), |tally| tally.add_part(&part))?;
             }
             if is_for_curves {
+                self.in_curves += u64::from(matches!(part, Part::Last(_)));
                 self.misses.add(&part);
                 self.peers.add(part.record());
                 self.backends.as_mut().map_or(Ok(()), |backends| backends.add(part))?;
@@ -207,15 +218,17 @@ impl<'a> Builder<'a> {
         causes.extend(self.peers.findings());
         let had_queue = causes.iter().any(|finding| finding.kind == "misses_gateway_queue");
         causes.extend(findings::of_curves(&curves, &crossings, had_queue));
-        if let Some(newest) = read.curves_of_newest {
+        let scope = Scope::new(self.selection, &read, &total.sums, self.in_curves);
+        if let Some(newest) = scope.curves_of_newest {
             let caveat = format!(" This is of the period's last {newest} requests.");
             causes.iter_mut().for_each(|finding| finding.evidence += &caveat);
         }
-        let (scope, total) =
-            (Scope::new(self.selection, &read, &total.sums), total.row(Vec::new()));
+        let left_out = ReplicaTime::of(&read.cost_spans).finding(&total.sums);
+        let total = total.row(Vec::new());
         let missing = Missing::of(read.losses);
         let mut findings: Vec<_> = missing.iter().map(Missing::finding).collect();
         findings.extend(read.cuts.iter().map(crate::missing::cut_finding));
+        findings.extend(left_out);
         findings.extend(findings::slo(&total, missing.is_empty()));
         findings.extend(token_cost.as_ref().and_then(TokenCost::finding));
         findings.extend(causes);

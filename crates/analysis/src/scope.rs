@@ -22,10 +22,10 @@ pub struct Scope {
     pub filters: BTreeMap<String, Vec<String>>,
     /// Each one that applied to a request, up to eight.
     pub slos: Vec<AppliedSlo>,
-    /// Percentiles may then be 0.8% off, or null, and curves are of the records that are left.
+    /// Percentiles may then be 0.8% off, or null.
     pub from_rollups: bool,
     /// Set if curves, and the findings about backends and misses, are of only so many requests.
-    pub curves_of_newest: Option<u32>,
+    pub curves_of_newest: Option<u64>,
 }
 
 /// A target that is null is off.
@@ -39,7 +39,7 @@ pub struct AppliedSlo {
 }
 
 impl Scope {
-    pub(crate) fn new(selection: &Selection, read: &Read, total: &Sums) -> Self {
+    pub(crate) fn new(selection: &Selection, read: &Read, total: &Sums, in_curves: u64) -> Self {
         let filters = selection.filters.iter();
         let time = |age: Duration| UNIX_EPOCH.checked_add(age).map(rfc_3339);
         Self {
@@ -50,7 +50,7 @@ impl Scope {
             filters: filters.map(|(key, names)| (key.as_str().into(), names.clone())).collect(),
             slos: total.targets.iter().map(AppliedSlo::of).collect(),
             from_rollups: read.used_rollups,
-            curves_of_newest: read.curves_of_newest,
+            curves_of_newest: (in_curves < total.requests()).then_some(in_curves),
         }
     }
 }

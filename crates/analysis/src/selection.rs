@@ -45,20 +45,19 @@ impl Selection {
         Ok(Missing::of(losses.collect::<Result<Vec<_>, _>>().map_err(Error::from)?.concat()))
     }
 
-    /// Visits records with only the columns that reports need, latest end first. Returns whether it
-    /// stopped because it had read the `most`.
+    /// Visits records with only the columns that reports need, latest end first.
     pub(crate) fn each_from_last<'a>(
         &self,
         queries: impl IntoIterator<Item = (&'a Reader, Query)>,
         most: Option<u32>,
         mut take: impl FnMut(Box<Record>) -> Result<(), Error>,
-    ) -> Result<bool, Error> {
+    ) -> Result<(), Error> {
         let start = |(reader, query): (&Reader, _)| Ok(reader.figures(query)?.peekable());
         let mut journals = queries.into_iter().map(start).collect::<Result<Vec<_>, Error>>()?;
-        let mut records = std::iter::from_fn(|| latest(&mut journals));
+        let records = std::iter::from_fn(|| latest(&mut journals));
         // The last to end is at the front.
         let mut pending: VecDeque<(SystemTime, Box<Record>)> = VecDeque::new();
-        for record in records.by_ref().take(most.map_or(usize::MAX, |most| most as usize)) {
+        for record in records.take(most.map_or(usize::MAX, |most| most as usize)) {
             let record = record?;
             if self.admits(&record) {
                 let ended = end(&record);
@@ -71,8 +70,7 @@ impl Selection {
                 take(record)?;
             }
         }
-        pending.into_iter().try_for_each(|(_, record)| take(record))?;
-        Ok(records.next().is_some())
+        pending.into_iter().try_for_each(|(_, record)| take(record))
     }
 
     pub(crate) fn filters_by(&self, is_so: impl Fn(Key) -> bool) -> bool {

@@ -10,10 +10,11 @@ use utoipa::ToSchema;
 
 use crate::present::amount;
 use crate::reading::Read;
+use crate::replicas::ReplicaTime;
 use crate::tally::{Tally, ratio};
 use crate::{Curve, Finding, Row, Selection};
 
-/// The share of the requests, the time or the replicas that may be unaccounted for.
+/// The share of the requests or of the time that may be unaccounted for.
 const TOLERANCE: f64 = 0.01;
 /// A capacity is known only if the SLO failed within this factor of the last level that held it.
 const WIDEST_BRACKET: f64 = 2.5;
@@ -67,17 +68,19 @@ impl<'a> Upkeep<'a> {
         let lost_until = read.losses.iter().filter(matters).map(|loss| loss.until);
         let known_from = lost_until.chain(read.cost_spans_from).max().unwrap_or(UNIX_EPOCH);
 
-        let mut spans: Vec<_> = read.cost_spans.iter().collect();
+        let mut spans: Vec<_> = read
+            .cost_spans
+            .iter()
+            .filter(|span| !span.costs.per_hour.is_empty() && span.until > known_from)
+            .collect();
         spans.sort_by_key(|span| span.from);
         let (mut backends, mut fleet) = (BTreeMap::<_, Paid>::new(), Paid::default());
-        let mut hours_seen = 0.0;
-        for span in spans {
+        for span in &spans {
             let from = span.from.max(known_from);
             for (name, per_hour) in &span.costs.per_hour {
                 backends.entry(name.as_str()).or_default().extend(from, span.until, *per_hour);
             }
             fleet.extend(from, span.until, 0.0);
-            hours_seen += hours_between(from, span.until) / f64::from(span.costs.replicas.max(1));
         }
 
         let first_arrival = total.window.and_then(|(first, _)| UNIX_EPOCH.checked_add(first));
@@ -86,7 +89,7 @@ impl<'a> Upkeep<'a> {
             Some("the filters leave out some of the backends' tokens")
         } else if hours_unknown > TOLERANCE * fleet.hours {
             Some("the journal lacks part of the period; start it after that part")
-        } else if hours_seen < (1.0 - TOLERANCE) * fleet.hours {
+        } else if ReplicaTime::of(spans).lacks_some() {
             Some("other replicas used the backends too; give each one's folder to --data-dir")
         } else {
             None

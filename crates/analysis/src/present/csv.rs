@@ -14,7 +14,7 @@ impl Report {
         let scope = json!({
             "period_from": from,
             "period_until": until,
-            "period_complete": self.missing.is_empty(),
+            "period_complete": self.gaps().next().is_none(),
             "filters": self.scope.filters_text(),
             "slo": self.scope.slo_text(),
         });

@@ -4,7 +4,7 @@
 use super::sheet::{self, Column, or_unobserved};
 use super::{Sheet, UNOBSERVED, amount, figure, level, percent};
 use crate::scope::AppliedSlo;
-use crate::{Key, Report, Row, Scope, Summary, TokenCost};
+use crate::{Curve, Key, Report, Row, Scope, Summary, TokenCost};
 
 #[derive(Default)]
 pub struct Front {
@@ -23,7 +23,7 @@ const TERMS: &[(&str, &str)] = &[
     ),
     (
         "Attainment",
-        "The share of requests that met the targets. Unjudged requests are those that no target applies to.",
+        "The share of requests that met the targets. \"Holds p99\" means that it is at least 99%. Unjudged requests are those that no target applies to.",
     ),
     (
         "Backend",
@@ -56,6 +56,7 @@ const TERMS: &[(&str, &str)] = &[
         "Cache hits, KV use, preemptions",
         "Prompt tokens that a backend did not have to read again; how full its working memory was; and how often it paused a request for lack of that.",
     ),
+    ("A dash", "The figure was not measured, or the data cannot support it."),
 ];
 
 const COST_TERMS: &[(&str, &str)] = &[
@@ -74,21 +75,24 @@ const COST_TERMS: &[(&str, &str)] = &[
     ("At capacity", "The same, had they always served as much as they can inside the SLO."),
 ];
 
+/// In these tables the conclusions come first, as a phone shows only three columns.
 const CHARGES: &[Column] = &[
+    ("cost", cost),
+    ("share of\nGPU time", |row| or_unobserved(row.gpu_share.map(percent))),
+    ("GPU\ntime", |row| or_unobserved(row.gpu_seconds.map(|seconds| time(seconds * 1e3)))),
     sheet::REQUESTS[0],
     sheet::TOKENS[0],
     sheet::TOKENS[1],
-    ("cost", cost),
-    ("GPU\ntime", |row| or_unobserved(row.gpu_seconds.map(|seconds| time(seconds * 1e3)))),
-    ("share of\nGPU time", |row| or_unobserved(row.gpu_share.map(percent))),
 ];
 
 const SUMMARY: &[Column] = &[
+    ("met the\nSLO", sheet::attainment),
     sheet::REQUESTS[0],
     ("failed", |row| (row.errors + row.failed_over).to_string()),
-    ("met the\nSLO", sheet::attainment),
     ("first token,\ntypical", |row| or_unobserved(row.ttft_ms.p50.map(time))),
-    ("first token,\nslowest 1%", |row| or_unobserved(row.ttft_ms.p99.map(time))),
+    ("first token,\nslowest 1%", |row| {
+        or_unobserved(row.ttft_ms.p99.map(time)) + sheet::few_samples(row, "ttft_ms")
+    }),
     sheet::THROUGHPUT[2],
 ];
 
@@ -158,33 +162,39 @@ fn summary(report: &Report) -> Option<Sheet> {
     for (cells, row) in sheet.rows.iter_mut().zip(rows) {
         let mut curves = report.curves.iter();
         let curve = curves.find(|curve| row.key(Key::Backend) == Some(curve.backend.as_str()));
-        let held_to = curve.and_then(|curve| curve.slo_held_to);
-        cells.push(or_unobserved(held_to.map(|to| format!("{} at once", level(to)))));
+        cells.push(or_unobserved(curve.and_then(held_to)));
     }
     (!sheet.rows.is_empty()).then_some(sheet)
+}
+
+/// The most that a backend was given must not read as the most that it can take.
+fn held_to(curve: &Curve) -> Option<String> {
+    let or_more = if curve.first_outside_slo().is_some() { "" } else { " or more" };
+    Some(format!("{}{or_more} at once", level(curve.slo_held_to?)))
 }
 
 fn token_costs(report: &Report) -> Option<Sheet> {
     let fleet = report.token_cost.as_ref().filter(|cost| cost.withheld.is_none())?;
     let cells = |name: &str, cost: &TokenCost| -> Vec<String> {
         let per_million = [
-            cost.per_million_tokens,
             cost.per_million_output_tokens,
             cost.per_million_output_tokens_at_capacity,
+            cost.per_million_tokens,
         ];
-        let cells = [name.into(), amount(cost.hours), amount(cost.cost)].into_iter();
-        cells.chain(per_million.map(|cost| or_unobserved(cost.map(amount)))).collect()
+        let per_million = per_million.map(|cost| or_unobserved(cost.map(amount)));
+        let paid = [cost.hours, cost.cost].map(amount);
+        [name.into()].into_iter().chain(per_million).chain(paid).collect()
     };
     let of_backend = |Summary { row, token_cost }: &Summary| {
         Some(cells(row.key(Key::Backend)?, token_cost.as_ref()?))
     };
     let headings = [
         "backend",
-        "hours",
-        "cost of\nthe hours",
-        "all tokens,\nas served",
         "output tokens,\nas served",
         "output tokens,\nat capacity",
+        "all tokens,\nas served",
+        "hours",
+        "cost of\nthe hours",
     ];
     Some(Sheet {
         title: "Cost of a million tokens".into(),

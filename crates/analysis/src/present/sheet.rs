@@ -139,7 +139,11 @@ fn lengths(row: &Row) -> String {
 }
 
 fn p99(row: &Row, latency: Latency, field: &str) -> String {
-    figure(latency.p99) + if row.few_samples.contains(&field) { "*" } else { "" }
+    figure(latency.p99) + few_samples(row, field)
+}
+
+pub(super) fn few_samples(row: &Row, field: &str) -> &'static str {
+    if row.few_samples.contains(&field) { "*" } else { "" }
 }
 
 fn percentiles(row: &Row, latency: Latency, field: &str) -> String {

@@ -92,6 +92,8 @@ fn tokens_cost_the_idle_hours_too_and_less_at_a_capacity_that_was_seen() {
     for (levels, is_seen) in [(&[1, 2, 4, 8][..], true), (&[1, 2, 4], false), (&[1, 8], false)] {
         let report = report(&[&journal(levels, 1)], vec![]);
         let [gpu, idle] = [0, 1].map(|at| report.summaries[at].token_cost.clone().unwrap());
+        let is_open_ended = report.to_page().to_text().contains("or more at once");
+        assert_eq!(is_open_ended, !levels.contains(&8));
         let millions = levels.iter().sum::<u64>() as f64 * 10.0 / 1e6;
         let is_near =
             |cost: Option<f64>, expected: f64| (cost.unwrap() / expected - 1.0).abs() < 1e-6;
@@ -113,5 +115,10 @@ fn replicas_hours_count_once_and_a_part_of_the_tokens_gives_no_cost() {
     assert_eq!((both.cost, both.withheld), (3000.0, None));
     let alone = report(&[&one], vec![]);
     assert!(alone.to_page().to_text().contains("other replicas"));
+    assert_eq!(alone.gaps().map(|gap| gap.kind).collect::<Vec<_>>(), ["replica_left_out"]);
+    assert_eq!(report(&[&one, &other], vec![]).gaps().count(), 0);
+    let mut csv = Vec::new();
+    alone.write_csv(&mut csv).unwrap();
+    assert!(String::from_utf8(csv).unwrap().contains("Z,false,none,"));
     assert_eq!(alone.token_cost.unwrap().per_million_tokens, None);
 }

@@ -145,6 +145,42 @@ fn a_months_totals_equal_the_sum_of_its_records_after_they_are_deleted() {
 }
 
 #[test]
+fn findings_say_how_few_of_the_requests_they_rest_on() {
+    let records = mixed(120, midnight(30), 6 * HOUR);
+    let dir = journal_of(&records, 20 * DAY, 1 << 30);
+    let all = during(dir.path(), None, None);
+    let [report, left] = [Report::build, Report::build_from_records]
+        .map(|build| build(&all, &[Key::Month]).unwrap());
+    assert_eq!(report.total.requests, 120);
+    assert_eq!(
+        [report.scope.curves_of_newest, left.scope.curves_of_newest],
+        [Some(left.total.requests), None]
+    );
+    let of_misses = report.findings.iter().find(|it| it.kind.starts_with("misses_")).unwrap();
+    assert!(of_misses.evidence.ends_with(&format!("last {} requests.", left.total.requests)));
+}
+
+#[test]
+fn a_backup_is_not_billed_on_top_of_the_rollups_that_have_its_requests() {
+    let records = mixed(60, midnight(30), HOUR);
+    let of_replica = mixed(60, midnight(30) + ms(1), HOUR);
+    let [live, replica] = [&records, &of_replica].map(|it| journal_of(it, DAY, 1 << 30));
+    let requests = |dirs: [&TempDir; 2]| {
+        let data_dirs = dirs.map(|dir| dir.path().into()).into();
+        let report = Report::build(&Selection { data_dirs, ..Default::default() }, &[Key::Month]);
+        report.map(|report| report.total.requests).map_err(|error| error.to_string())
+    };
+    assert_eq!(requests([&live, &replica]), Ok(120));
+    // One has only records, as an older release's does, and the other only rollups.
+    let [older, pruned] = [Duration::MAX, DAY].map(|age| journal_of(&records[..40], age, 1 << 30));
+    let database = rusqlite::Connection::open(older.path().join("journal.db")).unwrap();
+    database.execute_batch("DELETE FROM rollups").unwrap();
+    for dirs in [[&live, &older], [&older, &live], [&pruned, &live]] {
+        assert!(requests(dirs).unwrap_err().contains("would count twice"));
+    }
+}
+
+#[test]
 fn a_period_that_cuts_a_rollup_says_so_unless_the_records_are_there() {
     let records = mixed(96, midnight(5), HOUR / 2);
     let [kept, deleted] = [Duration::MAX, DAY].map(|age| journal_of(&records, age, 1 << 30));
@@ -208,4 +244,30 @@ fn the_overview_of_a_day_is_complete_without_its_records() {
         json!([overview["total"]["requests"], in_steps, steps.len(), overview["missing"]]),
         json!([200, 200, 24, []])
     );
+}
+
+#[test]
+fn the_overview_of_a_day_is_not_cut_to_the_newest_records() {
+    let now = SystemTime::now();
+    let records = mixed(200, now - 22 * HOUR, HOUR / 10);
+    let dir = journal_of(&records[..100], Duration::MAX, 1 << 30);
+    // Records are counted by their numbers, so a gap stands in for 50,000 that are slow to write.
+    let database = rusqlite::Connection::open(dir.path().join("journal.db")).unwrap();
+    let skip = "UPDATE requests SET seq = 50100 WHERE seq = 100; UPDATE rolled_up SET seq = 50100";
+    database.execute_batch(skip).unwrap();
+    let journal = Journal::open(dir.path(), Options::default()).unwrap();
+    records[100..].iter().for_each(|record| journal.append(record.clone()));
+    journal.close();
+
+    let overview = json!(Traffic::build(dir.path(), now, DAY).unwrap());
+    let steps = overview["timeline"].as_array().unwrap().iter();
+    let in_steps: u64 = steps.map(|step| step["requests"].as_u64().unwrap()).sum();
+    assert_eq!(
+        json!([in_steps, overview["truncated"], overview["scope"]["from_rollups"]]),
+        json!([200, false, true])
+    );
+    let expected = json!(Report::from_records(&records, &[Key::Backend]).unwrap().total);
+    for field in ["requests", "slo_missed", "output_tokens", "cost"] {
+        assert_eq!(overview["total"][field], expected[field]);
+    }
 }

@@ -1,4 +1,5 @@
-//! When each backend was in the fleet, and at what cost. Records cannot tell that of an idle one.
+//! When each backend was in the fleet, at what cost, and for how many replicas. Records cannot tell
+//! that of an idle backend, or of another replica.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -12,7 +13,7 @@ use crate::Error;
 
 /// How much idle time a killed gateway leaves uncounted.
 const IDLE_NOTE_INTERVAL: Duration = Duration::from_secs(10);
-/// Each start of a gateway, and each change to its priced backends, takes a row.
+/// Each start of a gateway, and each change to its priced backends or its replicas, takes a row.
 const MAX_ROWS: i64 = 4096;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -57,7 +58,7 @@ impl CostLog {
         if *costs == latest && is_recent && !at_once {
             return Ok(());
         }
-        if !costs.per_hour.is_empty() {
+        if !costs.per_hour.is_empty() || costs.replicas > 1 {
             save(connection, self.from, now, costs)?;
         }
         self.noted_until = now;

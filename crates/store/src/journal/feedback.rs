@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::{Connection, OpenFlags, TransactionBehavior};
 use serde::{Deserialize, Serialize};
 use tailwise_core::Record;
 
@@ -98,6 +98,22 @@ impl Scores {
             .execute([oldest])?;
         Ok(true)
     }
+}
+
+/// Adds another journal's scores, up to the first that cannot be read.
+pub(super) fn copy(from: &Connection, into: &mut Connection) -> rusqlite::Result<()> {
+    const COLUMNS: &str = "arrived_at_us, id, score, scored_at_us";
+    let Ok(mut select) = from.prepare(&format!("SELECT {COLUMNS} FROM feedback ORDER BY seq"))
+    else {
+        return Ok(());
+    };
+    let transaction = into.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    let insert = format!("INSERT OR IGNORE INTO feedback ({COLUMNS}) VALUES (?1, ?2, ?3, ?4)");
+    let scores = select.query_map([], |row| <(i64, String, f64, i64)>::try_from(row))?;
+    for score in scores.map_while(Result::ok) {
+        transaction.prepare_cached(&insert)?.execute(score)?;
+    }
+    transaction.commit()
 }
 
 impl Reader {

@@ -10,7 +10,7 @@ use rusqlite::{Connection, Row, TransactionBehavior, params_from_iter};
 
 use super::budget::Budget;
 use super::schema::{DATABASE_FILE, SHM_FILE, WAL_FILE};
-use super::{Period, Query, Reader, losses, rollups, row};
+use super::{Period, Query, Reader, feedback, losses, rollups, row};
 use crate::{Error, files};
 
 /// Moves the journal's files into a folder of their own, which reads as a data folder.
@@ -84,6 +84,7 @@ pub fn salvage(
             insert(into, rows, are_rolled_up, budget).map_err(failed)?;
         }
     }
+    feedback::copy(&reader.connection, into).map_err(failed)?;
     Ok(copied)
 }
 

@@ -5,6 +5,7 @@
 //! it, and a reader takes the rows after the mark from the records.
 
 mod contents;
+mod copies;
 mod grain;
 mod read;
 mod write;
@@ -16,7 +17,7 @@ pub use grain::Grain;
 pub use read::{Cut, Remainder, RollupUse};
 pub(super) use write::{advance, copy, is_behind, lack, mark_all_as_rolled_up, trim};
 
-/// The table `rolled_up`, which `schema/5/rollups.sql` explains.
+/// The table `rolled_up`, which `schema/5.sql` explains.
 #[derive(Clone, Copy)]
 struct Progress {
     seq: i64,

@@ -21,12 +21,7 @@ pub const SCHEMA: Schema = Schema {
         include_str!("schema/2.sql"),
         include_str!("schema/3.sql"),
         include_str!("schema/4.sql"),
-        concat!(
-            include_str!("schema/5/columns.sql"),
-            include_str!("schema/5/feedback.sql"),
-            include_str!("schema/5/rollups.sql"),
-            include_str!("schema/5/costs.sql"),
-        ),
+        include_str!("schema/5.sql"),
     ],
 };
 

@@ -18,7 +18,7 @@ use crate::journal::{Loss, Period, Query, Reader};
 const OTHER_USERS: &str = "(other)";
 
 /// Arrivals, in microseconds since 1970.
-type Span = Range<i64>;
+pub(super) type Span = Range<i64>;
 
 /// When rollups may stand in for records.
 #[derive(Clone, Copy, Debug)]
@@ -244,7 +244,7 @@ fn decode(grain: Grain, row: &Row) -> rusqlite::Result<Rollup> {
     Ok(Rollup { names, view, sums, histograms })
 }
 
-fn span_of(period: Period) -> Span {
+pub(super) fn span_of(period: Period) -> Span {
     period.since.map_or(0, unix_micros)..period.until.map_or(i64::MAX, unix_micros)
 }
 
