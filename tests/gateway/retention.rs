@@ -50,7 +50,7 @@ fn every_reader_says_what_max_size_took_from_its_period() {
     let mocks = Mock::fleet(["a", "b"]);
     let gateway = Sandbox::with_records(&mocks, 8000).serve(&mocks, A_B);
     gateway.routes(0..5);
-    gateway.records(8005);
+    gateway.wait_for_metric("journal_records_total", 5);
     gateway
         .sandbox
         .sql("UPDATE requests SET arrived_at_us = (SELECT max(arrived_at_us) FROM requests)");
