@@ -4,8 +4,6 @@ import contextlib
 import http.client
 import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -26,34 +24,19 @@ class Emulator(Process):
         super().__init__([*command, "--listen", f"{HOST}:{self.port}"], folder / f"{self.port}.log")
 
 
-class Locked(ThreadingHTTPServer):
-    """An engine that was started with a key which the gateway lacks."""
-
-    class Refusal(BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            self.send_error(401)
-
-        def log_message(self, *_: object) -> None:
-            pass
-
-    def __init__(self) -> None:
-        super().__init__((HOST, 0), self.Refusal)
-        self.url = f"http://{HOST}:{self.server_port}"
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-
-    def __exit__(self, *_: object) -> None:
-        self.shutdown()
-        self.server_close()
-
-
 def begin(
-    gateway: Gateway, key: str = "none", tokens: int = 8, model: str = MODEL, **headers: object
+    gateway: Gateway,
+    key: str = "none",
+    tokens: int = 8,
+    model: str = MODEL,
+    prompt: str = "Hello",
+    **headers: object,
 ) -> http.client.HTTPConnection:
     """Sends a streamed request, and waits for nothing. `session_id` is sent as `x-session-id`."""
     sent = {f"x-{name.replace('_', '-')}": str(value) for name, value in headers.items()}
     sent |= {"content-type": "application/json", "x-api-key": key}
     body = {"model": model, "stream": True, "max_tokens": tokens}
-    body["messages"] = [{"role": "user", "content": "Hello"}]
+    body["messages"] = [{"role": "user", "content": prompt}]
     connection = http.client.HTTPConnection(gateway.url.partition("//")[2], timeout=PATIENCE_S)
     connection.request("POST", "/v1/chat/completions", json.dumps(body), sent)
     return connection

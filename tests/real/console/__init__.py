@@ -1,1 +1,1 @@
-"""A package, so that its browser and its demo end with its last test."""
+"""A package, so that its browser and its engines end with its last test."""

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from harness.console import Emulator, ask
+from harness.console import Emulator
 from harness.gateway import Gateway
 
 expect.set_options(timeout=60_000)
@@ -25,15 +25,6 @@ def engines(tmp_path_factory):
         for engine in fast, slow:
             engine.logged("tailwise serve")
         yield {"fast": fast.url, "slow": slow.url}
-
-
-@pytest.fixture(scope="package", autouse=True)
-def demo(tmp_path_factory):
-    """Its experiment needs about a minute of traffic, so it runs beside the other tests."""
-    with Gateway(tmp_path_factory.mktemp("demo"), verb="demo") as gateway:
-        gateway.wait_until_ready(backends=6)
-        ask(gateway, "demo-chat", model="emulated", request_id="mine")
-        yield gateway
 
 
 @pytest.fixture

@@ -95,7 +95,11 @@ def test_a_verdict_is_plain_and_only_the_full_token_acts_on_it(visit, engines, s
             expect(page.locator("#login-error")).to_have_text("That is not the admin token.")
     expect(page.locator(".lead")).to_contain_text("new wins on")
     expect(page.locator(".lead")).to_contain_text("% lower")
+    expect(page.locator(".experiment svg circle").first).to_be_visible()
     expect(page.locator("#connection")).to_contain_text("read-only")
+    page.set_viewport_size({"width": 360, "height": 800})
+    expect(page.get_by_role("columnheader", name="Difference")).to_be_visible()
+    assert page.locator(".charts .scroll").evaluate("it => it.scrollWidth <= it.clientWidth")
     for view in "experiments", "tenants", f"backends/{quote(MARKUP, safe='')}", "backends":
         page.goto(f"{gateway.admin_url}/#/{view}")
         expect(page.locator("main .card").first).to_be_visible()
@@ -115,6 +119,7 @@ def test_a_verdict_is_plain_and_only_the_full_token_acts_on_it(visit, engines, s
     ]:
         confirm(page, action, verb, **fields)
         expect(card).to_contain_text(shown)
+        expect(card).not_to_contain_text("reset-arms")
         check_legible(page)
     confirm(page, "Resume new", "Resume")
     expect(card.get_by_role("button", name="Stop new")).to_be_visible()

@@ -4,8 +4,9 @@ import re
 
 from playwright.sync_api import expect
 
-from harness.console import LENIENT, Emulator, Locked, ask, begin, check_legible, confirm, finish
+from harness.console import LENIENT, Emulator, ask, begin, check_legible, confirm, finish
 from harness.gateway import tailwise
+from harness.scripted import Scripted
 
 LONG = 16_000
 
@@ -49,14 +50,15 @@ def test_an_overload_shows_before_any_request_ends_and_is_explained_after_it(
     said = tailwise("explain", "late-1", "--url", gateway.admin_url, cwd=gateway.folder).stdout
     assert said.startswith(page.inner_text("#why .lead"))
 
-    assert [ask(gateway, "bulk", 1) for _ in range(2)] == [200, 200]
+    assert ask(gateway, "bulk", 1) == 200
     page.keyboard.press("/")
     page.keyboard.type("alice's chat\n")
     expect(page.locator("#ended tbody code")).to_have_text(["late-1"])
     page.go_back()
     expect(page.locator("#search [name=q]")).to_have_value("")
     page.get_by_role("link", name="Overview").click()
-    expect(page.locator("#status")).to_contain_text("It recovered at")
+    status = page.locator("#status")
+    gateway.wait_until(lambda: ask(gateway, "bulk", 1) and "It recovered at" in status.inner_text())
     expect(page.locator("#events li")).to_contain_text(["recovered after", "stopped holding"])
 
 
@@ -64,11 +66,13 @@ def test_a_backend_that_is_down_has_its_cause_and_a_timeline(
     visit, engines, serve, cleanup, tmp_path
 ):
     doomed = cleanup.enter_context(Emulator(tmp_path, speed=50))
+    locked = cleanup.enter_context(Scripted())
+    locked.pages["/v1/models"] = 401
     gateway = serve(
         f"""{LENIENT}
         backends.well.url = '{engines["fast"]}'
         backends.doomed.url = '{doomed.url}'
-        backends.locked.url = '{cleanup.enter_context(Locked()).url}'
+        backends.locked.url = '{locked.url}'
         """,
         backends=2,
     )

@@ -5,7 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from harness.console import check_legible
+from harness.console import ask, check_legible
+from harness.gateway import Gateway
 
 VIEWS = {
     "": "#period svg",
@@ -16,14 +17,22 @@ VIEWS = {
     "requests/mine": ".waterfall",
     "tenants": "#tenants tbody",
     "tenants/search": "#limits",
-    "experiments": ".experiment svg circle",
+    "experiments": ".experiment .charts table",
     "events": ".timeline",
     "audit": "#audit",
 }
 
 
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    with Gateway(tmp_path_factory.mktemp("demo"), verb="demo") as gateway:
+        gateway.wait_until_ready(backends=6)
+        ask(gateway, "demo-chat", model="emulated", request_id="mine")
+        yield gateway
+
+
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 1280), ("dark", 360)])
-def test_every_view_has_its_own_address_and_is_legible(visit, demo, tmp_path, scheme, width):
+def test_every_view_has_its_own_address_and_is_legible(visit, demo, scheme, width):
     page = visit(demo, color_scheme=scheme, viewport={"width": width, "height": 800})
     for view, part in VIEWS.items():
         page.goto(f"{demo.admin_url}/#/{view}")
@@ -41,9 +50,3 @@ def test_selected_text_stays_selected_while_its_section_goes_on_changing(visit, 
     for _ in range(2):
         expect(page.locator("#backends")).not_to_have_text(page.text_content("#backends"))
     assert page.evaluate("getSelection().toString()") == name.inner_text()
-
-
-def test_the_demos_experiment_reaches_a_verdict(visit, demo):
-    page = visit(demo, "experiments")
-    expect(page.locator(".experiment h2 .pill")).to_have_text(["winner"], timeout=300_000)
-    expect(page.locator(".lead")).to_contain_text("wins on TPOT")

@@ -79,7 +79,7 @@ function backendState(backend) {
     warming_up: `It gets ${plural(allowance, "request")} at once for now.`,
   }[state];
   return card("state", null, null,
-    html("h2", { class: trouble(backend) ? "bad" : null }, `${name} ${trouble(backend) || `is ${spaced(state)}`}`),
+    html("h2", { class: trouble(backend) && (state === "up" ? "warn" : "bad") }, `${name} ${trouble(backend) || `is ${spaced(state)}`}`),
     html("p", {}, `${state === "up" ? "Up since" : "Since"} ${when(since)}. `, detail),
     findingList(findings.map((it) => ({ tone: "warn", ...it }))));
 }

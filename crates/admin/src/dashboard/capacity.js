@@ -4,6 +4,8 @@ const MOST_CURVES = 8;
 const LEAST_SUCCESSES = 4;
 // A backend with less than this share of the fastest one's speed is named as the slowest.
 const NOTABLY_SLOWER = 2 / 3;
+// Rates of a minute stray by about a tenth, so only more than that is a real gain.
+const WELL_ABOVE = 1.1;
 const LIMITS = { slo: "missed the SLO above that", slots: "all its slots", plateau: "no faster with more" };
 const FULL_CAUSES = ["queue", "overloaded"];
 
@@ -20,11 +22,13 @@ function room({ model, tokens_per_s: now, inside_slo_tokens_per_s: best, is_limi
   } else if (!known(best)) {
     return ["idle", "Not measured yet", "No backend in service has held the SLO for long enough. tailwise bench finds a limit without waiting for traffic."];
   }
-  const limit = is_limit ? "Each was at its limit there." : "Not all have been pushed to their limits, so they may take more.";
+  // A limit that was once seen no longer counts while the SLO holds well above it.
+  const isLimit = is_limit && !(session.status.slo.state === "holding" && now > WELL_ABOVE * best);
+  const limit = isLimit ? "Each was at its limit there." : "Not all have been pushed to their limits, so they may take more.";
   const evidence = `It serves ${rate(now)} now. What its backends have each served inside the SLO adds up to ${rate(best)}. ${limit}`;
-  if (now >= best) return is_limit ? ["warn", "At its limit", evidence] : ["idle", "Busier than it has been measured", evidence];
+  if (now >= best) return isLimit ? ["warn", "At its limit", evidence] : ["idle", "Busier than it has been measured", evidence];
   if (now * 2 < best) return ["good", `Room for ${count(best - now)} tok/s more`, evidence];
-  return [now > 0.9 * best && is_limit ? "warn" : "good", `Room for about ${percent(best / now - 1)} more`, evidence];
+  return [now > 0.9 * best && isLimit ? "warn" : "good", `Room for about ${percent(best / now - 1)} more`, evidence];
 }
 
 function standouts(model, backends) {

@@ -4,6 +4,8 @@ const METRICS = { slo_attainment: "SLO attainment", ttft: "TTFT", tpot: "TPOT", 
 // Their effects are differences in points. The others' are shares of the control's value.
 const SHARE_METRICS = ["slo_attainment", "feedback"];
 const MORE_IS_BETTER = [...SHARE_METRICS, "throughput"];
+// Findings that stand beside the buttons which act on them.
+const SHOWN_WITH_ARMS = ["arm_stopped", "rollout"];
 const VERDICT_TONES = { winner: "good", equivalent: "accent", undecided: "idle", invalid: "bad" };
 const STANDING_TONES = { better: "good", worse: "bad", equivalent: "accent", undecided: "idle" };
 
@@ -77,7 +79,7 @@ function effectCharts({ arms, by_concurrency, metric, margin }) {
 
 function experimentCard(report) {
   const { name, model, epoch, started_at: since, verdict, findings, unfair, headline, summary, not_compared: left } = report;
-  const caveats = findings.filter((it) => it.kind !== "arm_stopped" && !summary.includes(it.text)).map((it) => ({ tone: "warn", ...it }));
+  const caveats = findings.filter((it) => !SHOWN_WITH_ARMS.includes(it.kind) && !summary.includes(it.text)).map((it) => ({ tone: "warn", ...it }));
   const sampled = report.sampled_one_in > 1 && `one conversation in ${report.sampled_one_in}`;
   return html("article", { class: "card experiment", "data-key": name },
     html("h2", {}, link(path`experiments/${name}`, name), pill(VERDICT_TONES[verdict], verdict), unfair && pill("warn", "unfair"), " ", small(`model ${model}`, `epoch ${epoch}, since ${clock(since)}`, sampled)),

@@ -95,7 +95,7 @@ function verdictSentence({ state, outcome, verdict, why_slow: why, status, error
 }
 
 function requestFacts(request) {
-  const against = (ms, target) => known(ms) && [toned(known(target) && ms > target && "bad", time(ms)), " ", small(known(target) && `target ${time(target)}`)];
+  const against = (ms, target) => known(ms) && [toned(known(target) && ms > target && "bad", time(ms)), " ", small(known(target) && `(target ${time(target)})`)];
   const { ahead } = request;
   return facts(
     ["Arrived", when(request.arrived_at)],
@@ -109,7 +109,7 @@ function requestFacts(request) {
     ["Status", [request.status, request.error_code].filter(Boolean).join(" ")],
     ["Attempts", `${request.attempts}${request.resumes ? `; resumed ${plural(request.resumes, "time")}` : ""}`],
     ["Queued behind", ahead && [plural(ahead.requests, "request"), ahead.tenant && [`; ${count(ahead.of_tenant)} of `, tenantLink(ahead.tenant)]]],
-    ["Prompt tokens", known(request.prompt_tokens) && [count(request.prompt_tokens), " ", small(known(request.cached_tokens) && `${count(request.cached_tokens)} cached`)]],
+    ["Prompt tokens", known(request.prompt_tokens) && [count(request.prompt_tokens), " ", small(known(request.cached_tokens) && `(${count(request.cached_tokens)} cached)`)]],
     ["Output tokens", count(request.output_tokens)],
     ["First token", against(request.ttft_ms, request.ttft_target_ms)],
     ["Each later token", against(request.tpot_ms, request.tpot_target_ms)],
@@ -119,7 +119,7 @@ function requestFacts(request) {
 function routeDetail(request) {
   const cost = (name) => (it) => it[name]?.toLocaleString("en", { minimumFractionDigits: 3, signDisplay: "negative" }) ?? NONE;
   if (!request.why) return empty(request.backend ? "That is kept only for the last 2,048 requests since the gateway started." : "No backend has been chosen for it.");
-  return [html("p", {}, request.why), request.candidates.length > 0 && table(null, [
+  return [html("p", {}, request.why), request.candidates.length > 0 && table("stacks", [
     ["Candidate", (it) => (it.backend === request.backend ? html("b", {}, it.backend) : it.backend), "text nowrap"],
     ["Predicted TTFT", (it) => time(it.predicted_ttft_ms)],
     ["Cached tokens", (it) => count(it.overlap_tokens)],

@@ -36,8 +36,9 @@ function armControls(report) {
   };
   return table("stacks arms", [
     ["Arm", (it) => html("b", {}, it.name), "text"],
-    ["Role", state, "text"],
-    ["Share in this epoch", (it) => percent(it.share)],
+    ["Role", state, "text wide"],
+    // After a promotion or a rollback, the epoch's shares are no longer those in force.
+    (!report.rollout || report.rollout.state === "ramping") && ["Share", (it) => percent(it.share)],
     mayChange() && ["", (it) => armActions(report, it, Boolean(stopOf(it))), "wide"],
   ], report.arms);
 }
