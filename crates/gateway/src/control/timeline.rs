@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Gateway;
 use super::status::State;
@@ -10,6 +10,9 @@ use crate::observe::{Events, Kind};
 use crate::snapshot::Backend;
 
 const PERIOD: Duration = Duration::from_millis(250);
+/// A slowdown is over after so long at the usual speed. A backend that wavers would otherwise push
+/// every other event off the timeline.
+const STEADY: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 struct Seen {
@@ -22,7 +25,13 @@ struct Seen {
 struct SeenBackend {
     name: Arc<str>,
     state: State,
-    is_slowed: bool,
+    speed: SeenSpeed,
+}
+
+#[derive(Default)]
+struct SeenSpeed {
+    /// Until the end of the slowdown has been told.
+    last_slowed: Option<Instant>,
 }
 
 pub(super) async fn keep_watching(gateway: Arc<Gateway>) {
@@ -57,17 +66,12 @@ impl Seen {
             }
             let learnt = gateway.proxy.fleet.router.status().learnt(backend.id);
             let slowdown = learnt.iter().find(|learnt| learnt.slowed).map(|learnt| learnt.slowdown);
-            let (name, is_slowed) = (backend.name.clone(), slowdown.is_some());
-            if before.is_some_and(|before| before.is_slowed) != is_slowed {
-                let (kind, text) = match slowdown {
-                    Some(factor) => {
-                        (Kind::Slowed, format!("is {factor:.1} times as slow as usual"))
-                    }
-                    None => (Kind::UsualSpeed, "is back at its usual speed".into()),
-                };
+            let mut speed = before.map(|before| before.speed).unwrap_or_default();
+            let name = backend.name.clone();
+            if let Some((kind, text)) = speed.compare(slowdown, Instant::now()) {
                 events.add(kind, Some(&name), format!("{name} {text}."));
             }
-            self.backends.insert(backend.identity, SeenBackend { name, state, is_slowed });
+            self.backends.insert(backend.identity, SeenBackend { name, state, speed });
         }
         for SeenBackend { name, .. } in gone.into_values() {
             events.add(Kind::Removed, Some(&name), format!("{name} was removed."));
@@ -109,6 +113,18 @@ impl Seen {
     }
 }
 
+impl SeenSpeed {
+    fn compare(&mut self, slowdown: Option<f64>, now: Instant) -> Option<(Kind, String)> {
+        if let Some(factor) = slowdown {
+            let is_new = self.last_slowed.replace(now).is_none();
+            return is_new
+                .then(|| (Kind::Slowed, format!("is {factor:.1} times as slow as usual")));
+        }
+        self.last_slowed.take_if(|last| now - *last >= STEADY)?;
+        Some((Kind::UsualSpeed, format!("has been at its usual speed for {} s", STEADY.as_secs())))
+    }
+}
+
 fn tell_of_state(events: &Events, backend: &Backend, was: Option<State>, state: State) {
     let cause = state.cause(backend).unwrap_or_default();
     let (kind, text) = match (was, state) {
@@ -123,4 +139,19 @@ fn tell_of_state(events: &Events, backend: &Backend, was: Option<State>, state: 
         (None, _) => (Kind::Up, "is up".into()),
     };
     events.add(kind, Some(&backend.name), format!("{} {text}.", backend.name));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_speed_that_wavers_is_one_slowdown() {
+        let (mut speed, start) = (SeenSpeed::default(), Instant::now());
+        let mut told = |second| {
+            let slowdown = (second < 100 && second % 10 == 5).then_some(2.0);
+            speed.compare(slowdown, start + Duration::from_secs(second)).is_some()
+        };
+        assert_eq!((0..200).filter(|second| told(*second)).collect::<Vec<_>>(), [5, 125]);
+    }
 }
