@@ -100,27 +100,50 @@ fn the_admin_command_finds_the_token_and_makes_each_change() {
 }
 
 #[test]
-fn the_read_only_token_reads_everything_and_changes_nothing() {
+fn the_read_only_token_reads_everything_but_secrets_and_changes_nothing() {
     let mocks = Mock::fleet(["a", "b"]);
-    let config = format!("admin = {{ token = 'own', read_token = 'look' }}\n{A_B}");
+    let config = format!(
+        "admin = {{ token = 'quokka-own', read_token = 'look' }}\n\
+         backends.a.api_key = 'quokka-a'\ntenants.t.keys = ['quokka-t']\n{A_B}"
+    );
     let gateway = Setup::new(&mocks, &config).start_without_waiting();
+    let change = |method, path| {
+        let mut request = Request::new(method, path).key("quokka-own");
+        request.body = "{}".into();
+        bare(&gateway, &request).json()
+    };
+    change("PUT", "/api/tenants/made");
+    let key = change("POST", "/api/tenants/made/keys")["key"].as_str().unwrap().to_owned();
+    let request = chat("quokka").key(&key).header("x-session-id", "quokka");
+    wait_until("it serves", || {
+        gateway.call(&request.clone().header("x-request-id", "r")).status == 200
+    });
+
     let read = |path: &str, token| bare(&gateway, &Request::get(path).key(token));
     let (description, mut changes) = (read("/api/openapi.json", "look").json(), 0);
-    for (path, methods) in description["paths"].as_object().unwrap() {
+    let audit_log = read("/api/audit", "look").body;
+    for (route, methods) in description["paths"].as_object().unwrap() {
         for method in methods.as_object().unwrap().keys() {
-            let path = path.replace(['{', '}'], "");
-            let reply = bare(&gateway, &Request::new(&method.to_uppercase(), &path).key("look"));
+            let replies = ["a", "t", "made", "x"].map(|name| {
+                let path =
+                    route.replace("{name}", name).replace("{id}", "r").replace("{arm}", "new");
+                bare(&gateway, &Request::new(&method.to_uppercase(), &path).key("look"))
+            });
             if method == "get" {
-                assert!([200, 404].contains(&reply.status), "{path}: {reply:?}");
+                assert!(replies.iter().any(|reply| reply.status == 200), "{route}: {replies:?}");
+                for Reply { body, .. } in replies {
+                    assert!(!body.contains("quokka") && !body.contains(&key), "{route}: {body}");
+                }
             } else {
-                reply.assert_error(403, "forbidden");
+                replies.iter().for_each(|reply| reply.assert_error(403, "forbidden"));
                 changes += 1;
             }
         }
     }
+    assert_eq!(read("/api/audit", "look").body, audit_log);
     assert!(changes >= 8);
     assert_eq!(
-        ["look", "own"].map(|it| read("/api/status", it).json()["read_only"].clone()),
+        ["look", "quokka-own"].map(|it| read("/api/status", it).json()["read_only"].clone()),
         [true, false]
     );
 
