@@ -213,7 +213,7 @@ fn new_shares_start_an_epoch_and_move_few_conversations_and_other_changes_do_not
     assert!(count(&after, "new/b") > count(&before[..20], "new/b"));
     gateway.records(60);
     for (flags, epoch, requests, found) in
-        [("", 2, 20, json!(["unlike_load"])), ("--epoch 1", 1, 40, json!(["other_design"]))]
+        [("", 2, 20, json!(["unlike_load"])), ("--epoch 1", 1, 40, json!([]))]
     {
         let report = experiment_report(&gateway, flags);
         let seen = requests_in(&report);
@@ -226,6 +226,8 @@ fn new_shares_start_an_epoch_and_move_few_conversations_and_other_changes_do_not
     assert_has(&refused("x --data-dir elsewhere"), "has not run in elsewhere");
     gateway.reload(&config_for(&mocks, ""));
     assert_eq!(experiment_report(&gateway, "")["epoch"], 2);
+    gateway.reload(&config_for(&mocks, &A_B.replace("arms.new", "arms.newer")));
+    assert_eq!(json!(kinds(&experiment_report(&gateway, "--epoch 1"))), json!(["other_design"]));
 }
 
 #[test]

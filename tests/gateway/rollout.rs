@@ -132,3 +132,34 @@ fn a_loser_serves_again_once_its_winner_has_left_the_config() {
     gateway.reload(&config_for(&mocks[..1], ""));
     assert_eq!(serving(&gateway), "a");
 }
+
+#[test]
+fn a_loser_stays_out_though_the_table_was_edited_after_the_promotion() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let setup = Setup { flags: "--policy round-robin", ..Setup::new(&mocks, A_B) };
+    let gateway = setup.start();
+    admin(&gateway, "promote x new", 0);
+    gateway.reload(&config_for(&mocks, &format!("{A_B}salt = 'another'")));
+    gateway.reload(&config_for(&mocks, ""));
+    assert_eq!(serving(&gateway), "b");
+}
+
+#[test]
+fn an_old_promotion_does_not_decide_a_table_or_shares_that_come_back() {
+    let mocks = Mock::fleet(["a", "b"]);
+    let gateway = Gateway::over(&mocks, A_B);
+    let is_on_trial = |gateway: &Gateway| {
+        assert_eq!((&*serving(gateway), rollout(gateway)), ("ab", json!([null, null])));
+    };
+    admin(&gateway, "promote x new", 0);
+    gateway.reload(&config_for(&mocks, ""));
+    gateway.reload(&config_for(&mocks, A_B));
+    is_on_trial(&gateway);
+
+    admin(&gateway, "promote x new", 0);
+    // An epoch's start is kept in whole seconds.
+    pause(1000);
+    gateway.reload(&config_for(&mocks, &A_B.replacen("0.5", "0.9", 1).replacen("0.5", "0.1", 1)));
+    gateway.reload(&config_for(&mocks, A_B));
+    is_on_trial(&gateway);
+}

@@ -4,6 +4,7 @@
 mod enrolment;
 mod feedback;
 mod inventory;
+mod losers;
 mod registry;
 mod rollouts;
 mod running;

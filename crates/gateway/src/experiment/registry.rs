@@ -19,8 +19,9 @@ use tokio::sync::Notify;
 
 use super::feedback::Feedback;
 use super::inventory::Inventory;
+use super::losers;
 use super::rollouts::Applied;
-use super::running::{Counts, Running, now, now_ms, runs};
+use super::running::{Counts, Running, now, runs};
 use super::stops::SharedStops;
 use crate::fleet::{Arms, CONTROL, Fleet, Route};
 use crate::observe::Recent;
@@ -237,7 +238,7 @@ impl Experiments {
         let State { logs, .. } = &mut *self.state.lock();
         for (name, log) in stored {
             let mut ended = log.clone();
-            ended.end(now_ms());
+            losers::note_end(&mut ended);
             if ended.rollout.is_some() {
                 saved.entry(name.clone()).or_insert(log.clone());
                 logs.entry(name).or_insert(log);

@@ -9,9 +9,9 @@ use tailwise_config::{Config, Experiment};
 use tailwise_protocol::{ApiError, ErrorCode};
 use tailwise_store::state::{LeftOut, Log, Ramp, Rollout};
 
-use super::Experiments;
 use super::registry::State;
 use super::running::now_ms;
+use super::{Experiments, losers};
 use crate::fleet::CONTROL;
 
 const MAX_STEPS: usize = 20;
@@ -48,6 +48,22 @@ impl Applied {
         self.configured.iter().find(|spec| *spec.name == *name)
     }
 
+    /// A table or shares that come back start a new trial, which an old promotion must not decide.
+    /// Until then the ramp is kept, since other replicas may still have the config that it is for.
+    fn forget_old_ramps(&self, coming: &Config, logs: &mut BTreeMap<String, Log>) {
+        for spec in &coming.experiments {
+            let Some(log) = logs.get_mut(&*spec.name) else { continue };
+            let shares = spec.shares();
+            let is_edited = self.configured(&spec.name).is_none_or(|old| old.shares() != shares);
+            let is_old = |ramp: &Ramp| ramp.configured_shares == shares && was_set_aside(ramp, log);
+            if is_edited && log.ramp().is_some_and(is_old) {
+                tracing::warn!(experiment = &*spec.name, "an earlier rollout no longer applies");
+                // It is dated just after the ramp, so that another replica's later decision holds.
+                log.decide(0, |rollout| rollout.ramp = None);
+            }
+        }
+    }
+
     fn wanted(&self, logs: &BTreeMap<String, Log>) -> Overlay {
         let mut overlay = Overlay::default();
         for (name, rollout) in
@@ -73,10 +89,11 @@ impl Experiments {
     /// The config that is to be put in force.
     pub(crate) fn with_rollouts(&self, mut config: Config) -> Config {
         let State { logs, applied, .. } = &mut *self.state.lock();
+        applied.forget_old_ramps(&config, logs);
         applied.configured.clone_from(&config.experiments);
         for (_, log) in logs.iter_mut().filter(|(name, _)| applied.configured(name).is_none()) {
-            log.end(now_ms());
-            forget_replaced_losers(log, &config);
+            losers::note_end(log);
+            losers::forget_replaced(log, &config);
         }
         applied.overlay = applied.wanted(logs);
         for spec in &mut config.experiments {
@@ -210,19 +227,13 @@ fn ramp(
     Err(ErrorCode::InvalidRequest.because(objection))
 }
 
-/// A loser is no longer one once it has left the config, or is in a new experiment on the model,
-/// or has outlasted all that it lost to.
-fn forget_replaced_losers(log: &mut Log, config: &Config) {
-    let Some(before) = log.rollout.as_ref().and_then(|it| it.left_out.clone()) else { return };
-    let (entries, mut after) = (config.entries(), before.clone());
-    let experiments = config.experiments.iter().filter(|spec| spec.model == before.model);
-    let on_trial: Vec<_> =
-        experiments.flat_map(|it| &it.arms).flat_map(|it| &it.backends).collect();
-    let has_winner = before.in_favour_of.iter().any(|entry| entries.contains(&entry.as_str()));
-    let stays = |entry: &String| entries.contains(&entry.as_str()) && !on_trial.contains(&entry);
-    after.backends.retain(|entry| has_winner && stays(entry));
-    if after != before {
-        let left_out = Some(after).filter(|it| !it.backends.is_empty());
-        log.decide(now_ms(), |rollout| rollout.left_out = left_out);
-    }
+/// Whether this gateway has gone on without the ramp since it was decided, because the experiment
+/// was out of the config or had other shares there.
+fn was_set_aside(ramp: &Ramp, log: &Log) -> bool {
+    let Some(last) = log.epochs.last() else { return false };
+    let began_at = ramp.step_began_at_ms / 1000;
+    let has_other_share =
+        last.arms.iter().any(|it| it.name == ramp.arm && it.share != ramp.share());
+    (last.number == log.ended_in && last.started_at >= began_at)
+        || (has_other_share && last.started_at > began_at)
 }
