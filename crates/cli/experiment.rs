@@ -1,7 +1,6 @@
 //! `tailwise experiment`, and the commands of `tailwise admin` that move an experiment's traffic
 
 use std::collections::HashSet;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -13,7 +12,6 @@ use tailwise_core::Metric;
 use tailwise_store::state::{Epoch, Log, State};
 
 use crate::report::PageFormat;
-use crate::select::print;
 
 const DEFAULT_QUESTION: Question = Question { metric: Metric::SloAttainment, margin: 0.01 };
 
@@ -123,10 +121,7 @@ pub fn run(Command::Report(args): Command) -> anyhow::Result<()> {
     let has_replicas = config.as_ref().is_some_and(|config| config.cluster.is_some());
     findings.extend((has_replicas && report.journals == 1).then(one_replica));
     report.findings.extend(findings);
-    match args.format {
-        PageFormat::Html => print(|out| Ok(out.write_all(report.to_html().as_bytes())?)),
-        format => format.print(&report, report.to_page()),
-    }
+    args.format.print(&report, report.to_page())
 }
 
 /// It has at least one epoch.

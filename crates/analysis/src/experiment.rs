@@ -2,6 +2,7 @@
 
 mod answers;
 mod arm;
+mod busy_time;
 mod caveats;
 mod chart;
 mod compare;

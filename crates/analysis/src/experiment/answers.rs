@@ -105,11 +105,14 @@ impl<'a> Answers<'a> {
         let has = |mean: &str, arms: &[ArmReport]| {
             !arms.is_empty() && arms.iter().all(|arm| arm.mean(mean).is_some())
         };
-        let (mut compared, mut not_compared) = (vec![metric, "failures".into()], Vec::new());
+        let (mut compared, mut not_compared) = (Vec::new(), Vec::new());
         let mut list = |is_compared: bool, what: &str| {
             if is_compared { &mut compared } else { &mut not_compared }.push(what.into());
         };
-        list(has("mean_output_tokens", arms), "reply lengths");
+        let has_effect = |arm: &ArmReport| arm.comparison.is_some_and(|it| it.effect.is_some());
+        list(arms.len() > 1 && arms[1..].iter().all(has_effect), &metric);
+        list(arms.len() > 1 && has("error_rate", arms), "failures");
+        list(arms.len() > 1 && has("mean_output_tokens", arms), "reply lengths");
         for sign in Sign::ALL {
             let what = match sign {
                 Sign::Empty => "empty replies",
@@ -124,7 +127,7 @@ impl<'a> Answers<'a> {
             list(has("agreement", &arms[1..]), "the wording of each pair of replies");
         }
         if self.question.metric != Metric::Feedback {
-            list(has("feedback", arms), "clients' scores");
+            list(arms.len() > 1 && has("feedback", arms), "clients' scores");
         }
         list(false, "whether the answers are right");
         list(false, "the engines' sampling defaults, which may differ");

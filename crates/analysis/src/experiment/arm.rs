@@ -7,6 +7,7 @@ use tailwise_core::{Metric, Outcome, Sign};
 use tailwise_store::state::EpochArm;
 use utoipa::ToSchema;
 
+use super::busy_time;
 use super::estimate::{ALPHA, Mean, share};
 use super::percentile::Sorted;
 use super::sample::{Point, Sample};
@@ -21,7 +22,7 @@ pub(super) const PER_USER: Term = |it| {
 };
 
 /// Each with whether it is a share.
-const MEANS: [(&str, bool, Term); 15] = [
+const MEANS: [(&str, bool, Term); 13] = [
     ("slo_attainment", true, |it| it.has_met().map(share)),
     ("error_rate", true, |it| it.has_failed().map(share)),
     ("unanswered_rate", true, |it| Some(share(it.is_unanswered()))),
@@ -31,8 +32,6 @@ const MEANS: [(&str, bool, Term); 15] = [
         Some([it.cached_tokens.filter(|_| it.is_served())?.into(), it.prompt_tokens.into()])
     }),
     ("mean_concurrency", false, |it| Some([it.concurrency?.into(), 1.0])),
-    ("goodput_tokens_per_s", false, |it| it.goodput()),
-    ("cost_per_request", false, |it| it.cost_of_serving()),
     ("empty_rate", true, |it| showing(it, Sign::Empty)),
     ("malformed_rate", true, |it| showing(it, Sign::Malformed)),
     ("looped_rate", true, |it| showing(it, Sign::Looped)),
@@ -93,6 +92,16 @@ impl ArmReport {
             }
         };
         MEANS.iter().for_each(|(name, is_share, term)| add(name, *is_share, term));
+        let all_show = |value: fn(&Point) -> Option<f32>| -> Vec<_> {
+            (0..sample.points.len()).map(|arm| busy_time::all_show(sample, arm, value)).collect()
+        };
+        let (is_timed, is_priced) = (all_show(|it| it.busy_seconds), all_show(|it| it.cost));
+        add("goodput_tokens_per_s", false, &|it| {
+            it.goodput().filter(|_| is_timed[usize::from(it.arm)])
+        });
+        add("cost_per_request", false, &|it| {
+            it.cost_of_serving().filter(|_| is_priced[usize::from(it.arm)])
+        });
         add("feedback", true, &|point| scores.term(point));
         let [ttft_ms, tpot_ms, e2e_ms] = LATENCIES.map(|metric| {
             let latency = |point: &Point| point.latency_ms(metric);

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
 use tailwise_core::signs::{Reading, tenant_hash};
-use tailwise_core::{Metric, Outcome, Record, Role, Sign, Trial, Verdict};
+use tailwise_core::{EngineKind, Metric, Outcome, Record, Role, Sign, Trial, Verdict};
 use tailwise_store::journal::{Period, Position, Query, Reader, request_key};
 use tailwise_store::state::{Epoch, InService};
 
@@ -221,7 +221,9 @@ impl Evidence {
         let from_dispatch = self.is_shadowed().then(|| without_queueing(record));
         let record = from_dispatch.as_ref().unwrap_or(record);
         let ms = |time: Duration| time.as_secs_f32() * 1e3;
-        let busy_seconds = record.gpu_time.map(|time| time.as_secs_f32());
+        // A hosted API is recorded with none, as it runs on its provider's GPUs.
+        let gpu_time = record.gpu_time.filter(|_| record.engine != Some(EngineKind::Hosted));
+        let busy_seconds = gpu_time.map(|time| time.as_secs_f32());
         let shows_any = |it: &Reading| Sign::ALL.iter().any(|sign| it.value(*sign).is_some());
         Some(Observation {
             conversation: conversation?,

@@ -6,6 +6,9 @@ use super::sample::Sample;
 use super::{Comparison, Decision, Question, Ruling};
 use crate::present::{figure, percent};
 
+/// The objection when the metric itself cannot be had.
+pub(super) const UNMEASURED: &str = "unmeasured";
+
 /// `table` compares each arm with each other. `objection` is the kind of the finding that withholds
 /// the verdict.
 pub(super) fn headline(
@@ -52,6 +55,9 @@ pub(super) fn headline(
              the margin of {}.",
             margin(question)
         ),
+        (Ruling::Undecided, ..) if objection == Some(UNMEASURED) => {
+            format!("There is no verdict on {metric}, as these requests cannot show it.")
+        }
         (verdict, _, gap) => {
             let doubt = match objection {
                 _ if verdict == Ruling::Invalid => "the split is not the one that was asked for",

@@ -7,7 +7,7 @@ use crate::present::{Page, Sheet, figure};
 use crate::{Finding, Latency};
 
 /// One request costs too little to print.
-const COSTED_REQUESTS: f64 = 1000.0;
+const COSTED_REQUESTS: f64 = 1e6;
 
 impl ExperimentReport {
     pub fn to_page(&self) -> Page {
@@ -23,7 +23,7 @@ impl ExperimentReport {
         let evidence = format!(
             "{} Compared: {}. Not compared: {}.",
             self.decision.summary,
-            self.compared.join(", "),
+            if self.compared.is_empty() { "nothing".into() } else { self.compared.join(", ") },
             self.not_compared.join(", ")
         );
         let verdict = Finding { kind, text, evidence };
@@ -47,6 +47,7 @@ impl ExperimentReport {
             title: format!("Tailwise experiment {name}"),
             findings: [verdict].into_iter().chain(self.findings.iter().cloned()).collect(),
             sheets: [self.arms_sheet()].into_iter().chain(self.levels_sheet()).collect(),
+            charts: self.charts(),
             notes,
             ..Page::default()
         }
@@ -115,7 +116,7 @@ impl ExperimentReport {
         ]);
         let observed = [
             ("tok/s within the SLO", "goodput_tokens_per_s"),
-            ("cost of 1,000 requests", "cost_per_request"),
+            ("cost of a million requests", "cost_per_request"),
             ("prompt tokens", "mean_prompt_tokens"),
             ("empty, %", "empty_rate"),
             ("bad tool call or JSON, %", "malformed_rate"),
@@ -142,7 +143,7 @@ impl ExperimentReport {
         let (unit, scale) = match metric {
             Metric::SloAttainment | Metric::Feedback => ("%", 100.0),
             Metric::Throughput => ("tok/s", 1.0),
-            Metric::Cost => ("for 1,000", COSTED_REQUESTS),
+            Metric::Cost => ("for a million", COSTED_REQUESTS),
             _ => ("ms", 1.0),
         };
         let rows = self.by_concurrency.iter().flat_map(|level| {

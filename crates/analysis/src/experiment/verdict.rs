@@ -9,11 +9,11 @@ use utoipa::ToSchema;
 use super::answers::Answers;
 use super::compare::{Judge, LEAST_CONVERSATIONS};
 use super::fairness::Fairness;
-use super::headline::headline;
+use super::headline::{UNMEASURED, headline};
 use super::mismatch::mismatch;
 use super::page::{effect, margin, metric_name};
 use super::sample::{Point, Sample};
-use super::{Comparison, Question, Standing};
+use super::{Comparison, Question, Standing, busy_time};
 use crate::present::percent;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
@@ -77,7 +77,7 @@ pub(super) fn decide(
     let leader = leader(&table).filter(|_| obstacle.is_none());
     let fairness = Fairness::of(sample, question, answers, leader.map(|arm| (arm, &*table[arm])));
     let finding = fairness.unfair.iter().chain(&fairness.doubts).next();
-    let kind = finding.filter(|_| obstacle.is_none()).map(|finding| finding.kind);
+    let kind = obstacle.as_ref().map_or(finding.map(|it| it.kind), |_| Some(UNMEASURED));
     let objection = finding.map(|finding| {
         let summary = format!("There is no verdict. {} {}", finding.text, finding.evidence);
         Decision::new(Ruling::Undecided, summary)
@@ -121,6 +121,10 @@ fn obstacle(
         );
         return (!judge.scores.speak_for_most()).then(|| Decision::new(Ruling::Undecided, summary));
     }
+    let unmeasured = |arm| busy_time::obstacle(sample, arm, question.metric);
+    if let Some(summary) = (0..arms.len()).find_map(unmeasured) {
+        return Some(Decision::new(Ruling::Undecided, summary));
+    }
     let served = sample.all().filter(|it| it.is_served());
     let is_unseen = |it: &&Point| judge.term(it).is_none();
     let (unseen, all) = (served.clone().filter(is_unseen).count(), served.count());
@@ -129,7 +133,6 @@ fn obstacle(
         && sample.all().filter(|it| it.has_failed() == Some(true)).count() * 5 > all;
     (unseen * 10 > all * 9 && !mostly_failed).then(|| {
         let fix = match question.metric {
-            Metric::Cost => "give the arms' backends a cost_per_hour",
             Metric::SloAttainment | Metric::Throughput => {
                 "give the model an SLO with ttft and tpot, or set metric = \"e2e\""
             }

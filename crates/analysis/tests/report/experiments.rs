@@ -6,7 +6,9 @@ use fastrand::Rng;
 use tailwise_analysis::Report;
 use tailwise_analysis::experiment::{Evidence, ExperimentReport, Question, Ruling};
 use tailwise_core::signs::{Reading, Tally};
-use tailwise_core::{FinishReason, Metric, Outcome, Quality, Record, Role, Sign, Trial, Verdict};
+use tailwise_core::{
+    EngineKind, FinishReason, Metric, Outcome, Quality, Record, Role, Sign, Trial, Verdict,
+};
 use tailwise_store::state::{Epoch, EpochArm, Log};
 
 use crate::support::{reported, request};
@@ -177,6 +179,9 @@ fn each_metric_finds_the_better_arm_and_seldom_a_winner_among_twins() {
         (Metric::Feedback, |record, _| record.user = Some("pleased".into())),
     ];
     for (metric, gain) in cases {
+        // A p99 is bounded only once dozens of each arm's requests lie beyond it.
+        let counts: &[u64] =
+            if metric == Metric::TtftP99 { &[8000] } else { &[120, 80, 200, 400, 800] };
         let winners = |seed, is_better: bool| {
             let mut run = Run::new(seed);
             let look = |count| {
@@ -191,13 +196,63 @@ fn each_metric_finds_the_better_arm_and_seldom_a_winner_among_twins() {
                 });
                 run.winner(metric)
             };
-            [120, 80, 200, 400, 800, 3200].map(look)
+            counts.iter().copied().map(look).collect::<Vec<_>>()
         };
-        assert_eq!(winners(0, true)[5].as_deref(), Some("new"), "{metric}");
+        assert_eq!(winners(0, true).last().unwrap().as_deref(), Some("new"), "{metric}");
         let wrong =
             (0..40).filter(|seed| winners(*seed, false).iter().any(Option::is_some)).count();
         println!("{metric}: {wrong} of 40 runs of twins had a winner");
         assert!(wrong <= 2, "{metric}");
+    }
+}
+
+#[test]
+fn throughput_and_cost_are_withheld_with_the_cause_where_more_traffic_would_not_help() {
+    type Change = fn(&mut Record);
+    let one_is_hosted: Change = |record| {
+        (record.backend, record.engine) = (Some("api".into()), Some(EngineKind::Hosted));
+        record.gpu_time = Some(Duration::ZERO);
+    };
+    let one_is_unpriced: Change =
+        |record| (record.backend, record.cost_per_hour) = (Some("spare".into()), None);
+    // Each with the share of the new arm's requests that it changes, and its figure.
+    let cases: [(Metric, Change, f64, &str, Option<f64>); 6] = [
+        (Metric::Throughput, one_is_hosted, 0.5, "new has a hosted backend", None),
+        (Metric::Cost, one_is_hosted, 0.5, "new has a hosted backend", None),
+        (Metric::Cost, one_is_unpriced, 0.5, "new has no cost_per_hour", None),
+        (Metric::Cost, one_is_unpriced, 1.0, "new has no cost_per_hour", None),
+        (Metric::Cost, |it| it.cost_per_hour = Some(0.0), 1.0, "new costs nothing", Some(0.0)),
+        (Metric::Throughput, |it| it.verdict = Verdict::Missed, 1.0, "no tokens within", Some(0.0)),
+    ];
+    for (metric, change, share, cause, figure) in cases {
+        let mut run = Run::new(1);
+        run.add(400, |record, is_new, rng| {
+            (is_new && rng.f64() < share).then(|| change(record)).and(None)
+        });
+        let ExperimentReport { decision, arms, .. } = run.report(metric);
+        assert!(decision.summary.contains(cause), "{decision:?}");
+        assert_eq!((decision.verdict, decision.more_conversations), (Ruling::Undecided, None));
+        let name = if metric == Metric::Cost { "cost_per_request" } else { "goodput_tokens_per_s" };
+        assert_eq!(arms[1].mean(name), figure, "{cause}");
+    }
+}
+
+#[test]
+fn the_page_has_the_figures_of_busy_time_and_charts_that_can_be_saved() {
+    let mut run = Run::new(1);
+    run.add(40, |record, _, _| {
+        record.gpu_time = Some(Duration::from_millis(250));
+        record.cost_per_hour = Some(3.6);
+        None
+    });
+    let html = run.report(Metric::Cost).to_page().to_html();
+    for part in [
+        "tok/s within the SLO</td><td>80.0<",
+        "cost of a million requests</td><td>250<",
+        "download=\"ttft.svg\"",
+        "download=\"e2e.svg\"",
+    ] {
+        assert!(html.contains(part), "{part}");
     }
 }
 
