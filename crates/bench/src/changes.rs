@@ -86,6 +86,8 @@ struct Repeats {
     values: Vec<[f64; 2]>,
     /// In all repeats of one side.
     requests: f64,
+    /// The loss that is inside any limit.
+    jitter: f64,
 }
 
 /// One figure of one target, at each load that has it.
@@ -114,7 +116,8 @@ impl<'a> Series<'a> {
             let values: Option<Vec<_>> =
                 searches.map(|(a, b)| Some([rate(a)?, rate(b)?])).collect();
             let series = values.filter(|values| !values.is_empty()).map(|values| {
-                let loads = vec![Repeats { load: "search".into(), values, requests: 0.0 }];
+                let loads =
+                    vec![Repeats { load: "search".into(), values, requests: 0.0, jitter: 0.0 }];
                 Self { backend, figure: "highest req/s", scale: Scale::Rate, loads }
             });
             return Vec::from_iter(series);
@@ -126,7 +129,8 @@ impl<'a> Series<'a> {
                     rows.map(|(a, b)| Some([pick(a)?, pick(b)?])).collect::<Option<_>>()?;
                 let requests = (new.repeats[0].requests * values.len() as u64) as f64;
                 let is_usable = values.iter().all(|both| scale.loss(*both).is_finite());
-                is_usable.then(|| Repeats { load: new.short_load().into(), values, requests })
+                let (load, jitter) = (new.short_load().into(), scale.jitter(&values));
+                is_usable.then_some(Repeats { load, values, requests, jitter })
             };
             let loads: Vec<_> = base.points_shared_with(new).filter_map(repeats).collect();
             let mut values = loads.iter().flat_map(|load| &load.values).flatten();
@@ -156,7 +160,10 @@ impl<'a> Series<'a> {
         // The mean of shares is as unsure as one share of the harmonic mean of their counts.
         let inverses: f64 = self.loads.iter().map(|load| load.requests.recip()).sum();
         let requests = (self.loads.len() as f64).powi(2) / inverses;
-        Repeats { load: ALL_LOADS.into(), values: (0..).map_while(of_repeat).collect(), requests }
+        // The same milliseconds weigh most at the lightest load, which the mean latency would hide.
+        let jitter = mean(&self.loads.iter().map(|load| load.jitter).collect::<Vec<_>>());
+        let values = (0..).map_while(of_repeat).collect();
+        Repeats { load: ALL_LOADS.into(), values, requests, jitter }
     }
 
     /// The noise is judged from all of `loads` together.
@@ -192,7 +199,8 @@ impl<'a> Series<'a> {
                 new,
                 change: scale.change(loss),
                 interval,
-                verdict: limit.map(|limit| Verdict::of(loss, widths, scale.allowed(limit, base))),
+                verdict: limit
+                    .map(|limit| Verdict::of(loss, widths, scale.allowed(limit).max(load.jitter))),
                 must_be_within: false,
                 is_share: matches!(scale, Scale::Share),
             }
@@ -231,11 +239,18 @@ impl Scale {
     }
 
     /// The greatest loss that is inside `limit`.
-    fn allowed(self, limit: f64, base: f64) -> f64 {
+    fn allowed(self, limit: f64) -> f64 {
         match self {
             Self::Rate => -(-limit).ln_1p(),
-            Self::Latency(jitter_ms) => limit.max(jitter_ms / base).ln_1p(),
+            Self::Latency(_) => limit.ln_1p(),
             Self::Share => limit,
+        }
+    }
+
+    fn jitter(self, values: &[[f64; 2]]) -> f64 {
+        match self {
+            Self::Latency(ms) => (ms / self.means(values)[0]).ln_1p(),
+            _ => 0.0,
         }
     }
 

@@ -63,6 +63,24 @@ fn failures_and_latency_fail_the_gate_though_throughput_is_the_same() {
 }
 
 #[test]
+fn a_clients_jitter_is_allowed_over_all_loads_as_it_is_at_each() {
+    let later_by = |ms: u32| {
+        let mut file = released_with(&[1.0; 4]);
+        for (nth, run) in file["runs"].as_array_mut().unwrap().iter_mut().enumerate() {
+            let (concurrency, ttft_ms) = if nth < 2 { (1, 20) } else { (2, 500) };
+            run["concurrency"] = concurrency.into();
+            for request in run["requests"].as_array_mut().unwrap() {
+                request["ttft_ms"] = (ttft_ms + ms).into();
+            }
+        }
+        file
+    };
+    for (ms, code) in [(9, 0), (12, 3)] {
+        assert_has(&with_files(&later_by(0), &later_by(ms)).run(GATE, code), "TTFT ms p50 +");
+    }
+}
+
+#[test]
 fn what_was_not_compared_does_not_pass() {
     type Change = fn(&mut Value);
     let mut base = released_with(&[1.0; 4]);
