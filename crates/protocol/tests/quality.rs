@@ -92,7 +92,8 @@ fn events(api: Endpoint, said: Said) -> Vec<Value> {
     let last = (api == Endpoint::Responses).then(
         || json!({"type": "response.output_item.done", "item": whole(api, said)["output"][0]}),
     );
-    let pieces = characters.chunks(3).map(|it| piece(it.iter().collect()));
+    let size = (characters.len() / 500).max(3);
+    let pieces = characters.chunks(size).map(|it| piece(it.iter().collect()));
     first.into_iter().chain(pieces).chain(last).collect()
 }
 
