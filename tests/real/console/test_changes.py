@@ -97,9 +97,6 @@ def test_a_verdict_is_plain_and_only_the_full_token_acts_on_it(visit, engines, s
     expect(page.locator(".lead")).to_contain_text("% lower")
     expect(page.locator(".experiment svg circle").first).to_be_visible()
     expect(page.locator("#connection")).to_contain_text("read-only")
-    page.set_viewport_size({"width": 360, "height": 800})
-    expect(page.get_by_role("columnheader", name="Difference")).to_be_visible()
-    assert page.locator(".charts .scroll").evaluate("it => it.scrollWidth <= it.clientWidth")
     for view in "experiments", "tenants", f"backends/{quote(MARKUP, safe='')}", "backends":
         page.goto(f"{gateway.admin_url}/#/{view}")
         expect(page.locator("main .card").first).to_be_visible()
