@@ -4,15 +4,11 @@ mod json;
 mod text;
 
 use std::io::Write as _;
-use std::process::ExitCode;
 
 use tailwise_config::{Config, Flags};
 use tailwise_gateway::Findings;
 
 use crate::serve::{Source, runtime};
-
-/// The exit status of `--strict` for a config that is usable and has a warning.
-const HAS_WARNINGS: u8 = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,8 +33,10 @@ enum Format {
     Json,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args) -> anyhow::Result<()> {
     let (mut config, _) = args.source.load(Flags::default())?;
+    tailwise_gateway::Reloader::check_against_stored_tenants(&config)
+        .map_err(anyhow::Error::msg)?;
     let findings = if args.offline { None } else { Some(contact(&mut config, !args.passive)?) };
     let out = match (args.format, &findings) {
         (Format::Table, None) => text::of_config(&config)?,
@@ -49,7 +47,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let _ = std::io::stdout().write_all(out.as_bytes());
     let Findings { errors, warnings, .. } = findings.unwrap_or_default();
     anyhow::ensure!(errors.is_empty(), "the config is valid, but not usable as it stands");
-    Ok(if args.strict && !warnings.is_empty() { HAS_WARNINGS.into() } else { ExitCode::SUCCESS })
+    if args.strict && !warnings.is_empty() { Err(crate::CheckFailed.into()) } else { Ok(()) }
 }
 
 /// It also adds the backends that DNS lists to `config`.

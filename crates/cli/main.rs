@@ -64,6 +64,16 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
+/// A command ran, and has printed why what it checks does not hold.
+#[derive(Debug, thiserror::Error)]
+#[error("the check failed")]
+struct CheckFailed;
+
+impl CheckFailed {
+    /// An error exits with 1, and a wrong command line with 2.
+    const STATUS: u8 = 3;
+}
+
 fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "tailwise", &mut script);
@@ -83,11 +93,10 @@ fn exit_with_usage(mut error: clap::Error) -> ! {
 fn main() -> ExitCode {
     let command = Command::try_parse().unwrap_or_else(|error| exit_with_usage(error));
     let log = tailwise_gateway::log::install();
-    let mut status = ExitCode::SUCCESS;
     let result = match command {
         Command::Demo(args) => demo::run(args),
         Command::Serve(args) => serve::run(*args),
-        Command::Check(args) => check::run(args).map(|code| status = code),
+        Command::Check(args) => check::run(args),
         Command::Admin(args) => admin::run(args),
         Command::Explain(args) => explain::run(args),
         Command::Report(args) => report::run(args),
@@ -103,7 +112,8 @@ fn main() -> ExitCode {
     };
     drop(log);
     match result {
-        Ok(()) => status,
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<CheckFailed>() => ExitCode::from(CheckFailed::STATUS),
         Err(error) => {
             let _ = writeln!(std::io::stderr(), "error: {error:#}");
             ExitCode::FAILURE

@@ -16,9 +16,6 @@ use tailwise_workload::Prompt;
 use crate::bench::targets;
 use crate::serve::runtime;
 
-/// The exit status when a server differs.
-const DIFFERS: i32 = 3;
-
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("servers").args(["url", "config"]).required(true))]
 pub struct Args {
@@ -100,7 +97,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let _ = std::io::stdout().write_all(text.as_bytes());
     match report.verdict {
         Verdict::Same => Ok(()),
-        Verdict::Differs => std::process::exit(DIFFERS),
+        Verdict::Differs => Err(crate::CheckFailed.into()),
         Verdict::NotCompared => bail!("not every server could be compared"),
         Verdict::Skipped | Verdict::Reference => bail!("no pool has two backends to compare"),
     }

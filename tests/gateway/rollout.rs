@@ -39,6 +39,7 @@ fn a_win_stands_through_a_ramp_and_a_promotion_and_the_loser_stays_out() {
     gateway.reload(&config_for(&mocks, &edited));
     assert_eq!(verdict(&gateway), json!([2, "new", "better"]));
     admin(&gateway, "ramp x new 0.9", 0);
+    assert_eq!(gateway.admin_json("/api/audit")["entries"][0]["detail"]["steps"], json!([0.9]));
     assert_eq!(
         (verdict(&gateway), rollout(&gateway)),
         (json!([3, "new", "better"]), json!(["ramping", 0.9]))

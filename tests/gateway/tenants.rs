@@ -178,6 +178,7 @@ fn the_files_tenants_stay_the_files_and_bad_settings_name_their_fault() {
     let fault = "was made through the admin API";
     assert_has(&gateway.call_admin(&Request::post("/api/reload", "")).body, fault);
     assert_eq!(statuses(&gateway, ["k", "m"]), [200, 401]);
+    assert_has(&gateway.sandbox.run("check --offline --config tailwise.toml", 1), fault);
     let serve = "serve --config tailwise.toml --listen 127.0.0.1:0 --admin-listen 127.0.0.1:0";
     assert_has(&gateway.killed().run(serve, 1), fault);
 }

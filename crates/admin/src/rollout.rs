@@ -1,26 +1,21 @@
 //! The routes that move an experiment's traffic.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Extension;
-use axum::body::{Body, to_bytes};
 use axum::extract::State;
 use axum::http::StatusCode;
 use serde::Deserialize;
 use tailwise_gateway::{Gateway, RolloutChange};
 use tailwise_protocol::ErrorCode;
-use tokio::time::timeout;
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::extract::Path;
+use crate::audit::Detail;
+use crate::extract::{Bytes, Path};
 use crate::figures::Figures;
 use crate::reply::Refused;
-
-const MAX_BODY_BYTES: usize = 4096;
-const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Shared = State<Arc<Gateway>>;
 type Computed = Extension<Arc<Figures>>;
@@ -56,20 +51,18 @@ async fn ramp(
     gateway: Shared,
     figures: Computed,
     Path((name, arm)): Path<(String, String)>,
-    body: Body,
-) -> Done {
+    Bytes(body): Bytes,
+) -> Result<(Extension<Detail>, StatusCode), Refused> {
     let invalid = |why: String| ErrorCode::InvalidRequest.because(why);
-    let body =
-        timeout(BODY_TIMEOUT, to_bytes(body, MAX_BODY_BYTES)).await.ok().and_then(Result::ok);
-    let body =
-        body.ok_or_else(|| invalid(format!("send a body of {MAX_BODY_BYTES} bytes at most")))?;
     let NewRamp { share, steps, every } = serde_json::from_slice(&body)
         .map_err(|error| invalid(format!("send JSON such as {{\"share\": 0.25}}: {error}")))?;
     let steps = share.map(|share| vec![share]).xor(steps);
     let steps = steps.ok_or_else(|| invalid("give one of share and steps".into()))?;
+    let detail = Detail(serde_json::json!({"steps": steps, "every": every}));
     let every = every.map(|text| tailwise_core::parse_duration(&text)).transpose();
     let every = every.map_err(|why| invalid(format!("every: {why}")))?;
-    change(gateway, figures, name, RolloutChange::Ramp { arm, steps, every }).await
+    let ramp = RolloutChange::Ramp { arm, steps, every };
+    Ok((Extension(detail), change(gateway, figures, name, ramp).await?))
 }
 
 /// Give the arm all the traffic, and keep the verdict

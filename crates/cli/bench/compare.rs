@@ -36,7 +36,7 @@ pub fn run(Args { files, max_regression, output }: Args) -> anyhow::Result<()> {
         Outcome::Undecided => bail!("the gate cannot decide, so it does not pass"),
         Outcome::Regressed | Outcome::NotComparable => {
             let _ = writeln!(std::io::stderr(), "{}", finding.text);
-            std::process::exit(3)
+            Err(crate::CheckFailed.into())
         }
     }
 }
