@@ -71,7 +71,7 @@ function waitLine(width, timeline) {
   if (showsTarget) {
     picture.append(
       svg("line", { class: "target", x1: x(0), x2: x(1), y1: y(target), y2: y(target) }),
-      svg("text", { x: x(0) + 4, y: y(target) + (y(target) < 30 ? 13 : -5) }, `target ${timeTick(target)}`),
+      svg("text", { x: x(0) + 4, y: y(target) + (y(target) < 30 ? 13 : -5) }, `strictest target ${timeTick(target)}`),
     );
   }
   const places = timeline.map((step, nth) => known(step.ttft_p99_ms) && [x((nth + 0.5) / timeline.length), y(step.ttft_p99_ms)]);

@@ -95,10 +95,12 @@ impl Chart {
 
 /// What the marks in these charts mean.
 pub(super) fn marks(charts: &[Chart]) -> &'static str {
-    if charts.iter().flat_map(|chart| &chart.series).flatten().any(|dot| dot.error_bar.is_some()) {
-        "A hollow point missed the SLO. Bars are 95% intervals."
-    } else {
-        "A hollow point missed the SLO."
+    let dots = || charts.iter().flat_map(|chart| &chart.series).flatten();
+    match (dots().any(|dot| dot.is_hollow), dots().any(|dot| dot.error_bar.is_some())) {
+        (true, true) => "A hollow point missed the SLO. Bars are 95% intervals.",
+        (true, false) => "A hollow point missed the SLO.",
+        (false, true) => "Bars are 95% intervals.",
+        (false, false) => "",
     }
 }
 

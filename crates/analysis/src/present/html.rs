@@ -11,11 +11,6 @@ const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 
 impl Page {
     pub fn to_html(&self) -> String {
-        self.to_html_with(Markup::default())
-    }
-
-    /// `more` stands between the findings and the tables.
-    pub(crate) fn to_html_with(&self, more: Markup) -> String {
         let title = printable(&self.title);
         let drawn = busiest(&self.curves);
         let page = html! {
@@ -41,7 +36,6 @@ impl Page {
                 @for sheet in &self.front.sheets { (table(sheet)) }
                 (charts(&chart::of_curves(&drawn), drawn.len() < self.curves.len()))
                 (charts(&self.charts, false))
-                (more)
                 @for sheet in &self.sheets { (table(sheet)) }
                 @for note in &self.notes { p { (printable(note)) } }
                 @if !self.front.terms.is_empty() { h2 { "Terms" } }
@@ -63,7 +57,7 @@ fn definitions(list: &[(&str, impl AsRef<str>)]) -> Markup {
 fn charts(charts: &[Chart], leaves_some_out: bool) -> Markup {
     html! {
         @if let Some(first) = charts.first() {
-            h2 { "As load grows" }
+            h2 { "Charts" }
             p {
                 @if leaves_some_out { "Only the busiest backends are drawn. " }
                 (chart::marks(charts)) " Point at a dot for its figures."

@@ -275,10 +275,6 @@ impl Epoch {
         self.design == other.design || (!self.layout.is_empty() && self.layout == other.layout)
     }
 
-    pub(super) fn backends(&self) -> impl Iterator<Item = String> {
-        self.arms.iter().flat_map(|arm| arm.backends.iter().cloned())
-    }
-
     /// A setting that both know, with other values.
     pub fn changed_setting<'a>(&self, other: &'a Self) -> Option<&'a str> {
         let differs = |(name, value): &(&String, &String)| {

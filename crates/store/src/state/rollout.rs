@@ -80,25 +80,4 @@ impl Log {
         rollout.decided_at_ms = now_ms.max(rollout.decided_at_ms.saturating_add(1));
         change(rollout);
     }
-
-    /// For an experiment that the config no longer has. The arms that it had taken the traffic
-    /// from stay out of their model's pool.
-    pub fn end(&mut self, now_ms: u64) {
-        let Some(last) = self.epochs.last().filter(|last| last.number > self.ended_in) else {
-            return;
-        };
-        let alike = self.epochs.iter().rev().take_while(|epoch| epoch.has_layout_of(last));
-        let mut backends: BTreeSet<_> = alike.flat_map(|epoch| epoch.backends()).collect();
-        let in_favour_of: BTreeSet<_> = last.backends().collect();
-        backends.retain(|backend| !in_favour_of.contains(backend));
-        let left_out = (!backends.is_empty() && !last.model.is_empty()).then(|| LeftOut {
-            model: last.model.clone(),
-            backends,
-            in_favour_of,
-        });
-        if left_out.is_some() || self.rollout.is_some() {
-            self.ended_in = last.number;
-            self.decide(now_ms, |rollout| rollout.left_out = left_out);
-        }
-    }
 }
