@@ -169,11 +169,22 @@ fn a_hidden_cache_hit_shows_in_no_cost() {
     let gateway = Gateway::over(&mocks, &(tenant("cost = 1") + "tenants.u.keys = ['u']"));
     let reply = gateway.call(&chat("Hi").key("k"));
     assert_eq!(reply.head.header("x-tailwise-budget-remaining-cost"), Some("0.84"));
-    gateway.call(&stream("Hi").key("k")).served_by();
+    gateway.call(&stream("Bye").key("k")).served_by();
     assert_eq!(used(&gateway), json!({"tokens": 200, "cost": 0.32}));
     assert_eq!(gateway.column("cost", 2), json!([0.16, 0.16]));
     let other = gateway.call(&Request::get("/v1/usage").key("u")).json();
     assert_eq!(json!([other["usage"]["this_month"]["tokens"], other["budget"]]), json!([0, null]));
+}
+
+#[test]
+fn a_hidden_hit_is_cheaper_only_on_the_tenants_own_prompt() {
+    let mocks = engine();
+    let gateway = Gateway::over(&mocks, &(tenant("cost = 1") + "tenants.u.keys = ['u']"));
+    for (sent, key) in ["u", "k", "k"].into_iter().enumerate() {
+        gateway.call(&stream(&words(0, 500)).key(key)).served_by();
+        gateway.records(sent + 1);
+    }
+    assert_eq!(gateway.column("cost", 3), json!([0.16, 0.16, 0.124]));
 }
 
 #[test]

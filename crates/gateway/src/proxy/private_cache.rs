@@ -37,6 +37,8 @@ const MIN_SHARE_OF_PROMPT: f32 = 0.1;
 pub(super) struct Mask {
     /// Such a hit would be learnt as a quick prefill, and shorten the delay that is to hide it.
     pub may_hit_anothers_prefix: bool,
+    /// How much of the prompt its tenant's own earlier requests should have left cached.
+    pub own_cached_tokens: u32,
     cache: Arc<SharedCache>,
     tenant: TenantId,
     stall: Arc<StallPart>,
@@ -76,6 +78,7 @@ impl Mask {
         Some(Self {
             may_hit_anothers_prefix: cache.share_sent_by_others(&call.prompt)
                 > own_cached + MIN_SHARE_OF_PROMPT,
+            own_cached_tokens: predicted.cached_tokens,
             stall: cache.stall_for(tenant, stall.min(attempt.limits().first_token_timeout)).into(),
             saved_before: cache.stall_of(tenant).map_or(Duration::ZERO, |stall| stall.saved),
             cache,

@@ -62,8 +62,9 @@ impl Driver {
 
     /// Returns the cost, if the model has a price.
     fn charge(&self, prompt: u32, cached: Option<u32>, output: u32, is_last: bool) -> Option<f64> {
-        // A lower price would give away the cache hits that the reply hides.
-        let cached = cached.filter(|_| self.mask.is_none()).unwrap_or(0);
+        // A lower price for a hit on another tenant's prompt would give away what the reply hides.
+        let own = self.mask.as_ref().map_or(u32::MAX, |mask| mask.own_cached_tokens);
+        let cached = cached.unwrap_or(0).min(own);
         let cost = self.call.route.price.map(|price| price.of(prompt, cached, output));
         if let Some(meter) = &self.meter {
             let used = amount(u64::from(prompt) + u64::from(output), cost);
