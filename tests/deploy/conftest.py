@@ -17,8 +17,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("program", ways, indirect=True)
 
 
+def emulated(folder):
+    with start("tailwise", "emulate", "--profile=vllm-4090", ANY_PORTS[0], cwd=folder) as engine:
+        yield engine.logged(r"(?m)^(http://\S+)\n")[1]
+
+
 @pytest.fixture(scope="session")
 def engine_url(tmp_path_factory):
-    command = ("tailwise", "emulate", "--profile=vllm-4090", ANY_PORTS[0])
-    with start(*command, cwd=tmp_path_factory.mktemp("engine")) as engine:
-        yield engine.logged(r"(?m)^(http://\S+)\n")[1]
+    yield from emulated(tmp_path_factory.mktemp("engine"))
+
+
+@pytest.fixture(scope="module")
+def twin_url(tmp_path_factory):
+    yield from emulated(tmp_path_factory.mktemp("twin"))

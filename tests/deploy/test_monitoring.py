@@ -50,21 +50,29 @@ def broken_url():
 
 
 @pytest.fixture(scope="module")
-def admin(tmp_path_factory, engine_url, broken_url):
+def admin(tmp_path_factory, engine_url, twin_url, broken_url):
     """A gateway that has served and failed a tenant's requests."""
     folder = tmp_path_factory.mktemp("gateway")
     (folder / "tailwise.toml").write_text(f"""
         admin.token = "a-token"
         backends.good.url = "{engine_url}"
+        backends.twin.url = "{twin_url}"
+        models.emulated.policy = "round-robin"
         backends.broken.url = "{broken_url}"
         tenants.search.keys = ["a-key"]
         tenants.search.budget = {{ tokens = 1_000_000, period = "day" }}
     """)
     with start("tailwise", "serve", "--config=tailwise.toml", *ANY_PORTS, cwd=folder) as gateway:
         api, admin = gateway.api_and_admin()
+
+        def metrics():
+            return fetch(f"{admin}/metrics", key="a-token")[1]
+
         gateway.wait_until(lambda: chat(api, "broken", "a-key")[0] == 502)
         gateway.wait_until(lambda: chat(api, key="a-key")[0] == 200)
         assert [chat(api, key="a-key")[0] for _ in range(3)] == [200] * 3
+        # Backends are compared with their peers once two have served the model.
+        gateway.wait_until(lambda: chat(api, key="a-key") and "unlike_peers{" in metrics())
         yield admin
 
 
