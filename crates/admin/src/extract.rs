@@ -1,5 +1,6 @@
 //! axum's extractors, with errors in the API's own shape.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use axum::body::to_bytes;
@@ -21,9 +22,12 @@ pub(crate) struct Path<T = String>(pub T);
 
 pub(crate) struct Query<T>(pub T);
 
-pub(crate) fn page_size(limit: u32, most: u32) -> Result<u32, Refused> {
+pub(crate) fn page_size<N>(limit: N, most: N) -> Result<N, Refused>
+where
+    N: Copy + Display + From<u8> + PartialOrd,
+{
     let refusal = || ErrorCode::InvalidRequest.because(format!("limit must be from 1 to {most}"));
-    (1..=most).contains(&limit).then_some(limit).ok_or_else(|| refusal().into())
+    (N::from(1)..=most).contains(&limit).then_some(limit).ok_or_else(|| refusal().into())
 }
 
 impl<S: Send + Sync> FromRequest<S> for Bytes {

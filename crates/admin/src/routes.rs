@@ -17,7 +17,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::dashboard;
-use crate::extract::{Bytes, Path, Query};
+use crate::extract::{Bytes, Path, Query, page_size};
 use crate::figures::{Experiment, Figures, Overview, Window};
 use crate::openapi::{self, Document, NewBackend};
 use crate::reply::{Refused, Reply, found, json_off_thread, off_thread};
@@ -193,18 +193,15 @@ async fn tenants(
     State(gateway): Shared,
     Query(TenantsQuery { limit, after, busiest }): Query<TenantsQuery>,
 ) -> Result<Response, Refused> {
-    let invalid = |why: String| Err(ErrorCode::InvalidRequest.because(why).into());
     if let Some(most) = busiest {
         if limit.is_some() || after.is_some() {
-            return invalid("busiest has no pages; leave out limit and after".into());
+            let why = "busiest has no pages; leave out limit and after";
+            return Err(ErrorCode::InvalidRequest.because(why).into());
         }
         let busiest = move || gateway.status().busiest_tenants(most.min(MAX_PAGE_TENANTS));
         return json_off_thread(move || Tenants { tenants: busiest(), next: None }).await;
     }
-    let limit = limit.unwrap_or(MAX_PAGE_TENANTS);
-    if !(1..=MAX_PAGE_TENANTS).contains(&limit) {
-        return invalid(format!("limit must be from 1 to {MAX_PAGE_TENANTS}"));
-    }
+    let limit = page_size(limit.unwrap_or(MAX_PAGE_TENANTS), MAX_PAGE_TENANTS)?;
     json_off_thread(move || {
         let (tenants, has_more) = gateway.status().tenants(after.as_deref(), limit);
         let next = tenants.last().filter(|_| has_more).map(|last| last.name.clone());
