@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, BenchmarkId, Criterion, criterion_group, criterion_main};
-use tailwise_core::{Endpoint, Moment, OnOverload, Slo};
+use tailwise_core::{Endpoint, Moment, OnOverload, Priority, Slo};
 use tailwise_prompt::Prompt;
 use tailwise_scheduler::*;
 use tailwise_sim::Scenario;
@@ -58,7 +58,7 @@ impl Bench {
             scheduler.describe(
                 now,
                 id,
-                Capacity { slots, kv_limit: None },
+                Capacity { slots, ..Capacity::default() },
                 vec![(pool, model.clone())],
             );
             scheduler.probe_passed(now, id);
@@ -95,6 +95,8 @@ impl Bench {
             tenant: TenantId(1 + self.requests * 7919 % self.tenants),
             slo: self.slo,
             on_overload: OnOverload::Defer,
+            priority: Priority::Interactive,
+            queue_timeout: None,
             arrived: self.now,
             endpoint: Endpoint::Chat,
             prompt: Arc::new(Prompt::from_hashes(

@@ -33,11 +33,11 @@ pub enum Period {
 #[serde(deny_unknown_fields, expecting = "a table such as { input = 0.10, output = 0.40 }")]
 pub struct Price {
     #[serde(deserialize_with = "money")]
-    input: f64,
+    pub input: f64,
     #[serde(default, deserialize_with = "money")]
     cached_input: Option<f64>,
     #[serde(deserialize_with = "money")]
-    output: f64,
+    pub output: f64,
 }
 
 impl Period {

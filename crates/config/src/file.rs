@@ -95,6 +95,7 @@ pub(crate) struct Model {
     pub backends: Option<BTreeMap<String, NameOrMember>>,
     pub tokenizer: Option<String>,
     pub fallback: Option<String>,
+    pub spill: Option<String>,
     pub resume: Option<bool>,
     pub price: Option<crate::Price>,
     pub aliases: Vec<String>,

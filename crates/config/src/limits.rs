@@ -62,6 +62,13 @@ impl Limits {
         self.queue_timeout.unwrap_or(Duration::from_secs(60))
     }
 
+    /// The same for batch work, which nobody waits for.
+    pub fn batch_queue_timeout(&self) -> Duration {
+        /// The completion window of OpenAI's Batch API.
+        const DEFAULT: Duration = Duration::from_hours(24);
+        self.queue_timeout.unwrap_or(DEFAULT)
+    }
+
     /// How long an agent's turn may wait for KV memory. An operator who has set `queue_timeout`, and
     /// not this, expects no wait to be longer than that.
     pub fn max_hold(&self) -> Duration {
@@ -76,7 +83,9 @@ fn some_size<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<u64>, 
     size(input).map(Some)
 }
 
-fn some_timeout<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+pub(crate) fn some_timeout<'de, D: serde::Deserializer<'de>>(
+    input: D,
+) -> Result<Option<Duration>, D::Error> {
     timeout(input).map(Some)
 }
 

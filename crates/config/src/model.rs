@@ -57,6 +57,10 @@ pub(crate) fn validate(
             "\"reject\" needs the slo policy and a ttft or e2e target; set those, or use \"defer\"";
         return Err(Problem::new(&["models", &name, "on_overload"], fix));
     }
+    if written.spill.is_some() && !Routing::can_reject(routing.policy, &routing.slo) {
+        let fix = "it needs the slo policy and a ttft or e2e target; set those, or use fallback";
+        return Err(Problem::new(&["models", &name, "spill"], fix));
+    }
     let parameters = parameters::validate(written.defaults, written.caps, written.remove)
         .map_err(|(key, fix)| Problem::new(&["models", &name, key], fix))?;
     Ok(Model {
@@ -65,6 +69,7 @@ pub(crate) fn validate(
         parameters,
         members: Some(members).filter(|members| !members.is_empty()),
         fallback: written.fallback,
+        spill: written.spill,
         price: written.price,
         resume: written.resume.unwrap_or(true),
         routing,
@@ -86,20 +91,19 @@ fn bad_model_name() -> String {
     format!("use 1 to {MAX_NAME_BYTES} printable characters for a model's name")
 }
 
-pub(crate) fn check_fallbacks(config: &Config) -> Result<(), Problem> {
+pub(crate) fn check_other_models(config: &Config) -> Result<(), Problem> {
     let known: Vec<_> = config.models.iter().map(|model| model.name.as_str()).collect();
-    for Model { name, fallback, .. } in &config.models {
-        let Some(fallback) = fallback else { continue };
-        let fix = if plain(fallback) == plain(name) {
-            "name another model".into()
-        } else if !(known.contains(&fallback.as_str())
-            || (config.discover_models && is_name(fallback)))
-        {
-            format!("no such model; {}", suggest(fallback, &known))
-        } else {
-            continue;
-        };
-        return Err(Problem::new(&["models", name, "fallback"], fix));
+    for model in &config.models {
+        for (key, other) in model.other_models() {
+            let fix = if plain(other) == plain(&model.name) {
+                "name another model".into()
+            } else if !(known.contains(&other) || (config.discover_models && is_name(other))) {
+                format!("no such model; {}", suggest(other, &known))
+            } else {
+                continue;
+            };
+            return Err(Problem::new(&["models", &model.name, key], fix));
+        }
     }
     Ok(())
 }

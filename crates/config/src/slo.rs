@@ -41,6 +41,10 @@ impl SloPatch {
         }
     }
 
+    pub(crate) fn names_a_target(self) -> bool {
+        self.ttft.or(self.tpot).or(self.e2e).is_some()
+    }
+
     pub fn over(self, base: Slo) -> Slo {
         Slo {
             ttft: self.ttft.map_or(base.ttft, |set| set.0),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -35,6 +36,11 @@ pub struct Tenant {
     pub budget: Option<Budget>,
     pub weight: f64,
     pub priority: Priority,
+    /// It is a batch tenant that asks for no SLO, so its requests have no targets.
+    pub is_untimed: bool,
+    pub queue_timeout: Option<Duration>,
+    /// Its requests may go to a model's `spill`, or fall back to a hosted API.
+    pub spill: bool,
     /// Overrides the model's SLO. `--slo` has already been applied to it.
     pub slo: SloPatch,
     pub on_overload: Option<OnOverload>,
@@ -66,6 +72,9 @@ pub(crate) struct Written {
     slo: SloPatch,
     #[serde(default, deserialize_with = "spelt")]
     on_overload: Option<OnOverload>,
+    #[serde(default, deserialize_with = "crate::limits::some_timeout")]
+    queue_timeout: Option<Duration>,
+    spill: Option<bool>,
     private_cache: Option<bool>,
     #[serde(default)]
     trusted: bool,
@@ -170,18 +179,25 @@ fn tenant(
         return Err(Problem::new(&["tenants", name, "budget"], "add tokens, cost or both"));
     }
     let keys: Result<_, _> = written.keys.iter().map(|key| KeyHash::resolve(key, files)).collect();
+    let is_untimed = written.priority == Some(Priority::Batch)
+        && !written.slo.names_a_target()
+        && written.on_overload != Some(OnOverload::Reject);
+    let has_short_queue = written.max_concurrency.is_some() && !is_untimed;
     Ok(Tenant {
         name: name.into(),
         is_added: false,
         keys: keys.map_err(|fix| Problem::new(&["tenants", name, "keys"], fix))?,
         models: written.models,
         max_concurrency: written.max_concurrency,
-        max_queue: written.max_queue.or(written.max_concurrency.and(Some(DEFAULT_MAX_QUEUE))),
+        max_queue: written.max_queue.or(has_short_queue.then_some(DEFAULT_MAX_QUEUE)),
         requests_per_minute: written.requests_per_minute,
         tokens_per_minute: written.tokens_per_minute,
         budget: written.budget,
         weight: written.weight.unwrap_or(1.0),
         priority: written.priority.unwrap_or(Priority::Interactive),
+        is_untimed,
+        queue_timeout: written.queue_timeout,
+        spill: written.spill.unwrap_or(true),
         slo: slo_flag.or(written.slo),
         on_overload: written.on_overload,
         private_cache: written.private_cache.unwrap_or(true),

@@ -108,6 +108,8 @@ pub struct Model {
     pub members: Option<Vec<Member>>,
     /// The model that answers while this one has no backend.
     pub fallback: Option<String>,
+    /// The model that takes the requests which would miss the SLO on this one.
+    pub spill: Option<String>,
     /// Whether a stream that breaks is finished on another backend.
     pub resume: bool,
     pub price: Option<crate::Price>,
@@ -117,6 +119,12 @@ pub struct Model {
 }
 
 impl Model {
+    /// The models that may serve its requests, each with the key that names it.
+    pub fn other_models(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let named = [("fallback", &self.fallback), ("spill", &self.spill)];
+        named.into_iter().filter_map(|(key, name)| Some((key, name.as_deref()?)))
+    }
+
     pub fn member(&self, backend: &Backend) -> Option<&Member> {
         self.member_named(backend.entry())
     }

@@ -101,7 +101,7 @@ pub(crate) fn validate(file: File, files: &Files, flags: &Flags) -> Result<Confi
     config.models = (file.models.into_iter())
         .map(|(name, written)| model::validate(name, written, &entries, slo, files, flags))
         .collect::<Result<_, _>>()?;
-    model::check_fallbacks(&config)?;
+    model::check_other_models(&config)?;
     model::check_aliases(&config)?;
     config.tenants = tenant::validate(file.tenants, &config, files, flags)?;
     config.experiments = experiment::validate(file.experiments, &config)?;

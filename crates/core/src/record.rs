@@ -23,6 +23,8 @@ pub struct Record {
     pub user: Option<Arc<str>>,
     /// The public name. `None` if the request named no model that is served.
     pub model: Option<Arc<str>>,
+    /// The model that the request named, if it spilled to `model`.
+    pub spilled_from: Option<Arc<str>>,
     /// Where the last attempt went.
     pub backend: Option<Arc<str>>,
     /// A hash of that backend's URL, which stays the same when it is renamed.
@@ -44,7 +46,7 @@ pub struct Record {
     /// The gateway's own error code.
     pub error_code: Option<Arc<str>>,
     pub finish_reason: Option<FinishReason>,
-    /// How many times it was sent to a backend.
+    /// How many times it was sent to a backend, not counting those in which it was preempted.
     pub attempts: u32,
     /// How many times its stream was continued on another backend. Its times are then not one
     /// backend's, so it has no `dispatched_after`, `prediction` or `concurrency`.
@@ -196,6 +198,7 @@ impl Record {
             key: None,
             user: None,
             model: None,
+            spilled_from: None,
             backend: None,
             server: None,
             engine: None,

@@ -28,11 +28,12 @@ use http::{HeaderMap, Request, Response};
 use hyper::body::Incoming;
 use tailwise_core::{Endpoint, Record};
 use tailwise_protocol::{ApiError, ErrorCode};
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::experiment::{Enrolment, Experiments};
 use crate::fleet::Fleet;
 use crate::observe::{Recording, Telemetry, Trace};
-use crate::request::{Call, ParseError, Parser, RequestId};
+use crate::request::{Backpressure, Call, ParseError, Parser, RequestId, discard_body, priority};
 use crate::snapshot::Snapshot;
 use crate::tenants::{Caller, Registry};
 pub(crate) use body::ReplyBody;
@@ -49,6 +50,7 @@ pub(crate) struct Proxy {
     pub telemetry: Arc<Telemetry>,
     pub experiments: Arc<Experiments>,
     pub registry: Arc<Registry>,
+    pub backpressure: Backpressure,
     pub parser: Parser,
     pub shadows: Shadows,
     counter: TokenCounter,
@@ -63,14 +65,28 @@ impl Proxy {
     /// has already left.
     pub fn serve(
         self: Arc<Self>,
-        caller: Caller,
+        mut caller: Caller,
         endpoint: Endpoint,
         request: Request<Incoming>,
     ) -> impl Future<Output = Response<ReplyBody>> {
+        let understood = priority(request.headers()).map(|asked| caller.priority = asked);
         let mut recording = self.begin_recording(&caller, endpoint, request.headers());
         async move {
+            // A request that arrived before the drain began is served, however slow its body.
+            let accepted = understood.and(self.check_not_draining());
+            let mut place = None;
+            if accepted.is_ok() && caller.is_batch() && endpoint != Endpoint::CountTokens {
+                match Box::pin(self.wait_unread(&caller, &request, &mut recording)).await {
+                    Ok(permit) => place = permit,
+                    Err(error) => {
+                        let (head, body) = request.into_parts();
+                        discard_body(&head.headers, body);
+                        return answer::refused(&error, recording);
+                    }
+                }
+            }
             // 1. Read the body, scan it, find its model, and count and hash its prompt.
-            let call = match self.read(&caller, request, &mut recording).await {
+            let call = match self.read(&caller, request, accepted, &mut recording).await {
                 Ok(call) => call,
                 Err(error) => return answer::not_understood(error, recording),
             };
@@ -80,7 +96,7 @@ impl Proxy {
             // 2. Assign its arm, if its model has an experiment.
             let enrolment = Enrolment::assign(&self.experiments, &call, &mut recording.record);
             // 3. Ask the router for a lease. From here the driver owns the request.
-            let driver = Driver::admit(self, caller, call, recording, enrolment);
+            let driver = Driver::admit(self, caller, call, recording, enrolment, place);
             // 4. Try backends until one answers. The reply's body then polls the same driver, and
             //    dropping the body frees the lease and writes the record.
             driver.respond().await
@@ -95,6 +111,7 @@ impl Proxy {
         parsing_threads: usize,
     ) -> Self {
         Self {
+            backpressure: Backpressure::default(),
             parser: Parser::new(fleet.clone(), parsing_threads),
             fleet,
             telemetry,
@@ -133,6 +150,7 @@ impl Proxy {
         self.shared_caches.retain(is_known);
         self.prefill_rates.retain(is_known);
         self.parser.shares.forget_unused();
+        self.backpressure.forget_unused();
     }
 
     fn begin_recording(
@@ -153,14 +171,27 @@ impl Proxy {
         recording
     }
 
+    async fn wait_unread(
+        &self,
+        caller: &Caller,
+        request: &Request<Incoming>,
+        recording: &mut Recording,
+    ) -> Result<Option<OwnedSemaphorePermit>, ApiError> {
+        let place = tokio::select! {
+            place = self.backpressure.admit(caller, request) => place,
+            () = self.telemetry.in_flight.until_cut_off() => Err(refusal::shutting_down()),
+        };
+        recording.record.queued = recording.elapsed();
+        place
+    }
+
     async fn read(
         &self,
         caller: &Caller,
         request: Request<Incoming>,
+        accepted: Result<(), ApiError>,
         recording: &mut Recording,
     ) -> Result<Call, ParseError> {
-        // A request that arrived before the drain began is served, however slow its body.
-        let accepted = self.check_not_draining();
         let record = &mut recording.record;
         let received = self.parser.receive(caller, record.endpoint, request).await;
         if !matches!(received, Err(ParseError::BodyBroken)) {

@@ -9,7 +9,7 @@ use tailwise_scheduler::{
     Alternatives, BackendId, Considered, Decision, Ending, Failure, Placement, PoolId, Refusal,
     Request, Scheduler, Scope, Ticket,
 };
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use crate::Router;
 use crate::replicas::{Claims, denial};
@@ -18,12 +18,14 @@ use crate::router::State;
 /// It lasts from admission to the reply's last byte, through any wait and any retry. Dropping it
 /// frees whatever it holds.
 ///
-/// [`Router::admit`], [`Self::retry`], [`Self::resume`], [`Self::reconsider`] and
-/// [`Self::transfer`] each ask for a decision, which [`Self::decision`] waits for.
+/// [`Router::admit`], [`Self::retry`], [`Self::resume`], [`Self::requeue`],
+/// [`Self::reconsider`] and [`Self::transfer`] each ask for a decision, which [`Self::decision`] waits for.
 pub struct Lease {
     router: Arc<Router>,
     ticket: Ticket,
     asked: Option<oneshot::Receiver<Decision>>,
+    /// Set for batch work.
+    preempted: Option<Arc<Notify>>,
     queued: Duration,
     queued_since: Option<Moment>,
     /// Its part of the limits that replicas share.
@@ -43,18 +45,23 @@ impl Lease {
     pub(crate) fn new(router: Arc<Router>, request: Request) -> Self {
         let mut claims = router.replicas.as_ref().map(|replicas| Claims::new(replicas, &request));
         let (sender, asked) = oneshot::channel();
-        let ticket = router.with(|State { scheduler, directory, waiters, .. }, now| {
-            let ticket = scheduler.submit(now, request);
-            waiters.insert(ticket, sender);
-            if let Some(claims) = &mut claims {
-                claims.admitted(directory, scheduler.reserved_tokens(ticket));
-            }
-            ticket
-        });
+        let mut preempted = None;
+        let ticket =
+            router.with(|State { scheduler, directory, waiters, preemptible, .. }, now| {
+                let is_batch = scheduler.is_batch(&request);
+                let ticket = scheduler.submit(now, request);
+                waiters.insert(ticket, sender);
+                preempted = is_batch.then(|| preemptible.entry(ticket).or_default().clone());
+                if let Some(claims) = &mut claims {
+                    claims.admitted(directory, scheduler.reserved_tokens(ticket));
+                }
+                ticket
+            });
         Self {
             router,
             ticket,
             asked: Some(asked),
+            preempted,
             queued: Duration::ZERO,
             queued_since: None,
             claims,
@@ -79,6 +86,20 @@ impl Lease {
                 tokio::time::sleep(period).await;
             }
         }
+    }
+
+    /// Resolves if the attempt under way should be cancelled, and then [requeued](Self::requeue).
+    pub async fn until_preempted(&self) {
+        let Some(preempted) = &self.preempted else { return std::future::pending().await };
+        preempted.notified().await;
+        while !self.router.with(|state, _| state.scheduler.is_preempted(self.ticket)) {
+            preempted.notified().await;
+        }
+    }
+
+    pub fn requeue(&mut self) {
+        self.leave_backend(Ending::Unused);
+        self.ask(Scheduler::requeue);
     }
 
     /// The attempt failed before its first token.
@@ -192,10 +213,12 @@ impl Lease {
         let (ticket, queued) = (self.ticket, self.queued());
         self.leave_backend(ending);
         self.leave_shared_cap();
-        let (capped, used_tokens) = self.router.with(|State { scheduler, waiters, .. }, now| {
-            waiters.remove(&ticket);
-            (scheduler.capped_for(now, ticket), scheduler.finish(now, ticket, ending))
-        });
+        let (capped, used_tokens) =
+            self.router.with(|State { scheduler, waiters, preemptible, .. }, now| {
+                waiters.remove(&ticket);
+                preemptible.remove(&ticket);
+                (scheduler.capped_for(now, ticket), scheduler.finish(now, ticket, ending))
+            });
         if let Some(claims) = self.claims.take() {
             claims.settle(used_tokens);
         }

@@ -41,6 +41,8 @@ pub(crate) struct State {
     pub scheduler: Scheduler,
     pub directory: Directory,
     pub waiters: HashMap<Ticket, oneshot::Sender<Decision>>,
+    /// One for each batch request.
+    pub preemptible: HashMap<Ticket, Arc<Notify>>,
     /// When the ticker will next wake by itself.
     next_tick: Moment,
 }
@@ -68,6 +70,7 @@ impl Router {
                 scheduler: Scheduler::new(settings(&config.limits), 0),
                 directory: Directory::default(),
                 waiters: HashMap::default(),
+                preemptible: HashMap::default(),
                 next_tick: Moment::ORIGIN,
             }),
             tick_sooner: Notify::new(),
@@ -175,6 +178,11 @@ impl Router {
             if let Some(waiter) = state.waiters.remove(&ticket) {
                 // If the client has just left, its lease is about to give the slot back.
                 let _ = waiter.send(decision);
+            }
+        }
+        while let Some(ticket) = state.scheduler.next_preemption() {
+            if let Some(preempted) = state.preemptible.get(&ticket) {
+                preempted.notify_one();
             }
         }
         result

@@ -51,6 +51,14 @@ impl<'a> Status<'a> {
         self.read(|scheduler, _| pools.iter().map(|pool| scheduler.held(*pool)).sum())
     }
 
+    /// How many backends like their present ones the pools' interactive requests need.
+    pub fn backends_needed(self, pools: &[PoolId]) -> Option<f64> {
+        self.read(|scheduler, now| {
+            let needed = pools.iter().filter_map(|pool| scheduler.backends_needed(now, *pool));
+            needed.reduce(|one, other| one + other)
+        })
+    }
+
     /// Whether some backend lists the pool's model, up or not.
     pub fn has_backends(self, pool: PoolId) -> bool {
         self.read(|scheduler, _| scheduler.is_served(pool))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tailwise_config::{Config, Flags};
-use tailwise_core::{Endpoint, OnOverload, Policy, Slo};
+use tailwise_core::{Endpoint, OnOverload, Policy, Priority, Slo};
 use tailwise_prompt::Prompt;
 use tailwise_router::{Lease, Report, Router, Waits};
 use tailwise_scheduler::{
@@ -54,7 +54,7 @@ fn fleet_with_slots(backends: u64, slots: u32) -> Fleet {
             };
             fleet.describe(
                 id,
-                Capacity { slots: Slots::Known(slots), kv_limit: None },
+                Capacity { slots: Slots::Known(slots), ..Capacity::default() },
                 vec![(pool, model)],
             );
             fleet.mark_up(id);
@@ -72,6 +72,8 @@ impl Fleet {
             tenant,
             slo: Slo::default(),
             on_overload: OnOverload::Defer,
+            priority: Priority::Interactive,
+            queue_timeout: None,
             arrived: self.router.clock().now(),
             endpoint: Endpoint::Chat,
             prompt: Prompt::from_hashes(10, 1, []).into(),

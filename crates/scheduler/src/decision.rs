@@ -135,6 +135,8 @@ pub enum Refusal {
     HoldTimeout,
     /// It would miss the SLO, and it asked to be rejected on overload.
     Shed { retry_after: Duration },
+    /// It would miss the SLO here, and should go where its [`Scope::spill`](crate::Scope) says.
+    Spill,
     /// It is out of attempts, or the gateway is out of retry budget.
     NoRetry,
     /// Its tenant has been removed.

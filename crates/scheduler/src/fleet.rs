@@ -5,6 +5,7 @@
 
 mod backend;
 mod candidate;
+mod demand;
 mod deployment;
 mod eligibility;
 mod health;
@@ -12,7 +13,9 @@ mod lacks;
 mod learnt;
 mod ledger;
 mod pool;
+mod residency;
 mod retry;
+mod spills;
 mod stall;
 mod warm_up;
 
@@ -35,8 +38,9 @@ pub(crate) use eligibility::{Eligible, eligible_among};
 pub use health::Health;
 pub use learnt::{Knowledge, Learnt};
 use ledger::Run;
-pub(crate) use ledger::{MAX_WATCHED, tighter};
+pub(crate) use ledger::{MAX_WATCHED, Preemptible, tighter};
 pub(crate) use pool::Pool;
+pub use residency::ModelLimit;
 pub use retry::Alternatives;
 pub(crate) use retry::Attempts;
 use retry::RetryBudget;
@@ -58,6 +62,8 @@ pub(crate) struct Charge {
     /// The tokens that its tenant's share was charged in advance.
     pub tokens: f64,
     pub is_batch: bool,
+    /// It is batch work, and not of the share that batch work gets whoever else waits.
+    pub is_preemptible: bool,
     /// Its tenant must leave headroom for others, and its misses count for less than theirs.
     pub is_deprioritized: bool,
 }
@@ -128,22 +134,26 @@ impl Fleet {
 
     pub fn describe(
         &mut self,
+        now: Moment,
         id: BackendId,
         capacity: Capacity,
         models: Vec<(PoolId, ServedModel)>,
     ) {
+        let loaded = self.loaded_on(id);
         self.change_deployments(id, |deployment| deployment.withdrawn = true);
         let backend = &mut self.backends[id.0];
         backend.set_capacity(capacity);
         for (pool_id, model) in models {
             let pool = &mut self.pools[pool_id.0];
+            pool.may_swap |= capacity.model_limit != ModelLimit::None;
             if let Some(deployment) = pool.deployment_on_mut(id) {
                 deployment.update(model);
             } else {
-                pool.deployments.push(Deployment::new(id, model));
+                pool.add(Deployment::new(id, model));
                 backend.pools.push(pool_id);
             }
         }
+        self.learn_model_limit(now, id, &loaded);
     }
 
     /// The backend is known to be gone, and may come back as a new process.
@@ -183,6 +193,11 @@ impl Fleet {
         self.pool(pool).listed().any(|deployment| self.backend(deployment.backend).is_in_service())
     }
 
+    /// Whether only providers' APIs serve the pool.
+    pub fn is_hosted(&self, pool: PoolId) -> bool {
+        self.pool(pool).listed().all(|deployment| self.backend(deployment.backend).is_hosted)
+    }
+
     pub fn counters(&self, now: Moment, pool: PoolId) -> Vec<(BackendId, Arc<str>)> {
         let mut counters = Vec::new();
         for deployment in self.pool(pool).listed() {
@@ -201,7 +216,7 @@ impl Fleet {
         }
     }
 
-    fn deployments_on(&self, id: BackendId) -> impl Iterator<Item = (PoolId, &Deployment)> {
+    pub fn deployments_on(&self, id: BackendId) -> impl Iterator<Item = (PoolId, &Deployment)> {
         let pools = self.backend(id).pools.iter();
         pools.filter_map(move |&pool| Some((pool, self.pool(pool).deployment_on(id)?)))
     }
@@ -231,6 +246,9 @@ impl Fleet {
         /// are not foreseen.
         const PACE_MARGIN: f64 = 0.95;
 
+        if self.pool(request.pool).deployments[candidate.deployment].model.unloaded {
+            self.begin_load(now, request.pool, candidate.deployment);
+        }
         let pool = &mut self.pools[request.pool.0];
         let backend = &mut self.backends[pool.deployments[candidate.deployment].backend.0];
         pool.dispatched(now, request, &candidate, backend);
@@ -239,6 +257,9 @@ impl Fleet {
         let (tpot, tokens_per_chunk) = (request.tpot_target(), deployment.speed().tokens_per_chunk);
         let has_slot = backend.has_free_slot(now);
         let is_predictable = !deployment.model.unloaded && !request.endpoint.is_opaque();
+        // A provider bills what it has begun, and another gateway's request is not this one's to end.
+        let is_preemptible = charge.is_preemptible && !backend.is_hosted && !is_adopted;
+        let first_token_due = request.slo.ttft_target(prompt_tokens).map(|it| request.arrived + it);
         let run = Run {
             pool: request.pool,
             deployment: candidate.deployment,
@@ -251,7 +272,10 @@ impl Fleet {
             expected_ttft: estimate.ttft,
             tpot,
             pace: tpot.map(|target| target * PACE_MARGIN * tokens_per_chunk),
-            charge,
+            deadline: first_token_due.zip(request.time_per_token()),
+            charge: Charge { is_preemptible, ..charge },
+            is_preempted: false,
+            times_load: deployment.model.unloaded && backend.in_flight() == 0,
             timing: Timing {
                 started: now,
                 prompt_tokens,
@@ -292,6 +316,10 @@ impl Fleet {
     pub fn first_token(&mut self, now: Moment, ticket: Ticket, id: BackendId, request: &Request) {
         let backend = &mut self.backends[id.0];
         backend.first_token(now, ticket);
+        if let Some(run) = backend.ledger.run(ticket) {
+            let deployment = &mut self.pools[run.pool.0].deployments[run.deployment];
+            deployment.answered(now, run, 0, &mut backend.residency);
+        }
         let Some(run) = backend.ledger.run_mut(ticket).filter(|_| request.has_one_reply()) else {
             return;
         };
@@ -333,10 +361,15 @@ impl Fleet {
         let (backend, pool) = (&mut self.backends[id.0], &mut self.pools[request.pool.0]);
         let (run, decode) = backend.ledger.end(now, ticket)?;
         backend.adopted -= u32::from(run.is_adopted);
+        backend.residency.last_end = now;
         let chunks = run.progress.get();
         let mut reply_tokens = chunks;
         if let Ending::Served(served) = ending {
             reply_tokens = served.output_tokens.unwrap_or(0);
+            if run.timing.first_token.is_none() {
+                let deployment = &mut pool.deployments[run.deployment];
+                deployment.answered(now, &run, reply_tokens, &mut backend.residency);
+            }
             if !request.endpoint.is_opaque() {
                 let completion =
                     Completion { ended: now, timing: &run.timing, served, chunks, decode };

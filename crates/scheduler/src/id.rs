@@ -15,6 +15,11 @@ pub struct TenantId(pub u64);
 impl TenantId {
     /// The tenant of requests without a key. It always exists, and has no limits.
     pub const NONE: Self = Self(0);
+
+    /// The name under which a tenant's requests queue, if they ask to be run as batch work.
+    pub(crate) fn for_batch(self) -> Self {
+        Self(!self.0)
+    }
 }
 
 /// One request. Older tickets are smaller.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use foldhash::fast::FixedState;
-use tailwise_core::Moment;
+use tailwise_core::{Moment, Priority};
 
 use crate::admission::ConversationId;
 use crate::fleet::Attempts;
@@ -29,6 +29,10 @@ pub(crate) struct Job {
     pub queued_until: Option<Moment>,
     /// Its share of backends' time in the attempts whose streams broke.
     pub gpu_seconds: f64,
+    /// It spills whatever the plan says, since its conversation has, or would be held.
+    pub must_spill: bool,
+    /// Its sweep of the backlog, to which it returns if it is preempted.
+    sweep: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +55,8 @@ impl Job {
             is_adopted: false,
             queued_until: None,
             gpu_seconds: 0.0,
+            must_spill: false,
+            sweep: None,
         }
     }
 
@@ -67,18 +73,28 @@ impl Job {
         if let State::Running(backend) = self.state { Some(backend) } else { None }
     }
 
+    /// Whether it is batch work with no deadline, which only fills the room that others leave.
+    pub fn is_backfill(&self, queues: &Queues) -> bool {
+        let own = queues[self.request.pool].tenant(self.request.queues_as());
+        !self.request.has_deadline() && own.is_some_and(|own| own.share.priority == Priority::Batch)
+    }
+
     /// Queues it until `expires`. One that is already queued is moved, and keeps its time limit.
     pub fn enqueue(&mut self, queues: &mut Queues, latest_start: Option<Moment>, expires: Moment) {
+        let (pool, tenant) = (self.request.pool, self.request.queues_as());
+        let sweep = self.sweep.or(queues[pool].open_sweep(tenant));
+        self.sweep = sweep.filter(|_| self.is_backfill(queues));
         let entry = Entry {
             ticket: self.ticket,
-            pool: self.request.pool,
-            tenant: self.request.tenant,
+            pool,
+            tenant,
             latest_start,
+            sweep: self.sweep,
             expires: self.dequeue(queues).or(self.queued_until).unwrap_or(expires),
-            rejects: self.request.rejects(),
+            rejects: self.request.rejects() || self.request.spills(),
         };
         self.state = State::Queued(entry);
-        queues.insert(entry);
+        queues.insert(entry, &self.request.prompt);
     }
 
     /// Takes it out of the queue. Returns when it would have given up, if it was there.

@@ -43,12 +43,12 @@ pub use decision::{
     Considered, Context, CostEstimate, Decision, Denial, Placement, Reason, Refusal, Wait,
 };
 pub use fleet::{
-    Alternatives, BackendStatus, Capacity, Health, Knowledge, Learnt, Load, ServedModel,
+    Alternatives, BackendStatus, Capacity, Health, Knowledge, Learnt, Load, ModelLimit, ServedModel,
 };
 pub use guardrail::{Count, Harm, Harms};
 pub use id::{BackendId, PoolId, TenantId, Ticket};
 pub use model::Slots;
-pub use request::{Ending, Failure, Lack, Progress, Request, Scope, Served};
+pub use request::{Ending, Failure, Lack, Progress, Request, Scope, Served, Spill};
 pub use scheduler::Scheduler;
 pub use settings::{Rules, Settings, Tuning};
 pub use tenant::{Allowance, Bucket, Share, Spent, TenantRules, TenantStatus};

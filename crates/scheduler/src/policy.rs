@@ -2,10 +2,12 @@
 //!
 //! A policy reads a [`PoolView`] and answers with [`Step`]s, which the scheduler carries out. The
 //! policies other than `slo` are in [`plain`]. They use the cost estimates of [`slo`] too, but only
-//! to predict and explain their placements.
+//! to predict and explain their placements. Under every policy, [`swap`] says which models may use a
+//! server that cannot keep them all loaded.
 
 pub(crate) mod plain;
 pub(crate) mod slo;
+pub(crate) mod swap;
 
 use std::time::Duration;
 

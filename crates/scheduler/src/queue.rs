@@ -3,15 +3,18 @@
 //! Each pool has a [`PoolQueue`], in which each tenant has a [`TenantQueue`]. Interactive tenants go
 //! before batch ones, and tenants of one priority are served in proportion to their weights.
 
+mod backlog;
 mod class;
 mod pool_queue;
 mod tenant_queue;
 
 use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tailwise_core::{Moment, Priority};
+use tailwise_prompt::Prompt;
 
 use crate::decision::Refusal;
 use crate::fleet::{Backend, Fleet};
@@ -29,9 +32,11 @@ pub(crate) struct Entry {
     /// The last moment at which it could start and be on time. `None` if it has no deadline to
     /// meet, and just waits its turn.
     pub latest_start: Option<Moment>,
+    /// Set if it waits in its tenant's backlog of batch work.
+    pub sweep: Option<u64>,
     /// When it gives up.
     pub expires: Moment,
-    /// It would rather be refused than served late.
+    /// It would rather be refused, or spill, than be served late.
     pub rejects: bool,
 }
 
@@ -66,12 +71,13 @@ impl Queues {
     pub fn forget(&mut self, tenant: TenantId) {
         for queue in &mut self.pools {
             queue.forget(tenant);
+            queue.forget(tenant.for_batch());
         }
     }
 
-    pub fn insert(&mut self, entry: Entry) {
+    pub fn insert(&mut self, entry: Entry, prompt: &Arc<Prompt>) {
         self.expiries.insert((entry.expires, entry.ticket));
-        self[entry.pool].insert(entry);
+        self[entry.pool].insert(entry, prompt);
     }
 
     pub fn remove(&mut self, entry: Entry) {

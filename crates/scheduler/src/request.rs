@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use tailwise_core::{Endpoint, Moment, OnOverload, Slo};
+use tailwise_core::{Endpoint, Moment, OnOverload, Priority, Slo};
 use tailwise_prompt::{Count, Prompt};
 
 use crate::id::{BackendId, PoolId, TenantId};
+use crate::settings::Settings;
+use crate::tenant::Share;
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -15,6 +17,10 @@ pub struct Request {
     pub tenant: TenantId,
     pub slo: Slo,
     pub on_overload: OnOverload,
+    /// It can lower its tenant's priority, and not raise it.
+    pub priority: Priority,
+    /// In place of [`Settings::queue_timeout`].
+    pub queue_timeout: Option<Duration>,
     /// When the gateway first saw the request. Its deadlines count from here.
     pub arrived: Moment,
     pub endpoint: Endpoint,
@@ -39,7 +45,40 @@ impl Request {
 
     /// Whether it would rather be refused than served late.
     pub(crate) fn rejects(&self) -> bool {
-        self.on_overload == OnOverload::Reject
+        (self.on_overload == OnOverload::Reject || self.scope.is_spilled) && !self.spills()
+    }
+
+    /// Whether it would rather go to another model than be served late.
+    pub(crate) fn spills(&self) -> bool {
+        self.scope.spill.is_some()
+    }
+
+    pub(crate) fn has_deadline(&self) -> bool {
+        self.slo.ttft.or(self.slo.e2e).is_some()
+    }
+
+    /// The tenant whose queue it waits in.
+    pub(crate) fn queues_as(&self) -> TenantId {
+        if self.priority == Priority::Batch { self.tenant.for_batch() } else { self.tenant }
+    }
+
+    /// The share of that queue, given its tenant's.
+    pub(crate) fn share(&self, of_tenant: Share) -> Share {
+        let is_lowered = self.priority == Priority::Batch;
+        Share { priority: if is_lowered { self.priority } else { of_tenant.priority }, ..of_tenant }
+    }
+
+    pub(crate) fn queue_timeout(&self, settings: &Settings) -> Duration {
+        self.queue_timeout.unwrap_or(settings.queue_timeout)
+    }
+
+    /// A hold takes at most half of its own time limit, and all of that if nobody waits for it.
+    pub(crate) fn max_hold(&self, settings: &Settings) -> Duration {
+        match self.queue_timeout {
+            Some(limit) if self.slo.has_target() => settings.max_hold.min(limit / 2),
+            Some(limit) => limit / 2,
+            None => settings.max_hold,
+        }
     }
 
     /// Whether the engine runs it as one sequence. A batch of embeddings is a single prefill, but
@@ -52,6 +91,12 @@ impl Request {
     pub(crate) fn tpot_target(&self) -> Option<f64> {
         let is_timed = self.streams && self.has_one_reply();
         self.slo.tpot.filter(|_| is_timed).map(|target| target.as_secs_f64())
+    }
+
+    /// For a reply that does not stream: the seconds that each token adds to its deadline.
+    pub(crate) fn time_per_token(&self) -> Option<f64> {
+        let is_whole = !self.streams && self.endpoint.generates();
+        self.slo.tpot.filter(|_| is_whole).map(|target| target.as_secs_f64())
     }
 
     /// The part of the prompt's `count` that is its longest input, which must fit the context.
@@ -73,6 +118,18 @@ pub struct Scope {
     pub has_fallback: bool,
     /// It is a shadow copy, which starts at once or not at all. It never queues and is not retried.
     pub is_copy: bool,
+    /// Where it would rather go than miss the SLO here.
+    pub spill: Option<Spill>,
+    /// It has spilled from another pool, and would rather go back than be late here too.
+    pub is_spilled: bool,
+}
+
+/// The pool that takes a request which spills, and its prices for a token.
+#[derive(Clone, Copy, Debug)]
+pub struct Spill {
+    pub pool: PoolId,
+    pub input_price: f64,
+    pub output_price: f64,
 }
 
 impl Scope {

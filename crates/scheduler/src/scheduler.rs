@@ -3,7 +3,9 @@
 
 mod admission;
 mod attempts;
+mod preemption;
 mod replicas;
+mod spill;
 mod tenants;
 
 use std::collections::VecDeque;
@@ -18,8 +20,10 @@ use crate::decision::{Considered, Decision, Placement, Refusal, Wait};
 use crate::fleet::{BackendStatus, Capacity, Fleet, Health, Knowledge, Learnt, Load, ServedModel};
 use crate::id::{BackendId, PoolId, TenantId, Ticket};
 use crate::job::{Job, Jobs, State};
+use crate::model::duration;
 use crate::policy::plain::{self, Blocked};
 use crate::policy::slo::{self, Arrival};
+use crate::policy::swap::{self, FleetView, Turn};
 use crate::policy::{PoolView, Selection, Step};
 use crate::queue::Queues;
 use crate::request::{Ending, Lack, Request};
@@ -36,8 +40,8 @@ use crate::tenant::Tenants;
 ///    attempt fails before that, ask for a [`retry`](Self::retry) and wait for a new decision.
 /// 3. [`finish`](Self::finish) it. That is needed, and right, in every state, also after a refusal.
 ///
-/// Any call that takes the time may decide about any request, so drain `next_decision` after each,
-/// and call [`tick`](Self::tick) when [`next_tick`](Self::next_tick) says.
+/// Any call that takes the time may decide about any request, so drain `next_decision` and
+/// [`next_preemption`](Self::next_preemption) after each, and call [`tick`](Self::tick) when [`next_tick`](Self::next_tick) says.
 #[derive(Debug)]
 pub struct Scheduler {
     settings: Settings,
@@ -48,6 +52,7 @@ pub struct Scheduler {
     working_sets: Vec<WorkingSet>,
     jobs: Jobs,
     decisions: VecDeque<(Ticket, Decision)>,
+    preemptions: VecDeque<Ticket>,
     /// A change of several steps is under way, and no request is routed until it is whole.
     is_reconfiguring: bool,
     tickets_issued: u64,
@@ -66,6 +71,7 @@ impl Scheduler {
             working_sets: Vec::new(),
             jobs: Jobs::default(),
             decisions: VecDeque::new(),
+            preemptions: VecDeque::new(),
             is_reconfiguring: false,
             tickets_issued: 0,
             next_sample: Moment::ORIGIN,
@@ -81,12 +87,15 @@ impl Scheduler {
         let pool = self.fleet.pool(request.pool);
         let expected_tokens =
             || pool.expected_tokens(request, pool.calibration.count_for_tenant(&request.prompt));
-        let give_up_at = now + self.settings.queue_timeout;
+        let give_up_at = now + request.queue_timeout(&self.settings);
         match self.tenants.arrive(now, claim, request, expected_tokens, give_up_at) {
             Ok(share) => {
-                self.queues[request.pool].enrol(request.tenant, share);
-                self.open_turn(now, ticket);
-                self.hold_if_needed(now, ticket);
+                self.queues[request.pool].enrol(request.queues_as(), request.share(share));
+                self.note_arrival(now, ticket);
+                if !self.follow_spilled_conversation(now, ticket) {
+                    self.open_turn(now, ticket);
+                    self.hold_if_needed(now, ticket);
+                }
                 if self.jobs.get(&ticket).is_some_and(|job| job.claim.has_slot()) {
                     self.route(now, ticket);
                 }
@@ -200,9 +209,16 @@ impl Scheduler {
 impl Scheduler {
     /// Starts, queues or refuses a request that holds a tenant slot.
     fn route(&mut self, now: Moment, ticket: Ticket) {
-        let Some(Job { request, .. }) = self.jobs.get(&ticket) else { return };
-        let pool = request.pool;
-        if request.scope.is_copy {
+        let Some(pool) = self.jobs.get(&ticket).map(|job| job.request.pool) else { return };
+        self.take_turns(now, pool);
+        let Some(job @ Job { request, .. }) = self.jobs.get(&ticket) else { return };
+        if job.must_spill {
+            self.refuse(ticket, Refusal::Spill);
+        } else if request.scope.is_spilled && !self.plans_for_spills(pool) {
+            if !self.try_start(now, pool, ticket) {
+                self.refuse(ticket, Refusal::NoBackend);
+            }
+        } else if request.scope.is_copy {
             if !self.try_start(now, pool, ticket) {
                 self.refuse(ticket, Refusal::QueueFull { retry_after: Duration::ZERO });
             }
@@ -215,6 +231,9 @@ impl Scheduler {
             if !self.try_start(now, pool, ticket) {
                 self.enqueue(now, ticket, None);
             }
+        } else if job.is_backfill(&self.queues) {
+            self.enqueue(now, ticket, None);
+            self.serve_pool(now, pool);
         } else if request.endpoint.is_opaque() {
             // Its cost is unknown, so it has no deadline to be planned by.
             if !self.queues[pool].is_empty() || !self.try_start(now, pool, ticket) {
@@ -225,7 +244,8 @@ impl Scheduler {
             match slo::on_arrival(self.view(now, pool), ticket) {
                 Arrival::Now(step) => self.take_step(now, ticket, step),
                 Arrival::Queue { latest_start } => {
-                    self.enqueue(now, ticket, latest_start);
+                    let latest_start = latest_start.map(|at| self.leave_time_to_spill(ticket, at));
+                    self.enqueue(now, ticket, latest_start.map(|at| at.max(now)));
                     self.serve_pool(now, pool);
                 }
             }
@@ -235,9 +255,10 @@ impl Scheduler {
 
     /// Refuses one request if `ticket` has just taken a queue over its limit.
     fn enforce_queue_limits(&mut self, now: Moment, ticket: Ticket) {
-        let Some(entry) = self.jobs.get(&ticket).and_then(Job::entry) else { return };
-        let tenant_limit = self.tenants.rules(entry.tenant).max_pool_queue();
-        let held = self.tenants.held(entry.tenant);
+        let Some(job) = self.jobs.get(&ticket) else { return };
+        let Some(entry) = job.entry() else { return };
+        let tenant_limit = self.tenants.rules(job.request.tenant).max_pool_queue();
+        let held = self.tenants.held(job.request.tenant);
         let room = self.settings.max_queue.saturating_sub(self.held_in_all());
         let overflow = self.queues.overflow(&self.fleet, entry, tenant_limit, held, room);
         let Some(overflow) = overflow else { return };
@@ -273,6 +294,11 @@ impl Scheduler {
         if self.is_reconfiguring || queue.is_empty() {
             return;
         }
+        if now < queue.rests_until {
+            queue.replan_at = Some(queue.rests_until);
+            return;
+        }
+        self.take_turns(now, pool);
         match self.fleet.pool(pool).rules.policy {
             Policy::Slo => self.serve_by_plan(now, pool),
             Policy::Prefix | Policy::LeastRequests | Policy::RoundRobin => {
@@ -291,11 +317,41 @@ impl Scheduler {
                 own.favoured = Some(ticket);
             }
         }
+        // In a large pool, events come faster than all of its backends could be planned for each.
+        if round.steps.is_empty() && self.fleet.pool(pool).is_large() {
+            self.queues[pool].rests_until = now + duration(self.fleet.pool(pool).negligible_wait());
+        }
         for (ticket, step) in round.steps {
             self.take_step(now, ticket, step);
         }
+        self.preempt_for(now, pool);
         let queue = &mut self.queues[pool];
         queue.replan_at = (!queue.is_empty()).then_some(round.replan_at);
+    }
+
+    /// Closes the pool's deployments whose backends are another model's to use, and opens the rest.
+    fn take_turns(&mut self, now: Moment, pool: PoolId) {
+        if !self.fleet.pool(pool).may_swap {
+            return;
+        }
+        for index in 0..self.fleet.pool(pool).deployments.len() {
+            let Self { settings, fleet, queues, jobs, .. } = &*self;
+            let turn = swap::turn(FleetView { now, settings, fleet, queues, jobs }, pool, index);
+            let deployment = &mut self.fleet.pool_mut(pool).deployments[index];
+            deployment.swap_wait = if let Turn::After(wait) = turn { Some(wait) } else { None };
+            if let (Turn::Renewed, backend) = (turn, deployment.backend) {
+                self.fleet.backend_mut(backend).residency.turn_began = now;
+            }
+        }
+    }
+
+    fn note_arrival(&mut self, now: Moment, ticket: Ticket) {
+        let Some(Job { request, .. }) = self.jobs.get(&ticket) else { return };
+        if !self.is_batch(request) && !request.endpoint.is_opaque() {
+            let pool = self.fleet.pool_mut(request.pool);
+            let output_tokens = pool.expected_output(request) * request.replies();
+            pool.arrivals.add(now, pool.calibration.count(&request.prompt).tokens, output_tokens);
+        }
     }
 
     fn serve_in_order(&mut self, now: Moment, pool: PoolId) {
@@ -323,25 +379,33 @@ impl Scheduler {
     /// Carries out a decision of the `slo` policy.
     fn take_step(&mut self, now: Moment, ticket: Ticket, step: Step) {
         let Some(Job { request, .. }) = self.jobs.get(&ticket) else { return };
-        if let Some(own) = self.queues[request.pool].tenant_mut(request.tenant) {
+        if let Some(own) = self.queues[request.pool].tenant_mut(request.queues_as()) {
             match step {
                 Step::Start { credit, .. } => {
                     own.note_start(credit, self.fleet.pool(request.pool).mean_prompt_tokens);
                 }
-                Step::Defer | Step::Refuse(Refusal::Shed { .. }) => own.note_yield(),
+                Step::Defer | Step::Refuse(Refusal::Shed { .. } | Refusal::Spill) => {
+                    own.note_yield()
+                }
                 Step::Refuse(_) => {}
             }
         }
         match step {
             Step::Start { selection, .. } => self.start(now, ticket, selection),
-            Step::Refuse(refusal) => self.refuse(ticket, refusal),
+            Step::Refuse(refusal) => {
+                if refusal == Refusal::Spill {
+                    self.note_spill(now, ticket);
+                }
+                self.refuse(ticket, refusal);
+            }
             Step::Defer => self.enqueue(now, ticket, None),
         }
     }
 
     fn enqueue(&mut self, now: Moment, ticket: Ticket, latest_start: Option<Moment>) {
         if let Some(job) = self.jobs.get_mut(&ticket) {
-            job.enqueue(&mut self.queues, latest_start, now + self.settings.queue_timeout);
+            let expires = now + job.request.queue_timeout(&self.settings);
+            job.enqueue(&mut self.queues, latest_start, expires);
         }
     }
 
@@ -368,7 +432,7 @@ impl Scheduler {
             self.working_sets[request.pool.0].started(now, id, assignment.candidate.deployment);
         }
         let tokens = pool.expected_tokens(request, assignment.candidate.count.tokens);
-        let charge = self.queues[request.pool].started(now, pool, request.tenant, tokens);
+        let charge = self.queues[request.pool].started(now, pool, request.queues_as(), tokens);
         let placement = self.fleet.start(now, ticket, request, assignment, charge, &self.settings);
         job.state = State::Running(placement.backend);
         Some(placement)
@@ -381,7 +445,7 @@ impl Scheduler {
         let (backend, request) = (job.backend()?, &job.request);
         (job.state, job.queued_until) = (State::Unrouted, None);
         let usage = self.fleet.end(now, ticket, backend, request, ending, &self.settings)?;
-        self.queues[request.pool].ended(self.fleet.pool(request.pool), request.tenant, &usage);
+        self.queues[request.pool].ended(self.fleet.pool(request.pool), request.queues_as(), &usage);
         job.claim.used_tokens += usage.used;
         Some(backend)
     }
@@ -486,7 +550,7 @@ impl Scheduler {
         capacity: Capacity,
         models: Vec<(PoolId, ServedModel)>,
     ) {
-        self.fleet.describe(id, capacity, models);
+        self.fleet.describe(now, id, capacity, models);
         self.serve_backend(now, id);
     }
 
@@ -569,6 +633,11 @@ impl Scheduler {
     /// How many requests wait for one of the pool's backends.
     pub fn queued(&self, pool: PoolId) -> usize {
         self.queues[pool].len() + self.held(pool)
+    }
+
+    /// How many backends like its present ones the pool's recent interactive requests need.
+    pub fn backends_needed(&self, now: Moment, pool: PoolId) -> Option<f64> {
+        self.fleet.pool(pool).backends_needed(now, self.fleet.backends())
     }
 
     /// Whether any backend lists the pool's model, even one that is down.

@@ -23,6 +23,9 @@ pub struct Fate {
     pub slo: Slo,
     /// Its backend counted as slowed when it was sent.
     pub backend_slowed: bool,
+    pub spilled: bool,
+    /// How many times it was cancelled to make way for others.
+    pub preemptions: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -41,6 +44,8 @@ pub struct Results {
     /// Decisions about requests that were running or had been refused, which must be none.
     pub stray_decisions: usize,
     pub preemptions: u64,
+    /// What the scheduler told an autoscaler when the last request arrived.
+    pub backends_needed: Option<f64>,
 }
 
 impl Fate {

@@ -19,6 +19,8 @@ pub struct Scenario {
     pub reply_room: u32,
     pub rules: Rules,
     pub on_overload: OnOverload,
+    /// If requests may spill: the other model's time to the first token.
+    pub spill_ttft: Option<Duration>,
     pub settings: Settings,
     /// If there are any, they decide when the calls arrive.
     pub clients: Option<Clients>,
@@ -69,14 +71,24 @@ pub struct Tenant {
     /// They send their turns beside the trace's calls.
     pub agents: Option<Agents>,
     pub rules: TenantRules,
-    /// These two replace the scenario's.
+    /// These replace the scenario's.
     pub slo: Option<Slo>,
     pub on_overload: Option<OnOverload>,
+    pub queue_timeout: Option<Duration>,
+    pub streaming: Option<f64>,
 }
 
 impl Tenant {
     pub fn new(trace: Trace) -> Self {
-        Self { trace, agents: None, rules: TenantRules::default(), slo: None, on_overload: None }
+        Self {
+            trace,
+            agents: None,
+            rules: TenantRules::default(),
+            slo: None,
+            on_overload: None,
+            queue_timeout: None,
+            streaming: None,
+        }
     }
 
     pub fn of_agents(agents: Agents) -> Self {
@@ -120,6 +132,7 @@ impl Scenario {
             reply_room: 0,
             rules: Rules { policy: Policy::Slo, slo },
             on_overload: OnOverload::Defer,
+            spill_ttft: None,
             settings: Settings {
                 queue_timeout: Duration::from_secs(60),
                 max_hold: Duration::from_secs(210),
@@ -173,5 +186,5 @@ pub fn discovered(profile: &Profile) -> (Capacity, ServedModel) {
         lacks: &[],
         unloaded: false,
     };
-    (Capacity { slots, kv_limit: None }, offer)
+    (Capacity { slots, ..Capacity::default() }, offer)
 }

@@ -2,18 +2,19 @@
 
 mod agents;
 mod arrivals;
+mod giving_way;
 mod incidents;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tailwise_core::{Endpoint, EngineKind, Moment, Outcome, Verdict};
+use tailwise_core::{Endpoint, EngineKind, Moment, Outcome, Priority, Verdict};
 use tailwise_emulator::model::{Engine, Event, EventKind};
 use tailwise_emulator::{InvalidProfile, Profile};
 use tailwise_scheduler::{
-    BackendId, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Scheduler, Served,
-    TenantId, Ticket,
+    BackendId, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Scheduler, Scope,
+    Served, Spill, TenantId, Ticket,
 };
 
 use crate::scenario::discovered;
@@ -23,6 +24,8 @@ use arrivals::{Arrival, Arrivals};
 /// From a decision to the engine, as over a local network.
 const DISPATCH_DELAY: Duration = Duration::from_micros(200);
 const LOAD_REPORT_PERIOD: Duration = Duration::from_secs(2);
+/// Of a model that takes what spills, in prompt tokens, as providers charge.
+const OUTPUT_PRICE: f64 = 4.0;
 /// Engine ids from here up are outside traffic.
 const OUTSIDE: u64 = 1 << 40;
 
@@ -35,6 +38,8 @@ pub(crate) struct World<'a> {
     now: Moment,
     scheduler: Scheduler,
     pool: PoolId,
+    spill: Option<Spill>,
+    backends_needed: Option<f64>,
     machines: Vec<Machine>,
     fates: Vec<Fate>,
     live: Vec<Option<Live<'a>>>,
@@ -74,6 +79,11 @@ impl<'a> World<'a> {
     pub fn new(scenario: &'a Scenario, tenants: &'a [Tenant]) -> Result<Self, InvalidProfile> {
         let mut scheduler = Scheduler::new(scenario.settings, scenario.fleet.len());
         let pool = scheduler.add_pool(scenario.rules);
+        let spill = scenario.spill_ttft.map(|_| Spill {
+            pool: scheduler.add_pool(scenario.rules),
+            input_price: 1.0,
+            output_price: OUTPUT_PRICE,
+        });
         let mut rng = fastrand::Rng::with_seed(scenario.seed);
         let mut machines = Vec::new();
         for (index, profile) in scenario.fleet.iter().enumerate() {
@@ -97,6 +107,8 @@ impl<'a> World<'a> {
             now: Moment::ORIGIN,
             scheduler,
             pool,
+            spill,
+            backends_needed: None,
             machines,
             fates: Vec::new(),
             live: Vec::new(),
@@ -130,6 +142,9 @@ impl<'a> World<'a> {
             let due = arrival.filter(|at| *at <= self.now);
             if let Some(arrival) = due.and_then(|at| self.arrivals.take(at)) {
                 self.arrive(arrival);
+                if self.arrivals.next_at().is_none() {
+                    self.backends_needed = self.scheduler.backends_needed(self.now, self.pool);
+                }
             }
             if let Some((_, index)) = departure.filter(|(at, _)| *at <= self.now) {
                 self.departures.pop_first();
@@ -158,6 +173,7 @@ impl<'a> World<'a> {
                 + self.scheduler.queued(self.pool)
                 + tenant_leaks.sum::<usize>(),
             stray_decisions: self.stray_decisions,
+            backends_needed: self.backends_needed,
             preemptions: self
                 .machines
                 .iter()
@@ -183,13 +199,18 @@ impl<'a> World<'a> {
                 let _ = engine.submit(self.now, stranger);
             }
         }
-        let (streams, progress) = (self.rng.f64() < self.scenario.streaming, Progress::default());
+        let (streams, progress) = (
+            self.rng.f64() < tenant.streaming.unwrap_or(self.scenario.streaming),
+            Progress::default(),
+        );
         let slo = tenant.slo.unwrap_or(self.scenario.rules.slo);
         let request = Request {
             pool: self.pool,
             tenant: tenant_id(owner),
             slo,
             on_overload: tenant.on_overload.unwrap_or(self.scenario.on_overload),
+            priority: Priority::Interactive,
+            queue_timeout: tenant.queue_timeout,
             arrived: self.now,
             endpoint: Endpoint::Chat,
             prompt: Arc::new(prompts::for_gateway(call, block_tokens)),
@@ -198,7 +219,7 @@ impl<'a> World<'a> {
             choices: 1,
             streams,
             session,
-            scope: Default::default(),
+            scope: Scope { spill: self.spill.filter(|_| slo.has_target()), ..Scope::default() },
             progress: progress.clone(),
         };
         let ticket = self.scheduler.submit(self.now, request);
@@ -220,6 +241,8 @@ impl<'a> World<'a> {
             streamed: streams,
             slo,
             backend_slowed: false,
+            spilled: false,
+            preemptions: 0,
         });
         self.live.push(Some(Live {
             arrival,
@@ -238,6 +261,14 @@ impl<'a> World<'a> {
     }
 
     fn obey(&mut self) {
+        self.follow_decisions();
+        while let Some(ticket) = self.scheduler.next_preemption() {
+            self.preempt(ticket);
+            self.follow_decisions();
+        }
+    }
+
+    fn follow_decisions(&mut self) {
         while let Some((ticket, decision)) = self.scheduler.next_decision() {
             let waits =
                 |at: &&usize| self.live[**at].as_ref().is_some_and(|it| it.running_on.is_none());
@@ -248,6 +279,10 @@ impl<'a> World<'a> {
             let outcome = match decision {
                 Ok(placement) => {
                     self.send(index, ticket, &placement);
+                    continue;
+                }
+                Err(Refusal::Spill) => {
+                    self.spill(index);
                     continue;
                 }
                 Err(Refusal::NoBackend | Refusal::NoRetry) => Outcome::Error,

@@ -88,7 +88,7 @@ pub async fn check(config: &Config, measures: bool) -> Findings {
             .push("no backend lists a model; load one, or map one under [models]".into());
     }
     let is_served =
-        |name: &&String| pools.keys().any(|key| ModelFacts::plain(key) == ModelFacts::plain(name));
+        |name: &str| pools.keys().any(|key| ModelFacts::plain(key) == ModelFacts::plain(name));
     for tenant in &config.tenants {
         for name in tenant.models.iter().flatten().filter(|name| !is_served(name)) {
             findings.warn(
@@ -99,11 +99,11 @@ pub async fn check(config: &Config, measures: bool) -> Findings {
         }
     }
     for model in &config.models {
-        if let Some(name) = model.fallback.as_ref().filter(|name| !is_served(name)) {
+        for (key, name) in model.other_models().filter(|(_, name)| !is_served(name)) {
             findings.warn(
                 "unserved_model",
                 None,
-                format!("model {}: no backend serves its fallback {name:?}", model.name),
+                format!("model {}: no backend serves its {key} {name:?}", model.name),
             );
         }
     }

@@ -38,6 +38,9 @@ pub(super) fn render(proxy: &Proxy, is_config_valid: bool) -> String {
             gauge!("tailwise_queued_requests", "model" => route.name.clone()).set(queued as f64);
             let held = fleet.router.status().held(&route.pools);
             gauge!("tailwise_held_requests", "model" => route.name.clone()).set(held as f64);
+            if let Some(needed) = fleet.router.status().backends_needed(&route.pools) {
+                gauge!("tailwise_backends_needed", "model" => route.name.clone()).set(needed);
+            }
             gauge!("tailwise_slo_target_ratio", "model" => route.name.clone())
                 .set(route.routing.slo.percentile / 100.0);
         }
@@ -52,7 +55,8 @@ pub(super) fn render(proxy: &Proxy, is_config_valid: bool) -> String {
     })
 }
 
-fn report_process(Proxy { fleet, telemetry, parser, .. }: &Proxy) {
+fn report_process(Proxy { fleet, telemetry, parser, backpressure, .. }: &Proxy) {
+    gauge!("tailwise_unread_requests").set(backpressure.unread());
     gauge!("tailwise_buffered_bytes").set(parser.buffers.used() as f64);
     counter!("tailwise_tokenized_bytes_total").absolute(fleet.tokenizers.tokenized_bytes());
     if let Some(status) = fleet.router.cluster().map(|cluster| cluster.status()) {

@@ -115,6 +115,7 @@ impl Enrolment {
         // restart without the guardrail stopping it.
         let harm = match (self.is_copy(), self.was_refused) {
             (true, _) => None,
+            _ if record.spilled_from.is_some() => Some(Harm::Queued),
             (_, true) => self.was_failed_by_arm.then_some(Harm::Failed),
             _ if is_clients_doing => None,
             _ => Harm::of(record),

@@ -49,7 +49,7 @@ impl Arms {
     pub fn first_pool(&self, arm: usize) -> (PoolId, Scope) {
         let excluded = self.unassigned.clone().filter(|_| arm == CONTROL);
         let is_copy = self.spec.arms[arm].max_copies.is_some();
-        (self.pools[arm], Scope { excluded, only: None, has_fallback: !is_copy, is_copy })
+        (self.pools[arm], Scope { excluded, has_fallback: !is_copy, is_copy, ..Scope::default() })
     }
 
     /// Whole conversations are copied, so that the shadow's cache is as warm as the control's.

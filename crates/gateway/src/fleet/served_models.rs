@@ -30,7 +30,8 @@ pub(crate) fn capacity(backend: &Backend, facts: &Facts) -> Capacity {
         }
         None => context.filter(|_| facts.kv_overflow_is_fatal),
     };
-    Capacity { slots, kv_limit }
+    let is_hosted = facts.engine == EngineKind::Hosted;
+    Capacity { slots, kv_limit, is_hosted, ..Capacity::default() }
 }
 
 pub(crate) fn of(config: &Config, backend: &Backend, facts: &Facts) -> Vec<NamedModel> {

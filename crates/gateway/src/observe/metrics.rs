@@ -134,6 +134,22 @@ impl Metrics {
         self.record(|| counter!("tailwise_fallbacks_total", "model" => model.clone()).increment(1));
     }
 
+    pub fn spilled(&self, model: &Arc<str>) {
+        self.record(|| counter!("tailwise_spills_total", "model" => model.clone()).increment(1));
+    }
+
+    pub fn spill_failed(&self, model: &Arc<str>) {
+        let model = model.clone();
+        self.record(|| counter!("tailwise_failed_spills_total", "model" => model).increment(1));
+    }
+
+    pub fn preempted(&self, backend: &Arc<str>) {
+        let backend = backend.clone();
+        self.record(|| {
+            counter!("tailwise_batch_preemptions_total", "backend" => backend).increment(1)
+        });
+    }
+
     pub fn auth_failed(&self, listener: &'static str) {
         self.record(|| {
             counter!("tailwise_auth_failures_total", "listener" => listener).increment(1)

@@ -72,6 +72,20 @@ pub(super) fn describe() {
         "tailwise_fallbacks_total",
         "Requests for the model that went to its fallback."
     );
+    describe_counter!(
+        "tailwise_spills_total",
+        "Requests for the model that were offered to its spill."
+    );
+    describe_counter!("tailwise_failed_spills_total", "Those of them that came back unserved.");
+    describe_counter!(
+        "tailwise_batch_preemptions_total",
+        "Batch requests that were cancelled and queued again."
+    );
+    describe_gauge!("tailwise_unread_requests", "Batch requests whose bodies wait to be read.");
+    describe_gauge!(
+        "tailwise_backends_needed",
+        "The backends that the model's recent interactive requests need."
+    );
     describe_gauge!("tailwise_slo_target_ratio", "The share of requests that must meet the SLO.");
     describe_gauge!("tailwise_backend_up", "1 unless the backend is down or ejected.");
     describe_gauge!("tailwise_backend_in_flight", "Requests that the gateway has on the backend.");

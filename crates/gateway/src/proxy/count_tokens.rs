@@ -73,8 +73,7 @@ impl TokenCounter {
         let candidates = match router.admit_count(caller.id(), pool) {
             Ok(candidates) => candidates,
             Err(refused) => {
-                let error =
-                    refusal::explain(refused, &call.route.name, &caller.snapshot.config.limits);
+                let error = refusal::explain(refused, &call.route.name, caller);
                 return answer::refused(&error, recording);
             }
         };

@@ -3,6 +3,7 @@
 mod charge;
 mod progress;
 mod resume;
+mod spill;
 mod stream;
 
 use std::future::poll_fn;
@@ -20,6 +21,7 @@ use tailwise_router::{Lease, StoredResponse};
 use tailwise_scheduler::{
     Decision, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Scope, Served,
 };
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, Interval};
 
 use super::answer::{Answer, Source};
@@ -38,6 +40,7 @@ use crate::observe::{Recording, Routing};
 use crate::request::Call;
 use crate::snapshot::{Backend, Snapshot};
 use crate::tenants::{Caller, Meter};
+use spill::Spill;
 
 /// The handler polls it until a backend answers, and the reply's body from then on, so a stream
 /// needs no task of its own. Dropping it, on any path, closes the connection to the backend, frees
@@ -50,6 +53,11 @@ pub(crate) struct Driver {
     recording: Box<Recording>,
     enrolment: Option<Enrolment>,
     fallback: Fallback,
+    spill: Option<Box<Spill>>,
+    /// A batch request's place among those that have been read, until it first has a backend.
+    place: Option<OwnedSemaphorePermit>,
+    /// How long it waited for that place.
+    unread: Duration,
     /// Its first pool in full, while it tries only the backends that can store its response.
     whole_pool: Option<Box<(PoolId, Scope)>>,
     retries: Retries,
@@ -89,13 +97,14 @@ impl Driver {
         call: Call,
         mut recording: Box<Recording>,
         enrolment: Option<Enrolment>,
+        place: Option<OwnedSemaphorePermit>,
     ) -> Box<Self> {
         if !call.endpoint.is_opaque() {
             recording.record.prompt_tokens = Some(estimate(Calibration::rough_count(&call.prompt)));
         }
         let is_copy = enrolment.as_ref().is_some_and(Enrolment::is_copy);
         let fallback = Fallback::of(&proxy.fleet, &caller, &call, is_copy);
-        let (pool, scope) = match (call.only.as_ref().and_then(|ids| ids.first()), &enrolment) {
+        let (pool, mut scope) = match (call.only.as_ref().and_then(|ids| ids.first()), &enrolment) {
             (Some(id), _) => {
                 let pool = call.route.pool_of(proxy.fleet.snapshot().backend(*id));
                 (pool, Scope { only: call.only.clone(), ..Scope::default() })
@@ -106,6 +115,7 @@ impl Driver {
                 Scope { has_fallback: fallback.is_possible(), ..Scope::default() },
             ),
         };
+        let spill = Spill::of(&proxy, &caller, &call, pool, &mut scope);
         let (scope, whole_pool) =
             match stored_response::first_scope(&proxy, &call, &recording.record, &scope) {
                 Some(first) => (first, Some((pool, scope).into())),
@@ -118,6 +128,8 @@ impl Driver {
             tenant: caller.id(),
             slo: recording.record.slo,
             on_overload: own_choice.unwrap_or(call.route.routing.on_overload),
+            priority: caller.priority,
+            queue_timeout: caller.own_queue_timeout(),
             arrived: recording.arrived,
             endpoint: call.endpoint,
             prompt: call.prompt.clone(),
@@ -135,9 +147,12 @@ impl Driver {
             caller,
             call,
             lease,
+            unread: recording.record.queued,
             recording,
             enrolment,
             fallback,
+            spill,
+            place,
             whole_pool,
             retries: Retries::default(),
             progress,
@@ -244,6 +259,11 @@ impl Driver {
             let snapshot = self.proxy.fleet.snapshot();
             let (backend, began) = (snapshot.backend(placement.backend), Instant::now());
             let error = match self.attempt(&snapshot, placement).await {
+                // The model that it named may well take what the other refuses.
+                Ok(Some(Answer::EngineRefused(_))) if self.spilled_from().is_some() => {
+                    self.lease.retry(Failure::Declined);
+                    continue;
+                }
                 Ok(Some(answer)) => break (answer, Some(backend.name_header.clone())),
                 Ok(None) => continue,
                 Err(error) => error,
@@ -272,8 +292,13 @@ impl Driver {
         loop {
             self.show_wait();
             let decision = self.decision().await;
-            self.recording.record.queued = self.lease.queued();
+            self.recording.record.queued = self.unread + self.lease.queued();
+            self.place = None;
             let Err(refusal) = decision else { return decision };
+            if let Some((pool, scope)) = self.spill_or_return(refusal) {
+                self.lease.transfer(pool, scope);
+                continue;
+            }
             if let Refusal::Shed { .. } | Refusal::QueueTimeout { .. } = refusal {
                 self.recording.explain(Routing {
                     reason: None,
@@ -318,14 +343,14 @@ impl Driver {
         if let Some((answer, backend)) = self.retries.error_instead_of(refusal) {
             return (answer, Some(backend));
         }
-        let error =
-            refusal::explain(refusal, &self.call.route.name, &self.caller.snapshot.config.limits);
+        let error = refusal::explain(refusal, &self.call.route.name, &self.caller);
         self.proxy.telemetry.refusals.note(self.caller.id(), &error);
         let backend = self.last_attempt.as_ref().map(|last| last.backend.name_header.clone());
         (Answer::Refused(error), backend)
     }
 
-    /// `None` if it only found out more about the backend, and has asked to be placed anew.
+    /// `None` if it has asked to be placed anew: it was preempted, or only found out more about the
+    /// backend.
     async fn attempt(
         &mut self,
         snapshot: &Snapshot,
@@ -356,10 +381,19 @@ impl Driver {
         if may_hit {
             self.lease.ignore_prefill_time();
         }
-        let answer = attempt.run().await;
-        let took = sent_at.elapsed();
-        mask = mask.and_then(|mask| mask.fit(&attempt, answer.as_ref().ok(), took));
-        let answer = answer?;
+        let tried = tokio::select! {
+            biased;
+            tried = attempt.run() => tried.map(Some),
+            () = self.lease.until_preempted() => Ok(None),
+        };
+        let (answer, took) = (tried.as_ref().ok().and_then(Option::as_ref), sent_at.elapsed());
+        mask = mask.and_then(|mask| mask.fit(&attempt, answer, took));
+        let Some(answer) = tried? else {
+            self.proxy.telemetry.metrics().preempted(&backend.name);
+            self.recording.record.attempts -= 1;
+            self.lease.requeue();
+            return Ok(None);
+        };
         if !may_hit && self.proxy.prefill_rates.is_implausible(&attempt, &answer, took) {
             self.lease.ignore_prefill_time();
         }
@@ -408,6 +442,7 @@ impl Driver {
 
     fn note_backend(&mut self, snapshot: &Snapshot, placement: &mut Placement, began: Instant) {
         let (backend, waited) = (snapshot.backend(placement.backend), self.recording.elapsed());
+        self.recording.record.spilled_from = self.spilled_from().cloned();
         let (record, prediction) = (&mut self.recording.record, placement.prediction);
         record.backend = Some(backend.name.clone());
         record.server = Some(backend.identity);
@@ -551,7 +586,7 @@ impl Drop for Driver {
             (_, Outcome::Cancelled) => Ending::Abandoned,
             _ => Ending::Unused,
         });
-        (record.queued, record.tenant_queued) = (waits.queued, waits.for_tenant_cap);
+        (record.queued, record.tenant_queued) = (self.unread + waits.queued, waits.for_tenant_cap);
         if let Some(enrolment) = &self.enrolment {
             enrolment.count(&self.proxy.experiments, &mut self.recording);
         }

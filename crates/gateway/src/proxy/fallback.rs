@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tailwise_core::Record;
+use tailwise_core::{EngineKind, Record};
 use tailwise_scheduler::{PoolId, Refusal, Scope};
 
 use super::Proxy;
 use crate::fleet::{CONTROL, Fleet, Route};
 use crate::request::Call;
+use crate::snapshot::Backend;
 use crate::tenants::Caller;
 
 pub(super) struct Fallback {
@@ -140,11 +141,26 @@ impl Fallback {
     }
 }
 
-/// The `fallback` of the call's model, if the caller may use it and the call may leave.
+/// The `fallback` of the call's model, if the caller may use it and the call may leave. For a tenant
+/// that may not spill, that rules out the model's `spill`, and any hosted API.
 pub(super) fn other_model(fleet: &Fleet, caller: &Caller, call: &Call) -> Option<Arc<Route>> {
-    let name =
-        call.route.fallback.as_ref().filter(|name| call.only.is_none() && caller.may_use(name))?;
-    fleet.catalog.find(name)
+    let other = usable(fleet, caller, call, call.route.fallback.as_ref()?)?;
+    let is_off_premises = || {
+        let spill = call.route.spill.as_ref().and_then(|name| fleet.catalog.find(name));
+        let is_hosted = |it: &Arc<Backend>| it.engine() == EngineKind::Hosted;
+        spill.is_some_and(|spill| spill.name == other.name)
+            || fleet.snapshot().backends().any(|it| is_hosted(it) && other.is_served_by(it))
+    };
+    (caller.may_spill() || !is_off_premises()).then_some(other)
+}
+
+/// The same for its `spill`.
+pub(super) fn spill_model(fleet: &Fleet, caller: &Caller, call: &Call) -> Option<Arc<Route>> {
+    usable(fleet, caller, call, call.route.spill.as_ref().filter(|_| caller.may_spill())?)
+}
+
+fn usable(fleet: &Fleet, caller: &Caller, call: &Call, name: &str) -> Option<Arc<Route>> {
+    fleet.catalog.find(name).filter(|route| call.only.is_none() && caller.may_use(&route.name))
 }
 
 fn each(pools: &[PoolId], scope: &Scope, is_other_model: bool) -> impl Iterator<Item = Target> {

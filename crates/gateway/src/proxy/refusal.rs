@@ -2,20 +2,22 @@
 
 use std::time::Duration;
 
-use tailwise_config::Limits;
 use tailwise_protocol::{ApiError, ErrorCode};
 use tailwise_scheduler::Refusal;
+
+use crate::tenants::Caller;
 
 pub(super) fn shutting_down() -> ApiError {
     ErrorCode::NoBackend.because("the gateway is shutting down")
 }
 
-pub(super) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiError {
+pub(super) fn explain(refusal: Refusal, model: &str, caller: &Caller) -> ApiError {
     use ErrorCode::*;
-    let (max_queue, timeout) = (limits.max_queue, limits.queue_timeout());
+    let limits = &caller.snapshot.config.limits;
+    let (max_queue, (timeout, timeout_key)) = (limits.max_queue, caller.queue_timeout());
     let at_once = Duration::ZERO;
     let (code, retry_after, message) = match refusal {
-        Refusal::NoBackend | Refusal::NoRetry => (
+        Refusal::NoBackend | Refusal::NoRetry | Refusal::Spill => (
             NoBackend,
             at_once,
             format!("no backend that can serve this request for {model} is up"),
@@ -42,14 +44,13 @@ pub(super) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiErro
         Refusal::QueueTimeout { retry_after } => (
             Overloaded,
             retry_after,
-            format!("no backend had room within {timeout:?} (limits.queue_timeout)"),
+            format!("no backend had room within {timeout:?} ({timeout_key})"),
         ),
         Refusal::HoldTimeout => (
             Overloaded,
             at_once,
             format!(
-                "other conversations filled the KV memory of {model} for {:?} (limits.max_hold)",
-                limits.max_hold()
+                "other conversations filled the KV memory of {model} for as long as a turn may be held (limits.max_hold)"
             ),
         ),
         Refusal::UnknownTenant => {
@@ -57,7 +58,7 @@ pub(super) fn explain(refusal: Refusal, model: &str, limits: &Limits) -> ApiErro
         }
         Refusal::TenantCap { limit, waited, retry_after } => {
             let why = if waited {
-                format!("none was free within {timeout:?} (limits.queue_timeout)")
+                format!("none was free within {timeout:?} ({timeout_key})")
             } else {
                 "no more may wait (max_queue)".into()
             };

@@ -58,7 +58,7 @@ impl Shadows {
         while tasks.try_join_next().is_some() {}
         tasks.spawn(async move {
             let _place = place;
-            Driver::admit(proxy, caller, call, recording, Some(copy)).run_unobserved().await;
+            Driver::admit(proxy, caller, call, recording, Some(copy), None).run_unobserved().await;
         });
     }
 

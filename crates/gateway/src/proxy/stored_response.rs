@@ -47,8 +47,9 @@ pub(super) async fn follow(
         call.rewrite.set_text("previous_response_id", stored_as);
     }
     if !call.route.is_served_by(backend) {
-        let other =
-            fallback::other_model(fleet, caller, call).filter(|route| route.is_served_by(backend));
+        let mut others = [fallback::other_model, fallback::spill_model].into_iter();
+        let other = others
+            .find_map(|other| other(fleet, caller, call).filter(|it| it.is_served_by(backend)));
         let why = "previous_response_id names a response of another model";
         (call.route, call.fell_back) =
             (other.ok_or_else(|| refuse(ErrorCode::InvalidRequest, why))?, true);

@@ -2,7 +2,9 @@
 
 use http::header::{CONNECTION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue};
+use tailwise_core::Priority;
 use tailwise_engines::client::JSON;
+use tailwise_protocol::{ApiError, ErrorCode};
 
 use super::RequestId;
 
@@ -37,6 +39,13 @@ const PROVIDER_HEADERS: [&str; 6] = [
 /// The name that a client has given its conversation.
 pub(super) fn session(client: &HeaderMap) -> Option<&HeaderValue> {
     SESSION_HEADERS.iter().find_map(|name| client.get(*name).filter(|value| !value.is_empty()))
+}
+
+pub(crate) fn priority(client: &HeaderMap) -> Result<Priority, ApiError> {
+    let Some(asked) = client.get("x-tailwise-priority") else { return Ok(Priority::Interactive) };
+    asked.to_str().ok().and_then(|name| name.parse().ok()).ok_or_else(|| {
+        ErrorCode::InvalidRequest.because("x-tailwise-priority must be batch or interactive")
+    })
 }
 
 /// The official SDKs' stream helpers raise on any event before `response.created`.

@@ -1,10 +1,11 @@
 //! A recognised client, and what it may ask for.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::HeaderMap;
 use tailwise_config::{Auth, KEY_PREFIX, KeyHash};
-use tailwise_core::{Endpoint, Slo};
+use tailwise_core::{Endpoint, Priority, Slo};
 use tailwise_protocol::{ApiError, ErrorCode, RequestView};
 use tailwise_scheduler::TenantId;
 
@@ -22,11 +23,13 @@ pub(crate) struct Caller {
     pub tenant: Option<Arc<Tenant>>,
     /// The id of its key.
     pub key: Option<Arc<str>>,
+    /// What its request asks for, which can only lower its tenant's.
+    pub priority: Priority,
 }
 
 impl Caller {
     pub fn without_tenant(snapshot: Arc<Snapshot>) -> Self {
-        Self { snapshot, tenant: None, key: None }
+        Self { snapshot, tenant: None, key: None, priority: Priority::Interactive }
     }
 
     /// Fails if it needs a key and has no valid one, with the reason if its key once was valid. Such
@@ -50,7 +53,11 @@ impl Caller {
             };
             match found {
                 Some(Ok((tenant, key))) => {
-                    return Ok(Self { snapshot, tenant: Some(tenant), key: Some(key) });
+                    return Ok(Self {
+                        tenant: Some(tenant),
+                        key: Some(key),
+                        ..Self::without_tenant(snapshot)
+                    });
                 }
                 Some(Err(why)) => fault = Some(why),
                 None => {}
@@ -77,10 +84,37 @@ impl Caller {
         self.tenant.as_ref().is_none_or(|tenant| tenant.spec.trusted)
     }
 
+    /// Whether its request is batch work, which has no latency targets.
+    pub fn is_batch(&self) -> bool {
+        self.priority == Priority::Batch
+            || self.tenant.as_ref().is_some_and(|tenant| tenant.spec.is_untimed)
+    }
+
+    pub fn may_spill(&self) -> bool {
+        self.tenant.as_ref().is_none_or(|tenant| tenant.spec.spill)
+    }
+
+    /// How long its request may wait, if that is not what holds for all.
+    pub fn own_queue_timeout(&self) -> Option<Duration> {
+        let of_tenant = self.tenant.as_ref().and_then(|tenant| tenant.spec.queue_timeout);
+        of_tenant.or(self.is_batch().then(|| self.snapshot.config.limits.batch_queue_timeout()))
+    }
+
+    /// How long its request may wait, and the key that changes that.
+    pub fn queue_timeout(&self) -> (Duration, &'static str) {
+        let is_tenants = self.tenant.as_ref().is_some_and(|it| it.spec.queue_timeout.is_some());
+        let key = if is_tenants { "the tenant's queue_timeout" } else { "limits.queue_timeout" };
+        (self.own_queue_timeout().unwrap_or(self.snapshot.config.limits.queue_timeout()), key)
+    }
+
     /// The targets are for tokens, so they say nothing of the time that audio or an image may take.
     pub fn slo(&self, of_model: Slo, endpoint: Endpoint) -> Slo {
         let slo = self.tenant.as_ref().map_or(of_model, |tenant| tenant.spec.slo.over(of_model));
-        if endpoint.is_opaque() { Slo { ttft: None, tpot: None, e2e: None, ..slo } } else { slo }
+        if endpoint.is_opaque() || self.is_batch() {
+            Slo { ttft: None, tpot: None, e2e: None, ..slo }
+        } else {
+            slo
+        }
     }
 
     /// Makes an id that a client chose into one that no other tenant can choose.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use tailwise_cluster::{End, News, Start};
-use tailwise_core::{Moment, OnOverload, Slo};
+use tailwise_core::{Moment, OnOverload, Priority, Slo};
 use tailwise_prompt::{Block, Prompt};
 use tailwise_scheduler::{Ending, Progress, Request, Scheduler, Scope, Served, TenantId, Ticket};
 use tokio::time::Instant;
@@ -120,6 +120,8 @@ fn adopt(
         tenant: TenantId(start.tenant),
         slo: Slo { tpot: start.tpot, ..slo },
         on_overload: OnOverload::Defer,
+        priority: Priority::Interactive,
+        queue_timeout: None,
         arrived: now,
         endpoint,
         prompt: prompt.into(),

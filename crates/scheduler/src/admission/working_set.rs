@@ -150,6 +150,17 @@ impl WorkingSet {
         }
     }
 
+    /// Closes a turn that another model will serve, and frees its conversation's place.
+    pub fn leave(&mut self, now: Moment, ticket: Ticket, id: ConversationId) {
+        self.close_turn(now, ticket, id);
+        self.places.set(id, None);
+        let conversation = &mut self.places.conversations[id];
+        conversation.turns = 0;
+        if conversation.open_turns == 0 {
+            conversation.held_since = None;
+        }
+    }
+
     /// Learns from the time between a conversation's last reply and its next turn.
     fn note_return(&mut self, state: PoolState<'_>, Match { id, has_same_text }: Match) {
         let conversation = &mut self.places.conversations[id];
@@ -197,7 +208,8 @@ impl WorkingSet {
             if conversation.ended_turns == 0 {
                 conversation.return_rate = self.habits.return_rate_of_new(conversation.kind);
             }
-            let is_overdue = state.now.since(request.arrived.max(since)) >= state.settings.max_hold;
+            let is_overdue =
+                state.now.since(request.arrived.max(since)) >= request.max_hold(state.settings);
             let goes = match conversation.place {
                 _ if is_off || !conversation.gains_by_holding() => true,
                 Some(place) => is_overdue || !self.places.overflows(state, place),

@@ -6,6 +6,7 @@ use tailwise_core::Moment;
 
 use super::health::{Breaker, Health};
 use super::ledger::{Ledger, Run};
+use super::residency::{ModelLimit, Residency};
 use super::stall::Activity;
 use super::warm_up::WarmUp;
 use crate::id::{PoolId, Ticket};
@@ -25,6 +26,9 @@ pub struct Capacity {
     pub slots: Slots,
     /// Running requests must never hold more tokens than this between them.
     pub kv_limit: Option<u32>,
+    pub model_limit: ModelLimit,
+    /// It is a provider's API.
+    pub is_hosted: bool,
 }
 
 /// An engine's own count of its requests.
@@ -41,6 +45,8 @@ pub struct BackendStatus {
     /// Requests that the engine or another gateway reports, and that this one did not send.
     pub outside: u32,
     pub slots: Option<u32>,
+    /// How many models it keeps loaded, if it swaps them and that is known.
+    pub max_models: Option<u32>,
     pub prefix_blocks: usize,
     /// It gets no new requests.
     pub draining: bool,
@@ -57,6 +63,8 @@ pub(crate) struct Backend {
     pub ledger: Ledger,
     pub parallelism: Parallelism,
     pub(super) kv_limit: Option<u32>,
+    pub residency: Residency,
+    pub(super) is_hosted: bool,
     outside: OutsideLoad,
     /// How many of the requests in the ledger are other gateways'.
     pub(super) adopted: u32,
@@ -109,6 +117,8 @@ impl Backend {
     pub(super) fn set_capacity(&mut self, capacity: Capacity) {
         self.parallelism.declared = capacity.slots;
         self.kv_limit = capacity.kv_limit;
+        self.residency.declared = capacity.model_limit;
+        self.is_hosted = capacity.is_hosted;
     }
 
     pub fn in_flight(&self) -> u32 {
@@ -192,6 +202,7 @@ impl Backend {
             in_flight: self.in_flight() - self.adopted,
             outside: self.outside(now).saturating_add(self.adopted),
             slots: self.parallelism.slots(),
+            max_models: self.residency.limit(),
             prefix_blocks,
             draining: self.is_draining,
             warm_up_allowance: self.warm_up_allowance(now),

@@ -1,6 +1,7 @@
 //! One model on one backend, and what has been learnt about it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tailwise_core::{Endpoint, Moment};
 use tailwise_prompt::Calibration;
@@ -52,6 +53,11 @@ pub(crate) struct Deployment {
     pub(super) lacks: Lacks,
     /// The pool's count of dispatches when it was last chosen.
     pub last_used: u64,
+    pub(super) last_started: Option<Moment>,
+    /// A moving average of the time that it takes to load; zero until that is measured.
+    pub(super) load_time: Duration,
+    /// Set while its backend is another model's to use: about how many seconds that will last.
+    pub swap_wait: Option<f64>,
 }
 
 impl Deployment {
@@ -70,6 +76,9 @@ impl Deployment {
             calibration: None,
             lacks: Lacks::default(),
             last_used: 0,
+            last_started: None,
+            load_time: Duration::ZERO,
+            swap_wait: None,
         }
     }
 
@@ -85,6 +94,10 @@ impl Deployment {
         }
         self.model = model;
         self.withdrawn = false;
+    }
+
+    pub(super) fn unload(&mut self) {
+        (self.model.unloaded, self.index) = (true, PrefixIndex::default());
     }
 
     /// The engine's process may have been replaced: its cache is empty, and its flags may differ.

@@ -1,6 +1,7 @@
 //! What has been learnt of a deployment, for operators to see and the next process to start from.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tailwise_prompt::Calibration;
 
@@ -22,6 +23,8 @@ pub struct Learnt {
     /// For one request alone.
     pub decode_tokens_per_s: f64,
     pub cache_tokens: Option<u64>,
+    /// How long the model takes to load, if a request has had to wait for that.
+    pub load_time: Option<Duration>,
     /// How many times as long work takes as it usually does there.
     pub slowdown: f64,
     pub slowed: bool,
@@ -62,6 +65,7 @@ impl Learnt {
             prefill_tokens_per_s: speed.prefill_rate(),
             decode_tokens_per_s: 1.0 / speed.idle_step(REFERENCE_TOKENS).max(MICROSECOND),
             cache_tokens: deployment.cache_tokens(),
+            load_time: Some(deployment.load_time).filter(|time| !time.is_zero()),
             slowdown: slowdown.factor(),
             slowed: slowdown.slowed,
             knowledge: Knowledge {

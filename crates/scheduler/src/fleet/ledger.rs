@@ -1,5 +1,7 @@
 //! What the gateway has running on one backend, and the sums over it that planning reads.
 
+mod batch;
+
 use std::collections::BTreeMap;
 
 use tailwise_core::Moment;
@@ -9,6 +11,7 @@ use super::stall::Waiting;
 use crate::id::{PoolId, Ticket};
 use crate::model::{DecodePeriod, MICROSECOND, NANOSECOND, Timing, Work};
 use crate::request::Progress;
+pub(crate) use batch::Preemptible;
 
 /// How many of the streams with the least slack are watched. Every cost estimate reads them all,
 /// so a few stand for the rest.
@@ -34,7 +37,12 @@ pub(super) struct Run {
     pub tpot: Option<f64>,
     /// The time that it may take for each chunk, to keep that target.
     pub pace: Option<f64>,
+    /// If it does not stream: when its first token is due, and what each further one adds to that.
+    pub deadline: Option<(Moment, f64)>,
     pub charge: Charge,
+    pub is_preempted: bool,
+    /// It loads its model on an idle backend, so its wait shows what a load takes.
+    pub times_load: bool,
     pub timing: Timing,
     pub waiting: Waiting,
     /// It seems to have queued in the engine, which then ran this many requests.
@@ -213,6 +221,10 @@ impl Ledger {
         if let Some(run) = self.run_mut(ticket) {
             run.timing.is_representative = false;
         }
+    }
+
+    pub fn has_run_of(&self, pool: PoolId) -> bool {
+        self.runs().any(|run| run.pool == pool)
     }
 
     pub(super) fn runs(&self) -> impl Iterator<Item = &Run> {

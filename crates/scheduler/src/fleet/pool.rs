@@ -1,14 +1,18 @@
 //! The deployments behind one public model name, and what is known of the traffic that they get.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
+use foldhash::fast::FixedState;
 use tailwise_core::Moment;
 use tailwise_prompt::Calibration;
 
 use super::backend::Backend;
 use super::candidate::Candidate;
+use super::demand::Arrivals;
 use super::deployment::Deployment;
-use crate::cache::Affinities;
+use super::spills::Spills;
+use crate::cache::{Affinities, Directory};
 use crate::id::BackendId;
 use crate::model::{Completion, ReplyLengths, Speed, Work, moving_average};
 use crate::request::Request;
@@ -21,7 +25,15 @@ pub(crate) struct Pool {
     pub is_shadow: bool,
     /// At most one for each backend. None is ever removed, so an index names one for good.
     pub deployments: Vec<Deployment>,
+    indexes: HashMap<BackendId, usize, FixedState>,
+    /// One of its backends may have to unload a model to load another.
+    pub may_swap: bool,
     pub affinities: Affinities,
+    /// Kept only while the pool [is large](Self::is_large).
+    pub directory: Directory,
+    pub spills: Spills,
+    /// Of interactive requests.
+    pub arrivals: Arrivals,
     /// Estimates a prompt's tokens.
     pub calibration: Calibration,
     pub lengths: ReplyLengths,
@@ -48,7 +60,12 @@ impl Pool {
             rules,
             is_shadow: false,
             deployments: Vec::new(),
+            indexes: HashMap::default(),
+            may_swap: false,
             affinities: Affinities::default(),
+            directory: Directory::default(),
+            spills: Spills::default(),
+            arrivals: Arrivals::default(),
             calibration: Calibration::default(),
             lengths: ReplyLengths::default(),
             mean_prefill: Work::prefill(0, PRIOR_PROMPT_TOKENS),
@@ -66,7 +83,19 @@ impl Pool {
     }
 
     pub fn index_of(&self, backend: BackendId) -> Option<usize> {
-        self.deployments.iter().position(|deployment| deployment.backend == backend)
+        self.indexes.get(&backend).copied()
+    }
+
+    pub(super) fn add(&mut self, deployment: Deployment) {
+        self.indexes.insert(deployment.backend, self.deployments.len());
+        self.deployments.push(deployment);
+    }
+
+    /// Whether it has too many deployments to weigh each of them for each request.
+    pub fn is_large(&self) -> bool {
+        /// Up to this many, a shortlist would save too little to be worth a worse choice.
+        const MAX_SMALL_POOL: usize = 32;
+        self.deployments.len() > MAX_SMALL_POOL
     }
 
     pub(super) fn deployment_on(&self, backend: BackendId) -> Option<&Deployment> {
@@ -220,13 +249,22 @@ impl Pool {
                 (f64::from(chosen.count.tokens) - self.mean_prompt_tokens) * gain;
         }
         self.affinities.record(request, chosen.deployment);
+        if self.is_large() {
+            self.directory.record(
+                &request.prompt.blocks,
+                chosen.deployment,
+                self.deployments.len(),
+            );
+        }
+        let is_stale = is_stale || self.spills.is_recheck_due();
+        self.spills.dispatched();
 
         let slots = backend.parallelism.slots().map_or(f64::INFINITY, f64::from);
         let decode =
             Work::share_of_decode(self.expected_output(request), chosen.count.tokens.into(), slots);
         let window = self.recent_window();
         let deployment = &mut self.deployments[chosen.deployment];
-        deployment.last_used = self.dispatches;
+        (deployment.last_used, deployment.last_started) = (self.dispatches, Some(now));
         if deployment.speed().is_measured() {
             let found = deployment.recent_work.utilization(now, window, deployment.speed()).total;
             self.utilization += (found - self.utilization) / UTILIZATION_WINDOW;
@@ -246,7 +284,6 @@ impl Pool {
         self.service_time = moving_average(self.service_time, took, SERVICE_TIME_WINDOW);
         self.lengths.learn(completion.served.output_tokens.unwrap_or(0));
         let deployment = &mut self.deployments[index];
-        deployment.model.unloaded = false;
         // Engines differ in how they run and count several replies to one request.
         if request.has_one_reply() {
             deployment.learn(completion);

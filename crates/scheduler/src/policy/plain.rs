@@ -31,7 +31,10 @@ pub(crate) fn select(view: PoolView<'_>, ticket: Ticket) -> Result<Selection, Bl
     let mut short_of_kv = Vec::new();
     waiter.candidates.retain(|candidate| {
         let backend = deployment(candidate).backend;
-        if room(candidate) == Room::Full || view.queue.saved_backends.contains(&backend) {
+        if room(candidate) == Room::Full
+            || deployment(candidate).swap_wait.is_some()
+            || view.queue.saved_backends.contains(&backend)
+        {
             return false;
         }
         let fits = candidate.reserved_kv <= view.backend(candidate.deployment).kv_left();
@@ -80,9 +83,10 @@ impl Pass {
     /// The request whose turn it is. Each start changes the order, so ask again after each.
     pub fn next(&self, view: PoolView<'_>) -> Option<Ticket> {
         let tenants = view.queue.batch_owed_a_turn().into_iter().chain(view.queue.in_order());
-        let mut tickets =
-            tenants.filter_map(|id| view.queue.tenant(id)).flat_map(|own| own.deferred());
-        tickets.find(|ticket| !self.blocked.contains(ticket)).copied()
+        let mut tickets = tenants
+            .filter_map(|id| view.queue.tenant(id))
+            .flat_map(|own| own.deferred().iter().copied().chain(own.backlog.in_order()));
+        tickets.find(|ticket| !self.blocked.contains(ticket))
     }
 
     /// Skips a request that cannot start. Returns whether it is worth looking further.
@@ -99,6 +103,7 @@ fn has_room(view: PoolView<'_>) -> bool {
         let backend = &view.backends[deployment.backend.0];
         !view.queue.saved_backends.contains(&deployment.backend)
             && backend.may_be_tried()
+            && deployment.swap_wait.is_none()
             && backend.room(view.now) != Room::Full
     })
 }

@@ -4,30 +4,34 @@
 //! - [`select`] picks among a request's estimates.
 //! - [`plan`] lays several requests out on the backends, in order of deadline.
 //! - [`round`] does that for each tenant's [`turn`], and decides what starts now.
-//! - [`overload`] deals with the requests that cannot be on time.
+//! - [`overload`] deals with the requests that cannot be on time, and may [`spill`] them.
+//! - [`backfill`] gives batch work the room that is left, and takes it back.
 //!
 //! `docs/internals/routing.md` has the formulas.
 
 mod backend_plan;
+mod backfill;
 mod cost;
 mod overload;
 mod plan;
 mod round;
 mod select;
 mod shortlist;
+mod spill;
 mod turn;
 mod waiter;
 
 use tailwise_core::Moment;
 
 use super::{Choice, PoolView, Selection, Step};
-use crate::decision::{Considered, Reason};
+use crate::decision::{Considered, Reason, Refusal};
 use crate::fleet::{Eligible, candidates};
 use crate::id::{BackendId, Ticket};
 use crate::model::duration;
 use crate::request::Request;
 use backend_plan::Planner;
 pub(super) use backend_plan::backend_plans;
+pub(crate) use backfill::to_preempt;
 use cost::Demand;
 pub(crate) use overload::next_overdue;
 pub(crate) use round::plan_round;
@@ -59,6 +63,11 @@ pub(crate) fn on_arrival(view: PoolView<'_>, ticket: Ticket) -> Arrival {
     let mut plans = backend_plans(view);
     waiter.find_unavoidable_risk(&plans);
     let spare = waiter.demand.ttft_left - waiter.idle_ttft(&plans);
+    if spare <= 0.0 && waiter.spill_price.is_some() {
+        return Arrival::Now(Step::Refuse(Refusal::Spill));
+    } else if spare <= 0.0 && job.request.scope.is_spilled {
+        return Arrival::Now(overload::shed(view, waiter.tenant));
+    }
     if view.queue.is_empty()
         && spare > 0.0
         && let Some(Some(selection)) = plan::lay_out(view, &mut plans, &[waiter]).pop()

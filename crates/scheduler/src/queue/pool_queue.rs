@@ -1,10 +1,12 @@
 //! The requests that wait for one pool, and its tenants' shares of it.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::fast::FixedState;
 use tailwise_core::{Moment, Priority};
+use tailwise_prompt::Prompt;
 
 use super::Entry;
 use super::class::Class;
@@ -20,6 +22,8 @@ pub(crate) struct PoolQueue {
     pub saved_backends: Vec<BackendId>,
     /// When to plan again if nothing else happens.
     pub replan_at: Option<Moment>,
+    /// A large pool is not planned again before this.
+    pub rests_until: Moment,
     tenants: HashMap<TenantId, TenantQueue, FixedState>,
     /// Indexed by [`Priority`].
     classes: [Class; 2],
@@ -81,6 +85,17 @@ impl PoolQueue {
         self.classes.iter().flat_map(|class| &class.waiting).map(|(_, tenant)| *tenant)
     }
 
+    /// The interactive tenants' requests in the same order, each tenant's urgent ones first.
+    pub fn interactive(&self) -> impl Iterator<Item = Ticket> {
+        let tenants = &self.classes[Priority::Interactive as usize].waiting;
+        let queues = tenants.iter().filter_map(|(_, tenant)| self.tenant(*tenant));
+        queues.flat_map(|own| own.urgent.iter().map(|(_, it)| it).chain(&own.deferred)).copied()
+    }
+
+    pub fn open_sweep(&self, tenant: TenantId) -> Option<u64> {
+        Some(self.tenant(tenant)?.backlog.open_sweep)
+    }
+
     /// The first of [`Self::in_order`].
     pub fn front(&self) -> Option<(TenantId, &TenantQueue)> {
         let (_, tenant) = *self.classes.iter().find_map(|class| class.waiting.first())?;
@@ -129,10 +144,12 @@ impl PoolQueue {
         self.tenants.remove(&tenant);
     }
 
-    pub(super) fn insert(&mut self, entry: Entry) {
+    pub(super) fn insert(&mut self, entry: Entry, prompt: &Arc<Prompt>) {
         self.len += 1;
         self.rejecting += usize::from(entry.rejects);
-        if let Some(latest_start) = entry.latest_start {
+        if let Some(sweep) = entry.sweep {
+            self.change(entry.tenant, |own, _| own.backlog.insert(entry.ticket, sweep, prompt));
+        } else if let Some(latest_start) = entry.latest_start {
             self.urgent.insert((latest_start, entry.ticket));
             self.change(entry.tenant, |own, _| own.urgent.insert((latest_start, entry.ticket)));
         } else {
@@ -143,7 +160,9 @@ impl PoolQueue {
     pub(super) fn remove(&mut self, entry: Entry) {
         self.len -= 1;
         self.rejecting -= usize::from(entry.rejects);
-        if let Some(latest_start) = entry.latest_start {
+        if entry.sweep.is_some() {
+            self.change(entry.tenant, |own, _| own.backlog.remove(entry.ticket));
+        } else if let Some(latest_start) = entry.latest_start {
             self.urgent.remove(&(latest_start, entry.ticket));
             self.change(entry.tenant, |own, _| own.urgent.remove(&(latest_start, entry.ticket)));
         } else {
@@ -179,6 +198,7 @@ impl PoolQueue {
     /// Charges a tenant for a request that starts, by the `tokens` that it is expected to take.
     pub fn started(&mut self, now: Moment, pool: &Pool, tenant: TenantId, tokens: f64) -> Charge {
         let is_deprioritized = self.is_deprioritized(now, pool, tenant);
+        let is_owed = self.owed_to_batch > 0.0;
         if self.is_light(pool, tenant) {
             let other = self.last_light.into_iter().flatten().find(|(other, _)| *other != tenant);
             self.last_light = [Some((tenant, now)), other];
@@ -194,7 +214,8 @@ impl PoolQueue {
             own.share.priority
         });
         self.charge_class(priority, tokens, pool.mean_tokens());
-        Charge { tokens, is_batch: priority == Priority::Batch, is_deprioritized }
+        let is_batch = priority == Priority::Batch;
+        Charge { tokens, is_batch, is_preemptible: is_batch && !is_owed, is_deprioritized }
     }
 
     /// Corrects the charge to what the request really took.
@@ -209,8 +230,8 @@ impl PoolQueue {
         self.charge_class(priority, surplus, pool.mean_tokens());
     }
 
-    /// One priority runs up a debt to the other only while the other waits, and batch is never owed
-    /// more than one mean request.
+    /// One priority runs up a debt to the other only while both wait, and batch is never owed more
+    /// than one mean request. It starts each such time in debt, so that a short burst goes first.
     fn charge_class(&mut self, served: Priority, tokens: f64, mean_tokens: f64) {
         /// While both priorities wait, batch gets this share of the tokens, so that it never starves.
         const BATCH_SHARE: f64 = 0.1;
@@ -219,10 +240,10 @@ impl PoolQueue {
             self.classes.each_ref().map(|class| !class.waiting.is_empty());
         let owed = self.owed_to_batch;
         let owed = match served {
+            _ if !interactive_waits => -mean_tokens * (1.0 - BATCH_SHARE),
             Priority::Interactive if batch_waits => owed + tokens * BATCH_SHARE,
             Priority::Interactive => (owed + tokens * BATCH_SHARE).min(0.0),
-            Priority::Batch if interactive_waits => owed - tokens * (1.0 - BATCH_SHARE),
-            Priority::Batch => owed.min(0.0),
+            Priority::Batch => owed - tokens * (1.0 - BATCH_SHARE),
         };
         self.owed_to_batch = owed.min(mean_tokens);
     }

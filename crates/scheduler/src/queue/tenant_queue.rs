@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use tailwise_core::Moment;
 
+use super::backlog::Backlog;
 use crate::id::Ticket;
 use crate::tenant::Share;
 
@@ -14,8 +15,10 @@ const YIELD_WINDOW: f64 = 100.0;
 pub(crate) struct TenantQueue {
     /// The requests that can still meet their deadline, by the latest moment at which to start.
     pub(super) urgent: BTreeSet<(Moment, Ticket)>,
-    /// The rest, oldest first. Under the plain policies, that is all of them.
+    /// Those that cannot, oldest first. Under the plain policies, no request is urgent.
     pub(super) deferred: BTreeSet<Ticket>,
+    /// Batch work that has no deadline.
+    pub backlog: Backlog,
     pub share: Share,
     /// The tokens that the tenant has been served, over its weight.
     pub(super) service: i128,
@@ -32,7 +35,7 @@ pub(crate) struct TenantQueue {
 
 impl TenantQueue {
     pub fn len(&self) -> usize {
-        self.urgent.len() + self.deferred.len()
+        self.urgent.len() + self.deferred.len() + self.backlog.len()
     }
 
     pub fn urgent(&self) -> &BTreeSet<(Moment, Ticket)> {
@@ -50,15 +53,17 @@ impl TenantQueue {
         self.deferred.range(Ticket(from)..).copied()
     }
 
-    /// The older of its first urgent and its first deferred request.
-    pub(super) fn oldest(&self) -> Option<Ticket> {
+    /// The oldest of the requests that are first among the urgent, the deferred and the backlog.
+    pub fn oldest(&self) -> Option<Ticket> {
         let most_urgent = self.urgent.first().map(|(_, ticket)| ticket);
-        most_urgent.into_iter().chain(self.deferred.first()).min().copied()
+        let firsts = [most_urgent, self.deferred.first(), self.backlog.by_age().next()];
+        firsts.into_iter().flatten().min().copied()
     }
 
     /// The request that would be served last, and so is the first to be dropped.
     pub(super) fn last(&self) -> Option<Ticket> {
-        self.deferred.last().or(self.urgent.last().map(|(_, ticket)| ticket)).copied()
+        let least_urgent = self.urgent.last().map(|(_, ticket)| ticket);
+        self.backlog.by_age().next_back().or(self.deferred.last()).or(least_urgent).copied()
     }
 
     /// What `tokens` add to the tenant's service.

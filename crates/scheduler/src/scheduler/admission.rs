@@ -32,22 +32,29 @@ impl Scheduler {
             && request.endpoint.generates()
             && !request.scope.is_copy
         {
-            let share = self.tenants.rules(request.tenant).share;
+            let share = request.share(self.tenants.rules(request.tenant).share);
             let id = self.working_sets[request.pool.0].open_turn(state, request, share);
             *conversation = id.map(|id| (request.pool, id));
         }
     }
 
     /// Holds a turn that has just been opened, if it must wait for a place. It then takes none of its
-    /// tenant's slots, or the conversations that have places could not go on.
+    /// tenant's slots, or the conversations that have places could not go on. One that can spill
+    /// does that instead.
     pub(super) fn hold_if_needed(&mut self, now: Moment, ticket: Ticket) {
         let may_be_held = self.jobs.get(&ticket).is_some_and(|job| self.may_be_held(job));
         if may_be_held
-            && let Some(Job { request, claim, conversation: Some((pool, id)), .. }) =
+            && let Some(Job { request, claim, must_spill, conversation: Some((pool, id)), .. }) =
                 self.jobs.get_mut(&ticket)
         {
             let state = PoolState::new(now, &self.settings, &self.fleet, *pool);
-            if self.working_sets[pool.0].admit(state, ticket, *id, request) == Admission::Held {
+            if self.working_sets[pool.0].admit(state, ticket, *id, request) == Admission::Admitted {
+                return;
+            }
+            *must_spill = request.spills();
+            if *must_spill {
+                self.note_spill(now, ticket);
+            } else {
                 self.tenants.hold(claim);
             }
         }
@@ -70,7 +77,7 @@ impl Scheduler {
                 continue;
             }
             // The time that it was held counts as time in the queue, up to half of the limit.
-            let limit = self.settings.queue_timeout;
+            let limit = job.request.queue_timeout(&self.settings);
             let give_up_at = (job.request.arrived + limit).max(now + limit / 2);
             job.queued_until = Some(give_up_at);
             self.tenants.seek_slot(now, &mut job.claim, give_up_at);

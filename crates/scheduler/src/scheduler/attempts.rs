@@ -62,6 +62,7 @@ impl Scheduler {
         (request.prompt, request.max_output) = (prompt, max_output);
         // Its client waits from now, and would rather have the rest late than never.
         (request.arrived, request.on_overload) = (now, OnOverload::Defer);
+        (request.scope.spill, request.scope.is_spilled) = (None, false);
         self.try_again(now, ticket, backend, failure);
     }
 
@@ -109,11 +110,13 @@ impl Scheduler {
     pub fn transfer(&mut self, now: Moment, ticket: Ticket, pool: PoolId, scope: Scope) {
         let is_refused =
             |job: &&mut Job| matches!(job.state, State::Unrouted) && !job.claim.is_waiting();
-        let Some(Job { request, .. }) = self.jobs.get_mut(&ticket).filter(is_refused) else {
+        let Some(Job { request, must_spill, .. }) = self.jobs.get_mut(&ticket).filter(is_refused)
+        else {
             return self.decisions.push_back((ticket, Err(Refusal::NoBackend)));
         };
-        (request.pool, request.scope) = (pool, scope);
-        self.queues[pool].enrol(request.tenant, self.tenants.rules(request.tenant).share);
+        (request.pool, request.scope, *must_spill) = (pool, scope, false);
+        let share = request.share(self.tenants.rules(request.tenant).share);
+        self.queues[pool].enrol(request.queues_as(), share);
         self.route(now, ticket);
     }
 }

@@ -33,6 +33,7 @@ impl Scheduler {
         let job = self.jobs.entry(ticket).or_insert(Job::new(ticket, request));
         job.is_adopted = true;
         self.tenants.adopt(now, &mut job.claim, charge);
+        self.note_arrival(now, ticket);
         self.open_turn(now, ticket);
         self.occupy(now, ticket, selection);
         Some(ticket)
@@ -45,7 +46,8 @@ impl Scheduler {
         let Some(job) = self.jobs.get_mut(&ticket) else { return };
         match denial {
             Denial::TenantFull { allowance } => {
-                self.tenants.revoke(now, &mut job.claim, allowance, self.settings.queue_timeout);
+                let timeout = job.request.queue_timeout(&self.settings);
+                self.tenants.revoke(now, &mut job.claim, allowance, timeout);
             }
             Denial::BackendFull { allowance } => {
                 self.fleet.backend_mut(backend).allowance = Some(allowance);

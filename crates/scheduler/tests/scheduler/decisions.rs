@@ -116,7 +116,8 @@ impl Driver {
     fn describe(&mut self, id: BackendId) {
         let slots =
             self.any(&[Slots::Unknown, Slots::Known(2), Slots::Known(9), Slots::Presumed(1)]);
-        let capacity = Capacity { slots, kv_limit: self.one_in(4).then_some(9000) };
+        let capacity =
+            Capacity { slots, kv_limit: self.one_in(4).then_some(9000), ..Capacity::default() };
         let mut models = Vec::new();
         for pool in self.pools.clone() {
             let served = ServedModel {
@@ -169,6 +170,8 @@ impl Driver {
             tenant: TenantId(if self.rng.bool() { 1 } else { self.rng.u64(..=TENANTS) }),
             slo: Slo { ttft: Some(Duration::from_millis(ttft)), tpot, e2e, ..Slo::default() },
             on_overload: if self.one_in(4) { OnOverload::Reject } else { OnOverload::Defer },
+            priority: Priority::Interactive,
+            queue_timeout: None,
             arrived: self.now,
             endpoint: if self.one_in(6) {
                 self.any(&[Completions, Embeddings, Speech])
@@ -187,6 +190,7 @@ impl Driver {
                 only: self.one_in(20).then(|| [self.backend()].into()),
                 has_fallback: self.one_in(10),
                 is_copy: self.one_in(30),
+                ..Scope::default()
             },
         }
     }

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tailwise_core::{Endpoint, Moment, OnOverload, Policy, Slo};
+use tailwise_core::{Endpoint, Moment, OnOverload, Policy, Priority, Slo};
 use tailwise_prompt::Prompt;
 use tailwise_protocol::RequestView;
 use tailwise_scheduler::*;
@@ -42,7 +42,7 @@ pub fn model() -> ServedModel {
 }
 
 pub fn slots(count: u32) -> Capacity {
-    Capacity { slots: Slots::Known(count), kv_limit: None }
+    Capacity { slots: Slots::Known(count), ..Capacity::default() }
 }
 
 pub fn rules(policy: Policy) -> Rules {
@@ -95,6 +95,8 @@ impl Fleet {
             tenant: TenantId::NONE,
             slo: self.slo,
             on_overload: self.on_overload,
+            priority: Priority::Interactive,
+            queue_timeout: None,
             arrived: self.now,
             endpoint: Endpoint::Chat,
             prompt: Arc::new(prompt),

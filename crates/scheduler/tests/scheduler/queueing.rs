@@ -88,7 +88,7 @@ fn a_presumed_slot_count_rises_only_when_streams_overlap() {
         Policy::ALL.iter().flat_map(|policy| [(policy, true), (policy, false)])
     {
         let mut fleet =
-            Fleet::alike(policy, 1, Capacity { slots: Slots::Presumed(1), kv_limit: None });
+            Fleet::alike(policy, 1, Capacity { slots: Slots::Presumed(1), ..Capacity::default() });
         let requests = [10; 4].map(|tokens| fleet.request(tokens));
         for request in &requests {
             fleet.submit(request.clone());

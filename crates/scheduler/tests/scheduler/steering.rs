@@ -256,7 +256,7 @@ fn with_no_queue_a_request_takes_a_free_slot_instead_of_being_held() {
 
 #[test]
 fn a_learnt_slot_count_falls_when_requests_queue_below_it() {
-    let presumed = Capacity { slots: Slots::Presumed(1), kv_limit: None };
+    let presumed = Capacity { slots: Slots::Presumed(1), ..Capacity::default() };
     let mut fleet = Fleet::alike(Policy::Slo, 1, presumed);
     let seconds = vec![0.02, 1e-4, 0.0, 0.01, 0.0, 0.0];
     let known = Knowledge { samples: 99, seconds, slots: 4, ..Knowledge::default() };

@@ -232,6 +232,7 @@ pub fn decode(row: &Row) -> Result<Record> {
         cost: cells.next()?,
         cost_per_hour: cells.next()?,
         gpu_time: cells.optional_duration()?,
+        spilled_from: None,
         gaps: {
             let Micros(total) = cells.next()?;
             cells.blob(|bytes| blob::decode_gaps(bytes, total))?

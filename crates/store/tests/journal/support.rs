@@ -80,6 +80,7 @@ pub fn random(rng: &mut Rng) -> Record {
         conversation: maybe(rng, |rng| rng.u64(..)),
         tenant: maybe(rng, name),
         model: maybe(rng, name),
+        spilled_from: None,
         backend: maybe(rng, name),
         engine: maybe(rng, |rng| *rng.choice(EngineKind::ALL).unwrap()),
         labels: maybe(rng, |rng| Arc::new([(name(rng).to_string(), name(rng).to_string())].into())),

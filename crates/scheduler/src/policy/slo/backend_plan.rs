@@ -6,7 +6,7 @@
 use tailwise_core::Policy;
 
 use crate::decision::CostEstimate;
-use crate::fleet::{Backend, Candidate, Deployment, MAX_WATCHED, Pool, tighter};
+use crate::fleet::{Backend, Candidate, Deployment, MAX_WATCHED, Pool, Preemptible, tighter};
 use crate::model::{MICROSECOND, NANOSECOND, Room, Speed, Work};
 use crate::policy::PoolView;
 use crate::settings::Tuning;
@@ -32,7 +32,7 @@ pub(crate) struct BackendPlan<'a> {
     pub may_hold: bool,
     /// How long before its prefill could begin a request is sent.
     pub lead: f64,
-    /// A request is planned to start here later, so no other may start now.
+    /// A request is planned to start here later, or it is another model's turn, so none starts now.
     pub is_reserved: bool,
 
     /// The decode batch: its streams, their tokens, and the time of one step.
@@ -124,12 +124,12 @@ impl<'a> Planner<'a> {
             is_in_service,
             is_healthy: is_in_service && backend.is_up(),
             has_serial_prefill,
-            free_at,
+            free_at: free_at + deployment.swap_wait.unwrap_or(0.0),
             free_at_deviation: free_at * speed.error,
             suspected_delay: 0.0,
             may_hold,
             lead: if may_hold { lead(pool, deployment, backend, free_at) } else { f64::INFINITY },
-            is_reserved: false,
+            is_reserved: deployment.swap_wait.is_some(),
             streams,
             context,
             step: speed.seconds(Work::decode(1.0, streams, context)),
@@ -244,15 +244,26 @@ impl BackendPlan<'_> {
         self.watch(Stream::new(estimate.is_deprioritized));
     }
 
-    fn suspect_delay(&self, view: PoolView<'_>, deployment: &Deployment, backend: &Backend) -> f64 {
-        /// The seconds that it takes to load a small model from a local disk.
-        const LOAD_SECONDS: f64 = 5.0;
+    /// Plans as if a batch request had been cancelled.
+    pub fn remove(&mut self, run: &Preemptible) {
+        let tokens = f64::from(run.prompt_tokens);
+        self.free_at = (self.free_at - run.prefill_left).max(0.0);
+        self.free_at_deviation = self.free_at_deviation.min(self.free_at * self.speed.error);
+        (self.streams, self.context) =
+            ((self.streams - 1.0).max(0.0), (self.context - tokens).max(0.0));
+        self.step = self.speed.seconds(Work::decode(1.0, self.streams, self.context));
+        self.free_slots += 1.0;
+        self.kv_free += tokens;
+        self.hard_kv_free =
+            if self.is_idle() { f64::INFINITY } else { self.hard_kv_free + f64::from(run.kv_held) };
+    }
 
+    fn suspect_delay(&self, view: PoolView<'_>, deployment: &Deployment, backend: &Backend) -> f64 {
         let (now, ledger) = (view.now, &backend.ledger);
         // This grows with each request sent, or the least overdue backend would get them all.
         let overdue = (ledger.overdue(now) - self.speed.seconds(Work::REQUEST)).max(0.0)
             * f64::from(ledger.awaited());
-        let loading = f64::from(deployment.model.unloaded) * LOAD_SECONDS;
+        let loading = f64::from(deployment.model.unloaded) * deployment.load_seconds();
         let backoff = f64::from(backend.is_backed_off(now)) * self.pool.time_scale();
         // Requests that bypass the gateway can fill the slots, and ours would queue behind them.
         let (own, outside) = (f64::from(backend.in_flight()), f64::from(backend.outside(now)));

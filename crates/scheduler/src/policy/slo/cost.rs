@@ -52,16 +52,12 @@ impl Demand {
             ttft_left: left(request.slo.ttft_target(prompt_tokens)).min(e2e_left),
             e2e_left,
             tpot_target: request.tpot_target(),
-            time_per_token: request
-                .slo
-                .tpot
-                .filter(|_| !request.streams && request.endpoint.generates())
-                .map(|target| target.as_secs_f64()),
+            time_per_token: request.time_per_token(),
             expected_output: pool.expected_output(request),
             turns: 1.0,
             max_output: request.max_output.map_or(f64::INFINITY, f64::from),
-            is_deprioritized: queue.is_deprioritized(now, pool, request.tenant),
-            displaces_flood: queue.displaces_flood(now, pool, request.tenant),
+            is_deprioritized: queue.is_deprioritized(now, pool, request.queues_as()),
+            displaces_flood: queue.displaces_flood(now, pool, request.queues_as()),
             unavoidable_risk: 1.0,
         }
     }

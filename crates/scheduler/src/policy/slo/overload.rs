@@ -1,7 +1,7 @@
 //! What becomes of requests that cannot be on time.
 //!
-//! Such a request *yields* its place. Under `reject` it is then *shed*, that is, refused. Under
-//! `defer` it takes room that no other request wants, until it has *aged* and goes first.
+//! Such a request *yields* its place. Under `reject` it is then *shed*, that is, refused, and
+//! one that can *spill* goes to another model. Under `defer` it takes room that no other request wants, until it has *aged* and goes first.
 //!
 //! Long prompts are the first to yield, so lasting overload would starve them. Each request that
 //! starts therefore adds credit to its tenant's *reserved share*, and a long prompt that has
@@ -47,19 +47,27 @@ pub(crate) fn next_overdue(view: PoolView<'_>) -> Option<(Ticket, Step)> {
     let (_, ticket) =
         view.queue.most_urgent().filter(|(latest_start, _)| *latest_start < view.now)?;
     let request = &view.job(ticket).ok()?.request;
-    Some((ticket, if request.rejects() { shed(view, request.tenant) } else { Step::Defer }))
+    let step = if request.spills() {
+        Step::Refuse(Refusal::Spill)
+    } else if request.rejects() {
+        shed(view, request.queues_as())
+    } else {
+        Step::Defer
+    };
+    Some((ticket, step))
 }
 
 /// Whether a request has been deferred for so long that it goes first.
 pub(super) fn has_aged(view: PoolView<'_>, job: &Job) -> bool {
     job.entry().is_some_and(|entry| {
-        entry.latest_start.is_none() && entry.expires.since(view.now) <= time_left_when_aged(view)
+        entry.latest_start.is_none()
+            && entry.expires.since(view.now) <= time_left_when_aged(view, job)
     })
 }
 
 /// A request ages after its deferral, or halfway to the queue's time limit if that is sooner.
-fn time_left_when_aged(view: PoolView<'_>) -> Duration {
-    let limit = view.settings.queue_timeout;
+fn time_left_when_aged(view: PoolView<'_>, job: &Job) -> Duration {
+    let limit = job.request.queue_timeout(view.settings);
     limit - duration(view.pool.time_scale() * view.tuning().max_deferral).min(limit / 2)
 }
 
@@ -78,7 +86,8 @@ pub(super) fn promoted(
     for &tenant in &turn.tenants {
         let Some(own) = view.queue.tenant(tenant) else { continue };
         let mut aged = own.deferred().iter().take(window(view.pool)).filter(has_aged).peekable();
-        if aged.peek().is_none() || can_clear(view, own) {
+        let oldest = aged.peek().and_then(|ticket| view.job(**ticket).ok());
+        if oldest.is_none_or(|oldest| can_clear(view, own, oldest)) {
             promoted.extend(aged);
             continue;
         }
@@ -94,14 +103,14 @@ pub(super) fn promoted(
 }
 
 /// Whether a tenant's waiting requests can all start before they expire.
-fn can_clear(view: PoolView<'_>, own: &TenantQueue) -> bool {
+fn can_clear(view: PoolView<'_>, own: &TenantQueue, oldest: &Job) -> bool {
     /// The estimate must fit this many times, since new requests take room meanwhile.
     const SAFETY_FACTOR: u32 = 2;
-    let is_timing_out =
-        own.last_timeout.is_some_and(|last| view.now.since(last) < view.settings.queue_timeout);
+    let limit = oldest.request.queue_timeout(view.settings);
+    let is_timing_out = own.last_timeout.is_some_and(|last| view.now.since(last) < limit);
     !is_timing_out
         && view.queue.time_to_clear(view.pool, view.backends, own)
-            <= time_left_when_aged(view) / SAFETY_FACTOR
+            <= time_left_when_aged(view, oldest) / SAFETY_FACTOR
 }
 
 /// Nothing is deferred under `reject`, so there the reserved share goes to the longest prompt.

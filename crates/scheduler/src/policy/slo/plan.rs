@@ -31,8 +31,8 @@ pub(super) fn lay_out(
         if waiter.is_protected || !is_too_risky(&selection, estimate.interference, waiter) {
             plans[candidate.deployment].book(candidate, estimate);
             selections.push(Some(selection));
-        } else if let Some((longest, prefill)) = longest_prefill(waiters, &selections)
-            && prefill > candidate.uncached()
+        } else if let Some((longest, gain)) = best_to_yield(waiters, &selections)
+            && gain > waiter.gain_by_yielding(candidate.uncached())
             && dropped.len() < MAX_RESTARTS
         {
             dropped.push(longest);
@@ -62,10 +62,16 @@ pub(super) fn is_too_risky(selection: &Selection, extra: f64, waiter: &Waiter) -
         && selection.choice.estimate.late_risk + extra > waiter.max_risk
 }
 
-/// Of the waiters laid out so far that may yield, the one with the most tokens to prefill.
-fn longest_prefill(waiters: &[Waiter], selections: &[Option<Selection>]) -> Option<(usize, u32)> {
-    let may_yield = selections.iter().enumerate().filter(|(nth, _)| !waiters[*nth].is_protected);
-    may_yield
-        .filter_map(|(nth, selection)| Some((nth, selection.as_ref()?.choice.candidate.uncached())))
-        .max_by_key(|(_, uncached)| *uncached)
+/// Of the waiters laid out so far that may yield, the one that the others gain most by.
+fn best_to_yield(
+    waiters: &[Waiter],
+    selections: &[Option<Selection>],
+) -> Option<(usize, (bool, f64))> {
+    let laid_out = waiters.iter().zip(selections).enumerate();
+    let gains = laid_out.filter_map(|(nth, (waiter, selection))| {
+        let uncached =
+            selection.as_ref().filter(|_| !waiter.is_protected)?.choice.candidate.uncached();
+        Some((nth, waiter.gain_by_yielding(uncached)))
+    });
+    gains.max_by(|(_, one), (_, other)| one.0.cmp(&other.0).then(one.1.total_cmp(&other.1)))
 }

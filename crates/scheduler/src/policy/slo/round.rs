@@ -9,8 +9,8 @@ use super::backend_plan::{BackendPlan, backend_plans};
 use super::plan::{is_too_risky, lay_out, place};
 use super::turn::{Turn, TurnKind, turns};
 use super::waiter::Waiter;
-use super::{overload, select};
-use crate::decision::Reason;
+use super::{backfill, overload, select};
+use crate::decision::{Reason, Refusal};
 use crate::id::{TenantId, Ticket};
 use crate::model::duration;
 use crate::policy::{Choice, PoolView, Selection, Step};
@@ -123,11 +123,15 @@ impl<'a> Round<'a> {
 
         let Some(own) = queues().next() else { return };
         match turn.kind {
+            TurnKind::BatchShare if planned == 0 && own.deferred().is_empty() => {
+                self.plan_backlog(own, most)
+            }
             TurnKind::BatchShare if planned == 0 => self.plan_deferred(own, &promoted, most),
             TurnKind::BatchShare | TurnKind::NearDeadline => {}
             TurnKind::Own => {
                 self.plan_deferred(own, &promoted, most);
                 self.fill_unwanted_backends(own, most);
+                self.plan_backlog(own, most);
             }
         }
     }
@@ -156,9 +160,11 @@ impl<'a> Round<'a> {
         for (nth, (waiter, selection)) in waiters.iter().zip(selections).enumerate() {
             let is_promoted = nth < promoted;
             // A request that may not be made to yield keeps its place in the plan. Under `reject`
-            // it is still not started if it would be late.
+            // it is still not started if it would be late, and neither is one that can spill.
             let may_start = |selection: &Selection| {
-                !waiter.rejects || is_promoted || !is_too_risky(selection, 0.0, waiter)
+                !(waiter.rejects || waiter.spill_price.is_some())
+                    || is_promoted
+                    || !is_too_risky(selection, 0.0, waiter)
             };
             match selection.filter(may_start) {
                 Some(selection) => self.start_or_wait(
@@ -180,11 +186,18 @@ impl<'a> Round<'a> {
             waiter.choices(unbooked).iter().all(|choice| choice.estimate.late_risk > HOPELESS_RISK)
         };
 
+        if waiter.spill_price.is_some() {
+            // Batch work is about to make way for it, if that is what keeps it waiting.
+            if !backfill::would_make_way(self.view, waiter) {
+                self.steps.push((waiter.ticket, Step::Refuse(Refusal::Spill)));
+            }
         // An idle fleet sheds nothing. It would learn nothing from that, and so would shed for ever.
-        if waiter.rejects && !self.plans.iter().all(BackendPlan::is_idle) {
+        } else if waiter.rejects && !self.plans.iter().all(BackendPlan::is_idle) {
             // In a short burst, the request keeps what chance it has until its latest start.
             let own = self.view.queue.tenant(waiter.tenant);
-            if own.is_some_and(TenantQueue::is_overloaded) || is_hopeless() {
+            if (own.is_some_and(TenantQueue::is_overloaded) || is_hopeless())
+                && !backfill::would_make_way(self.view, waiter)
+            {
                 self.steps.push((waiter.ticket, overload::shed(self.view, waiter.tenant)));
             }
         } else if self.has_open_backend() {
@@ -199,6 +212,22 @@ impl<'a> Round<'a> {
                 break;
             }
             self.place_in_leftover_room(&waiter.due_in(f64::INFINITY), true);
+        }
+    }
+
+    /// The first request that has to wait books its backend, or smaller ones would always pass it.
+    fn plan_backlog(&mut self, own: &TenantQueue, most: usize) {
+        let mut is_first_to_wait = true;
+        for ticket in own.backlog.in_order().take(most) {
+            if !self.has_open_backend() {
+                break;
+            }
+            let Some(waiter) = self.take_up(ticket) else { continue };
+            if let Some(selection) = backfill::place(self.view, &self.plans, &waiter)
+                && (selection.choice.estimate.starts_now || std::mem::take(&mut is_first_to_wait))
+            {
+                self.book(ticket, selection);
+            }
         }
     }
 

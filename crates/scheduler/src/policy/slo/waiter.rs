@@ -2,7 +2,7 @@
 
 use super::backend_plan::BackendPlan;
 use super::cost::{self, Demand};
-use super::overload;
+use super::{overload, spill};
 use crate::decision::Refusal;
 use crate::fleet::{Candidate, Eligible, candidates, eligible_among};
 use crate::id::{TenantId, Ticket};
@@ -16,6 +16,8 @@ pub(crate) struct Waiter {
     pub candidates: Vec<Candidate>,
     /// It would rather be refused than served late.
     pub rejects: bool,
+    /// What it would cost on another model, if it would rather go there than be served late.
+    pub spill_price: Option<f64>,
     /// The chance of a miss above which it yields.
     pub max_risk: f64,
     /// It never yields.
@@ -37,13 +39,20 @@ impl Waiter {
             eligible.retain(has_memory);
         }
         let prompt_tokens = eligible.first().map_or(0, |first| first.count.tokens);
+        let candidates = candidates(now, pool, backends, request, &eligible);
+        let (spill_price, mut demand) =
+            (spill::price(view, request, &candidates), Demand::of(view, job, prompt_tokens));
+        if spill_price.is_some() {
+            demand.unavoidable_risk = 0.0;
+        }
         Ok(Self {
             ticket,
-            tenant: request.tenant,
-            demand: Demand::of(view, job, prompt_tokens),
-            candidates: candidates(now, pool, backends, request, &eligible),
+            tenant: request.queues_as(),
+            demand,
+            candidates,
             rejects: request.rejects(),
-            max_risk: overload::max_risk(view, request.rejects()),
+            spill_price,
+            max_risk: overload::max_risk(view, request.rejects() || spill_price.is_some()),
             is_protected: false,
             has_aged: overload::has_aged(view, job),
         })
@@ -82,6 +91,13 @@ impl Waiter {
             cost::idle_ttft(&plans[candidate.deployment], candidate, margin)
         };
         self.candidates.iter().filter(is_acceptable).map(ttft).fold(f64::INFINITY, f64::min)
+    }
+
+    /// How much it is to be preferred as the one to yield, with `uncached` tokens to prefill. One that
+    /// spills misses nothing, and the best of those frees the most work for its price.
+    pub fn gain_by_yielding(&self, uncached: u32) -> (bool, f64) {
+        let price = self.spill_price.filter(|price| *price > 0.0).unwrap_or(1.0);
+        (self.spill_price.is_some(), f64::from(uncached) / price)
     }
 
     /// Gives a request that has lost its own deadline a new one, `seconds` from now.

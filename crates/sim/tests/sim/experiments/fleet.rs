@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use fastrand::Rng;
 use tailwise_core::{
-    Endpoint, Moment, OnOverload, Outcome, Policy, Record, Role, Slo, TokenCount, Trial,
+    Endpoint, Moment, OnOverload, Outcome, Policy, Priority, Record, Role, Slo, TokenCount, Trial,
 };
 use tailwise_emulator::Profile;
 use tailwise_emulator::model::{self, BLOCK_TOKENS, Engine, Event, EventKind};
@@ -231,6 +231,8 @@ impl<'a> Run<'a> {
             tenant: TenantId::NONE,
             slo: SLO,
             on_overload: OnOverload::Defer,
+            priority: Priority::Interactive,
+            queue_timeout: None,
             arrived: self.now,
             endpoint: Endpoint::Chat,
             prompt: Arc::new(Prompt::from_hashes(prompt_tokens, 64, block_hashes(&record, 64))),

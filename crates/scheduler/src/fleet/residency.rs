@@ -1,0 +1,128 @@
+//! How many models a server keeps loaded, and what it takes to load one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tailwise_core::Moment;
+
+use super::ledger::Run;
+use super::{Deployment, Fleet};
+use crate::id::{BackendId, PoolId};
+use crate::model::{duration, moving_average};
+
+/// How many models a server keeps loaded at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ModelLimit {
+    /// Loading one never unloads another.
+    #[default]
+    None,
+    Known(u32),
+    /// It unloads models when it is short of memory. The limit is learnt when that is first seen.
+    Unknown,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Residency {
+    pub(super) declared: ModelLimit,
+    learnt: Option<u32>,
+    /// When the last model to be loaded was ready, or is expected to be.
+    pub turn_began: Moment,
+    /// When a request last ended there.
+    pub last_end: Moment,
+}
+
+impl Residency {
+    pub fn limit(&self) -> Option<u32> {
+        match self.declared {
+            ModelLimit::None => None,
+            ModelLimit::Known(models) => Some(models),
+            ModelLimit::Unknown => self.learnt,
+        }
+    }
+}
+
+impl Deployment {
+    /// In seconds.
+    pub fn load_seconds(&self) -> f64 {
+        /// What it takes to load a small model from a local disk.
+        const PRESUMED: f64 = 5.0;
+        if self.load_time.is_zero() { PRESUMED } else { self.load_time.as_secs_f64() }
+    }
+
+    /// The model is loaded, as a run has had its first token, or a whole reply of `unseen_tokens`.
+    pub(super) fn answered(
+        &mut self,
+        now: Moment,
+        run: &Run,
+        unseen_tokens: u32,
+        residency: &mut Residency,
+    ) {
+        /// In loads. It is short, since the first is from the disk and the others from its cache.
+        const WINDOW: u32 = 3;
+
+        if std::mem::take(&mut self.model.unloaded) {
+            residency.turn_began = now;
+        }
+        if run.times_load {
+            let (speed, tokens) = (self.speed(), run.timing.prompt_tokens);
+            let work = speed.idle_ttft(0, tokens) + speed.idle_decode(unseen_tokens.into(), tokens);
+            let work = if speed.is_measured() { duration(work) } else { Duration::ZERO };
+            let took = now.since(run.timing.started).saturating_sub(work);
+            self.load_time =
+                moving_average(self.load_time, took.max(Duration::from_millis(1)), WINDOW);
+        }
+    }
+}
+
+impl Fleet {
+    /// The names of the models that are loaded on a backend, the least recently used first.
+    pub(super) fn loaded_on(&self, id: BackendId) -> Vec<Arc<str>> {
+        let mut loaded: Vec<_> = self.deployments_on(id).map(|(_, it)| it).collect();
+        loaded.retain(|it| !it.withdrawn && !it.model.unloaded);
+        loaded.sort_by_key(|it| std::cmp::Reverse(it.last_started));
+        let mut names = Vec::new();
+        for deployment in loaded {
+            if !names.contains(&deployment.model.model) {
+                names.insert(0, deployment.model.model.clone());
+            }
+        }
+        names
+    }
+
+    /// A request is about to load its model, which evicts another if the backend is at its limit.
+    pub(super) fn begin_load(&mut self, now: Moment, pool: PoolId, deployment: usize) {
+        let own = &self.pool(pool).deployments[deployment];
+        let (id, ready) = (own.backend, now + duration(own.load_seconds()));
+        let Some(limit) = self.backend(id).residency.limit() else { return };
+        let mut evicted = self.loaded_on(id);
+        if evicted.contains(&own.model.model) {
+            return;
+        }
+        evicted.truncate((evicted.len() + 1).saturating_sub(limit as usize));
+        self.backend_mut(id).residency.turn_began = ready;
+        self.change_deployments(id, |other| {
+            if evicted.contains(&other.model.model) {
+                other.unload();
+            }
+        });
+    }
+
+    /// A probe has told which models are loaded, and those `before` were thought to be. One that
+    /// has gone while several were in use was evicted, so the backend holds no more than it has now.
+    pub(super) fn learn_model_limit(&mut self, now: Moment, id: BackendId, before: &[Arc<str>]) {
+        /// A model that was idle for longer may have been unloaded for that.
+        const IN_USE: Duration = Duration::from_secs(60);
+
+        let loaded = self.loaded_on(id);
+        let is_in_use = |it: &Deployment| it.last_started.is_some_and(|at| now.since(at) < IN_USE);
+        let in_use = || self.deployments_on(id).map(|(_, it)| it).filter(|it| is_in_use(it));
+        let was_evicted = in_use().any(|gone| {
+            let name = &gone.model.model;
+            before.contains(name)
+                && !loaded.contains(name)
+                && in_use().any(|other| other.model.model != *name)
+        });
+        let (count, learnt) = (loaded.len() as u32, &mut self.backend_mut(id).residency.learnt);
+        *learnt = if was_evicted { Some(count.max(1)) } else { learnt.map(|it| it.max(count)) };
+    }
+}
