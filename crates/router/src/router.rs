@@ -55,6 +55,8 @@ pub enum Report {
     /// It refused the connection, or said that it is not ready.
     ProbeFailed,
     Load(Load),
+    /// It has finished this many requests since it started.
+    Finished(u32),
     /// It asked to be sent nothing for this long.
     RetryAfter(Duration),
     /// It cannot count tokens for the model of this pool.
@@ -128,6 +130,7 @@ impl Router {
             Report::ProbeTimedOut => scheduler.probe_timed_out(now, backend),
             Report::ProbeFailed => scheduler.probe_failed(now, backend),
             Report::Load(load) => scheduler.load_reported(now, backend, load),
+            Report::Finished(count) => scheduler.finished_reported(backend, count),
             Report::RetryAfter(time) => scheduler.pause(now, backend, time),
             Report::CannotCount(pool) => scheduler.cannot_count(now, pool, backend),
         });

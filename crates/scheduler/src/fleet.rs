@@ -12,6 +12,7 @@ mod health;
 mod lacks;
 mod learnt;
 mod ledger;
+mod outside;
 mod pool;
 mod residency;
 mod retry;
@@ -63,7 +64,7 @@ pub(crate) struct Charge {
     pub tokens: f64,
     pub is_batch: bool,
     /// It is batch work, and not of the share that batch work gets whoever else waits.
-    pub is_preemptible: bool,
+    pub is_spare: bool,
     /// Its tenant must leave headroom for others, and its misses count for less than theirs.
     pub is_deprioritized: bool,
 }
@@ -71,7 +72,7 @@ pub(crate) struct Charge {
 /// The tokens that an attempt really used, and those that it was charged in advance.
 pub(crate) struct Usage {
     pub used: f64,
-    pub charged: f64,
+    pub charge: Charge,
 }
 
 #[derive(Debug)]
@@ -251,14 +252,22 @@ impl Fleet {
         }
         let pool = &mut self.pools[request.pool.0];
         let backend = &mut self.backends[pool.deployments[candidate.deployment].backend.0];
-        pool.dispatched(now, request, &candidate, backend);
+        pool.dispatched(
+            now,
+            request,
+            &candidate,
+            backend,
+            charge.is_batch && !request.has_deadline(),
+        );
+        let unseen_tokens = if request.streams { 0.0 } else { pool.expected_output(request) };
         let deployment = &mut pool.deployments[candidate.deployment];
         let (prompt_tokens, cached_tokens) = (candidate.count.tokens, candidate.overlap.tokens);
         let (tpot, tokens_per_chunk) = (request.tpot_target(), deployment.speed().tokens_per_chunk);
         let has_slot = backend.has_free_slot(now);
         let is_predictable = !deployment.model.unloaded && !request.endpoint.is_opaque();
         // A provider bills what it has begun, and another gateway's request is not this one's to end.
-        let is_preemptible = charge.is_preemptible && !backend.is_hosted && !is_adopted;
+        let gives_way =
+            charge.is_spare && !request.has_deadline() && !backend.is_hosted && !is_adopted;
         let first_token_due = request.slo.ttft_target(prompt_tokens).map(|it| request.arrived + it);
         let run = Run {
             pool: request.pool,
@@ -268,12 +277,14 @@ impl Fleet {
             progress: request.progress.clone(),
             sampled_chunks: 0,
             reserved_kv: candidate.reserved_kv,
+            unseen_tokens: unseen_tokens as u32,
             occupancy: estimate.occupancy,
             expected_ttft: estimate.ttft,
             tpot,
             pace: tpot.map(|target| target * PACE_MARGIN * tokens_per_chunk),
             deadline: first_token_due.zip(request.time_per_token()),
-            charge: Charge { is_preemptible, ..charge },
+            charge,
+            gives_way,
             is_preempted: false,
             times_load: deployment.model.unloaded && backend.in_flight() == 0,
             timing: Timing {
@@ -362,6 +373,7 @@ impl Fleet {
         let (run, decode) = backend.ledger.end(now, ticket)?;
         backend.adopted -= u32::from(run.is_adopted);
         backend.residency.last_end = now;
+        backend.outside_share.ended(request.replies());
         let chunks = run.progress.get();
         let mut reply_tokens = chunks;
         if let Ending::Served(served) = ending {
@@ -384,13 +396,14 @@ impl Fleet {
         } else if ending == Ending::Abandoned && was_hanging(now, pool, backend, request, &run) {
             backend.breaker.faulted(now);
         }
-        let usage =
-            Usage { used: tokens_used(pool, request, &run, ending), charged: run.charge.tokens };
+        let usage = Usage { used: tokens_used(pool, request, &run, ending), charge: run.charge };
 
         let deployment = &mut pool.deployments[run.deployment];
         if request.endpoint.generates() {
             let bounds = deployment.index_bounds(backend, settings.max_prefix_blocks);
-            let was_computed = chunks > 0 || !matches!(ending, Ending::Broken(_) | Ending::Unused);
+            let was_computed = chunks > 0
+                || run.is_preempted
+                || !matches!(ending, Ending::Broken(_) | Ending::Unused);
             if was_computed {
                 deployment.index.unpin(&request.prompt.blocks, reply_tokens, bounds);
             } else {

@@ -574,6 +574,11 @@ impl Scheduler {
         self.fleet.load_reported(now, id, load);
     }
 
+    /// The engine has finished `count` requests since it started, whoever sent them.
+    pub fn finished_reported(&mut self, id: BackendId, count: u32) {
+        self.fleet.backend_mut(id).outside_share.reported(count);
+    }
+
     /// The backend sent `Retry-After`. For that `time` it gets only what no other can take.
     pub fn pause(&mut self, now: Moment, id: BackendId, time: Duration) {
         self.fleet.backend_mut(id).pause(now, time);

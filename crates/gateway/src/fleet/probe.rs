@@ -211,6 +211,9 @@ async fn watch_load(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>, id: BackendId)
         if let Some(load) = load {
             let counts = tailwise_scheduler::Load { running: load.running, waiting: load.waiting };
             fleet.router.report(id, Report::Load(counts));
+            if let Some(count) = load.finished {
+                fleet.router.report(id, Report::Finished(count));
+            }
         }
         keep_load(&backend, load, &mut preemptions);
     }

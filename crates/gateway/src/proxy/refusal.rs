@@ -50,7 +50,12 @@ pub(super) fn explain(refusal: Refusal, model: &str, caller: &Caller) -> ApiErro
             Overloaded,
             at_once,
             format!(
-                "other conversations filled the KV memory of {model} for as long as a turn may be held (limits.max_hold)"
+                "other conversations filled the KV memory of {model} for {}",
+                match caller.own_queue_timeout() {
+                    None => format!("{:?} (limits.max_hold)", limits.max_hold()),
+                    Some(_) =>
+                        format!("as long as a turn may be held (limits.max_hold, {timeout_key})"),
+                }
             ),
         ),
         Refusal::UnknownTenant => {

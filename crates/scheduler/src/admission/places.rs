@@ -123,7 +123,8 @@ impl Places {
                 self.set(id, None);
             }
             let deployment = &state.pool.deployments[place];
-            let used = deployment.kv_used(&state.backends[deployment.backend.0].ledger);
+            let ledger = &state.backends[deployment.backend.0].ledger;
+            let used = deployment.kv_used(ledger) - ledger.backfill_tokens();
             let own = self.at(place).map(|it| f64::from(it.tokens) * f64::from(it.open_turns));
             let others = (used - own.sum::<f64>()).max(0.0);
             self.residents[place].note_others(others, elapsed / state.pool.recent_window());

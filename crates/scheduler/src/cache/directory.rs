@@ -2,6 +2,9 @@
 //!
 //! It is only a hint: entries overwrite each other, and the deployment's own index has the last word.
 
+use std::hash::BuildHasher;
+
+use foldhash::fast::FixedState;
 use tailwise_prompt::Block;
 
 /// A table of prefixes' hashes and deployments' indexes, at the slots that the hashes pick.
@@ -33,6 +36,7 @@ impl Directory {
     }
 
     fn place_of(&self, hash: u64) -> (usize, u32) {
+        let hash = FixedState::default().hash_one(hash);
         (hash as usize & self.0.len().wrapping_sub(1), (hash >> u32::BITS) as u32)
     }
 }

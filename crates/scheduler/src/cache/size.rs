@@ -41,6 +41,14 @@ impl CacheScale {
         }
     }
 
+    /// Call it for each request whose hit is not reported. Timings show misses but no unexpected
+    /// hits, so the size would otherwise only ever fall.
+    pub fn recover(&mut self) {
+        /// Eight requests make up for one miss.
+        const STEP: f64 = 1.01;
+        self.0 = self.0.max((self.0 * STEP).min(1.0));
+    }
+
     /// The engine had `cached` tokens of a prompt, where `index` had `expected` that many.
     pub fn learn(
         &mut self,

@@ -6,6 +6,7 @@ use tailwise_core::Moment;
 
 use super::health::{Breaker, Health};
 use super::ledger::{Ledger, Run};
+use super::outside::OutsideShare;
 use super::residency::{ModelLimit, Residency};
 use super::stall::Activity;
 use super::warm_up::WarmUp;
@@ -66,10 +67,13 @@ pub(crate) struct Backend {
     pub residency: Residency,
     pub(super) is_hosted: bool,
     outside: OutsideLoad,
+    pub outside_share: OutsideShare,
     /// How many of the requests in the ledger are other gateways'.
     pub(super) adopted: u32,
     /// How many of its slots other gateways leave to this one, while they compete for them.
     pub allowance: Option<u32>,
+    /// When batch work there was last preempted.
+    pub preempted_at: Option<Moment>,
     /// Interactive requests started since its last batch one.
     starts_since_batch: u32,
 

@@ -41,7 +41,7 @@ impl Pool {
     /// `None` until one has been measured.
     pub fn backends_needed(&self, now: Moment, backends: &[Backend]) -> Option<f64> {
         /// Bursts leave about this share of a backend's time usable, at 99% attainment.
-        const USABLE_SHARE: f64 = 0.7;
+        const USABLE_SHARE: f64 = 0.8;
 
         let Arrivals { requests, prompt_tokens, output_tokens, .. } = self.arrivals;
         let (prompt, output) =

@@ -48,6 +48,8 @@ pub(crate) struct Deployment {
     pub(super) cache_scale: CacheScale,
     pub performance: Performance,
     pub recent_work: RecentWork,
+    /// Kept apart, since it stops when others need the room.
+    pub recent_backfill: RecentWork,
     /// How it counts tokens. The pool's stands in until it has reported a count.
     pub(super) calibration: Option<Box<Calibration>>,
     pub(super) lacks: Lacks,
@@ -73,6 +75,7 @@ impl Deployment {
             cache_scale: CacheScale::AS_STATED,
             performance: Performance::new(is_one_engine),
             recent_work: RecentWork::default(),
+            recent_backfill: RecentWork::default(),
             calibration: None,
             lacks: Lacks::default(),
             last_used: 0,
@@ -145,7 +148,11 @@ impl Deployment {
             CacheSize::Tokens(stated) if self.model.kv_tokens.is_none() => {
                 Some(self.real_size(stated) + BEYOND_SLOTS)
             }
-            CacheSize::Tokens(stated) => Some(self.real_size(stated)),
+            // Outside requests take their share of it, as far as missed hits bear that out.
+            CacheSize::Tokens(stated) => {
+                let own_share = 1.0 - backends[self.backend.0].outside_share.get();
+                Some(f64::from(stated) * self.cache_scale.get().max(own_share))
+            }
             CacheSize::PerSlot => {
                 let slots = backends[self.backend.0].parallelism.slots()?;
                 Some(f64::from(slots) * f64::from(self.model.context.known()?))
@@ -187,5 +194,8 @@ impl Deployment {
             expected_cached,
             cached,
         );
+        if completion.served.cached_tokens.is_none() {
+            self.cache_scale.recover();
+        }
     }
 }

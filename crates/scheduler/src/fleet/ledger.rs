@@ -2,7 +2,7 @@
 
 mod batch;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use tailwise_core::Moment;
 
@@ -30,6 +30,8 @@ pub(super) struct Run {
     /// Its progress at the last sample.
     pub sampled_chunks: u32,
     pub reserved_kv: u32,
+    /// The output that is expected of it, if it does not stream.
+    pub unseen_tokens: u32,
     /// For how long its prefill should keep others from starting.
     pub occupancy: f64,
     pub expected_ttft: f64,
@@ -40,6 +42,8 @@ pub(super) struct Run {
     /// If it does not stream: when its first token is due, and what each further one adds to that.
     pub deadline: Option<(Moment, f64)>,
     pub charge: Charge,
+    /// It may be preempted, until its first token.
+    pub gives_way: bool,
     pub is_preempted: bool,
     /// It loads its model on an idle backend, so its wait shows what a load takes.
     pub times_load: bool,
@@ -90,6 +94,18 @@ struct Totals {
     prefill: Work,
 }
 
+/// A prefill whose end no first token will mark. It is taken to end when it was predicted to, or
+/// with that of a later stream.
+#[derive(Clone, Copy, Debug)]
+struct UnseenPrefill {
+    ticket: Ticket,
+    started: Moment,
+    /// In seconds after [`Moment::ORIGIN`].
+    ends_at: f64,
+    work: Work,
+    occupancy: f64,
+}
+
 /// A stream that a prefill could push over its TPOT target.
 #[derive(Clone, Debug)]
 pub(crate) struct Watched {
@@ -126,6 +142,7 @@ pub(crate) struct Ledger {
     prompt_tokens: u64,
     /// As of the last sample.
     output_tokens: u64,
+    unseen_tokens: u64,
     totals: Totals,
 
     watched: Vec<Watched>,
@@ -141,6 +158,8 @@ pub(crate) struct Ledger {
     pending_seconds: f64,
     /// When that should be done, in seconds after [`Moment::ORIGIN`].
     pending_ends_at: f64,
+    /// The part of it that is for replies which do not stream, in the order in which it was sent.
+    unseen_prefills: VecDeque<UnseenPrefill>,
     /// The streams that have had no first token yet, and the deprioritized ones among them.
     awaited: u32,
     awaited_deprioritized: u32,
@@ -165,6 +184,11 @@ impl Ledger {
 
     pub fn output_tokens(&self) -> u64 {
         self.output_tokens
+    }
+
+    /// The output that replies which do not stream are expected to add to [`Self::context`].
+    pub fn unseen_tokens(&self) -> f64 {
+        self.unseen_tokens as f64
     }
 
     pub fn watched(&self) -> &[Watched] {
@@ -244,8 +268,8 @@ impl Ledger {
         /// this many times as long as the prefill ahead of it.
         const OWN_TO_AHEAD: f64 = 10.0;
 
-        let (ahead, prefill) = (self.prefill_ahead(now), run.timing.prefill());
         self.advance(now);
+        let (ahead, prefill) = (self.prefill_ahead(now), run.timing.prefill());
         run.timing.prefill_ahead = self.pending_left(now);
         (run.timing.batch_size, run.timing.batch_context) = (self.in_flight(), self.context());
         if let Some((oldest_ticket, oldest)) = self.runs.first_key_value()
@@ -269,6 +293,12 @@ impl Ledger {
         self.pending = self.pending + prefill;
         self.pending_seconds += run.occupancy;
         self.pending_ends_at = now.seconds_after(Moment::ORIGIN) + ahead + run.occupancy;
+        if !run.streams {
+            let (ends_at, occupancy) = (self.pending_ends_at, run.occupancy);
+            let unseen = UnseenPrefill { ticket, started: now, ends_at, work: prefill, occupancy };
+            self.unseen_prefills.push_back(unseen);
+        }
+        self.unseen_tokens += u64::from(run.unseen_tokens);
         self.prompt_tokens += u64::from(run.timing.prompt_tokens);
         self.tightest_tpot = tighter(self.tightest_tpot, run.tpot);
         self.runs.insert(ticket, run);
@@ -278,7 +308,8 @@ impl Ledger {
         self.advance(now);
         let Some(mut run) = self.runs.remove(&ticket) else { return };
         if run.timing.first_token.is_none() {
-            self.end_prefill(now, &run);
+            self.end_unseen_prefills(|earlier| earlier.started <= run.timing.started);
+            self.end_prefill(now, ticket, &run);
             self.silent_since = now;
             if run.streams {
                 self.totals.prefill = self.totals.prefill + run.timing.prefill();
@@ -301,9 +332,10 @@ impl Ledger {
         let period = self.decode_period(self.runs.get(&ticket)?);
         let run = self.runs.remove(&ticket)?;
         if run.timing.first_token.is_none() {
-            self.end_prefill(now, &run);
+            self.end_prefill(now, ticket, &run);
         }
         self.watched.retain(|watched| watched.ticket != ticket);
+        self.unseen_tokens -= u64::from(run.unseen_tokens);
         self.prompt_tokens -= u64::from(run.timing.prompt_tokens);
         self.output_tokens -= u64::from(run.sampled_chunks);
         Some((run, period))
@@ -392,17 +424,31 @@ impl Ledger {
         self.pending.scaled(share.min(1.0))
     }
 
-    fn end_prefill(&mut self, now: Moment, run: &Run) {
+    fn end_unseen_prefills(&mut self, has_ended: impl Fn(&UnseenPrefill) -> bool) {
+        while let Some(ended) = self.unseen_prefills.pop_front_if(|first| has_ended(first)) {
+            self.take_from_pending(ended.work, ended.occupancy);
+        }
+    }
+
+    fn take_from_pending(&mut self, prefill: Work, occupancy: f64) {
+        self.pending = self.pending - prefill;
+        self.pending_seconds = (self.pending_seconds - occupancy).max(0.0);
+    }
+
+    fn end_prefill(&mut self, now: Moment, ticket: Ticket, run: &Run) {
         self.awaited -= u32::from(run.streams);
         self.awaited_deprioritized -= u32::from(run.streams && run.charge.is_deprioritized);
-        self.pending = self.pending - run.timing.prefill();
-        self.pending_seconds = (self.pending_seconds - run.occupancy).max(0.0);
+        let unseen = self.unseen_prefills.iter().position(|it| it.ticket == ticket);
+        if run.streams || unseen.and_then(|nth| self.unseen_prefills.remove(nth)).is_some() {
+            self.take_from_pending(run.timing.prefill(), run.occupancy);
+        }
         self.pending_ends_at =
             self.pending_ends_at.min(now.seconds_after(Moment::ORIGIN) + self.pending_seconds);
     }
 
     /// Brings the totals up to `now`. Call it before the runs change.
     fn advance(&mut self, now: Moment) {
+        self.end_unseen_prefills(|prefill| prefill.ends_at <= now.seconds_after(Moment::ORIGIN));
         let span = now.seconds_after(std::mem::replace(&mut self.totals.as_of, now));
         self.totals.stream_seconds += span * f64::from(self.in_flight());
         self.totals.context_seconds += span * self.context();

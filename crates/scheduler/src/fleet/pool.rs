@@ -228,6 +228,7 @@ impl Pool {
         request: &Request,
         chosen: &Candidate,
         backend: &Backend,
+        is_backfill: bool,
     ) {
         /// After a stream, steps are kept short for this many dispatches, in case another comes.
         const TPOT_LIFETIME: u64 = 500;
@@ -269,7 +270,9 @@ impl Pool {
             let found = deployment.recent_work.utilization(now, window, deployment.speed()).total;
             self.utilization += (found - self.utilization) / UTILIZATION_WINDOW;
         }
-        deployment.recent_work.add(now, window, chosen.prefill(), decode);
+        let recent =
+            if is_backfill { &mut deployment.recent_backfill } else { &mut deployment.recent_work };
+        recent.add(now, window, chosen.prefill(), decode);
         if is_stale {
             deployment.performance.speed.mark_stale();
         }

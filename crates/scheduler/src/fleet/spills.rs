@@ -15,6 +15,9 @@ pub(crate) struct Spills {
     peak_ends: Moment,
     /// The requests that have spilled since the pool last started one.
     in_a_row: u32,
+    /// The share of the recent requests that would have missed, and how many it is taken over.
+    share: f64,
+    requests: f64,
 }
 
 impl Spills {
@@ -32,6 +35,13 @@ impl Spills {
         self.conversations.extend(request.session.or(last_block));
         self.peak_ends = now + crate::model::duration(time_scale * CALM_TARGETS);
         self.in_a_row = self.in_a_row.saturating_add(1);
+        self.count(1.0);
+    }
+
+    pub fn is_peak(&self, now: Moment) -> bool {
+        /// Under this share, requests spill by chance, and not because the pool is full.
+        const PEAK_SHARE: f64 = 0.03;
+        now < self.peak_ends && self.share > PEAK_SHARE
     }
 
     /// Whether the request continues a conversation that has spilled, and the peak is not over.
@@ -39,7 +49,7 @@ impl Spills {
         let has_spilled = |hash: u64| self.conversations.contains(&hash);
         // Without the last block, as the same prompt again is no further turn.
         let mut earlier = request.prompt.blocks.iter().rev().skip(1);
-        now < self.peak_ends
+        self.is_peak(now)
             && request.session.map_or_else(
                 || earlier.any(|block| has_spilled(block.hash ^ request.tenant.0)),
                 has_spilled,
@@ -55,5 +65,13 @@ impl Spills {
 
     pub(super) fn dispatched(&mut self) {
         self.in_a_row = 0;
+        self.count(0.0);
+    }
+
+    fn count(&mut self, spilled: f64) {
+        /// In requests: so many that one short burst is no peak.
+        const WINDOW: f64 = 200.0;
+        self.requests = (self.requests + 1.0).min(WINDOW);
+        self.share += (spilled - self.share) / self.requests;
     }
 }

@@ -37,6 +37,8 @@ pub(crate) struct PoolQueue {
     running: u32,
     /// The tokens by which batch tenants are short of their share.
     owed_to_batch: f64,
+    /// How many interactive requests in a row have left others waiting when they started.
+    contested_starts: u32,
     /// The last two light tenants to start a request, newest first. Two are kept, since one of them
     /// may be the tenant that now floods.
     last_light: [Option<(TenantId, Moment)>; 2],
@@ -111,7 +113,7 @@ impl PoolQueue {
     /// The batch tenant that may start one request ahead of the interactive ones.
     pub fn batch_owed_a_turn(&self) -> Option<TenantId> {
         let [interactive, batch] = &self.classes;
-        let is_owed = self.owed_to_batch > 0.0 && !interactive.waiting.is_empty();
+        let is_owed = self.is_batch_owed() && !interactive.waiting.is_empty();
         batch.waiting.first().filter(|_| is_owed).map(|(_, tenant)| *tenant)
     }
 
@@ -198,7 +200,7 @@ impl PoolQueue {
     /// Charges a tenant for a request that starts, by the `tokens` that it is expected to take.
     pub fn started(&mut self, now: Moment, pool: &Pool, tenant: TenantId, tokens: f64) -> Charge {
         let is_deprioritized = self.is_deprioritized(now, pool, tenant);
-        let is_owed = self.owed_to_batch > 0.0;
+        let is_owed = self.is_batch_owed();
         if self.is_light(pool, tenant) {
             let other = self.last_light.into_iter().flatten().find(|(other, _)| *other != tenant);
             self.last_light = [Some((tenant, now)), other];
@@ -214,24 +216,38 @@ impl PoolQueue {
             own.share.priority
         });
         self.charge_class(priority, tokens, pool.mean_tokens());
+        if self.classes[Priority::Interactive as usize].waiting.is_empty() {
+            self.contested_starts = 0;
+        } else if priority == Priority::Interactive {
+            self.contested_starts = self.contested_starts.saturating_add(1);
+        }
         let is_batch = priority == Priority::Batch;
-        Charge { tokens, is_batch, is_preemptible: is_batch && !is_owed, is_deprioritized }
+        Charge { tokens, is_batch, is_spare: is_batch && !is_owed, is_deprioritized }
     }
 
     /// Corrects the charge to what the request really took.
     pub fn ended(&mut self, pool: &Pool, tenant: TenantId, usage: &Usage) {
-        let surplus = usage.used - usage.charged;
+        let surplus = usage.used - usage.charge.tokens;
         self.running -= 1;
         let priority = self.change(tenant, |own, _| {
             own.service += own.service_for(surplus);
             own.running -= 1;
             own.share.priority
         });
-        self.charge_class(priority, surplus, pool.mean_tokens());
+        // Room that nobody wanted was never part of the share of batch work.
+        if !usage.charge.is_spare {
+            self.charge_class(priority, surplus, pool.mean_tokens());
+        }
     }
 
-    /// One priority runs up a debt to the other only while both wait, and batch is never owed more
-    /// than one mean request. It starts each such time in debt, so that a short burst goes first.
+    fn is_batch_owed(&self) -> bool {
+        /// A burst of up to this many interactive requests goes first, whatever is owed.
+        const SHORT_BURST: u32 = 9;
+        self.owed_to_batch > 0.0 && self.contested_starts >= SHORT_BURST
+    }
+
+    /// One priority runs up a debt to the other only while the other waits, and batch is never owed
+    /// more than one mean request.
     fn charge_class(&mut self, served: Priority, tokens: f64, mean_tokens: f64) {
         /// While both priorities wait, batch gets this share of the tokens, so that it never starves.
         const BATCH_SHARE: f64 = 0.1;
@@ -240,10 +256,10 @@ impl PoolQueue {
             self.classes.each_ref().map(|class| !class.waiting.is_empty());
         let owed = self.owed_to_batch;
         let owed = match served {
-            _ if !interactive_waits => -mean_tokens * (1.0 - BATCH_SHARE),
             Priority::Interactive if batch_waits => owed + tokens * BATCH_SHARE,
             Priority::Interactive => (owed + tokens * BATCH_SHARE).min(0.0),
-            Priority::Batch => owed - tokens * (1.0 - BATCH_SHARE),
+            Priority::Batch if interactive_waits => owed - tokens * (1.0 - BATCH_SHARE),
+            Priority::Batch => owed.min(0.0),
         };
         self.owed_to_batch = owed.min(mean_tokens);
     }

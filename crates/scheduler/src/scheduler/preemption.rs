@@ -43,7 +43,9 @@ impl Scheduler {
     pub(super) fn preempt_for(&mut self, now: Moment, pool: PoolId) {
         for ticket in slo::to_preempt(self.view(now, pool)) {
             if let Some(backend) = self.jobs.get(&ticket).and_then(Job::backend) {
-                self.fleet.backend_mut(backend).ledger.preempt(ticket);
+                let backend = self.fleet.backend_mut(backend);
+                backend.ledger.preempt(ticket);
+                backend.preempted_at = Some(now);
                 self.preemptions.push_back(ticket);
             }
         }

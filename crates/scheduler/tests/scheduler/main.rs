@@ -13,6 +13,7 @@ mod queueing;
 mod reconfiguring;
 mod shares;
 mod spare_room;
+mod spill;
 mod stalls;
 mod steering;
 mod tenants;

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod agents;
+mod batch;
 mod decisions;
 mod experiments;
 mod faults;
@@ -10,6 +11,7 @@ mod learning;
 mod overload;
 mod planning;
 mod policies;
+mod spill;
 mod tenants;
 
 use tailwise_emulator::{Curve, Profile};

@@ -22,18 +22,19 @@ pub(crate) struct Preemptible {
 
 impl Run {
     fn is_preemptible(&self) -> bool {
-        self.charge.is_preemptible && self.timing.first_token.is_none()
-    }
-
-    fn prefill_left(&self, now: Moment) -> f64 {
-        let until_first_token = self.expected_ttft - now.seconds_after(self.timing.started);
-        until_first_token.min(self.occupancy).max(0.0)
+        self.gives_way && self.timing.first_token.is_none()
     }
 }
 
 impl Ledger {
     pub fn has_preemptible(&self) -> bool {
         self.runs().any(Run::is_preemptible)
+    }
+
+    /// The prompt tokens of its batch work that has no deadline, and so gives way.
+    pub fn backfill_tokens(&self) -> f64 {
+        let backfill = self.runs().filter(|run| run.gives_way);
+        backfill.map(|run| f64::from(run.timing.prompt_tokens + run.sampled_chunks)).sum()
     }
 
     /// The newest first, since those have the least work to lose.
@@ -44,7 +45,7 @@ impl Ledger {
             is_preempted: run.is_preempted,
             prompt_tokens: run.timing.prompt_tokens,
             kv_held: run.kv_held(),
-            prefill_left: run.prefill_left(now),
+            prefill_left: self.prefill_left(now, *ticket, run),
             seconds: now.seconds_after(run.timing.started),
         };
         let mut runs: Vec<_> = runs.map(preemptible).collect();
@@ -64,7 +65,19 @@ impl Ledger {
 
     /// Call it before a cancelled run ends, as the engine drops what is left of its prefill.
     pub fn cancel_prefill(&mut self, now: Moment, ticket: Ticket) {
-        self.pending_ends_at -= self.run(ticket).map_or(0.0, |run| run.prefill_left(now));
+        let Some(run) = self.run(ticket) else { return };
+        let left = self.prefill_left(now, ticket, run);
+        let undone = run.timing.prefill().scaled(left / run.occupancy.max(MICROSECOND));
+        if !run.streams {
+            self.totals.prefill = self.totals.prefill - undone;
+        }
+        self.pending_ends_at -= left;
+    }
+
+    fn prefill_left(&self, now: Moment, ticket: Ticket, run: &Run) -> f64 {
+        let is_pending = run.streams || self.unseen_prefills.iter().any(|it| it.ticket == ticket);
+        let until_first_token = run.expected_ttft - now.seconds_after(run.timing.started);
+        if is_pending { until_first_token.min(run.occupancy).max(0.0) } else { 0.0 }
     }
 
     /// For how many seconds the interactive replies that do not stream could stall, and meet their

@@ -139,7 +139,9 @@ impl<'a> Planner<'a> {
             slots,
             free_slots: (warm_up_limit.unwrap_or(slots) - own).min(backend.allowance_left()),
             may_probe: backend.parallelism.room(now, backend.in_flight()) == Room::Uncertain,
-            kv_free: deployment.kv_free(ledger, tuning.max_kv_share) - outside_context,
+            kv_free: deployment.kv_free(ledger, tuning.max_kv_share)
+                - outside_context
+                - ledger.unseen_tokens(),
             hard_kv_free: backend.kv_left().into(),
             watched: Default::default(),
             watching: 0,
@@ -242,6 +244,22 @@ impl BackendPlan<'_> {
         // From here on, the booked request is the stream with the least slack.
         self.watching = 0;
         self.watch(Stream::new(estimate.is_deprioritized));
+    }
+
+    /// For how long its interactive streams could stall.
+    pub fn least_slack(&self) -> f64 {
+        let interactive = self.watched().iter().filter(|stream| !stream.is_deprioritized);
+        interactive.map(|stream| stream.slack).fold(f64::INFINITY, f64::min)
+    }
+
+    /// The same for its interactive replies that do not stream, which no cost estimate counts.
+    pub fn unseen_slack(&self, view: PoolView<'_>, candidate: &Candidate) -> f64 {
+        let ledger = &view.backend(candidate.deployment).ledger;
+        if self.has_serial_prefill {
+            ledger.least_unseen_slack(view.now, self.speed, self.step)
+        } else {
+            f64::INFINITY
+        }
     }
 
     /// Plans as if a batch request had been cancelled.

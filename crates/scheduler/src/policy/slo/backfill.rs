@@ -8,35 +8,81 @@ use crate::fleet::Preemptible;
 use crate::id::Ticket;
 use crate::policy::{Choice, PoolView, Selection};
 
-/// A batch request's cheapest backend, or another that has room now and loses little of its cache.
+/// Where a batch request goes.
+pub(super) enum Place {
+    /// It starts there now if its estimate says so.
+    On(Selection),
+    /// It waits for a backend that has its prefix, and leaves the others to the requests behind it.
+    AfterItsPrefix,
+}
+
+/// Nobody waits for a batch request, so it goes where it is least work, or to a backend that is idle.
 pub(super) fn place(
     view: PoolView<'_>,
     plans: &[BackendPlan<'_>],
     waiter: &Waiter,
-) -> Option<Selection> {
+) -> Option<Place> {
     let mut choices = waiter.choices(plans);
-    for choice in choices.iter_mut().filter(|choice| choice.estimate.starts_now) {
-        choice.estimate.starts_now = spares_whole_replies(view, plans, choice);
-    }
-    let selection = select::cheapest(view, choices)?;
-    let cached = selection.choice.candidate.overlap.tokens;
-    let selection = select::or_at_once(view, selection, |Choice { candidate, .. }| {
-        candidate.credited_tokens >= cached / 2 || plans[candidate.deployment].is_idle()
+    let (all, cached) =
+        (choices.len(), choices.iter().map(|it| it.candidate.overlap.tokens).max()?);
+    choices.retain(|Choice { candidate, .. }| {
+        let loses_little =
+            cached.saturating_sub(candidate.credited_tokens) <= candidate.uncached() / 2;
+        loses_little || plans[candidate.deployment].is_idle()
     });
-    Some(Selection { reason: Reason::Leftover, ..selection })
+    for choice in choices.iter_mut().filter(|choice| choice.estimate.starts_now) {
+        let plan = &plans[choice.candidate.deployment];
+        choice.estimate.starts_now =
+            !is_making_way(view, choice) && leaves_headroom(view, plan, choice);
+    }
+    if choices.len() < all && !choices.iter().any(|choice| choice.estimate.starts_now) {
+        return Some(Place::AfterItsPrefix);
+    }
+    let selection = select::or_at_once(view, select::cheapest(view, choices)?, |_| true);
+    Some(Place::On(Selection { reason: Reason::Leftover, ..selection }))
 }
 
-/// Whether the interactive replies that do not stream can bear this prefill. A stream's slack is
-/// in the cost estimate, but theirs is not, since their progress is not seen.
-fn spares_whole_replies(view: PoolView<'_>, plans: &[BackendPlan<'_>], choice: &Choice) -> bool {
-    /// The rest of the slack is for errors, and for the prefills of interactive requests.
-    const SHARE_OF_SLACK: f64 = 0.5;
+/// Whether so many interactive requests wait that the pool has no room to spare.
+pub(super) fn must_pause(view: PoolView<'_>) -> bool {
+    /// In a large pool, a few always wait for particular backends.
+    const DEPLOYMENTS_PER_WAITER: usize = 16;
+    view.queue.interactive().nth(view.pool.deployments.len() / DEPLOYMENTS_PER_WAITER).is_some()
+}
 
-    let deployment = choice.candidate.deployment;
-    let (plan, ledger) = (&plans[deployment], &view.backend(deployment).ledger);
-    !plan.has_serial_prefill
-        || choice.estimate.occupancy
-            <= SHARE_OF_SLACK * ledger.least_unseen_slack(view.now, plan.speed, plan.step)
+/// Whether the backend would still have room for a burst. Preemption frees slots and memory at once,
+/// but it cannot give running replies back the slack that batch prefills have spent.
+fn leaves_headroom(view: PoolView<'_>, plan: &BackendPlan<'_>, choice: &Choice) -> bool {
+    /// Prefills take at most this share of the time. The gaps absorb errors, which would otherwise
+    /// add up to a queue in the engine that no first token shows.
+    const MAX_PREFILL_SHARE: f64 = 0.75;
+    /// This share of the KV memory is left for conversations to stay cached in.
+    const FREE_MEMORY: f64 = 0.3;
+    /// In TTFT targets: the slack that streams must have, so that a new request need not wait for it.
+    const STREAM_SLACK: f64 = 0.15;
+    /// A prefill may take this share of the slack of the replies that do not stream, as theirs is
+    /// only inferred.
+    const SHARE_OF_UNSEEN_SLACK: f64 = 0.3;
+
+    let (PoolView { now, pool, .. }, Choice { candidate, estimate }) = (view, choice);
+    let deployment = &pool.deployments[candidate.deployment];
+    let spares_replies =
+        || estimate.occupancy <= SHARE_OF_UNSEEN_SLACK * plan.unseen_slack(view, candidate);
+    if plan.is_idle() || !estimate.is_deprioritized {
+        return spares_replies();
+    }
+    let own = deployment.recent_backfill.utilization(now, pool.recent_window(), plan.speed);
+    let memory = f64::from(deployment.model.kv_tokens.unwrap_or(0));
+    plan.kv_free - estimate.kv_tokens >= FREE_MEMORY * memory
+        && (!plan.has_serial_prefill
+            || (plan.prefill_share + own.prefill <= MAX_PREFILL_SHARE
+                && plan.least_slack() >= STREAM_SLACK * pool.time_scale()
+                && spares_replies()))
+}
+
+/// Room that has just been taken back is kept free for a TTFT target, for the rest of the burst.
+fn is_making_way(view: PoolView<'_>, choice: &Choice) -> bool {
+    let preempted_at = view.backend(choice.candidate.deployment).preempted_at;
+    preempted_at.is_some_and(|at| view.now.seconds_after(at) < view.pool.time_scale())
 }
 
 /// Whether a request that would be late could be on time, if the batch work were preempted.
@@ -103,9 +149,9 @@ fn relieve(
 ) -> Option<(Choice, usize)> {
     /// What throwing away one TTFT target of a batch request's time costs, in expected misses. It
     /// is small, as batch work has no target to miss, but spares it where nothing is at risk.
-    const WASTE_WEIGHT: f64 = 0.002;
+    const WASTE_WEIGHT: f64 = 0.0005;
     /// The same for the request itself, which must be sent and prefilled again.
-    const COST_PER_VICTIM: f64 = 0.002;
+    const COST_PER_VICTIM: f64 = 0.0005;
 
     let misses = |estimate: &CostEstimate| estimate.risk + estimate.interference;
     let mut best: Option<(f64, Choice, usize)> = None;

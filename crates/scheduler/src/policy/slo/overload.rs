@@ -18,9 +18,10 @@ use crate::model::duration;
 use crate::policy::{PoolView, Selection, Step};
 use crate::queue::TenantQueue;
 
-/// The chance of a miss above which a request yields.
-pub(super) fn max_risk(view: PoolView<'_>, rejects: bool) -> f64 {
-    /// Under `reject` an admitted request is promised the SLO, so the bar is lower by this share.
+/// The chance of a miss above which a request yields. It `is_strict` under `reject`, and for a
+/// request that can spill during a peak. Outside one, misses are too rare to pay for avoiding them.
+pub(super) fn max_risk(view: PoolView<'_>, is_strict: bool) -> f64 {
+    /// An admitted request is then promised the SLO, so the bar is lower by this share.
     const REJECT_REDUCTION: f64 = 0.9;
     /// A new pool's predictions are too rough to refuse a request for a small risk, so the bar falls
     /// over this many dispatches.
@@ -28,7 +29,7 @@ pub(super) fn max_risk(view: PoolView<'_>, rejects: bool) -> f64 {
 
     let bar = view.tuning().yield_risk;
     let maturity = (view.pool.dispatches as f64 / DISPATCHES_TO_MATURE).min(1.0);
-    if rejects { bar - bar * REJECT_REDUCTION * maturity * maturity } else { bar }
+    if is_strict { bar - bar * REJECT_REDUCTION * maturity * maturity } else { bar }
 }
 
 /// Starts a request, which adds to its tenant's reserved share unless it is `on_credit` from that.

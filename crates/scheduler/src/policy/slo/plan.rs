@@ -1,8 +1,8 @@
 //! Lays requests out on the backends, each on its cheapest after those before it.
 
 use super::backend_plan::BackendPlan;
-use super::select;
 use super::waiter::Waiter;
+use super::{select, spill};
 use crate::decision::Reason;
 use crate::policy::{Choice, PoolView, Selection};
 
@@ -28,7 +28,10 @@ pub(super) fn lay_out(
             continue;
         };
         let Choice { candidate, estimate } = &selection.choice;
-        if waiter.is_protected || !is_too_risky(&selection, estimate.interference, waiter) {
+        let unseen =
+            spill::unseen_misses(view, &plans[candidate.deployment], waiter, &selection.choice);
+        let interference = estimate.interference + unseen;
+        if waiter.is_protected || !is_too_risky(&selection, interference, waiter) {
             plans[candidate.deployment].book(candidate, estimate);
             selections.push(Some(selection));
         } else if let Some((longest, gain)) = best_to_yield(waiters, &selections)

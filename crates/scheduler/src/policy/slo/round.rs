@@ -6,6 +6,7 @@
 use tailwise_core::Moment;
 
 use super::backend_plan::{BackendPlan, backend_plans};
+use super::backfill::Place;
 use super::plan::{is_too_risky, lay_out, place};
 use super::turn::{Turn, TurnKind, turns};
 use super::waiter::Waiter;
@@ -217,17 +218,27 @@ impl<'a> Round<'a> {
 
     /// The first request that has to wait books its backend, or smaller ones would always pass it.
     fn plan_backlog(&mut self, own: &TenantQueue, most: usize) {
-        let mut is_first_to_wait = true;
+        /// After so many that cannot start, those behind them seldom could.
+        const MAX_PASSED: usize = 4;
+
+        if self.kind != TurnKind::BatchShare && backfill::must_pause(self.view) {
+            return;
+        }
+        let mut passed = 0;
         for ticket in own.backlog.in_order().take(most) {
-            if !self.has_open_backend() {
+            if passed == MAX_PASSED || !self.has_open_backend() {
                 break;
             }
             let Some(waiter) = self.take_up(ticket) else { continue };
-            if let Some(selection) = backfill::place(self.view, &self.plans, &waiter)
-                && (selection.choice.estimate.starts_now || std::mem::take(&mut is_first_to_wait))
-            {
+            let Some(Place::On(selection)) = backfill::place(self.view, &self.plans, &waiter)
+            else {
+                continue;
+            };
+            let must_wait = !selection.choice.estimate.starts_now;
+            if !must_wait || passed == 0 {
                 self.book(ticket, selection);
             }
+            passed += usize::from(must_wait);
         }
     }
 

@@ -1,5 +1,7 @@
 //! The order in which a round plans the tenants' requests.
 
+use tailwise_core::Moment;
+
 use crate::fleet::Pool;
 use crate::id::TenantId;
 use crate::policy::PoolView;
@@ -54,8 +56,21 @@ pub(super) fn turns(view: PoolView<'_>, random: u64) -> impl Iterator<Item = Tur
     let extra = (further_back > 0).then(|| MAX_OWN_TURNS + random as usize % further_back);
     let extra = extra.into_iter().filter_map(|nth| queue.in_order().nth(nth));
     let own = queue.in_order().take(MAX_OWN_TURNS).chain(extra).map(alone(TurnKind::Own));
-    let batch_share = queue.batch_owed_a_turn().map(alone(TurnKind::BatchShare));
+    let batch_share =
+        queue.batch_owed_a_turn().filter(|_| !is_in_burst(view)).map(alone(TurnKind::BatchShare));
     batch_share.into_iter().chain(near_deadline(view)).chain(own)
+}
+
+/// Whether a request is running out of time, and that is not the usual state of its tenant. Batch
+/// work then waits for its share until the burst is over.
+fn is_in_burst(PoolView { now, pool, queue, .. }: PoolView<'_>) -> bool {
+    /// In TTFT targets.
+    const TIME_LEFT: f64 = 0.5;
+    let is_near = |(latest_start, _): (Moment, _)| {
+        latest_start.seconds_after(now) < TIME_LEFT * pool.time_scale()
+    };
+    queue.most_urgent().is_some_and(is_near)
+        && queue.front().is_some_and(|(_, front)| !front.is_overloaded())
 }
 
 /// A turn that several tenants share, so that a request near its deadline can go before those of

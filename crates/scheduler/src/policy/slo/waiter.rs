@@ -52,7 +52,10 @@ impl Waiter {
             candidates,
             rejects: request.rejects(),
             spill_price,
-            max_risk: overload::max_risk(view, request.rejects() || spill_price.is_some()),
+            max_risk: overload::max_risk(
+                view,
+                request.rejects() || (spill_price.is_some() && pool.spills.is_peak(now)),
+            ),
             is_protected: false,
             has_aged: overload::has_aged(view, job),
         })
