@@ -1,4 +1,5 @@
 import pytest
+from image import built_image
 
 from harness.gateway import ANY_PORTS
 from harness.process import start
@@ -30,3 +31,9 @@ def engine_url(tmp_path_factory):
 @pytest.fixture(scope="module")
 def twin_url(tmp_path_factory):
     yield from emulated(tmp_path_factory.mktemp("twin"))
+
+
+@pytest.fixture(scope="session")
+def image(tmp_path_factory):
+    with built_image(tmp_path_factory.mktemp("image")) as image:
+        yield image

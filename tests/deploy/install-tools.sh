@@ -11,7 +11,8 @@ apt_as_root() {
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq "$@"
 }
 
-packages=(cargo-deny=0.19 docker-compose=5 kubernetes-helm=4 redis-server=8)
+packages=(cargo-deny=0.19 docker-compose=5 etcd=3.4 kubernetes-client=1.34 kubernetes-helm=4
+  kubernetes-server=1.34 redis-server=8)
 if [ "$(cat conda/packages 2>/dev/null)" != "${packages[*]}" ]; then
   if ! command -v micromamba >/dev/null; then
     echo "micromamba is needed to install ${packages[*]}: put it on PATH and run again" >&2
@@ -40,9 +41,10 @@ if [ ! -d debian ]; then
   mv unpacking debian
 fi
 
-if ! command -v systemd-analyze >/dev/null || [ ! -x /bin/kill ]; then
+if ! command -v buildah >/dev/null || ! command -v systemd-analyze >/dev/null ||
+  [ ! -x /bin/kill ]; then
   apt_as_root update
-  apt_as_root install --no-install-recommends procps systemd
+  apt_as_root install --no-install-recommends buildah procps systemd
 fi
 
 [ -x python/bin/pip ] || python3 -m venv python

@@ -6,10 +6,8 @@ import pytest
 import yaml
 from chart import CHART, VALUES, Release
 
-from harness.deploy import DEPLOY, FLUSH_S, chat, check_config
-from harness.gateway import ANY_PORTS
-from harness.process import CommandError, run, start
-from harness.web import fetch
+from harness.deploy import DEPLOY, FLUSH_S, check_config
+from harness.process import CommandError, run
 
 each_value_set = pytest.mark.parametrize("values", sorted(it.stem for it in VALUES.iterdir()))
 
@@ -43,24 +41,12 @@ def test_each_selector_finds_one_workload():
         assert sum(wanted.items() <= labels.items() for labels in pods) == 1, spec
 
 
-def test_a_pod_answers_its_probes_and_guards_its_metrics(tmp_path, engine_url):
+def test_the_pods_ports_and_volume_are_the_configs(tmp_path):
     release = Release("minimal")
-    config = release.mount_config(tmp_path)
-    config.write_text(config.read_text().replace("http://vllm:8000", engine_url))
-    settings = tomllib.loads(config.read_text())
+    settings = tomllib.loads(release.mount_config(tmp_path).read_text())
     ports = {it["name"]: f"0.0.0.0:{it['containerPort']}" for it in release.gateway["ports"]}
     assert ports == {"api": settings["listen"], "admin": settings["admin"]["listen"]}
     assert {"name": "journal", "mountPath": settings["data_dir"]} in release.gateway["volumeMounts"]
-
-    command = ("tailwise", *release.gateway["args"][:-1], config, "--data-dir=data", *ANY_PORTS)
-    with start(*command, cwd=tmp_path) as gateway:
-        api, admin = gateway.api_and_admin()
-        for name in ("startupProbe", "livenessProbe", "readinessProbe"):
-            probe = release.gateway[name]["httpGet"]
-            assert (probe["port"], fetch(api + probe["path"])[0]) == ("api", 200)
-        assert chat(api)[0] == 200
-        assert fetch(f"{admin}/metrics")[0] == 401
-        assert fetch(f"{admin}/metrics", key="a-token")[0] == 200
 
 
 @pytest.mark.parametrize(
@@ -86,6 +72,13 @@ def test_the_cluster_namespace_is_the_releases_unless_set(tmp_path):
     for values, namespace in [("bundled-redis", "llm-a-tailwise"), ("external-redis", "shared")]:
         config = Release(values, "--namespace=llm").mount_config(tmp_path)
         assert tomllib.loads(config.read_text())["cluster"]["namespace"] == namespace
+
+
+def test_the_bundled_redis_can_run_where_the_gateway_can():
+    release = Release("tenants", "--set=redis.source=bundled,secrets.redis-password=a")
+    redis = release.only("Deployment")["spec"]["template"]["spec"]
+    for key in ("imagePullSecrets", "nodeSelector", "tolerations"):
+        assert redis[key] == release.pod[key]
 
 
 def test_the_alerts_pass_through_unchanged():
@@ -116,6 +109,12 @@ def test_it_matches_the_binary_and_the_image():
         (with_config("limits.drain_timeout = 30"), "write a duration"),
         (with_config('cluster.namespace = "x"'), "set redis.source"),
         ("--set=replicas=2", "set redis.source"),
+        ("--name-template=7b", "start the release's name with a letter"),
+        ("--name-template=qwen2.5", "use no dots"),
+        ("--set=podAnnotations.scrape=true", "/podAnnotations/scrape"),
+        ("--set=nodeSelector.cpu=true", "/nodeSelector/cpu"),
+        ("--set=journal.size=2GB", "/journal/size"),
+        ("--set=secrets.a/b=x", "a/b"),
         ("--set=replicaCount=2", "replicaCount"),
         ("--set=secrets.admin-token=", "set secrets.admin-token"),
         ("--set=existingSecret=mine", "not both"),

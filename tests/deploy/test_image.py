@@ -1,14 +1,14 @@
-"""What can be told about the image without an engine to build it."""
-
 import json
 import re
 import shutil
 import tomllib
 
+from image import terminate
+
 from harness import ROOT
 from harness.deploy import DEPLOY, chat
 from harness.gateway import ANY_PORTS
-from harness.process import run, start
+from harness.process import run
 
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 
@@ -40,10 +40,15 @@ def test_its_data_folder_is_a_volume():
     assert f"\nVOLUME {command[command.index('--data-dir') + 1]}\n" in DOCKERFILE
 
 
-def test_its_command_serves_a_mounted_config(tmp_path, engine_url):
-    (tmp_path / "tailwise.toml").write_text(f'backends.a.url = "{engine_url}"')
-    relocated = re.sub("/etc/tailwise|/var/lib/tailwise", str(tmp_path), DOCKERFILE)
-    entrypoint, arguments = map(json.loads, re.findall(r"(?m)^(?:ENTRYPOINT|CMD) (.*)", relocated))
-    with start(*entrypoint, *arguments, *ANY_PORTS, cwd=tmp_path) as gateway:
-        assert chat(gateway.api_and_admin()[0])[0] == 200
-    assert (tmp_path / "journal.db").is_file()
+def test_its_command_serves_a_mounted_config_as_its_user(tmp_path, image, engine_url):
+    config = tmp_path / "config"
+    config.mkdir()
+    (config / "tailwise.toml").write_text(f'backends.a.url = "{engine_url}"')
+    command = (*image.config["Entrypoint"], *image.config["Cmd"], *ANY_PORTS)
+    with image.start([f"--volume={config}:/etc/tailwise:ro"], command, tmp_path) as container:
+        assert chat(container.api_and_admin()[0])[0] == 200
+        assert terminate(container) == 0
+    assert image.run("stat", "--format=%u:%g %a", ".", "journal.db").splitlines() == [
+        "10001:10001 700",
+        "10001:10001 600",
+    ]

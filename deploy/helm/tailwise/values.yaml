@@ -3,6 +3,7 @@ image:
   repository: ""
   # Default: the chart's appVersion.
   tag: ""
+  # Also for the bundled Redis.
   pullSecrets: []
 
 # Required: the text of a Tailwise config file. Running pods reload it when it changes.
@@ -25,10 +26,11 @@ redis:
   image: redis:8.2-alpine
 
 # A volume for each replica. It must not be a network file system, such as NFS.
+# An upgrade cannot change a claim in place: see docs/how-to/kubernetes.md.
 journal:
   # If false, the journal, the learnt speeds, admin edits, drains and stops end with the pod.
   persistent: true
-  # Leave room above journal.max_size, 1 GiB by default. An upgrade cannot change a claim.
+  # Leave room above journal.max_size, 1 GiB by default.
   size: 2Gi
   storageClass: ""
 
@@ -52,6 +54,7 @@ resources:
 # Further variables for the gateway, as in a container's spec.
 env: []
 podAnnotations: {}
+affinity: {}
+# Also for the bundled Redis.
 nodeSelector: {}
 tolerations: []
-affinity: {}

@@ -26,7 +26,8 @@
     "admin" (dict "listen" "0.0.0.0:8098" "token" "file:admin-token") -}}
 {{- if ne .Values.redis.source "none" -}}
   {{- $namespace := printf "%s-%s" .Release.Namespace (include "tailwise.name" .) -}}
-  {{- $_ := set $own "cluster" (dict "redis" "env:REDIS_URL" "namespace" $namespace) -}}
+  {{- $url := eq .Values.redis.source "external" | ternary "file:redis-url" "env:REDIS_URL" -}}
+  {{- $_ := set $own "cluster" (dict "redis" $url "namespace" $namespace) -}}
 {{- else if or (gt (int .Values.replicas) 1) (hasKey $config "cluster") -}}
   {{- fail "replicas share caps and slots through Redis: set redis.source to bundled or external" -}}
 {{- end -}}

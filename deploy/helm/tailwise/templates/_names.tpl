@@ -2,6 +2,9 @@
 {{- define "tailwise.name" -}}
 {{- $name := contains "tailwise" .Release.Name | ternary .Release.Name (print .Release.Name "-tailwise") -}}
 {{- if gt (len $name) 52 }}{{ fail (printf "the name %s is over 52 characters: shorten the release's name" $name) }}{{ end -}}
+{{- if not (regexMatch "^[a-z][a-z0-9-]*$" $name) -}}
+  {{- fail (printf "a Service cannot be named %s: start the release's name with a letter, and use no dots" $name) -}}
+{{- end -}}
 {{- $name -}}
 {{- end }}
 

@@ -1,6 +1,10 @@
 {{- $name := include "tailwise.name" . }}
 {{- $config := include "tailwise.config" . | fromToml }}
-{{- $scheme := hasKey $config "tls" | ternary "HTTPS" "HTTP" -}}
+{{- $scheme := hasKey $config "tls" | ternary "HTTPS" "HTTP" }}
+{{- $annotations := deepCopy .Values.podAnnotations }}
+{{- /* A running gateway refuses to reload another namespace, so a change must replace the pods. */}}
+{{- with $config.cluster }}{{ $_ := set $annotations "tailwise/cluster-namespace" .namespace }}{{ end }}
+{{- include "tailwise.refuseClaimChange" . -}}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -16,7 +20,7 @@ spec:
   template:
     metadata:
       labels: {{- include "tailwise.gatewayLabels" . | nindent 8 }}
-      annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
+      annotations: {{- toYaml $annotations | nindent 8 }}
     spec:
       # The preStop pause, the drain, and 15 s to flush the journal.
       terminationGracePeriodSeconds: {{ add 5 (include "tailwise.drainSeconds" $config) 15 }}
@@ -43,7 +47,7 @@ spec:
         - name: gateway
           image: "{{ required "image.repository is required" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
           args: [serve, --config, /etc/tailwise/tailwise.toml]
-          {{- if or .Values.env (ne .Values.redis.source "none") }}
+          {{- if or .Values.env (eq .Values.redis.source "bundled") }}
           env:
             {{- if eq .Values.redis.source "bundled" }}
             - name: REDIS_PASSWORD
@@ -51,10 +55,6 @@ spec:
                 secretKeyRef: {name: {{ include "tailwise.secretName" . }}, key: redis-password}
             - name: REDIS_URL
               value: redis://:$(REDIS_PASSWORD)@{{ $name }}-redis:6379
-            {{- else if eq .Values.redis.source "external" }}
-            - name: REDIS_URL
-              valueFrom:
-                secretKeyRef: {name: {{ include "tailwise.secretName" . }}, key: redis-url}
             {{- end }}
             {{- with .Values.env }}{{ toYaml . | nindent 12 }}{{ end }}
           {{- end }}
