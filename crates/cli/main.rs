@@ -1,6 +1,7 @@
 //! The `tailwise` binary: commands, and nothing else.
 
 mod admin;
+mod batch;
 mod bench;
 mod check;
 mod demo;
@@ -47,6 +48,8 @@ enum Command {
     /// Judge an A/B or shadow experiment
     #[command(subcommand)]
     Experiment(experiment::Command),
+    /// Run a file in OpenAI's batch format through the gateway, in its idle capacity
+    Batch(batch::Args),
     /// Measure OpenAI endpoints: sweeps, rates, an SLO search or a trace
     Bench(Box<bench::Args>),
     /// Tell whether servers give the same answers, and why not
@@ -102,6 +105,7 @@ fn main() -> ExitCode {
         Command::Report(args) => report::run(args),
         Command::Export(args) => export::run(args),
         Command::Experiment(command) => experiment::run(command),
+        Command::Batch(args) => batch::run(args),
         Command::Bench(args) => bench::run(*args),
         Command::Plan(args) => plan::run(*args),
         Command::Tenant(args) => tenant::run(args),

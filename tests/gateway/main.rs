@@ -7,6 +7,7 @@ mod admin_token;
 mod agents;
 mod apis;
 mod attainment;
+mod batch_command;
 mod bench;
 mod blame;
 mod bodies;

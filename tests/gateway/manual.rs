@@ -339,7 +339,8 @@ fn the_commands_that_are_not_run_are_listed() {
 }
 
 /// The pages that a test below follows.
-const FOLLOWED: [&str; 8] = [
+const FOLLOWED: [&str; 9] = [
+    "how-to/batch.md",
     "how-to/budgets.md",
     "how-to/capacity.md",
     "how-to/chargeback.md",
@@ -392,6 +393,7 @@ impl Reader {
             ("http://127.0.0.1:8099", format!("http://{}", gateway.api)),
             ("tailwise admin ", format!("tailwise admin --url http://{} ", gateway.admin)),
             ("tailwise tenant ", format!("tailwise tenant --url http://{} ", gateway.admin)),
+            ("tailwise batch ", format!("tailwise batch --url http://{} ", gateway.api)),
             ("key create ", format!("key create --url http://{} ", gateway.admin)),
             ("key list ", format!("key list --url http://{} ", gateway.admin)),
             // The same benchmarks, with less load.
@@ -433,6 +435,14 @@ fn the_how_to_for_tenants_caps_one() {
     let Reader { gateway, .. } = &Reader::follow("how-to/tenants.md");
     assert_eq!(gateway.metric("tenant_max_concurrency tenant=search"), 8.0);
     assert!(gateway.metric("tenant_requests_total tenant=search outcome=ok") > 0.0);
+}
+
+#[test]
+fn the_how_to_for_batches_sends_each_line_once() {
+    let Reader { gateway, .. } = &Reader::follow("how-to/batch.md");
+    let answers = fs::read_to_string(gateway.sandbox.path("out.jsonl")).unwrap();
+    assert_eq!(answers.matches(r#""status_code":200"#).count(), 2);
+    gateway.wait_for_metric("requests_total", 2);
 }
 
 #[test]
