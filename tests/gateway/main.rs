@@ -57,6 +57,7 @@ mod parameters;
 mod plan;
 mod privacy;
 mod quality;
+mod ranks;
 mod rates;
 mod reload;
 mod responses;

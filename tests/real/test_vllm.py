@@ -3,14 +3,17 @@
 import json
 import os
 import subprocess
+from urllib.parse import quote
 
 import openai
 import pytest
 
 from harness.corpus import tool
 from harness.engine import CONTEXT, INSTALLED, MODEL, SMOLLM2
+from harness.gateway import Gateway, write_config
 from harness.process import PATIENCE_S, wait_for
 from harness.requests import begin_long_stream, chat, filler, user
+from harness.web import metric, page
 
 
 def test_the_reports_totals_are_vllms_counters(pool, start_gateway):
@@ -64,6 +67,59 @@ def test_tools_move_on_from_a_vllm_without_a_parser(pool, start_gateway, choice)
 
     gateway = start_gateway(pool["vllm"], pool["llamacpp"], policy="round-robin")
     assert [chat(gateway.client, **ask).backend for _ in range(2)] == ["llamacpp"] * 2
+
+
+def test_conversations_stay_on_their_data_parallel_ranks(start_engine, cleanup, tmp_path):
+    speed = {
+        "base_ms": 10,
+        "per_sequence_ms": 0.2,
+        "per_1k_context_ms": 0.02,
+        "prefill_tokens_per_s": 8000,
+    }
+    flags = ["--data-parallel-size=2", "--enable-prompt-tokens-details"]
+    flags.append(f"--additional-config={json.dumps(speed)}")
+    engine = start_engine("vllm-timed", *flags, KV_TOKENS=20_000, SLOTS=4)
+    config = write_config(tmp_path, {engine: MODEL})
+    gateway = cleanup.enter_context(Gateway(tmp_path, "--config", config))
+    gateway.wait_until_ready(backends=2)
+    ranks = [f"vllm-timed/rank{rank}" for rank in (0, 1)]
+
+    def turn(topic, number):
+        messages = user(f"Topic {topic}. {filler(600)}") + number * user(filler(70))
+        # The client's choice of a rank has no effect.
+        steer = {"X-data-parallel-rank": "0"}
+        return chat(gateway.client, messages, extra_headers=steer)
+
+    # A conversation begins on each rank, while the other is drained.
+    for topic, other in enumerate(reversed(ranks)):
+        url = f"{gateway.admin_url}/api/backends/{quote(other, safe='')}"
+        page(f"{url}/drain", {})
+        assert turn(topic, 0).backend == ranks[topic]
+        page(f"{url}/resume", {})
+    for number, topic in enumerate([0, 0, 1, 0, 1, 1], start=1):
+        reply = turn(topic, number)
+        assert reply.backend == ranks[topic]
+        assert reply.usage.prompt_tokens_details.cached_tokens >= 576
+
+    def counted_by_vllm():
+        name = "vllm:prompt_tokens_total"
+        return [metric(engine.url, name, f'engine="{rank}"') for rank in (0, 1)]
+
+    records = gateway.records(8)
+    recorded = [sum(r["prompt_tokens"] for r in records if r["backend"] == rank) for rank in ranks]
+    wait_for("vLLM to count the same", lambda: counted_by_vllm() == recorded)
+
+    def outside(rank):
+        return gateway.metric("tailwise_backend_outside_requests", rank)
+
+    direct = engine.client.chat.completions.create(
+        model=MODEL,
+        messages=user("[[tokens=1900]]"),
+        stream=True,
+        extra_headers={"X-data-parallel-rank": "1"},
+    )
+    with direct:
+        wait_for("the outside request", lambda: [outside(rank) for rank in ranks] == [0, 1])
 
 
 def test_vllm_bench_serve_has_no_failures(pool, start_gateway, tmp_path):

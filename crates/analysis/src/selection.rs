@@ -114,7 +114,11 @@ impl Selection {
 
     pub(crate) fn admits(&self, record: &Record) -> bool {
         let has = |key: &Key, wanted: &[String]| {
-            key.name_in(record).is_some_and(|name| wanted.iter().any(|value| value == name))
+            let Some(name) = key.name_in(record) else { return false };
+            // A server's name also stands for its data-parallel ranks.
+            let rank = name.rsplit_once("/rank").filter(|_| *key == Key::Backend);
+            let server = rank.filter(|(_, index)| index.parse::<u32>().is_ok()).map(|it| it.0);
+            wanted.iter().any(|value| value == name || Some(value.as_str()) == server)
         };
         self.filters.iter().all(|(key, wanted)| has(key, wanted))
     }

@@ -92,6 +92,11 @@ impl Client {
         }
     }
 
+    /// Sends every request to this data-parallel rank, whichever one its own headers name.
+    pub fn pin_to_rank(&mut self, index: u32) {
+        self.own_headers.insert(crate::ranks::HEADER, index.into());
+    }
+
     pub async fn send(
         &self,
         method: Method,

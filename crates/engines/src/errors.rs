@@ -115,6 +115,8 @@ pub fn blame(engine: EngineKind, endpoint: Endpoint, status: u16, error: &Engine
         _ if has(&NO_TOOLS) => Blame::NoTools,
         _ if has(&NO_MEDIA) => Blame::NoMedia,
         _ if has(&MISMATCH) => Blame::Mismatch,
+        // It has fewer data-parallel ranks than at the last probe.
+        _ if has(&["_rank"]) && has(&["out of range [0, "]) => Blame::Mismatch,
         500.. if has(&BAD_OUTPUT) => Blame::Output,
         _ if has(&PROMPT_TOO_LONG) => Blame::Overflow(figures(message, false)),
         _ if has(&OUTPUT_TOO_LONG) => Blame::Overflow(figures(message, true)),

@@ -13,6 +13,9 @@ pub struct Facts {
     /// The most requests that it runs at once.
     pub slots: Option<u32>,
     pub kv_tokens: Option<u32>,
+    /// The data-parallel ranks that a request can be sent to, at least 1. They share `slots` and
+    /// `kv_tokens`.
+    pub ranks: u32,
     /// Overfilling `kv_tokens` fails every running request.
     pub kv_overflow_is_fatal: bool,
     pub cache: Cache,
@@ -142,6 +145,7 @@ impl Facts {
             models: Vec::new(),
             slots: None,
             kv_tokens: None,
+            ranks: 1,
             kv_overflow_is_fatal: false,
             cache: Cache::Recent,
             kv_cache_type: None,

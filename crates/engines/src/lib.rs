@@ -15,6 +15,7 @@ mod lmstudio;
 mod localai;
 mod ollama;
 mod prometheus;
+mod ranks;
 mod sampling;
 mod sglang;
 mod tensorrt;
@@ -31,6 +32,7 @@ pub use facts::{Cache, Facts, Load, ModelFacts, OutputLimit, Quirks};
 pub use fetch::{Fetch, Page, ProbeError};
 pub use llamacpp::is_shared_pool_overflow;
 pub use ollama::{SAFE_UNKNOWN_CONTEXT, load_model, would_truncate};
+pub use ranks::read_rank_loads;
 pub use tailwise_diagnosis::Sampling;
 pub use tokenize::count_tokens;
 pub use trial::{Trial, Turn};
@@ -86,7 +88,7 @@ async fn read_facts(
     let older = older.filter(|older| older.engine == engine);
     match engine {
         EngineKind::Vllm => vllm::facts(&listing, server, older).await,
-        EngineKind::Sglang => Ok(sglang::facts(&listing, server).await),
+        EngineKind::Sglang => Ok(sglang::facts(&listing, server, older).await),
         EngineKind::Tgi => tgi::facts(&listing, server).await,
         EngineKind::TensorRtLlm => Ok(tensorrt::facts(&listing, server).await),
         EngineKind::LlamaCpp => llamacpp::facts(&listing, server).await,

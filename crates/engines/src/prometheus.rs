@@ -1,5 +1,7 @@
 //! Picks a few gauges out of a Prometheus page.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use crate::{Fetch, ProbeError};
 
 #[derive(Default)]
@@ -23,6 +25,24 @@ impl Metrics {
     /// Without the series whose labels fail `keep`.
     pub fn only(self, keep: impl Fn(&str) -> bool) -> Self {
         Self { text: self.text.split_inclusive('\n').filter(|line| keep(line)).collect(), ..self }
+    }
+
+    /// A page for each number that the label has, with the series that have it.
+    pub fn split_by(&self, label: &str) -> BTreeMap<u32, Self> {
+        let mut pages = BTreeMap::new();
+        for line in self.text.split_inclusive('\n') {
+            let labels = line.split_once('{').and_then(|(_, rest)| rest.rsplit_once('}'));
+            if let Some(number) = labels.and_then(|(labels, _)| number_of(labels, label)) {
+                let empty = || Self { path: self.path.clone(), text: String::new() };
+                pages.entry(number).or_insert_with(empty).text.push_str(line);
+            }
+        }
+        pages
+    }
+
+    /// The numbers that a label has in a metric's series.
+    pub fn numbers_in(&self, metric: &str, label: &str) -> BTreeSet<u32> {
+        self.series(metric).filter_map(|(labels, _)| number_of(labels, label)).collect()
     }
 
     /// The labels and the value of each series of a metric.
@@ -62,9 +82,16 @@ impl Metrics {
     }
 
     pub fn label<'a>(&'a self, metric: &'a str, label: &str) -> Option<&'a str> {
-        let (labels, _) = self.series(metric).next()?;
-        let value =
-            |pair: &'a str| pair.trim().strip_prefix(label)?.strip_prefix("=\"")?.strip_suffix('"');
-        labels.split(',').find_map(value)
+        value_of(self.series(metric).next()?.0, label)
     }
+}
+
+fn value_of<'a>(labels: &'a str, label: &str) -> Option<&'a str> {
+    let value =
+        |pair: &'a str| pair.trim().strip_prefix(label)?.strip_prefix("=\"")?.strip_suffix('"');
+    labels.split(',').find_map(value)
+}
+
+fn number_of(labels: &str, label: &str) -> Option<u32> {
+    value_of(labels, label)?.parse().ok()
 }

@@ -19,11 +19,13 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     ..generic::QUIRKS
 };
 
+pub(crate) const LOADS: &str = "/v1/loads?include=core";
+
 pub(crate) fn recognise(listing: &Listing) -> bool {
     listing.owner() == "sglang"
 }
 
-pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Facts {
+pub(crate) async fn facts(listing: &Listing, server: &impl Fetch, older: Option<&Facts>) -> Facts {
     let mut info = optional(server, "/server_info").await;
     if info.is_null() {
         info = optional(server, "/get_server_info").await;
@@ -44,6 +46,7 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Facts {
         slots: sum(ranks, "effective_max_running_requests_per_dp").filter(|slots| *slots > 0),
         kv_tokens: positive(&info["max_total_num_tokens"])
             .map(|each| each.saturating_mul(ranks.len().max(1) as u32)),
+        ranks: crate::ranks::of_sglang(&info, older),
         cache: if info["disable_radix_cache"] == true { Cache::Off } else { Cache::Recent },
         kv_cache_type: name(&info["kv_cache_dtype"]),
         ..Facts::unknown(EngineKind::Sglang)
@@ -52,14 +55,9 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Facts {
 
 /// From the current route, the old one, or the metrics, which need a flag.
 pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
-    let current = server.fetch("/v1/loads?include=core", None).await?.json();
-    if let Some(ranks) = current["loads"].as_array()
-        && let Some((running, waiting)) =
-            sum(ranks, "num_running_reqs").zip(sum(ranks, "num_waiting_reqs"))
-    {
-        let kv_usage =
-            ranks.iter().filter_map(|rank| rank["token_usage"].as_f64()).reduce(f64::max);
-        return Ok(Load { running, waiting, kv_usage, preemptions: None, finished: None });
+    let current = server.fetch(LOADS, None).await?.json();
+    if let Some(load) = current["loads"].as_array().and_then(|ranks| load_in(ranks)) {
+        return Ok(load);
     }
     if let Some(ranks) = optional(server, "/get_load").await.as_array()
         && let Some((all, waiting)) = sum(ranks, "num_reqs").zip(sum(ranks, "num_waiting_reqs"))
@@ -87,6 +85,12 @@ pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
         preemptions: metrics.total("sglang:num_retracted_requests_total").ok(),
         finished: metrics.total("sglang:num_requests_total").ok(),
     })
+}
+
+pub(crate) fn load_in(ranks: &[Value]) -> Option<Load> {
+    let (running, waiting) = (sum(ranks, "num_running_reqs")?, sum(ranks, "num_waiting_reqs")?);
+    let kv_usage = ranks.iter().filter_map(|rank| rank["token_usage"].as_f64()).reduce(f64::max);
+    Some(Load { running, waiting, kv_usage, preemptions: None, finished: None })
 }
 
 /// Over the data-parallel ranks; `None` if one does not say.

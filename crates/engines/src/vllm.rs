@@ -34,17 +34,20 @@ pub(crate) async fn facts(
     let setting = |label| metrics.label("vllm:cache_config_info", label);
     let number = |label| setting(label)?.parse::<u32>().ok().filter(|number| *number > 0);
     // Blocks times their size is wrong for hybrid models, but it is all that old versions give.
+    // The blocks are those of all ranks together.
     let in_blocks = || number("num_gpu_blocks")?.checked_mul(number("block_size")?);
     let caching_off =
         setting("enable_prefix_caching").is_some_and(|on| on.eq_ignore_ascii_case("false"));
     // Each data-parallel rank has a series, and a memory, of its own.
     let ranks = metrics.count("vllm:cache_config_info");
+    let version = name(&version["version"]);
     let mut facts = Facts {
-        version: name(&version["version"]),
+        ranks: crate::ranks::of_vllm(listing, server, version.as_deref(), &metrics, older).await,
+        version,
         models: listing.models(),
         kv_tokens: number("kv_cache_size_tokens")
-            .or_else(in_blocks)
-            .map(|each| each.saturating_mul(ranks)),
+            .map(|each| each.saturating_mul(ranks))
+            .or_else(in_blocks),
         cache: if caching_off { Cache::Off } else { Cache::Recent },
         kv_cache_type: setting("cache_dtype").and_then(|dtype| name(&dtype.into())),
         ..Facts::unknown(EngineKind::Vllm)
@@ -85,7 +88,10 @@ fn keep_config(facts: &mut Facts, older: &Facts) {
 }
 
 pub(crate) async fn load(server: &impl Fetch) -> Result<Load, ProbeError> {
-    let metrics = Metrics::fetch(server, "/metrics").await?;
+    load_in(&Metrics::fetch(server, "/metrics").await?)
+}
+
+pub(crate) fn load_in(metrics: &Metrics) -> Result<Load, ProbeError> {
     let usage = metrics.values("vllm:kv_cache_usage_perc");
     Ok(Load {
         running: metrics.total("vllm:num_requests_running")?,

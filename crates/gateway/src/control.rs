@@ -9,6 +9,7 @@ mod discovery;
 mod edits;
 mod gateway;
 mod housekeeping;
+mod ranks;
 mod reload;
 mod rollouts;
 mod scrape;

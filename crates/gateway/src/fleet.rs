@@ -5,6 +5,7 @@ mod catalog;
 pub(crate) mod diagnosis;
 mod learnt;
 mod probe;
+mod ranks;
 mod route;
 pub(crate) mod served_models;
 mod tokenizers;
@@ -18,6 +19,7 @@ use tailwise_core::EngineKind;
 use tailwise_engines::client::Prober;
 use tailwise_engines::{Facts, ProbeError, load_model, probe_again};
 use tailwise_router::{FleetUpdate, Router};
+use tokio::sync::Notify;
 
 use crate::snapshot::{Backend, Current, Snapshot, Tenants};
 pub(crate) use arms::{Arms, CONTROL};
@@ -32,6 +34,8 @@ pub(crate) struct Fleet {
     pub router: Arc<Router>,
     pub catalog: Catalog,
     pub tokenizers: Tokenizers,
+    /// A server has reported another number of data-parallel ranks, or the config is new.
+    pub ranks_changed: Notify,
     learnt: LearntFile,
 }
 
@@ -44,6 +48,7 @@ impl Fleet {
             router: Router::new(config),
             catalog: Catalog::default(),
             tokenizers,
+            ranks_changed: Notify::new(),
             learnt: LearntFile::open(&config.data_dir),
         })
     }
@@ -111,7 +116,7 @@ impl Fleet {
         let _in_order = server.reading_facts.lock().await;
         let hosted = Some(backend.engine()).filter(|engine| *engine == EngineKind::Hosted);
         let configured = backend.spec.engine.or(hosted);
-        let older = server.facts.read().clone().filter(|_| !has_restarted);
+        let older = backend.server_facts().filter(|_| !has_restarted);
         let mut facts = probe_again(&backend.prober(), configured, older.as_ref()).await?;
         if has_restarted {
             server.has_overflowed.store(false, Ordering::Relaxed);
@@ -121,7 +126,7 @@ impl Fleet {
         facts.kv_overflow_is_fatal |= server.has_overflowed.load(Ordering::Relaxed);
         let replaced_model = replaced_model(backend, &facts);
         facts.answers_any_name &= replaced_model.is_none();
-        if server.facts.write().replace(facts.clone()).as_ref() != Some(&facts) {
+        if self.keep_facts(backend, &facts) {
             if let Some(was) = replaced_model {
                 let backend = &*backend.name;
                 tracing::warn!(
@@ -130,7 +135,7 @@ impl Fleet {
                     "it has another model now, which is served only under its own name"
                 );
             }
-            self.publish(backend);
+            self.publish_ranks(backend);
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 
 mod backend;
 mod condition;
+mod rank;
 mod tenant;
 
 use std::sync::Arc;
@@ -11,7 +12,8 @@ use arc_swap::ArcSwap;
 use tailwise_config::Config;
 use tailwise_scheduler::BackendId;
 
-pub(crate) use backend::Backend;
+pub(crate) use backend::{Backend, Server};
+pub(crate) use rank::Rank;
 pub(crate) use tenant::{Tenant, Tenants};
 
 /// The newest snapshot. It is replaced only inside [`tailwise_router::Router::apply`], so that it
@@ -44,6 +46,32 @@ impl Snapshot {
 
     pub fn backend_named(&self, name: &str) -> Option<&Arc<Backend>> {
         self.backends().find(|backend| *backend.name == *name)
+    }
+
+    /// The one of this name, or else the ranks of the server of this name.
+    pub fn backends_called(&self, name: &str) -> Vec<Arc<Backend>> {
+        match self.backend_named(name) {
+            Some(backend) => vec![backend.clone()],
+            None => self.backends().filter(|it| it.configured().name == name).cloned().collect(),
+        }
+    }
+
+    /// One backend for each address.
+    pub fn servers(&self) -> impl Iterator<Item = &Arc<Backend>> {
+        self.backends().filter(|backend| backend.stands_for_server())
+    }
+
+    /// The backends at this one's address, in the order of their ranks. Only itself, if it is no
+    /// rank or has been removed.
+    pub fn ranks_of(&self, id: BackendId) -> Vec<Arc<Backend>> {
+        let backend = self.backend(id);
+        if backend.rank.is_none() || backend.retired {
+            return vec![backend.clone()];
+        }
+        let is_beside = |other: &&Arc<Backend>| other.server_identity == backend.server_identity;
+        let mut ranks: Vec<_> = self.backends().filter(is_beside).cloned().collect();
+        ranks.sort_by_key(|rank| rank.rank_index());
+        ranks
     }
 
     pub fn has_tenants(&self) -> bool {

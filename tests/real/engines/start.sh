@@ -49,6 +49,8 @@ case $engine in
     export PYTHONPATH=$here/vllm-plugin VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 \
       GLOO_SOCKET_IFNAME=lo HF_HUB_OFFLINE=1 VLLM_CACHE_ROOT=$root/vllm-cache \
       VLLM_CONFIG_ROOT=$root/vllm-cache
+    # It would want a NUMA node for each data-parallel rank.
+    export VLLM_CPU_OMP_THREADS_BIND=nobind
     worker=(--kv-cache-memory-bytes 400000000 --enable-prompt-tokens-details)
     if [ "$engine" = vllm-timed ]; then
       export VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 TOKENIZERS_PARALLELISM=false

@@ -11,10 +11,11 @@ use tailwise_router::FleetUpdate;
 use tailwise_store::journal;
 use tokio::time::timeout;
 
+use super::ranks::{self, Planned};
 use crate::fleet::Probes;
 use crate::observe::log;
 use crate::proxy::Proxy;
-use crate::snapshot::{Backend, Snapshot, Tenants};
+use crate::snapshot::{Backend, Rank, Server, Snapshot, Tenants};
 
 #[derive(Clone)]
 pub(super) struct Applier {
@@ -43,7 +44,7 @@ impl Applier {
     }
 
     /// The config's tokenizers and experiments must have been loaded, and only one call may run at
-    /// a time. It adds the tenants that were made at run time. `drains` has the URLs of the
+    /// a time. It adds the tenants that were made at run time. `drains` has the keys of the
     /// backends that get no new requests.
     pub fn apply(
         &self,
@@ -57,14 +58,16 @@ impl Applier {
         }
         let config = experiments.with_rollouts(config);
         let (old, tenants) = (fleet.snapshot(), Tenants::new(&config));
+        let plan = ranks::plan(fleet, &config, ready);
+        let is_drained = |backend: &&Arc<Backend>| {
+            drains.contains(&backend.spec.url.to_string()) || drains.contains(&backend.key())
+        };
         let new = fleet.replace_snapshot(|update| {
             update.set_limits(&config.limits);
             update_tenants(update, &old.tenants, &tenants);
-            let backends = update_backends(update, &old, &config, ready);
+            let backends = update_backends(update, &old, &config, &plan);
             let new = Snapshot::new(config, tenants, backends);
-            for backend in
-                new.backends().filter(|backend| drains.contains(&backend.spec.url.to_string()))
-            {
+            for backend in new.backends().filter(is_drained) {
                 tracing::info!(backend = &*backend.name, "backend is still drained");
                 update.set_draining(backend.id, true);
             }
@@ -72,6 +75,7 @@ impl Applier {
             new
         });
         self.probes.follow_snapshot();
+        fleet.ranks_changed.notify_one();
         self.proxy.forget_former_backends(&new);
         if let Some((cluster, settings)) = fleet.router.cluster().zip(new.config.cluster.clone()) {
             cluster.configure(settings);
@@ -100,24 +104,30 @@ fn update_tenants(update: &mut FleetUpdate<'_>, old: &Tenants, new: &Tenants) {
     }
 }
 
-/// Returns every backend by id. A backend is known by its URL: under any name it keeps its id, and
-/// with that its running requests and its speeds.
+/// Returns every backend by id. A backend is known by its URL and its rank: under any name it keeps
+/// its id, and with that its running requests and its speeds.
 fn update_backends(
     update: &mut FleetUpdate<'_>,
     old: &Snapshot,
     config: &Config,
-    ready: &[(BackendUrl, Facts)],
+    plan: &[Planned],
 ) -> Vec<Arc<Backend>> {
-    let is_wanted =
-        |backend: &Backend| config.backends.iter().any(|spec| spec.url == backend.spec.url);
+    let wanted = || config.backends.iter().zip(plan);
+    let is_wanted = |backend: &Backend| {
+        let planned = wanted().find(|(spec, _)| spec.url == backend.spec.url);
+        planned.is_some_and(|(_, planned)| planned.indexes().any(|it| it == backend.rank_index()))
+    };
     let gone = old.all_backends.iter().filter(|backend| backend.retired && !is_wanted(backend));
     let mut free_ids: Vec<_> = gone.map(|backend| backend.id).collect();
     let retire =
         |backend: &Arc<Backend>| Arc::new(Backend { retired: true, ..Backend::clone(backend) });
     let mut backends: Vec<_> = old.all_backends.iter().map(retire).collect();
-    for spec in &config.backends {
-        let (id, server) =
-            match old.all_backends.iter().find(|backend| backend.spec.url == spec.url) {
+    for (spec, planned) in wanted() {
+        let at_url: Vec<_> = old.all_backends.iter().filter(|it| it.spec.url == spec.url).collect();
+        let known = at_url.first().map_or_else(Arc::default, |backend| backend.server.clone());
+        let whole = Arc::new(spec.clone());
+        for index in planned.indexes() {
+            let (id, server) = match at_url.iter().find(|backend| backend.rank_index() == index) {
                 Some(backend) => {
                     if backend.retired {
                         update.put_back(backend.id);
@@ -125,19 +135,24 @@ fn update_backends(
                     (backend.id, backend.server.clone())
                 }
                 None => {
-                    let id = update.add_backend(Backend::identity_of(&spec.url), &free_ids);
+                    let id = update.add_backend(Backend::identity_of(&spec.url, index), &free_ids);
                     free_ids.retain(|other| *other != id);
-                    (id, Arc::default())
+                    (id, Arc::new(Server::beside(&known)))
                 }
             };
-        if let Some((_, facts)) = ready.iter().find(|(url, _)| *url == spec.url) {
-            *server.facts.write() = Some(facts.clone());
-            update.mark_up(id);
-        }
-        let backend = Arc::new(Backend::new(id, spec, config, server));
-        match backends.get_mut(id.0) {
-            Some(place) => *place = backend,
-            None => backends.push(backend),
+            let rank =
+                index.map(|index| Rank { index, count: planned.ranks, whole: whole.clone() });
+            let backend = Arc::new(Backend::new(id, spec, rank, config, server));
+            if let Some(facts) = &planned.facts {
+                backend.set_facts(facts.clone());
+            }
+            if planned.is_up {
+                update.mark_up(id);
+            }
+            match backends.get_mut(id.0) {
+                Some(place) => *place = backend,
+                None => backends.push(backend),
+            }
         }
     }
     backends

@@ -21,7 +21,7 @@ pub(super) struct SavedEdits {
     /// Tells this gateway's config from those of others that share the folder.
     config: String,
     pub edits: Edits,
-    /// By URL, which is what a backend is known by.
+    /// By what a backend is known by: its URL, or for one rank of a server, its key.
     pub drains: BTreeSet<String>,
     keys_were_required: bool,
 }
@@ -102,11 +102,18 @@ impl SavedEdits {
         saved.map_err(unsaved)
     }
 
-    /// It takes effect even if it cannot be saved: an engine must be drainable on a full disk.
-    pub fn set_drained(&mut self, url: String, is_drained: bool) -> Result<(), Error> {
-        let saved = self.state.set(&url, is_drained.then(|| Drain { config: self.config.clone() }));
-        _ = if is_drained { self.drains.insert(url) } else { self.drains.remove(&url) };
-        saved
+    /// Replaces the drains of the server at `url` and of its ranks. It takes effect even if it
+    /// cannot be saved: an engine must be drainable on a full disk.
+    pub fn set_drains(&mut self, url: &str, keys: &[String]) -> Result<(), Error> {
+        let mut before = self.take_drains(url);
+        // Another gateway on this folder may have saved it.
+        before.insert(url.to_owned());
+        self.drains.extend(keys.iter().cloned());
+        for key in keys {
+            self.state.set(key, Some(Drain { config: self.config.clone() }))?;
+        }
+        let mut ended = before.iter().filter(|key| !keys.contains(key));
+        ended.try_for_each(|key| self.state.set::<Drain>(key, None))
     }
 
     /// Ends the edits that a new file has caught up with.
@@ -122,15 +129,19 @@ impl SavedEdits {
 
     /// A drain ends when its backend leaves, as another server may get the same address.
     pub fn end_drains(&mut self, old: &Snapshot, new: &Config) {
-        for backend in old.backends() {
-            let url = backend.spec.url.to_string();
-            if self.drains.contains(&url)
+        for backend in old.servers() {
+            if !self.drains.is_empty()
                 && new.backends.iter().all(|spec| spec.url != backend.spec.url)
             {
-                self.end(&url, |drain: &Drain| &drain.config);
-                self.drains.remove(&url);
+                for key in self.take_drains(&backend.spec.url.to_string()) {
+                    self.end(&key, |drain: &Drain| &drain.config);
+                }
             }
         }
+    }
+
+    fn take_drains(&mut self, url: &str) -> BTreeSet<String> {
+        self.drains.extract_if(.., |key| key.split('#').next() == Some(url)).collect()
     }
 
     fn restore(&mut self, name: &str, added: &AddedBackend) -> Result<(), String> {

@@ -25,7 +25,7 @@ use super::edits::SavedEdits;
 use super::reload::{ConfigFile, Reloader};
 use super::status::Status;
 use super::upgrade::{Overlap, Predecessor, Upgrades};
-use super::{discovery, housekeeping, scrape, systemd};
+use super::{discovery, housekeeping, ranks, scrape, systemd};
 use crate::experiment::Experiments;
 use crate::fleet::{Fleet, Probes, Tokenizers};
 use crate::observe::Telemetry;
@@ -98,11 +98,15 @@ impl Gateway {
                 watching.take_inventory()
             }));
         let applier = Applier::new(proxy.clone(), probes.clone());
-        applier.apply(saved.edits.over(&config).with_members(&addresses), &[], &saved.drains);
+        let edited = saved.edits.over(&config).with_members(&addresses);
+        applier.apply(edited.clone(), &[], &saved.drains);
         admin_auth.provide_token(&fleet.snapshot().config);
         let router = fleet.router.clone();
         supervisor.spawn("scheduler", move || router.clone().keep_ticking());
         probes.first_results().await;
+        if ranks::have_changed(&fleet) {
+            applier.apply(edited, &[], &saved.drains);
+        }
         experiments.refresh();
         let checkpointer = Checkpointer::new(&config.data_dir, fleet.router.clone());
         let overlap = Overlap::new(fleet.router.clone());
@@ -131,6 +135,7 @@ impl Gateway {
         gateway.spawn("experiments", |it| it.proxy.experiments.clone().keep_refreshing());
         gateway.spawn("config watcher", |it| it.reloader.clone().watch_files());
         gateway.spawn("DNS watcher", |it| it.reloader.clone().watch_dns());
+        gateway.spawn("ranks' watcher", ranks::keep_following);
         if let Some(cluster) = fleet.router.cluster() {
             gateway.spawn("cluster link", |it| it.proxy.fleet.router.clone().keep_in_touch());
             cluster.joined().await;

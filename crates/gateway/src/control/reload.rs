@@ -16,9 +16,9 @@ use tokio::task::spawn_blocking;
 
 use super::admin_auth::AdminAuth;
 use super::apply::Applier;
-use super::discovery;
 use super::edits::SavedEdits;
 use super::upgrade::Overlap;
+use super::{discovery, ranks};
 use crate::snapshot::Snapshot;
 
 /// A change is loaded once it has stood for a whole period, so that no half-written file is.
@@ -153,9 +153,12 @@ impl Reloader {
     }
 
     pub async fn remove_backend(self: &Arc<Self>, name: String) -> Result<(), ApiError> {
-        if let Some(group) =
-            self.snapshot().backend_named(&name).and_then(|backend| backend.spec.group.as_ref())
-        {
+        let named = self.snapshot().backends_called(&name);
+        let configured = named.first().map(|backend| backend.configured());
+        if let Some(server) = configured.map(|it| &it.name).filter(|server| **server != name) {
+            let message = format!("it is a rank of {server:?}; drain it, or remove the server");
+            return Err(ErrorCode::InvalidRequest.because(message));
+        } else if let Some(group) = configured.and_then(|it| it.group.as_ref()) {
             let message =
                 format!("{group:?} discovers it; drain it, or take it out of DNS or the file");
             return Err(ErrorCode::InvalidRequest.because(message));
@@ -176,10 +179,12 @@ impl Reloader {
         let this = self.clone();
         uninterrupted(async move {
             let (mut sources, proxy) = (this.begin_change().await?, &this.applier.proxy);
-            let Some(backend) = this.snapshot().backend_named(&name).cloned() else {
-                return Ok(());
-            };
-            proxy.fleet.router.apply(|update| update.set_draining(backend.id, draining));
+            let snapshot = this.snapshot();
+            let named = snapshot.backends_called(&name);
+            let Some(backend) = named.first() else { return Ok(()) };
+            proxy.fleet.router.apply(|update| {
+                named.iter().for_each(|backend| update.set_draining(backend.id, draining));
+            });
             this.overlap.announce_change();
             proxy.experiments.take_inventory();
             if draining {
@@ -188,7 +193,8 @@ impl Reloader {
                 tracing::info!(backend = name, "backend resumed");
             }
             let (mut saved, url) = (sources.saved.clone(), backend.spec.url.to_string());
-            let saving = spawn_blocking(move || (saved.set_drained(url, draining), saved));
+            let keys = ranks::drain_keys(&proxy.fleet, &snapshot, backend);
+            let saving = spawn_blocking(move || (saved.set_drains(&url, &keys), saved));
             let (result, saved) = saving.await.map_err(failed)?;
             sources.saved = saved;
             result.map_err(|error| failed(format!("it is in force, but not saved: {error}")))

@@ -1,6 +1,8 @@
 //! The backends, the tenants and the config, as the admin API shows them. The comments on these
 //! types are also the descriptions in its OpenAPI document.
 
+mod ranks;
+
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -216,8 +218,11 @@ impl Status<'_> {
 
     pub fn backend(self, name: &str) -> Option<Backend> {
         let snapshot = self.proxy.fleet.snapshot();
-        let backend = snapshot.backend_named(name)?;
-        Some(self.describe_backend(backend, self.status_of(backend)))
+        let backend = snapshot.backends_called(name).pop()?;
+        Some(match *backend.name == *name {
+            true => self.describe_backend(&backend, self.status_of(&backend)),
+            false => self.describe_server(&snapshot, &backend),
+        })
     }
 
     /// Up to `limit` of those whose names come after `after`, by name, and whether there are more.
@@ -294,7 +299,7 @@ impl Status<'_> {
         let served =
             facts.iter().flat_map(|facts| served_models::of(&snapshot.config, spec, facts));
         let state = State::of(backend, status);
-        let is_added = self.reloader.status().edits.has_added(&backend.name);
+        let is_added = self.reloader.status().edits.has_added(&backend.configured().name);
         Backend {
             name: backend.name.clone(),
             url: spec.url.to_string(),

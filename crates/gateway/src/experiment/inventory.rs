@@ -18,7 +18,7 @@ pub(super) struct Inventory {
     pub settings: BTreeMap<String, String>,
     /// For each arm, what its backends report.
     pub facts: Vec<ArmFacts>,
-    /// For each arm, how many of its backends take requests.
+    /// For each arm, how many of its servers take requests. The ranks of one count once.
     pub in_service: Vec<u32>,
 }
 
@@ -41,15 +41,17 @@ impl Inventory {
     pub fn of(router: &Router, snapshot: &Snapshot, spec: &Experiment) -> Self {
         let mut inventory = Self::default();
         for arm in &spec.arms {
-            let (mut facts, mut undrained, mut up) = (ArmFacts::default(), 0, 0);
+            let mut facts = ArmFacts::default();
+            let (mut undrained, mut up) = (BTreeSet::new(), BTreeSet::new());
             for entry in &arm.backends {
                 let mut reports = Vec::new();
                 for backend in snapshot.backends().filter(|backend| backend.spec.entry() == entry) {
                     let reported = Reported::of(backend, &snapshot.config, spec);
                     let status = router.status().backend(backend.id);
                     let is_up = status.health != Health::Down && reported.is_some();
-                    undrained += u32::from(!status.draining);
-                    up += u32::from(!status.draining && is_up);
+                    let server = (!status.draining).then_some(&backend.configured().name);
+                    undrained.extend(server);
+                    up.extend(server.filter(|_| is_up));
                     reported.iter().for_each(|reported| reported.add_to(&mut facts, backend));
                     let configured = configured(backend, &snapshot.config, spec);
                     inventory.settings.insert(format!("{entry} config"), configured);
@@ -59,7 +61,7 @@ impl Inventory {
             }
             inventory.facts.push(facts);
             // An arm that is all down has failed its users, and that counts against it.
-            inventory.in_service.push(if up > 0 { up } else { undrained });
+            inventory.in_service.push(if up.is_empty() { undrained } else { up }.len() as u32);
         }
         inventory
     }
@@ -99,7 +101,7 @@ const SETTINGS: [Setting; 10] = [
 impl Reported {
     /// `None` until it has been seen to serve the model.
     fn of(backend: &Backend, config: &Config, spec: &Experiment) -> Option<Self> {
-        let facts = backend.server.facts.read().clone()?;
+        let facts = backend.server_facts()?;
         let served = served_models::of(config, &backend.spec, &facts);
         let deployment =
             served.into_iter().find(|served| served.public_name == spec.model)?.deployment;
@@ -139,7 +141,7 @@ impl Reported {
 }
 
 fn configured(backend: &Backend, config: &Config, spec: &Experiment) -> String {
-    let tailwise_config::Backend { slots, context, kv_tokens, labels, .. } = &backend.spec;
+    let tailwise_config::Backend { slots, context, kv_tokens, labels, .. } = backend.configured();
     let model = config.models.iter().find(|model| model.name == spec.model);
     let context = model.and_then(|model| model.member(&backend.spec)?.context).or(*context);
     serde_json::json!([slots, context, kv_tokens, labels]).to_string()

@@ -1,4 +1,4 @@
-//! The tasks that watch each backend: its health and facts, and its own report of its load.
+//! The tasks that watch each server: its health and facts, and its own report of its load.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,14 +8,14 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use tailwise_engines::{Load, ProbeError, check_health, quirks, read_load};
+use tailwise_engines::{Load, ProbeError, check_health, quirks};
 use tailwise_router::Report;
 use tailwise_scheduler::{BackendId, Health};
 use tokio::task::{JoinError, JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::Fleet;
 use super::diagnosis::Diagnoser;
+use super::{Fleet, ranks};
 use crate::observe::Telemetry;
 use crate::snapshot::Backend;
 use crate::supervisor::Supervisor;
@@ -73,6 +73,8 @@ impl Probes {
             if backend.retired {
                 tasks.remove(&backend.id);
                 backend.server.set_draining(true);
+            } else if !backend.stands_for_server() {
+                continue;
             } else if tasks.contains_key(&backend.id) {
                 backend.server.refresh_facts.notify_one();
             } else {
@@ -93,7 +95,7 @@ impl Probes {
         let (snapshot, status) = (self.fleet.snapshot(), self.fleet.router.status());
         let mut deadline = Instant::now() + FIRST_ANSWER;
         let mut probed: FuturesUnordered<_> =
-            snapshot.backends().map(|backend| backend.server.probed.notified()).collect();
+            snapshot.servers().map(|backend| backend.server.probed.notified()).collect();
         while let Ok(Some(())) = timeout_at(deadline, probed.next()).await {
             if snapshot.backends().any(|backend| status.health(backend.id) != Health::Down) {
                 deadline = deadline.min(Instant::now() + LATER_ANSWERS);
@@ -109,11 +111,16 @@ fn slowdown(fleet: &Fleet) -> u32 {
 }
 
 async fn watch_health(fleet: Arc<Fleet>, id: BackendId, on_change: Arc<dyn Fn() + Send + Sync>) {
-    let is_down = || fleet.router.status().health(id) == Health::Down;
+    let ranks = || fleet.snapshot().ranks_of(id);
+    let is_rank_down = |rank: &Backend| fleet.router.status().health(rank.id) == Health::Down;
+    let is_down = || ranks().iter().any(|rank| is_rank_down(rank));
     let (mut facts_due, mut last_error, mut down_since) = (Instant::now(), None, None);
     loop {
         let (backend, slowdown) = (&fleet.snapshot().backend(id).clone(), slowdown(&fleet));
-        backend.server.set_draining(backend.retired || fleet.router.status().backend(id).draining);
+        for rank in ranks() {
+            rank.server
+                .set_draining(rank.retired || fleet.router.status().backend(rank.id).draining);
+        }
         let (was_down, mut result) = (is_down(), Ok(()));
         if was_down || Instant::now() >= facts_due {
             result = fleet.read_facts(backend, was_down).await;
@@ -125,27 +132,24 @@ async fn watch_health(fleet: Arc<Fleet>, id: BackendId, on_change: Arc<dyn Fn() 
         if result.is_ok() {
             result = check_health(&backend.prober(), backend.engine()).await;
         }
-        backend.server.condition.probed(&result);
-        match &result {
-            Ok(()) => fleet.router.report(id, Report::ProbePassed),
-            Err(ProbeError::Timeout(_)) => fleet.router.report(id, Report::ProbeTimedOut),
-            // Neither says anything of the backend's health.
-            Err(ProbeError::NotAsked(_) | ProbeError::Status(_, 429)) => {}
-            Err(_) => fleet.router.report(id, Report::ProbeFailed),
-        }
+        fleet.report_probe(&ranks(), &result);
         let is_down = is_down();
         down_since = is_down.then(|| down_since.unwrap_or_else(Instant::now));
         // It takes two timeouts to be marked down, so those have lasted as long already.
         let has_lasted = |since: Instant| {
             matches!(result, Err(ProbeError::Timeout(_))) || since.elapsed() >= LASTING_OUTAGE
         };
-        backend.server.stays_down.store(down_since.is_some_and(has_lasted), Ordering::Relaxed);
+        for rank in ranks() {
+            let stays_down = down_since.is_some_and(has_lasted) && is_rank_down(&rank);
+            rank.server.stays_down.store(stays_down, Ordering::Relaxed);
+        }
+        let name = &*backend.configured().name;
         match &result {
             Ok(()) if was_down => {
-                tracing::info!(backend = &*backend.name, engine = %backend.engine(), "backend is up")
+                tracing::info!(backend = name, engine = %backend.engine(), "backend is up")
             }
             Err(error) if is_down && last_error.as_ref() != Some(error) => {
-                tracing::warn!(backend = &*backend.name, cause = %error, "backend is down");
+                tracing::warn!(backend = name, cause = %error, "backend is down");
             }
             _ => {}
         }
@@ -186,8 +190,8 @@ async fn keep_diagnosing(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>) {
 /// It is a task of its own because llama.cpp's metrics block for as long as a prefill takes.
 async fn watch_load(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>, id: BackendId) {
     let (mut arrivals_seen, mut busy_at, mut has_warned) = (0, Instant::now(), false);
-    // The engine's last count. It outlasts a pause in the readings, so that none are missed.
-    let mut preemptions = None;
+    // Each rank's last count. It outlasts a pause in the readings, so that none are missed.
+    let mut preemptions = Vec::new();
     loop {
         sleep(quirks(fleet.snapshot().backend(id).engine()).load_period * slowdown(&fleet)).await;
         let (backend, arrivals) =
@@ -197,22 +201,28 @@ async fn watch_load(fleet: Arc<Fleet>, telemetry: Arc<Telemetry>, id: BackendId)
         {
             busy_at = Instant::now();
         }
-        let mut load = None;
+        let mut loads = Vec::new();
         if fleet.router.status().health(id) != Health::Down && busy_at.elapsed() <= IDLE_AFTER {
-            match read_load(&backend.prober(), backend.engine()).await {
-                Ok(reported) => load = reported,
+            match ranks::read_loads(&backend).await {
+                Ok(reported) => loads = reported,
                 Err(cause) if !std::mem::replace(&mut has_warned, true) => {
-                    let backend = &*backend.name;
+                    let backend = &*backend.configured().name;
                     tracing::warn!(backend, %cause, "no load report; routing by the gateway's own count");
                 }
                 Err(_) => {}
             }
         }
-        if let Some(load) = load {
-            let counts = tailwise_scheduler::Load { running: load.running, waiting: load.waiting };
-            fleet.router.report(id, Report::Load(counts));
+        let ranks = fleet.snapshot().ranks_of(id);
+        preemptions.resize(ranks.len(), None);
+        for (at, rank) in ranks.iter().enumerate() {
+            // Another number of them is from a server that has restarted with other ranks.
+            let load = loads.get(at).copied().filter(|_| loads.len() == ranks.len());
+            if let Some(Load { running, waiting, .. }) = load {
+                let counts = tailwise_scheduler::Load { running, waiting };
+                fleet.router.report(rank.id, Report::Load(counts));
+            }
+            keep_load(rank, load, &mut preemptions[at]);
         }
-        keep_load(&backend, load, &mut preemptions);
     }
 }
 

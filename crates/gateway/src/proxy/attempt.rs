@@ -33,7 +33,7 @@ use crate::fleet::Fleet;
 use crate::request::Call;
 use crate::snapshot::Backend;
 use crate::tenants::Caller;
-pub(super) use error::{AttemptError, NO_ROOM};
+pub(super) use error::{AttemptError, NO_ROOM, is_of_server};
 use error::{Classifier, Tried};
 use output_limit::OutputCeiling;
 pub(super) use translation::can_continue;

@@ -243,6 +243,10 @@ impl Driver {
             // The backend may be newer than the request's own snapshot.
             let snapshot = self.proxy.fleet.snapshot();
             let (backend, began) = (snapshot.backend(placement.backend), Instant::now());
+            if self.retries.is_ruled_out(backend) {
+                self.lease.retry(Failure::Declined);
+                continue;
+            }
             let error = match self.attempt(&snapshot, placement).await {
                 Ok(Some(answer)) => break (answer, Some(backend.name_header.clone())),
                 Ok(None) => continue,
@@ -410,7 +414,7 @@ impl Driver {
         let (backend, waited) = (snapshot.backend(placement.backend), self.recording.elapsed());
         let (record, prediction) = (&mut self.recording.record, placement.prediction);
         record.backend = Some(backend.name.clone());
-        record.server = Some(backend.identity);
+        record.server = Some(backend.server_identity);
         record.engine = Some(backend.engine());
         record.engine_state = backend.state_of(&placement.model);
         record.engine_state.context = placement.context.known();

@@ -35,8 +35,15 @@ pub(super) struct Quarantine(RwLock<VecDeque<Entry>>);
 struct Entry {
     body_hash: u128,
     since: Instant,
-    /// The backends that were dead after they had it, each with its weight as evidence.
-    deaths: Vec<(BackendId, u32)>,
+    deaths: Vec<Death>,
+}
+
+/// A backend that was dead after it had the body.
+struct Death {
+    backend: BackendId,
+    /// The ranks of a server die together, which is one death.
+    server: u64,
+    evidence: u32,
 }
 
 impl Entry {
@@ -45,7 +52,7 @@ impl Entry {
     }
 
     fn is_deadly(&self) -> bool {
-        self.deaths.iter().map(|(_, weight)| weight).sum::<u32>() >= EVIDENCE_TO_QUARANTINE
+        self.deaths.iter().map(|death| death.evidence).sum::<u32>() >= EVIDENCE_TO_QUARANTINE
     }
 }
 
@@ -62,7 +69,7 @@ impl Quarantine {
         // While nothing is in quarantine, no body is hashed.
         let hash = deadly.peek().map(|_| Self::hash(body))?;
         let entry = deadly.find(|entry| entry.body_hash == hash)?;
-        Some(entry.deaths.iter().map(|(id, _)| *id).collect())
+        Some(entry.deaths.iter().map(|death| death.backend).collect())
     }
 
     /// Each of `failed` had the body when it failed. Returns whether enough backends are now dead
@@ -79,7 +86,7 @@ impl Quarantine {
         }
         let mut entries = self.0.write();
         if let Some(earlier) = entries.iter().position(is_its).and_then(|at| entries.remove(at)) {
-            deaths.retain(|(id, _)| earlier.deaths.iter().all(|(other, _)| other != id));
+            deaths.retain(|death| earlier.deaths.iter().all(|other| other.server != death.server));
             deaths.extend(earlier.deaths);
         }
         if entries.len() == MAX_BODIES {
@@ -94,7 +101,7 @@ impl Quarantine {
 }
 
 /// `None` if it lives.
-async fn death_of(backend: &Backend) -> Option<(BackendId, u32)> {
+async fn death_of(backend: &Backend) -> Option<Death> {
     let prober = Prober { client: &backend.client, timeout: HEALTH_CHECK_TIMEOUT };
     let is_behind_proxy = match check_health(&prober, backend.engine()).await {
         Err(ProbeError::Status(_, status)) => matches!(status, 502 | 504),
@@ -104,5 +111,6 @@ async fn death_of(backend: &Backend) -> Option<(BackendId, u32)> {
         }
         _ => return None,
     };
-    Some((backend.id, if is_behind_proxy { EVIDENCE_BEHIND_PROXY } else { EVIDENCE_OF_DEATH }))
+    let evidence = if is_behind_proxy { EVIDENCE_BEHIND_PROXY } else { EVIDENCE_OF_DEATH };
+    Some(Death { backend: backend.id, server: backend.server_identity, evidence })
 }

@@ -27,6 +27,8 @@ pub(super) struct Retries {
     loaded_on: Vec<BackendId>,
     /// The backends that had the request when they failed, and so may have died of it.
     may_have_crashed: Vec<Arc<Backend>>,
+    /// The identities of the servers that have failed it, where they are split into ranks.
+    failed_servers: Vec<u64>,
     /// With the time that the longest of its attempts took.
     failover: Option<(Failover, Duration)>,
     /// The error for the client, and the name of the backend that it is from.
@@ -64,6 +66,9 @@ impl Retries {
         if !error.is_mismatch() {
             self.add_to_failover(backend, took);
         }
+        if error.is_of_server {
+            self.rule_out_other_ranks(backend);
+        }
         let is_new = self.may_have_crashed.iter().all(|other| other.id != backend.id);
         if error.may_have_crashed && is_new {
             self.may_have_crashed.push(backend.clone());
@@ -77,6 +82,16 @@ impl Retries {
         let failure = error.failure;
         self.keep_if_most_useful(error, backend, call.fell_back);
         Next::Retry(failure)
+    }
+
+    /// The ranks of a server die together, and then look idle. They would use up the attempts that
+    /// another server could make good.
+    pub fn rule_out_other_ranks(&mut self, failed: &Backend) {
+        self.failed_servers.extend(failed.rank.as_ref().map(|_| failed.server_identity));
+    }
+
+    pub fn is_ruled_out(&self, backend: &Backend) -> bool {
+        self.failed_servers.contains(&backend.server_identity)
     }
 
     /// The error of an attempt, unless the router's own refusal says more.

@@ -38,7 +38,7 @@ pub(super) async fn follow(
     }
     let mut backends = caller.snapshot.backends();
     let backend =
-        backends.find(|backend| backend.identity == response.server).ok_or_else(unknown)?;
+        backends.find(|backend| backend.server_identity == response.server).ok_or_else(unknown)?;
     if forgets(backend) {
         let why = format!("backend {} does not keep responses", backend.shown_name);
         return Err(refuse(ErrorCode::InvalidRequest, &why));
@@ -53,7 +53,8 @@ pub(super) async fn follow(
         (call.route, call.fell_back) =
             (other.ok_or_else(|| refuse(ErrorCode::InvalidRequest, why))?, true);
     }
-    call.only = Some([backend.id].into());
+    // The server keeps it, and not one of its ranks.
+    call.only = Some(caller.snapshot.ranks_of(backend.id).iter().map(|rank| rank.id).collect());
     Ok(response.conversation)
 }
 

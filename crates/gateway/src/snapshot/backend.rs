@@ -17,14 +17,18 @@ use tailwise_scheduler::BackendId;
 use tokio::sync::Notify;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Rank;
 use super::condition::Condition;
 
 /// As one config has it.
 #[derive(Clone)]
 pub(crate) struct Backend {
     pub id: BackendId,
-    /// A hash of its URL, which is the same in every config and on every replica.
+    /// A hash of its [key](Self::key), which is the same in every config and on every replica.
     pub identity: u64,
+    /// A hash of its URL alone, which the ranks of a server have in common.
+    pub server_identity: u64,
+    pub rank: Option<Rank>,
     pub name: Arc<str>,
     /// What clients are told. A discovered backend's own name is its address, which tenants could
     /// call to get past their limits.
@@ -38,7 +42,7 @@ pub(crate) struct Backend {
     pub server: Arc<Server>,
 }
 
-/// What is known of the server at a URL. It outlives a config.
+/// What is known of the server at a URL, or of one of its ranks. It outlives a config.
 #[derive(Default)]
 pub(crate) struct Server {
     /// `None` until it has first answered.
@@ -55,7 +59,8 @@ pub(crate) struct Server {
     /// The first model of a server that answers to any name. Names were mapped to that one.
     pub first_model: OnceLock<String>,
     /// Asks for its facts to be read again, because traffic suggests that they are out of date.
-    pub refresh_facts: Notify,
+    /// The ranks of a server share it.
+    pub refresh_facts: Arc<Notify>,
     /// Held while its facts are read, so that old ones cannot overwrite newer ones.
     pub reading_facts: tokio::sync::Mutex<()>,
     /// It is down, and not by a single failed probe.
@@ -68,6 +73,11 @@ pub(crate) struct Server {
 }
 
 impl Server {
+    /// For another backend at the same address.
+    pub fn beside(other: &Self) -> Self {
+        Self { refresh_facts: other.refresh_facts.clone(), ..Self::default() }
+    }
+
     pub fn set_draining(&self, is_draining: bool) {
         let mut since = self.draining_since.lock();
         *since = is_draining.then(|| since.unwrap_or_else(Instant::now));
@@ -90,30 +100,73 @@ impl Server {
 impl Backend {
     pub fn new(
         id: BackendId,
-        spec: &tailwise_config::Backend,
+        whole: &tailwise_config::Backend,
+        rank: Option<Rank>,
         config: &Config,
         server: Arc<Server>,
     ) -> Self {
-        let shown_name = match &spec.group {
+        let spec = rank.as_ref().map_or_else(|| whole.clone(), Rank::spec);
+        let index = rank.as_ref().map(|rank| rank.index);
+        let mut client = Client::new(&spec, config.limits.connect_timeout);
+        index.into_iter().for_each(|index| client.pin_to_rank(index));
+        let shown_name = match &whole.group {
             Some(group) if !config.tenants.is_empty() => format!("{group}/{}", id.0),
             _ => spec.name.clone(),
         };
         Self {
             id,
-            identity: Self::identity_of(&spec.url),
+            identity: Self::identity_of(&spec.url, index),
+            server_identity: Self::identity_of(&spec.url, None),
+            rank,
             name: spec.name.as_str().into(),
             name_header: HeaderValue::from_str(&shown_name).unwrap_or(HeaderValue::from(id.0)),
             shown_name: shown_name.into(),
             labels: (!spec.labels.is_empty()).then(|| spec.labels.clone().into()),
-            spec: spec.clone(),
-            client: Client::new(spec, config.limits.connect_timeout),
+            spec,
+            client,
             retired: false,
             server,
         }
     }
 
-    pub fn identity_of(url: &BackendUrl) -> u64 {
-        xxh3_64(url.to_string().as_bytes())
+    pub fn identity_of(url: &BackendUrl, rank: Option<u32>) -> u64 {
+        xxh3_64(key_of(url, rank).as_bytes())
+    }
+
+    /// What it is known by under any name: its URL, with `#` and its rank if it is one.
+    pub fn key(&self) -> String {
+        key_of(&self.spec.url, self.rank_index())
+    }
+
+    /// The whole server, as the config has it.
+    pub fn configured(&self) -> &tailwise_config::Backend {
+        self.rank.as_ref().map_or(&self.spec, |rank| &rank.whole)
+    }
+
+    pub fn rank_index(&self) -> Option<u32> {
+        self.rank.as_ref().map(|rank| rank.index)
+    }
+
+    /// How many backends its server is.
+    pub fn ranks(&self) -> u32 {
+        self.rank.as_ref().map_or(1, |rank| rank.count)
+    }
+
+    /// What is done once for a server, such as a probe, is done through its first rank.
+    pub fn stands_for_server(&self) -> bool {
+        self.rank_index().is_none_or(|index| index == 0)
+    }
+
+    /// With the slots and the KV memory of all ranks.
+    pub fn server_facts(&self) -> Option<Facts> {
+        let facts = self.server.facts.read().clone()?;
+        Some(if self.rank.is_some() { facts.of_all_ranks() } else { facts })
+    }
+
+    /// Keeps its part of its server's facts, and returns whether that has changed.
+    pub fn set_facts(&self, facts: Facts) -> bool {
+        let own = if self.rank.is_some() { facts.of_one_rank() } else { facts };
+        self.server.facts.write().replace(own.clone()) != Some(own)
     }
 
     pub fn engine(&self) -> EngineKind {
@@ -155,4 +208,8 @@ impl Backend {
     pub fn prober(&self) -> Prober<'_> {
         Prober::new(&self.client)
     }
+}
+
+fn key_of(url: &BackendUrl, rank: Option<u32>) -> String {
+    rank.map_or_else(|| url.to_string(), |index| format!("{url}#{index}"))
 }

@@ -22,6 +22,11 @@ impl Condition {
         self.0.lock().probe_error = result.clone().err();
     }
 
+    /// Whether the last probe did.
+    pub fn has_timed_out(&self) -> bool {
+        matches!(self.0.lock().probe_error, Some(ProbeError::Timeout(_)))
+    }
+
     pub fn attempt_failed(&self, failure: Failure, cause: &str) {
         if matches!(failure, Failure::Unreachable | Failure::Fault | Failure::Erred) {
             self.0.lock().attempt_error = Some(cause.into());

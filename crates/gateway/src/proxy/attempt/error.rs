@@ -29,6 +29,8 @@ pub(in crate::proxy) struct AttemptError {
     pub answer: Answer,
     /// The engine had the request when it failed.
     pub may_have_crashed: bool,
+    /// See [`is_of_server`].
+    pub is_of_server: bool,
     pub(super) overflow: Option<Overflow>,
     /// In the gateway's words alone, since an engine's may quote the prompt.
     cause: String,
@@ -36,7 +38,8 @@ pub(in crate::proxy) struct AttemptError {
 
 impl AttemptError {
     fn new(failure: Failure, answer: Answer, cause: String) -> Box<Self> {
-        Box::new(Self { failure, answer, may_have_crashed: false, overflow: None, cause })
+        let (may_have_crashed, is_of_server) = (false, false);
+        Box::new(Self { failure, answer, may_have_crashed, is_of_server, overflow: None, cause })
     }
 
     /// The backend is well, and cannot take this request.
@@ -55,6 +58,12 @@ impl AttemptError {
             tracing::warn!(request, backend = &*backend.name, cause = self.cause, "attempt failed");
         }
     }
+}
+
+/// Whether the server's other ranks would fail alike. One that is busy or hangs may be alone in that.
+pub(in crate::proxy) fn is_of_server(failure: Failure, code: ErrorCode) -> bool {
+    code == ErrorCode::BackendError
+        && matches!(failure, Failure::Unreachable | Failure::Fault | Failure::Erred)
 }
 
 /// Makes the errors of one attempt.
@@ -206,6 +215,7 @@ impl<'a> Classifier<'a> {
             format!("backend {} {cause}{colon}{engine_said}", self.attempt.backend.shown_name);
         let mut error = AttemptError::new(failure, Answer::Refused(code.because(message)), cause);
         error.may_have_crashed = code == ErrorCode::BackendError;
+        error.is_of_server = is_of_server(failure, code);
         error
     }
 

@@ -16,7 +16,7 @@ use tailwise_scheduler::{BackendId, Failure, Placement};
 
 use super::Driver;
 use crate::proxy::answer::{Answer, Breakage, Source};
-use crate::proxy::attempt::can_continue;
+use crate::proxy::attempt::{can_continue, is_of_server};
 use crate::proxy::body::{ReplyBody, keep_alive_for};
 use crate::proxy::measurements::Delivered;
 use crate::proxy::private_cache::Masked;
@@ -143,6 +143,9 @@ impl Driver {
         self.continue_from(&first, transcript, *least_tokens).await?;
         if let Some(last) = &self.last_attempt {
             self.retries.add_to_failover(&last.backend, last.began.elapsed());
+            if is_of_server(breakage.failure, breakage.code) {
+                self.retries.rule_out_other_ranks(&last.backend);
+            }
         }
         let placement = or_fail(self.place_the_rest(breakage.failure).await.ok_or(NOT_TAKEN))?;
         let counted = self.count_on(&placement, transcript).await;
@@ -272,7 +275,9 @@ impl Driver {
 
     fn cannot_continue(&self) -> Vec<BackendId> {
         let snapshot = self.proxy.fleet.snapshot();
-        let others = snapshot.backends().filter(|other| !can_continue(other, self.client_api()));
+        let others = snapshot.backends().filter(|other| {
+            !can_continue(other, self.client_api()) || self.retries.is_ruled_out(other)
+        });
         others.map(|other| other.id).collect()
     }
 
