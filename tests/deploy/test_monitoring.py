@@ -145,3 +145,7 @@ def test_the_charts_gateway_joins_its_redis_and_has_the_cluster_metrics(tmp_path
             )
             page = fetch(metrics, key="a-token")[1]
     assert [it for it in CLUSTER if not re.search(rf"(?m)^{it}\b", page)] == []
+
+
+def test_the_autoscalers_query_has_data(query):
+    assert query(keda_query().replace("qwen3-8b", "emulated")) == [{"model": "emulated"}]

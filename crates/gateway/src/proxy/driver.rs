@@ -258,6 +258,10 @@ impl Driver {
             // The backend may be newer than the request's own snapshot.
             let snapshot = self.proxy.fleet.snapshot();
             let (backend, began) = (snapshot.backend(placement.backend), Instant::now());
+            if self.retries.is_ruled_out(backend) {
+                self.lease.retry(Failure::Declined);
+                continue;
+            }
             let error = match self.attempt(&snapshot, placement).await {
                 // The model that it named may well take what the other refuses.
                 Ok(Some(Answer::EngineRefused(_))) if self.spilled_from().is_some() => {
@@ -445,7 +449,7 @@ impl Driver {
         self.recording.record.spilled_from = self.spilled_from().cloned();
         let (record, prediction) = (&mut self.recording.record, placement.prediction);
         record.backend = Some(backend.name.clone());
-        record.server = Some(backend.identity);
+        record.server = Some(backend.server_identity);
         record.engine = Some(backend.engine());
         record.engine_state = backend.state_of(&placement.model);
         record.engine_state.context = placement.context.known();
