@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 from chart import Release
+from test_autoscaling import keda_query
 
 from harness.deploy import DEPLOY, chat
 from harness.gateway import ANY_PORTS
