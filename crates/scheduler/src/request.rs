@@ -9,7 +9,6 @@ use tailwise_prompt::{Count, Prompt};
 
 use crate::id::{BackendId, PoolId, TenantId};
 use crate::settings::Settings;
-use crate::tenant::Share;
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -60,12 +59,6 @@ impl Request {
     /// The tenant whose queue it waits in.
     pub(crate) fn queues_as(&self) -> TenantId {
         if self.priority == Priority::Batch { self.tenant.for_batch() } else { self.tenant }
-    }
-
-    /// The share of that queue, given its tenant's.
-    pub(crate) fn share(&self, of_tenant: Share) -> Share {
-        let is_lowered = self.priority == Priority::Batch;
-        Share { priority: if is_lowered { self.priority } else { of_tenant.priority }, ..of_tenant }
     }
 
     pub(crate) fn queue_timeout(&self, settings: &Settings) -> Duration {

@@ -89,8 +89,9 @@ impl Scheduler {
             || pool.expected_tokens(request, pool.calibration.count_for_tenant(&request.prompt));
         let give_up_at = now + request.queue_timeout(&self.settings);
         match self.tenants.arrive(now, claim, request, expected_tokens, give_up_at) {
-            Ok(share) => {
-                self.queues[request.pool].enrol(request.queues_as(), request.share(share));
+            Ok(()) => {
+                self.queues[request.pool]
+                    .enrol(request.queues_as(), self.tenants.share_for(request));
                 self.note_arrival(now, ticket);
                 if !self.follow_spilled_conversation(now, ticket) {
                     self.open_turn(now, ticket);

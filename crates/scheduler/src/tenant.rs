@@ -11,7 +11,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use foldhash::fast::FixedState;
-use tailwise_core::Moment;
+use tailwise_core::{Moment, Priority};
 
 use crate::decision::Refusal;
 use crate::id::{TenantId, Ticket};
@@ -110,6 +110,13 @@ impl Tenants {
         self.accounts.get(&id).map(|account| account.rules).unwrap_or_default()
     }
 
+    /// The share of the queue that a request waits in: its tenant's, unless it asks for less.
+    pub fn share_for(&self, request: &Request) -> Share {
+        let share = self.rules(request.tenant).share;
+        let is_lowered = request.priority == Priority::Batch;
+        if is_lowered { Share { priority: Priority::Batch, ..share } } else { share }
+    }
+
     pub fn status(&self, now: Moment, id: TenantId) -> TenantStatus {
         self.accounts.get(&id).map(|account| account.status(now)).unwrap_or_default()
     }
@@ -145,7 +152,7 @@ impl Tenants {
         request: &Request,
         expected_tokens: impl FnOnce() -> f64,
         give_up_at: Moment,
-    ) -> Result<Share, Refusal> {
+    ) -> Result<(), Refusal> {
         let account = self.accounts.entry(claim.tenant).or_insert_with(Account::removed);
         account.claims += 1;
         if account.is_removed {
@@ -155,10 +162,9 @@ impl Tenants {
             if account.rules.tokens_per_minute.is_some() { expected_tokens() } else { 0.0 };
         let least = if request.allows_truncation { 0 } else { request.prompt.least.in_all };
         claim.reserved_tokens = account.reserve(now, least, expected)?;
-        let share = account.rules.share;
         self.seek_slot(now, claim, give_up_at);
         self.note_charge(claim.tenant, 1.0, claim.reserved_tokens);
-        Ok(share)
+        Ok(())
     }
 
     /// Gives a claim a free slot, or makes it wait for one until `give_up_at`.

@@ -32,7 +32,7 @@ impl Scheduler {
             && request.endpoint.generates()
             && !request.scope.is_copy
         {
-            let share = request.share(self.tenants.rules(request.tenant).share);
+            let share = self.tenants.share_for(request);
             let id = self.working_sets[request.pool.0].open_turn(state, request, share);
             *conversation = id.map(|id| (request.pool, id));
         }

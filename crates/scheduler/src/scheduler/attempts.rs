@@ -115,7 +115,7 @@ impl Scheduler {
             return self.decisions.push_back((ticket, Err(Refusal::NoBackend)));
         };
         (request.pool, request.scope, *must_spill) = (pool, scope, false);
-        let share = request.share(self.tenants.rules(request.tenant).share);
+        let share = self.tenants.share_for(request);
         self.queues[pool].enrol(request.queues_as(), share);
         self.route(now, ticket);
     }

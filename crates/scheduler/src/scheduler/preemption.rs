@@ -11,7 +11,7 @@ use crate::request::{Ending, Request};
 impl Scheduler {
     /// Whether the request or its tenant has batch priority, and so may be preempted.
     pub fn is_batch(&self, request: &Request) -> bool {
-        request.share(self.tenants.rules(request.tenant).share).priority == Priority::Batch
+        self.tenants.share_for(request).priority == Priority::Batch
     }
 
     /// A batch request whose attempt should be cancelled, and then [requeued](Self::requeue). It
