@@ -30,6 +30,9 @@ struct Request {
     arrived_at: i64,
     tenant: Option<String>,
     model: Option<String>,
+    spilled_from: Option<String>,
+    #[serde(default)]
+    batch: bool,
     backend: Option<String>,
     outcome: Option<String>,
     error_code: Option<String>,
@@ -53,6 +56,7 @@ pub fn run(Args { id, json, target }: Args) -> anyhow::Result<()> {
     }
     let (request, mut out) = (Request::deserialize(reply)?, std::io::stdout().lock());
     let sentence = request.why_slow.as_deref().unwrap_or(match request.verdict.as_deref() {
+        _ if request.batch => "It is batch work, which waits for spare room and has no targets.",
         None => "It has not ended, and has missed no target so far.",
         Some("met") => "It met its targets.",
         Some(_) => "It does not count for or against the SLO.",
@@ -73,6 +77,7 @@ pub fn run(Args { id, json, target }: Args) -> anyhow::Result<()> {
         ("arrived", Some(jiff::Timestamp::from_second(request.arrived_at)?.to_string())),
         ("tenant", request.tenant),
         ("model", request.model),
+        ("asked for", request.spilled_from.map(|model| format!("{model}, which spilled it"))),
         ("backend", request.backend),
         ("why there", request.why),
         ("outcome", request.outcome.or(Some(request.state)).map(|it| it.replace('_', " "))),

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use serde_json::Value;
 use tailwise_analysis::present::spreadsheet_cell;
-use tailwise_analysis::{Missing, Selection, exported};
+use tailwise_analysis::{Key, Missing, Selection, exported};
 use tailwise_core::{Endpoint, Record, Slo};
 use tailwise_workload::Recording;
 
@@ -47,8 +47,12 @@ fn write(
         Format::Csv => write_csv(selection, out),
         Format::Trace => {
             let mut recording = Recording::default();
-            let missing = selection.each_record(true, |record| {
-                recording.add(&record);
+            // A trace has no priorities, so a replay would send batch work as one great burst.
+            let names_tenant = selection.filters.iter().any(|(key, _)| *key == Key::Tenant);
+            let missing = selection.each_as_asked(true, |record| {
+                if names_tenant || !record.batch {
+                    recording.add(&record);
+                }
                 anyhow::Ok(())
             })?;
             recording.into_trace().write_mooncake(out)?;

@@ -217,10 +217,9 @@ fn size(args: SizeArgs, format: Format) -> anyhow::Result<()> {
 fn what_if(args: WhatIfArgs, format: Format) -> anyhow::Result<()> {
     let selection = args.select.into_selection()?;
     let records = latest(&selection, args.requests.get() as usize, true, |_| {})?;
-    let slo = args
-        .slo
-        .unwrap_or_default()
-        .over(records.last().map(|record| record.slo).unwrap_or_default());
+    let slo = args.slo.unwrap_or_default().over(
+        records.iter().rfind(|record| !record.batch).map(|record| record.slo).unwrap_or_default(),
+    );
     let history = History {
         records,
         is_fleet_named: filters_by(&selection, Key::Backend),
@@ -250,7 +249,7 @@ fn latest(
         records.sort_by_key(|record| record.arrived_at);
         records.drain(..records.len().saturating_sub(count));
     };
-    let missing = selection.each_record(prefix_hashes, |record| {
+    let missing = selection.each_as_asked(prefix_hashes, |record| {
         records.extend(Some(record).filter(Recording::wants).inspect(&mut see));
         if records.len() >= 2 * count {
             keep_latest(&mut records);

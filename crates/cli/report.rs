@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use serde::Serialize;
+use serde_json::json;
 use tailwise_analysis::present::{Page, write_rows};
 use tailwise_analysis::{Key, Report, Row};
 
@@ -19,6 +20,9 @@ pub struct Args {
     /// Read every record, however many, and no rollups
     #[arg(long)]
     exact: bool,
+    /// Print only what spilled, and whether one more backend would have cost less
+    #[arg(long, conflicts_with = "by")]
+    spill: bool,
     /// How to print the report
     #[arg(long, value_enum, default_value = "table")]
     format: Format,
@@ -45,11 +49,24 @@ pub enum PageFormat {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let build = if args.exact { Report::build_from_records } else { Report::build };
     let report = build(&args.select.into_selection()?, &args.by)?;
-    if !matches!(args.format, Format::Csv) {
-        return args.format.print(&report, &[], || report.to_page());
+    match (args.format, args.spill) {
+        (Format::Csv, false) => {
+            report.gaps().for_each(warn);
+            print(|out| Ok(report.write_csv(out)?))
+        }
+        (Format::Csv, true) => {
+            let page = report.to_spill_page();
+            page.findings.iter().filter(|it| it.kind != "spill_cost").for_each(warn);
+            print(|out| Ok(report.write_spill_csv(out)?))
+        }
+        (format, false) => format.print(&report, &[], || report.to_page()),
+        (format, true) => {
+            let page = report.to_spill_page();
+            let json =
+                json!({"scope": report.scope, "spill": report.spill, "findings": page.findings});
+            format.print(&json, &[], || page)
+        }
     }
-    report.gaps().for_each(warn);
-    print(|out| Ok(report.write_csv(out)?))
 }
 
 impl Format {

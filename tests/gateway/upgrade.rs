@@ -3,6 +3,7 @@
 use crate::support::*;
 
 const EXPORTED: &str = include_str!("released/export.jsonl");
+const VERSION: u8 = 6;
 const KEEP_ALL: &str = "journal.max_age = '36500d'\n";
 
 /// Every field that the released version exported has the same value.
@@ -15,8 +16,9 @@ fn assert_whole(sandbox: &Sandbox, count: usize) {
 fn assert_exports(sandbox: &Sandbox, count: usize, earlier: &str) {
     let parse = |line| serde_json::from_str::<Value>(line).unwrap();
     let exported = sandbox.run("export --format jsonl", 0);
-    assert_eq!(exported.lines().count(), count);
-    for (then, now) in earlier.lines().map(parse).zip(exported.lines().map(parse)) {
+    let records = || exported.lines().filter(|line| !line.starts_with("warning:"));
+    assert_eq!(records().count(), count);
+    for (then, now) in earlier.lines().map(parse).zip(records().map(parse)) {
         then.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(&now[key], value));
     }
 }
@@ -101,7 +103,7 @@ fn version_2_keeps_its_records_and_state_and_its_whole_replies_are_judged() {
         backends["backends"].as_array().unwrap().iter().map(|it| &it["name"]).collect();
     assert_eq!(names, ["a", "b", "extra"]);
     assert_eq!(gateway.metric("experiment_arm_stopped arm=new"), 1.0);
-    wait_until("the journal is migrated", || version(&gateway.sandbox) == 5);
+    wait_until("the journal is migrated", || version(&gateway.sandbox) == VERSION);
     gateway.process.terminate();
     assert_exports(&gateway.sandbox, 12, exported);
 }
@@ -116,7 +118,39 @@ fn version_3_keeps_its_records_none_of_which_was_resumed() {
 
     let gateway = sandbox.serve(&mocks, KEEP_ALL);
     gateway.call(&chat("Hi")).served_by();
-    wait_until("the journal is migrated", || version(&gateway.sandbox) == 5);
+    wait_until("the journal is migrated", || version(&gateway.sandbox) == VERSION);
     assert_eq!(gateway.column("resumes", 7), json!([0, 0, 0, 0, 0, 0, 0]));
     assert_exports(&gateway.sandbox, 7, exported);
+}
+
+#[test]
+fn version_5_keeps_its_records_and_rollups_while_its_release_goes_on_writing() {
+    let exported = include_str!("released/version_5/export.jsonl");
+    let (mocks, sandbox) = (Mock::fleet(["a"]), Sandbox::written_by("version_5/data"));
+    let period = "--since 2026-01-01";
+    assert_exports(&sandbox, 3, exported);
+    let before = sandbox.json(&format!("report {period}"));
+    assert_eq!(json!([before["total"]["requests"], before["spill"]]), json!([15, []]));
+    assert_eq!(version(&sandbox), 5);
+
+    // That release names its columns, in a statement that it prepared before the migration.
+    let older = rusqlite::Connection::open(sandbox.path(JOURNAL)).unwrap();
+    let columns = older
+        .prepare("SELECT * FROM requests")
+        .unwrap()
+        .column_names()
+        .skip(1)
+        .collect::<Vec<_>>()
+        .join(", ");
+    let copy = format!("INSERT INTO requests ({columns}) SELECT {columns} FROM requests LIMIT 1");
+    let mut insert = older.prepare(&copy).unwrap();
+    let gateway = sandbox.serve(&mocks, KEEP_ALL);
+    wait_until("the journal is migrated", || version(&gateway.sandbox) == VERSION);
+    assert_eq!(gateway.report(period)["total"], before["total"]);
+    older.execute_batch("BEGIN IMMEDIATE").unwrap();
+    insert.execute([]).unwrap();
+    older.execute_batch("COMMIT").unwrap();
+    gateway.call(&chat("Hi")).served_by();
+    assert_eq!(gateway.column("batch", 5), json!([0, 0, 0, 0, 0]));
+    assert_eq!(gateway.report("--by month")["total"]["requests"], 17);
 }

@@ -32,6 +32,12 @@ struct ModelCapacity {
     model: Arc<str>,
     /// Over the last minute.
     tokens_per_s: f64,
+    /// The part of it that was batch work, which gives way to other requests.
+    batch_tokens_per_s: f64,
+    /// What another model served of the requests for this one.
+    spilled_tokens_per_s: f64,
+    /// What needs room inside the SLO: `tokens_per_s` without batch work, and with what spilled.
+    demand_tokens_per_s: f64,
     /// The sum of `inside_slo` over the fit backends, plus what the slowed ones serve now. Null if no
     /// fit one has been measured.
     inside_slo_tokens_per_s: Option<f64>,
@@ -93,24 +99,34 @@ pub(crate) async fn capacity(
         let curve = curves.iter().find(|curve| *curve.backend == *backend.name);
         if let Some((curve, model)) = curve.and_then(|it| Some((it, it.total.main_model.clone()?)))
         {
-            let rate = rates.get(&backend.name).copied().unwrap_or(0.0);
+            let rate = rates.by_backend.get(&backend.name).copied().unwrap_or(0.0);
             by_model.entry(model).or_default().push(BackendCapacity::of(&backend, curve, rate));
         }
     }
-    Ok(Json(Capacity { models: by_model.into_iter().map(ModelCapacity::of).collect() }))
+    let of_model = |(model, backends): (Arc<str>, Vec<BackendCapacity>)| {
+        let batch = backends.iter().filter_map(|it| rates.batch_by_backend.get(&it.name));
+        let batch = batch.fold(0.0, |sum, rate| sum + rate);
+        let spilled = rates.spilled_by_model.get(&model).copied().unwrap_or(0.0);
+        ModelCapacity::of(model, backends, batch, spilled)
+    };
+    Ok(Json(Capacity { models: by_model.into_iter().map(of_model).collect() }))
 }
 
 impl ModelCapacity {
-    fn of((model, mut backends): (Arc<str>, Vec<BackendCapacity>)) -> Self {
+    fn of(model: Arc<str>, mut backends: Vec<BackendCapacity>, batch: f64, spilled: f64) -> Self {
         let speed = |backend: &BackendCapacity| backend.per_user_tokens_per_s.unwrap_or(0.0);
         backends.sort_by(|a, b| speed(b).total_cmp(&speed(a)));
         let mut fit = backends.iter().filter(|backend| backend.fit);
         let is_measured = fit.clone().any(|backend| backend.inside_slo.is_some());
         let inside_slo_tokens_per_s =
             is_measured.then(|| backends.iter().map(BackendCapacity::counts_for).sum());
+        let tokens_per_s: f64 = backends.iter().map(|backend| backend.tokens_per_s).sum();
         Self {
             model,
-            tokens_per_s: backends.iter().map(|backend| backend.tokens_per_s).sum(),
+            tokens_per_s,
+            batch_tokens_per_s: batch,
+            spilled_tokens_per_s: spilled,
+            demand_tokens_per_s: (tokens_per_s - batch).max(0.0) + spilled,
             inside_slo_tokens_per_s,
             is_limit: is_measured && fit.all(|it| it.limit.is_some()),
             backends,

@@ -115,6 +115,7 @@ impl Evidence {
         findings
             .extend(fairness.unfair.into_iter().chain(fairness.doubts).chain(fairness.harmless));
         findings.extend(caveats::left_out(&sample).into_iter().chain(caveats::concurrency(&arms)));
+        findings.extend(caveats::spilled(&arms).chain(caveats::batch(&sample)));
         findings.extend(reversals.into_iter().filter(|_| !unfair));
         findings.extend(caveats::agreement(&arms).into_iter().chain(caveats::same_host(&arms)));
         ExperimentReport {

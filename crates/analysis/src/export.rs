@@ -97,6 +97,8 @@ pub fn exported(record: &Record) -> Value {
             "on_gpu": engine_state.on_gpu,
             "prefix_cache": engine_state.prefix_cache,
             "weights": engine_state.weights.map(|hash| format!("w{hash:016x}")),
+            "spilled_from": record.spilled_from.as_deref(),
+            "batch": record.batch,
         }),
     ];
     let members = |part| if let Value::Object(members) = part { Some(members) } else { None };

@@ -64,6 +64,7 @@ impl Traffic {
                 for_deleted: true,
                 most_records: MAX_RECORDS,
                 records_for_curves: MAX_RECORDS,
+                spill: false,
             };
         }
         let hours = (window.as_secs() / HOUR.as_secs()) as u32;

@@ -6,6 +6,7 @@ mod front;
 mod html;
 mod plot;
 mod sheet;
+mod spill;
 mod text;
 
 use crate::{Curve, Finding, Report, Scope};
@@ -40,6 +41,7 @@ impl Report {
             if self.scope != Scope::default() {
                 page.front.facts = self.scope.facts();
             }
+            page.front.sheets = spill::sheets(self.spills());
             page.notes.push("No recorded request is in this period and passes the filters.".into());
             return page;
         }

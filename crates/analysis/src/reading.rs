@@ -19,6 +19,8 @@ pub(crate) struct Reading {
     pub for_deleted: bool,
     pub most_records: u32,
     pub records_for_curves: u32,
+    /// Whether to read the requests that spilled once more, on their own.
+    pub spill: bool,
 }
 
 /// Records for curves come latest end first.
@@ -38,6 +40,8 @@ pub(crate) struct Read {
     pub losses: Vec<Loss>,
     pub cuts: Vec<Cut>,
     pub used_rollups: bool,
+    /// Retention has deleted the period's records up to then, whether or not rollups stood in.
+    pub deleted_until: Option<SystemTime>,
     pub cost_spans: Vec<CostSpan>,
     /// Earlier ones have been deleted.
     pub cost_spans_from: Option<SystemTime>,
@@ -62,12 +66,15 @@ impl Reading {
                 || (!bounds.is_empty() && bounds.iter().all(is_on_the_hour)),
             most_records: MOST_RECORDS,
             records_for_curves: RECORDS_FOR_CURVES,
+            spill: true,
         }
     }
 
+    /// `take_spilled` gets its records whatever the filters are.
     pub fn each(
         &self,
         selection: &Selection,
+        mut take_spilled: impl FnMut(&Record),
         mut take: impl FnMut(Item) -> Result<(), Error>,
     ) -> Result<Read, Error> {
         let (readers, mut read) = (selection.readers()?, Read::default());
@@ -109,6 +116,12 @@ impl Reading {
         }
 
         for (reader, remainder) in &journals {
+            if self.spill {
+                reader.each_spilled(remainder.whole, &mut take_spilled)?;
+            }
+            let losses = reader.losses(selection.period)?;
+            let deleted = losses.iter().filter(|loss| loss.cause.is_retention());
+            read.deleted_until = read.deleted_until.max(deleted.map(|loss| loss.until).max());
             let (spans, kept_from) = reader.cost_spans(selection.period)?;
             read.cost_spans.extend(spans);
             read.cost_spans_from = read.cost_spans_from.max(kept_from);

@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Serialize;
-use tailwise_core::Record;
+use tailwise_core::{EngineKind, Record};
 use tailwise_store::journal::{Part, Rollup, View};
 use utoipa::ToSchema;
 
@@ -13,6 +13,7 @@ use crate::groups::{Groups, share_gpu_time};
 use crate::reading::{Item, Read, Reading};
 use crate::replicas::ReplicaTime;
 use crate::selection::end;
+use crate::spill::{self, Spill, Spills};
 use crate::tally::Tally;
 use crate::token_cost::Upkeep;
 use crate::{Crossing, Curve, Error, Key, Missing, Row, Scope, Selection, TokenCost, crossings};
@@ -31,6 +32,10 @@ pub struct Report {
     pub summaries: Vec<Summary>,
     /// Of all the backends that have a `cost_per_hour`.
     pub token_cost: Option<TokenCost>,
+    /// One for each model that spilled. Only `tailwise report` has the field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(ignore, value_type = Option<Vec<Object>>)]
+    pub spill: Option<Vec<Spill>>,
     #[schema(value_type = Vec<Object>)]
     pub curves: Vec<Curve>,
     pub crossings: Vec<Crossing>,
@@ -57,7 +62,7 @@ impl Report {
 
     /// From the records alone, however long they take to read.
     pub fn build_from_records(selection: &Selection, by: &[Key]) -> Result<Self, Error> {
-        Self::read(selection, by, &Reading::default(), |_| {})
+        Self::read(selection, by, &Reading { spill: true, ..Reading::default() }, |_| {})
     }
 
     /// Covers records that are already in hand.
@@ -72,7 +77,7 @@ impl Report {
         for record in records.iter().rev() {
             builder.add(Item::Record(Box::new(record.borrow().clone())))?;
         }
-        builder.finish(Read::default())
+        builder.finish(Read::default(), None)
     }
 
     /// The findings which say that some of the period's requests are not counted.
@@ -91,11 +96,13 @@ impl Report {
         // A request that failed over matches a filter on either of its backends.
         let mut wider = selection.clone();
         wider.filters.retain(|(key, _)| !key.is_of_backend());
-        let read = reading.each(&wider, |item| {
+        let mut spills = Spills::default();
+        let take_spilled = |record: &Record| spills.add(record, selection);
+        let read = reading.each(&wider, take_spilled, |item| {
             watch(&item);
             builder.add(item)
         })?;
-        builder.finish(read)
+        builder.finish(read, reading.spill.then_some(spills))
     }
 }
 
@@ -110,6 +117,8 @@ struct Builder<'a> {
     backends: Option<Backends>,
     /// The requests that curves and findings have seen, which rollups cannot serve.
     in_curves: u64,
+    /// A rollup was of a hosted API, so deleted requests may well have spilled.
+    has_hosted_rollup: bool,
     misses: Misses,
     peers: findings::Peers,
 }
@@ -126,6 +135,7 @@ impl<'a> Builder<'a> {
             summaries: BTreeMap::new(),
             backends: selection.has_every_tenant().then(Backends::default),
             in_curves: 0,
+            has_hosted_rollup: false,
             misses: Misses::default(),
             peers: Default::default(),
         }
@@ -166,6 +176,7 @@ impl<'a> Builder<'a> {
     }
 
     fn add_rollup(&mut self, rollup: &Rollup) -> Result<(), Error> {
+        self.has_hosted_rollup |= rollup.names.engine == Some(EngineKind::Hosted);
         if rollup.view != View::Parts && !self.groups_take_parts {
             self.groups.add_rollup(rollup)?;
         } else if let Some(total) = self.total.as_mut().filter(|_| rollup.view != View::Parts) {
@@ -191,7 +202,7 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    fn finish(mut self, read: Read) -> Result<Report, Error> {
+    fn finish(mut self, read: Read, spills: Option<Spills>) -> Result<Report, Error> {
         let (mut groups, of_groups) = self.groups.finish()?;
         if self.selection.has_every_tenant() {
             share_gpu_time(&mut groups);
@@ -224,6 +235,16 @@ impl<'a> Builder<'a> {
             causes.iter_mut().for_each(|finding| finding.evidence += &caveat);
         }
         let left_out = ReplicaTime::of(&read.cost_spans).finding(&total.sums);
+        let context = spill::Context {
+            selection: self.selection,
+            read: &read,
+            total: &total,
+            curves: &curves,
+        };
+        let spill = spills.map(|spills| spills.finish(&context));
+        let may_lack_spill =
+            spill.as_ref().is_some_and(|it| !it.is_empty() || self.has_hosted_rollup);
+        let spill_gap = read.deleted_until.filter(|_| read.used_rollups && may_lack_spill);
         let total = total.row(Vec::new());
         let missing = Missing::of(read.losses);
         let mut findings: Vec<_> = missing.iter().map(Missing::finding).collect();
@@ -231,6 +252,8 @@ impl<'a> Builder<'a> {
         findings.extend(left_out);
         findings.extend(findings::slo(&total, missing.is_empty()));
         findings.extend(token_cost.as_ref().and_then(TokenCost::finding));
+        findings.extend(spill_gap.map(spill::incomplete_finding));
+        findings.extend(spill.iter().flatten().map(Spill::finding));
         findings.extend(causes);
         Ok(Report {
             scope,
@@ -238,6 +261,7 @@ impl<'a> Builder<'a> {
             groups,
             summaries,
             token_cost,
+            spill,
             curves,
             crossings,
             findings,

@@ -30,13 +30,38 @@ impl Selection {
     pub fn each_record<E: From<Error>>(
         &self,
         prefix_hashes: bool,
+        take: impl FnMut(Record) -> Result<(), E>,
+    ) -> Result<Vec<Missing>, E> {
+        self.each_admitted(prefix_hashes, Self::admits, take)
+    }
+
+    /// Like [`Self::each_record`], but a request that spilled is one for the model that it named,
+    /// which no backend served.
+    pub fn each_as_asked<E: From<Error>>(
+        &self,
+        prefix_hashes: bool,
+        mut take: impl FnMut(Record) -> Result<(), E>,
+    ) -> Result<Vec<Missing>, E> {
+        self.each_admitted(prefix_hashes, Self::admits_as_asked, |mut record| {
+            if record.spilled_from.is_some() {
+                record.model.clone_from(&record.spilled_from);
+                (record.backend, record.server, record.dispatched_after) = (None, None, None);
+            }
+            take(record)
+        })
+    }
+
+    fn each_admitted<E: From<Error>>(
+        &self,
+        prefix_hashes: bool,
+        admits: fn(&Self, &Record) -> bool,
         mut take: impl FnMut(Record) -> Result<(), E>,
     ) -> Result<Vec<Missing>, E> {
         let readers = self.readers()?;
         for reader in &readers {
             for record in reader.records(self.query(prefix_hashes)).map_err(Error::from)? {
                 let record = record.map_err(Error::from)?;
-                if self.admits(&record) {
+                if admits(self, &record) {
                     take(record)?;
                 }
             }
@@ -113,8 +138,17 @@ impl Selection {
     }
 
     pub(crate) fn admits(&self, record: &Record) -> bool {
+        self.admits_for(record.model.as_deref(), record)
+    }
+
+    pub(crate) fn admits_as_asked(&self, record: &Record) -> bool {
+        self.admits_for(record.asked_for().map(|model| &**model), record)
+    }
+
+    fn admits_for(&self, model: Option<&str>, record: &Record) -> bool {
         let has = |key: &Key, wanted: &[String]| {
-            key.name_in(record).is_some_and(|name| wanted.iter().any(|value| value == name))
+            let name = if *key == Key::Model { model } else { key.name_in(record) };
+            name.is_some_and(|name| wanted.iter().any(|value| value == name))
         };
         self.filters.iter().all(|(key, wanted)| has(key, wanted))
     }

@@ -40,6 +40,10 @@ impl Tally {
         self.models.len() > 1
     }
 
+    pub fn requests_of(&self, model: &str) -> u64 {
+        self.models.get(model).copied().unwrap_or(0)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.sums.requests() + self.sums.failed_over == 0
     }
@@ -54,7 +58,7 @@ impl Tally {
         }
         self.sums.add(record);
         self.count_model(record, 1);
-        if record.outcome == Outcome::Ok {
+        if record.counts_for_latency() {
             self.ttft.add(record.ttft);
             self.tpot.add(record.tpot);
             self.itl.add(&record.gaps);

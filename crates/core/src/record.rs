@@ -37,6 +37,8 @@ pub struct Record {
     pub trial: Option<Trial>,
     pub endpoint: Endpoint,
     pub streamed: bool,
+    /// It is batch work, which has no targets and may wait for hours, so no latency figure counts it.
+    pub batch: bool,
     /// Whether the last attempt was translated to a chat completion.
     pub translated: bool,
 
@@ -187,6 +189,16 @@ impl Record {
         self.trial.as_ref().is_some_and(|trial| trial.role == role)
     }
 
+    /// The model that it is demand for, even if it spilled to another.
+    pub fn asked_for(&self) -> Option<&Arc<str>> {
+        self.spilled_from.as_ref().or(self.model.as_ref())
+    }
+
+    /// Whether its times count in latency figures.
+    pub fn counts_for_latency(&self) -> bool {
+        self.outcome == Outcome::Ok && !self.batch
+    }
+
     /// A request that has just arrived. Its outcome starts as cancelled, which is right if the
     /// record is dropped before anything sets another.
     pub fn new(id: Arc<str>, arrived_at: SystemTime, endpoint: Endpoint, slo: Slo) -> Self {
@@ -207,6 +219,7 @@ impl Record {
             trial: None,
             endpoint,
             streamed: false,
+            batch: false,
             translated: false,
             outcome: Outcome::Cancelled,
             status: None,

@@ -83,7 +83,8 @@ impl Observation {
         Some(Self {
             sent: arrived + dispatched.as_secs_f64(),
             ended: arrived + record.e2e.as_secs_f64(),
-            queued: queued.as_secs_f64(),
+            // Batch work waits for spare room, which says nothing of the backend's slots.
+            queued: if record.batch { 0.0 } else { queued.as_secs_f64() },
             stream: stream().filter(|_| is_ok),
             prompt_tokens: record.prompt_tokens.map_or(0, |count| count.tokens),
             cached_tokens: record.cached_tokens.filter(|_| is_ok && record.endpoint.generates()),

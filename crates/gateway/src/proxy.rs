@@ -164,6 +164,7 @@ impl Proxy {
         let mut record = Record::new(id, SystemTime::now(), endpoint, slo);
         record.tenant = caller.tenant.as_ref().map(|tenant| tenant.spec.name.clone());
         record.key.clone_from(&caller.key);
+        record.batch = caller.is_batch();
         let mut recording =
             Recording::begin(self.telemetry.clone(), self.fleet.router.clock(), record);
         recording.trace = config.tracing.as_ref().map(|settings| Trace::of(headers, settings));

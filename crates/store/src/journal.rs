@@ -22,6 +22,7 @@ mod schema;
 mod search;
 mod secret;
 mod seqs;
+mod spilled;
 mod sums;
 mod writer;
 

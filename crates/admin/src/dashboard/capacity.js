@@ -6,6 +6,8 @@ const LEAST_SUCCESSES = 4;
 const NOTABLY_SLOWER = 2 / 3;
 // Rates of a minute stray by about a tenth, so only more than that is a real gain.
 const WELL_ABOVE = 1.1;
+// A model that spills more than this share of its tokens is short of room, whatever its mean rate.
+const NOTABLE_SPILL = 0.01;
 const LIMITS = { slo: "missed the SLO above that", slots: "all its slots", plateau: "no faster with more" };
 const FULL_CAUSES = ["queue", "overloaded"];
 
@@ -16,16 +18,19 @@ function isOverloaded(model, isOnlyModel) {
   return isOnlyModel || use(withQuery("requests", { model, outcome: "running", verdict: "missed" })).value?.running.some((it) => it.cause === "queue");
 }
 
-function room({ model, tokens_per_s: now, inside_slo_tokens_per_s: best, is_limit }, isOnlyModel) {
+function room({ model, demand_tokens_per_s: now, batch_tokens_per_s: batch, spilled_tokens_per_s: spilled, inside_slo_tokens_per_s: best, is_limit }, isOnlyModel) {
   if (isOverloaded(model, isOnlyModel)) {
     return ["bad", "No room", `Requests miss the SLO for want of a backend, at ${rate(now)}.`];
   } else if (!known(best)) {
     return ["idle", "Not measured yet", "No backend in service has held the SLO for long enough. tailwise bench finds a limit without waiting for traffic."];
   }
   // A limit that was once seen no longer counts while the SLO holds well above it.
-  const isLimit = is_limit && !(session.status.slo.state === "holding" && now > WELL_ABOVE * best);
+  const isLimit = is_limit && !(session.status.slo.state === "holding" && now - spilled > WELL_ABOVE * best);
   const limit = isLimit ? "Each was at its limit there." : "Not all have been pushed to their limits, so they may take more.";
-  const evidence = `It serves ${rate(now)} now. What its backends have each served inside the SLO adds up to ${rate(best)}. ${limit}`;
+  const others = [spilled > 0 && `spills ${rate(spilled)} more`, batch > 0 && `fills spare room with ${rate(batch)} of batch work`].filter(Boolean);
+  const serves = `${[`It serves ${rate(now - spilled)} now`, ...others].join(", and ")}.`;
+  const evidence = `${serves} What its backends have each served inside the SLO adds up to ${rate(best)}. ${limit}`;
+  if (spilled > NOTABLE_SPILL * now) return ["warn", `Spilling ${percent(spilled / now)} of its demand`, evidence];
   if (now >= best) return isLimit ? ["warn", "At its limit", evidence] : ["idle", "Busier than it has been measured", evidence];
   if (now * 2 < best) return ["good", `Room for ${count(best - now)} tok/s more`, evidence];
   return [now > 0.9 * best && isLimit ? "warn" : "good", `Room for about ${percent(best / now - 1)} more`, evidence];

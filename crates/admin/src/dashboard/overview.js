@@ -50,6 +50,7 @@ function sloHeadline() {
     return ["idle", "The SLO cannot be judged", `No target under [slo] applies to the ${plural(slo.unjudged, "request")} of the last ${seconds} s.`];
   }
   const last = failure ? ` The SLO last failed from ${clock(failure.from)} to ${clock(failure.until)}.` : "";
+  if (slo.batch + slo.batch_waiting && !slo.waiting) return ["idle", "Batch work", `It has no targets, and no other request that counts has ended in the last ${seconds} s.${last}`];
   if (slo.running + slo.waiting) return ["idle", "Waiting for a reply", `Requests are under way, and none is known to be late.${last}`];
   return ["idle", "No traffic", `No request that counts has ended in the last ${seconds} s.${last}`];
 }
@@ -90,7 +91,7 @@ function troubles(backends, overview) {
 }
 
 function statusCard(backends, overview) {
-  const { running, waiting, at_tenant_cap: capped, longest_wait_ms: longest, late } = session.status.slo;
+  const { running, waiting, at_tenant_cap: capped, longest_wait_ms: longest, late, batch_waiting: batch } = session.status.slo;
   const isServing = backends.some((it) => ["up", "warming_up", "ejected"].includes(it.state));
   const [tone, title, evidence] = isServing ? sloHeadline() : ["bad", "No backend is serving", "Every request gets a 503 until one is up."];
   const waits = waiting ? [`the longest for ${time(longest)}`, capped > 0 && `; ${count(capped)} at a tenant's cap`] : "none is queued";
@@ -98,7 +99,7 @@ function statusCard(backends, overview) {
     html("div", {}, html("h1", {}, title), html("p", {}, evidence), findingList([...missCauses(), ...troubles(backends, overview)])),
     tiles("now",
       tile("Running", requestsLink({ outcome: "running" }, count(running)), "on a backend"),
-      tile("Waiting", toned(waiting && "warn", count(waiting)), waits),
+      tile("Waiting", toned(waiting && "warn", count(waiting)), [waits, batch > 0 && `; ${plural(batch, "batch request")} besides`]),
       tile("Already late", late ? html("span", { class: "bad" }, requestsLink({ outcome: "running", verdict: "missed" }, count(late))) : "0", "and not ended")));
 }
 

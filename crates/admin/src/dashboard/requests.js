@@ -32,7 +32,7 @@ function phaseBar({ waterfall, elapsed_ms: whole }) {
 function requestsTable(requests) {
   const opener = (it) => link(withQuery(path`requests/${it.id}`, { at: it.arrived_at_ms }), code(it.id));
   return table("stacks", [
-    ["Request", (it) => [opener(it), small(clock(it.arrived_at), it.model)], "text"],
+    ["Request", (it) => [opener(it), small(clock(it.arrived_at), it.model, it.spilled_from && `spilled from ${it.spilled_from}`, it.batch && "batch")], "text"],
     ["Tenant", (it) => tenantLink(it.tenant), "text"],
     ["Backend", (it) => [backendLink(it.backend), small(it.arm && `arm ${it.arm}`)], "text"],
     ["Tokens in / out", (it) => [`${count(it.prompt_tokens)} / ${count(it.output_tokens)}`, small(known(it.cached_tokens) && `${count(it.cached_tokens)} cached`)]],
@@ -85,8 +85,9 @@ function waterfallChart({ waterfall, elapsed_ms: whole, ttft_target_ms: target, 
   return [html("ol", { class: "waterfall" }, waterfall.map(row)), showsTarget && small(`The dashed line is the target for the first token, ${time(target)}.`)];
 }
 
-function verdictSentence({ state, outcome, verdict, why_slow: why, status, error_code: error }) {
+function verdictSentence({ state, outcome, verdict, why_slow: why, status, error_code: error, batch }) {
   if (why) return why;
+  if (batch) return "It is batch work, which waits for spare room and has no targets.";
   if (state !== "ended") return "It has not ended, and has missed no target so far.";
   if (verdict === "met") return "It met its targets.";
   if (outcome === "ok") return "It was served, and no target applies to it.";
@@ -103,6 +104,8 @@ function requestFacts(request) {
     ["Key", request.key],
     ["End user", request.user],
     ["Model", request.model],
+    ["Spilled from", request.spilled_from],
+    ["Priority", request.batch ? "batch" : null],
     ["Arm", request.arm],
     ["Backend", backendLink(request.backend)],
     ["API", `${spaced(request.endpoint)}${request.streamed ? ", streamed" : ""}`],

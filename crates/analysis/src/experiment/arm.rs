@@ -43,6 +43,9 @@ const MEANS: [(&str, bool, Term); 13] = [
 ];
 const LATENCIES: [Metric; 3] = [Metric::Ttft, Metric::Tpot, Metric::E2e];
 const PERCENTILES: [u8; 3] = [50, 95, 99];
+/// The requests that spilled would have been an arm's slowest. A percentile of the rest is given
+/// only if they are at most this share of those above it.
+const MOST_SPILLED_OF_TAIL: f64 = 0.1;
 
 #[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct ArmReport {
@@ -53,6 +56,8 @@ pub struct ArmReport {
     pub requests: u64,
     pub errors: u64,
     pub failovers: u64,
+    /// Each counts as a failure of the arm, since it would have missed the SLO there.
+    pub spilled: u64,
     pub rejected: u64,
     pub cancelled: u64,
     /// The requests that a client scored.
@@ -103,19 +108,29 @@ impl ArmReport {
             it.cost_of_serving().filter(|_| is_priced[usize::from(it.arm)])
         });
         add("feedback", true, &|point| scores.term(point));
+        let [spilled, control_spilled] = [at, 0].map(|arm| {
+            let points = &sample.points[arm];
+            points.iter().filter(|it| it.spilled).count() as f64 / points.len().max(1) as f64
+        });
+        let is_sound = |percent: u8, spilled: f64| {
+            spilled <= MOST_SPILLED_OF_TAIL * (1.0 - f64::from(percent) / 100.0)
+        };
         let [ttft_ms, tpot_ms, e2e_ms] = LATENCIES.map(|metric| {
             let latency = |point: &Point| point.latency_ms(metric);
             let own = Sorted::of(sample, at, latency);
             let control = (at > 0).then(|| Sorted::of(sample, 0, latency));
-            for percent in PERCENTILES {
+            for percent in
+                PERCENTILES.into_iter().filter(|it| is_sound(*it, spilled.max(control_spilled)))
+            {
                 let interval = control.as_ref().and_then(|control| {
                     let usual = control.percentile(sample, 0, latency, percent)?;
                     Some(own.percentile(sample, at, latency, percent)?.interval(&usual, ALPHA))
                 });
                 differences.extend(interval.map(|it| (format!("{metric}_ms.p{percent}"), it)));
             }
-            let [p50, p95, p99] = PERCENTILES.map(|it| own.quantile(f64::from(it) / 100.0));
-            Latency { mean: own.mean(), p50, p95, p99 }
+            let [p50, p95, p99] = PERCENTILES
+                .map(|it| own.quantile(f64::from(it) / 100.0).filter(|_| is_sound(it, spilled)));
+            Latency { mean: p95.and(own.mean()), p50, p95, p99 }
         });
         let conversations = match sample.evidence.is_shadowed() {
             true => sample.conversations.len(),
@@ -127,7 +142,8 @@ impl ArmReport {
             conversations: conversations as u64,
             requests: count(|_| true),
             errors: count(|it| it.outcome == Outcome::Error),
-            failovers: count(|it| it.failed_over && it.outcome != Outcome::Error),
+            failovers: count(|it| it.failed_over && !it.spilled && it.outcome != Outcome::Error),
+            spilled: count(|it| it.spilled),
             rejected: count(|it| it.outcome == Outcome::Rejected),
             cancelled: count(|it| it.outcome == Outcome::Cancelled),
             scores: points.iter().filter(|point| scores.is_scored(point)).count() as u64,

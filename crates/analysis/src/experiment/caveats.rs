@@ -35,6 +35,27 @@ pub(super) fn left_out(sample: &Sample) -> Option<Finding> {
     })
 }
 
+pub(super) fn batch(sample: &Sample) -> Option<Finding> {
+    let count = sample.evidence.batch_requests;
+    (count > 0).then(|| Finding {
+        kind: "batch_left_out",
+        text: format!("{count} batch requests count in no figure."),
+        evidence: "They wait for spare room and have no targets, so they count only as load on \
+            the arms."
+            .into(),
+    })
+}
+
+pub(super) fn spilled(arms: &[ArmReport]) -> impl Iterator<Item = Finding> {
+    arms.iter().filter(|arm| arm.spilled > 0).map(|arm| Finding {
+        kind: "arm_spilled",
+        text: format!("{} spilled {} of its {} requests.", arm.arm.name, arm.spilled, arm.requests),
+        evidence: "Each counts as a failure and a miss of that arm. Latencies that would look \
+            better for lacking them are not given."
+            .into(),
+    })
+}
+
 pub(super) fn concurrency(arms: &[ArmReport]) -> impl Iterator<Item = Finding> {
     const MEAN: &str = "mean_concurrency";
     arms.iter().skip(1).filter_map(|arm| {

@@ -25,6 +25,8 @@ pub struct Evidence {
     pub(super) one_in: u64,
     pub(super) missing: Vec<Missing>,
     pub(super) journals: u32,
+    /// The epoch's batch requests, which count only as load.
+    pub(super) batch_requests: u64,
     /// By arm.
     pub(super) work: Vec<Work>,
     /// By [`request_key`].
@@ -60,8 +62,10 @@ pub(super) struct Observation {
     pub arrived: f64,
     pub outcome: Outcome,
     pub verdict: Verdict,
-    /// It took a second attempt, or another arm's backend.
+    /// It took a second attempt, or a backend outside its arm.
     pub failed_over: bool,
+    /// Its arm had no room for it in time, and another model served it. It has then failed over.
+    pub spilled: bool,
     pub ttft_ms: Option<f32>,
     pub tpot_ms: Option<f32>,
     pub e2e_ms: f32,
@@ -88,6 +92,7 @@ impl Evidence {
             experiment: experiment.into(),
             work: vec![Work::default(); epoch.arms.len()],
             journals: 1,
+            batch_requests: 0,
             epoch,
             observations,
             one_in: 1,
@@ -122,11 +127,13 @@ impl Evidence {
         Ok(())
     }
 
-    /// A record of another experiment or epoch counts only as load on the arms' backends.
+    /// Batch work, and a record of another experiment, count only as load on the arms' backends.
     pub fn add(&mut self, record: &Record) {
         let trial = record.trial.as_ref().filter(|trial| *trial.experiment == self.experiment);
+        let is_own = trial.is_some_and(|trial| trial.epoch == self.epoch.number);
+        self.batch_requests += u64::from(is_own && record.batch);
         let seconds = running_time(record).as_secs_f64();
-        match trial {
+        match trial.filter(|_| !(is_own && record.batch)) {
             Some(trial) if trial.epoch == self.epoch.number => {
                 let Some(arm) = self.arm_of(record) else { return };
                 self.work[arm].own += if trial.role == Role::Diverted { 0.0 } else { seconds };
@@ -177,6 +184,7 @@ impl Evidence {
         self.epoch.in_service = fewest(&self.epoch.in_service, &other.epoch.in_service);
         self.missing.extend(other.missing);
         self.scores.extend(other.scores);
+        self.batch_requests += other.batch_requests;
         self.journals += 1;
     }
 
@@ -237,6 +245,7 @@ impl Evidence {
             outcome: record.outcome,
             verdict: record.verdict,
             failed_over: trial.role == Role::Diverted || record.attempts > 1,
+            spilled: record.spilled_from.is_some(),
             ttft_ms: record.ttft.map(ms),
             tpot_ms: record.tpot.map(ms),
             e2e_ms: ms(record.e2e),

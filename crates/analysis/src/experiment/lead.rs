@@ -134,8 +134,8 @@ impl Lead<'_> {
 
     /// Whether the other arm clearly fails more often, and not because its queue is full.
     fn is_by_errors(&self) -> bool {
-        let broke =
-            |point: &Point| Some(share(point.has_failed()? && point.outcome != Outcome::Rejected));
+        let had_no_room = |point: &Point| point.outcome == Outcome::Rejected || point.spilled;
+        let broke = |point: &Point| Some(share(point.has_failed()? && !had_no_room(point)));
         let [own, other] = self.arms.map(|arm| Mean::of(self.sample, arm, broke));
         let excess = other.zip(own).map(|(other, own)| other.minus(&own, 1.0));
         excess.is_some_and(|excess| excess.value > excess.half_width(ALPHA))

@@ -45,7 +45,7 @@ pub(super) fn fair_shares(sample: &Sample) -> BTreeMap<String, f64> {
 /// Whether requests had their backend to themselves, and did not wait for it.
 pub(super) fn is_idle(sample: &Sample) -> bool {
     sample.points.iter().all(|points| {
-        let crowded = points.iter().filter(|point| point.concurrency > Some(1)).count();
+        let crowded = points.iter().filter(|it| it.concurrency > Some(1) || it.spilled).count();
         let queued: f64 = points.iter().map(|point| f64::from(point.queued_ms)).sum();
         let in_all: f64 = points.iter().map(|point| f64::from(point.e2e_ms)).sum();
         crowded as f64 <= IDLE * points.len() as f64 && queued <= IDLE * in_all

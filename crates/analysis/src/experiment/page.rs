@@ -86,6 +86,7 @@ impl ExperimentReport {
             plain("requests", |it| it.requests.to_string()),
             plain("errors", |it| it.errors.to_string()),
             plain("failovers", |it| it.failovers.to_string()),
+            plain("spilled", |it| it.spilled.to_string()),
             plain("rejected", |it| it.rejected.to_string()),
             plain("cancelled", |it| it.cancelled.to_string()),
             mean("SLO attainment, %", "slo_attainment"),

@@ -10,16 +10,26 @@ use crate::Report;
 impl Report {
     /// A line above the header would break readers, so what the report is of ends each row.
     pub fn write_csv(&self, out: impl Write) -> io::Result<()> {
+        let total = self.groups.is_empty().then_some(&self.total);
+        write(out, self.groups.iter().chain(total), &self.scope_cells(true))
+    }
+
+    /// One row for each model that spilled.
+    pub fn write_spill_csv(&self, out: impl Write) -> io::Result<()> {
+        let is_whole = self.spills().iter().all(|spill| spill.since.is_none());
+        write(out, self.spills().iter(), &self.scope_cells(is_whole))
+    }
+
+    fn scope_cells(&self, is_whole: bool) -> Vec<(String, String)> {
         let [from, until] = self.scope.bounds();
         let scope = json!({
             "period_from": from,
             "period_until": until,
-            "period_complete": self.gaps().next().is_none(),
+            "period_complete": is_whole && self.gaps().next().is_none(),
             "filters": self.scope.filters_text(),
             "slo": self.scope.slo_text(),
         });
-        let total = self.groups.is_empty().then_some(&self.total);
-        write(out, self.groups.iter().chain(total), &flatten(scope))
+        flatten(scope)
     }
 }
 

@@ -23,7 +23,7 @@ const TERMS: &[(&str, &str)] = &[
     ),
     (
         "Attainment",
-        "The share of requests that met the targets. \"Holds p99\" means that it is at least 99%. Unjudged requests are those that no target applies to.",
+        "The share of requests that met the targets. \"Holds p99\" means that it is at least 99%. Unjudged requests are those that no target applies to, such as batch work, which is in no latency either.",
     ),
     (
         "Backend",
@@ -75,6 +75,11 @@ const COST_TERMS: &[(&str, &str)] = &[
     ("At capacity", "The same, had they always served as much as they can inside the SLO."),
 ];
 
+const SPILL_TERM: (&str, &str) = (
+    "Spill",
+    "Requests that would have missed the SLO on their own model's backends, and were sent to another model. The other tables count them under that one.",
+);
+
 /// In these tables the conclusions come first, as a phone shows only three columns.
 const CHARGES: &[Column] = &[
     ("cost", cost),
@@ -99,8 +104,11 @@ const SUMMARY: &[Column] = &[
 impl Front {
     pub(super) fn of(report: &Report) -> Self {
         let costs: Vec<_> = token_costs(report).into_iter().chain(charges(report)).collect();
-        let terms = if costs.is_empty() { TERMS.to_vec() } else { [TERMS, COST_TERMS].concat() };
-        let sheets = summary(report).into_iter().chain(costs).collect();
+        let mut terms =
+            if costs.is_empty() { TERMS.to_vec() } else { [TERMS, COST_TERMS].concat() };
+        let spill = super::spill::sheets(report.spills());
+        terms.extend((!spill.is_empty()).then_some(SPILL_TERM));
+        let sheets = summary(report).into_iter().chain(costs).chain(spill).collect();
         Self { facts: report.scope.facts(), sheets, terms }
     }
 }

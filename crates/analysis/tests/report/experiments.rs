@@ -325,3 +325,43 @@ fn the_pool_member_that_differs_is_named_unless_only_one_tenant_sees_it() {
         |record: &mut Record| record.quality.looped = Some(record.tenant == Some("a".into()));
     assert_eq!(blamed(3, &of_one), "");
 }
+
+#[test]
+fn an_arm_gains_nothing_by_spilling_its_slow_requests() {
+    let mut run = Run::new(1);
+    run.add(2000, |record, is_new, _| {
+        if is_new && record.ttft > Some(Duration::from_millis(180)) {
+            speed_up(record, 10);
+            (record.spilled_from, record.backend) = (record.model.clone(), Some("paid".into()));
+            record.trial.as_mut().unwrap().role = Role::Diverted;
+        }
+        None
+    });
+    for metric in [Metric::SloAttainment, Metric::Ttft, Metric::E2e, Metric::Cost] {
+        let report = run.report(metric);
+        assert_ne!(report.decision.winner.as_deref(), Some("new"), "{metric}");
+        let [old, new] = [&report.arms[0], &report.arms[1]];
+        assert!(new.spilled > 150 && new.failovers == 0 && new.mean("slo_attainment") < Some(0.85));
+        assert!(old.ttft_ms.p99.is_some() && !new.differences.contains_key("ttft_ms.p99"));
+        assert_eq!([new.ttft_ms.mean, new.ttft_ms.p50, new.ttft_ms.p99], [None; 3]);
+        assert!(report.findings.iter().any(|finding| finding.kind == "arm_spilled"));
+    }
+}
+
+#[test]
+fn the_hours_that_batch_work_waits_decide_nothing() {
+    let mut run = Run::new(1);
+    run.add(2000, |_, _, _| None);
+    let before = run.report(Metric::E2e);
+    run.add(500, |record, is_new, _| {
+        let wait = Duration::from_hours(if is_new { 2 } else { 1 });
+        (record.batch, record.dispatched_after) = (true, Some(wait));
+        (record.ttft, record.e2e) = (record.ttft.map(|time| time + wait), record.e2e + wait);
+        None
+    });
+    let report = run.report(Metric::E2e);
+    assert_eq!(report.decision.summary, before.decision.summary);
+    assert_eq!(report.arms[1].e2e_ms, before.arms[1].e2e_ms);
+    assert_eq!(report.arms[0].requests + report.arms[1].requests, 2000);
+    assert!(report.findings.iter().any(|finding| finding.text.starts_with("500 batch requests")));
+}

@@ -8,5 +8,6 @@ mod findings;
 mod grouping;
 mod percentiles;
 mod rollups;
+mod spill;
 mod support;
 mod table;

@@ -2,7 +2,6 @@
 //! types are also the descriptions in its OpenAPI document.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -17,7 +16,7 @@ use super::admin_auth;
 use super::reload::Reloader;
 use super::upgrade::Overlap;
 use crate::fleet::served_models::{self, NamedModel};
-use crate::observe::{Event, LastRefusal, SloNow, unix_seconds};
+use crate::observe::{Event, LastRefusal, Output, SloNow, unix_seconds};
 use crate::proxy::Proxy;
 use crate::snapshot;
 use crate::tenants::{BudgetStatus, Spending, now};
@@ -78,6 +77,8 @@ pub struct Backend {
     kv_usage: Option<f64>,
     /// While it warms up, how many requests it gets at once.
     warm_up_allowance: Option<u32>,
+    /// How many models it keeps loaded, if it swaps them and that is known.
+    max_models: Option<u32>,
     models: Vec<Model>,
     /// What is wrong with its engine, each with what to change.
     findings: Vec<Finding>,
@@ -111,6 +112,8 @@ struct Model {
     backend_model: Arc<str>,
     context: Option<u32>,
     loaded: bool,
+    /// How long it takes to load or wake. Null until that and its speed have been measured.
+    load_time_ms: Option<u64>,
     /// Null until it has been measured.
     speed: Option<Speed>,
 }
@@ -254,7 +257,7 @@ impl Status<'_> {
     }
 
     /// By backend, over the last minute.
-    pub fn output_tokens_per_s(self) -> BTreeMap<Arc<str>, f64> {
+    pub fn output_tokens_per_s(self) -> Output {
         self.proxy.telemetry.slo.output_tokens_per_s(self.proxy.fleet.router.clock().now())
     }
 
@@ -283,12 +286,14 @@ impl Status<'_> {
         let (snapshot, learnt) = (fleet.snapshot(), fleet.router.status().learnt(backend.id));
         let model = |NamedModel { public_name, deployment, .. }| {
             let pool = fleet.catalog.find(&public_name).map(|route| route.pool_of(backend));
+            let learnt = learnt.iter().find(|learnt| Some(learnt.pool) == pool);
             Model {
                 name: public_name,
                 context: deployment.context.known(),
                 loaded: !deployment.unloaded,
                 backend_model: deployment.model,
-                speed: learnt.iter().find(|learnt| Some(learnt.pool) == pool).map(Speed::from),
+                load_time_ms: learnt.and_then(|it| Some(it.load_time?.as_millis() as u64)),
+                speed: learnt.map(Speed::from),
             }
         };
         let served =
@@ -312,6 +317,7 @@ impl Status<'_> {
             outside_requests: status.outside,
             kv_usage: load.and_then(|load| load.kv_usage),
             warm_up_allowance: status.warm_up_allowance,
+            max_models: status.max_models,
             models: served.map(model).collect(),
             findings: backend.server.findings.lock().clone(),
         }

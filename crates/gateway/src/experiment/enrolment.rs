@@ -41,8 +41,8 @@ impl Enrolment {
         let conversation = *record.conversation.get_or_insert_with(|| call.fingerprint());
         let (epoch, running) = experiments.epoch_and_running_arms(&arms.spec);
         let arm = Some(arms.arm_of(conversation)).filter(|arm| running[*arm]).unwrap_or(CONTROL);
-        let shadow =
-            arms.shadow_of(conversation).filter(|arm| running[*arm] && call.only.is_none());
+        let may_copy = call.only.is_none() && !record.batch;
+        let shadow = arms.shadow_of(conversation).filter(|arm| running[*arm] && may_copy);
         record.arm = Some(arms.spec.arms[arm].name.clone());
         record.trial = Some(Trial {
             experiment: arms.spec.name.clone(),
@@ -79,7 +79,9 @@ impl Enrolment {
     }
 
     pub fn sent_to(&self, backend: &tailwise_config::Backend, record: &mut Record) {
-        let is_own_arm = self.arms.spec.arm_with(backend) == Some(self.arm);
+        // The model that takes a spill may run on the arm's own backends.
+        let is_own_arm =
+            self.arms.spec.arm_with(backend) == Some(self.arm) && record.spilled_from.is_none();
         if let Some(trial) = record.trial.as_mut().filter(|_| !self.is_copy()) {
             trial.role = if is_own_arm { Role::Member } else { Role::Diverted };
         }
@@ -115,6 +117,8 @@ impl Enrolment {
         // restart without the guardrail stopping it.
         let harm = match (self.is_copy(), self.was_refused) {
             (true, _) => None,
+            // It cannot be late, so thousands of them would hide the harm done to the rest.
+            _ if record.batch => None,
             _ if record.spilled_from.is_some() => Some(Harm::Queued),
             (_, true) => self.was_failed_by_arm.then_some(Harm::Failed),
             _ if is_clients_doing => None,

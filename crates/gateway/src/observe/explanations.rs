@@ -34,6 +34,10 @@ pub struct Explanation {
     key: Option<Arc<str>>,
     user: Option<Arc<str>>,
     model: Option<Arc<str>>,
+    /// The model that it named, if it spilled to `model`.
+    spilled_from: Option<Arc<str>>,
+    /// Batch work waits for spare room, and has no targets.
+    batch: bool,
     arm: Option<Arc<str>>,
     endpoint: &'static str,
     streamed: bool,
@@ -149,6 +153,8 @@ impl Explanation {
             key: record.key.clone(),
             user: record.user.clone(),
             model: record.model.clone(),
+            spilled_from: record.spilled_from.clone(),
+            batch: record.batch,
             arm: record.arm.clone(),
             endpoint: record.endpoint.as_str(),
             streamed: record.streamed,

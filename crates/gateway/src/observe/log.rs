@@ -47,6 +47,8 @@ pub(super) fn request_ended(record: &Record) {
         request = &*record.id,
         tenant = record.tenant.as_deref(),
         model = record.model.as_deref(),
+        spilled_from = record.spilled_from.as_deref(),
+        batch = record.batch.then_some(true),
         backend = record.backend.as_deref(),
         status = record.status,
         outcome = record.outcome.as_str(),

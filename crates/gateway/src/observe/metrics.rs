@@ -71,7 +71,7 @@ impl Metrics {
                     counter!("tailwise_tokens_total", &with("kind", kind)).increment(tokens.into());
                 }
             }
-            if record.outcome != Outcome::Ok {
+            if !record.counts_for_latency() {
                 return;
             }
             // The first token of a resumed stream, and its longest gap, are not the last backend's.

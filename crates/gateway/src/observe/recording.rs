@@ -80,8 +80,8 @@ impl Recording {
 
     fn count_output(&mut self, in_all: u32) {
         let new = in_all.saturating_sub(self.counted_output);
-        if let Some(backend) = self.record.backend.as_ref().filter(|_| new > 0) {
-            self.telemetry.slo.add_output(self.clock.now(), backend, new);
+        if new > 0 && self.record.backend.is_some() {
+            self.telemetry.slo.add_output(self.clock.now(), &self.record, new);
             self.counted_output = in_all;
         }
     }

@@ -32,9 +32,11 @@ pub(super) struct Progress {
 #[derive(Clone, Default)]
 pub(super) struct Census {
     pub on_backends: u64,
+    /// Without batch work, like the two below.
     pub waiting: u64,
     pub at_tenant_cap: u64,
     pub longest_wait: Option<Duration>,
+    pub batch_waiting: u64,
     /// Those that have missed a target already.
     pub late: Misses,
 }
@@ -116,6 +118,11 @@ impl Running {
                 census.late.add(record);
             }
             census.on_backends += u64::from(progress.waiting.is_none());
+            // It is meant to wait, and holds nobody up meanwhile.
+            if record.batch && wait.is_some() {
+                census.batch_waiting += 1;
+                continue;
+            }
             census.waiting += u64::from(wait.is_some());
             census.longest_wait = census.longest_wait.max(wait.and(Some(record.queued)));
             if *wait == Some(Wait::TenantCap) {

@@ -42,7 +42,18 @@ struct Second {
     missed: Misses,
     undecided: u64,
     unjudged: u64,
-    output_tokens: BTreeMap<Arc<str>, u64>,
+    batch: u64,
+    output_tokens: Output,
+}
+
+/// Output tokens, or their rates.
+#[derive(Default)]
+pub struct Output {
+    pub by_backend: BTreeMap<Arc<str>, f64>,
+    /// The part of it that was batch work.
+    pub batch_by_backend: BTreeMap<Arc<str>, f64>,
+    /// What other models served, by the model that was asked for.
+    pub spilled_by_model: BTreeMap<Arc<str>, f64>,
 }
 
 #[derive(Clone, Default)]
@@ -69,8 +80,10 @@ pub struct SloNow {
     late: u64,
     /// Replies that do not stream, whose clients left when they may have been late.
     undecided: u64,
-    /// Requests to which no target applies.
+    /// Other requests than batch work to which no target applies.
     unjudged: u64,
+    /// Batch requests, which have no targets.
+    batch: u64,
     /// The share of `met`, `missed` and `late` that must meet the targets, in percent.
     percentile: Option<f64>,
     /// Of `missed` and `late`, the most common first.
@@ -79,11 +92,13 @@ pub struct SloNow {
     failure: Option<Failure>,
     /// Requests that a backend has now.
     running: u64,
-    /// Requests that wait for a backend or for their tenant's cap.
+    /// Requests that wait for a backend or for their tenant's cap, other than batch work.
     waiting: u64,
     /// Those of them that wait for their tenant's cap.
     at_tenant_cap: u64,
     longest_wait_ms: Option<f64>,
+    /// Batch requests that have been read, and wait.
+    batch_waiting: u64,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, ToSchema)]
@@ -125,14 +140,21 @@ impl SloWatch {
             }
             (Verdict::Missed, _) => second.missed.add(record),
             (Verdict::Unjudged, Outcome::Cancelled) => second.undecided += 1,
+            (Verdict::Unjudged, _) if record.batch => second.batch += 1,
             (Verdict::Unjudged, _) => second.unjudged += 1,
             (Verdict::Excluded, _) => {}
         });
     }
 
-    pub(super) fn add_output(&self, now: Moment, backend: &Arc<str>, tokens: u32) {
+    pub(super) fn add_output(&self, now: Moment, record: &Record, tokens: u32) {
+        let backend = record.backend.as_ref();
+        let names = [backend, backend.filter(|_| record.batch), record.spilled_from.as_ref()];
         self.with_second(now, |second| {
-            *second.output_tokens.entry(backend.clone()).or_default() += u64::from(tokens);
+            for (counts, name) in second.output_tokens.parts_mut().into_iter().zip(names) {
+                if let Some(name) = name {
+                    *counts.entry(name.clone()).or_default() += f64::from(tokens);
+                }
+            }
         });
     }
 
@@ -152,12 +174,14 @@ impl SloWatch {
         self.judged.lock().now.clone()
     }
 
-    /// By backend, over the last minute.
-    pub fn output_tokens_per_s(&self, now: Moment) -> BTreeMap<Arc<str>, f64> {
-        let (mut rates, span) = (BTreeMap::new(), (second_of(now) + 1).min(OUTPUT_SECONDS));
+    /// Over the last minute.
+    pub fn output_tokens_per_s(&self, now: Moment) -> Output {
+        let (mut rates, span) = (Output::default(), (second_of(now) + 1).min(OUTPUT_SECONDS));
         self.each_second(now, span, |second| {
-            for (backend, tokens) in &second.output_tokens {
-                *rates.entry(backend.clone()).or_default() += *tokens as f64 / span as f64;
+            for (rates, counts) in rates.parts_mut().into_iter().zip(second.output_tokens.parts()) {
+                for (name, tokens) in counts {
+                    *rates.entry(name.clone()).or_default() += tokens / span as f64;
+                }
             }
         });
         rates
@@ -198,6 +222,7 @@ impl SloWatch {
             all.missed.absorb(&second.missed);
             all.undecided += second.undecided;
             all.unjudged += second.unjudged;
+            all.batch += second.batch;
         });
         let (judged, allowed) = (all.met + all.missed.count, all.allowed + all.missed.allowed);
         // The sum of the allowances is not exact, and a share that equals the target meets it.
@@ -215,6 +240,8 @@ impl SloWatch {
             late,
             undecided: all.undecided,
             unjudged: all.unjudged,
+            batch: all.batch,
+            batch_waiting: census.batch_waiting,
             percentile: (judged > 0).then(|| ((1.0 - allowed / judged as f64) * 1e5).round() / 1e3),
             causes: all.missed.most_common(),
             failure: None,
@@ -228,6 +255,16 @@ impl SloWatch {
     fn each_second(&self, now: Moment, span: u64, take: impl FnMut(&Second)) {
         let seconds = self.seconds.lock();
         seconds.iter().filter(|second| second.number + span > second_of(now)).for_each(take);
+    }
+}
+
+impl Output {
+    fn parts(&self) -> [&BTreeMap<Arc<str>, f64>; 3] {
+        [&self.by_backend, &self.batch_by_backend, &self.spilled_by_model]
+    }
+
+    fn parts_mut(&mut self) -> [&mut BTreeMap<Arc<str>, f64>; 3] {
+        [&mut self.by_backend, &mut self.batch_by_backend, &mut self.spilled_by_model]
     }
 }
 

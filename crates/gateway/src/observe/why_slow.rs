@@ -112,9 +112,12 @@ impl<'a> Miss<'a> {
         };
         let waits = phases(record).into_iter().filter(is_notable);
         let waits: Vec<_> = waits.filter_map(|(phase, time)| self.wait(phase, time)).collect();
+        let spilled = record.spilled_from.as_ref().zip(record.model.as_ref());
+        let spilled = spilled.map(|(from, to)| format!(" It had spilled from {from} to {to}."));
+        let spilled = spilled.unwrap_or_default();
         match waits.is_empty() {
-            true => format!("{main}."),
-            false => format!("{main}; also, {}.", waits.join(", and ")),
+            true => format!("{main}.{spilled}"),
+            false => format!("{main}; also, {}.{spilled}", waits.join(", and ")),
         }
     }
 

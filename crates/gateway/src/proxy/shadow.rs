@@ -27,6 +27,10 @@ impl Shadows {
         real: &mut Record,
         enrolment: &mut Enrolment,
     ) {
+        // The control did not serve it, so a copy would have nothing to be compared with.
+        if real.spilled_from.is_some() {
+            return;
+        }
         let Some((trial, mut copy)) = real.trial.as_mut().zip(enrolment.take_copy()) else {
             return;
         };

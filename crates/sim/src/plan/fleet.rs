@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::ensure;
-use tailwise_core::Record;
+use tailwise_core::{Record, Slo};
 
 /// A backend with fewer requests has not been there long enough to show who else is.
 const LEAST_REQUESTS: usize = 20;
@@ -114,6 +114,11 @@ impl Member {
     /// The last value that its records have.
     pub fn latest<T>(&self, field: impl Fn(&Record) -> Option<T>) -> Option<T> {
         self.records.iter().rev().find_map(field)
+    }
+
+    /// That of its latest request, other than batch work.
+    pub fn slo(&self) -> Slo {
+        self.latest(|record| (!record.batch).then_some(record.slo)).unwrap_or_default()
     }
 
     fn is_settled(&self) -> bool {

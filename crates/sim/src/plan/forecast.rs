@@ -99,24 +99,31 @@ impl History {
         ensure!(change.slo.has_target(), "the traffic had no latency target; give one with --slo");
         ensure!((1e-3..=1e3).contains(&change.scale), "--scale must be from 0.001 to 1000");
         self.records.retain(Recording::wants);
-        let count = self.records.len();
+        let is_served_here = |record: &&Record| !record.batch && record.spilled_from.is_none();
+        let count = self.records.iter().filter(is_served_here).count();
         ensure!(
             count >= LEAST_REQUESTS,
-            "a forecast needs {LEAST_REQUESTS} recorded requests, and there are {count}"
+            "a forecast needs {LEAST_REQUESTS} recorded requests that are neither spilled nor \
+             batch work, and there are {count}"
         );
         self.records.sort_by_key(|record| record.arrived_at);
         let fleet = if self.is_fleet_named { Fleet::of_all } else { Fleet::of_present };
         let (fleet, measured) = (fleet(&self.records)?, Fleet::of_all(&self.measured)?);
         let candidates = Candidates::new(&fleet, &measured, change)?;
         let (before, after) = (Vec::from_iter(&candidates.recorded), candidates.changed(change)?);
-        let recorded_slo = self.records[count - 1].slo;
+        // Batch work has shown the backends' speed, but it gives way and so needs no capacity.
+        self.records.retain(|record| !record.batch);
+        let recorded_slo = self.records[self.records.len() - 1].slo;
         let replay = Replay::new(&mut self, &before, recorded_slo)?;
         let recorded_rate = replay.trace.rate();
 
         // The replay is compared with what the gateway saw; the forecast is judged on true times.
-        let as_recorded = replay.scenario(&before, recorded_slo, Beyond::Concurrency);
-        let recorded = row("recorded", &self.records[replay.warm_up()..])?;
-        let replayed = row("replayed", &replay.records(&as_recorded, recorded_rate, true)?)?;
+        // The backends never saw what spilled, so that is only in the forecast.
+        let stayed: Vec<_> = self.records.iter().filter(is_served_here).cloned().collect();
+        let check = replay.of_only(&stayed);
+        let as_recorded = check.scenario(&before, recorded_slo, Beyond::Concurrency);
+        let recorded = row("recorded", &stayed[check.warm_up()..])?;
+        let replayed = row("replayed", &check.records(&as_recorded, check.trace.rate(), true)?)?;
         let error = |pick: fn(&Row) -> Option<f64>| {
             Some(pick(&replayed)? / pick(&recorded).filter(|figure| *figure > 0.0)? - 1.0)
         };
@@ -135,6 +142,12 @@ impl History {
             withheld: Vec::new(),
             notes: fleet.notes,
         };
+        if let spilled @ 1.. = self.records.len() - count {
+            forecast.notes.push(format!(
+                "{spilled} requests spilled. The forecast is of serving them too, with no spill; \
+                 the recorded and replayed rows are without them."
+            ));
+        }
         if !forecast.replays_well() {
             forecast.withheld.push(
                 "The replay is too far from the record. With --since, pick a period with no \

@@ -168,7 +168,7 @@ impl Sizing {
                 let is_known = limit.is_known() || limit.least >= users;
                 (is_known && limit.least > 0).then(|| users.div_ceil(limit.least))
             };
-            let slo = member.latest(|record| Some(record.slo)).unwrap_or_default();
+            let slo = member.slo();
             Backend {
                 name: member.name.to_string(),
                 users: limit.least,

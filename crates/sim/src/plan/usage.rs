@@ -47,7 +47,7 @@ pub struct BusyHour {
 
 impl Usage {
     pub fn add(&mut self, record: &Record) {
-        if !Recording::wants(record) {
+        if record.batch || !Recording::wants(record) {
             return;
         }
         let at = record.arrived_at;

@@ -22,7 +22,7 @@ pub(super) const SELECT: &str = "SELECT seq, arrived_at_us, tenant, model, backe
     prompt_tokens_estimated, cached_tokens, output_tokens, output_tokens_estimated, \
     deadline_tokens, kv_usage, preemptions, slo_ttft_us, slo_ttft_per_1k_tokens_us, slo_tpot_us, \
     slo_e2e_us, slo_percentile, verdict, key, user, translated, cost, cost_per_hour, gpu_time_us, \
-    gaps_total_us, gaps FROM requests";
+    batch, gaps_total_us, gaps FROM requests";
 
 /// Records are contiguous, not boxed, as scattered memory is slow to pass between cores.
 type Batch = Result<Vec<Record>, Error>;
@@ -108,7 +108,7 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    fn name(&mut self, cells: &mut Cells<'_>) -> rusqlite::Result<Option<Arc<str>>> {
+    pub fn name(&mut self, cells: &mut Cells<'_>) -> rusqlite::Result<Option<Arc<str>>> {
         let Some(text) = cells.text()? else { return Ok(None) };
         Ok(Some(self.names.get(text).cloned().unwrap_or_else(|| {
             let name: Arc<str> = text.into();
@@ -178,6 +178,7 @@ impl Shared {
         record.cost = cells.next()?;
         record.cost_per_hour = cells.next()?;
         record.gpu_time = cells.optional_duration()?;
+        record.batch = cells.next()?;
         let Micros(total) = cells.next()?;
         record.gaps = cells.blob(|bytes| blob::decode_gaps(bytes, total))?;
         // Earlier releases stored other verdicts for these, from the same times and targets.

@@ -22,7 +22,8 @@ const COLUMNS: &str = "arrived_at_us, id, conversation, tenant, model, backend, 
     kv_tokens, context, kv_usage, preemptions, running, on_gpu, prefix_cache, weights, slo_ttft_us, \
     slo_ttft_per_1k_tokens_us, slo_tpot_us, slo_e2e_us, slo_percentile, verdict, key, user, \
     translated, empty, malformed, looped, prompt_bytes, agreement, ahead, ahead_tenant, \
-    ahead_of_tenant, model_load, cost, cost_per_hour, gpu_time_us, gaps_total_us, gaps";
+    ahead_of_tenant, model_load, cost, cost_per_hour, gpu_time_us, spilled_from, batch, \
+    gaps_total_us, gaps";
 
 pub static INSERT: LazyLock<String> = LazyLock::new(|| {
     let values = "?, ".repeat(COLUMNS.split(',').count());
@@ -154,6 +155,8 @@ impl Encoder {
             record.cost,
             record.cost_per_hour,
             record.gpu_time.map(micros),
+            record.spilled_from,
+            record.batch,
             micros(record.gaps.total()),
             self.gaps,
             self.hashes,
@@ -232,7 +235,8 @@ pub fn decode(row: &Row) -> Result<Record> {
         cost: cells.next()?,
         cost_per_hour: cells.next()?,
         gpu_time: cells.optional_duration()?,
-        spilled_from: None,
+        spilled_from: cells.next()?,
+        batch: cells.next()?,
         gaps: {
             let Micros(total) = cells.next()?;
             cells.blob(|bytes| blob::decode_gaps(bytes, total))?

@@ -14,6 +14,7 @@ pub const WAL_FILE: &str = "journal.db-wal";
 pub const SHM_FILE: &str = "journal.db-shm";
 /// The first version that has rollups and backends' costs.
 pub const FIRST_WITH_ROLLUPS: usize = 5;
+pub const FIRST_WITH_SPILL: usize = 6;
 pub const SCHEMA: Schema = Schema {
     application_id: i32::from_be_bytes(*b"Tlws"),
     steps: &[
@@ -22,6 +23,7 @@ pub const SCHEMA: Schema = Schema {
         include_str!("schema/3.sql"),
         include_str!("schema/4.sql"),
         include_str!("schema/5.sql"),
+        include_str!("schema/6.sql"),
     ],
 };
 
@@ -41,6 +43,7 @@ const ADDED_COLUMNS: [&str; SCHEMA.steps.len() - 1] = [
     NULL AS looped, NULL AS prompt_bytes, NULL AS agreement, NULL AS ahead, NULL AS ahead_tenant, \
     NULL AS ahead_of_tenant, 0 AS model_load, NULL AS cost, NULL AS cost_per_hour, \
     NULL AS gpu_time_us, NULL AS running, NULL AS on_gpu, NULL AS prefix_cache, NULL AS weights",
+    ", NULL AS spilled_from, 0 AS batch",
 ];
 
 /// A reader never upgrades a journal: it may be an archive, or an older gateway's. Temporary views

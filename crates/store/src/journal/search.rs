@@ -20,7 +20,8 @@ const ROWS_PER_SCAN: i64 = 8192;
 /// A session's name is compared outside SQLite, since the hash that is stored differs by tenant.
 const SCAN: &str = "SELECT seq, id, conversation, tenant FROM requests \
     WHERE seq BETWEEN ?1 AND ?2 AND (?3 IS NULL OR id = ?3) AND (?4 IS NULL OR tenant = ?4) \
-    AND (?5 IS NULL OR backend = ?5 OR failed_backend = ?5) AND (?6 IS NULL OR model = ?6) \
+    AND (?5 IS NULL OR backend = ?5 OR failed_backend = ?5) \
+    AND (?6 IS NULL OR model = ?6 OR spilled_from = ?6) \
     AND (?7 IS NULL OR outcome = ?7) AND (?8 IS NULL OR verdict = ?8) \
     AND (?9 IS NULL OR arrived_at_us / 1000 = ?9) AND role IS NOT 'shadow' ORDER BY seq DESC";
 
@@ -33,6 +34,7 @@ pub struct Filter {
     pub tenant: Option<String>,
     /// Where it was served, or where it lost the most time to a failed attempt.
     pub backend: Option<String>,
+    /// The one that served it, or the one that it spilled from.
     pub model: Option<String>,
     pub outcome: Option<Outcome>,
     pub verdict: Option<Verdict>,
@@ -62,7 +64,8 @@ impl Filter {
         self.names(&record.id, record.tenant.as_deref(), |hash| record.conversation == Some(hash))
             && is(&self.tenant, record.tenant.as_deref())
             && (is(&self.backend, record.backend.as_deref()) || is(&self.backend, failed))
-            && is(&self.model, record.model.as_deref())
+            && (is(&self.model, record.model.as_deref())
+                || is(&self.model, record.spilled_from.as_deref()))
             && self.outcome.is_none_or(|outcome| outcome == record.outcome)
             && self.verdict.is_none_or(|verdict| verdict == record.verdict)
             && self.arrived_at_ms.is_none_or(|at| at == row::unix_micros(record.arrived_at) / 1000)

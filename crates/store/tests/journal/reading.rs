@@ -166,3 +166,22 @@ fn a_spoilt_row_is_skipped_and_told_of() {
         assert_eq!(reader.losses(Period::default()).unwrap()[0].cause, Cause::Damaged);
     }
 }
+
+#[test]
+fn the_spilled_records_of_a_period_are_read_without_the_others() {
+    let (dir, start) = (tempdir().unwrap(), SystemTime::now());
+    let at = |nth: usize| start - Duration::from_secs(2000 - nth as u64);
+    let record = |nth: usize| Record {
+        arrived_at: at(nth),
+        spilled_from: nth.is_multiple_of(2).then(|| nth.to_string().into()),
+        ..numbered(nth)
+    };
+    write(dir.path(), Options::default(), (0..2000).map(record));
+    let (period, mut read) = (Period { since: Some(at(101)), until: Some(at(1901)) }, Vec::new());
+    let take = |record: &Record| read.extend(record.spilled_from.clone());
+    Reader::open(dir.path())
+        .unwrap()
+        .each_spilled(Query { period, ..Query::default() }, take)
+        .unwrap();
+    assert!(read.iter().map(|name| name.parse::<usize>().unwrap()).eq((102..=1900).step_by(2)));
+}

@@ -76,6 +76,8 @@ fn describe(record: &Record) -> Value {
         ("tailwise.request_id", text(&record.id)),
         ("tailwise.tenant", name(&record.tenant)),
         ("tailwise.backend", name(&record.backend)),
+        ("tailwise.spilled_from", name(&record.spilled_from)),
+        ("tailwise.batch", record.batch.then(|| json!({"boolValue": true}))),
         ("tailwise.arm", name(&record.arm)),
         ("tailwise.attempts", number(record.attempts)),
         ("tailwise.resumes", number(record.resumes).filter(|_| record.resumes > 0)),

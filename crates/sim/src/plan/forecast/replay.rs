@@ -36,8 +36,6 @@ impl Replay {
         slo: Slo,
     ) -> Result<Self, InvalidProfile> {
         close_silences(&mut history.records);
-        let mut recording = Recording::default();
-        history.records.iter().for_each(|record| recording.add(record));
         let records = &history.records;
         let streams = records.iter().filter(|record| record.streamed).count();
         let mut template = Scenario {
@@ -47,7 +45,7 @@ impl Replay {
         };
         template.rules.policy = history.policy;
         template.warm_up = template.warm_up.min(records.len() / 10);
-        let trace = recording.into_trace();
+        let trace = trace_of(records);
         // Real engines serve a prompt that fits, and end its reply at the context.
         template.reply_room = trace.calls.iter().map(|call| call.output_tokens).max().unwrap_or(0);
         let mut replay = Self { trace, template, prefill_speedup: 1.0 };
@@ -59,11 +57,19 @@ impl Replay {
         let pairs = records
             .iter()
             .zip(&fates)
+            .filter(|(real, _)| real.spilled_from.is_none())
             .filter_map(|(real, fate)| prefilled(real).zip(prefilled(&fate.to_record(true))));
         let (real, replayed) =
             pairs.fold((1.0, 1.0), |sums, pair| (sums.0 + pair.0, sums.1 + pair.1));
         replay.prefill_speedup = (replayed / real).clamp(0.1, 10.0);
         Ok(replay)
+    }
+
+    /// The same, for some of its records.
+    pub fn of_only(&self, records: &[Record]) -> Self {
+        let warm_up = self.template.warm_up.min(records.len() / 10);
+        let template = Scenario { warm_up, ..self.template.clone() };
+        Self { trace: trace_of(records), template, prefill_speedup: self.prefill_speedup }
     }
 
     pub fn warm_up(&self) -> usize {
@@ -135,6 +141,12 @@ impl Replay {
         let repeats = SUSTAINED_REQUESTS.div_ceil(calls.len()) as u32;
         Trace { calls: (0..repeats).flat_map(repeat).collect(), ..self.trace }
     }
+}
+
+fn trace_of(records: &[Record]) -> Trace {
+    let mut recording = Recording::default();
+    records.iter().for_each(|record| recording.add(record));
+    recording.into_trace()
 }
 
 fn close_silences(records: &mut [Record]) {

@@ -41,7 +41,7 @@ pub(super) fn limit(member: &Member, demand: Demand) -> anyhow::Result<Option<Li
         trace.calls.iter().map(|call| call.input_tokens.saturating_add(call.output_tokens)).max();
     let mut profile = fitted.with_context(context.unwrap_or(0));
     profile.prefill_tokens_per_s /= uncached_share;
-    let slo = member.latest(|record| Some(record.slo)).unwrap_or_default();
+    let slo = member.slo();
 
     // The figures of a run, if it was good enough.
     let serve = |slots: u32, users: u32| {
@@ -108,7 +108,7 @@ fn most_users(
 /// records' prompt tokens that missed the cache.
 fn lengths(records: &[Record]) -> (Trace, f64) {
     let (mut calls, mut prompts, mut uncached) = (Vec::new(), 1.0, 1.0);
-    for record in records.iter().filter(|record| record.outcome == Outcome::Ok) {
+    for record in records.iter().filter(|record| record.outcome == Outcome::Ok && !record.batch) {
         let Some((prompt, output)) = record.prompt_tokens.zip(record.output_tokens) else {
             continue;
         };

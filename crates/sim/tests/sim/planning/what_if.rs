@@ -193,3 +193,22 @@ fn a_benchmark_that_no_engine_is_slow_enough_for_gives_no_forecast() {
     assert_eq!((forecast.capacity_at_least, forecast.holds), (None, None));
     assert!(forecast.withheld[0].contains("new was slower"), "{:?}", forecast.withheld);
 }
+
+#[test]
+fn spilled_requests_are_demand_and_batch_work_is_not() {
+    let fleet = fleet_of(&[VLLM]);
+    let mut records = journal(&fleet, &traffic(100, 0));
+    let alone = forecast(&records, &unchanged(&fleet));
+    let unserved = |record: &Record| Record { backend: None, ..record.clone() };
+    let spilled = |record| Record { spilled_from: Some("m".into()), ..unserved(record) };
+    let batch = |record| Record { batch: true, e2e: Duration::from_hours(2), ..unserved(record) };
+    let more: Vec<_> = records.iter().flat_map(|it| [spilled(it), batch(it), batch(it)]).collect();
+    records.extend(more);
+    let with_spill = forecast(&records, &unchanged(&fleet));
+    let [alone, with_spill] = [alone, with_spill].map(|forecast| serde_json::json!(forecast));
+    let rate = |forecast: &serde_json::Value| forecast["recorded_rate"].as_f64().unwrap();
+    assert!((rate(&with_spill) / rate(&alone) - 2.0).abs() < 0.05);
+    for row in ["recorded", "replayed"] {
+        assert_eq!(with_spill[row]["requests"], alone[row]["requests"].as_u64().unwrap());
+    }
+}

@@ -8,7 +8,7 @@ use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, Value, ValueRef};
 use rusqlite::{Error, Result, Row};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use tailwise_core::{EngineKind, Gaps, Labels, Outcome, Record};
+use tailwise_core::{EngineKind, Gaps, Labels, Record};
 
 use super::Grain;
 use crate::journal::cells::{Cells, Name};
@@ -38,7 +38,7 @@ pub enum View {
     Both,
 }
 
-/// The latencies of successes. Its fields are part of the journal's format.
+/// The latencies of successes, without batch work. Its fields are part of the journal's format.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Histograms {
     /// TTFT, TPOT, ITL and end-to-end.
@@ -148,7 +148,7 @@ impl Contents {
         self.sums.add(record);
         let Some(Histograms { latencies, labels }) = histograms else { return };
         labels.extend(record.labels.clone());
-        if record.outcome == Outcome::Ok {
+        if record.counts_for_latency() {
             let [ttft, tpot, itl, e2e] = latencies;
             record.ttft.into_iter().for_each(|time| ttft.record(time));
             record.tpot.into_iter().for_each(|time| tpot.record(time));
