@@ -45,6 +45,7 @@ impl Bench {
             text_prompts_only: false,
             lacks: &[],
             unloaded: false,
+            is_swappable: true,
         };
         let known = Knowledge {
             samples: 1000,

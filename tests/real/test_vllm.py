@@ -11,6 +11,7 @@ from harness.corpus import tool
 from harness.engine import CONTEXT, INSTALLED, MODEL, SMOLLM2
 from harness.process import PATIENCE_S, wait_for
 from harness.requests import begin_long_stream, chat, filler, user
+from harness.web import page
 
 
 def test_the_reports_totals_are_vllms_counters(pool, start_gateway):
@@ -93,3 +94,22 @@ def test_vllm_bench_serve_has_no_failures(pool, start_gateway, tmp_path):
     assert {record["outcome"] for record in records} == {"ok"}
     assert {record["backend"] for record in records} == set(pool)
     assert result["total_output_tokens"] == sum(r["output_tokens"] for r in records[-requests:])
+
+
+def test_a_paused_vllm_is_woken_by_a_request_and_by_no_probe(start_engine, start_gateway):
+    engine = start_engine("vllm", VLLM_SERVER_DEV_MODE=1)
+
+    def pause():
+        page(f"{engine.url}/sleep?level=0&mode=wait", {})
+
+    pause()
+    gateway = start_gateway(engine)
+    [model] = json.loads(page(f"{gateway.admin_url}/api/backends/vllm"))["models"]
+    assert not model["loaded"]
+    assert engine.get("/is_sleeping") == {"is_sleeping": True}
+    assert chat(gateway.client).finish_reason == "length"
+
+    # The gateway has not seen this one.
+    pause()
+    assert chat(gateway.client, stream=True).finish_reason == "length"
+    assert gateway.metric("tailwise_model_loads_total") == 2

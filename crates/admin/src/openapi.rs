@@ -48,6 +48,8 @@ pub(crate) struct NewBackend {
     labels: Option<BTreeMap<String, String>>,
     #[schema(minimum = 0)]
     cost_per_hour: Option<f64>,
+    /// A duration, such as "10m".
+    sleep_after: Option<String>,
     /// The models with a list of backends that it joins: from the public name to the backend's own,
     /// or to an object with model and context.
     models: Option<BTreeMap<String, serde_json::Value>>,

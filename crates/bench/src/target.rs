@@ -8,7 +8,7 @@ use tailwise_config::Backend;
 use tailwise_core::EngineKind;
 use tailwise_diagnosis::Sampling;
 use tailwise_engines::client::{Client, Prober};
-use tailwise_engines::{Facts, probe};
+use tailwise_engines::{Facts, probe_awake};
 
 use crate::contract::Contract;
 use crate::{Additions, Spec, TargetSpec};
@@ -102,7 +102,7 @@ fn still_in_force(
 }
 
 async fn facts(upstream: &Client) -> anyhow::Result<Facts> {
-    probe(&Prober { client: upstream, timeout: CONNECT_TIMEOUT }, None)
+    probe_awake(&Prober { client: upstream, timeout: CONNECT_TIMEOUT }, None)
         .await
         .map_err(anyhow::Error::from)
 }

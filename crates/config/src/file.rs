@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{Error, MapAccess, Visitor};
@@ -81,6 +82,8 @@ pub(crate) struct Backend {
     pub labels: BTreeMap<String, String>,
     #[serde(default, deserialize_with = "crate::cost::per_hour")]
     pub cost_per_hour: Option<f64>,
+    #[serde(default, deserialize_with = "spelt")]
+    pub sleep_after: Option<Duration>,
 }
 
 impl Backend {

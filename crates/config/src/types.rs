@@ -3,6 +3,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::HeaderName;
 use serde::Deserialize;
@@ -91,6 +92,8 @@ pub struct Backend {
     pub labels: Labels,
     /// What one server costs for an hour, busy or idle, in the currency of the models' prices.
     pub cost_per_hour: Option<f64>,
+    /// A vLLM is put to sleep once it has been idle for this long.
+    pub sleep_after: Option<Duration>,
 }
 
 impl Backend {

@@ -199,6 +199,10 @@ pub(crate) fn backend(
         ));
     } else if api_key.is_none() && written.api_key_header.is_some() {
         return Err(at("api_key_header", "there is no key to put in it; add api_key"));
+    } else if written.sleep_after.is_some() && engine.is_some_and(|it| it != EngineKind::Vllm) {
+        return Err(at("sleep_after", "only vLLM can be put to sleep; remove this"));
+    } else if written.sleep_after.is_some_and(|time| time.is_zero()) {
+        return Err(at("sleep_after", "must be longer than zero; remove it to keep vLLM awake"));
     }
     let header = |key, name: &str| {
         name.parse().map_err(|_| at(key, "write a header's name alone, such as \"x-api-key\""))
@@ -237,6 +241,7 @@ pub(crate) fn backend(
         kv_tokens,
         labels,
         cost_per_hour: written.cost_per_hour,
+        sleep_after: written.sleep_after,
     })
 }
 

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use tailwise_core::{Endpoint, EngineKind, EngineState};
 
-use crate::{Blame, Sampling, Weights};
+use crate::{Blame, Sampling, Weights, sleep};
 
 /// What a backend says of itself. What it does not say is `None`.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +22,9 @@ pub struct Facts {
     pub answers_any_name: bool,
     /// Its models are listed as a provider's would be.
     pub looks_hosted: bool,
+    /// How many models it keeps loaded at most.
+    pub max_models: Option<u32>,
+    pub sleep_support: Option<sleep::Support>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -123,6 +126,8 @@ pub struct Quirks {
     pub closes_after_stream: bool,
     /// A model that it does not list cannot be asked for.
     pub lists_every_model: bool,
+    /// It unloads a model to make room for another, and does not say how many fit.
+    pub swaps_models: bool,
 }
 
 /// The highest output limit that an engine takes.
@@ -147,6 +152,8 @@ impl Facts {
             kv_cache_type: None,
             answers_any_name: false,
             looks_hosted: false,
+            max_models: None,
+            sleep_support: None,
         }
     }
 
@@ -166,6 +173,11 @@ impl Facts {
             model.context =
                 older.models.iter().find(|old| old.id == model.id).and_then(|old| old.context);
         }
+    }
+
+    /// It takes requests, and answers none until it is woken.
+    pub fn is_asleep(&self) -> bool {
+        self.engine == EngineKind::Vllm && self.models.iter().any(|model| model.unloaded)
     }
 
     /// Whether its prefix cache is on, if it says.

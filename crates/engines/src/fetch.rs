@@ -29,6 +29,8 @@ pub enum ProbeError {
     Status(String, u16),
     #[error("it is asleep, and serves nothing until it is woken")]
     Asleep,
+    #[error("it is asleep, and cannot be woken: {0}")]
+    CannotWake(String),
     #[error("the gateway could not ask: {0}")]
     NotAsked(String),
     #[error("{0} did not hold what was expected")]

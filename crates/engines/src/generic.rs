@@ -33,6 +33,7 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     takes_cache_salt: &[],
     closes_after_stream: false,
     lists_every_model: false,
+    swaps_models: false,
 };
 
 /// The entries of `/v1/models`.

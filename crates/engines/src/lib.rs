@@ -17,6 +17,7 @@ mod ollama;
 mod prometheus;
 mod sampling;
 mod sglang;
+pub mod sleep;
 mod tensorrt;
 mod tgi;
 mod tokenize;
@@ -42,6 +43,15 @@ pub async fn probe(
     configured: Option<EngineKind>,
 ) -> Result<Facts, ProbeError> {
     read_facts(server, configured, None, ollama::MAX_DESCRIBED_AT_ONCE).await
+}
+
+/// A [`probe`] for a caller that wakes nothing, and whose requests a sleeping server would hang.
+pub async fn probe_awake(
+    server: &impl Fetch,
+    configured: Option<EngineKind>,
+) -> Result<Facts, ProbeError> {
+    let facts = probe(server, configured).await?;
+    if facts.is_asleep() { Err(ProbeError::Asleep) } else { Ok(facts) }
 }
 
 /// A [`probe`] that is cheap enough to repeat. What is slow to ask is taken from `older`, the last
@@ -93,10 +103,10 @@ async fn read_facts(
         EngineKind::Ollama => ollama::facts(&listing, server, older, max_described).await,
         EngineKind::LmStudio => Ok(lmstudio::facts(&listing, server).await),
         EngineKind::Hosted => Ok(hosted::facts(&listing)),
-        EngineKind::LmDeploy
-        | EngineKind::LlamaSwap
-        | EngineKind::LocalAi
-        | EngineKind::Generic => Ok(generic::facts(&listing, engine)),
+        EngineKind::LlamaSwap => llamaswap::facts(&listing, server).await,
+        EngineKind::LmDeploy | EngineKind::LocalAi | EngineKind::Generic => {
+            Ok(generic::facts(&listing, engine))
+        }
     }
 }
 

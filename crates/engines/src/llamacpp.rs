@@ -50,12 +50,21 @@ pub(crate) async fn facts(listing: &Listing, server: &impl Fetch) -> Result<Fact
     Ok(Facts {
         version: name(&props["build_info"]),
         answers_any_name: props["role"] != "router",
+        max_models: max_models(&props, running.len()),
         models,
         slots: total(running.iter().map(|(slots, _)| *slots)),
         kv_tokens: total(running.iter().map(kv_tokens)),
         kv_overflow_is_fatal: matches!(running[..], [(Some(SLOTS_THAT_SHARE), _)]),
         ..Facts::unknown(EngineKind::LlamaCpp)
     })
+}
+
+/// A router at its limit evicts a model in the middle of its streams. So one that does not state
+/// the limit is taken to have room only for those that it has `loaded`.
+fn max_models(props: &Value, loaded: usize) -> Option<u32> {
+    let is_unlimited = props["max_instances"] == 0;
+    let evicts = props["role"] == "router" && props["models_autoload"] != false && !is_unlimited;
+    evicts.then(|| positive(&props["max_instances"]).unwrap_or(loaded.max(1) as u32))
 }
 
 /// Returns its slots and its context.

@@ -5,7 +5,8 @@ use crate::fetch::{name, optional, positive};
 use crate::generic::{self, Listing};
 use crate::{Facts, Fetch, Quirks};
 
-pub(crate) const QUIRKS: Quirks = Quirks { lacks: &[Endpoint::CountTokens], ..generic::QUIRKS };
+pub(crate) const QUIRKS: Quirks =
+    Quirks { lacks: &[Endpoint::CountTokens], swaps_models: true, ..generic::QUIRKS };
 
 pub(crate) fn recognise(listing: &Listing) -> bool {
     listing.owner() == "organization_owner"

@@ -22,6 +22,7 @@ pub(crate) const QUIRKS: Quirks = Quirks {
     forgets_responses: true,
     has_slots: true,
     lists_every_model: true,
+    swaps_models: true,
     ..generic::QUIRKS
 };
 

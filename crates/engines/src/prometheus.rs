@@ -57,6 +57,12 @@ impl Metrics {
         self.values(metric).reduce(f64::max)
     }
 
+    /// The highest of the series that have this `label="value"`.
+    pub fn highest_with(&self, metric: &str, pair: &str) -> Option<f64> {
+        let series = self.series(metric).filter(|(labels, _)| labels.contains(pair));
+        series.filter_map(|(_, rest)| rest.split_whitespace().next()?.parse().ok()).reduce(f64::max)
+    }
+
     pub fn count(&self, metric: &str) -> u32 {
         self.series(metric).count() as u32
     }

@@ -3,7 +3,7 @@ use tailwise_core::{Endpoint, EngineKind};
 use crate::fetch::{name, optional, positive};
 use crate::generic::{self, Listing};
 use crate::prometheus::Metrics;
-use crate::{Blame, Cache, Facts, Fetch, Load, OutputLimit, Overflow, ProbeError, Quirks};
+use crate::{Blame, Cache, Facts, Fetch, Load, OutputLimit, Overflow, ProbeError, Quirks, sleep};
 
 pub(crate) const QUIRKS: Quirks = Quirks {
     health_path: Some("/health"),
@@ -53,12 +53,8 @@ pub(crate) async fn facts(
         Some(older) => keep_config(&mut facts, older),
         None => read_config(&mut facts, server, ranks).await,
     }
-    // `/health` passes while it sleeps.
-    let awake = metrics.only(|series| series.contains("sleep_state=\"awake\""));
-    match awake.highest("vllm:engine_sleep_state") {
-        Some(0.0) => Err(ProbeError::Asleep),
-        _ => Ok(facts),
-    }
+    sleep::describe(&mut facts, &metrics, server, older).await?;
+    Ok(facts)
 }
 
 /// The page exists only with `VLLM_SERVER_DEV_MODE=1`, so it is asked for once in a server's life.

@@ -7,6 +7,8 @@ mod learnt;
 mod probe;
 mod route;
 pub(crate) mod served_models;
+mod sleep;
+mod swapping;
 mod tokenizers;
 
 use std::sync::Arc;
@@ -25,6 +27,8 @@ use catalog::{Catalog, Published};
 use learnt::LearntFile;
 pub(crate) use probe::Probes;
 pub(crate) use route::Route;
+pub(crate) use sleep::CANNOT_SLEEP;
+pub(crate) use swapping::Loading;
 pub(crate) use tokenizers::Tokenizers;
 
 pub(crate) struct Fleet {
@@ -113,6 +117,7 @@ impl Fleet {
         let configured = backend.spec.engine.or(hosted);
         let older = server.facts.read().clone().filter(|_| !has_restarted);
         let mut facts = probe_again(&backend.prober(), configured, older.as_ref()).await?;
+        server.residency.check_wakeable(&facts)?;
         if has_restarted {
             server.has_overflowed.store(false, Ordering::Relaxed);
             server.verified_contexts.lock().clear();

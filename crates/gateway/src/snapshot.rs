@@ -3,6 +3,7 @@
 
 mod backend;
 mod condition;
+mod residency;
 mod tenant;
 
 use std::sync::Arc;

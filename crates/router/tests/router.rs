@@ -51,6 +51,7 @@ fn fleet_with_slots(backends: u64, slots: u32) -> Fleet {
                 text_prompts_only: false,
                 lacks: &[],
                 unloaded: false,
+                is_swappable: true,
             };
             fleet.describe(
                 id,

@@ -361,7 +361,9 @@ impl Fleet {
         let (backend, pool) = (&mut self.backends[id.0], &mut self.pools[request.pool.0]);
         let (run, decode) = backend.ledger.end(now, ticket)?;
         backend.adopted -= u32::from(run.is_adopted);
-        backend.residency.last_end = now;
+        if pool.deployments[run.deployment].model.is_swappable {
+            backend.residency.last_end = now;
+        }
         let chunks = run.progress.get();
         let mut reply_tokens = chunks;
         if let Ending::Served(served) = ending {

@@ -185,6 +185,7 @@ pub fn discovered(profile: &Profile) -> (Capacity, ServedModel) {
         text_prompts_only: false,
         lacks: &[],
         unloaded: false,
+        is_swappable: true,
     };
     (Capacity { slots, ..Capacity::default() }, offer)
 }

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use tailwise_config::{Backend, Config};
 use tailwise_core::{EngineKind, Parameters};
 use tailwise_engines::client::{Client, Prober};
-use tailwise_engines::{Facts, ModelFacts, ProbeError, probe};
+use tailwise_engines::{Facts, ModelFacts, ProbeError, probe_awake};
 
 /// For a connection, and for each of an engine's pages.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -152,5 +152,6 @@ pub(crate) fn client_of(backend: &Backend) -> Client {
 }
 
 pub(crate) async fn facts_of(backend: &Backend) -> Result<Facts, ProbeError> {
-    probe(&Prober { client: &client_of(backend), timeout: PROBE_TIMEOUT }, backend.engine).await
+    probe_awake(&Prober { client: &client_of(backend), timeout: PROBE_TIMEOUT }, backend.engine)
+        .await
 }

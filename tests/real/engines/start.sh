@@ -4,6 +4,7 @@
 # DIR is the folder given to install.sh. CTX is a request's context. SLOTS is how many run at once
 # (not on Ollama); SLOTS=default leaves that to llama.cpp, whose slots then share CTX tokens.
 # ALIAS renames the model on llama.cpp and vLLM. TOOLS=1 gives it a template with tools on Ollama.
+# SWAP=1 serves `smollm2` and `smollm2-q4` on llama.cpp or Ollama, with room for one of them.
 # vllm-timed computes nothing, and holds KV_TOKENS; see vllm-plugin/timed_worker.py for its speed.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -12,9 +13,11 @@ shift 3
 context=${CTX:-2048} slots=${SLOTS:-2}
 export DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1 OMP_NUM_THREADS=1 MKL_NUM_THREADS=1
 
+# Only a running server can register a model, so on the first start it appears a little later.
 register_with_ollama() {
+  compgen -G "$OLLAMA_MODELS/manifests/*/library/$1/latest" && return
   for _ in $(seq 120); do
-    "$root/ollama/bin/ollama" create smollm2 -f "$modelfile" && return
+    "$root/ollama/bin/ollama" create "$1" -f "$2" && return
     sleep 0.5
   done
 }
@@ -23,8 +26,14 @@ case $engine in
   llamacpp)
     size=(-c "$context")
     [ "$slots" = default ] || size=(-c "$((context * slots))" -np "$slots")
-    exec "$root/llamacpp/bin/llama-server" -m "$root/models/smollm2-135m-q8_0.gguf" \
-      --alias "${ALIAS:-smollm2}" --host 127.0.0.1 --port "$port" --offline --metrics \
+    models=(-m "$root/models/smollm2-135m-q8_0.gguf" --alias "${ALIAS:-smollm2}")
+    if [ -n "${SWAP:-}" ]; then
+      mkdir -p "$root/models/swap"
+      ln -sf ../smollm2-135m-q8_0.gguf "$root/models/swap/smollm2.gguf"
+      ln -sf ../smollm2-135m-q4_0.gguf "$root/models/swap/smollm2-q4.gguf"
+      models=(--models-dir "$root/models/swap" --models-max 1)
+    fi
+    exec "$root/llamacpp/bin/llama-server" "${models[@]}" --host 127.0.0.1 --port "$port" --offline --metrics \
       -t 1 -tb 1 "${size[@]}" "$@"
     ;;
   ollama)
@@ -38,10 +47,12 @@ case $engine in
     fi
     export HOME=$root/ollama-home OLLAMA_MODELS=$store OLLAMA_HOST=127.0.0.1:$port \
       OLLAMA_NO_CLOUD=1 OLLAMA_NOPRUNE=1 OLLAMA_KEEP_ALIVE=-1 OLLAMA_CONTEXT_LENGTH=$context
-    # Only a running server can register a model, so on the first start it appears a little later.
-    if ! compgen -G "$OLLAMA_MODELS/manifests/*/library/smollm2/latest" >/dev/null; then
-      register_with_ollama >/dev/null 2>&1 &
+    if [ -n "${SWAP:-}" ]; then
+      export OLLAMA_MODELS=$store-swap OLLAMA_MAX_LOADED_MODELS=1
+      sed s/q8_0/q4_0/ "$modelfile" >"$modelfile.q4"
+      register_with_ollama smollm2-q4 "$modelfile.q4" >/dev/null 2>&1 &
     fi
+    register_with_ollama smollm2 "$modelfile" >/dev/null 2>&1 &
     exec "$root/ollama/bin/ollama" serve
     ;;
   vllm | vllm-timed)

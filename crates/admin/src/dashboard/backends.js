@@ -85,7 +85,7 @@ function backendState(backend) {
 }
 
 function backendFacts(backend) {
-  const model = (it) => html("div", {}, it.name, " ", small(it.backend_model !== it.name && `as ${it.backend_model}`, it.context && `context ${count(it.context)}`, !it.loaded && "not loaded"));
+  const model = (it) => html("div", {}, it.name, " ", small(it.backend_model !== it.name && `as ${it.backend_model}`, it.context && `context ${count(it.context)}`, !it.loaded && "not loaded", it.load_time_ms > 0 && `loads in ${figure(it.load_time_ms / 1000)} s`));
   return facts(
     ["URL", code(backend.url)],
     ["Engine", engineOf(backend)],
@@ -94,6 +94,7 @@ function backendFacts(backend) {
     ["KV use", percent(backend.kv_usage)],
     ["KV tokens", count(backend.kv_tokens)],
     ["Labels", Object.entries(backend.labels).map((it) => it.join("=")).join(", ")],
+    ["Room for", backend.max_models > 0 && plural(backend.max_models, "model")],
     ["Models", backend.models.length > 0 && backend.models.map(model)],
     ["Requests", [requestsLink({ backend: backend.name }, "All"), " \u00b7 ", requestsLink({ backend: backend.name, verdict: "missed" }, "Misses")]]);
 }

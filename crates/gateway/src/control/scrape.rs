@@ -8,7 +8,7 @@ use tailwise_core::Outcome;
 use tailwise_diagnosis::Fault;
 use tailwise_scheduler::Health;
 
-use crate::fleet::Route;
+use crate::fleet::{CANNOT_SLEEP, Route};
 use crate::proxy::Proxy;
 use crate::snapshot::{Backend, Tenant};
 
@@ -132,6 +132,7 @@ fn report_backend(proxy: &Proxy, backend: &Backend, routes: &[Arc<Route>]) {
         ("tailwise_backend_in_flight", Some(status.in_flight.into())),
         ("tailwise_backend_outside_requests", Some(status.outside.into())),
         ("tailwise_backend_slots", status.slots.map(f64::from)),
+        ("tailwise_backend_max_models", status.max_models.map(f64::from)),
         ("tailwise_backend_prefix_blocks", Some(status.prefix_blocks as f64)),
         ("tailwise_backend_kv_usage_ratio", load.and_then(|load| load.kv_usage)),
     ] {
@@ -156,7 +157,9 @@ fn report_backend(proxy: &Proxy, backend: &Backend, routes: &[Arc<Route>]) {
             }
         }
     }
-    for kind in Fault::kinds() {
+    counter!("tailwise_model_loads_total", "backend" => backend.name.clone())
+        .absolute(backend.server.residency.loads.load(Relaxed));
+    for kind in Fault::kinds().chain([CANNOT_SLEEP]) {
         let is_found = backend.server.findings.lock().iter().any(|finding| finding.kind == kind);
         gauge!("tailwise_backend_finding", "backend" => backend.name.clone(), "kind" => kind)
             .set(f64::from(is_found));

@@ -11,7 +11,7 @@ use tailwise_diagnosis::{Defaults, Finding, Subject, diagnose, unlike_defaults};
 use tailwise_engines::Facts;
 use tailwise_scheduler::Health;
 
-use super::{Fleet, served_models};
+use super::{Fleet, served_models, sleep};
 use crate::observe::Telemetry;
 
 /// Requests older than this are no evidence.
@@ -64,7 +64,8 @@ pub(crate) fn findings(
     let of_pools = pools.into_iter().flat_map(|(model, (members, pool))| {
         members.into_iter().zip(unlike_defaults(&model, &pool))
     });
-    let mut all = vec![Vec::<Finding>::new(); backends.len()];
+    let of_servers = backends.iter().map(|(backend, facts)| sleep::finding(backend, facts));
+    let mut all: Vec<Vec<Finding>> = of_servers.map(Vec::from_iter).collect();
     for (index, found) in owners.into_iter().zip(diagnose(&subjects)).chain(of_pools) {
         for finding in found {
             // A fault of the server shows in each of its models.

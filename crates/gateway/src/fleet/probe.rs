@@ -16,6 +16,8 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Fleet;
 use super::diagnosis::Diagnoser;
+use super::sleep::watch_sleep;
+use super::swapping::watch_models;
 use crate::observe::Telemetry;
 use crate::snapshot::Backend;
 use crate::supervisor::Supervisor;
@@ -84,6 +86,12 @@ impl Probes {
                 let (fleet, telemetry) = (self.fleet.clone(), self.telemetry.clone());
                 let load = move || watch_load(fleet.clone(), telemetry.clone(), id);
                 own.spawn(self.supervisor.clone().supervise("load probe", load));
+                let fleet = self.fleet.clone();
+                let models = move || watch_models(fleet.clone(), id);
+                own.spawn(self.supervisor.clone().supervise("model probe", models));
+                let fleet = self.fleet.clone();
+                let sleep = move || watch_sleep(fleet.clone(), id);
+                own.spawn(self.supervisor.clone().supervise("sleep probe", sleep));
             }
         }
     }
@@ -103,7 +111,7 @@ impl Probes {
 }
 
 /// How many times less often than usual each backend is probed.
-fn slowdown(fleet: &Fleet) -> u32 {
+pub(super) fn slowdown(fleet: &Fleet) -> u32 {
     let backends = fleet.current.load().config.backends.len();
     backends.div_ceil(MAX_BACKENDS_AT_FULL_RATE).clamp(1, MAX_SLOWDOWN) as u32
 }

@@ -3,7 +3,7 @@
 use tailwise_config::{Backend, Config, Model};
 use tailwise_core::EngineKind;
 use tailwise_engines::{Cache, Facts, ModelFacts, quirks};
-use tailwise_scheduler::{CacheSize, Capacity, Context, ServedModel, Slots};
+use tailwise_scheduler::{CacheSize, Capacity, Context, ModelLimit, ServedModel, Slots};
 
 pub(crate) struct NamedModel {
     pub public_name: String,
@@ -31,7 +31,12 @@ pub(crate) fn capacity(backend: &Backend, facts: &Facts) -> Capacity {
         None => context.filter(|_| facts.kv_overflow_is_fatal),
     };
     let is_hosted = facts.engine == EngineKind::Hosted;
-    Capacity { slots, kv_limit, is_hosted, ..Capacity::default() }
+    let model_limit = match facts.max_models {
+        Some(models) => ModelLimit::Known(models),
+        None if quirks(facts.engine).swaps_models => ModelLimit::Unknown,
+        None => ModelLimit::None,
+    };
+    Capacity { slots, kv_limit, model_limit, is_hosted }
 }
 
 pub(crate) fn of(config: &Config, backend: &Backend, facts: &Facts) -> Vec<NamedModel> {
@@ -128,6 +133,8 @@ fn served_model(
             text_prompts_only: quirks.text_prompts_only,
             lacks: quirks.lacks,
             unloaded: listed.is_some_and(|listed| listed.unloaded),
+            // Whether a model that it does not list is loaded cannot be seen.
+            is_swappable: listed.is_some() && is_local,
         },
     }
 }

@@ -81,6 +81,11 @@ pub(super) fn describe() {
         "tailwise_batch_preemptions_total",
         "Batch requests that were cancelled and queued again."
     );
+    describe_counter!(
+        "tailwise_model_loads_total",
+        "Model loads and wake-ups that requests waited for."
+    );
+    describe_gauge!("tailwise_backend_max_models", "How many models it keeps loaded at once.");
     describe_gauge!("tailwise_unread_requests", "Batch requests whose bodies wait to be read.");
     describe_gauge!(
         "tailwise_backends_needed",

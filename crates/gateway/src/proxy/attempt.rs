@@ -29,7 +29,7 @@ use super::headers;
 use super::pipe::Pipe;
 use super::relay::Relay;
 use super::stall::{CHECK_PERIOD, FROZEN, StallCheck};
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, Loading};
 use crate::request::Call;
 use crate::snapshot::Backend;
 use crate::tenants::Caller;
@@ -70,10 +70,17 @@ impl Attempt<'_> {
     }
 
     pub async fn run(&self) -> Tried {
+        let loading = Loading::of(self.backend, self.placement);
+        if self.backend.must_be_woken(self.placement) {
+            self.timed(Box::pin(self.wake()), true).await?;
+        }
         let answer = match is_translatable(self.call.endpoint) {
             true => self.timed(Box::pin(self.exchange_in_either_api()), false).await?,
             false => self.timed(pin!(self.exchange()), false).await?,
         };
+        if let Some(loading) = loading.filter(|_| answer.status().is_success()) {
+            loading.succeeded(self.limits().first_token_timeout);
+        }
         let is_continued = match &answer {
             _ if self.call.seam.is_none() => true,
             // An engine that waits for the end of the model's reasoning takes the rest for that.
@@ -100,7 +107,20 @@ impl Attempt<'_> {
             verified
                 .map_err(|error| self.errors().fault(format!("could not load the model: {error}")))
         };
-        self.timed(pin!(loading), true).await
+        let load = Loading::of(self.backend, self.placement);
+        self.timed(pin!(loading), true).await?;
+        load.into_iter().for_each(|load| load.succeeded(self.limits().first_token_timeout));
+        Ok(())
+    }
+
+    async fn wake(&self) -> Result<(), Box<AttemptError>> {
+        self.fleet.wake(self.backend).await.map_err(|error| {
+            let cause = format!("failed: {error}");
+            let mut error =
+                self.errors().own(Failure::Unreachable, ErrorCode::BackendError, cause, "");
+            error.may_have_crashed = false;
+            error
+        })
     }
 
     /// For pages that may have to wait for a model to load.

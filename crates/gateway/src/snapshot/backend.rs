@@ -18,6 +18,7 @@ use tokio::sync::Notify;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::condition::Condition;
+use super::residency::Residency;
 
 /// As one config has it.
 #[derive(Clone)]
@@ -65,6 +66,7 @@ pub(crate) struct Server {
     /// Notified after each probe. Start-up waits for the first.
     pub probed: Notify,
     pub condition: Condition,
+    pub residency: Arc<Residency>,
 }
 
 impl Server {

@@ -34,6 +34,9 @@ pub struct ServedModel {
     pub lacks: &'static [Endpoint],
     /// A request would have to wait for the model to be loaded or woken.
     pub unloaded: bool,
+    /// It counts towards the backend's [`ModelLimit`](crate::ModelLimit), unlike one that the server
+    /// only forwards requests for.
+    pub is_swappable: bool,
 }
 
 #[derive(Debug)]

@@ -27,8 +27,10 @@ pub(crate) struct Residency {
     learnt: Option<u32>,
     /// When the last model to be loaded was ready, or is expected to be.
     pub turn_began: Moment,
-    /// When a request last ended there.
+    /// When a request for a swappable model last ended there.
     pub last_end: Moment,
+    /// When a swappable model last answered an interactive request.
+    pub last_interactive: Option<Moment>,
 }
 
 impl Residency {
@@ -42,6 +44,10 @@ impl Residency {
 }
 
 impl Deployment {
+    pub fn is_swappable(&self) -> bool {
+        !self.withdrawn && self.model.is_swappable
+    }
+
     /// In seconds.
     pub fn load_seconds(&self) -> f64 {
         /// What it takes to load a small model from a local disk.
@@ -60,10 +66,15 @@ impl Deployment {
         /// In loads. It is short, since the first is from the disk and the others from its cache.
         const WINDOW: u32 = 3;
 
-        if std::mem::take(&mut self.model.unloaded) {
+        // A probe may have seen the model loaded before it could answer.
+        if std::mem::take(&mut self.model.unloaded) || run.times_load {
             residency.turn_began = now;
         }
-        if run.times_load {
+        if self.model.is_swappable && !run.charge.is_batch {
+            residency.last_interactive = Some(now);
+        }
+        // Until its speed is known, a whole reply's time cannot be told from the load's.
+        if run.times_load && (unseen_tokens == 0 || self.speed().is_measured()) {
             let (speed, tokens) = (self.speed(), run.timing.prompt_tokens);
             let work = speed.idle_ttft(0, tokens) + speed.idle_decode(unseen_tokens.into(), tokens);
             let work = if speed.is_measured() { duration(work) } else { Duration::ZERO };
@@ -78,7 +89,7 @@ impl Fleet {
     /// The names of the models that are loaded on a backend, the least recently used first.
     pub(super) fn loaded_on(&self, id: BackendId) -> Vec<Arc<str>> {
         let mut loaded: Vec<_> = self.deployments_on(id).map(|(_, it)| it).collect();
-        loaded.retain(|it| !it.withdrawn && !it.model.unloaded);
+        loaded.retain(|it| it.is_swappable() && !it.model.unloaded);
         loaded.sort_by_key(|it| std::cmp::Reverse(it.last_started));
         let mut names = Vec::new();
         for deployment in loaded {
@@ -93,13 +104,22 @@ impl Fleet {
     pub(super) fn begin_load(&mut self, now: Moment, pool: PoolId, deployment: usize) {
         let own = &self.pool(pool).deployments[deployment];
         let (id, ready) = (own.backend, now + duration(own.load_seconds()));
+        // Requests that join a load under way must not put off the end of its turn.
+        if own.is_swappable() && !self.backend(id).ledger.has_run_of(pool) {
+            let model = own.model.model.clone();
+            self.backend_mut(id).residency.turn_began = ready;
+            self.make_room_for(id, &model);
+        }
+    }
+
+    /// Takes the least recently used models to be unloaded, as far as the limit requires.
+    fn make_room_for(&mut self, id: BackendId, model: &Arc<str>) {
         let Some(limit) = self.backend(id).residency.limit() else { return };
         let mut evicted = self.loaded_on(id);
-        if evicted.contains(&own.model.model) {
+        if evicted.contains(model) {
             return;
         }
         evicted.truncate((evicted.len() + 1).saturating_sub(limit as usize));
-        self.backend_mut(id).residency.turn_began = ready;
         self.change_deployments(id, |other| {
             if evicted.contains(&other.model.model) {
                 other.unload();
@@ -115,7 +135,8 @@ impl Fleet {
 
         let loaded = self.loaded_on(id);
         let is_in_use = |it: &Deployment| it.last_started.is_some_and(|at| now.since(at) < IN_USE);
-        let in_use = || self.deployments_on(id).map(|(_, it)| it).filter(|it| is_in_use(it));
+        let all = || self.deployments_on(id).map(|(_, it)| it).filter(|it| it.is_swappable());
+        let in_use = || all().filter(|it| is_in_use(it));
         let was_evicted = in_use().any(|gone| {
             let name = &gone.model.model;
             before.contains(name)
@@ -124,5 +145,14 @@ impl Fleet {
         });
         let (count, learnt) = (loaded.len() as u32, &mut self.backend_mut(id).residency.learnt);
         *learnt = if was_evicted { Some(count.max(1)) } else { learnt.map(|it| it.max(count)) };
+
+        // The probe may be from before a load that is now under way.
+        let is_loading = |(pool, it): &(PoolId, &Deployment)| {
+            it.is_swappable() && it.model.unloaded && self.backend(id).ledger.has_run_of(*pool)
+        };
+        let loading = self.deployments_on(id).find(is_loading);
+        if let Some(model) = loading.map(|(_, it)| it.model.model.clone()) {
+            self.make_room_for(id, &model);
+        }
     }
 }

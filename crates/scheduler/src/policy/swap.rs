@@ -7,7 +7,7 @@ use tailwise_core::{Moment, Priority};
 
 use crate::fleet::{Backend, Fleet};
 use crate::id::{BackendId, PoolId};
-use crate::job::Jobs;
+use crate::job::{Jobs, State};
 use crate::queue::Queues;
 use crate::settings::Settings;
 
@@ -51,8 +51,8 @@ pub(crate) struct FleetView<'a> {
 }
 
 /// When the pool's deployment with this index may start a request.
-pub(crate) fn turn(view: FleetView<'_>, pool: PoolId, deployment: usize) -> Turn {
-    let (now, pool) = (view.now, view.fleet.pool(pool));
+pub(crate) fn turn(view: FleetView<'_>, pool_id: PoolId, deployment: usize) -> Turn {
+    let (now, pool) = (view.now, view.fleet.pool(pool_id));
     let deployment = &pool.deployments[deployment];
     let backend = view.fleet.backend(deployment.backend);
     let Some(limit) = backend.residency.limit() else { return Turn::Now };
@@ -60,12 +60,19 @@ pub(crate) fn turn(view: FleetView<'_>, pool: PoolId, deployment: usize) -> Turn
     let Some(nth) = models.iter().position(|model| *model.name == *deployment.model.model) else {
         return Turn::Now;
     };
-    // A request that has just arrived is not in the queue yet.
-    models[nth].waiting.get_or_insert(Claim { is_batch: false, arrived: now });
+    let running = models.iter().filter(|model| model.is_running).count();
+    let idle = (running == 0).then(|| now.seconds_after(backend.residency.last_end));
+    let was_interactive = was_lately_interactive(now, backend, pool.time_scale());
+    // A request that has just arrived is not in the queue yet. It is looked for only if it matters.
+    let could_evict = was_interactive && idle.is_some() && !models[nth].is_resident;
+    models[nth].waiting.get_or_insert_with(|| Claim {
+        is_batch: could_evict && is_newcomer_batch(view, pool_id),
+        arrived: now,
+    });
     let (own, residents) = (&models[nth], || models.iter().filter(|model| model.is_resident));
     let draining = pool.service_time.as_secs_f64().max(pool.negligible_wait());
     // This holds even if a late probe says that the model is still loaded.
-    if !own.is_running && models.iter().filter(|it| it.is_running).count() >= limit as usize {
+    if !own.is_running && running >= limit as usize {
         return Turn::After(draining);
     }
     let absent = models.iter().filter(|model| !model.is_resident);
@@ -73,7 +80,7 @@ pub(crate) fn turn(view: FleetView<'_>, pool: PoolId, deployment: usize) -> Turn
     let Some((next, claim)) = next.filter(|_| residents().count() >= limit as usize) else {
         return Turn::Now;
     };
-    let is_interactive = backend.starts_since_batch() > 0
+    let is_interactive = was_interactive
         || residents().any(|model| model.waiting.is_some_and(|claim| !claim.is_batch));
     let since = claim.arrived.max(backend.residency.turn_began);
     let due_in = match (claim.is_batch, is_interactive) {
@@ -81,7 +88,6 @@ pub(crate) fn turn(view: FleetView<'_>, pool: PoolId, deployment: usize) -> Turn
         (false, false) => since.seconds_after(now),
         _ => turn_seconds(view, next, pool.time_scale()) - now.seconds_after(since),
     };
-    let idle = (backend.in_flight() == 0).then(|| now.seconds_after(backend.residency.last_end));
     let was_passed_up = idle.is_some_and(|idle| idle.min(-due_in) > OFFER);
     if own.is_resident {
         return match due_in {
@@ -95,10 +101,30 @@ pub(crate) fn turn(view: FleetView<'_>, pool: PoolId, deployment: usize) -> Turn
         _ if own.name != next.name && !was_passed_up => draining + next.load_seconds,
         None => draining,
         Some(_) if due_in <= 0.0 => 0.0,
-        Some(_) if has_work => due_in.min(draining),
-        Some(idle) => linger(backend, next, claim, is_interactive, pool.time_scale()) - idle,
+        Some(_) if has_work || due_in.is_infinite() => due_in.min(draining),
+        Some(idle) => linger(backend, next, claim) - idle,
     };
     if wait > 0.0 { Turn::After(wait) } else { Turn::Now }
+}
+
+/// Whether the request that is being routed is batch work.
+fn is_newcomer_batch(view: FleetView<'_>, pool: PoolId) -> bool {
+    let jobs = view.jobs.iter();
+    jobs.filter(|(_, job)| job.request.pool == pool && matches!(job.state, State::Unrouted))
+        .max_by_key(|(ticket, _)| **ticket)
+        .and_then(|(_, job)| view.queues[pool].tenant(job.request.queues_as()))
+        .is_some_and(|own| own.share.priority == Priority::Batch)
+}
+
+/// Whether interactive requests use the loaded models, so that batch work may not evict them.
+fn was_lately_interactive(now: Moment, backend: &Backend, time_scale: f64) -> bool {
+    /// They count as over after so many TTFT targets: a minute by default.
+    const TARGETS: f64 = 30.0;
+    let is_recent = |at: Moment| now.seconds_after(at) < time_scale * TARGETS;
+    // A stream may last for longer than that after its first token.
+    let is_in_use = backend.in_flight() > 0 || is_recent(backend.residency.last_end);
+    backend.residency.last_interactive.is_some_and(is_recent)
+        || (is_in_use && backend.starts_since_batch() > 0)
 }
 
 /// For how long the loaded models keep the server while a request waits for `next`.
@@ -112,22 +138,12 @@ fn turn_seconds(view: FleetView<'_>, next: &Model<'_>, time_scale: f64) -> f64 {
 }
 
 /// For how long an idle server waits for another request to a loaded model, before it swaps.
-fn linger(
-    backend: &Backend,
-    next: &Model<'_>,
-    claim: Claim,
-    is_interactive: bool,
-    time_scale: f64,
-) -> f64 {
+fn linger(backend: &Backend, next: &Model<'_>, claim: Claim) -> f64 {
     /// A client often sends its next request as soon as it has a reply. Waiting for that in vain
     /// adds this share to the load.
     const SHARE_OF_LOAD: f64 = 0.05;
-    /// Batch work evicts an interactive model only after so many TTFT targets: a minute by default.
-    const TARGETS_BEFORE_BATCH: f64 = 30.0;
 
-    if claim.is_batch && is_interactive {
-        time_scale * TARGETS_BEFORE_BATCH
-    } else if claim.arrived < backend.residency.last_end {
+    if claim.arrived < backend.residency.last_end {
         SHARE_OF_LOAD * next.load_seconds
     } else {
         // The requests did not overlap, so they may be one client's, which waits for this one.
@@ -137,7 +153,7 @@ fn linger(
 
 fn models_on(view: FleetView<'_>, id: BackendId) -> Vec<Model<'_>> {
     let (backend, mut models) = (view.fleet.backend(id), Vec::<Model<'_>>::new());
-    for (pool, deployment) in view.fleet.deployments_on(id).filter(|(_, it)| !it.withdrawn) {
+    for (pool, deployment) in view.fleet.deployments_on(id).filter(|(_, it)| it.is_swappable()) {
         let queue = &view.queues[pool];
         let waiting = queue.front().and_then(|(_, front)| {
             let arrived = view.jobs.get(&front.oldest()?)?.request.arrived;

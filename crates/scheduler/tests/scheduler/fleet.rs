@@ -38,6 +38,7 @@ pub fn model() -> ServedModel {
         text_prompts_only: false,
         lacks: &[],
         unloaded: false,
+        is_swappable: true,
     }
 }
 

@@ -15,5 +15,6 @@ mod shares;
 mod spare_room;
 mod stalls;
 mod steering;
+mod swapping;
 mod tenants;
 mod toy;
