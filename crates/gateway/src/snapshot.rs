@@ -4,6 +4,7 @@
 mod backend;
 mod condition;
 mod rank;
+mod residency;
 mod tenant;
 
 use std::sync::Arc;

@@ -46,6 +46,11 @@ impl<'a> Status<'a> {
         self.read(|scheduler, _| pools.iter().map(|pool| scheduler.queued(*pool)).sum())
     }
 
+    /// Those of them that are batch work.
+    pub fn backlog(self, pools: &[PoolId]) -> usize {
+        self.read(|scheduler, _| pools.iter().map(|pool| scheduler.backlog(*pool)).sum())
+    }
+
     /// Those of them that are held until their conversations have a place.
     pub fn held(self, pools: &[PoolId]) -> usize {
         self.read(|scheduler, _| pools.iter().map(|pool| scheduler.held(*pool)).sum())

@@ -641,6 +641,11 @@ impl Scheduler {
         self.queues[pool].len() + self.held(pool)
     }
 
+    /// How many of them are batch work.
+    pub fn backlog(&self, pool: PoolId) -> usize {
+        self.queues[pool].backlog()
+    }
+
     /// How many backends like its present ones the pool's recent interactive requests need.
     pub fn backends_needed(&self, now: Moment, pool: PoolId) -> Option<f64> {
         self.fleet.pool(pool).backends_needed(now, self.fleet.backends())

@@ -8,7 +8,7 @@ use tailwise_core::Outcome;
 use tailwise_diagnosis::Fault;
 use tailwise_scheduler::Health;
 
-use crate::fleet::Route;
+use crate::fleet::{CANNOT_SLEEP, Route};
 use crate::proxy::Proxy;
 use crate::snapshot::{Backend, Tenant};
 
@@ -36,6 +36,8 @@ pub(super) fn render(proxy: &Proxy, is_config_valid: bool) -> String {
         for route in &routes {
             let queued = fleet.router.status().queued(&route.pools);
             gauge!("tailwise_queued_requests", "model" => route.name.clone()).set(queued as f64);
+            let backlog = fleet.router.status().backlog(&route.pools);
+            gauge!("tailwise_queued_batch_requests", "model" => route.name.clone()).set(backlog as f64);
             let held = fleet.router.status().held(&route.pools);
             gauge!("tailwise_held_requests", "model" => route.name.clone()).set(held as f64);
             if let Some(needed) = fleet.router.status().backends_needed(&route.pools) {
@@ -132,6 +134,7 @@ fn report_backend(proxy: &Proxy, backend: &Backend, routes: &[Arc<Route>]) {
         ("tailwise_backend_in_flight", Some(status.in_flight.into())),
         ("tailwise_backend_outside_requests", Some(status.outside.into())),
         ("tailwise_backend_slots", status.slots.map(f64::from)),
+        ("tailwise_backend_max_models", status.max_models.map(f64::from)),
         ("tailwise_backend_prefix_blocks", Some(status.prefix_blocks as f64)),
         ("tailwise_backend_kv_usage_ratio", load.and_then(|load| load.kv_usage)),
     ] {
@@ -156,7 +159,9 @@ fn report_backend(proxy: &Proxy, backend: &Backend, routes: &[Arc<Route>]) {
             }
         }
     }
-    for kind in Fault::kinds() {
+    counter!("tailwise_model_loads_total", "backend" => backend.name.clone())
+        .absolute(backend.server.residency.loads.load(Relaxed));
+    for kind in Fault::kinds().chain([CANNOT_SLEEP]) {
         let is_found = backend.server.findings.lock().iter().any(|finding| finding.kind == kind);
         gauge!("tailwise_backend_finding", "backend" => backend.name.clone(), "kind" => kind)
             .set(f64::from(is_found));

@@ -19,6 +19,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Rank;
 use super::condition::Condition;
+use super::residency::Residency;
 
 /// As one config has it.
 #[derive(Clone)]
@@ -70,6 +71,7 @@ pub(crate) struct Server {
     /// Notified after each probe. Start-up waits for the first.
     pub probed: Notify,
     pub condition: Condition,
+    pub residency: Arc<Residency>,
 }
 
 impl Server {

@@ -94,6 +94,11 @@ impl PoolQueue {
         queues.flat_map(|own| own.urgent.iter().map(|(_, it)| it).chain(&own.deferred)).copied()
     }
 
+    /// How many of the waiting requests are batch work with no deadline.
+    pub fn backlog(&self) -> usize {
+        self.in_order().filter_map(|id| self.tenant(id)).map(|own| own.backlog.len()).sum()
+    }
+
     pub fn open_sweep(&self, tenant: TenantId) -> Option<u64> {
         Some(self.tenant(tenant)?.backlog.open_sweep)
     }

@@ -16,5 +16,6 @@ mod spare_room;
 mod spill;
 mod stalls;
 mod steering;
+mod swapping;
 mod tenants;
 mod toy;
