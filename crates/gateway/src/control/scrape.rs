@@ -37,7 +37,8 @@ pub(super) fn render(proxy: &Proxy, is_config_valid: bool) -> String {
             let queued = fleet.router.status().queued(&route.pools);
             gauge!("tailwise_queued_requests", "model" => route.name.clone()).set(queued as f64);
             let backlog = fleet.router.status().backlog(&route.pools);
-            gauge!("tailwise_queued_batch_requests", "model" => route.name.clone()).set(backlog as f64);
+            gauge!("tailwise_queued_batch_requests", "model" => route.name.clone())
+                .set(backlog as f64);
             let held = fleet.router.status().held(&route.pools);
             gauge!("tailwise_held_requests", "model" => route.name.clone()).set(held as f64);
             if let Some(needed) = fleet.router.status().backends_needed(&route.pools) {

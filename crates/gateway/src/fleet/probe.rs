@@ -15,9 +15,9 @@ use tokio::task::{JoinError, JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::diagnosis::Diagnoser;
-use super::{Fleet, ranks};
 use super::sleep::watch_sleep;
 use super::swapping::watch_models;
+use super::{Fleet, ranks};
 use crate::observe::Telemetry;
 use crate::snapshot::Backend;
 use crate::supervisor::Supervisor;
