@@ -66,8 +66,8 @@ fn llama_swaps_limit_is_learnt_and_its_requests_are_then_grouped() {
         let mut client = gateway.open(&ask(model));
         server.next(model).ok();
         client.finish().served_by();
+        wait_until("it is seen loaded", || loaded(&gateway) == [model, "far"]);
         wait_until("the limit is as seen", || status(&gateway)["max_models"] == limit);
-        assert_eq!(loaded(&gateway), [model, "far"]);
     }
 
     let mut clients = vec![gateway.open(&ask("x"))];
@@ -100,6 +100,7 @@ fn a_load_that_fails_leaves_the_router_knowing_what_is_loaded() {
         let mut client = gateway.open(&ask(model));
         server.next(model).ok();
         client.finish().served_by();
+        wait_until("it is seen loaded", || loaded(&gateway) == [model, "far"]);
     }
     wait_until("the limit is learnt", || status(&gateway)["max_models"] == 1);
     let mut client = gateway.open(&ask("y"));
