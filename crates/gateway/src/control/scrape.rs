@@ -160,8 +160,10 @@ fn report_backend(proxy: &Proxy, backend: &Backend, routes: &[Arc<Route>]) {
             }
         }
     }
-    counter!("tailwise_model_loads_total", "backend" => backend.name.clone())
-        .absolute(backend.server.residency.loads.load(Relaxed));
+    if backend.stands_for_server() {
+        counter!("tailwise_model_loads_total", "backend" => backend.name.clone())
+            .absolute(backend.server.residency.loads.load(Relaxed));
+    }
     for kind in Fault::kinds().chain([CANNOT_SLEEP]) {
         let is_found = backend.server.findings.lock().iter().any(|finding| finding.kind == kind);
         gauge!("tailwise_backend_finding", "backend" => backend.name.clone(), "kind" => kind)

@@ -9,7 +9,7 @@ use tailwise_diagnosis::Finding;
 use tailwise_engines::client::Prober;
 use tailwise_engines::sleep::{Support, may_be_asleep, put_to_sleep, wake};
 use tailwise_engines::{Facts, ProbeError, read_load};
-use tailwise_scheduler::{BackendId, Health, Placement};
+use tailwise_scheduler::{BackendId, BackendStatus, Health, Placement};
 use tokio::time::{Instant, sleep};
 
 use super::Fleet;
@@ -72,8 +72,12 @@ impl Fleet {
 
     /// This gateway's, another replica's, or those that the engine has reported.
     fn has_requests_on(&self, id: BackendId) -> bool {
-        let status = self.router.status().backend(id);
-        status.in_flight > 0 || status.outside > 0
+        self.statuses(id).any(|status| status.in_flight > 0 || status.outside > 0)
+    }
+
+    /// One for each of the server's data-parallel ranks, which sleep together.
+    fn statuses(&self, id: BackendId) -> impl Iterator<Item = BackendStatus> {
+        self.snapshot().ranks_of(id).into_iter().map(|rank| self.router.status().backend(rank.id))
     }
 
     fn transition_timeout(&self) -> Duration {
@@ -107,9 +111,9 @@ pub(super) async fn watch_sleep(fleet: Arc<Fleet>, id: BackendId) {
         let Some((Some(support @ (Support::PauseOnly | Support::Full)), is_asleep)) = facts else {
             continue;
         };
-        let status = fleet.router.status().backend(id);
-        let is_up = status.health != Health::Down;
-        if is_up && status.in_flight > 0 && may_be_asleep(&backend.prober()).await {
+        let is_up = fleet.router.status().health(id) != Health::Down;
+        let is_busy = fleet.statuses(id).any(|status| status.in_flight > 0);
+        if is_up && is_busy && may_be_asleep(&backend.prober()).await {
             // A failure takes the backend down, which its requests see.
             let _ = fleet.wake(&backend).await;
         }

@@ -48,7 +48,7 @@ pub(super) async fn watch_models(fleet: Arc<Fleet>, id: BackendId) {
         residency.changed.notified().await;
         let backend = fleet.snapshot().backend(id).clone();
         match fleet.read_facts(&backend, false).await {
-            Ok(()) => fleet.publish(&backend),
+            Ok(()) => fleet.publish_ranks(&backend),
             // What a failure means is for the health probe to say.
             Err(_) => backend.server.refresh_facts.notify_one(),
         }

@@ -77,7 +77,8 @@ pub(crate) struct Server {
 impl Server {
     /// For another backend at the same address.
     pub fn beside(other: &Self) -> Self {
-        Self { refresh_facts: other.refresh_facts.clone(), ..Self::default() }
+        let (refresh_facts, residency) = (other.refresh_facts.clone(), other.residency.clone());
+        Self { refresh_facts, residency, ..Self::default() }
     }
 
     pub fn set_draining(&self, is_draining: bool) {
