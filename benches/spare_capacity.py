@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,10 @@ RAMP_S = 8
 # The gateway writes its journal a little later than it answers.
 JOURNAL_LAG_S = 2
 # Capacity is the first of these shares of the saturated rate at which the SLO holds.
-SHARES_TRIED = (0.9, 0.8, 0.7, 0.6, 0.5)
+SHARES_TRIED = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
 ATTAINMENT = 0.99
+# A light load of streams, from which a gateway learns how fast the fleet is.
+WARM_UP_PER_S, WARM_UP_S = 5, 12
 SPILL = """
 backends.paid = {{ url = "{url}", engine = "hosted" }}
 models.cloud.backends.paid = "{model}"
@@ -92,8 +94,8 @@ class Bench:
 
     @contextlib.contextmanager
     def batch(self, gateway: Gateway) -> Iterator[None]:
-        rng, lines = random.Random(self.seed), gateway.folder / "in.jsonl"
-        with lines.open("w") as file:
+        rng, folder = random.Random(self.seed), Path(tempfile.mkdtemp(dir=self.folder))
+        with (folder / "in.jsonl").open("w") as file:
             for nth in range(round(BATCH_LINES_PER_S * (self.seconds + RAMP_S))):
                 # New text in every run, or the engines would have it cached.
                 prompt = " ".join(random.choices(WORDS, k=rng.randint(*INPUT)))
@@ -102,7 +104,7 @@ class Bench:
                 line = {"custom_id": nth, "url": "/v1/chat/completions", "body": body}
                 print(json.dumps(line), file=file)
         flags = ("--url", gateway.url, "--out", "out.jsonl")
-        with start(self.binary, "batch", lines, *flags, cwd=gateway.folder) as batch:
+        with start(self.binary, "batch", "in.jsonl", *flags, cwd=folder) as batch:
             batch.wait_until(lambda: gateway.metric("tailwise_backend_in_flight"))
             yield
             if batch.child.poll() is not None:
@@ -146,18 +148,20 @@ def while_arriving(records: list[Record]) -> Period:
     return Period(records[0]["arrived_at_us"] / 1e6 + RAMP_S, records[-1]["arrived_at_us"] / 1e6)
 
 
-def batch_alone(bench: Bench, fleet: list[str]) -> tuple[Period, list[Record]]:
-    with bench.gateway(fleet) as gateway, bench.batch(gateway):
+def batch_alone(bench: Bench, gateway: Gateway) -> tuple[float, float]:
+    """What the saturated fleet serves in a second: tokens, and requests."""
+    with bench.batch(gateway):
         began = time.time()
         time.sleep(bench.seconds)
-        return Period(began + RAMP_S, time.time()), journal(gateway)
+        period, records = Period(began + RAMP_S, time.time()), journal(gateway)
+    tokens = period.throughput(records)
+    return tokens, tokens / mean_tokens(records)
 
 
-def find_capacity(bench: Bench, fleet: list[str], saturated: float) -> float:
-    with bench.gateway(fleet) as gateway:
-        for share in SHARES_TRIED:
-            if bench.offer(gateway, share * saturated)[0] >= ATTAINMENT:
-                return share * saturated
+def find_capacity(bench: Bench, gateway: Gateway, saturated: float) -> float:
+    for share in SHARES_TRIED:
+        if bench.offer(gateway, share * saturated)[0] >= ATTAINMENT:
+            return share * saturated
     sys.exit("the fleet held the SLO at no rate that was tried; is this machine busy?")
 
 
@@ -180,24 +184,40 @@ def check_spill(bench: Bench, fleet: list[str], capacity: float) -> list[Check]:
     ]
 
 
-def check_batch(bench: Bench, fleet: list[str], capacity: float, alone: float) -> list[Check]:
+def check_batch(
+    bench: Bench, gateway: Gateway, kind: str, capacity: float, alone: float
+) -> list[Check]:
     """`alone` is the batch's tokens a second on the whole fleet."""
-    with bench.gateway(fleet) as gateway, bench.batch(gateway):
+    with bench.batch(gateway):
         time.sleep(RAMP_S)
         attainment, interactive = bench.offer(gateway, capacity / 2)
         batch = [it for it in gateway.records(1) if not it["streamed"]]
         print(f"{gateway.metric('tailwise_batch_preemptions_total')} preempted", file=sys.stderr)
     share = while_arriving(interactive).throughput(batch) / (alone / 2)
     return [
-        at_least("A batch beside half of capacity, of half its throughput alone", share, 0.7),
-        at_least("Interactive attainment beside it", attainment, ATTAINMENT),
+        at_least(f"A batch beside half of capacity, of the idle half ({kind} gateway)", share, 0.7),
+        at_least(f"Interactive attainment beside it ({kind} gateway)", attainment, ATTAINMENT),
     ]
+
+
+def measure(bench: Bench, fleet: list[str], capacity: float | None) -> list[Check]:
+    with bench.gateway(fleet) as gateway:
+        replace(bench, seconds=WARM_UP_S).offer(gateway, WARM_UP_PER_S)
+        alone, saturated = batch_alone(bench, gateway)
+        capacity = capacity or find_capacity(bench, gateway, saturated)
+        print(f"Emulated {' and '.join(FLEET)}: a capacity of {capacity:.1f} requests a second.")
+        print(f"A batch alone gets {alone:,.0f} tokens a second.\n", flush=True)
+        checks = check_batch(bench, gateway, "warm", capacity, alone)
+    # The batch is all that this one has seen when the interactive load begins.
+    with bench.gateway(fleet) as gateway:
+        checks += check_batch(bench, gateway, "cold", capacity, alone)
+    return check_spill(bench, fleet, capacity) + checks
 
 
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--binary", type=Path, default=ROOT / "target/release/tailwise")
-    arguments.add_argument("--seconds", type=float, default=35, help="of each load")
+    arguments.add_argument("--seconds", type=float, default=30, help="of each load")
     arguments.add_argument("--capacity", type=float, help="requests a second, in place of a search")
     arguments.add_argument("--seed", type=int, default=0, help="of lengths and arrivals")
     args = arguments.parse_args()
@@ -208,15 +228,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(args.binary.resolve(), Path(folder), args.seconds, args.seed)
         with bench.engines(*FLEET) as fleet:
-            period, records = batch_alone(bench, fleet)
-            alone = period.throughput(records)
-            capacity = args.capacity or find_capacity(bench, fleet, alone / mean_tokens(records))
-            print(
-                f"Emulated {' and '.join(FLEET)}: a capacity of {capacity:.1f} requests a second."
-            )
-            print(f"A batch alone gets {alone:,.0f} tokens a second.\n", flush=True)
-            checks = check_spill(bench, fleet, capacity)
-            checks += check_batch(bench, fleet, capacity, alone)
+            checks = measure(bench, fleet, args.capacity)
     conclude(checks)
 
 

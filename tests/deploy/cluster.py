@@ -16,8 +16,8 @@ from harness.process import (
     CommandError,
     Process,
     attempt,
-    free_port,
     is_listening,
+    reserved_ports,
     run,
     start,
 )
@@ -77,7 +77,7 @@ def control_plane(folder: Path) -> Iterator[Cluster]:
     (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
     run("openssl", "genrsa", "-out", "accounts.key", cwd=folder)
     with contextlib.ExitStack() as stack:
-        etcd_port, port = free_port(), free_port()
+        etcd_port, port = stack.enter_context(reserved_ports(2))
         etcd, url = f"http://{HOST}:{etcd_port}", f"https://{HOST}:{port}"
         server = {"server": url, "certificate-authority": "certs/apiserver.crt"}
         kubeconfig = {

@@ -94,6 +94,12 @@ def test_it_matches_the_binary_and_the_image():
     assert user in (DEPLOY / "Dockerfile").read_text()
 
 
+def test_a_map_may_be_null():
+    release = Release("external-redis", "--set=podAnnotations=null,secrets=null")
+    annotations = release.only("StatefulSet")["spec"]["template"]["metadata"]["annotations"]
+    assert list(annotations) == ["tailwise/cluster-namespace"]
+
+
 @pytest.mark.parametrize(
     ("flag", "complaint"),
     [

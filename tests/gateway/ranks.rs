@@ -210,6 +210,24 @@ fn a_server_that_fails_a_request_does_not_get_it_again_on_another_rank() {
 }
 
 #[test]
+fn a_lone_servers_other_rank_serves_what_one_fails_or_does_not_have() {
+    for (status, message) in [(500, "Oops"), (400, "data_parallel_rank 1 is out of range [0, 1)")] {
+        let mocks = [vllm("big", 0..2)];
+        let gateway = Gateway::over(&mocks, "");
+        wait_for_backends(&gateway, &["big/rank0", "big/rank1"]);
+        let error = json!({"error": {"message": message}}).to_string();
+        mocks[0].answer(move |call| match call.seen.head.header(RANK) {
+            Some("1") => call.reply(status, &error),
+            _ => call.ok(),
+        });
+        for _ in 0..4 {
+            assert_eq!(gateway.call(&chat("Hi")).served_by(), "big/rank0");
+        }
+        assert!(mocks[0].posts().len() > 4, "{status}: rank 1 was never tried");
+    }
+}
+
+#[test]
 fn late_probes_leave_an_idle_rank_up_while_another_streams() {
     let mocks = [vllm("big", 0..2)];
     let (gateway, gate) = (Gateway::over(&mocks, ""), Gate::on(&mocks));

@@ -14,6 +14,8 @@ pub enum Blame {
     NoEndpoint,
     NoTools,
     NoMedia,
+    /// It lacks the data-parallel rank that the request named.
+    NoRank,
     Overflow(Overflow),
     /// The model wrote something that the engine could not parse.
     Output,
@@ -115,8 +117,7 @@ pub fn blame(engine: EngineKind, endpoint: Endpoint, status: u16, error: &Engine
         _ if has(&NO_TOOLS) => Blame::NoTools,
         _ if has(&NO_MEDIA) => Blame::NoMedia,
         _ if has(&MISMATCH) => Blame::Mismatch,
-        // It has fewer data-parallel ranks than at the last probe.
-        _ if has(&["_rank"]) && has(&["out of range [0, "]) => Blame::Mismatch,
+        _ if has(&["_rank"]) && has(&["out of range [0, "]) => Blame::NoRank,
         500.. if has(&BAD_OUTPUT) => Blame::Output,
         _ if has(&PROMPT_TOO_LONG) => Blame::Overflow(figures(message, false)),
         _ if has(&OUTPUT_TOO_LONG) => Blame::Overflow(figures(message, true)),

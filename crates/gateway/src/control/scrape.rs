@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use metrics::{Label, counter, gauge};
-use tailwise_core::Outcome;
+use tailwise_core::{EngineKind, Outcome};
 use tailwise_diagnosis::Fault;
 use tailwise_scheduler::Health;
 
 use crate::fleet::{CANNOT_SLEEP, Route};
 use crate::proxy::Proxy;
-use crate::snapshot::{Backend, Tenant};
+use crate::snapshot::{Backend, Snapshot, Tenant};
 
 pub(super) fn render(proxy: &Proxy, is_config_valid: bool) -> String {
     let Proxy { fleet, telemetry, .. } = proxy;
@@ -42,6 +42,7 @@ pub(super) fn render(proxy: &Proxy, is_config_valid: bool) -> String {
             let held = fleet.router.status().held(&route.pools);
             gauge!("tailwise_held_requests", "model" => route.name.clone()).set(held as f64);
             if let Some(needed) = fleet.router.status().backends_needed(&route.pools) {
+                let needed = needed / ranks_per_server(&snapshot, route);
                 gauge!("tailwise_backends_needed", "model" => route.name.clone()).set(needed);
             }
             gauge!("tailwise_slo_target_ratio", "model" => route.name.clone())
@@ -56,6 +57,13 @@ pub(super) fn render(proxy: &Proxy, is_config_valid: bool) -> String {
         }
         gauge!("tailwise_config_valid").set(f64::from(is_config_valid));
     })
+}
+
+/// The scheduler counts data-parallel ranks, and an autoscaler adds whole servers.
+fn ranks_per_server(snapshot: &Snapshot, route: &Route) -> f64 {
+    let own = snapshot.servers().filter(|it| it.engine() != EngineKind::Hosted);
+    let ranks: Vec<_> = own.filter(|it| route.is_served_by(it)).map(|it| it.ranks()).collect();
+    f64::from(ranks.iter().sum::<u32>().max(1)) / ranks.len().max(1) as f64
 }
 
 fn report_process(Proxy { fleet, telemetry, parser, backpressure, .. }: &Proxy) {

@@ -19,7 +19,7 @@ use tailwise_prompt::Calibration;
 use tailwise_protocol::{EngineError, ErrorCode, SequenceNumber, WholeReply};
 use tailwise_router::{Lease, StoredResponse};
 use tailwise_scheduler::{
-    Decision, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Scope, Served,
+    Decision, Ending, Failure, Health, Placement, PoolId, Progress, Refusal, Request, Scope, Served,
 };
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, Interval};
@@ -258,7 +258,7 @@ impl Driver {
             // The backend may be newer than the request's own snapshot.
             let snapshot = self.proxy.fleet.snapshot();
             let (backend, began) = (snapshot.backend(placement.backend), Instant::now());
-            if self.retries.is_ruled_out(backend) {
+            if self.skips_rank(&snapshot, backend) {
                 self.lease.retry(Failure::Declined);
                 continue;
             }
@@ -289,6 +289,17 @@ impl Driver {
                 }
             }
         }
+    }
+
+    /// Whether it is a rank of a server that has failed the request, and there is anywhere else to go.
+    fn skips_rank(&self, snapshot: &Snapshot, backend: &Backend) -> bool {
+        let is_another_server = |other: &Arc<Backend>| {
+            !self.retries.is_ruled_out(other)
+                && self.call.route.is_served_by(other)
+                && self.proxy.fleet.router.status().health(other.id) == Health::Up
+        };
+        self.retries.is_ruled_out(backend)
+            && (self.fallback.is_possible() || snapshot.backends().any(is_another_server))
     }
 
     /// Waits for the router, and asks pool after pool while there is another to fall back on.

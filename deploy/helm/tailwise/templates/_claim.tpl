@@ -6,7 +6,7 @@
     {{- $old = list (include "tailwise.bytes" .spec.resources.requests.storage) (.spec.storageClassName | default "") -}}
   {{- end -}}
   {{- $journal := $.Values.journal -}}
-  {{- $new := $journal.persistent | ternary (list (include "tailwise.bytes" $journal.size) $journal.storageClass) list -}}
+  {{- $new := $journal.persistent | ternary (list (include "tailwise.bytes" $journal.size) ($journal.storageClass | default "")) list -}}
   {{- if not (deepEqual $old $new) -}}
     {{- fail "journal cannot change in place: put it back, or follow \"Change the journal's volume\" in docs/how-to/kubernetes.md" -}}
   {{- end -}}

@@ -1,7 +1,7 @@
 {{- $name := include "tailwise.name" . }}
 {{- $config := include "tailwise.config" . | fromToml }}
 {{- $scheme := hasKey $config "tls" | ternary "HTTPS" "HTTP" }}
-{{- $annotations := deepCopy .Values.podAnnotations }}
+{{- $annotations := .Values.podAnnotations | default dict | deepCopy }}
 {{- /* A running gateway refuses to reload another namespace, so a change must replace the pods. */}}
 {{- with $config.cluster }}{{ $_ := set $annotations "tailwise/cluster-namespace" .namespace }}{{ end }}
 {{- include "tailwise.refuseClaimChange" . -}}

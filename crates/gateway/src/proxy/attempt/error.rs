@@ -100,7 +100,11 @@ impl<'a> Classifier<'a> {
             Blame::Overflow(overflow) if call.max_output() != Some(0) => {
                 return Err(self.overflowed(overflow));
             }
-            Blame::Request | Blame::Overflow(_) => return Ok(Answer::EngineRefused(response)),
+            // The gateway named the rank, so the client is not to blame.
+            Blame::NoRank if backend.rank.is_some() => return Err(self.lacks_rank()),
+            Blame::Request | Blame::Overflow(_) | Blame::NoRank => {
+                return Ok(Answer::EngineRefused(response));
+            }
             Blame::Busy => return Err(self.busy(cause, said, retry_after)),
             Blame::Backend => {
                 return Err(self.own(Failure::Erred, ErrorCode::BackendError, cause, said));
@@ -178,6 +182,15 @@ impl<'a> Classifier<'a> {
     /// The model wrote something that cannot be passed on, and may not do so again.
     pub fn bad_output(self, cause: String, engine_said: &str) -> Box<AttemptError> {
         let mut error = self.own(Failure::BadOutput, ErrorCode::BackendError, cause, engine_said);
+        error.may_have_crashed = false;
+        error
+    }
+
+    /// The server may have restarted with fewer ranks since the last probe.
+    fn lacks_rank(self) -> Box<AttemptError> {
+        self.attempt.backend.server.refresh_facts.notify_one();
+        let cause = "does not have this data-parallel rank".into();
+        let mut error = self.own(Failure::Declined, ErrorCode::BackendError, cause, "");
         error.may_have_crashed = false;
         error
     }

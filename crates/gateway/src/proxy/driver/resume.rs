@@ -276,7 +276,7 @@ impl Driver {
     fn cannot_continue(&self) -> Vec<BackendId> {
         let snapshot = self.proxy.fleet.snapshot();
         let others = snapshot.backends().filter(|other| {
-            !can_continue(other, self.client_api()) || self.retries.is_ruled_out(other)
+            !can_continue(other, self.client_api()) || self.skips_rank(&snapshot, other)
         });
         others.map(|other| other.id).collect()
     }
