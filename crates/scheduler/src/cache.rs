@@ -2,7 +2,7 @@
 
 mod affinity;
 mod index;
-mod lru_map;
+mod runs;
 mod size;
 
 pub(crate) use affinity::Affinities;
