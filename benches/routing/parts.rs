@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use bytes::Bytes;
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use tailwise_core::{Endpoint, Moment, Record, Slo};
-use tailwise_prompt::{Prompt, Tokenizer};
+use tailwise_prompt::{Memo, Prompt, Tokenizer};
 use tailwise_protocol::{RequestView, StreamObserver, StreamOptions};
 use tailwise_store::journal::{Journal, Options};
 
@@ -50,6 +50,24 @@ fn prompts(criterion: &mut Criterion) {
             timer.iter_batched_ref(|| body(&mut prose, tokens), count, BatchSize::PerIteration);
         });
     }
+}
+
+/// A conversation of 100,000 tokens in 200 messages, scanned, hashed and estimated.
+fn further_turn(criterion: &mut Criterion) {
+    let (mut prose, mut body) = (Prose::new(), String::from(r#"{"model":"m","messages":["#));
+    for _ in 0..200 {
+        body += r#"{"role":"user","content":""#;
+        prose.write(500, &mut body);
+        body += r#""},"#;
+    }
+    body += r#"{"role":"user","content":"Go on."}]}"#;
+    let mut group = criterion.benchmark_group("a further turn");
+    group.bench_function("read whole", |timer| timer.iter(|| Prompt::measure(&scan(&body), None)));
+    let memo = Memo::default();
+    let memo = memo.of(0);
+    group.bench_function("remembered", |timer| {
+        timer.iter(|| memo.measure(&memo.scan(Endpoint::Chat, body.as_bytes()).unwrap(), None));
+    });
 }
 
 fn stream_observer(criterion: &mut Criterion) {
@@ -93,6 +111,6 @@ fn journal(criterion: &mut Criterion) {
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2)).sample_size(20);
-    targets = prompts, stream_observer, journal
+    targets = prompts, further_turn, stream_observer, journal
 }
 criterion_main!(benches);

@@ -23,6 +23,8 @@ pub enum LoadError {
 
 /// A model's tokenizer, with a memo of the text that it has counted.
 pub struct Tokenizer {
+    /// No other tokenizer of this process has had it.
+    pub(crate) id: u64,
     pipeline: tokenizers::Tokenizer,
     memo: TinyUfo<u64, u32>,
     tokenized_bytes: AtomicU64,
@@ -38,9 +40,11 @@ impl Tokenizer {
     }
 
     pub(crate) fn parse(text: &str) -> tokenizers::Result<Self> {
+        static LOADED: AtomicU64 = AtomicU64::new(0);
         let mut file: Value = serde_json::from_str(&tailwise_core::without_bom(text))?;
         add_missing_bytes(&mut file);
         Ok(Self {
+            id: LOADED.fetch_add(1, Ordering::Relaxed),
             pipeline: tokenizers::from_str(&file.to_string())?,
             memo: TinyUfo::new(MEMO_ENTRIES, MEMO_ENTRIES),
             tokenized_bytes: AtomicU64::new(0),

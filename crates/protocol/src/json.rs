@@ -20,6 +20,11 @@ impl<'a> Json<'a> {
         serde_json::from_str::<&RawValue>(document).map(|value| Self(value.get()))
     }
 
+    /// For text that is known to be one valid value, with no spaces around it.
+    pub fn checked(text: &'a str) -> Self {
+        Self(text)
+    }
+
     /// `None` unless the bytes are one JSON object.
     pub fn object(bytes: &'a [u8]) -> Option<Self> {
         Self::parse(str::from_utf8(bytes).ok()?).ok().filter(|json| json.is_object())
@@ -106,14 +111,18 @@ impl<'a> Json<'a> {
         self.parts('[')
     }
 
-    pub fn is_deeper_than(self, limit: usize) -> bool {
-        let bytes = self.0.as_bytes();
-        memchr::memchr2_iter(b'[', b'{', bytes).nth(limit).is_some() && extent(bytes).1 > limit
+    /// How many brackets are open at once, at most.
+    pub fn depth(self) -> usize {
+        if self.is_object() || self.is_array() { extent(self.0.as_bytes()).1 } else { 0 }
     }
 
     /// What stands between the brackets, less the commas and colons.
     fn parts(self, opening: char) -> impl Iterator<Item = Self> {
-        let mut rest = self.0.strip_prefix(opening).unwrap_or_default();
+        Self::each_in(self.0.strip_prefix(opening).unwrap_or_default())
+    }
+
+    /// The values in a part of a valid array or object.
+    pub fn each_in(mut rest: &'a str) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {
             let is_part = |byte: u8| byte > b' ' && !matches!(byte, b',' | b':' | b']' | b'}');
             rest = rest.get(rest.bytes().position(is_part)?..)?;

@@ -11,6 +11,7 @@ mod event;
 mod form;
 mod json;
 mod members;
+mod outline;
 mod packed;
 mod pattern;
 mod quality;
@@ -24,8 +25,9 @@ mod stream;
 mod translate;
 
 pub use cache_hits::{hide_cache_hits, hide_cache_hits_in_events};
-pub use conversation::{Piece, walk_prompt};
+pub use conversation::{Piece, PromptReader, Stretch, read_prompt, walk_prompt};
 pub use error::{ApiError, ErrorCode};
+pub use outline::{KnownRuns, MIN_RUN_BYTES, Run};
 pub use quality::{Expected, Opening, Output, fits_schema};
 pub use reply::{EngineError, Usage, WholeReply};
 pub use request::RequestView;

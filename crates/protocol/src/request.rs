@@ -4,6 +4,7 @@ use tailwise_core::{Endpoint, Parameters};
 
 use crate::json::Json;
 use crate::members::Member;
+use crate::outline::{KnownRuns, List, Outline};
 use crate::{ApiError, ErrorCode, Rewrite};
 
 /// Over ten times as many top-level fields as any API has.
@@ -29,7 +30,9 @@ pub struct RequestView<'a> {
     /// The client would rather have a long prompt cut than refused.
     pub allows_truncation: bool,
     pub rewrite: Rewrite,
-    whole: Json<'a>,
+    depth: usize,
+    /// The list of a conversation. It is empty if `input` is anything else.
+    pub(crate) messages: List<'a>,
     pub(crate) fields: Fields<'a>,
     /// A system prompt that is no message, or a rerank's query.
     pub(crate) preface: Option<Json<'a>>,
@@ -73,12 +76,22 @@ pub(crate) struct Fields<'a>(Vec<(Cow<'static, str>, Json<'a>, Json<'a>)>);
 
 impl<'a> RequestView<'a> {
     pub fn scan(endpoint: Endpoint, body: &'a [u8]) -> Result<Self, ApiError> {
-        let whole = parse(body)?;
-        let fields = Fields::of(whole)?;
+        Self::scan_past(None, endpoint, body)
+    }
+
+    /// Steps over the runs that are `known`, and adds the new ones. The result is the same.
+    pub fn scan_past(
+        known: Option<&dyn KnownRuns>,
+        endpoint: Endpoint,
+        body: &'a [u8],
+    ) -> Result<Self, ApiError> {
+        let Outline { members, depth, messages } = parse(known, endpoint, body)?;
+        let fields = Fields::of(members)?;
         let model = fields.get("model").and_then(Json::text);
         let model = model.ok_or_else(|| invalid("\"model\" is required, as a string"))?;
         let rewrite = Rewrite::of(endpoint, fields.places_in(body));
-        let mut view = Self { whole, fields, ..Self::opaque(model.into_owned(), rewrite) };
+        let mut view =
+            Self { depth, messages, fields, ..Self::opaque(model.into_owned(), rewrite) };
         view.adapter_field = ADAPTER_KEYS.into_iter().find(|key| view.stated(key).is_some());
         view.cache_salt =
             view.fields.get("cache_salt").filter(|salt| !salt.is_null()).map(Json::canonical);
@@ -107,7 +120,8 @@ impl<'a> RequestView<'a> {
             adapter_field: None,
             allows_truncation: false,
             rewrite,
-            whole: Json::NULL,
+            depth: 0,
+            messages: List::default(),
             fields: Fields::default(),
             preface: None,
             input: Json::NULL,
@@ -116,12 +130,11 @@ impl<'a> RequestView<'a> {
     }
 
     pub fn is_deeper_than(&self, limit: u32) -> bool {
-        self.whole.is_deeper_than(limit as usize)
+        self.depth > limit as usize
     }
 
     pub fn has_more_messages_than(&self, limit: u32) -> bool {
-        let could = self.endpoint.converses() && self.input.raw().len() / 2 > limit as usize;
-        could && self.input.elements().nth(limit as usize).is_some()
+        self.messages.elements > limit as usize
     }
 
     /// A top-level string that is not empty.
@@ -223,9 +236,9 @@ impl<'a> RequestView<'a> {
 
 impl<'a> Fields<'a> {
     /// Parsers differ on a key that comes twice, and Go's takes a key in any case.
-    fn of(object: Json<'a>) -> Result<Self, ApiError> {
-        let mut fields = Self(Vec::with_capacity(8));
-        for (key, value) in object.members() {
+    fn of(members: Vec<(Json<'a>, Json<'a>)>) -> Result<Self, ApiError> {
+        let mut fields = Self(Vec::with_capacity(members.len()));
+        for (key, value) in members {
             let name = key.text().unwrap_or_default();
             let folded = fold_case(&name);
             let name = match KEYS.into_iter().find(|known| *known == folded) {
@@ -269,12 +282,25 @@ impl<'a> Fields<'a> {
     }
 }
 
-fn parse(body: &[u8]) -> Result<Json<'_>, ApiError> {
+fn parse<'a>(
+    known: Option<&dyn KnownRuns>,
+    endpoint: Endpoint,
+    body: &'a [u8],
+) -> Result<Outline<'a>, ApiError> {
+    /// [`Fields::of`] refuses a body by the time that it has seen this many.
+    const MAX_MEMBERS: usize = MAX_FIELDS + KEYS.len() + 1;
+
     let text =
         str::from_utf8(body).map_err(|error| invalid(format!("the body is not UTF-8: {error}")))?;
-    let json = Json::parse(text)
-        .map_err(|error| invalid(format!("the body is not valid JSON: {error}")))?;
-    json.is_object().then_some(json).ok_or_else(|| invalid("the body must be a JSON object"))
+    let messages = match endpoint {
+        Endpoint::Responses => Some("input"),
+        _ if endpoint.converses() || endpoint == Endpoint::CountTokens => Some("messages"),
+        _ => None,
+    };
+    Outline::of(text, messages, MAX_MEMBERS, known).ok_or_else(|| match Json::parse(text) {
+        Err(error) => invalid(format!("the body is not valid JSON: {error}")),
+        Ok(_) => invalid("the body must be a JSON object"),
+    })
 }
 
 fn fold_case(name: &str) -> Cow<'_, str> {

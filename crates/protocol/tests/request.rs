@@ -204,11 +204,14 @@ fn damaged_bodies_are_refused_or_spliced_as_a_full_parser_would() {
         let mut body = seed.as_bytes().to_vec();
         let at = rng.usize(..body.len());
         if rng.bool() {
-            body.insert(at, *rng.choice(b"\"\\{}[],: 1a").unwrap());
+            body.insert(at, *rng.choice(b"\"\\{}[],: \n\x0c1a").unwrap());
         } else {
             body.remove(at);
         }
-        let Ok(view) = RequestView::scan(Endpoint::Chat, &body) else { continue };
+        let scanned = RequestView::scan(Endpoint::Chat, &body);
+        let is_called_invalid = scanned.as_ref().is_err_and(|it| it.message.contains("JSON"));
+        assert_eq!(is_called_invalid, serde_json::from_slice::<Value>(&body).is_err());
+        let Ok(view) = scanned else { continue };
         accepted += 1;
         walk_prompt(&view, &mut |_| {});
         let mut expected: Value = serde_json::from_slice(&body).unwrap();

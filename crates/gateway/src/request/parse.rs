@@ -8,7 +8,7 @@ use http::{HeaderMap, Request};
 use hyper::body::Incoming;
 use tailwise_config::Limits;
 use tailwise_core::Endpoint;
-use tailwise_prompt::Prompt;
+use tailwise_prompt::Memo;
 use tailwise_protocol::{ApiError, ErrorCode, RequestView};
 use tokio::sync::Semaphore;
 use xxhash_rust::xxh3::xxh3_64;
@@ -30,6 +30,7 @@ pub(crate) struct Parser {
     fleet: Arc<Fleet>,
     pub buffers: Buffers,
     pub shares: Shares,
+    memo: Arc<Memo>,
     /// Bounds the threads that work on large bodies.
     threads: Arc<Semaphore>,
 }
@@ -61,6 +62,7 @@ impl Parser {
             fleet,
             buffers: Buffers::default(),
             shares: Shares::default(),
+            memo: Arc::default(),
             threads: Semaphore::new(threads).into(),
         }
     }
@@ -84,10 +86,10 @@ impl Parser {
         let has_tokenizer = self.fleet.tokenizers.any_loaded();
         let inline_bytes = if has_tokenizer { INLINE_BYTES_WITH_TOKENIZER } else { INLINE_BYTES };
         if received.body.len() <= inline_bytes && received.coding.is_none() {
-            return received.parse(&self.fleet, caller);
+            return received.parse(&self.fleet, &self.memo, caller);
         }
-        let (fleet, owner) = (self.fleet.clone(), caller.clone());
-        let parsed = self.on_thread(caller, move || received.parse(&fleet, &owner)).await;
+        let (fleet, memo, owner) = (self.fleet.clone(), self.memo.clone(), caller.clone());
+        let parsed = self.on_thread(caller, move || received.parse(&fleet, &memo, &owner)).await;
         parsed.unwrap_or_else(|| {
             Err(ErrorCode::InvalidRequest.because("the prompt could not be read"))
         })
@@ -112,7 +114,7 @@ impl Parser {
 }
 
 impl Received {
-    fn parse(self, fleet: &Fleet, caller: &Caller) -> Result<Call, ApiError> {
+    fn parse(self, fleet: &Fleet, memo: &Memo, caller: &Caller) -> Result<Call, ApiError> {
         let Self { endpoint, headers: sent, mut body, coding, mut charge } = self;
         let (limits, catalog) = (&caller.snapshot.config.limits, &fleet.catalog);
         if let Some(coding) = coding {
@@ -124,11 +126,12 @@ impl Received {
         if form_type.is_none() && body.starts_with(BYTE_ORDER_MARK) {
             body = body.slice(BYTE_ORDER_MARK.len()..);
         }
+        let memo = memo.of(caller.id().0);
         let mut view = match form_type {
             Some(kind) => {
                 RequestView::scan_form(endpoint, kind.to_str().unwrap_or_default(), &body)
             }
-            None => RequestView::scan(endpoint, &body),
+            None => memo.scan(endpoint, &body),
         }?;
         check_shape(&view, limits)?;
 
@@ -145,7 +148,7 @@ impl Received {
         let named = headers::session(&sent).map(|name| xxh3_64(name.as_bytes()));
         let named =
             named.or_else(|| view.text("prompt_cache_key").map(|key| xxh3_64(key.as_bytes())));
-        let prompt = Prompt::measure(&view, route.tokenizer.get().map(Arc::as_ref));
+        let prompt = memo.measure(&view, route.tokenizer.get().map(Arc::as_ref));
         let is_resumable = route.resumes && view.is_resumable(&route.parameters);
         let wants_storing = view.wants_storing(&route.parameters);
         let mut room = charge.another();
