@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::header::{ACCEPT_ENCODING, AUTHORIZATION, HOST, RETRY_AFTER};
-use http::{HeaderMap, HeaderValue, Method, Request, Response};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use tailwise_config::BackendUrl;
+use tailwise_core::Endpoint;
 use tokio_rustls::rustls::ClientConfig;
 
 pub use body::{ReadError, read_whole};
@@ -57,6 +58,8 @@ pub struct Client {
     url: BackendUrl,
     tls: Option<Arc<ClientConfig>>,
     own_headers: HeaderMap,
+    /// Of the endpoints, by their paths.
+    targets: Arc<[(&'static str, Uri)]>,
     connect_timeout: Duration,
     idle: Idle,
 }
@@ -87,6 +90,10 @@ impl Client {
             url: backend.url.clone(),
             tls: backend.tls.clone(),
             own_headers,
+            targets: Endpoint::ALL
+                .iter()
+                .map(|it| (it.path(), target(&backend.url, it.path())))
+                .collect(),
             connect_timeout,
             idle: Idle::default(),
         }
@@ -102,7 +109,10 @@ impl Client {
         let request = || {
             let mut request = Request::new(Pieces(body.clone().into_iter()));
             *request.method_mut() = method.clone();
-            *request.uri_mut() = self.url.target(path).try_into().unwrap_or_default();
+            *request.uri_mut() = match self.targets.iter().find(|(known, _)| *known == path) {
+                Some((_, target)) => target.clone(),
+                None => target(&self.url, path),
+            };
             request.headers_mut().clone_from(headers);
             for (name, value) in &self.own_headers {
                 request.headers_mut().insert(name, value.clone());
@@ -205,6 +215,10 @@ impl Reply {
             idle.push_back((connection, Instant::now()));
         }
     }
+}
+
+fn target(url: &BackendUrl, path: &str) -> Uri {
+    url.target(path).try_into().unwrap_or_default()
 }
 
 /// Only the form in seconds is read, as APIs do not send the one with a date.

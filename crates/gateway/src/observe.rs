@@ -15,6 +15,7 @@ mod recording;
 mod refusals;
 mod running;
 mod search;
+mod series;
 mod slo_now;
 mod traces;
 mod usage;

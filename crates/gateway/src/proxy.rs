@@ -142,7 +142,8 @@ impl Proxy {
         headers: &HeaderMap,
     ) -> Box<Recording> {
         let config = &caller.snapshot.config;
-        let (id, slo) = (RequestId::of(headers).text(), caller.slo(config.routing.slo, endpoint));
+        let id = RequestId::stamped_on(headers).text();
+        let slo = caller.slo(config.routing.slo, endpoint);
         let mut record = Record::new(id, SystemTime::now(), endpoint, slo);
         record.tenant = caller.tenant.as_ref().map(|tenant| tenant.spec.name.clone());
         record.key.clone_from(&caller.key);

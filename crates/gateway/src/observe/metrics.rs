@@ -4,14 +4,15 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use metrics::{counter, histogram, with_local_recorder};
+use metrics::{counter, with_local_recorder};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 use parking_lot::Mutex;
-use tailwise_core::{Gaps, Outcome, Record, Verdict};
+use tailwise_core::{Failover, Gaps, Outcome, Record, Verdict};
 use tailwise_scheduler::{Failure, Lack};
 
 use super::labels::Escaping;
 use super::metrics_help;
+use super::series::Handles;
 use crate::snapshot::Snapshot;
 
 /// How many backends that have gone may keep their series.
@@ -22,35 +23,40 @@ const EDGES: [f64; 11] = [10.0, 12.0, 15.0, 20.0, 25.0, 30.0, 40.0, 50.0, 60.0, 
 
 pub(crate) struct Metrics {
     recorder: ArcSwap<PrometheusRecorder>,
+    /// Locked while the recorder is replaced, so that it never has an earlier one's.
+    handles: Mutex<Handles>,
     /// Those that it may have series for.
     backend_names: Mutex<HashSet<Arc<str>>>,
 }
 
 impl Metrics {
     pub fn new() -> Self {
-        Self { recorder: recorder().into(), backend_names: Mutex::default() }
+        Self {
+            recorder: recorder().into(),
+            handles: Mutex::default(),
+            backend_names: Mutex::default(),
+        }
     }
 
     pub fn observe(&self, record: &Record) {
-        let label =
-            |name: &Option<Arc<str>>| name.clone().map_or("".into(), metrics::SharedString::from);
-        let route = [("model", label(&record.model)), ("backend", label(&record.backend))];
-        let with = |key: &'static str, value: &'static str| {
-            [route[0].clone(), route[1].clone(), (key, value.into())]
+        let backend = |failover: Option<&Failover>| {
+            failover.map(|it| it.backend.clone()).or_else(|| record.backend.clone())
         };
+        let mut handles = self.handles.lock();
         self.record(|| {
-            counter!("tailwise_requests_total", &with("outcome", record.outcome.as_str()))
-                .increment(1);
             if record.verdict != Verdict::Excluded {
-                let mut labels = with("verdict", record.verdict.as_str());
-                if let Some(failover) = record.missed_by_failover() {
-                    labels[1].1 = failover.backend.clone().into();
-                }
-                counter!("tailwise_slo_requests_total", &labels).increment(1);
+                let series = handles.of(&record.model, &backend(record.missed_by_failover()));
+                let mut count =
+                    |name| series.counter(name, "verdict", record.verdict.as_str()).increment(1);
+                count("tailwise_slo_requests_total");
                 if !record.streamed {
-                    counter!("tailwise_slo_unstreamed_requests_total", &labels).increment(1);
+                    count("tailwise_slo_unstreamed_requests_total");
                 }
             }
+            let series = handles.of(&record.model, &record.backend);
+            series
+                .counter("tailwise_requests_total", "outcome", record.outcome.as_str())
+                .increment(1);
             if !record.used_tokens() {
                 return;
             }
@@ -68,17 +74,15 @@ impl Metrics {
                 ("output", record.output_tokens.map(|count| count.tokens)),
             ] {
                 if let Some(tokens) = tokens {
-                    counter!("tailwise_tokens_total", &with("kind", kind)).increment(tokens.into());
+                    series.counter("tailwise_tokens_total", "kind", kind).increment(tokens.into());
                 }
             }
             if record.outcome != Outcome::Ok {
                 return;
             }
             // The first token of a resumed stream, and its longest gap, are not the last backend's.
-            let mut route = route.clone();
-            if let Some(failover) = record.failover.as_ref().filter(|_| record.resumes > 0) {
-                route[1].1 = failover.backend.clone().into();
-            }
+            let first = backend(record.failover.as_ref().filter(|_| record.resumes > 0));
+            let series = handles.of(&record.model, &first);
             for (name, time) in [
                 ("tailwise_queue_seconds", Some(record.queued)),
                 ("tailwise_ttft_seconds", record.ttft),
@@ -93,11 +97,11 @@ impl Metrics {
                 ("tailwise_e2e_seconds", Some(record.e2e)),
             ] {
                 if let Some(time) = time {
-                    histogram!(name, &route).record(time);
+                    series.histogram(name).record(time);
                 }
             }
             if !record.gaps.buckets().is_empty() {
-                let gaps = histogram!("tailwise_itl_seconds", &route);
+                let gaps = series.histogram("tailwise_itl_seconds");
                 for &(bucket, count) in record.gaps.buckets() {
                     gaps.record_many(Gaps::value_of(bucket), count as usize);
                 }
@@ -156,6 +160,8 @@ impl Metrics {
         let mut names = self.backend_names.lock();
         if names.len() > snapshot.all_backends.len() + MAX_FORMER_BACKENDS {
             names.clear();
+            let mut handles = self.handles.lock();
+            *handles = Handles::default();
             self.recorder.store(recorder());
         }
         names.extend(snapshot.backend_names.iter().cloned());

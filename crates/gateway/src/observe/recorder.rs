@@ -55,12 +55,13 @@ impl Recorder {
     }
 
     fn pass_on(&self, batch: &mut Vec<Record>) {
+        let mut recent = self.recent.lock();
         for record in batch.drain(..) {
             if !record.has_role(Role::Shadow) {
                 self.metrics.observe(&record);
                 self.peers.observe(&record);
             }
-            self.recent.lock().add(&record);
+            recent.add(&record);
             self.journal.append(record);
         }
     }

@@ -75,6 +75,14 @@ impl Source {
         }
     }
 
+    /// How many it has read, whether or not they were passed on.
+    pub fn events(&self) -> u32 {
+        match self {
+            Self::Events(relay) => relay.observer.events,
+            Self::Opaque(_) => 0,
+        }
+    }
+
     /// The whole reply has come from the backend.
     pub fn is_complete(&self) -> bool {
         match self {

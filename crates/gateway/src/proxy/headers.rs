@@ -7,6 +7,7 @@ use crate::request::end_to_end;
 
 pub(super) const BACKEND: HeaderName = HeaderName::from_static("x-tailwise-backend");
 pub(super) const ARM: HeaderName = HeaderName::from_static("x-tailwise-arm");
+const BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
 
 const BODY_HEADERS: [&str; 5] = [
     "content-type",
@@ -44,5 +45,5 @@ pub(super) fn mark_as_stream(headers: &mut HeaderMap) {
 
 /// Asks proxies in front not to hold the reply back.
 pub(super) fn forbid_buffering(headers: &mut HeaderMap) {
-    headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
+    headers.insert(BUFFERING, HeaderValue::from_static("no"));
 }

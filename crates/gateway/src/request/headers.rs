@@ -7,13 +7,13 @@ use tailwise_engines::client::JSON;
 use super::RequestId;
 
 /// The gateway's own, then those of Claude Code, Codex (two spellings), OpenCode and Open WebUI.
-const SESSION_HEADERS: [&str; 6] = [
-    "x-session-id",
-    "x-claude-code-session-id",
-    "session-id",
-    "session_id",
-    "x-session-affinity",
-    "x-openwebui-chat-id",
+static SESSION_HEADERS: [HeaderName; 6] = [
+    HeaderName::from_static("x-session-id"),
+    HeaderName::from_static("x-claude-code-session-id"),
+    HeaderName::from_static("session-id"),
+    HeaderName::from_static("session_id"),
+    HeaderName::from_static("x-session-affinity"),
+    HeaderName::from_static("x-openwebui-chat-id"),
 ];
 /// How the names begin of headers that pick a place in an engine's queue, a rank or a worker.
 const STEERING_HEADERS: [&str; 7] = [
@@ -36,12 +36,12 @@ const PROVIDER_HEADERS: [&str; 6] = [
 
 /// The name that a client has given its conversation.
 pub(super) fn session(client: &HeaderMap) -> Option<&HeaderValue> {
-    SESSION_HEADERS.iter().find_map(|name| client.get(*name).filter(|value| !value.is_empty()))
+    SESSION_HEADERS.iter().find_map(|name| client.get(name).filter(|value| !value.is_empty()))
 }
 
 /// The official SDKs' stream helpers raise on any event before `response.created`.
 pub(super) fn is_official_sdk(client: &HeaderMap) -> bool {
-    client.contains_key("x-stainless-lang")
+    client.contains_key(const { HeaderName::from_static("x-stainless-lang") })
 }
 
 /// Its `Content-Type`, if it is a multipart form.
@@ -74,7 +74,7 @@ pub(super) fn for_backend(
         )
     });
     headers.insert(CONTENT_TYPE, form_type.cloned().unwrap_or(JSON));
-    RequestId::of(client).stamp(&mut headers);
+    RequestId::stamped_on(client).stamp(&mut headers);
     headers
 }
 

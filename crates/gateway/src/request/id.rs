@@ -24,6 +24,11 @@ impl RequestId {
         Self(id.unwrap_or(HeaderValue::from_static("req")))
     }
 
+    /// For a request that has been [stamped](Self::stamp), whose id need not be checked or copied.
+    pub fn stamped_on(headers: &HeaderMap) -> Self {
+        headers.get(HEADER).cloned().map_or_else(|| Self::of(headers), Self)
+    }
+
     pub fn text(&self) -> Arc<str> {
         self.0.to_str().unwrap_or_default().into()
     }

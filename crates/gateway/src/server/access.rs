@@ -111,12 +111,12 @@ impl<'a> Access<'a> {
             Some(authority) => Some(authority.as_str()),
             None => request.headers().get(HOST).map(|host| host.to_str().unwrap_or_default()),
         };
-        let host_is_ours = host.is_none_or(|host| self.is_ours(host));
+        let host_is_ours = || host.is_none_or(|host| self.is_ours(host));
         // On a network its names are known only if the config lists them.
         let knows_its_names = self.on_loopback || !self.allowed.hosts.is_empty();
         let ([host_fix, origin_fix], refuse) =
             (self.fixes, |why| ErrorCode::Forbidden.because(why));
-        if knows_its_names && !host_is_ours && !self.has_keys && !self.is_address(host) {
+        if knows_its_names && !self.has_keys && !host_is_ours() && !self.is_address(host) {
             return Err(refuse(format!("the Host header is not this machine's; {host_fix}")));
         }
         let Some(header) = request.headers().get(ORIGIN) else { return Ok(None) };
@@ -124,7 +124,7 @@ impl<'a> Access<'a> {
         let origin_host = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
         if lists(&self.allowed.origins, origin) {
             Ok(Some(header.clone()))
-        } else if self.has_keys || (host_is_ours && host.is_some() && origin_host == host) {
+        } else if self.has_keys || (host_is_ours() && host.is_some() && origin_host == host) {
             Ok(None)
         } else {
             Err(refuse(format!("this Origin may not call the gateway; {origin_fix}")))

@@ -66,8 +66,12 @@ impl Driver {
         let Some(source) = &mut self.source else {
             return Poll::Ready(ControlFlow::Continue(None));
         };
+        let events = source.events();
         let relayed = source.poll(cx, &self.proxy.fleet.router);
-        self.note_progress();
+        // hyper polls again after each chunk, and mostly finds nothing new.
+        if relayed.is_ready() || source.events() != events {
+            self.note_progress();
+        }
         let breakage = match relayed {
             Poll::Ready(Relayed::Bytes(bytes)) => {
                 return Poll::Ready(ControlFlow::Continue(Some(Ok(bytes))));
