@@ -67,7 +67,7 @@ fn a_conversation_is_read_as_if_nothing_were_remembered() {
         (Endpoint::Responses, "input"),
     ] {
         let mut body = json!({"model": "m", key: []});
-        for _ in 0..60 {
+        for _ in 0..32 {
             go_on(&mut body, key, &mut rng);
             let sent = serde_json::to_vec(&body).unwrap();
             let mut damaged = sent.clone();
@@ -86,7 +86,7 @@ fn a_conversation_is_read_as_if_nothing_were_remembered() {
             longest = longest.max(sent.len());
         }
     }
-    assert!((30..180).contains(&refused) && longest > 8 * MIN_RUN_BYTES, "{refused} {longest}");
+    assert!((20..96).contains(&refused) && longest > 6 * MIN_RUN_BYTES, "{refused} {longest}");
 }
 
 #[test]

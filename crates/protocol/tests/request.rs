@@ -209,7 +209,7 @@ fn damaged_bodies_are_refused_or_spliced_as_a_full_parser_would() {
             body.remove(at);
         }
         let scanned = RequestView::scan(Endpoint::Chat, &body);
-        let is_called_invalid = scanned.as_ref().is_err_and(|it| it.message.contains("JSON"));
+        let is_called_invalid = scanned.as_ref().is_err_and(|it| it.message.contains("the body"));
         assert_eq!(is_called_invalid, serde_json::from_slice::<Value>(&body).is_err());
         let Ok(view) = scanned else { continue };
         accepted += 1;
