@@ -10,7 +10,16 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from harness.bench.alone import ALONE
-from harness.bench.compared import CLOSED_LOADS, COMPARED, CORE_USED, FIXED_LOADS, Bench, Figures
+from harness.bench.compared import (
+    CLOSED_LOADS,
+    COMPARED,
+    CORE_USED,
+    FIXED_LOADS,
+    TURN,
+    Bench,
+    Figures,
+    turn_cpu,
+)
 from harness.bench.load import Loader, build
 from harness.bench.machine import raise_file_limit, set_core_aside, unwind_on_sigterm
 from harness.bench.proxies import ROUTER_FLAGS, Haproxy, Nginx, Proxy, Router, Tailwise, running
@@ -22,6 +31,7 @@ BASELINE = "baseline"
 # The contenders that the others are divided by, and the Markdown style of each ratio.
 REFERENCES = {NGINX: ("bold", "**"), BASELINE: ("italics", "*")}
 USUAL = [NGINX, "haproxy", "tailwise", "tailwise-gpt2", *ROUTER_FLAGS]
+UNUSUAL = ["tailwise-tenants", "tailwise-threads"]
 LOADS = FIXED_LOADS | CLOSED_LOADS
 BACKENDS = 2
 COLUMNS_A_TABLE = 7
@@ -40,6 +50,7 @@ def contenders(names: list[str], binary: Path, tokenizer: Path) -> dict[str, Pro
         "tailwise": Tailwise(binary),
         "tailwise-gpt2": Tailwise(binary, tokenizer=tokenizer),
         "tailwise-tenants": Tailwise(binary, tenants=10_000),
+        "tailwise-threads": Tailwise(binary, threads=2),
     }
     return {name: known.get(name) or Router(name) for name in names}
 
@@ -102,7 +113,10 @@ def measure_alone(bench: Bench, proxies: dict[str, Proxy], measures: list[str]) 
 def keep_busy(bench: Bench, proxy: Proxy, load: str) -> None:
     with running(proxy, bench.backends, bench.core) as server:
         print(f"pid {server.pid}, port {server.port}, admin port {server.admin_port}", flush=True)
-        print(bench.loader.send(server, LOADS[load], bench.seconds))
+        if load == TURN:
+            print(turn_cpu(bench, server))
+        else:
+            print(bench.loader.send(server, LOADS[load], bench.seconds))
 
 
 def arguments() -> argparse.Namespace:
@@ -113,11 +127,11 @@ def arguments() -> argparse.Namespace:
     add("--baseline", type=Path, metavar="PATH", help="an older binary to compare with")
     add("--loader", type=Path, help="use this instead of a new build of benches/load")
     add("--tokenizer", type=Path, default=GPT2 / "tokenizer.json", help="GPT-2's")
-    add("--contenders", nargs="+", choices=[*USUAL, "tailwise-tenants"], default=USUAL)
+    add("--contenders", nargs="+", choices=[*USUAL, *UNUSUAL], default=USUAL)
     add("--measures", nargs="+", choices=measures, default=measures)
     add("--seconds", type=float, default=1, help="of each load (default 1)")
     add("--repeats", type=int, default=3, help="of the comparison (default 3)")
-    add("--steady", choices=LOADS, help="print one contender's pid, and load it for --seconds")
+    add("--steady", choices=[*LOADS, TURN], help="print a contender's pid; load it for --seconds")
     add("--smoke", action="store_true", help="only show that it runs: small loads, debug builds")
     if parser.parse_args().smoke:
         parser.set_defaults(**SMOKE)
