@@ -3,7 +3,7 @@
 mod affinity;
 mod directory;
 mod index;
-mod lru_map;
+mod runs;
 mod size;
 
 pub(crate) use affinity::Affinities;
