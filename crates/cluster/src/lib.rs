@@ -21,7 +21,7 @@ use tokio::sync::{Notify, oneshot, watch};
 
 pub use claim::{Charge, Claim, Denied, Grant, Lease, Place, Rate, Resource, Verdict};
 use ledger::Ledger;
-pub use news::{End, News, Start};
+pub use news::{End, News, Start, Waiting};
 pub use rows::{Cursor, PAGE_ROWS, Page};
 
 /// A note expires in Redis this long after it was last written.

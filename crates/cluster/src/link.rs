@@ -57,7 +57,7 @@ async fn keep_syncing(cluster: &Arc<Cluster>, host: &Arc<dyn Host>, inbox: &mpsc
         *cluster.connection.lock() = None;
         let outcome = {
             let mut ledger = cluster.ledger.lock();
-            ledger.unsent.take_message(cluster.id);
+            ledger.unsent.take_messages(cluster.id);
             let call = ledger.call(cluster.id);
             ledger.failed(call)
         };
@@ -99,11 +99,11 @@ async fn sync_until_failure(
                 last_report = Instant::now();
             }
         }
-        let (call, message) = {
+        let (call, messages) = {
             let mut ledger = cluster.ledger.lock();
-            (ledger.call(cluster.id), ledger.unsent.take_message(cluster.id))
+            (ledger.call(cluster.id), ledger.unsent.take_messages(cluster.id))
         };
-        match send(cluster, &script, &call, message).await {
+        match send(cluster, &script, &call, messages).await {
             Ok(reply) => {
                 let outcome = cluster.ledger.lock().answered(call, reply);
                 conclude(cluster, &**host, outcome);
@@ -153,7 +153,7 @@ async fn send(
     cluster: &Cluster,
     script: &str,
     call: &Call,
-    message: Option<Vec<u8>>,
+    messages: Vec<Vec<u8>>,
 ) -> RedisResult<Reply> {
     let moved = (ErrorKind::Client, "its address has changed");
     let mut connection = cluster.connection.lock().clone().ok_or(moved)?;
@@ -161,7 +161,7 @@ async fn send(
     let call = serde_json::to_vec(call).map_err(std::io::Error::from)?;
     let mut both = redis::pipe();
     both.cmd("EVALSHA").arg(script).arg(keys.len()).arg(&keys).arg(call);
-    if let Some(message) = message {
+    for message in messages {
         both.publish(channel(cluster), message).ignore();
     }
     let late = |_| (ErrorKind::Client, "no answer within cluster.timeout");
@@ -193,7 +193,7 @@ impl Cluster {
         cluster.ledger.lock().is_leaving = true;
         let call = cluster.ledger.lock().call(cluster.id);
         let tried = async {
-            send(&cluster, &connect(&cluster, inbox).await?, &call, Some(Vec::new())).await?;
+            send(&cluster, &connect(&cluster, inbox).await?, &call, vec![Vec::new()]).await?;
             cluster.exchange_rows(&mut Cursor::default(), &[]).await
         };
         let result = tried.await.map(drop).map_err(|error| tailwise_config::explain_tls(&error));
@@ -240,7 +240,7 @@ mod tests {
         for (run, sender) in [1, 2, cluster.id, 1, 2, 1].into_iter().enumerate() {
             let mut unsent = news::Unsent::default();
             unsent.push(&News::FirstToken(run as u64));
-            let data = [Vec::new(), unsent.take_message(sender).unwrap()].map(Value::BulkString);
+            let data = [Vec::new(), unsent.take_messages(sender).remove(0)].map(Value::BulkString);
             let push = PushInfo { kind: PushKind::Message, data: data.into() };
             inbox.try_send(Msg::from_push_info(push).unwrap()).unwrap();
         }

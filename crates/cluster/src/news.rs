@@ -10,7 +10,8 @@ const MAX_OUTBOX_BYTES: usize = 4 << 20;
 
 /// A number that comes first in a kind names a run, among those of its sender.
 ///
-/// New kinds go at the end: a release that does not know one skips the rest of that message.
+/// New kinds go at the end. A release that does not know one skips the rest of that message, so
+/// [`Unsent`] puts no older kind behind it.
 #[derive(Debug, Deserialize, Serialize)]
 pub enum News {
     Started(u64, Start),
@@ -25,6 +26,9 @@ pub enum News {
         backend: u64,
         conversation: Option<u64>,
     },
+    /// A request waits for a backend, until it is `Started` or `Ended` under the same number. It is
+    /// not listed as running. Releases before 0.4.0 do not know this kind.
+    Waiting(u64, Waiting),
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -47,6 +51,20 @@ pub struct Start {
     pub charge: Option<f64>,
 }
 
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Waiting {
+    /// Its backend is the likeliest one, and tells apart the pools of a model.
+    pub start: Start,
+    /// The time until its first token is late, and its last.
+    pub ttft_left: Option<Duration>,
+    pub e2e_left: Option<Duration>,
+    /// It would rather be refused than served late.
+    pub rejects: bool,
+    /// The backends that it may not use, and the only ones that it may.
+    pub excluded: Option<Vec<u64>>,
+    pub only: Option<Vec<u64>>,
+}
+
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub enum End {
     Served {
@@ -60,18 +78,31 @@ pub enum End {
 }
 
 #[derive(Default)]
-pub(crate) struct Unsent(Vec<u8>);
+pub(crate) struct Unsent {
+    messages: Vec<Vec<u8>>,
+    bytes: usize,
+    /// The last message ends in a kind that some releases do not know.
+    ends_in_new_kind: bool,
+}
 
 impl Unsent {
     pub fn push(&mut self, news: &News) {
-        if self.0.len() < MAX_OUTBOX_BYTES {
-            self.0 = postcard::to_extend(news, std::mem::take(&mut self.0)).unwrap_or_default();
+        if self.bytes >= MAX_OUTBOX_BYTES {
+            return;
         }
+        let is_new_kind = matches!(news, News::Waiting(..));
+        let may_follow = is_new_kind || !self.ends_in_new_kind;
+        let message = self.messages.pop_if(|_| may_follow).unwrap_or_default();
+        self.bytes -= message.len();
+        let message = postcard::to_extend(news, message).unwrap_or_default();
+        self.bytes += message.len();
+        self.messages.push(message);
+        self.ends_in_new_kind = is_new_kind;
     }
 
-    pub fn take_message(&mut self, sender: u64) -> Option<Vec<u8>> {
-        let news = std::mem::take(&mut self.0);
-        (!news.is_empty()).then(|| [&sender.to_le_bytes(), &news[..]].concat())
+    pub fn take_messages(&mut self, sender: u64) -> Vec<Vec<u8>> {
+        let messages = std::mem::take(self).messages.into_iter();
+        messages.map(|news| [&sender.to_le_bytes(), &news[..]].concat()).collect()
     }
 }
 
@@ -152,13 +183,43 @@ mod tests {
         for news in every_kind() {
             unsent.push(&news);
         }
-        assert_eq!(unsent.take_message(SENDER).unwrap(), RELEASED);
+        assert_eq!(unsent.take_messages(SENDER), [RELEASED]);
     }
 
     #[test]
     fn released_news_is_read_by_all_but_its_sender() {
         assert_is_every_kind(RELEASED);
         assert!(read(RELEASED, SENDER).is_none());
+    }
+
+    fn waiting(number: u64) -> News {
+        let Some(News::Started(_, start)) = every_kind().into_iter().nth(1) else { unreachable!() };
+        let (ttft_left, e2e_left) = (Some(Duration::from_secs(3)), Some(Duration::from_secs(40)));
+        let (excluded, only) = (Some(vec![5, 6]), Some(vec![7]));
+        News::Waiting(number, Waiting { start, ttft_left, e2e_left, rejects: true, excluded, only })
+    }
+
+    #[test]
+    fn waiting_is_written_as_a_start_and_then_its_own_fields() {
+        let started = postcard::to_stdvec(&every_kind()[1]).unwrap();
+        let own_fields = [1, 3, 0, 1, 40, 0, 1, 1, 2, 5, 6, 1, 1, 7];
+        let expected = [&[5], &started[1..], &own_fields].concat();
+        assert_eq!(postcard::to_stdvec(&waiting(2)).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_release_that_does_not_know_waiting_loses_no_other_news() {
+        let told: Vec<_> =
+            every_kind().into_iter().flat_map(|news| [waiting(8), waiting(9), news]).collect();
+        let mut unsent = Unsent::default();
+        told.iter().for_each(|news| unsent.push(news));
+        let messages = unsent.take_messages(SENDER);
+        assert_eq!(messages.len(), every_kind().len() + 1);
+        let each = || messages.iter().map(|message| read(message, 0).unwrap().1.into_iter());
+        let is_known = |news: &News| !matches!(news, News::Waiting(..));
+        let by_older: Vec<_> = each().flat_map(|news| news.take_while(is_known)).collect();
+        assert_eq!(format!("{by_older:?}"), format!("{:?}", every_kind()));
+        assert_eq!(format!("{:?}", each().flatten().collect::<Vec<_>>()), format!("{told:?}"));
     }
 
     #[test]

@@ -48,6 +48,7 @@ impl Lease {
             waiters.insert(ticket, sender);
             if let Some(claims) = &mut claims {
                 claims.admitted(directory, scheduler.reserved_tokens(ticket));
+                claims.announce_wait(scheduler, directory, now, ticket);
             }
             ticket
         });
@@ -125,6 +126,7 @@ impl Lease {
 
     /// Offers a request that its pool has refused to another.
     pub fn transfer(&mut self, pool: PoolId, scope: Scope) {
+        self.leave_backend(Ending::Unused);
         self.ask(|scheduler, now, ticket| scheduler.transfer(now, ticket, pool, scope));
     }
 
@@ -230,6 +232,7 @@ impl Lease {
             let claim =
                 self.router.with(|state, _| claims.needed(&state.directory, placement.backend));
             let Err(denied) = claims.claim(claim).await else { break };
+            claims.leave_backend(Ending::Unused);
             self.ask(|scheduler, now, ticket| scheduler.deny(now, ticket, denial(denied)));
             if let Some(claims) = &self.claims {
                 claims.wait_for(denied);

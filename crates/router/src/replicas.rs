@@ -1,8 +1,9 @@
-//! This gateway among its replicas. Their requests are entered in its own scheduler, so no routing
-//! code knows of them, and Redis only settles races for a hard limit.
+//! This gateway among its replicas. Their running and waiting requests are entered in its own
+//! scheduler, and Redis only settles races for a hard limit.
 
 mod claims;
 mod peer;
+mod waiting;
 
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;

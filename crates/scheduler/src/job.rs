@@ -76,6 +76,7 @@ impl Job {
             latest_start,
             expires: self.dequeue(queues).or(self.queued_until).unwrap_or(expires),
             rejects: self.request.rejects(),
+            is_adopted: self.is_adopted,
         };
         self.state = State::Queued(entry);
         queues.insert(entry);

@@ -33,6 +33,8 @@ pub(crate) struct Entry {
     pub expires: Moment,
     /// It would rather be refused than served late.
     pub rejects: bool,
+    /// It waits at another gateway, and is here only to be planned for.
+    pub is_adopted: bool,
 }
 
 /// A request that must go, because a queue is over its limit.
@@ -46,7 +48,7 @@ pub(crate) struct Overflow {
 #[derive(Debug, Default)]
 pub(crate) struct Queues {
     pools: Vec<PoolQueue>,
-    /// Every waiting request, by when it gives up.
+    /// Each of this gateway's own waiting requests, by when it gives up.
     expiries: BTreeSet<(Moment, Ticket)>,
 }
 
@@ -70,7 +72,9 @@ impl Queues {
     }
 
     pub fn insert(&mut self, entry: Entry) {
-        self.expiries.insert((entry.expires, entry.ticket));
+        if !entry.is_adopted {
+            self.expiries.insert((entry.expires, entry.ticket));
+        }
         self[entry.pool].insert(entry);
     }
 
@@ -91,7 +95,7 @@ impl Queues {
     }
 
     pub fn has_waiters_for(&self, backend: &Backend) -> bool {
-        backend.pools.iter().any(|pool| !self[*pool].is_empty())
+        backend.pools.iter().any(|pool| self[*pool].own_len() > 0)
     }
 
     /// The pools that wait for a backend, in the order in which they get its room: by priority, then
@@ -129,7 +133,7 @@ impl Queues {
             self[pool].retry_after(fleet.pool(pool), fleet.backends(), queue)
         };
         if let Some(limit) =
-            tenant_limit.filter(|limit| own.len() + held_of_tenant as usize > *limit as usize)
+            tenant_limit.filter(|limit| own.own_len() + held_of_tenant as usize > *limit as usize)
         {
             let refusal =
                 Refusal::TenantQueueFull { limit, retry_after: retry_after(entry.pool, own) };
@@ -141,8 +145,8 @@ impl Queues {
         let (pool, queue, ticket) = fleet
             .pool_ids()
             .filter_map(|pool| Some((pool, self[pool].longest()?)))
-            .max_by_key(|(_, queue)| queue.len())
-            .filter(|(_, queue)| queue.len() > own.len())
+            .max_by_key(|(_, queue)| queue.own_len())
+            .filter(|(_, queue)| queue.own_len() > own.own_len())
             .and_then(|(pool, queue)| Some((pool, queue, queue.last()?)))
             .unwrap_or((entry.pool, own, entry.ticket));
         let refusal = Refusal::QueueFull { retry_after: retry_after(pool, queue) };

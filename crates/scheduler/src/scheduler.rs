@@ -4,6 +4,7 @@
 mod admission;
 mod attempts;
 mod replicas;
+mod shared_queue;
 mod tenants;
 
 use std::collections::VecDeque;
@@ -114,6 +115,7 @@ impl Scheduler {
         self.tenants.stop_waiting(&mut job.claim);
         let (backend, was_served) = (job.backend(), matches!(ending, Ending::Served(_)));
         self.fleet.assign_blame(now, &mut job.attempts, backend, was_served);
+        let waited_elsewhere = job.is_adopted && job.entry().is_some();
         let freed = self.release(now, ticket, ending);
         let Some(Job { request, claim, conversation, .. }) = self.jobs.remove(&ticket) else {
             return 0.0;
@@ -123,8 +125,8 @@ impl Scheduler {
         }
         if let Some(backend) = freed {
             self.serve_backend(now, backend);
-        } else if !self.queues[request.pool].saved_backends.is_empty() {
-            // It may have been the request that KV room was being saved for.
+        } else if waited_elsewhere || !self.queues[request.pool].saved_backends.is_empty() {
+            // Room may have been saved for it.
             self.serve_pool(now, request.pool);
         }
         self.tenants.depart(now, &claim);
@@ -285,7 +287,11 @@ impl Scheduler {
         while let Some((ticket, step)) = slo::next_overdue(self.view(now, pool)) {
             self.take_step(now, ticket, step);
         }
-        let round = slo::plan_round(self.view(now, pool));
+        if self.queues[pool].own_len() == 0 {
+            return;
+        }
+        let mut round = slo::plan_round(self.view(now, pool));
+        self.leave_to_peers(now, pool, &mut round);
         for (tenant, ticket) in round.favoured {
             if let Some(own) = self.queues[pool].tenant_mut(tenant) {
                 own.favoured = Some(ticket);
@@ -322,6 +328,9 @@ impl Scheduler {
 
     /// Carries out a decision of the `slo` policy.
     fn take_step(&mut self, now: Moment, ticket: Ticket, step: Step) {
+        if self.drop_if_adopted(now, ticket) {
+            return;
+        }
         let Some(Job { request, .. }) = self.jobs.get(&ticket) else { return };
         if let Some(own) = self.queues[request.pool].tenant_mut(request.tenant) {
             match step {
@@ -423,7 +432,9 @@ impl Scheduler {
             while self.fleet.pool(pool).rules.policy != Policy::Slo
                 && let Some((_, ticket)) = self.queues[pool].most_urgent()
             {
-                self.enqueue(now, ticket, None);
+                if !self.drop_if_adopted(now, ticket) {
+                    self.enqueue(now, ticket, None);
+                }
             }
             self.serve_pool(now, pool);
         }
@@ -568,7 +579,7 @@ impl Scheduler {
 
     /// How many requests wait for one of the pool's backends.
     pub fn queued(&self, pool: PoolId) -> usize {
-        self.queues[pool].len() + self.held(pool)
+        self.queues[pool].own_len() + self.held(pool)
     }
 
     /// Whether any backend lists the pool's model, even one that is down.

@@ -6,6 +6,7 @@ import pytest
 
 from harness.process import wait_for
 from harness.replicas import SERVERS, begin, call, reload
+from harness.web import send
 
 TENANT = "tenants.t.keys = ['key']\n"
 LIMITS = {"tenant": TENANT + "tenants.t.max_concurrency = ", "backend": "backends.b0.slots = "}
@@ -36,7 +37,8 @@ def test_a_hundred_calls_at_once_fill_the_limit_and_never_pass_it(start_replicas
 @pytest.mark.parametrize("limit", LIMITS)
 def test_a_replica_with_a_backlog_does_not_starve_another(start_replicas, stubs, limit):
     stub = stubs[0]
-    busy, quiet = start_replicas(2, [stub], f"{LIMITS[limit]}1")
+    # Under `slo`, one tenant's requests keep their order across replicas.
+    busy, quiet = start_replicas(2, [stub], f"models.m.policy = 'prefix'\n{LIMITS[limit]}1")
     stub.hold_s = 0.05
     stub.open.clear()
 
@@ -49,6 +51,25 @@ def test_a_replica_with_a_backlog_does_not_starve_another(start_replicas, stubs,
         assert {reply.result().status for reply in replies} == {200}
     assert stub.seen.index("quiet") < 15
     assert stub.peak == 1
+
+
+def test_a_tenants_backlog_on_one_replica_does_not_starve_another_tenant(start_replicas, stubs):
+    stub = stubs[0]
+    tenants = f"{TENANT}tenants.other.keys = ['other']\n"
+    busy, quiet = start_replicas(2, [stub], f"{tenants}backends.b0.slots = 1")
+    stub.open.clear()
+    body = {"model": "m", "messages": [{"role": "user", "content": "quiet"}], "stream": True}
+
+    with ThreadPoolExecutor(31) as pool:
+        replies = [pool.submit(call, busy, "backlog") for _ in range(30)]
+        wait_for("a backlog", lambda: queued(busy) == 29, 60)
+        other = pool.submit(lambda: send(f"{quiet.url}/v1/chat/completions", body, "other").read())
+        wait_for("the other to wait", lambda: queued(quiet) == 1, 60)
+        stub.hold_s = 0.05
+        stub.open.set()
+        assert {reply.result().status for reply in replies} == {200}
+    assert other.result().endswith(b"[DONE]\n\n")
+    assert stub.seen.index("quiet") < 15
 
 
 @pytest.mark.parametrize("limit", LIMITS)

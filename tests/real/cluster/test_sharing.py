@@ -1,5 +1,7 @@
 """Replicas route as one gateway would."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from harness.process import wait_for
@@ -120,3 +122,29 @@ def test_an_empty_redis_is_told_of_a_stop_and_of_a_resumption(
         for gateway in [a, newcomer]:
             wait_for_stop(gateway, is_stopped)
             assert ("b1" in routes(gateway)) != is_stopped
+
+
+def test_requests_that_wait_on_two_replicas_are_served_in_order_of_arrival(start_replicas, stubs):
+    models = "models.m.backends = { b0 = 'm' }\nmodels.other.backends = { b1 = 'm' }"
+    a, b = start_replicas(2, stubs[:2], f"backends.b0.slots = 1\n{models}")
+    for stub in stubs:
+        stub.open.clear()
+    first = begin(a, "a0")
+    with ThreadPoolExecutor() as clients:
+
+        def enqueue(gateway, text, queued):
+            reply = clients.submit(call, gateway, text)
+            wait_for("its wait", lambda: gateway.metric("tailwise_queued_requests") == queued, 60)
+            return reply
+
+        replies = [enqueue(a, f"a{nth}", nth) for nth in [1, 2, 3]]
+        # News arrives in order, so once b has heard of this stream, it knows of those that wait.
+        marker = begin(a, model="other")
+        wait_for("news", lambda: b.metric("tailwise_backend_outside_requests") == 2, 60)
+        replies.append(enqueue(b, "b1", 1))
+        for stub in stubs:
+            stub.open.set()
+    assert [reply.result().status for reply in replies] == [200] * 4
+    assert first.read()
+    assert marker.read()
+    assert stubs[0].seen == ["a0", "a1", "a2", "a3", "b1"]

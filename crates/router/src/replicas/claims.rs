@@ -6,11 +6,12 @@ use dashmap::DashMap;
 use tailwise_cluster::{
     Charge, Claim, Cluster, Denied, End, Lease as HeldPlace, News, Place, Rate, Resource, Start,
 };
+use tailwise_core::Moment;
 use tailwise_scheduler::{
-    BackendId, Denial, Ending, Progress, Refusal, Request, Served, TenantRules,
+    BackendId, Denial, Ending, Progress, Refusal, Request, Scheduler, Served, TenantRules, Ticket,
 };
 
-use super::Replicas;
+use super::{Replicas, waiting};
 use crate::fleet::Directory;
 
 pub(crate) struct Claims {
@@ -29,6 +30,8 @@ pub(crate) struct Claims {
     server: u64,
     /// The number under which the other replicas know its attempt.
     attempt: Option<u64>,
+    /// The number under which they know that it waits, which its attempt takes over.
+    waiting: Option<u64>,
 }
 
 impl Claims {
@@ -44,6 +47,7 @@ impl Claims {
             unannounced_tokens: None,
             server: 0,
             attempt: None,
+            waiting: None,
         })
     }
 
@@ -91,9 +95,40 @@ impl Claims {
         }
     }
 
+    /// Lets the other replicas plan for it, if it has been queued with a deadline.
+    pub fn announce_wait(
+        &mut self,
+        scheduler: &Scheduler,
+        directory: &Directory,
+        now: Moment,
+        ticket: Ticket,
+    ) {
+        if scheduler.waits_with_deadline(ticket)
+            && let Some(likeliest) = scheduler.considered_for(now, ticket).first()
+            && let Some(server) = directory.servers.get(&likeliest.backend)
+            && let Some((model, _)) = directory.pools.get(&self.request.pool)
+        {
+            let tokens = scheduler.estimate_tokens(self.request.pool, &self.request.prompt);
+            let start = Start { backend: server.identity, ..self.start(model, tokens) };
+            let waiting = waiting::describe(directory, now, &self.request, start);
+            self.cluster.tell(&News::Waiting(*self.waiting.insert(fastrand::u64(..)), waiting));
+        }
+    }
+
     pub fn announce(&mut self, model: &str, prompt_tokens: u32) {
-        let Request { prompt, endpoint, tenant, slo, progress, .. } = &self.request;
-        let start = Start {
+        let start =
+            Start { charge: self.unannounced_tokens.take(), ..self.start(model, prompt_tokens) };
+        // Peers end an attempt that is missing from the list, so it is listed before its start is
+        // told, and until its end is.
+        let attempt =
+            *self.attempt.insert(self.waiting.take().unwrap_or_else(|| fastrand::u64(..)));
+        self.attempts.insert(attempt, self.request.progress.clone());
+        self.cluster.tell(&News::Started(attempt, start));
+    }
+
+    fn start(&self, model: &str, prompt_tokens: u32) -> Start {
+        let Request { prompt, endpoint, tenant, slo, .. } = &self.request;
+        Start {
             model: model.into(),
             endpoint: endpoint.as_str().into(),
             backend: self.server,
@@ -107,13 +142,8 @@ impl Claims {
             streams: self.request.streams,
             session: self.request.session,
             tpot: slo.tpot,
-            charge: self.unannounced_tokens.take(),
-        };
-        // Peers end an attempt that is missing from the list, so it is listed before its start is
-        // told, and until its end is.
-        let attempt = *self.attempt.insert(fastrand::u64(..));
-        self.attempts.insert(attempt, progress.clone());
-        self.cluster.tell(&News::Started(attempt, start));
+            charge: None,
+        }
     }
 
     pub fn first_token(&self) {
@@ -126,9 +156,10 @@ impl Claims {
         self.places.retain(|place| !matches!(place.resource, Resource::Tenant(_)));
     }
 
+    /// Ends its attempt, or the wait that the other replicas were told of.
     pub fn leave_backend(&mut self, ending: Ending) {
         self.places.retain(|place| !matches!(place.resource, Resource::Backend(_)));
-        let Some(attempt) = self.attempt.take() else { return };
+        let Some(attempt) = self.attempt.take().or(self.waiting.take()) else { return };
         let end = match ending {
             Ending::Served(Served { prompt_tokens, cached_tokens, output_tokens, decode_time }) => {
                 End::Served { prompt_tokens, cached_tokens, output_tokens, decode_time }

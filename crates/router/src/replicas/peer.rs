@@ -1,4 +1,4 @@
-//! Another replica's attempts, as they stand in this one's scheduler.
+//! Another replica's attempts and waiting requests, as they stand in this one's scheduler.
 
 use std::time::Duration;
 
@@ -6,9 +6,12 @@ use foldhash::HashMap;
 use tailwise_cluster::{End, News, Start};
 use tailwise_core::{Moment, OnOverload, Slo};
 use tailwise_prompt::{Block, Prompt};
-use tailwise_scheduler::{Ending, Progress, Request, Scheduler, Scope, Served, TenantId, Ticket};
+use tailwise_scheduler::{
+    BackendId, Ending, Progress, Request, Scheduler, Scope, Served, TenantId, Ticket,
+};
 use tokio::time::Instant;
 
+use super::waiting;
 use crate::fleet::Directory;
 use crate::router::State;
 use crate::{Router, StoredResponse};
@@ -16,15 +19,18 @@ use crate::{Router, StoredResponse};
 /// A replica that has said nothing for this long is taken to have no requests.
 const MAX_SILENCE: Duration = Duration::from_secs(3);
 const MAX_ATTEMPTS: usize = 65_536;
+/// A plan looks only at the front of a queue, so more would add nothing.
+const MAX_WAITING: usize = 1024;
 
 pub(super) struct Peer {
     heard_at: Instant,
     attempts: HashMap<u64, (Ticket, Progress)>,
+    waiting: HashMap<u64, Ticket>,
 }
 
 impl Peer {
     pub fn new() -> Self {
-        Self { heard_at: Instant::now(), attempts: HashMap::default() }
+        Self { heard_at: Instant::now(), attempts: HashMap::default(), waiting: HashMap::default() }
     }
 
     pub fn hear(&mut self, router: &Router, news: Vec<News>) {
@@ -47,7 +53,8 @@ impl Peer {
     pub fn end_if_silent(&mut self, router: &Router) -> bool {
         let is_silent = self.heard_at.elapsed() > MAX_SILENCE;
         if is_silent {
-            for (_, (ticket, _)) in self.attempts.drain() {
+            let waiting = self.waiting.drain().map(|(_, ticket)| ticket);
+            for ticket in waiting.chain(self.attempts.drain().map(|(_, (ticket, _))| ticket)) {
                 router.with(|state, now| finish(&mut state.scheduler, now, ticket, End::Failed));
             }
         }
@@ -63,11 +70,22 @@ impl Peer {
         news: News,
     ) {
         match news {
+            News::Waiting(number, waiting) => {
+                if self.waiting.len() < MAX_WAITING
+                    && !self.waiting.contains_key(&number)
+                    && let Some(request) = waiting::read(directory, now, waiting)
+                    && let Some(ticket) = scheduler.adopt_waiting(now, request)
+                {
+                    self.waiting.insert(number, ticket);
+                }
+            }
             News::Started(attempt, start) => {
                 if self.attempts.len() < MAX_ATTEMPTS && !self.attempts.contains_key(&attempt) {
                     let adopted = adopt(scheduler, directory, now, start);
                     self.attempts.extend(adopted.map(|adopted| (attempt, adopted)));
                 }
+                // Only now, or its place would look free in between.
+                self.stop_waiting(scheduler, now, attempt);
             }
             News::FirstToken(attempt) => {
                 if let Some((ticket, progress)) = self.attempts.get(&attempt) {
@@ -79,6 +97,7 @@ impl Peer {
                 if let Some((ticket, _)) = self.attempts.remove(&attempt) {
                     finish(scheduler, now, ticket, end);
                 }
+                self.stop_waiting(scheduler, now, attempt);
             }
             // The full list makes good any news that was lost.
             News::Running(running) => {
@@ -90,6 +109,7 @@ impl Peer {
                     }
                     chunks.contains_key(attempt)
                 });
+                self.waiting.retain(|_, ticket| scheduler.waits_with_deadline(*ticket));
             }
             News::Response { id, tenant, backend: server, conversation } => {
                 let tenant = TenantId(tenant);
@@ -97,19 +117,36 @@ impl Peer {
             }
         }
     }
+
+    fn stop_waiting(&mut self, scheduler: &mut Scheduler, now: Moment, number: u64) {
+        if let Some(ticket) = self.waiting.remove(&number) {
+            scheduler.finish(now, ticket, Ending::Unused);
+        }
+    }
 }
 
-/// `None` if its model or its backend is not known here.
 fn adopt(
     scheduler: &mut Scheduler,
     directory: &Directory,
     now: Moment,
     start: Start,
 ) -> Option<(Ticket, Progress)> {
+    let charge = start.charge;
+    let (request, backend) = read_start(directory, now, start)?;
+    let progress = request.progress.clone();
+    Some((scheduler.adopt(now, request, backend, charge)?, progress))
+}
+
+/// `None` if its model or its backend is not known here.
+pub(super) fn read_start(
+    directory: &Directory,
+    now: Moment,
+    start: Start,
+) -> Option<(Request, BackendId)> {
     let mut prompt = Prompt::from_hashes(start.prompt_tokens.max(1), 1, []);
     prompt.blocks = start.blocks.into_iter().map(|(hash, end)| Block { hash, end }).collect();
     (prompt.preamble_blocks, prompt.inputs) = (start.preamble_blocks, start.inputs);
-    let (endpoint, progress) = (start.endpoint.parse().ok()?, Progress::default());
+    let endpoint = start.endpoint.parse().ok()?;
     let (backend, server) = directory.server(start.backend)?;
     let (pool, slo) = server.pools.iter().find_map(|pool| {
         let (model, slo) = directory.pools.get(pool)?;
@@ -128,10 +165,10 @@ fn adopt(
         choices: start.choices,
         streams: start.streams,
         session: start.session,
-        progress: progress.clone(),
+        progress: Progress::default(),
         scope: Scope::default(),
     };
-    Some((scheduler.adopt(now, request, backend, start.charge)?, progress))
+    Some((request, backend))
 }
 
 /// A failure is not held against the backend, since each replica judges health from its own

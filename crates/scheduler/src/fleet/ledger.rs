@@ -236,7 +236,8 @@ impl Ledger {
         self.advance(now);
         run.timing.prefill_ahead = self.pending_left(now);
         (run.timing.batch_size, run.timing.batch_context) = (self.in_flight(), self.context());
-        if let Some((oldest_ticket, oldest)) = self.runs.first_key_value()
+        // Another gateway's stream is reported too seldom to count the few steps of a prefill.
+        if let Some((oldest_ticket, oldest)) = self.runs.iter().find(|(_, run)| !run.is_adopted)
             && oldest.timing.first_token.is_some()
             && ahead < run.occupancy / OWN_TO_AHEAD
         {

@@ -30,7 +30,7 @@ use backend_plan::Planner;
 pub(super) use backend_plan::backend_plans;
 use cost::Demand;
 pub(crate) use overload::next_overdue;
-pub(crate) use round::plan_round;
+pub(crate) use round::{Outcome, plan_round};
 pub(super) use waiter::Waiter;
 
 /// What becomes of a request as it arrives.
@@ -68,6 +68,15 @@ pub(crate) fn on_arrival(view: PoolView<'_>, ticket: Ticket) -> Arrival {
     }
     // A request that even an idle fleet would serve late has no deadline to lose, and is never shed.
     Arrival::Queue { latest_start: (spare > 0.0).then(|| view.now + duration(spare)) }
+}
+
+/// The last moment at which a request could start and be on time, if that is still to come.
+pub(crate) fn latest_start(view: PoolView<'_>, ticket: Ticket) -> Option<Moment> {
+    let mut waiter = Waiter::new(view, ticket, view.job(ticket).ok()?).ok()?;
+    let plans = backend_plans(view);
+    waiter.find_unavoidable_risk(&plans);
+    let spare = waiter.demand.ttft_left - waiter.idle_ttft(&plans);
+    (spare > 0.0).then(|| view.now + duration(spare))
 }
 
 /// What a request would cost now on each backend that may take it, the best first.

@@ -20,14 +20,18 @@ pub(crate) struct PoolQueue {
     pub saved_backends: Vec<BackendId>,
     /// When to plan again if nothing else happens.
     pub replan_at: Option<Moment>,
+    /// Other gateways' requests that the last round would have started, each with since when.
+    pub due_elsewhere: Vec<(Ticket, Moment)>,
     tenants: HashMap<TenantId, TenantQueue, FixedState>,
     /// Indexed by [`Priority`].
     classes: [Class; 2],
-    /// The tenants that have waiting requests, by how many.
+    /// The tenants that have waiting requests, by how many of those are this gateway's.
     by_length: BTreeSet<(usize, TenantId)>,
     /// The urgent requests of all tenants.
     urgent: BTreeSet<(Moment, Ticket)>,
     len: usize,
+    /// How many of the waiting requests are other gateways'.
+    adopted: usize,
     /// How many of the waiting requests would rather be refused than served late.
     rejecting: usize,
     running: u32,
@@ -42,8 +46,9 @@ pub(crate) struct PoolQueue {
 
 /// The queue's contents and order.
 impl PoolQueue {
-    pub fn len(&self) -> usize {
-        self.len
+    /// Without the requests that wait at other gateways.
+    pub fn own_len(&self) -> usize {
+        self.len - self.adopted
     }
 
     pub fn is_empty(&self) -> bool {
@@ -131,10 +136,14 @@ impl PoolQueue {
 
     pub(super) fn insert(&mut self, entry: Entry) {
         self.len += 1;
+        self.adopted += usize::from(entry.is_adopted);
         self.rejecting += usize::from(entry.rejects);
         if let Some(latest_start) = entry.latest_start {
             self.urgent.insert((latest_start, entry.ticket));
-            self.change(entry.tenant, |own, _| own.urgent.insert((latest_start, entry.ticket)));
+            self.change(entry.tenant, |own, _| {
+                own.adopted.extend(entry.is_adopted.then_some(entry.ticket));
+                own.urgent.insert((latest_start, entry.ticket))
+            });
         } else {
             self.change(entry.tenant, |own, _| own.deferred.insert(entry.ticket));
         }
@@ -142,10 +151,14 @@ impl PoolQueue {
 
     pub(super) fn remove(&mut self, entry: Entry) {
         self.len -= 1;
+        self.adopted -= usize::from(entry.is_adopted);
         self.rejecting -= usize::from(entry.rejects);
         if let Some(latest_start) = entry.latest_start {
             self.urgent.remove(&(latest_start, entry.ticket));
-            self.change(entry.tenant, |own, _| own.urgent.remove(&(latest_start, entry.ticket)));
+            self.change(entry.tenant, |own, _| {
+                own.adopted.remove(&entry.ticket);
+                own.urgent.remove(&(latest_start, entry.ticket))
+            });
         } else {
             self.change(entry.tenant, |own, _| own.deferred.remove(&entry.ticket));
         }
@@ -161,14 +174,14 @@ impl PoolQueue {
         let class = &mut self.classes[own.share.priority as usize];
         if own.len() > 0 {
             class.waiting.remove(&(own.service, tenant));
-            self.by_length.remove(&(own.len(), tenant));
+            self.by_length.remove(&(own.own_len(), tenant));
         } else {
             own.service = own.service.max(class.least_service(own));
         }
         let result = change(own, &mut self.classes);
         if own.len() > 0 {
             self.classes[own.share.priority as usize].waiting.insert((own.service, tenant));
-            self.by_length.insert((own.len(), tenant));
+            self.by_length.insert((own.own_len(), tenant));
         }
         result
     }

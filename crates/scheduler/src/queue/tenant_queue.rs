@@ -16,6 +16,8 @@ pub(crate) struct TenantQueue {
     pub(super) urgent: BTreeSet<(Moment, Ticket)>,
     /// The rest, oldest first. Under the plain policies, that is all of them.
     pub(super) deferred: BTreeSet<Ticket>,
+    /// Those of the urgent requests that wait at other gateways.
+    pub(super) adopted: BTreeSet<Ticket>,
     pub share: Share,
     /// The tokens that the tenant has been served, over its weight.
     pub(super) service: i128,
@@ -33,6 +35,11 @@ pub(crate) struct TenantQueue {
 impl TenantQueue {
     pub fn len(&self) -> usize {
         self.urgent.len() + self.deferred.len()
+    }
+
+    /// Without the requests that wait at other gateways.
+    pub(super) fn own_len(&self) -> usize {
+        self.len() - self.adopted.len()
     }
 
     pub fn urgent(&self) -> &BTreeSet<(Moment, Ticket)> {
@@ -58,7 +65,8 @@ impl TenantQueue {
 
     /// The request that would be served last, and so is the first to be dropped.
     pub(super) fn last(&self) -> Option<Ticket> {
-        self.deferred.last().or(self.urgent.last().map(|(_, ticket)| ticket)).copied()
+        let mut urgent = self.urgent.iter().map(|(_, ticket)| ticket);
+        self.deferred.last().or_else(|| urgent.rfind(|it| !self.adopted.contains(it))).copied()
     }
 
     /// What `tokens` add to the tenant's service.

@@ -20,22 +20,36 @@ impl Scheduler {
     pub fn adopt(
         &mut self,
         now: Moment,
-        mut request: Request,
+        request: Request,
         backend: BackendId,
         charge: Option<f64>,
     ) -> Option<Ticket> {
-        if !self.tenants.contains(request.tenant) {
-            request.tenant = TenantId::NONE;
-        }
+        let request = self.under_known_tenant(request);
         let selection = slo::estimate_on(self.view(now, request.pool), &request, backend)?;
+        let ticket = self.open_adopted(now, request, charge);
+        self.open_turn(now, ticket);
+        self.occupy(now, ticket, selection);
+        Some(ticket)
+    }
+
+    /// A tenant that was made at run time may not have reached this gateway yet.
+    pub(super) fn under_known_tenant(&self, request: Request) -> Request {
+        let is_known = self.tenants.contains(request.tenant);
+        if is_known { request } else { Request { tenant: TenantId::NONE, ..request } }
+    }
+
+    pub(super) fn open_adopted(
+        &mut self,
+        now: Moment,
+        request: Request,
+        charge: Option<f64>,
+    ) -> Ticket {
         self.queues[request.pool].enrol(request.tenant, self.tenants.rules(request.tenant).share);
         let ticket = self.issue_ticket();
         let job = self.jobs.entry(ticket).or_insert(Job::new(ticket, request));
         job.is_adopted = true;
         self.tenants.adopt(now, &mut job.claim, charge);
-        self.open_turn(now, ticket);
-        self.occupy(now, ticket, selection);
-        Some(ticket)
+        ticket
     }
 
     /// Takes back a placement that was not sent, as a shared limit forbids it. A new decision follows.

@@ -11,6 +11,7 @@ mod peers;
 mod policies;
 mod queueing;
 mod reconfiguring;
+mod shared_queue;
 mod shares;
 mod spare_room;
 mod stalls;
