@@ -15,4 +15,4 @@ pub use capacity::capacity;
 pub use ceiling::ceiling;
 pub use misses::{Cause, misses};
 pub use results::{Fate, Results};
-pub use scenario::{Agents, Clients, Incident, Scenario, Tenant, discovered};
+pub use scenario::{Agents, Clients, Incident, Replicas, Scenario, Tenant, discovered};

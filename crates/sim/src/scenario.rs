@@ -20,6 +20,7 @@ pub struct Scenario {
     pub rules: Rules,
     pub on_overload: OnOverload,
     pub settings: Settings,
+    pub replicas: Replicas,
     /// If there are any, they decide when the calls arrive.
     pub clients: Option<Clients>,
     /// The first requests, which are served and not scored.
@@ -32,6 +33,21 @@ pub struct Scenario {
     /// Each happens when the request with that index arrives.
     pub incidents: Vec<(usize, Incident)>,
     pub seed: u64,
+}
+
+/// The gateways, which take the requests in turn.
+#[derive(Clone, Copy, Debug)]
+pub struct Replicas {
+    pub count: usize,
+    /// From an event on one of them until the others hear of it.
+    pub news_delay: Duration,
+}
+
+impl Replicas {
+    /// With their Redis on the local network.
+    pub fn of(count: usize) -> Self {
+        Self { count, news_delay: Duration::from_millis(1) }
+    }
 }
 
 /// Each sends a call, waits for its reply, thinks, and sends the next.
@@ -128,6 +144,7 @@ impl Scenario {
                 max_prefix_blocks: 65_536,
                 tuning: Tuning::DEFAULT,
             },
+            replicas: Replicas::of(1),
             clients: None,
             warm_up: 200,
             streaming: 1.0,

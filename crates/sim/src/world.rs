@@ -2,6 +2,7 @@
 
 mod agents;
 mod arrivals;
+mod gateways;
 mod incidents;
 
 use std::collections::{BTreeSet, HashMap};
@@ -12,13 +13,13 @@ use tailwise_core::{Endpoint, EngineKind, Moment, Outcome, Verdict};
 use tailwise_emulator::model::{Engine, Event, EventKind};
 use tailwise_emulator::{InvalidProfile, Profile};
 use tailwise_scheduler::{
-    BackendId, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Scheduler, Served,
-    TenantId, Ticket,
+    BackendId, Ending, Failure, Placement, PoolId, Progress, Refusal, Request, Served, TenantId,
 };
 
 use crate::scenario::discovered;
 use crate::{Fate, Results, Scenario, Tenant, prompts};
 use arrivals::{Arrival, Arrivals};
+use gateways::{Gateways, Ticket};
 
 /// From a decision to the engine, as over a local network.
 const DISPATCH_DELAY: Duration = Duration::from_micros(200);
@@ -33,7 +34,7 @@ pub(crate) struct World<'a> {
     tenant_loads: Vec<Load>,
     rng: fastrand::Rng,
     now: Moment,
-    scheduler: Scheduler,
+    scheduler: Gateways,
     pool: PoolId,
     machines: Vec<Machine>,
     fates: Vec<Fate>,
@@ -72,8 +73,7 @@ struct Live<'a> {
 
 impl<'a> World<'a> {
     pub fn new(scenario: &'a Scenario, tenants: &'a [Tenant]) -> Result<Self, InvalidProfile> {
-        let mut scheduler = Scheduler::new(scenario.settings, scenario.fleet.len());
-        let pool = scheduler.add_pool(scenario.rules);
+        let (mut scheduler, pool) = Gateways::new(scenario);
         let mut rng = fastrand::Rng::with_seed(scenario.seed);
         let mut machines = Vec::new();
         for (index, profile) in scenario.fleet.iter().enumerate() {
@@ -81,12 +81,14 @@ impl<'a> World<'a> {
             let roomy = Profile { context, kv_tokens: profile.kv_tokens.max(context), ..*profile };
             let engine = Some(Engine::new(roomy, rng.u64(..))?);
             machines.push(Machine { engine, outside_share: 0.0, load: Load::default() });
-            let (capacity, offer) = discovered(profile);
-            scheduler.describe(Moment::ORIGIN, BackendId(index), capacity, vec![(pool, offer)]);
-            scheduler.probe_passed(Moment::ORIGIN, BackendId(index));
+            scheduler.each(|scheduler| {
+                let (capacity, offer) = discovered(profile);
+                scheduler.describe(Moment::ORIGIN, BackendId(index), capacity, vec![(pool, offer)]);
+                scheduler.probe_passed(Moment::ORIGIN, BackendId(index));
+            });
         }
         for (index, tenant) in tenants.iter().enumerate() {
-            scheduler.set_tenant(Moment::ORIGIN, tenant_id(index), tenant.rules);
+            scheduler.each(|it| it.set_tenant(Moment::ORIGIN, tenant_id(index), tenant.rules));
         }
         Ok(Self {
             scenario,
@@ -142,21 +144,22 @@ impl<'a> World<'a> {
             }
             self.obey();
         }
-        let statuses: Vec<_> = (0..self.machines.len())
-            .map(|at| self.scheduler.status(self.now, BackendId(at)))
-            .collect();
-        let tenant_leaks = (0..self.tenants.len())
-            .map(|at| self.scheduler.tenant_status(self.now, tenant_id(at)))
-            .map(|status| status.in_flight as usize + status.queued);
+        let backends = || (0..self.machines.len()).map(BackendId);
+        let leaks = self.scheduler.all().map(|scheduler| {
+            let running = backends().map(|id| scheduler.status(self.now, id).in_flight as usize);
+            let of_tenants = (0..self.tenants.len())
+                .map(|at| scheduler.tenant_status(self.now, tenant_id(at)))
+                .map(|status| status.in_flight as usize + status.queued);
+            running.chain(of_tenants).sum::<usize>() + scheduler.queued(self.pool)
+        });
+        let slots = |id| self.scheduler.first().status(self.now, id).slots;
         Results {
             fates: self.fates,
             warm_up: self.scenario.warm_up,
             peak_in_flight: self.machines.iter().map(|it| it.load.peak).collect(),
             tenant_peaks: self.tenant_loads.iter().map(|load| load.peak).collect(),
-            believed_slots: statuses.iter().map(|status| status.slots).collect(),
-            leaked: statuses.iter().map(|it| it.in_flight as usize).sum::<usize>()
-                + self.scheduler.queued(self.pool)
-                + tenant_leaks.sum::<usize>(),
+            believed_slots: backends().map(slots).collect(),
+            leaked: leaks.sum(),
             stray_decisions: self.stray_decisions,
             preemptions: self
                 .machines
@@ -238,7 +241,7 @@ impl<'a> World<'a> {
     }
 
     fn obey(&mut self) {
-        while let Some((ticket, decision)) = self.scheduler.next_decision() {
+        while let Some((ticket, decision)) = self.scheduler.next_decision(self.now) {
             let waits =
                 |at: &&usize| self.live[**at].as_ref().is_some_and(|it| it.running_on.is_none());
             let Some(&index) = self.by_ticket.get(&ticket).filter(waits) else {
@@ -269,7 +272,7 @@ impl<'a> World<'a> {
         fate.held = self.now.since(Moment::ORIGIN + fate.arrived);
         fate.predicted_ttft = Some(fate.held + placement.prediction.ttft);
         fate.backend_slowed =
-            self.scheduler.learnt_about(placement.backend).any(|learnt| learnt.slowed);
+            self.scheduler.first().learnt_about(placement.backend).any(|learnt| learnt.slowed);
         let Some(live) = &mut self.live[index] else { return };
         let Arrival { tenant: owner, ref call, block_tokens, .. } = live.arrival;
         let request = prompts::for_engine(index as u64, call, block_tokens);
@@ -362,7 +365,7 @@ impl<'a> World<'a> {
                 let waiting = load.waiting.saturating_sub(on_the_way.count()) as u32;
                 let running = load.running as u32;
                 let load = tailwise_scheduler::Load { running, waiting };
-                self.scheduler.load_reported(self.now, BackendId(index), load);
+                self.scheduler.each(|it| it.load_reported(self.now, BackendId(index), load));
             }
         }
     }

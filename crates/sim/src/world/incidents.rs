@@ -20,12 +20,12 @@ impl World<'_> {
                 self.machines[backend].outside_share = share
             }
             Incident::Draining { backend, draining } => {
-                self.scheduler.set_draining(self.now, BackendId(backend), draining)
+                self.scheduler.each(|it| it.set_draining(self.now, BackendId(backend), draining))
             }
             Incident::Restart { backend } => {
                 let fresh = Engine::new(self.scenario.fleet[backend], self.rng.u64(..)).ok();
                 self.machines[backend].engine = self.machines[backend].engine.take().or(fresh);
-                self.scheduler.probe_passed(self.now, BackendId(backend));
+                self.scheduler.each(|it| it.probe_passed(self.now, BackendId(backend)));
             }
             Incident::Crash { backend } => {
                 self.machines[backend].engine = None;

@@ -1,6 +1,6 @@
 use tailwise_core::{EngineKind, OnOverload, Outcome, Policy, Priority};
 use tailwise_scheduler::{Share, TenantRules};
-use tailwise_sim::{Incident, Scenario, Tenant};
+use tailwise_sim::{Incident, Replicas, Scenario, Tenant};
 use tailwise_workload::{Pattern, Trace};
 
 use crate::{run, scenario};
@@ -30,7 +30,8 @@ fn chaotic(seed: u64) -> Scenario {
 fn through_any_fault_each_request_ends_once_and_no_slot_leaks_or_overflows() {
     let mut outcomes = std::collections::BTreeSet::new();
     for seed in 0..16 {
-        let chaos = chaotic(seed);
+        let replicas = Replicas::of([1, 1, 3][(seed as usize / 2) % 3]);
+        let chaos = Scenario { replicas, ..chaotic(seed) };
         let results =
             run(&chaos, Pattern::ALL[seed as usize / 4], 600, [8.0, 20.0, 60.0][seed as usize % 3]);
         assert_eq!((results.stray_decisions, results.leaked), (0, 0), "seed {seed}");

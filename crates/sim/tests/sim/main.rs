@@ -10,6 +10,7 @@ mod learning;
 mod overload;
 mod planning;
 mod policies;
+mod replicas;
 mod tenants;
 
 use tailwise_emulator::{Curve, Profile};
