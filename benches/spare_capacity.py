@@ -10,7 +10,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +36,10 @@ RAMP_S = 8
 # The gateway writes its journal a little later than it answers.
 JOURNAL_LAG_S = 2
 # Capacity is the first of these shares of the saturated rate at which the SLO holds.
-SHARES_TRIED = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
+SHARES_TRIED = (0.95, 0.9, 0.8, 0.7, 0.6, 0.5)
 ATTAINMENT = 0.99
-# A light load of streams, from which a gateway learns how fast the fleet is.
-WARM_UP_PER_S, WARM_UP_S = 5, 12
+# So many clients keep an engine full, and so many requests make its start and end count for little.
+SATURATING = {"concurrency": 32, "requests": 160}
 SPILL = """
 backends.paid = {{ url = "{url}", engine = "hosted" }}
 models.cloud.backends.paid = "{model}"
@@ -110,33 +111,31 @@ class Bench:
             if batch.child.poll() is not None:
                 sys.exit(f"the batch ended too soon:\n{batch.log()}")
 
-    def offer(self, gateway: Gateway, rate: float) -> tuple[float, list[Record]]:
-        """Streams at that rate. Returns the attainment that the clients saw, and their records."""
-        requests, began = round(rate * self.seconds), time.time()
-        flags = {
-            "url": gateway.url,
+    def figures(self, url: str, **load: object) -> Any:
+        """Of one run of `tailwise bench`."""
+        flags = load | {
+            "url": url,
             "model": MODEL,
-            "rate": f"{rate:.2f}",
-            "requests": requests,
             "input": "{}..{}".format(*INPUT),
             "output": "{}..{}".format(*OUTPUT),
             "repeats": 1,
             "warm-up": 0,
             "seed": self.seed,
             "format": "json",
-            "out": f"{time.monotonic_ns()}.json",
         }
         words = (f"--{name}={value}" for name, value in flags.items())
-        result = json.loads(run(self.binary, "bench", *words, cwd=gateway.folder))
-        attainment = result["targets"][0]["points"][0]["figures"]["slo_attainment"]
+        printed = run(self.binary, "bench", *words, cwd=Path(tempfile.mkdtemp(dir=self.folder)))
+        return json.loads(printed)["targets"][0]["points"][0]["figures"]
+
+    def offer(self, gateway: Gateway, rate: float) -> tuple[float, list[Record]]:
+        """Streams at that rate. Returns the attainment that the clients saw, and their records."""
+        requests, began = round(rate * self.seconds), time.time()
+        figures = self.figures(gateway.url, rate=f"{rate:.2f}", requests=requests)
+        attainment = figures["slo_attainment"]
         print(f"{requests} requests at {rate:.1f} a second: {attainment:.1%} met", file=sys.stderr)
-        records = [it for it in journal(gateway) if it["arrived_at_us"] / 1e6 >= began]
+        time.sleep(JOURNAL_LAG_S)
+        records = [it for it in gateway.records(1) if it["arrived_at_us"] / 1e6 >= began]
         return attainment, [it for it in records if it["streamed"]]
-
-
-def journal(gateway: Gateway) -> list[Record]:
-    time.sleep(JOURNAL_LAG_S)
-    return gateway.records(1)
 
 
 def mean_tokens(records: list[Record]) -> float:
@@ -148,14 +147,16 @@ def while_arriving(records: list[Record]) -> Period:
     return Period(records[0]["arrived_at_us"] / 1e6 + RAMP_S, records[-1]["arrived_at_us"] / 1e6)
 
 
-def batch_alone(bench: Bench, gateway: Gateway) -> tuple[float, float]:
-    """What the saturated fleet serves in a second: tokens, and requests."""
-    with bench.batch(gateway):
-        began = time.time()
-        time.sleep(bench.seconds)
-        period, records = Period(began + RAMP_S, time.time()), journal(gateway)
-    tokens = period.throughput(records)
-    return tokens, tokens / mean_tokens(records)
+def saturate(bench: Bench, fleet: list[str]) -> tuple[float, float]:
+    """The most that the engines serve in a second with no gateway: requests, and tokens."""
+    with ThreadPoolExecutor() as pool:
+        engines = list(pool.map(lambda url: bench.figures(url, **SATURATING), fleet))
+    requests = tokens = 0.0
+    for it in engines:
+        rate = it["output_tokens_per_s"] / it["mean_output_tokens"]
+        requests += rate
+        tokens += rate * (it["mean_prompt_tokens"] + it["mean_output_tokens"])
+    return requests, tokens
 
 
 def find_capacity(bench: Bench, gateway: Gateway, saturated: float) -> float:
@@ -185,15 +186,15 @@ def check_spill(bench: Bench, fleet: list[str], capacity: float) -> list[Check]:
 
 
 def check_batch(
-    bench: Bench, gateway: Gateway, kind: str, capacity: float, alone: float
+    bench: Bench, gateway: Gateway, kind: str, capacity: float, most: float
 ) -> list[Check]:
-    """`alone` is the batch's tokens a second on the whole fleet."""
+    """`most` is the tokens a second of the saturated fleet."""
     with bench.batch(gateway):
         time.sleep(RAMP_S)
         attainment, interactive = bench.offer(gateway, capacity / 2)
         batch = [it for it in gateway.records(1) if not it["streamed"]]
         print(f"{gateway.metric('tailwise_batch_preemptions_total')} preempted", file=sys.stderr)
-    share = while_arriving(interactive).throughput(batch) / (alone / 2)
+    share = while_arriving(interactive).throughput(batch) / (most / 2)
     return [
         at_least(f"A batch beside half of capacity, of the idle half ({kind} gateway)", share, 0.7),
         at_least(f"Interactive attainment beside it ({kind} gateway)", attainment, ATTAINMENT),
@@ -201,16 +202,17 @@ def check_batch(
 
 
 def measure(bench: Bench, fleet: list[str], capacity: float | None) -> list[Check]:
+    saturated, most = saturate(bench, fleet)
+    print(f"Emulated {' and '.join(FLEET)}, saturated: {most:,.0f} tokens a second.")
     with bench.gateway(fleet) as gateway:
-        replace(bench, seconds=WARM_UP_S).offer(gateway, WARM_UP_PER_S)
-        alone, saturated = batch_alone(bench, gateway)
+        # It learns how fast the fleet is, so that the search does not judge a cold gateway.
+        bench.offer(gateway, saturated / 2)
         capacity = capacity or find_capacity(bench, gateway, saturated)
-        print(f"Emulated {' and '.join(FLEET)}: a capacity of {capacity:.1f} requests a second.")
-        print(f"A batch alone gets {alone:,.0f} tokens a second.\n", flush=True)
-        checks = check_batch(bench, gateway, "warm", capacity, alone)
+        print(f"Capacity: {capacity:.1f} of those {saturated:.1f} requests a second.\n", flush=True)
+        checks = check_batch(bench, gateway, "warm", capacity, most)
     # The batch is all that this one has seen when the interactive load begins.
     with bench.gateway(fleet) as gateway:
-        checks += check_batch(bench, gateway, "cold", capacity, alone)
+        checks += check_batch(bench, gateway, "cold", capacity, most)
     return check_spill(bench, fleet, capacity) + checks
 
 

@@ -54,6 +54,7 @@ impl Lease {
                 preempted = is_batch.then(|| preemptible.entry(ticket).or_default().clone());
                 if let Some(claims) = &mut claims {
                     claims.admitted(directory, scheduler.reserved_tokens(ticket));
+                    claims.announce_wait(scheduler, directory, now, ticket);
                 }
                 ticket
             });
@@ -146,6 +147,7 @@ impl Lease {
 
     /// Offers a request that its pool has refused to another.
     pub fn transfer(&mut self, pool: PoolId, scope: Scope) {
+        self.leave_backend(Ending::Unused);
         self.ask(|scheduler, now, ticket| scheduler.transfer(now, ticket, pool, scope));
     }
 
@@ -253,6 +255,7 @@ impl Lease {
             let claim =
                 self.router.with(|state, _| claims.needed(&state.directory, placement.backend));
             let Err(denied) = claims.claim(claim).await else { break };
+            claims.leave_backend(Ending::Unused);
             self.ask(|scheduler, now, ticket| scheduler.deny(now, ticket, denial(denied)));
             if let Some(claims) = &self.claims {
                 claims.wait_for(denied);

@@ -92,6 +92,7 @@ impl Job {
             sweep: self.sweep,
             expires: self.dequeue(queues).or(self.queued_until).unwrap_or(expires),
             rejects: self.request.rejects() || self.request.spills(),
+            is_adopted: self.is_adopted,
         };
         self.state = State::Queued(entry);
         queues.insert(entry, &self.request.prompt);

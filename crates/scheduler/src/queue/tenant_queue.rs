@@ -19,6 +19,8 @@ pub(crate) struct TenantQueue {
     pub(super) deferred: BTreeSet<Ticket>,
     /// Batch work that has no deadline.
     pub backlog: Backlog,
+    /// Those of the urgent requests that wait at other gateways.
+    pub(super) adopted: BTreeSet<Ticket>,
     pub share: Share,
     /// The tokens that the tenant has been served, over its weight.
     pub(super) service: i128,
@@ -36,6 +38,11 @@ pub(crate) struct TenantQueue {
 impl TenantQueue {
     pub fn len(&self) -> usize {
         self.urgent.len() + self.deferred.len() + self.backlog.len()
+    }
+
+    /// Without the requests that wait at other gateways.
+    pub(super) fn own_len(&self) -> usize {
+        self.len() - self.adopted.len()
     }
 
     pub fn urgent(&self) -> &BTreeSet<(Moment, Ticket)> {
@@ -62,8 +69,13 @@ impl TenantQueue {
 
     /// The request that would be served last, and so is the first to be dropped.
     pub(super) fn last(&self) -> Option<Ticket> {
-        let least_urgent = self.urgent.last().map(|(_, ticket)| ticket);
-        self.backlog.by_age().next_back().or(self.deferred.last()).or(least_urgent).copied()
+        let mut urgent = self.urgent.iter().map(|(_, ticket)| ticket);
+        self.backlog
+            .by_age()
+            .next_back()
+            .or(self.deferred.last())
+            .or_else(|| urgent.rfind(|it| !self.adopted.contains(it)))
+            .copied()
     }
 
     /// What `tokens` add to the tenant's service.

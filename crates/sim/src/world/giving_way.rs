@@ -1,9 +1,10 @@
 //! Requests that leave the fleet to others: those that spill, and batch work that is preempted.
 
 use tailwise_core::Outcome;
-use tailwise_scheduler::{Ending, Ticket};
+use tailwise_scheduler::Ending;
 
 use super::World;
+use super::gateways::Ticket;
 
 impl World<'_> {
     /// The other model has room for everything, and keeps the TPOT target.

@@ -11,6 +11,7 @@ mod learning;
 mod overload;
 mod planning;
 mod policies;
+mod replicas;
 mod spill;
 mod tenants;
 
