@@ -86,3 +86,17 @@ fn a_priority_that_does_not_exist_is_refused() {
     reply.assert_error(400, "invalid_request");
     assert!(mocks[0].posts().is_empty());
 }
+
+#[test]
+fn a_key_that_is_revoked_while_it_waits_is_refused_and_a_cold_backend_gets_few_at_once() {
+    let mocks = Mock::fleet(["a"]);
+    let config = TENANTS.replace("backends.a.slots = 1", "");
+    let gateway = Setup { flags: "", ..Setup::new(&mocks, &config) }.start();
+    let gate = Gate::on(&mocks);
+    let running = [(); 4].map(|()| (gateway.open(&chat("Hi").key("bulk")), gate.next()));
+    let mut waiting = gateway.open(&chat("Hi").key("bulk"));
+    gateway.wait_for_metric("queued_batch_requests", 1);
+    gateway.reload(&config_for(&mocks, &config.replace("['bulk']", "['new']")));
+    running.into_iter().for_each(|(_client, call)| call.ok());
+    waiting.finish().assert_error(401, "invalid_api_key");
+}

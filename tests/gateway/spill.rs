@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-const MODELS: &str = "backends.own.slots = 1\nbackends.paid.engine = 'hosted'\nslo.ttft = '1s'\n\
+const MODELS: &str = "backends.own.slots = 1\nbackends.paid.engine = 'hosted'\nslo.ttft = '2s'\n\
     models.smollm2 = { backends.own = 'smollm2', spill = 'cloud', fallback = 'cloud', price = { input = 1, output = 1 } }\n\
     models.cloud = { backends.paid = 'mini', price = { input = 2, output = 8 } }\n";
 
@@ -69,7 +69,7 @@ fn what_may_not_leave_waits_however_late_it_is() {
     let _waiting: Vec<_> = stay.map(|request| gateway.open(&request)).collect();
     gateway.wait_for_metric("queued_requests", 4);
     gateway.call(&chat("Hi").key("spent")).assert_error(429, "insufficient_quota");
-    pause(1100);
+    pause(2100);
     assert_eq!(gateway.call(&chat("Hi").key("free")).served_by(), "paid");
     assert_eq!((mocks[1].posts().len(), gateway.metric("queued_requests")), (1, 4.0));
 }
@@ -87,4 +87,41 @@ fn a_tenant_that_may_not_spill_does_not_fall_back_there_either() {
         assert_eq!(gateway.call(&chat("Hi").key("free")).served_by(), "paid");
     }
     assert_eq!(mocks[1].posts().len(), 3);
+}
+
+#[test]
+fn a_tenant_that_may_not_spill_gets_no_hosted_backend_or_arm_unless_it_names_such_a_model() {
+    let both = "backends.paid.engine = 'hosted'\nmodels.cloud.backends.paid = 'mini'\n\
+                models.smollm2.backends = { own = 'smollm2', paid = 'mini' }\n\
+                tenants.home = { keys = ['home'], spill = false }\n";
+    let experiment = &*A_B.replace("'a'", "'own'").replace("'b'", "'paid'");
+    for more in ["", experiment] {
+        let mocks = Mock::fleet(["own", "paid"]);
+        let gateway = Gateway::over(&mocks, &format!("{both}{more}"));
+        for topic in 0..8 {
+            assert_eq!(gateway.call(&chat(&words(topic, 5)).key("home")).served_by(), "own");
+        }
+        assert!(mocks[1].posts().is_empty());
+        assert_eq!(
+            gateway.call(&chat("Hi").with("model", "cloud").key("home")).served_by(),
+            "paid"
+        );
+    }
+}
+
+#[test]
+fn a_stream_comes_back_from_a_provider_that_hangs() {
+    let mocks = Mock::fleet(["own", "paid"]);
+    let config = MODELS.replace("'2s'", "'200ms'");
+    let gateway = Setup { flags: "", ..Setup::new(&mocks, &config) }.start();
+    let (own, _silent) = (Gate::on(&mocks[..1]), Gate::on(&mocks[1..]));
+    let _holder = fill(&gateway, &own, "none");
+    // One that this machine delays by half the target stays, so several may be needed.
+    let mut clients = Vec::new();
+    wait_until("a request spills", || {
+        clients.push(gateway.open(&stream("Hi")));
+        pause(150);
+        !mocks[1].posts().is_empty()
+    });
+    wait_until("it comes back", || gateway.metric("failed_spills_total model=smollm2") > 0.0);
 }

@@ -94,7 +94,10 @@ impl Proxy {
                 return Box::pin(self.counter.serve(&self, &caller, &call, recording)).await;
             }
             // 2. Assign its arm, if its model has an experiment.
-            let enrolment = Enrolment::assign(&self.experiments, &call, &mut recording.record);
+            let may_enrol = caller.may_spill() || !call.route.has_provider(&caller.snapshot);
+            let enrolment = may_enrol
+                .then(|| Enrolment::assign(&self.experiments, &call, &mut recording.record))
+                .flatten();
             // 3. Ask the router for a lease. From here the driver owns the request.
             let driver = Driver::admit(self, caller, call, recording, enrolment, place);
             // 4. Try backends until one answers. The reply's body then polls the same driver, and
@@ -181,7 +184,7 @@ impl Proxy {
     ) -> Result<Option<OwnedSemaphorePermit>, ApiError> {
         let place = tokio::select! {
             place = self.backpressure.admit(caller, request) => place,
-            () = self.telemetry.in_flight.until_cut_off() => Err(refusal::shutting_down()),
+            () = self.telemetry.in_flight.until_batch_is_cut_off() => Err(refusal::shutting_down()),
         };
         recording.record.queued = recording.elapsed();
         place

@@ -80,13 +80,15 @@ pub(crate) struct Fleet {
     backends: Vec<Backend>,
     pools: Vec<Pool>,
     pub retry_budget: RetryBudget,
+    /// How many runs give way, on all backends together.
+    pub backfilling: usize,
 }
 
 /// The fleet's make-up, and what is read from it.
 impl Fleet {
     pub fn new(backends: usize) -> Self {
         let backends = (0..backends).map(|_| Backend::default()).collect();
-        Self { backends, pools: Vec::new(), retry_budget: RetryBudget::default() }
+        Self { backends, pools: Vec::new(), retry_budget: RetryBudget::default(), backfilling: 0 }
     }
 
     pub fn backend(&self, id: BackendId) -> &Backend {
@@ -299,6 +301,7 @@ impl Fleet {
             marks: Default::default(),
         };
         backend.start(now, ticket, run);
+        self.backfilling += usize::from(gives_way);
         if request.endpoint.generates() {
             let bounds = deployment.index_bounds(backend, settings.max_prefix_blocks);
             deployment.index.pin(&request.prompt.blocks, prompt_tokens, bounds);
@@ -371,6 +374,7 @@ impl Fleet {
     ) -> Option<Usage> {
         let (backend, pool) = (&mut self.backends[id.0], &mut self.pools[request.pool.0]);
         let (run, decode) = backend.ledger.end(now, ticket)?;
+        self.backfilling -= usize::from(run.gives_way);
         backend.adopted -= u32::from(run.is_adopted);
         backend.outside_share.ended(request.replies());
         if pool.deployments[run.deployment].model.is_swappable {

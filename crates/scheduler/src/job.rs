@@ -80,7 +80,13 @@ impl Job {
     }
 
     /// Queues it until `expires`. One that is already queued is moved, and keeps its time limit.
-    pub fn enqueue(&mut self, queues: &mut Queues, latest_start: Option<Moment>, expires: Moment) {
+    pub fn enqueue(
+        &mut self,
+        queues: &mut Queues,
+        latest_start: Option<Moment>,
+        wakes_at: Option<Moment>,
+        expires: Moment,
+    ) {
         let (pool, tenant) = (self.request.pool, self.request.queues_as());
         let sweep = self.sweep.or(queues[pool].open_sweep(tenant));
         self.sweep = sweep.filter(|_| self.is_backfill(queues));
@@ -89,6 +95,7 @@ impl Job {
             pool,
             tenant,
             latest_start,
+            wakes_at,
             sweep: self.sweep,
             expires: self.dequeue(queues).or(self.queued_until).unwrap_or(expires),
             rejects: self.request.rejects() || self.request.spills(),

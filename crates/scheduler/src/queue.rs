@@ -32,6 +32,8 @@ pub(crate) struct Entry {
     /// The last moment at which it could start and be on time. `None` if it has no deadline to
     /// meet, and just waits its turn.
     pub latest_start: Option<Moment>,
+    /// Set if it waits for a backend of its shortlist: when it is next looked at.
+    pub wakes_at: Option<Moment>,
     /// Set if it waits in its tenant's backlog of batch work.
     pub sweep: Option<u64>,
     /// When it gives up.
@@ -97,7 +99,13 @@ impl Queues {
     /// When a request next gives up, or a pool's queue is next to be planned.
     pub fn next_due(&self) -> Option<Moment> {
         let (expiry, _) = self.next_expiry()?;
-        Some(self.pools.iter().filter_map(|queue| queue.replan_at).fold(expiry, Moment::min))
+        Some(
+            self.pools
+                .iter()
+                .flat_map(|queue| [queue.replan_at, queue.next_wake().map(|(at, _)| at)])
+                .flatten()
+                .fold(expiry, Moment::min),
+        )
     }
 
     pub fn has_waiters_for(&self, backend: &Backend) -> bool {

@@ -173,6 +173,7 @@ impl Scheduler {
             self.next_sample = now + self.fleet.sample(now);
         }
         for pool in self.fleet.pool_ids() {
+            self.wake_waiters(now, pool);
             if is_sample_due {
                 self.review_working_set(now, pool);
             }
@@ -214,6 +215,7 @@ impl Scheduler {
     fn route(&mut self, now: Moment, ticket: Ticket) {
         let Some(pool) = self.jobs.get(&ticket).map(|job| job.request.pool) else { return };
         self.take_turns(now, pool);
+        self.stay_if_delayed_before(now, ticket);
         let Some(job @ Job { request, .. }) = self.jobs.get(&ticket) else { return };
         if job.must_spill {
             self.refuse(ticket, Refusal::Spill);
@@ -244,16 +246,38 @@ impl Scheduler {
                 self.serve_pool(now, pool);
             }
         } else {
-            match slo::on_arrival(self.view(now, pool), ticket) {
-                Arrival::Now(step) => self.take_step(now, ticket, step),
-                Arrival::Queue { latest_start } => {
-                    let latest_start = latest_start.map(|at| self.leave_time_to_spill(ticket, at));
-                    self.enqueue(now, ticket, latest_start.map(|at| at.max(now)));
-                    self.serve_pool(now, pool);
-                }
-            }
+            self.follow(now, pool, ticket, slo::on_arrival(self.view(now, pool), ticket));
         }
         self.enforce_queue_limits(now, ticket);
+    }
+
+    fn follow(&mut self, now: Moment, pool: PoolId, ticket: Ticket, arrival: Arrival) {
+        match arrival {
+            Arrival::Now(step) => self.take_step(now, ticket, step),
+            Arrival::Queue { latest_start, wakes_at } => {
+                let latest_start =
+                    latest_start.map(|at| self.leave_time_to_spill(ticket, at).max(now));
+                self.enqueue_until(now, ticket, latest_start, wakes_at);
+                self.serve_pool(now, pool);
+            }
+        }
+    }
+
+    /// Looks again at the requests that wait for their shortlists. One that is no longer safe there
+    /// is left to the plan.
+    fn wake_waiters(&mut self, now: Moment, pool: PoolId) {
+        while let Some((_, ticket)) = self.queues[pool].next_wake().filter(|(at, _)| *at <= now)
+            && let Some(job) = self.jobs.get(&ticket)
+        {
+            let latest_start = job.entry().and_then(|entry| entry.latest_start);
+            let arrival = slo::try_few(self.view(now, pool), job);
+            self.follow(
+                now,
+                pool,
+                ticket,
+                arrival.unwrap_or(Arrival::Queue { latest_start, wakes_at: None }),
+            );
+        }
     }
 
     /// Refuses one request if `ticket` has just taken a queue over its limit.
@@ -294,7 +318,7 @@ impl Scheduler {
         let queue = &mut self.queues[pool];
         queue.saved_backends.clear();
         queue.replan_at = None;
-        if self.is_reconfiguring || queue.is_empty() {
+        if self.is_reconfiguring || !queue.needs_plan() {
             return;
         }
         if now < queue.rests_until {
@@ -325,7 +349,8 @@ impl Scheduler {
             }
         }
         // In a large pool, events come faster than all of its backends could be planned for each.
-        if round.steps.is_empty() && self.fleet.pool(pool).is_large() {
+        let has_more_to_start = !round.steps.is_empty() && self.queues[pool].next_wake().is_none();
+        if !has_more_to_start && self.fleet.pool(pool).is_large() {
             self.queues[pool].rests_until = now + duration(self.fleet.pool(pool).negligible_wait());
         }
         for (ticket, step) in round.steps {
@@ -413,9 +438,19 @@ impl Scheduler {
     }
 
     fn enqueue(&mut self, now: Moment, ticket: Ticket, latest_start: Option<Moment>) {
+        self.enqueue_until(now, ticket, latest_start, None);
+    }
+
+    fn enqueue_until(
+        &mut self,
+        now: Moment,
+        ticket: Ticket,
+        latest_start: Option<Moment>,
+        wakes_at: Option<Moment>,
+    ) {
         if let Some(job) = self.jobs.get_mut(&ticket) {
             let expires = now + job.request.queue_timeout(&self.settings);
-            job.enqueue(&mut self.queues, latest_start, expires);
+            job.enqueue(&mut self.queues, latest_start, wakes_at, expires);
         }
     }
 

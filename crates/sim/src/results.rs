@@ -44,6 +44,8 @@ pub struct Results {
     /// Decisions about requests that were running or had been refused, which must be none.
     pub stray_decisions: usize,
     pub preemptions: u64,
+    /// By the scenario's stopwatch: arrivals, first tokens, ends, ticks and engines' reports.
+    pub scheduling_time: Duration,
     /// What the scheduler told an autoscaler when the last request arrived.
     pub backends_needed: Option<f64>,
 }

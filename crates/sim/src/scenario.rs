@@ -35,6 +35,8 @@ pub struct Scenario {
     /// Each happens when the request with that index arrives.
     pub incidents: Vec<(usize, Incident)>,
     pub seed: u64,
+    /// A benchmark's real clock, by which the scheduler is timed. By default it stands still.
+    pub stopwatch: fn() -> Duration,
 }
 
 /// The gateways, which take the requests in turn.
@@ -165,6 +167,7 @@ impl Scenario {
             reports_cached_tokens: true,
             incidents: Vec::new(),
             seed: 0,
+            stopwatch: Duration::default,
         }
     }
 

@@ -43,6 +43,8 @@ pub(crate) struct World<'a> {
     spill: Option<Spill>,
     backends_needed: Option<f64>,
     machines: Vec<Machine>,
+    /// When engines next have something to do. An entry may be early, after a cancellation.
+    steps: BTreeSet<(Moment, usize)>,
     fates: Vec<Fate>,
     live: Vec<Option<Live<'a>>>,
     by_ticket: HashMap<Ticket, usize>,
@@ -113,6 +115,7 @@ impl<'a> World<'a> {
             spill,
             backends_needed: None,
             machines,
+            steps: BTreeSet::new(),
             fates: Vec::new(),
             live: Vec::new(),
             by_ticket: HashMap::new(),
@@ -126,7 +129,7 @@ impl<'a> World<'a> {
         let mut events = Vec::new();
         while self.arrivals.next_at().is_some() || !self.by_ticket.is_empty() {
             let arrival = self.arrivals.next_at();
-            let steps = self.machines.iter().filter_map(|it| it.engine.as_ref()?.next_deadline());
+            let steps = self.steps.first().map(|(at, _)| *at).into_iter();
             let departure = self.departures.first().copied();
             let tick = self.scheduler.next_tick();
             self.now = steps
@@ -135,9 +138,7 @@ impl<'a> World<'a> {
                 .fold(tick, Moment::min)
                 .max(self.now);
 
-            for engine in self.machines.iter_mut().filter_map(|it| it.engine.as_mut()) {
-                engine.advance(self.now, &mut events);
-            }
+            self.advance_engines(&mut events);
             events
                 .drain(..)
                 .filter(|event| event.id < OUTSIDE)
@@ -179,12 +180,23 @@ impl<'a> World<'a> {
             leaked: leaks.sum(),
             stray_decisions: self.stray_decisions,
             backends_needed: self.backends_needed,
+            scheduling_time: self.scheduler.scheduling_time,
             preemptions: self
                 .machines
                 .iter()
                 .filter_map(|it| it.engine.as_ref())
                 .map(|it| it.load().totals.preemptions)
                 .sum(),
+        }
+    }
+
+    fn advance_engines(&mut self, events: &mut Vec<Event>) {
+        while let Some(&(_, index)) = self.steps.first().filter(|(at, _)| *at <= self.now) {
+            self.steps.pop_first();
+            if let Some(engine) = &mut self.machines[index].engine {
+                engine.advance(self.now, events);
+                self.steps.extend(engine.next_deadline().map(|at| (at, index)));
+            }
         }
     }
 
@@ -195,13 +207,16 @@ impl<'a> World<'a> {
         }
         let Arrival { at, tenant: owner, ref call, block_tokens, session, .. } = arrival;
         let tenant = &self.tenants[owner];
-        for machine in self.machines.iter_mut().filter(|it| it.outside_share > 0.0) {
+        for (at, machine) in
+            self.machines.iter_mut().enumerate().filter(|(_, it)| it.outside_share > 0.0)
+        {
             if let Some(engine) =
                 machine.engine.as_mut().filter(|_| self.rng.f64() < machine.outside_share)
             {
                 let mut stranger = prompts::for_engine(OUTSIDE + index as u64, call, block_tokens);
                 stranger.block_hashes.clear();
                 let _ = engine.submit(self.now, stranger);
+                self.steps.extend(engine.next_deadline().map(|due| (due, at)));
             }
         }
         let (streams, progress) = (
@@ -321,6 +336,8 @@ impl<'a> World<'a> {
             }
             Some(Err(_)) => self.end(index, Outcome::ClientError, Ending::Unused),
             Some(Ok(())) => {
+                let due = machine.engine.as_ref().and_then(Engine::next_deadline);
+                self.steps.extend(due.map(|at| (at, placement.backend.0)));
                 for load in [&mut machine.load, &mut self.tenant_loads[owner]] {
                     load.now += 1;
                     load.peak = load.peak.max(load.now);
@@ -390,16 +407,20 @@ impl<'a> World<'a> {
             return;
         }
         self.next_load_report = self.now + LOAD_REPORT_PERIOD;
+        // The emulator already has the requests that are still on their way, and an engine has not.
+        let mut on_the_way = vec![0; self.machines.len()];
+        let lives = self.by_ticket.values().filter_map(|at| self.live[*at].as_ref());
+        for backend in
+            lives.filter(|it| it.reaches_engine > self.now).filter_map(|it| it.running_on)
+        {
+            on_the_way[backend] += 1;
+        }
         for (index, (machine, profile)) in
             self.machines.iter().zip(&self.scenario.fleet).enumerate()
         {
             let tells = matches!(profile.engine, EngineKind::Vllm | EngineKind::LlamaCpp);
             if let Some(load) = machine.engine.as_ref().filter(|_| tells).map(Engine::load) {
-                // The emulator already has those that are still on their way, and an engine has not.
-                let lives = self.by_ticket.values().filter_map(|at| self.live[*at].as_ref());
-                let on_the_way =
-                    lives.filter(|it| it.running_on == Some(index) && it.reaches_engine > self.now);
-                let waiting = load.waiting.saturating_sub(on_the_way.count()) as u32;
+                let waiting = load.waiting.saturating_sub(on_the_way[index]) as u32;
                 let running = load.running as u32;
                 let load = tailwise_scheduler::Load { running, waiting };
                 self.scheduler.each(|it| it.load_reported(self.now, BackendId(index), load));

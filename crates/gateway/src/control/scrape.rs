@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use metrics::{Label, counter, gauge};
-use tailwise_core::{EngineKind, Outcome};
+use tailwise_core::Outcome;
 use tailwise_diagnosis::Fault;
 use tailwise_scheduler::Health;
 
@@ -61,7 +61,7 @@ pub(super) fn render(proxy: &Proxy, is_config_valid: bool) -> String {
 
 /// The scheduler counts data-parallel ranks, and an autoscaler adds whole servers.
 fn ranks_per_server(snapshot: &Snapshot, route: &Route) -> f64 {
-    let own = snapshot.servers().filter(|it| it.engine() != EngineKind::Hosted);
+    let own = snapshot.servers().filter(|it| !it.is_hosted());
     let ranks: Vec<_> = own.filter(|it| route.is_served_by(it)).map(|it| it.ranks()).collect();
     f64::from(ranks.iter().sum::<u32>().max(1)) / ranks.len().max(1) as f64
 }

@@ -104,6 +104,11 @@ impl Route {
         self.members.lock().contains_key(&backend.id.0)
     }
 
+    /// Whether a hosted API is among its backends, in any arm.
+    pub fn has_provider(&self, snapshot: &Snapshot) -> bool {
+        snapshot.backends().any(|backend| backend.is_hosted() && self.is_served_by(backend))
+    }
+
     /// Makes the arms that are not `running` take no request, as a shadow takes none. Those that
     /// wait for such an arm are refused by it, and so move to another.
     pub(super) fn close_stopped_arms(

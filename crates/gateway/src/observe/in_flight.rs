@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 const DRAIN_POLL_PERIOD: Duration = Duration::from_millis(10);
 
@@ -12,7 +12,7 @@ const DRAIN_POLL_PERIOD: Duration = Duration::from_millis(10);
 pub(crate) struct InFlight {
     arrived: AtomicU64,
     ended: AtomicU64,
-    is_draining: AtomicBool,
+    drain_began: tokio::sync::SetOnce<Instant>,
     is_cutting_off: AtomicBool,
     cut_off: Notify,
     is_dropping_replies: AtomicBool,
@@ -39,11 +39,22 @@ impl InFlight {
     }
 
     pub fn start_draining(&self) {
-        self.is_draining.store(true, Ordering::Relaxed);
+        let _ = self.drain_began.set(Instant::now());
     }
 
     pub fn is_draining(&self) -> bool {
-        self.is_draining.load(Ordering::Relaxed)
+        self.drain_began.initialized()
+    }
+
+    /// Resolves when batch work that still waits should be told to come back later.
+    pub async fn until_batch_is_cut_off(&self) {
+        /// A short backlog is still served, and one of hours does not hold the drain up.
+        const GRACE: Duration = Duration::from_secs(5);
+        let grace = async { sleep_until(*self.drain_began.wait().await + GRACE).await };
+        tokio::select! {
+            () = grace => {}
+            () = self.until_cut_off() => {}
+        }
     }
 
     /// The drain is over, so a request that ends now was ended by the gateway and not its client.

@@ -123,6 +123,12 @@ impl Attempt<'_> {
         })
     }
 
+    /// As with a server error, the backend is blamed once another has served the request.
+    pub fn gave_no_token(&self, waited: Duration) -> Box<AttemptError> {
+        let cause = format!("gave no token in {waited:.0?}, and seems to hang");
+        self.errors().own(Failure::Erred, ErrorCode::BackendTimeout, cause, "")
+    }
+
     /// For pages that may have to wait for a model to load.
     fn slow_prober(&self) -> Prober<'_> {
         Prober { client: &self.backend.client, timeout: self.limits().first_token_timeout }
@@ -156,12 +162,8 @@ impl Attempt<'_> {
                 if !std::mem::replace(&mut is_alarm_raised, true) {
                     check.raise_alarm(backend, waited);
                 }
-                // As with a server error, it is blamed once another has served the request.
                 if check.can_start_elsewhere(Failure::Erred, &[]) {
-                    break (
-                        Failure::Erred,
-                        format!("gave no token in {waited:.0?}, and seems to hang"),
-                    );
+                    return Err(self.gave_no_token(waited));
                 }
             }
         };

@@ -79,7 +79,11 @@ impl TokenCounter {
         };
         let (snapshot, place) = (fleet.snapshot(), self.take_place(share));
         // A backend that never gets the request as it is would count another prompt.
-        let is_asked = |id| snapshot.backend(id).spec.translate != Translate::Always;
+        let is_asked = |id| {
+            let backend = snapshot.backend(id);
+            backend.spec.translate != Translate::Always
+                && (!backend.is_hosted() || caller.may_go_to_provider(&call.route.name))
+        };
         let candidates = candidates.iter().filter(|(id, _)| is_asked(*id));
         for (id, model) in candidates.take(MAX_BACKENDS_ASKED).filter(|_| place.is_some()) {
             let backend = snapshot.backend(*id);

@@ -252,19 +252,28 @@ impl Driver {
                 Ok(placement) => placement,
                 Err(refusal) => break self.give_up(refusal),
             };
-            if let Err(error) = self.check_budget().await {
+            if let Err(error) = self.check_key().and(self.check_budget().await) {
                 break (Answer::Refused(error), None);
             }
             // The backend may be newer than the request's own snapshot.
             let snapshot = self.proxy.fleet.snapshot();
             let (backend, began) = (snapshot.backend(placement.backend), Instant::now());
-            if self.skips_rank(&snapshot, backend) {
+            let is_forbidden =
+                backend.is_hosted() && !self.caller.may_go_to_provider(&self.call.route.name);
+            if is_forbidden || self.skips_rank(&snapshot, backend) {
                 self.lease.retry(Failure::Declined);
                 continue;
             }
             let error = match self.attempt(&snapshot, placement).await {
                 // The model that it named may well take what the other refuses.
-                Ok(Some(Answer::EngineRefused(_))) if self.spilled_from().is_some() => {
+                Ok(Some(Answer::EngineRefused(refusal))) if self.spilled_from().is_some() => {
+                    let (request, status) = (&*self.recording.record.id, refusal.status().as_u16());
+                    tracing::warn!(
+                        request,
+                        backend = &*backend.name,
+                        status,
+                        "a spilled request was refused, and goes back"
+                    );
                     self.lease.retry(Failure::Declined);
                     continue;
                 }
@@ -346,6 +355,13 @@ impl Driver {
     async fn decision(&mut self) -> Decision {
         let held = self.lease.until_held(self.caller.snapshot.config.limits.keep_alive);
         let mut decision = pin!(self.lease.decision());
+        if self.caller.is_batch() && self.delivered.is_none() {
+            return tokio::select! {
+                biased;
+                decision = decision => decision,
+                () = Box::pin(self.proxy.telemetry.in_flight.until_batch_is_cut_off()) => Err(Refusal::NoRetry),
+            };
+        }
         tokio::select! {
             biased;
             decision = &mut decision => return decision,
@@ -357,6 +373,8 @@ impl Driver {
     fn give_up(&mut self, refusal: Refusal) -> (Answer, Option<HeaderValue>) {
         if let Some((answer, backend)) = self.retries.error_instead_of(refusal) {
             return (answer, Some(backend));
+        } else if self.caller.is_batch() && self.proxy.telemetry.in_flight.is_draining() {
+            return (Answer::Refused(refusal::shutting_down()), None);
         }
         let error = refusal::explain(refusal, &self.call.route.name, &self.caller);
         self.proxy.telemetry.refusals.note(self.caller.id(), &error);
@@ -400,6 +418,7 @@ impl Driver {
             biased;
             tried = attempt.run() => tried.map(Some),
             () = self.lease.until_preempted() => Ok(None),
+            waited = self.until_spill_is_overdue() => Err(attempt.gave_no_token(waited)),
         };
         let (answer, took) = (tried.as_ref().ok().and_then(Option::as_ref), sent_at.elapsed());
         mask = mask.and_then(|mask| mask.fit(&attempt, answer, took));

@@ -3,13 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tailwise_core::{EngineKind, Record};
+use tailwise_core::Record;
 use tailwise_scheduler::{PoolId, Refusal, Scope};
 
 use super::Proxy;
 use crate::fleet::{CONTROL, Fleet, Route};
 use crate::request::Call;
-use crate::snapshot::Backend;
 use crate::tenants::Caller;
 
 pub(super) struct Fallback {
@@ -142,16 +141,14 @@ impl Fallback {
 }
 
 /// The `fallback` of the call's model, if the caller may use it and the call may leave. For a tenant
-/// that may not spill, that rules out the model's `spill`, and any hosted API.
+/// that may not spill, and for batch work, that rules out the model's `spill`, and any hosted API.
 pub(super) fn other_model(fleet: &Fleet, caller: &Caller, call: &Call) -> Option<Arc<Route>> {
     let other = usable(fleet, caller, call, call.route.fallback.as_ref()?)?;
     let is_off_premises = || {
         let spill = call.route.spill.as_ref().and_then(|name| fleet.catalog.find(name));
-        let is_hosted = |it: &Arc<Backend>| it.engine() == EngineKind::Hosted;
-        spill.is_some_and(|spill| spill.name == other.name)
-            || fleet.snapshot().backends().any(|it| is_hosted(it) && other.is_served_by(it))
+        spill.is_some_and(|spill| spill.name == other.name) || other.has_provider(&fleet.snapshot())
     };
-    (caller.may_spill() || !is_off_premises()).then_some(other)
+    ((caller.may_spill() && !caller.is_batch()) || !is_off_premises()).then_some(other)
 }
 
 /// The same for its `spill`.

@@ -172,6 +172,10 @@ impl Backend {
         self.server.facts.write().replace(own.clone()) != Some(own)
     }
 
+    pub fn is_hosted(&self) -> bool {
+        self.spec.engine.unwrap_or(self.engine()) == EngineKind::Hosted
+    }
+
     pub fn engine(&self) -> EngineKind {
         self.server.facts.read().as_ref().map_or(EngineKind::Generic, |facts| facts.engine)
     }

@@ -23,13 +23,14 @@ pub(crate) struct Caller {
     pub tenant: Option<Arc<Tenant>>,
     /// The id of its key.
     pub key: Option<Arc<str>>,
+    key_hash: Option<KeyHash>,
     /// What its request asks for, which can only lower its tenant's.
     pub priority: Priority,
 }
 
 impl Caller {
     pub fn without_tenant(snapshot: Arc<Snapshot>) -> Self {
-        Self { snapshot, tenant: None, key: None, priority: Priority::Interactive }
+        Self { snapshot, tenant: None, key: None, key_hash: None, priority: Priority::Interactive }
     }
 
     /// Fails if it needs a key and has no valid one, with the reason if its key once was valid. Such
@@ -44,21 +45,8 @@ impl Caller {
         let (tenants, mut fault) = (&snapshot.tenants, None);
         let has_keys = tenants.has_keys() || registry.directory.has_keys();
         for hash in keys_in(headers).filter(|_| has_keys).map(KeyHash::of) {
-            let found = match registry.use_key(&hash) {
-                None => tenants.with_key(&hash).map(Ok),
-                Some(used) => Some(used.and_then(|[key, name]| {
-                    let tenant = tenants.named(&name).filter(|tenant| tenant.spec.is_added);
-                    Ok((tenant.ok_or("the API key's tenant is not in force")?.clone(), key))
-                })),
-            };
-            match found {
-                Some(Ok((tenant, key))) => {
-                    return Ok(Self {
-                        tenant: Some(tenant),
-                        key: Some(key),
-                        ..Self::without_tenant(snapshot)
-                    });
-                }
+            match Self::with_key(&snapshot, registry, hash) {
+                Some(Ok(caller)) => return Ok(caller),
                 Some(Err(why)) => fault = Some(why),
                 None => {}
             }
@@ -69,6 +57,33 @@ impl Caller {
             && keys_in(headers).any(|key| key.starts_with(KEY_PREFIX.as_bytes()));
         let is_admitted = fault.is_none() && !is_for_tenant && snapshot.config.auth == Auth::None;
         is_admitted.then(|| Self::without_tenant(snapshot)).ok_or(fault)
+    }
+
+    /// The same client under the config that is now in force, for a request that has waited. `None`
+    /// if its key is no longer valid.
+    pub fn as_of(&self, snapshot: &Arc<Snapshot>, registry: &Registry) -> Option<Self> {
+        let Some(hash) = self.key_hash else { return Some(self.clone()) };
+        Some(Self { priority: self.priority, ..Self::with_key(snapshot, registry, hash)?.ok()? })
+    }
+
+    fn with_key(
+        snapshot: &Arc<Snapshot>,
+        registry: &Registry,
+        hash: KeyHash,
+    ) -> Option<Result<Self, &'static str>> {
+        let found = match registry.use_key(&hash) {
+            None => Ok(snapshot.tenants.with_key(&hash)?),
+            Some(used) => used.and_then(|[key, name]| {
+                let tenant = snapshot.tenants.named(&name).filter(|tenant| tenant.spec.is_added);
+                Ok((tenant.ok_or("the API key's tenant is not in force")?.clone(), key))
+            }),
+        };
+        Some(found.map(|(tenant, key)| Self {
+            tenant: Some(tenant),
+            key: Some(key),
+            key_hash: Some(hash),
+            ..Self::without_tenant(snapshot.clone())
+        }))
     }
 
     pub fn id(&self) -> TenantId {
@@ -92,6 +107,20 @@ impl Caller {
 
     pub fn may_spill(&self) -> bool {
         self.tenant.as_ref().is_none_or(|tenant| tenant.spec.spill)
+    }
+
+    /// Whether a request that names `model` may go to a hosted API. If its tenant may not spill, it
+    /// may only if the config gives that model no other backend.
+    pub fn may_go_to_provider(&self, model: &str) -> bool {
+        let is_only_hosted = || {
+            let configured = self.snapshot.config.models.iter().find(|it| it.name == model);
+            configured.is_some_and(|model| {
+                let mut members =
+                    self.snapshot.backends().filter(|it| model.member(&it.spec).is_some());
+                model.members.is_some() && members.all(|it| it.is_hosted())
+            })
+        };
+        self.may_spill() || is_only_hosted()
     }
 
     /// How long its request may wait, if that is not what holds for all.

@@ -51,12 +51,15 @@ impl WorkingSet {
     ) -> Option<ConversationId> {
         /// A request is short if the largest memory holds more than this many like it.
         const SHORT_PER_MEMORY: f64 = 32.0;
+        /// In a large pool, this many stand for the rest.
+        const MAX_MEMORIES: usize = 32;
         /// A batch tenant's weight counts for this much, about as it does in the queue.
         const BATCH_WEIGHT: f64 = 0.1;
 
         let PoolState { now, pool, backends, .. } = state;
         let tokens = pool.calibration.count(&request.prompt).tokens;
-        let largest = pool.listed().filter_map(|it| it.memory(backends)).reduce(f64::max)?;
+        let memories = pool.listed().filter_map(|it| it.memory(backends));
+        let largest = memories.take(MAX_MEMORIES).reduce(f64::max)?;
         if f64::from(tokens) * SHORT_PER_MEMORY < largest || !request.has_one_reply() {
             return None;
         }

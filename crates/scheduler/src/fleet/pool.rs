@@ -50,9 +50,6 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    /// A deployment that is passed over this many times may have changed its speed unseen.
-    pub const DISPATCHES_UNTIL_STALE: u64 = 100;
-
     pub(super) fn new(rules: Rules) -> Self {
         /// A short conversation. The first request replaces it.
         const PRIOR_PROMPT_TOKENS: u32 = 1000;
@@ -217,6 +214,14 @@ impl Pool {
         best_known.filter(is_alike).unwrap_or(own)
     }
 
+    /// A deployment that is passed over this many times may have changed its speed unseen.
+    pub fn dispatches_until_stale(&self) -> u64 {
+        const LEAST: u64 = 100;
+        /// In a large pool. This keeps all rechecks together under an eighth of the traffic.
+        const PER_DEPLOYMENT: u64 = 8;
+        LEAST.max(self.deployments.len() as u64 * PER_DEPLOYMENT)
+    }
+
     /// How many dispatches have gone elsewhere since the deployment was last chosen.
     pub fn times_passed_over(&self, deployment: usize) -> u64 {
         self.dispatches - self.deployments[deployment].last_used
@@ -237,7 +242,7 @@ impl Pool {
         /// In dispatches. Each deployment's figure is already an average over time.
         const UTILIZATION_WINDOW: f64 = 16.0;
 
-        let is_stale = self.times_passed_over(chosen.deployment) >= Self::DISPATCHES_UNTIL_STALE;
+        let is_stale = self.times_passed_over(chosen.deployment) >= self.dispatches_until_stale();
         self.dispatches += 1;
         if request.streams {
             self.tpot_lapses_at = self.dispatches + TPOT_LIFETIME;

@@ -35,6 +35,7 @@ pub(crate) use backfill::to_preempt;
 use cost::Demand;
 pub(crate) use overload::next_overdue;
 pub(crate) use round::{Outcome, plan_round};
+pub(crate) use shortlist::try_few;
 pub(super) use waiter::Waiter;
 
 /// What becomes of a request as it arrives.
@@ -43,6 +44,8 @@ pub(crate) enum Arrival {
     /// It joins the queue, which is then planned.
     Queue {
         latest_start: Option<Moment>,
+        /// If set, it needs no plan, and is routed again at that time.
+        wakes_at: Option<Moment>,
     },
 }
 
@@ -53,8 +56,8 @@ pub(crate) fn on_arrival(view: PoolView<'_>, ticket: Ticket) -> Arrival {
         Ok(job) => job,
         Err(refusal) => return Arrival::Now(Step::Refuse(refusal)),
     };
-    if let Some(selection) = shortlist::select(view, job) {
-        return start(selection);
+    if let Some(arrival) = shortlist::try_few(view, job) {
+        return arrival;
     }
     let mut waiter = match Waiter::new(view, ticket, job) {
         Ok(waiter) => waiter,
@@ -76,7 +79,10 @@ pub(crate) fn on_arrival(view: PoolView<'_>, ticket: Ticket) -> Arrival {
         return start(selection);
     }
     // A request that even an idle fleet would serve late has no deadline to lose, and is never shed.
-    Arrival::Queue { latest_start: (spare > 0.0).then(|| view.now + duration(spare)) }
+    Arrival::Queue {
+        latest_start: (spare > 0.0).then(|| view.now + duration(spare)),
+        wakes_at: None,
+    }
 }
 
 /// The last moment at which a request could start and be on time, if that is still to come.

@@ -33,6 +33,7 @@ pub(crate) struct PoolQueue {
     by_length: BTreeSet<(usize, TenantId)>,
     /// The urgent requests of all tenants.
     urgent: BTreeSet<(Moment, Ticket)>,
+    wakes: BTreeSet<(Moment, Ticket)>,
     len: usize,
     /// How many of the waiting requests are other gateways'.
     adopted: usize,
@@ -80,6 +81,16 @@ impl PoolQueue {
     /// The request with the earliest latest start.
     pub fn most_urgent(&self) -> Option<(Moment, Ticket)> {
         self.urgent.first().copied()
+    }
+
+    /// Of the requests that wait for their shortlists, the next to be looked at, and when.
+    pub fn next_wake(&self) -> Option<(Moment, Ticket)> {
+        self.wakes.first().copied()
+    }
+
+    /// Whether any request waits for more than its shortlist.
+    pub fn needs_plan(&self) -> bool {
+        self.len > self.wakes.len()
     }
 
     /// Whether some waiting request would rather be refused than served late.
@@ -158,6 +169,7 @@ impl PoolQueue {
 
     pub(super) fn insert(&mut self, entry: Entry, prompt: &Arc<Prompt>) {
         self.len += 1;
+        self.wakes.extend(entry.wakes_at.map(|at| (at, entry.ticket)));
         self.adopted += usize::from(entry.is_adopted);
         self.rejecting += usize::from(entry.rejects);
         if let Some(sweep) = entry.sweep {
@@ -175,6 +187,9 @@ impl PoolQueue {
 
     pub(super) fn remove(&mut self, entry: Entry) {
         self.len -= 1;
+        if let Some(at) = entry.wakes_at {
+            self.wakes.remove(&(at, entry.ticket));
+        }
         self.adopted -= usize::from(entry.is_adopted);
         self.rejecting -= usize::from(entry.rejects);
         if entry.sweep.is_some() {

@@ -41,6 +41,9 @@ impl Scheduler {
     }
 
     pub(super) fn preempt_for(&mut self, now: Moment, pool: PoolId) {
+        if self.fleet.backfilling == 0 {
+            return;
+        }
         for ticket in slo::to_preempt(self.view(now, pool)) {
             if let Some(backend) = self.jobs.get(&ticket).and_then(Job::backend) {
                 let backend = self.fleet.backend_mut(backend);

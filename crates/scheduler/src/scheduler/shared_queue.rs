@@ -19,7 +19,7 @@ impl Scheduler {
     /// plan for it.
     pub fn waits_with_deadline(&self, ticket: Ticket) -> bool {
         let entry = self.jobs.get(&ticket).and_then(Job::entry);
-        entry.is_some_and(|entry| entry.latest_start.is_some())
+        entry.is_some_and(|entry| entry.latest_start.is_some() && entry.wakes_at.is_none())
     }
 
     /// Queues a request that waits at another gateway. It gets no decision, and counts towards no

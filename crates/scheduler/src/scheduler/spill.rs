@@ -18,6 +18,16 @@ impl Scheduler {
         *must_spill
     }
 
+    /// A request that has lost its time to an upload or to its tenant's cap is not late for want of
+    /// room, and would be late on the other model too.
+    pub(super) fn stay_if_delayed_before(&mut self, now: Moment, ticket: Ticket) {
+        if let Some(Job { request, must_spill: false, .. }) = self.jobs.get_mut(&ticket)
+            && now.since(request.arrived) > request.slo.allowed_wait() / 2
+        {
+            request.scope.spill = None;
+        }
+    }
+
     /// For a request that would miss the SLO here.
     pub(super) fn note_spill(&mut self, now: Moment, ticket: Ticket) {
         let Some(Job { request, conversation, .. }) = self.jobs.get_mut(&ticket) else { return };

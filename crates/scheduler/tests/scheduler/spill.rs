@@ -60,6 +60,15 @@ fn a_pool_that_seems_too_slow_for_everything_is_still_measured_again() {
 }
 
 #[test]
+fn a_request_that_was_late_before_it_was_routed_stays() {
+    let (mut fleet, holder, scope) = full();
+    let late = Request { scope, ..fleet.request(100) };
+    fleet.pass(3.0);
+    fleet.finish(holder);
+    assert_eq!(fleet.serve(late), 0);
+}
+
+#[test]
 fn an_idle_backend_that_was_never_measured_is_tried_whatever_the_guess() {
     let mut fleet = Fleet::alike(Policy::Slo, 1, slots(1));
     let pool = fleet.scheduler.add_pool(rules(Policy::Slo));

@@ -34,6 +34,8 @@ pub(super) struct Gateways {
     /// What is on its way to the other gateways, and when it gets there.
     news: VecDeque<(Moment, News)>,
     next_report: Moment,
+    stopwatch: fn() -> Duration,
+    pub scheduling_time: Duration,
 }
 
 struct Gateway {
@@ -84,13 +86,22 @@ impl Gateways {
             shared: BTreeMap::new(),
             news: VecDeque::new(),
             next_report: Moment::ORIGIN,
+            stopwatch: scenario.stopwatch,
+            scheduling_time: Duration::ZERO,
         };
         (gateways, pool)
     }
 
     /// For what every gateway finds out by itself, as from its probes.
     pub fn each(&mut self, mut event: impl FnMut(&mut Scheduler)) {
-        self.gateways.iter_mut().for_each(|gateway| event(&mut gateway.scheduler));
+        (0..self.gateways.len()).for_each(|gateway| self.timed(gateway, &mut event));
+    }
+
+    fn timed<T>(&mut self, gateway: usize, event: impl FnOnce(&mut Scheduler) -> T) -> T {
+        let began = (self.stopwatch)();
+        let result = event(&mut self.gateways[gateway].scheduler);
+        self.scheduling_time += (self.stopwatch)() - began;
+        result
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Scheduler> {
@@ -109,10 +120,9 @@ impl Gateways {
             true_progress: request.progress.clone(),
             backend: None,
         });
-        let scheduler = &mut self.gateways[gateway].scheduler;
-        let ticket = Ticket { gateway, own: scheduler.submit(now, request) };
+        let ticket = Ticket { gateway, own: self.timed(gateway, |it| it.submit(now, request)) };
         if let Some(shared) = shared {
-            if scheduler.waits_with_deadline(ticket.own) {
+            if self.gateways[gateway].scheduler.waits_with_deadline(ticket.own) {
                 self.tell(now, News::Waiting(ticket, shared.request.clone()));
             }
             self.shared.insert(ticket, shared);
@@ -138,12 +148,12 @@ impl Gateways {
         if let Some(shared) = self.shared.get(&ticket) {
             self.tell(now, News::FirstToken(ticket, shared.request.progress.clone()));
         }
-        self.gateways[ticket.gateway].scheduler.first_token(now, ticket.own);
+        self.timed(ticket.gateway, |it| it.first_token(now, ticket.own));
     }
 
     pub fn retry(&mut self, now: Moment, ticket: Ticket, failure: Failure) {
         self.leave_backend(now, ticket);
-        self.gateways[ticket.gateway].scheduler.retry(now, ticket.own, failure);
+        self.timed(ticket.gateway, |it| it.retry(now, ticket.own, failure));
     }
 
     pub fn next_preemption(&mut self) -> Option<Ticket> {
@@ -155,7 +165,7 @@ impl Gateways {
 
     pub fn requeue(&mut self, now: Moment, ticket: Ticket) {
         self.leave_backend(now, ticket);
-        self.gateways[ticket.gateway].scheduler.requeue(now, ticket.own);
+        self.timed(ticket.gateway, |it| it.requeue(now, ticket.own));
     }
 
     fn leave_backend(&mut self, now: Moment, ticket: Ticket) {
@@ -168,7 +178,7 @@ impl Gateways {
         // Each replica judges health from its own attempts.
         let told = if matches!(ending, Ending::Broken(_)) { Ending::Unused } else { ending };
         self.tell(now, News::Ended(ticket, told));
-        self.gateways[ticket.gateway].scheduler.finish(now, ticket.own, ending);
+        self.timed(ticket.gateway, |it| it.finish(now, ticket.own, ending));
     }
 
     pub fn next_tick(&self) -> Moment {
@@ -179,8 +189,8 @@ impl Gateways {
     }
 
     pub fn tick(&mut self, now: Moment) {
-        if let [alone] = &mut self.gateways[..] {
-            return alone.scheduler.tick(now);
+        if self.gateways.len() == 1 {
+            return self.timed(0, |alone| alone.tick(now));
         }
         if self.next_report <= now {
             self.report(now);

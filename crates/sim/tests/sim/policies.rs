@@ -95,3 +95,16 @@ fn an_open_loop_of_short_prompts_loses_under_15_points_of_cache_hits_when_memory
     let results = run(&tight, Pattern::Agent, 1500, 30.0);
     assert!(results.cache_hit_rate() > roomy - 0.15, "{} of {roomy}", results.cache_hit_rate());
 }
+
+#[test]
+fn a_thousand_backends_hold_the_slo_and_keep_conversations_on_their_caches() {
+    let mut small = Scenario { warm_up: 0, ..scenario("uniform") };
+    small.fleet.truncate(5);
+    let large = Scenario { fleet: vec![small.fleet[0]; 1000], ..small.clone() };
+    let run = |fleet: &Scenario, traces| {
+        fleet.run(&Trace::generate_many(Pattern::Chat, traces, 150, 15.0)).unwrap()
+    };
+    let (small, large) = (run(&small, 1), run(&large, 200));
+    assert!(large.attainment() >= 0.99, "{}", large.attainment());
+    assert!(large.cache_hit_rate() > 0.8 * small.cache_hit_rate(), "{}", large.cache_hit_rate());
+}

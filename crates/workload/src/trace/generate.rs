@@ -80,6 +80,15 @@ impl Pattern {
 }
 
 impl Trace {
+    /// Several generated traces side by side, each at `rate`, as for a fleet that many times as
+    /// large. One trace at the whole rate would leave no time between a conversation's turns.
+    pub fn generate_many(pattern: Pattern, traces: u64, count: usize, rate: f64) -> Self {
+        let one = |seed| Self::generate(pattern, count, seed).at_rate(rate).calls;
+        let mut calls: Vec<_> = (0..traces).flat_map(one).collect();
+        calls.sort_by_key(|call| call.at);
+        Self { block_tokens: BLOCK_TOKENS, calls }
+    }
+
     /// About one call a second; conversations start as a Poisson process.
     pub fn generate(pattern: Pattern, count: usize, seed: u64) -> Self {
         let (shape, mut rng) = (pattern.shape(), Rng::with_seed(seed));

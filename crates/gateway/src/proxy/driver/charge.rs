@@ -1,7 +1,7 @@
-//! A request against its tenant's budget: the check when it starts, and what it is charged.
+//! A request against its tenant's key and budget: the checks when it starts, and what it is charged.
 
 use tailwise_core::{Outcome, Role, TokenCount};
-use tailwise_protocol::{ApiError, Usage};
+use tailwise_protocol::{ApiError, ErrorCode, Usage};
 
 use super::{Driver, estimate};
 use crate::proxy::answer::Source;
@@ -9,6 +9,19 @@ use crate::proxy::measurements::Measurements;
 use crate::tenants::{Reading, amount};
 
 impl Driver {
+    /// Batch work may have waited for hours, in which its key may have been revoked.
+    pub(super) fn check_key(&self) -> Result<(), ApiError> {
+        if !self.caller.is_batch() || self.delivered.is_some() {
+            return Ok(());
+        }
+        match self.caller.as_of(&self.proxy.fleet.snapshot(), &self.proxy.registry) {
+            Some(caller) if caller.may_use(&self.call.route.name) => Ok(()),
+            Some(_) => Err(ErrorCode::Forbidden.because("this key may no longer use the model")),
+            None => Err(ErrorCode::InvalidApiKey
+                .because("the API key was revoked while the request waited")),
+        }
+    }
+
     /// For when it has a backend. The budget may have run out while it waited, here or on another
     /// replica, or it may have fallen back to a model with no price.
     pub(super) async fn check_budget(&mut self) -> Result<(), ApiError> {

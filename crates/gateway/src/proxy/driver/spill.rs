@@ -1,6 +1,7 @@
 //! A request that would miss the SLO goes to its model's `spill`, and comes back if that fails it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tailwise_scheduler::{PoolId, Refusal, Scope};
 
@@ -46,6 +47,15 @@ impl Spill {
         })
     }
 
+    /// The config may have changed, or the budget run out, while the request waited.
+    fn is_still_allowed(&self, proxy: &Proxy, caller: &Caller) -> bool {
+        caller.as_of(&proxy.fleet.snapshot(), &proxy.registry).is_some_and(|caller| {
+            caller.may_spill()
+                && caller.may_use(&self.other_model.name)
+                && self.is_affordable(proxy, &caller)
+        })
+    }
+
     fn is_affordable(&self, proxy: &Proxy, caller: &Caller) -> bool {
         let Route { name, price, .. } = &*self.other_model;
         let within_budget = |tenant| proxy.registry.check_budget(tenant, name, price.is_some());
@@ -57,6 +67,19 @@ impl Driver {
     /// The model that it named, while it is with the other.
     pub(super) fn spilled_from(&self) -> Option<&Arc<str>> {
         self.spill.as_ref().filter(|spill| spill.has_left).map(|spill| &spill.own_model.name)
+    }
+
+    /// Resolves, with the time, if it has spilled and has had no token for so long that it should go
+    /// back. A reply that does not stream cannot be told from a long one.
+    pub(super) async fn until_spill_is_overdue(&self) -> Duration {
+        /// In TTFT targets: 20 s by default. A provider's slow reply is paid for, and seldom slower.
+        const OVERDUE: u32 = 10;
+        if self.spilled_from().is_none() || !self.call.stream || self.delivered.is_some() {
+            return std::future::pending().await;
+        }
+        let limit = self.recording.record.slo.allowed_wait().saturating_mul(OVERDUE);
+        Box::pin(tokio::time::sleep(limit)).await;
+        limit
     }
 
     /// Where it asks next, if this refusal makes it spill or come back.
@@ -73,13 +96,15 @@ impl Driver {
             metrics.spill_failed(&spill.own_model.name);
             (self.call.route, self.call.fell_back) = (spill.own_model.clone(), false);
             record.model = Some(spill.own_model.name.clone());
+            record.spilled_from.take_if(|_| self.last_attempt.is_none());
             self.retries.forget_errors();
         } else if !spills {
             return None;
-        } else if spill.is_affordable(&self.proxy, &self.caller) {
+        } else if spill.is_still_allowed(&self.proxy, &self.caller) {
             metrics.spilled(&spill.own_model.name);
             (self.call.route, self.call.fell_back) = (spill.other_model.clone(), true);
             (record.model, spill.has_left) = (Some(spill.other_model.name.clone()), true);
+            record.spilled_from = self.last_attempt.is_none().then(|| spill.own_model.name.clone());
             let scope = Scope { has_fallback: true, is_spilled: true, ..Scope::default() };
             return Some((spill.other_model.pool(), scope));
         }

@@ -32,8 +32,9 @@ pub(super) fn place(
     });
     for choice in choices.iter_mut().filter(|choice| choice.estimate.starts_now) {
         let plan = &plans[choice.candidate.deployment];
-        choice.estimate.starts_now =
-            !is_making_way(view, choice) && leaves_headroom(view, plan, choice);
+        choice.estimate.starts_now = !is_making_way(view, choice)
+            && is_within_slow_start(view, plan, choice)
+            && leaves_headroom(view, plan, choice);
     }
     if choices.len() < all && !choices.iter().any(|choice| choice.estimate.starts_now) {
         return Some(Place::AfterItsPrefix);
@@ -44,8 +45,8 @@ pub(super) fn place(
 
 /// Whether so many interactive requests wait that the pool has no room to spare.
 pub(super) fn must_pause(view: PoolView<'_>) -> bool {
-    /// In a large pool, a few always wait for particular backends.
-    const DEPLOYMENTS_PER_WAITER: usize = 16;
+    /// In a large pool, some always wait for particular backends.
+    const DEPLOYMENTS_PER_WAITER: usize = 8;
     view.queue.interactive().nth(view.pool.deployments.len() / DEPLOYMENTS_PER_WAITER).is_some()
 }
 
@@ -77,6 +78,16 @@ fn leaves_headroom(view: PoolView<'_>, plan: &BackendPlan<'_>, choice: &Choice) 
             || (plan.prefill_share + own.prefill <= MAX_PREFILL_SHARE
                 && plan.least_slack() >= STREAM_SLACK * pool.time_scale()
                 && spares_replies()))
+}
+
+/// Until a backend's speed is known, nothing else tells when it is full. As in TCP, each reply that
+/// has been timed allows for one more request at once.
+fn is_within_slow_start(view: PoolView<'_>, plan: &BackendPlan<'_>, choice: &Choice) -> bool {
+    const INITIAL_WINDOW: f64 = 4.0;
+    /// By this many timings the estimates have settled.
+    const SAMPLES_TO_SETTLE: u32 = 100;
+    let samples = view.pool.deployments[choice.candidate.deployment].speed().samples;
+    samples >= SAMPLES_TO_SETTLE || plan.streams < INITIAL_WINDOW + f64::from(samples)
 }
 
 /// Room that has just been taken back is kept free for a TTFT target, for the rest of the burst.
@@ -153,6 +164,10 @@ fn relieve(
     /// The same for the request itself, which must be sent and prefilled again.
     const COST_PER_VICTIM: f64 = 0.0005;
 
+    /// The cost of having waited a TTFT target for a slot. When one will free is only a guess, which
+    /// should not keep a request waiting until its deadline is near.
+    const SLOT_WAIT_WEIGHT: f64 = 0.05;
+
     let misses = |estimate: &CostEstimate| estimate.risk + estimate.interference;
     let mut best: Option<(f64, Choice, usize)> = None;
     for &candidate in &waiter.candidates {
@@ -160,7 +175,9 @@ fn relieve(
         let mut runs = victims[candidate.deployment].iter();
         for count in 0.. {
             let estimate = cost::estimate(&plan, &candidate, waiter.demand);
-            let cost = misses(&estimate) + waste;
+            let waited = (1.0 - waiter.demand.ttft_left / plan.pool.time_scale()).max(0.0);
+            let slot_wait = if plan.has_slot() { 0.0 } else { SLOT_WAIT_WEIGHT * waited };
+            let cost = misses(&estimate) + slot_wait + waste;
             if best.is_none_or(|(least, ..)| cost < least) {
                 best = Some((cost, Choice { candidate, estimate }, count));
             }

@@ -1,7 +1,7 @@
 //! Picks one of a request's choices: the cheapest, unless there is a reason to prefer another.
 
 use crate::decision::Reason;
-use crate::fleet::{Pool, break_tie};
+use crate::fleet::break_tie;
 use crate::policy::{Choice, PoolView, Selection};
 
 pub(super) fn cheapest(view: PoolView<'_>, among: Vec<Choice>) -> Option<Selection> {
@@ -76,17 +76,13 @@ fn keeps_cold_affinity(Choice { candidate, estimate }: &Choice, best: &Choice) -
 /// Whether an idle deployment has been passed over for so long that it should get a request. One
 /// that was once judged slow could otherwise never be judged again. No recheck loads a model.
 fn needs_recheck(view: PoolView<'_>, Choice { candidate, estimate }: &Choice) -> bool {
-    /// In a large pool, the dispatches for each deployment between rechecks. This keeps all
-    /// rechecks together under an eighth of the traffic.
-    const DISPATCHES_PER_DEPLOYMENT: u64 = 8;
     /// A recheck with more risk than this is made this many times rarer, since it may cost a miss.
     const SAFE_RISK: f64 = 0.02;
     const RISKY_INTERVALS: u64 = 20;
 
     let pool = view.pool;
     let is_safe = estimate.risk < SAFE_RISK;
-    let interval =
-        Pool::DISPATCHES_UNTIL_STALE.max(pool.deployments.len() as u64 * DISPATCHES_PER_DEPLOYMENT);
+    let interval = pool.dispatches_until_stale();
     let interval = if is_safe { interval } else { interval * RISKY_INTERVALS };
     pool.times_passed_over(candidate.deployment) >= interval
         // Light tenants are planned first, and would otherwise get all of the risky rechecks.
