@@ -8,9 +8,11 @@ from urllib.parse import urlsplit
 from harness.process import PATIENCE_S
 
 
-def send(url: str, body: object = None, key: str | None = None) -> http.client.HTTPResponse:
+def send(
+    url: str, body: object = None, key: str | None = None, headers: dict[str, str] | None = None
+) -> http.client.HTTPResponse:
     """A GET, or a POST of `body` as JSON. Returns once the reply's headers have come."""
-    headers = {"content-type": "application/json"}
+    headers = {"content-type": "application/json"} | (headers or {})
     if key:
         headers["authorization"] = f"Bearer {key}"
     address = urlsplit(url).netloc

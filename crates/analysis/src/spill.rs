@@ -53,12 +53,13 @@ struct Spilled {
     output_tokens: u64,
     unpriced: u64,
     priced_cost: Option<f64>,
-    /// By the minute since 1970 in which they arrived. There are no more than there are records.
-    minutes: BTreeMap<u64, Minute>,
+    /// By the second since 1970 in which they arrived. There are no more than there are records.
+    seconds: BTreeMap<u64, Second>,
 }
 
 #[derive(Default)]
-struct Minute {
+struct Second {
+    requests: f64,
     output_tokens: f64,
     cost: f64,
 }
@@ -127,9 +128,10 @@ impl Spilled {
         self.unpriced += u64::from(record.cost.is_none() && prompt + output > 0);
         if let Some(cost) = record.cost {
             *self.priced_cost.get_or_insert(0.0) += cost;
-            let minute = self.minutes.entry(seconds(record.arrived_at) as u64 / 60).or_default();
-            minute.output_tokens += output as f64;
-            minute.cost += cost;
+            let second = self.seconds.entry(seconds(record.arrived_at) as u64).or_default();
+            second.requests += 1.0;
+            second.output_tokens += output as f64;
+            second.cost += cost;
         }
     }
 

@@ -29,6 +29,9 @@ pub enum News {
     /// A request waits for a backend, until it is `Started` or `Ended` under the same number. It is
     /// not listed as running. Releases before 0.4.0 do not know this kind.
     Waiting(u64, Waiting),
+    /// The run that is about to be `Started` asked to be batch work. Releases before 0.4.0 do not
+    /// know this kind.
+    Batch(u64),
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -90,7 +93,7 @@ impl Unsent {
         if self.bytes >= MAX_OUTBOX_BYTES {
             return;
         }
-        let is_new_kind = matches!(news, News::Waiting(..));
+        let is_new_kind = matches!(news, News::Waiting(..) | News::Batch(_));
         let may_follow = is_new_kind || !self.ends_in_new_kind;
         let message = self.messages.pop_if(|_| may_follow).unwrap_or_default();
         self.bytes -= message.len();
@@ -208,15 +211,15 @@ mod tests {
     }
 
     #[test]
-    fn a_release_that_does_not_know_waiting_loses_no_other_news() {
+    fn a_release_that_does_not_know_the_new_kinds_loses_no_other_news() {
         let told: Vec<_> =
-            every_kind().into_iter().flat_map(|news| [waiting(8), waiting(9), news]).collect();
+            every_kind().into_iter().flat_map(|news| [waiting(8), News::Batch(9), news]).collect();
         let mut unsent = Unsent::default();
         told.iter().for_each(|news| unsent.push(news));
         let messages = unsent.take_messages(SENDER);
         assert_eq!(messages.len(), every_kind().len() + 1);
         let each = || messages.iter().map(|message| read(message, 0).unwrap().1.into_iter());
-        let is_known = |news: &News| !matches!(news, News::Waiting(..));
+        let is_known = |news: &News| !matches!(news, News::Waiting(..) | News::Batch(_));
         let by_older: Vec<_> = each().flat_map(|news| news.take_while(is_known)).collect();
         assert_eq!(format!("{by_older:?}"), format!("{:?}", every_kind()));
         assert_eq!(format!("{:?}", each().flatten().collect::<Vec<_>>()), format!("{told:?}"));

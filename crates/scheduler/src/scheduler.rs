@@ -266,6 +266,10 @@ impl Scheduler {
     /// Looks again at the requests that wait for their shortlists. One that is no longer safe there
     /// is left to the plan.
     fn wake_waiters(&mut self, now: Moment, pool: PoolId) {
+        // They need no plan, so nothing else notices that a turn has passed to their model, or from it.
+        if self.queues[pool].next_wake().is_some_and(|(at, _)| at <= now) {
+            self.take_turns(now, pool);
+        }
         while let Some((_, ticket)) = self.queues[pool].next_wake().filter(|(at, _)| *at <= now)
             && let Some(job) = self.jobs.get(&ticket)
         {

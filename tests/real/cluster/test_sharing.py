@@ -6,7 +6,7 @@ import pytest
 
 from harness.process import wait_for
 from harness.replicas import SERVERS, Redis, begin, call, reload
-from harness.web import send
+from harness.web import metrics, send
 
 PREFIX = "models.m.policy = 'prefix'"
 EXPERIMENT = """
@@ -148,3 +148,16 @@ def test_requests_that_wait_on_two_replicas_are_served_in_order_of_arrival(start
     assert first.read()
     assert marker.read()
     assert stubs[0].seen == ["a0", "a1", "a2", "a3", "b1"]
+
+
+def test_another_replicas_batch_work_is_no_demand_to_scale_for(start_replicas, stubs):
+    a, b = start_replicas(2, stubs[:1])
+    body = {"model": "m", "messages": [{"role": "user", "content": topic(0)}], "stream": True}
+    batch, needed = {"x-tailwise-priority": "batch"}, 'tailwise_backends_needed{model="m"}'
+
+    def is_measured():
+        send(f"{a.url}/v1/chat/completions", body, "key", headers=batch).read()
+        return needed in metrics(b.admin_url)
+
+    wait_for("a speed", is_measured, 60)
+    assert metrics(b.admin_url)[needed] == 0

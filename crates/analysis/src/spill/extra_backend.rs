@@ -9,7 +9,8 @@ use super::{Context, Spilled, seconds};
 use crate::replicas::ReplicaTime;
 use crate::{Curve, Row};
 
-const MINUTE_S: f64 = 60.0;
+/// The seconds of work that a backend takes on at once: about as long as a reply lasts.
+const BURST_S: f64 = 10.0;
 const HOUR_S: f64 = 3600.0;
 /// The share of the requests, or of the time, that may be unaccounted for.
 const TOLERANCE: f64 = 0.01;
@@ -75,14 +76,17 @@ impl ExtraBackend {
 
 impl Candidate<'_> {
     fn compare(&self, spilled: &Spilled, period: &Range<f64>) -> ExtraBackend {
-        // Minute by minute, since a backend cannot save up a quiet hour's capacity for a burst.
+        // A leaky bucket, since a backend cannot save up a quiet minute's capacity for a burst.
         let mut avoided_by_hour = BTreeMap::<u64, f64>::new();
-        for (number, minute) in &spilled.minutes {
-            let start = *number as f64 * MINUTE_S;
-            let length = (start + MINUTE_S).min(period.end) - start.max(period.start);
-            let room = self.tokens_per_s * length.max(0.0);
-            let taken = (room / minute.output_tokens.max(1.0)).min(1.0);
-            *avoided_by_hour.entry(number / 60).or_default() += taken * minute.cost;
+        let mut busy_until = 0f64;
+        for (number, second) in &spilled.seconds {
+            let (now, tokens) = (*number as f64, second.output_tokens.max(1.0));
+            let room = (now + BURST_S - busy_until.max(now)) * self.tokens_per_s;
+            if room > 0.0 {
+                let taken = (room / tokens).max(1.0 / second.requests).min(1.0);
+                busy_until = busy_until.max(now) + taken * tokens / self.tokens_per_s;
+                *avoided_by_hour.entry(number / HOUR_S as u64).or_default() += taken * second.cost;
+            }
         }
         let (mut cheaper_at, mut saving) = (BTreeMap::new(), 0.0);
         for (hour, avoided) in avoided_by_hour.iter().filter(|(_, it)| **it > self.cost_per_hour) {

@@ -97,6 +97,8 @@ fn folders_are_merged_each_once_from_the_time_given() {
         let selection = Selection { data_dirs: data_dirs.clone(), period, filters, newest: None };
         let report = Report::build(&selection, &by).unwrap();
         let expected = Report::from_records(expected, &by).unwrap();
-        assert_eq!(Report { scope: expected.scope.clone(), ..report }, expected);
+        // Only a report of a journal looks for spill.
+        assert!(report.spills().is_empty());
+        assert_eq!(Report { scope: expected.scope.clone(), spill: None, ..report }, expected);
     }
 }

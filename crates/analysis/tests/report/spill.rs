@@ -80,7 +80,7 @@ fn assert_near(value: Option<f64>, expected: f64) {
 
 #[test]
 fn a_backend_is_cheaper_only_in_the_hours_whose_spill_it_could_have_taken() {
-    // The burst costs 6 in one minute, of which a backend can take 404 x 60 tokens.
+    // The burst costs 6 in one second, of which a backend can take 404 x 10 tokens.
     let burst = (0..600).map(|_| spilled(DAY + 15 * HOUR));
     let late = Record { verdict: Verdict::Missed, ..spilled(3 * HOUR) };
     let mornings = [9 * HOUR, 10 * HOUR, DAY + 9 * HOUR].into_iter().flat_map(steady_hour);
@@ -96,7 +96,7 @@ fn a_backend_is_cheaper_only_in_the_hours_whose_spill_it_could_have_taken() {
     assert_eq!(extra.cheaper_at, Some([("09:00".into(), 2), ("10:00".into(), 1)].into()));
     assert_near(extra.saving_in_cheaper_hours, 1.2);
     assert_near(extra.period_backend_cost, 240.0);
-    assert_near(extra.period_avoided_cost, 7.2 + 0.2424 + 0.01);
+    assert_near(extra.period_avoided_cost, 7.2 + 0.0404 + 0.01);
     assert_eq!((extra.cheaper_for_period, extra.withheld), (Some(false), None));
 
     for page in [report.to_page(), report.to_spill_page()] {

@@ -6,7 +6,7 @@ use dashmap::DashMap;
 use tailwise_cluster::{
     Charge, Claim, Cluster, Denied, End, Lease as HeldPlace, News, Place, Rate, Resource, Start,
 };
-use tailwise_core::Moment;
+use tailwise_core::{Moment, Priority};
 use tailwise_scheduler::{
     BackendId, Denial, Ending, Progress, Refusal, Request, Scheduler, Served, TenantRules, Ticket,
 };
@@ -123,6 +123,9 @@ impl Claims {
         let attempt =
             *self.attempt.insert(self.waiting.take().unwrap_or_else(|| fastrand::u64(..)));
         self.attempts.insert(attempt, self.request.progress.clone());
+        if self.request.priority == Priority::Batch {
+            self.cluster.tell(&News::Batch(attempt));
+        }
         self.cluster.tell(&News::Started(attempt, start));
     }
 

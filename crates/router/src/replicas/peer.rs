@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tailwise_cluster::{End, News, Start};
 use tailwise_core::{Moment, OnOverload, Priority, Slo};
 use tailwise_prompt::{Block, Prompt};
@@ -26,11 +26,18 @@ pub(super) struct Peer {
     heard_at: Instant,
     attempts: HashMap<u64, (Ticket, Progress)>,
     waiting: HashMap<u64, Ticket>,
+    /// The attempts that are batch work, until their starts are heard.
+    batch: HashSet<u64>,
 }
 
 impl Peer {
     pub fn new() -> Self {
-        Self { heard_at: Instant::now(), attempts: HashMap::default(), waiting: HashMap::default() }
+        Self {
+            heard_at: Instant::now(),
+            attempts: HashMap::default(),
+            waiting: HashMap::default(),
+            batch: HashSet::default(),
+        }
     }
 
     pub fn hear(&mut self, router: &Router, news: Vec<News>) {
@@ -79,9 +86,15 @@ impl Peer {
                     self.waiting.insert(number, ticket);
                 }
             }
+            News::Batch(attempt) => {
+                if self.batch.len() < MAX_ATTEMPTS {
+                    self.batch.insert(attempt);
+                }
+            }
             News::Started(attempt, start) => {
+                let is_batch = self.batch.remove(&attempt);
                 if self.attempts.len() < MAX_ATTEMPTS && !self.attempts.contains_key(&attempt) {
-                    let adopted = adopt(scheduler, directory, now, start);
+                    let adopted = adopt(scheduler, directory, now, start, is_batch);
                     self.attempts.extend(adopted.map(|adopted| (attempt, adopted)));
                 }
                 // Only now, or its place would look free in between.
@@ -109,6 +122,7 @@ impl Peer {
                     }
                     chunks.contains_key(attempt)
                 });
+                self.batch.retain(|attempt| chunks.contains_key(attempt));
                 self.waiting.retain(|_, ticket| scheduler.waits_with_deadline(*ticket));
             }
             News::Response { id, tenant, backend: server, conversation } => {
@@ -130,9 +144,14 @@ fn adopt(
     directory: &Directory,
     now: Moment,
     start: Start,
+    is_batch: bool,
 ) -> Option<(Ticket, Progress)> {
     let charge = start.charge;
-    let (request, backend) = read_start(directory, now, start)?;
+    let (mut request, backend) = read_start(directory, now, start)?;
+    if is_batch {
+        request.priority = Priority::Batch;
+        (request.slo.ttft, request.slo.e2e) = (None, None);
+    }
     let progress = request.progress.clone();
     Some((scheduler.adopt(now, request, backend, charge)?, progress))
 }

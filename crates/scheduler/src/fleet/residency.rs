@@ -25,6 +25,8 @@ pub enum ModelLimit {
 pub(crate) struct Residency {
     pub(super) declared: ModelLimit,
     learnt: Option<u32>,
+    /// A request has begun a load, and no probe has yet told what that evicted.
+    has_begun_load: bool,
     /// When the last model to be loaded was ready, or is expected to be.
     pub turn_began: Moment,
     /// When a request for a swappable model last ended there.
@@ -107,7 +109,8 @@ impl Fleet {
         // Requests that join a load under way must not put off the end of its turn.
         if own.is_swappable() && !self.backend(id).ledger.has_run_of(pool) {
             let model = own.model.model.clone();
-            self.backend_mut(id).residency.turn_began = ready;
+            let residency = &mut self.backend_mut(id).residency;
+            (residency.turn_began, residency.has_begun_load) = (ready, true);
             self.make_room_for(id, &model);
         }
     }
@@ -128,7 +131,7 @@ impl Fleet {
     }
 
     /// A probe has told which models are loaded, and those `before` were thought to be. One that
-    /// has gone while several were in use was evicted, so the backend holds no more than it has now.
+    /// has gone while another was loaded was evicted, so the backend holds no more than it has now.
     pub(super) fn learn_model_limit(&mut self, now: Moment, id: BackendId, before: &[Arc<str>]) {
         /// A model that was idle for longer may have been unloaded for that.
         const IN_USE: Duration = Duration::from_secs(60);
@@ -137,21 +140,30 @@ impl Fleet {
         let is_in_use = |it: &Deployment| it.last_started.is_some_and(|at| now.since(at) < IN_USE);
         let all = || self.deployments_on(id).map(|(_, it)| it).filter(|it| it.is_swappable());
         let in_use = || all().filter(|it| is_in_use(it));
-        let was_evicted = in_use().any(|gone| {
+        let has_one_gone = in_use().any(|gone| {
             let name = &gone.model.model;
             before.contains(name)
                 && !loaded.contains(name)
                 && in_use().any(|other| other.model.model != *name)
         });
-        let (count, learnt) = (loaded.len() as u32, &mut self.backend_mut(id).residency.learnt);
-        *learnt = if was_evicted { Some(count.max(1)) } else { learnt.map(|it| it.max(count)) };
-
-        // The probe may be from before a load that is now under way.
         let is_loading = |(pool, it): &(PoolId, &Deployment)| {
             it.is_swappable() && it.model.unloaded && self.backend(id).ledger.has_run_of(*pool)
         };
         let loading = self.deployments_on(id).find(is_loading);
-        if let Some(model) = loading.map(|(_, it)| it.model.model.clone()) {
+        let loading = loading.map(|(_, it)| it.model.model.clone());
+
+        let (count, residency) = (loaded.len() as u32, &mut self.backend_mut(id).residency);
+        // Without a load, it went in a restart, at the end of its keep-alive, or by hand.
+        let has_loaded = residency.has_begun_load || loaded.iter().any(|it| !before.contains(it));
+        residency.learnt = if has_one_gone && has_loaded {
+            Some(count.max(1))
+        } else {
+            residency.learnt.map(|it| it.max(count))
+        };
+        residency.has_begun_load = loading.is_some();
+
+        // The probe may be from before a load that is now under way.
+        if let Some(model) = loading {
             self.make_room_for(id, &model);
         }
     }

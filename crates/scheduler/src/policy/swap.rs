@@ -3,6 +3,8 @@
 //! The loaded models keep the server while they have work. Once a request for another model has
 //! waited for a whole turn, they get no more, and that model is loaded when theirs have ended.
 
+use std::time::Duration;
+
 use tailwise_core::{Moment, Priority};
 
 use crate::fleet::{Backend, Fleet};
@@ -38,6 +40,7 @@ struct Model<'a> {
 struct Claim {
     is_batch: bool,
     arrived: Moment,
+    queue_timeout: Duration,
 }
 
 /// All that the rule reads.
@@ -68,6 +71,7 @@ pub(crate) fn turn(view: FleetView<'_>, pool_id: PoolId, deployment: usize) -> T
     models[nth].waiting.get_or_insert_with(|| Claim {
         is_batch: could_evict && is_newcomer_batch(view, pool_id),
         arrived: now,
+        queue_timeout: view.settings.queue_timeout,
     });
     let (own, residents) = (&models[nth], || models.iter().filter(|model| model.is_resident));
     let draining = pool.service_time.as_secs_f64().max(pool.negligible_wait());
@@ -86,7 +90,7 @@ pub(crate) fn turn(view: FleetView<'_>, pool_id: PoolId, deployment: usize) -> T
     let due_in = match (claim.is_batch, is_interactive) {
         (true, true) => f64::INFINITY,
         (false, false) => since.seconds_after(now),
-        _ => turn_seconds(view, next, pool.time_scale()) - now.seconds_after(since),
+        _ => turn_seconds(view, next, claim, pool.time_scale()) - now.seconds_after(since),
     };
     let was_passed_up = idle.is_some_and(|idle| idle.min(-due_in) > OFFER);
     if own.is_resident {
@@ -128,12 +132,13 @@ fn was_lately_interactive(now: Moment, backend: &Backend, time_scale: f64) -> bo
 }
 
 /// For how long the loaded models keep the server while a request waits for `next`.
-fn turn_seconds(view: FleetView<'_>, next: &Model<'_>, time_scale: f64) -> f64 {
+fn turn_seconds(view: FleetView<'_>, next: &Model<'_>, claim: Claim, time_scale: f64) -> f64 {
     /// A turn lasts this many loads, so that loading takes a sixth of the time at most.
     const LOADS_PER_TURN: f64 = 5.0;
     /// This many turns fit in the queue's time limit, so that several models can each have one.
     const TURNS_PER_TIMEOUT: f64 = 4.0;
-    let longest = view.settings.queue_timeout.as_secs_f64() / TURNS_PER_TIMEOUT;
+    let timeout = claim.queue_timeout.min(view.settings.queue_timeout);
+    let longest = timeout.as_secs_f64() / TURNS_PER_TIMEOUT;
     (LOADS_PER_TURN * next.load_seconds).max(time_scale).min(longest)
 }
 
@@ -156,8 +161,12 @@ fn models_on(view: FleetView<'_>, id: BackendId) -> Vec<Model<'_>> {
     for (pool, deployment) in view.fleet.deployments_on(id).filter(|(_, it)| it.is_swappable()) {
         let queue = &view.queues[pool];
         let waiting = queue.front().and_then(|(_, front)| {
-            let arrived = view.jobs.get(&front.oldest()?)?.request.arrived;
-            Some(Claim { is_batch: front.share.priority == Priority::Batch, arrived })
+            let request = &view.jobs.get(&front.oldest()?)?.request;
+            Some(Claim {
+                is_batch: front.share.priority == Priority::Batch,
+                arrived: request.arrived,
+                queue_timeout: request.queue_timeout(view.settings),
+            })
         });
         let (name, is_running) = (&*deployment.model.model, backend.ledger.has_run_of(pool));
         let is_resident = is_running || !deployment.model.unloaded;

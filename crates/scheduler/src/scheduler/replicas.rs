@@ -45,7 +45,7 @@ impl Scheduler {
         request: Request,
         charge: Option<f64>,
     ) -> Ticket {
-        self.queues[request.pool].enrol(request.tenant, self.tenants.rules(request.tenant).share);
+        self.queues[request.pool].enrol(request.queues_as(), self.tenants.share_for(&request));
         let ticket = self.issue_ticket();
         let job = self.jobs.entry(ticket).or_insert(Job::new(ticket, request));
         job.is_adopted = true;

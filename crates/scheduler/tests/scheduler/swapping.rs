@@ -1,6 +1,9 @@
 //! One server with more models than it can keep loaded.
 
+use std::time::Duration;
+
 use tailwise_core::{Moment, Policy, Priority};
+use tailwise_core::{Moment, Policy, Priority, Slo};
 use tailwise_scheduler::*;
 
 use crate::fleet::{Fleet, model, rules, slots};
@@ -26,6 +29,8 @@ struct Server {
     pools: Vec<PoolId>,
     capacity: Capacity,
     room: usize,
+    /// The tenant's own, for the interactive requests that are sent while it is set.
+    queue_timeout: Option<Duration>,
     /// Each with when it is ready, the least recently used first.
     loaded: Vec<(usize, f64)>,
     jobs: Vec<Job>,
@@ -58,6 +63,7 @@ impl Server {
             pools,
             capacity,
             room,
+            queue_timeout: None,
             loaded: Vec::new(),
             jobs: Vec::new(),
             loads: Vec::new(),
@@ -90,7 +96,7 @@ impl Server {
 
     fn submit(&mut self, model: usize, priority: Priority, repeats: bool) {
         let queue_timeout =
-            (priority == Priority::Batch).then(|| std::time::Duration::from_hours(1));
+            (priority == Priority::Batch).then(|| Duration::from_hours(1)).or(self.queue_timeout);
         let request =
             Request { pool: self.pools[model], priority, queue_timeout, ..self.fleet.request(100) };
         let ticket = self.fleet.submit(request);
@@ -162,7 +168,7 @@ impl Server {
         }
         while let Some(nth) = self.jobs.iter().position(|job| has_passed(job, REPLY)) {
             let job = self.jobs.remove(nth);
-            let decode_time = Some(std::time::Duration::from_secs_f64(REPLY));
+            let decode_time = Some(Duration::from_secs_f64(REPLY));
             let served = Served { output_tokens: Some(16), decode_time, ..Served::default() };
             self.fleet.scheduler.finish(self.fleet.now, job.ticket, Ending::Served(served));
             if let Some(priority) = job.repeats {
@@ -241,6 +247,21 @@ fn endless_traffic_for_the_loaded_model_keeps_another_waiting_for_one_turn() {
 }
 
 #[test]
+fn a_turn_ends_in_time_for_a_tenants_shorter_queue_timeout() {
+    for policy in POLICIES {
+        let mut server = Server::with_room_for(1, policy);
+        server.add_clients([A; 6]);
+        server.run(3.0);
+        server.queue_timeout = Some(Duration::from_secs(12));
+        server.send([B]);
+        server.queue_timeout = None;
+        server.run(13.0);
+        let wait = server.longest_wait(B);
+        assert!((2.9..4.0).contains(&wait), "{policy:?}: {wait}");
+    }
+}
+
+#[test]
 fn three_busy_models_share_the_server_and_spend_little_of_it_on_loading() {
     for policy in POLICIES {
         for room in [1, 2] {
@@ -290,13 +311,27 @@ fn models_that_fit_together_run_side_by_side() {
 }
 
 #[test]
+fn models_that_go_while_none_is_loaded_set_no_limit() {
+    // A restart leaves none, and the end of a keep-alive leaves one.
+    for left in [0, 1] {
+        let mut server = Server::new(Policy::Slo, 2, ModelLimit::Unknown);
+        server.send([A, B]);
+        server.finish();
+        server.loaded.truncate(left);
+        server.describe();
+        assert_eq!(server.fleet.status(0).max_models, None, "{left} left");
+    }
+}
+
+#[test]
 fn a_limit_that_was_learnt_too_low_rises_again() {
     let mut server = Server::new(Policy::Slo, 2, ModelLimit::Unknown);
-    server.send([A, B]);
+    server.send([A]);
     server.finish();
-    // An operator unloads one.
-    server.loaded.pop();
-    server.describe();
+    // An operator unloads one just as another is loaded.
+    server.loaded.clear();
+    server.send([B]);
+    server.finish();
     assert_eq!(server.fleet.status(0).max_models, Some(1));
     server.send([A, B]);
     server.finish();
@@ -371,4 +406,27 @@ fn a_load_is_timed() {
     let learnt = server.fleet.scheduler.learnt_about(SERVER).find(|it| &*it.model == "a");
     let seconds = learnt.unwrap().load_time.unwrap().as_secs_f64();
     assert!((seconds - LOAD).abs() < 0.1, "{seconds}");
+}
+
+#[test]
+fn a_request_that_waits_for_its_shortlist_starts_when_a_server_comes_free() {
+    const SERVERS: usize = 33;
+    let capacity = Capacity { model_limit: ModelLimit::Known(1), ..slots(4) };
+    let mut fleet = Fleet::alike(Policy::Slo, SERVERS, capacity);
+    let other = fleet.scheduler.add_pool(rules(Policy::Slo));
+    let mut running = Vec::new();
+    for id in (0..SERVERS).map(BackendId) {
+        let unloaded = ServedModel { model: "other".into(), unloaded: true, ..model() };
+        let models = vec![(fleet.pool, model()), (other, unloaded)];
+        fleet.scheduler.describe(fleet.now, id, capacity, models);
+        let request = fleet.request(100);
+        running.push(fleet.scheduler.adopt(fleet.now, request, id, None).unwrap());
+    }
+    let slo = Slo { ttft: Some(std::time::Duration::from_secs(50)), ..Slo::default() };
+    let request = Request { pool: other, slo, ..fleet.request(100) };
+    let waiting = fleet.submit(request);
+    assert_eq!(fleet.decision(waiting), None);
+    running.into_iter().for_each(|ticket| fleet.finish(ticket));
+    fleet.pass(1.0);
+    assert!(fleet.backend(waiting).is_some());
 }

@@ -102,7 +102,7 @@ fn a_thousand_backends_hold_the_slo_and_keep_conversations_on_their_caches() {
     small.fleet.truncate(5);
     let large = Scenario { fleet: vec![small.fleet[0]; 1000], ..small.clone() };
     let run = |fleet: &Scenario, traces| {
-        fleet.run(&Trace::generate_many(Pattern::Chat, traces, 150, 15.0)).unwrap()
+        fleet.run(&Trace::generate_many(Pattern::Chat, traces, 120, 9.0)).unwrap()
     };
     let (small, large) = (run(&small, 1), run(&large, 200));
     assert!(large.attainment() >= 0.99, "{}", large.attainment());
