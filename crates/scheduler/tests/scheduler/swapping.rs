@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use tailwise_core::{Moment, Policy, Priority};
 use tailwise_core::{Moment, Policy, Priority, Slo};
 use tailwise_scheduler::*;
 
