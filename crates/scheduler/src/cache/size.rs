@@ -72,10 +72,16 @@ impl CacheScale {
         }
         // An unexpected hit shows a larger cache only if the index has dropped blocks for room.
         let is_half_full = self.tokens(stated).is_some_and(|size| index.tokens() > size / 2);
+        // The index and the engine evict in slightly different orders, so hits are off both ways at
+        // the true size too. Growth beyond the stated size is therefore slow, and any shortfall
+        // counts against it.
+        let is_beyond_stated = self.0 >= 1.0;
         if cached > expected && index.has_evicted() && is_half_full {
-            *self = Self::new(self.0 * STEP);
+            *self = Self::new(self.0 * if is_beyond_stated { STEP.sqrt() } else { STEP });
         } else if cached < expected / MISS_DIVISOR {
             *self = Self::new(self.0 * (1.0 / STEP));
+        } else if cached < expected && is_beyond_stated {
+            self.0 = (self.0 / STEP).max(1.0);
         }
     }
 }
