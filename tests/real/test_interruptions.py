@@ -58,7 +58,8 @@ def test_ollamas_clean_end_after_its_runner_dies_makes_the_sdk_raise(start_engin
     engine = start_engine("ollama")
     gateway = start_gateway(engine)
     stream = begin_long_stream(gateway.client, LIMIT)
-    [_, runner] = family(engine.pid)
+    # Ollama also starts short-lived children, which look for GPUs.
+    [_, runner] = wait_for("one runner", lambda: len(pids := family(engine.pid)) == 2 and pids)
     os.kill(runner, signal.SIGKILL)
     assert_stream_raises(gateway, stream)
 
