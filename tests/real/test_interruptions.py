@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+from pathlib import Path
 
 import openai
 import pytest
@@ -58,8 +59,9 @@ def test_ollamas_clean_end_after_its_runner_dies_makes_the_sdk_raise(start_engin
     engine = start_engine("ollama")
     gateway = start_gateway(engine)
     stream = begin_long_stream(gateway.client, LIMIT)
-    # Ollama also starts short-lived children, which look for GPUs.
-    [_, runner] = wait_for("one runner", lambda: len(pids := family(engine.pid)) == 2 and pids)
+    # Ollama may have other children, such as one that its start script left behind.
+    commands = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in family(engine.pid)}
+    [runner] = [pid for pid, command in commands.items() if b"--model" in command]
     os.kill(runner, signal.SIGKILL)
     assert_stream_raises(gateway, stream)
 
